@@ -1,0 +1,5 @@
+# CISPO: the clipped ratio only weighs the gradient, so no token loses its gradient to the clip.
+defaults: [grpo, _self_]
+loss: cispo
+clip_low: 1.0
+clip_high: 5.0

@@ -1,0 +1,52 @@
+"""The benchmark's workloads, made from GSM8K, and the reward that both trainers use."""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROWS = 64
+GROUP_SIZE = 8
+LR = 1e-6
+_FIRST_EXAMPLE = 100  # worked examples come from beyond the rows that are asked
+
+
+@dataclass(frozen=True)
+class Workload:
+    examples: int  # worked examples before the question
+    prompts_per_step: int
+    new_tokens: int
+    trl_micro_batch: int  # TRL's fastest
+
+
+WORKLOADS = {"short": Workload(0, 4, 64, 8), "long": Workload(3, 2, 32, 4)}
+
+
+def load_gsm8k(source: str) -> list[dict[str, str]]:
+    """From a JSONL file of `question` and `answer`, or from a hub id."""
+    if Path(source).is_file():
+        return [json.loads(line) for line in Path(source).read_text().splitlines()]
+    import datasets
+
+    return datasets.load_dataset(source, "main", split="train").to_list()
+
+
+def rows(workload: Workload, gsm8k: list[dict[str, str]]) -> list[dict[str, str]]:
+    def prompt(index: int) -> str:
+        if not workload.examples:
+            return gsm8k[index]["question"]
+        first = _FIRST_EXAMPLE + index * workload.examples
+        worked = [
+            f"Question: {example['question']}\nAnswer: {re.sub(r'<<.*?>>', '', example['answer'])}"
+            for example in gsm8k[first : first + workload.examples]
+        ]
+        return "\n\n".join([*worked, f"Question: {gsm8k[index]['question']}\nAnswer:"])
+
+    return [{"prompt": prompt(i), "answer": gsm8k[i]["answer"].rpartition("####")[2].strip()} for i in range(ROWS)]
+
+
+def reward(completion: str, row: dict[str, Any]) -> float:
+    """A hash of the answer, so that no group's rewards are equal and nothing can be skipped."""
+    return zlib.crc32(completion.encode()) / 2**32

@@ -1,0 +1,90 @@
+"""`python -m rlx`: Hydra composes the config, and the runner runs it."""
+
+import logging
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from rlx import runner
+from rlx.artifacts.console import log_to_console
+from rlx.artifacts.run_folder import new_run_dir
+from rlx.config import overrides, store, sweep
+from rlx.config.check import check
+from rlx.config.help import help_text
+from rlx.errors import Interrupted, exit_on_error, first_line
+
+_MULTIRUN = ("-m", "--multirun")
+
+
+def main() -> None:
+    if not sys.argv[1:] or {"-h", "--help"} & set(sys.argv):
+        print(help_text())
+        return
+    arguments = [f"+{argument}" if argument.startswith("recipe=") else argument for argument in sys.argv[1:]]
+    # Hydra's parser cannot take overrides on both sides of a flag.
+    sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit
+    log_to_console()
+    with exit_on_error(), overrides.plain_errors():
+        store.register_schemas()
+        store.register_recipes(overrides.recipe_names(overrides.parse(_overrides(arguments))))
+        hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(lambda composed: _run_job(arguments, composed))()
+
+
+def _run_job(arguments: list[str], composed: DictConfig) -> None:
+    job = HydraConfig.get()
+    log_to_console()
+    config = check(composed, overrides.written_by(job.overrides.task))
+    if job.mode == RunMode.MULTIRUN:
+        root = Path(job.sweep.dir)
+        name = sweep.member_name(job.overrides.task, sweep.sweep_overrides(job, _overrides(arguments)))
+        sweep.place(config, root, name)
+    else:
+        root = Path(config.run.dir or new_run_dir(str(config.run.name)))
+        config.run.dir = str(root)
+    repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
+    try:
+        runner.run(config, command=shlex.join(["python", "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+    except Interrupted as interruption:
+        if interruption.signal:  # as SystemExit, which also ends a sweep
+            raise SystemExit(128 + interruption.signal) from None
+
+
+def _overrides(arguments: list[str]) -> list[str]:
+    return [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
+
+
+class CheckSweep(Callback):
+    """Starts a sweep only if every member passes its checks."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with exit_on_error(), overrides.plain_errors():  # Hydra would turn an exception into a warning
+            members = sweep.members(sweep.sweep_overrides(config.hydra, config.hydra.overrides.task))
+            first = next(iter(members.values()))
+            root = Path(first.run.dir or new_run_dir(str(first.run.name)))
+            for name, member in members.items():
+                sweep.place(member, root, name)
+                experiment = runner.prepare(member)
+                if first.dry_run:
+                    print(experiment.plan(), end="\n\n")
+        if first.dry_run:
+            raise SystemExit(0)
+        config.hydra.sweep.dir = str(root)
+        config.hydra.overrides.hydra.append(overrides.write("hydra.sweep.dir", root))
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        if job_return.status == JobStatus.FAILED and config.hydra.mode == RunMode.MULTIRUN:
+            logging.getLogger("rlx").error("This member of the sweep failed: %s", first_line(job_return._return_value))
+
+
+if __name__ == "__main__":
+    main()

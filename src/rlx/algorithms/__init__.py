@@ -1,0 +1,1 @@
+"""The mathematics, as pure functions: reward shaping, advantages, losses and schedules."""

@@ -1,0 +1,33 @@
+"""From rewards to advantages."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlx.algorithms.rewards import differ
+from rlx.records import Floats
+
+
+def group_advantages(rewards: Sequence[float], baseline: str, normalize: bool) -> list[float]:
+    """Each reward against the others of its group. Equal rewards give exact zeros, so their samples can be skipped."""
+    if baseline == "none":
+        return list(rewards)
+    if not differ(rewards):
+        return [0.0] * len(rewards)
+    values = np.asarray(rewards, np.float64)
+    advantages = values - values.mean()
+    if baseline == "leave_one_out":
+        advantages *= len(values) / (len(values) - 1)  # the same as subtracting the mean of the others
+    if normalize:
+        # The whole group's deviation, also under leave-one-out: that of the others is 0 for a lone success.
+        advantages /= values.std(ddof=1) + 1e-6
+    return advantages.tolist()
+
+
+def whiten(advantages: Sequence[Floats]) -> list[Floats]:
+    """To mean 0 and variance 1 over all the tokens of a batch."""
+    tokens = np.concatenate([np.empty(0), *advantages], dtype=np.float64)
+    if not len(tokens) or tokens.min() == tokens.max():
+        return [np.zeros_like(row) for row in advantages]
+    mean, deviation = tokens.mean(), np.sqrt(max(tokens.var(), 1e-8))
+    return [((row - mean) / deviation).astype(np.float32) for row in advantages]

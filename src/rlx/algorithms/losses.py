@@ -1,0 +1,84 @@
+"""The policy loss of GRPO and its relatives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlx.algorithms.importance import importance_weights
+from rlx.algorithms.kl import kl_estimate
+from rlx.records import Floats, Sample
+
+_MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
+
+
+def denominator(samples: Sequence[Sample], normalization: str, max_new_tokens: int) -> float:
+    """What a whole optimizer step's loss is divided by. Count this before skipping or splitting anything."""
+    lengths = [len(sample.advantages) for sample in samples if len(sample.advantages)]
+    return {"token": sum(lengths), "sequence": len(lengths), "constant": len(lengths) * max_new_tokens}[normalization]
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    """A micro-batch's part of the step's loss. The parts add up to the same, however the step was split."""
+
+    denominator: float
+    kind: str = "clipped"
+    normalization: str = "token"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = None
+    kl_coef: float = 0.0
+    kl_estimator: str = "k3"
+    correction: str = "none"
+    importance_bounds: tuple[float, float] = (0.0, 2.0)
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
+        """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
+        logprobs = torch.cat(list(scores))
+        lengths = [len(row) for row in scores]
+
+        def joined(rows: Sequence[Floats | None]) -> Tensor:
+            return torch.from_numpy(np.concatenate(rows)).to(logprobs.device)  # type: ignore[arg-type]
+
+        def sequence_sum(values: Tensor) -> Tensor:
+            return torch.cat([row.sum().expand(len(row)) for row in values.split(lengths)])
+
+        length = sequence_sum(torch.ones_like(logprobs))
+        advantages = joined([sample.advantages for sample in samples])
+        known = samples[0].old_logprobs is not None
+        old = joined([sample.old_logprobs for sample in samples]) if known else logprobs.detach()
+
+        log_ratio = sequence_sum(logprobs - old) / length if self.kind == "gspo" else logprobs - old
+        losses, clipped = self._surrogate(log_ratio.clamp(max=_MAX_LOG_RATIO).exp(), advantages, logprobs)
+        sums = {"clipped": clipped.sum()}
+
+        if self.correction != "none":
+            gap = old - joined([sample.sampler_logprobs for sample in samples])
+            total = sequence_sum(gap)
+            log_weights = total if self.kind == "gspo" else gap
+            weights, outside = importance_weights(log_weights, total / length, self.correction, self.importance_bounds)
+            losses = losses * weights
+            sums["out_of_bounds"] = outside.sum()
+        if self.kl_coef:
+            kl = kl_estimate(logprobs, joined([sample.reference_logprobs for sample in samples]), self.kl_estimator)
+            losses = losses + self.kl_coef * kl
+            sums["kl"] = kl.detach().sum()
+
+        loss = (losses / length if self.normalization == "sequence" else losses).sum() / self.denominator
+        return loss, sums | {"loss": loss.detach()}
+
+    def _surrogate(self, ratio: Tensor, advantages: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss of each token, and whether a clip decided it."""
+        if self.kind == "reinforce":
+            return -advantages * logprobs, torch.zeros_like(ratio, dtype=torch.bool)
+        bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        if self.kind == "cispo":
+            return -advantages * bounded.detach() * logprobs, bounded != ratio
+        plain = -advantages * ratio
+        losses = torch.where(-advantages * bounded > plain, -advantages * bounded, plain)
+        if self.dual_clip:
+            losses = torch.where((advantages < 0) & (ratio > self.dual_clip), -advantages * self.dual_clip, losses)
+        return losses, losses != plain

@@ -1,0 +1,20 @@
+"""From the reward that an environment gave to the one that is trained on."""
+
+from collections.abc import Sequence
+
+
+def rescale(reward: float, source: Sequence[float], target: Sequence[float]) -> float:
+    """Clamp to the source range, and map that linearly onto the target range."""
+    (low, high), (new_low, new_high) = source, target
+    return new_low + (min(max(reward, low), high) - low) / (high - low) * (new_high - new_low)
+
+
+def overlong_share(length: int, limit: int, fraction: float) -> float:
+    """How far a length reaches into the last `fraction` of the limit: 0 before that part, 1 at the limit and beyond."""
+    buffer = limit * fraction
+    return min(max((length - (limit - buffer)) / buffer, 0.0), 1.0) if buffer else 0.0
+
+
+def differ(rewards: Sequence[float]) -> bool:
+    """Whether a group can teach anything. Exact, where a deviation would be rounded."""
+    return len(set(rewards)) > 1

@@ -1,0 +1,74 @@
+"""The checkpoints of a run. Each is complete or absent, and none goes before its successor is complete."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlx.artifacts import files
+from rlx.config.sections import CheckpointConfig
+from rlx.errors import UserError
+from rlx.records import Metrics
+
+FORMAT_VERSION = 1  # of the run folder and its checkpoints
+
+
+@dataclass
+class RunState:
+    """All of a run's state but the weights."""
+
+    step: int = 0
+    metrics: Metrics = field(default_factory=lambda: {"step": 0})  # of that step
+    recorded: bool = False  # whether they are in metrics.jsonl; if not, the step has yet to be validated
+    data: dict[str, Any] = field(default_factory=dict)  # the cursor of each source
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = files.read_json(path)
+    if (version := content.pop("format_version", None)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, and this rlx reads {FORMAT_VERSION}. Upgrade rlx.")
+    return content
+
+
+def write_versioned(path: Path, content: dict[str, Any]) -> None:
+    files.write_json(path, {"format_version": FORMAT_VERSION, **content})
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)", path.parent.name) for path in self.folder.glob("*/state.json"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step_{step}"
+
+    def state(self, step: int) -> RunState:
+        return RunState(**read_versioned(self.path(step) / "state.json"))
+
+    def newest(self) -> RunState:
+        """Where the run goes on: at its last checkpoint, or else at its beginning."""
+        return self.state(steps[-1]) if (steps := self.steps()) else RunState()
+
+    async def save(self, state: RunState, save_weights: Callable[[Path], Awaitable[None]]) -> None:
+        if state.step in self.steps():  # the weights of a step never change
+            write_versioned(self.path(state.step) / "state.json", asdict(state))
+            return
+        with files.new_folder(self.path(state.step)) as folder:
+            await save_weights(folder)
+            write_versioned(folder / "state.json", asdict(state))
+
+    def prune(self, config: CheckpointConfig) -> None:
+        if config.keep_top_k is None:
+            return
+        steps, sign = self.steps(), 1 if config.mode == "max" else -1
+
+        def rank(step: int) -> tuple[bool, float, int]:
+            value = self.state(step).metrics.get(config.metric)
+            return value is not None, sign * (value or 0.0), step
+
+        for step in set(steps[:-1]) - set(sorted(steps, key=rank, reverse=True)[: config.keep_top_k]):
+            files.remove_folder(self.path(step))

@@ -1,0 +1,78 @@
+"""What a run shows while it goes: a line for each step, under a live bar on a terminal."""
+
+import datetime
+import logging
+import sys
+import time
+from collections import deque
+from statistics import fmean
+
+from rlx.records import Metrics
+
+_COLUMNS = {
+    "train/reward": "reward {:.3f}",
+    "train/length": "length {:.0f}",
+    "train/entropy": "entropy {:.2f}",
+    "train/too_long_prompts": "skipped {:.0f} too long",
+    "train/failed_episodes": "{:.0f} failed",
+    "val/reward": "val/reward {:.3f}",
+    "val/too_long_prompts": "val skipped {:.0f} too long",
+    "val/failed_episodes": "val {:.0f} failed",
+}
+
+
+class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()  # a sweep checks each member twice
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            print(message, flush=True)
+        elif message not in self._warned:
+            self._warned.add(message)
+            print(f"{record.levelname.lower()}: {message}", file=sys.stderr, flush=True)
+
+
+def log_to_console() -> None:
+    """Also lets earlier warnings be shown again, as each run of a sweep needs."""
+    logger = logging.getLogger("rlx")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+
+
+class Progress:
+    def __init__(self, step: int, steps: int) -> None:
+        from rich import progress
+
+        self._steps = steps
+        self._durations: deque[float] = deque(maxlen=20)  # with validation and saving, which are part of the wait
+        self._last = time.monotonic()
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(), *columns, "{task.description}", transient=True, disable=not sys.stdout.isatty()
+        )
+        self._task = self._bar.add_task("", total=steps, completed=step)
+        if not self._bar.disable:
+            self._bar.start()
+
+    def show(self, metrics: Metrics) -> None:
+        step, now = int(metrics["step"]), time.monotonic()
+        parts = [form.format(metrics[name]) for name, form in _COLUMNS.items() if _worth_showing(name, metrics)]
+        if "time/step" in metrics:
+            self._durations.append(max(now - self._last, metrics["time/step"]))
+            left = datetime.timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))
+            pace = f"{metrics['tokens/generated'] / metrics['time/step']:,.0f} tokens/s  {left} left"
+            self._bar.update(self._task, completed=step, description=f"{parts[0]}  {pace}")
+            parts.append(pace)
+        self._last = now
+        print(f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts, sep="  ", flush=True)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+def _worth_showing(name: str, metrics: Metrics) -> bool:
+    return name in metrics and (bool(metrics[name]) or not name.endswith(("_prompts", "_episodes")))

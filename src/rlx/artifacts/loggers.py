@@ -1,0 +1,76 @@
+"""Copies of the metrics for outside tools. metrics.jsonl is the record, whichever of these is on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from rlx.config.backends import TensorBoardConfig, WandbConfig
+from rlx.errors import UserError, first_line
+from rlx.records import Metrics
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    id: str  # the same after every resume
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    first_step: int  # the first that this process will log
+
+
+class Logger(Protocol):
+    """Built as `Class(config.logger.NAME, run=)`."""
+
+    def log(self, metrics: Metrics) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class WandbLogger:
+    def __init__(self, config: WandbConfig, *, run: LoggedRun) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        offline = config.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        try:
+            self._run = wandb.init(
+                id=run.id,
+                resume=None if offline else "allow",  # offline parts are joined by their id when they are synced
+                name=run.name,
+                project=config.project or os.environ.get("WANDB_PROJECT") or "rlx",
+                entity=config.entity,
+                group=config.group,
+                tags=config.tags or None,
+                dir=run.folder,
+                config=run.config,
+                mode="offline" if offline else None,
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except wandb.errors.Error as error:
+            raise UserError(
+                f"W&B did not start: {first_line(error)}\nRun `wandb login`, or set logger.wandb.offline=true."
+            ) from None
+
+    def log(self, metrics: Metrics) -> None:
+        if metrics["step"] >= self._run.step:  # W&B has any steps that are run again after a kill
+            self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+class TensorBoardLogger:
+    def __init__(self, config: TensorBoardConfig, *, run: LoggedRun) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step)
+
+    def log(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, int(metrics["step"]))
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()

@@ -1,0 +1,117 @@
+"""The folder of a run: who may write to it, whether it may be resumed, and what lies where."""
+
+import fcntl
+import logging
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlx.artifacts import files
+from rlx.artifacts.checkpoints import Checkpoints, read_versioned, write_versioned
+from rlx.artifacts.provenance import provenance
+from rlx.artifacts.rollouts import Rollouts
+from rlx.config.identity import differences
+from rlx.config.schema import Config, to_dict
+from rlx.config.sections import RunConfig
+from rlx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "ledger.jsonl", "rollouts", "checkpoints", "model", "report.html")
+
+
+def new_run_dir(name: str) -> Path:
+    """The random part keeps apart runs that start in the same second."""
+    stem = re.sub(r"[^\w.-]+", "_", name)
+    return Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser()
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self.metrics = files.Journal(self.path / "metrics.jsonl")
+        self.ledger = files.Journal(self.path / "ledger.jsonl")
+        self.rollouts = Rollouts(self.path / "rollouts")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._manifest_path = self.path / "run.json"
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return read_versioned(self._manifest_path) if self._manifest_path.exists() else {}
+
+    @property
+    def finished_step(self) -> int | None:
+        return self.manifest.get("finished_step")
+
+    def check_resume(self, identity: dict[str, Any], run: RunConfig) -> None:
+        """Raise unless a run with this identity may write here."""
+        if not (manifest := self.manifest):
+            if self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES):
+                raise UserError(f"run.dir={self.path} holds files that rlx did not write. Name another folder.")
+            return
+        saved, finished = self.checkpoints.newest().step, self.finished_step or 0
+        if not saved and not finished:
+            return
+        if (changes := list(differences(manifest["identity"], identity))) and not run.accept_changes:
+            raise UserError(
+                f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Undo these changes, name a new run.dir, or add run.accept_changes=true to go on with them."
+            )
+        if run.steps < max(saved, finished):
+            raise UserError(f"run.steps={run.steps}, but {self.path} is at step {max(saved, finished)}. Raise it.")
+        if run.steps > finished > saved:
+            raise UserError(
+                f"{self.path} finished at step {finished} without a checkpoint (checkpoint.every=0), so it cannot go "
+                f"on. Start a new run from model.name={self.model}."
+            )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The system frees the lock when the process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a+")
+        except OSError as error:
+            raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                file.seek(0)
+                raise UserError(
+                    f"{self.path} is in use by another process ({file.read()}). Stop that, or name another run.dir."
+                ) from None
+            file.truncate(0)
+            print(f"pid {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
+            yield
+
+    def begin(self, config: Config, identity: dict[str, Any], command: str) -> None:
+        """Record this start, and drop whatever was written after the last checkpoint. Call it under the lock."""
+        self.check_resume(identity, config.run)
+        state, earlier = self.checkpoints.newest(), self.manifest
+        if earlier and not state.step:
+            log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
+        run_id = earlier["id"] if earlier.get("identity") == identity or state.step else secrets.token_hex(8)
+        write_versioned(self._manifest_path, {"id": run_id, "command": command, "identity": identity})
+        files.write_text(
+            self.path / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
+        )
+        files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
+        for folder in (self.path, self.checkpoints.folder, self.rollouts.folder):
+            files.sweep_unfinished(folder)
+        self.metrics.cut(state.step if state.recorded else state.step - 1)
+        self.ledger.cut(state.step)
+        self.rollouts.cut(state.step)
+
+    def finish(self, step: int) -> None:
+        write_versioned(self._manifest_path, self.manifest | {"finished_step": step})

@@ -1,0 +1,47 @@
+"""The closing summary of a run, made from its folder, so that it covers what came before a resume too."""
+
+from typing import Any
+
+from rlx.artifacts.run_folder import RunFolder
+
+_COUNTS = {
+    "train/too_long_prompts": "prompts were skipped as too long",
+    "train/filtered_groups": "groups were filtered by dynamic sampling",
+    "train/failed_episodes": "episodes failed",
+}
+
+
+def summary(folder: RunFolder) -> str:
+    rows = list(folder.metrics)
+    lines = [f"\nFinished {rows[-1]['step']} steps."]
+    for name in ("train/reward", "val/reward"):
+        if values := [row[name] for row in rows if name in row]:
+            lines.append(f"  {name:<13} {values[0]:.3f} -> {values[-1]:.3f}")
+    lines += [f"  {count} {what}" for name, what in _COUNTS.items() if (count := sum(row.get(name, 0) for row in rows))]
+
+    validation = len(folder.rollouts.steps(validation=True)) > 1
+    if steps := folder.rollouts.steps(validation=validation):
+        before, after = _pair(*(folder.rollouts.read(step, validation=validation) for step in (steps[0], steps[-1])))
+        lines += ["", f"Prompt: {_text(before, -2)}", f"Before (reward {before['reward']:g}): {_text(before, -1)}"]
+        if after["task_id"] != before["task_id"]:
+            lines.append(f"Prompt: {_text(after, -2)}")
+        lines.append(f"After (reward {after['reward']:g}): {_text(after, -1)}")
+    return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
+
+
+def _pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The first task whose reward moved as the mean did, or else the first of each."""
+
+    def mean(lines: list[dict[str, Any]]) -> float:
+        return sum(line["reward"] for line in lines) / len(lines)
+
+    trend, later = mean(after) - mean(before), {line["task_id"]: line for line in reversed(after)}
+    pairs = [(line, later[line["task_id"]]) for line in before if line["task_id"] in later] or [(before[0], after[0])]
+    return next((pair for pair in pairs if (pair[1]["reward"] - pair[0]["reward"]) * trend > 0), pairs[0])
+
+
+def _text(line: dict[str, Any], index: int) -> str:
+    """Short, and with nothing that a terminal would obey."""
+    text = " ".join(str(line["messages"][index]["content"]).split())
+    text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
+    return "".join(character if character.isprintable() else "?" for character in text)

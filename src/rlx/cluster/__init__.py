@@ -1,0 +1,1 @@
+"""Where policies and engines run, and how weights travel between them."""

@@ -1,0 +1,1 @@
+"""Schemas, their registration with Hydra, and the checks. Nothing here imports torch."""

@@ -1,0 +1,132 @@
+"""From what Hydra composed to a typed Config, or to one error that lists all that is wrong with it."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from rlx.config import rules
+from rlx.config.fields import Component
+from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys, documented_keys, flatten
+from rlx.config.store import preset_values
+from rlx.errors import UserError, first_line, suggest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Written:
+    """What the user wrote, as opposed to what defaults filled in."""
+
+    recipe_name: str | None
+    recipe: dict[str, Any]
+    command_line: dict[str, Any]  # by dotted key; a group's name stands for its choice
+
+
+def check(composed: DictConfig, written: Written) -> Config:
+    try:
+        values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+    values.pop("hydra", None)
+
+    problems: list[str] = []
+    for group in GROUPS:
+        if not isinstance(values.get(group), dict):
+            raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
+        schema = cast(type[Component], OmegaConf.get_type(composed, group))
+        _swap(group, schema, values[group], written)
+        schema = _gather_own_arguments(group, schema, values[group], written)
+        values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
+    for name, node in values["logger"].items():
+        if name in LOGGERS and OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
+            values["logger"][name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
+        elif name in LOGGERS:
+            log.warning("logger.%s does not apply, as logger=%s is not chosen.", name, name)
+            values["logger"][name] = None
+        else:
+            problems.append(unknown_key(f"logger.{name}", node))
+    values["logger"] = {name: node for name, node in values["logger"].items() if node}
+    config = cast(Config, _validate(Config, values, "", problems))
+
+    if problems := problems or list(rules.problems(config)):
+        raise UserError("\n       ".join(problems))
+    config.run.name = config.run.name or written.recipe_name or "rlx"
+    return config
+
+
+def _swap(group: str, schema: type[Component], values: dict[str, Any], written: Written) -> None:
+    """When the command line chooses another option, drop what the recipe set for its own, and say so."""
+    if not isinstance(choice := written.command_line.get(group), str):
+        return
+    recipe = written.recipe.get(group, {})
+    recipe = {name: value for name, value in recipe.items() if f"{group}.{name}" not in written.command_line}
+    accepted, known = {entry.name for entry in fields(schema)}, all_keys()
+    stale = [name for name in recipe if name not in accepted and ("_target_" in recipe or f"{group}.{name}" in known)]
+    for name in stale:
+        del values[name]
+    if "_target_" in recipe:
+        values["_target_"] = schema._target_
+        stale.append("_target_")
+    if stale:
+        names = ", ".join(f"{group}.{name}" for name in stale)
+        log.warning("With %s=%s, these keys of the recipe no longer apply: %s.", group, choice, names)
+    for name, value in preset_values(group, choice).items():
+        if recipe.get(name, value) != value:
+            log.warning("The recipe's %s.%s=%s overrides the %s of %s.", group, name, recipe[name], value, choice)
+
+
+def _gather_own_arguments(
+    group: str, schema: type[Component], values: dict[str, Any], written: Written
+) -> type[Component]:
+    """Set aside the keys of a user's own class, which its signature checks later. Returns the schema of the rest."""
+    if values.get("_target_") == schema._target_:
+        return schema
+    if group == "env":  # environments share no keys, so the defaults of the replaced one go
+        given = {key.split(".")[1] for key in flatten(written.recipe | written.command_line) if key.startswith("env.")}
+        for name in values.keys() - given - {"_target_"}:
+            del values[name]
+        schema = Component
+    own = [name for name in values if name not in {entry.name for entry in fields(schema)}]
+    values["own_arguments"] = {name: values.pop(name) for name in own}
+    return schema
+
+
+def _validate(schema: type, values: dict[str, Any], prefix: str, problems: list[str]) -> Any:
+    keys = dict(documented_keys(schema, prefix))
+    for name, value in flatten(values, prefix).items():
+        if value == MISSING:
+            problems.append(f"{name} is not set{': ' + keys[name].metadata['description'] if name in keys else ''}.")
+    try:
+        return TypeAdapter(schema).validate_python(values)
+    except ValidationError as error:
+        problems.extend(_explain(error, prefix, keys))
+        return None
+
+
+def _explain(error: ValidationError, prefix: str, keys: Mapping[str, Any]) -> Iterator[str]:
+    for detail in error.errors():
+        name, value = prefix + ".".join(map(str, detail["loc"])), detail["input"]
+        if detail["type"] == "unexpected_keyword_argument":
+            yield unknown_key(name, value, keys)
+        elif detail["type"] == "string_pattern_mismatch":
+            yield f"{name}={value} is not a choice. {suggest(value, keys[name].metadata['choices'])}"
+        else:
+            yield f"{name}={value}: {detail['msg'].replace('Input', 'the value', 1)}."
+
+
+def unknown_key(name: str, value: Any, siblings: Mapping[str, Any] | None = None) -> str:
+    if isinstance(value, dict) and value:  # name the key in full, as it was written
+        name = next(iter(flatten(value, f"{name}.")), name)
+    group, _, rest = name.partition(".")
+    leaf, known = name.rpartition(".")[2], all_keys()
+    if owners := [option for option, schema in GROUPS.get(group, {}).items() if rest in dict(documented_keys(schema))]:
+        return f"{name} belongs to {group}={owners[0]}. Choose that, or remove the key."
+    if moved := [key for key in known if key.endswith(f".{leaf}")]:
+        return f"Unknown key {name}. Did you mean {' or '.join(moved)}?"
+    hint = suggest(name, [*(siblings or ()), *known, *GROUPS, "logger", "recipe"])
+    return f"Unknown key {name}. {hint if hint.startswith('Did') else '--help lists the keys.'}"

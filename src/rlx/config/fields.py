@@ -1,0 +1,32 @@
+"""What schemas are made of: documented keys, choices, and the base of everything with a `_target_`."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+from pydantic import ConfigDict
+
+
+def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limits: float) -> Any:
+    """A config key. `limits` are pydantic's (gt, ge, lt, le, min_length, max_length); `--help` shows the rest."""
+    metadata: dict[str, Any] = {"description": description, "choices": choices, **limits}
+    if choices:  # OmegaConf cannot hold a Literal
+        metadata["pattern"] = f"^({'|'.join(choices)})$"
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class Section:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+@dataclass
+class Component(Section):
+    """The config of something that the runner instantiates."""
+
+    _target_: str = MISSING
+    # Keys outside the schema, which the check gathers here when `_target_` is the user's own class.
+    own_arguments: dict[str, Any] = field(default_factory=dict, metadata={"omegaconf_ignore": True})

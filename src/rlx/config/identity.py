@@ -1,0 +1,31 @@
+"""What a run learns, as opposed to how long it runs, where, and what it records. A resume compares this."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+from rlx.config.schema import Config, flatten, to_dict
+
+_LEARNED = (
+    *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed"),
+    *("generation.max_new_tokens", "generation.temperature", "generation.stop"),
+)
+_FREE = {"data.validation", "env.workers", "algorithm.max_filtered_batches", "model.trust_remote_code"}
+
+
+def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:
+    """`contents` stands in for what the config only names, such as the data and the reward's code."""
+    keys = flatten(to_dict(config))
+    return {key: value for key, value in keys.items() if key.startswith(_LEARNED) and key not in _FREE} | contents
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for key in sorted(before.keys() | now.keys()):
+        old, new = before.get(key), now.get(key)
+        if old == new:
+            continue
+        if isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
+            changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
+            yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
+        else:
+            yield f"{key}: {old} -> {new}"

@@ -1,0 +1,130 @@
+"""What no single key can show: impossible combinations, and things that are not there."""
+
+import importlib.util
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlx.config.algorithms import GrpoConfig
+from rlx.config.metrics import METRICS
+from rlx.config.schema import Config
+from rlx.config.sections import CheckpointConfig
+from rlx.errors import suggest
+
+
+def problems(config: Config) -> Iterator[str]:
+    for rule in (_model, _data, _sampling, _layout, _logging):
+        yield from rule(config)
+    yield from _algorithm(config.algorithm)
+    if config.optim.min_lr_ratio and config.optim.schedule == "constant":
+        yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name that is not on the disk was meant for the hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.partition("/")[0]).exists()
+
+
+def missing_path(key: str, name: str) -> str:
+    path = Path(name).expanduser()
+    siblings = [str(sibling) for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggest(str(path), siblings)
+    return f"{key}: {name} does not exist. {hint if hint.startswith('Did') else f'Paths start from {Path.cwd()}.'}"
+
+
+def _model(config: Config) -> Iterator[str]:
+    model = config.model
+    for key, name in (("model.name", model.name), ("model.tokenizer", model.tokenizer)):
+        if name and not Path(name).is_dir() and not is_hub_id(name):
+            yield f"{key}: {name} is a file. Name its folder." if Path(name).exists() else missing_path(key, name)
+    if Path(model.name).is_dir() and not Path(model.name, "config.json").exists():
+        yield f"model.name: {model.name} has no config.json. Name a model's folder, such as a run's model/."
+    if model.chat_template and "{" not in model.chat_template and not Path(model.chat_template).is_file():
+        yield missing_path("model.chat_template", model.chat_template)
+    if not model.lora.rank and (model.lora.alpha or model.lora.targets):
+        yield "model.lora.alpha and model.lora.targets need LoRA to be on. Set model.lora.rank, such as 16."
+    if model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
+        yield (
+            f"generation.max_new_tokens={config.generation.max_new_tokens} leaves no room for a prompt within "
+            f"model.max_seq_len={model.max_seq_len}. Lower the first or raise the second."
+        )
+
+
+def _data(config: Config) -> Iterator[str]:
+    data = config.data
+    if data.validation and data.validation_fraction:
+        yield "data.validation and data.validation_fraction are both set. Set the first to null or the second to 0."
+    if data.prompt_template is not None and "{prompt}" not in data.prompt_template:
+        yield "data.prompt_template has no {prompt} in it. Put that where the row's prompt should go."
+
+
+def _sampling(config: Config) -> Iterator[str]:
+    generation, validation = config.generation, config.validation
+    for name, is_set in (("top_p", generation.top_p < 1), ("top_k", generation.top_k is not None)):
+        if is_set:
+            yield (
+                f"generation.{name} is refused for training: the sampler would draw from another distribution than "
+                f"the one that is trained. Remove it, and lower generation.temperature or set validation.{name}."
+            )
+    if "" in generation.stop:
+        yield "generation.stop holds an empty string, which would end every answer at once. Remove it."
+    if not validation.temperature and (validation.samples_per_prompt > 1 or validation.top_p < 1 or validation.top_k):
+        yield "validation.samples_per_prompt, top_p and top_k need sampling. Set validation.temperature above 0."
+
+
+def _algorithm(algorithm: GrpoConfig) -> Iterator[str]:
+    compares = algorithm.baseline != "none" or algorithm.advantage_normalization == "group"
+    if algorithm.group_size == 1 and (compares or algorithm.dynamic_sampling):
+        yield (
+            "algorithm.group_size=1 leaves nothing to compare a reward with. Raise it, or set "
+            "algorithm.baseline=none and algorithm.advantage_normalization=batch, without dynamic sampling."
+        )
+    if algorithm.baseline == "none" and algorithm.advantage_normalization == "group":
+        yield "algorithm.baseline=none needs algorithm.advantage_normalization=batch or none."
+    if algorithm.minibatches > (episodes := algorithm.prompts_per_step * algorithm.group_size):
+        yield f"algorithm.minibatches={algorithm.minibatches} is more than the {episodes} episodes of a step. Lower it."
+    if algorithm.loss == "gspo" and algorithm.loss_normalization != "sequence":
+        yield "algorithm.loss=gspo has one ratio for each sequence. Set algorithm.loss_normalization=sequence."
+    if algorithm.loss == "gspo" and algorithm.correction == "sequence_mask":
+        yield "algorithm.importance_correction=sequence_mask needs token ratios. With gspo, use tis or icepop."
+    if algorithm.dual_clip and algorithm.loss in ("cispo", "reinforce"):
+        yield f"algorithm.dual_clip does not apply to algorithm.loss={algorithm.loss}. Set it to null."
+    low, high = algorithm.importance_bounds
+    if not low <= 1 <= high:
+        yield f"algorithm.importance_min and importance_max are {low} and {high}. Choose bounds on either side of 1."
+    if algorithm.correction == "none" and algorithm.max_staleness:
+        yield "algorithm.max_staleness above 0 trains on samples of older weights. Set algorithm.importance_correction."
+    elif algorithm.correction == "none" and (algorithm.importance_min, algorithm.importance_max) != (None, None):
+        yield "algorithm.importance_min and importance_max need algorithm.importance_correction. Set it, such as tis."
+    for name in ("reward_source_range", "reward_target_range"):
+        if (bounds := getattr(algorithm, name)) and bounds[0] >= bounds[1]:
+            yield f"algorithm.{name}={bounds} is empty. Write it as [low, high]."
+
+
+def _layout(config: Config) -> Iterator[str]:
+    sizes = {
+        "policy.workers": config.policy.workers,
+        "policy.tensor_parallel": config.policy.tensor_parallel,
+        "cluster.nodes": config.cluster.nodes,
+        "cluster.gpus_per_node": config.cluster.gpus_per_node,
+    }
+    for key, size in sizes.items():
+        if size and size > 1:
+            yield f"{key}={size}: rlx trains on one device of one machine. Set it to 1."
+    if config.cluster.time is not None and not config.cluster.seconds:
+        yield f"cluster.time={config.cluster.time} is not a time limit. Write MINUTES, HH:MM:SS or DAYS-HH:MM:SS."
+    if config.generation.python and not shutil.which(config.generation.python):
+        yield f"generation.python: {config.generation.python} is not a program. Name a virtualenv's bin/python."
+
+
+def _logging(config: Config) -> Iterator[str]:
+    metric = config.checkpoint.metric
+    if metric not in METRICS and not metric.startswith(("train/reward/", "val/reward/")):
+        yield f"checkpoint.metric={metric} is not a metric. {suggest(metric, METRICS)}"
+    validates = config.data.validation or config.data.validation_fraction
+    if metric.startswith("val/") and metric != CheckpointConfig.metric and not validates:
+        yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
+    for name in config.logger:
+        if not importlib.util.find_spec(name):
+            yield f"logger={name} needs a package that is not installed. Run: pip install {name}"

@@ -1,0 +1,79 @@
+"""The whole config, and the options of each group."""
+
+from collections.abc import Iterator
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
+from typing import Any
+
+from omegaconf import MISSING
+
+from rlx.config import sections
+from rlx.config.algorithms import GrpoConfig
+from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig, TensorBoardConfig, WandbConfig
+from rlx.config.envs import FunctionConfig, MathConfig, SudokuConfig
+from rlx.config.fields import Component, Section, key
+
+GROUPS: dict[str, dict[str, type[Component]]] = {
+    "algorithm": {"grpo": GrpoConfig},
+    "policy": {"fsdp": PolicyConfig},
+    "generation": {"torch": GenerationConfig},
+    "env": {"math": MathConfig, "sudoku": SudokuConfig, "function": FunctionConfig},
+    "cluster": {"local": ClusterConfig},
+}
+# Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
+LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig}
+
+
+@dataclass
+class Config(Section):
+    model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
+    data: sections.DataConfig = field(default_factory=sections.DataConfig)
+    optim: sections.OptimConfig = field(default_factory=sections.OptimConfig)
+    rollout: sections.RolloutConfig = field(default_factory=sections.RolloutConfig)
+    validation: sections.ValidationConfig = field(default_factory=sections.ValidationConfig)
+    checkpoint: sections.CheckpointConfig = field(default_factory=sections.CheckpointConfig)
+    run: sections.RunConfig = field(default_factory=sections.RunConfig)
+    algorithm: GrpoConfig = MISSING
+    policy: PolicyConfig = MISSING
+    generation: GenerationConfig = MISSING
+    env: Component = MISSING
+    cluster: ClusterConfig = MISSING
+    logger: dict[str, Any] = field(default_factory=dict)
+    dry_run: bool = key(False, "check everything that needs no model, print the plan, and start nothing")
+
+
+def documented_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """The dotted name and the field of each key under `schema`, short of any group."""
+    for entry in fields(schema):
+        if "description" in entry.metadata:
+            yield prefix + entry.name, entry
+        elif isinstance(entry.default_factory, type) and is_dataclass(entry.default_factory):
+            yield from documented_keys(entry.default_factory, f"{prefix}{entry.name}.")
+
+
+def all_keys() -> dict[str, Field[Any]]:
+    """Every key of every option."""
+    keys = dict(documented_keys(Config))
+    for group, options in GROUPS.items():
+        for schema in options.values():
+            keys.update(documented_keys(schema, f"{group}."))
+    for name, schema in LOGGERS.items():
+        keys.update(documented_keys(schema, f"logger.{name}."))
+    return keys
+
+
+def to_dict(section: Section) -> dict[str, Any]:
+    """Plain values, laid out as a recipe would have them."""
+
+    def merge_own_arguments(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(items)
+        own = values.pop("own_arguments", {})
+        return values | own
+
+    return asdict(section, dict_factory=merge_own_arguments)
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value})
+    return flat

@@ -1,0 +1,90 @@
+"""The sections that every run has, whichever algorithm and backends it chooses."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from rlx.config.fields import Section, key
+
+GENERATED = "generated"
+
+
+@dataclass
+class LoraConfig(Section):
+    rank: int = key(0, "rank of the LoRA adapters; 0 trains all weights", ge=0)
+    alpha: float | None = key(None, "adapters are scaled by alpha / rank; null is twice the rank", gt=0)
+    targets: list[str] = key([], "names of the modules to adapt; empty is every linear layer but the output head")
+
+
+@dataclass
+class ModelConfig(Section):
+    name: str = key(MISSING, "a Hugging Face hub id or a folder", min_length=1)
+    dtype: str = key("auto", "of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16"))
+    max_seq_len: int | None = key(None, "most tokens of prompt and answer together; null is the model's limit", ge=2)
+    tokenizer: str | None = key(None, "a hub id or a folder; null is the model's own")
+    chat_template: str | None = key(None, "a Jinja file or Jinja text; null is the tokenizer's, or plain text")
+    chat_template_kwargs: dict[str, Any] = key({}, "variables for the chat template, such as enable_thinking")
+    config_overrides: dict[str, Any] = key({}, "values that replace those in the model's config.json")
+    trust_remote_code: bool = key(False, "run the Python code that comes with the model")
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass
+class DataConfig(Section):
+    train: str | None = key(None, f"a file, a folder, a glob, a hub data set as ORG/NAME:CONFIG@SPLIT, or {GENERATED}")
+    validation: str | None = key(None, "the same for validation; null is none")
+    validation_fraction: float = key(0.0, "validate on this share of data.train, held out by prompt", ge=0, lt=1)
+    prompt_key: str | None = key(None, "the column with the prompt, as text or messages; null tries the usual names")
+    answer_key: str | None = key(None, "the column with the answer; null tries the usual names")
+    prompt_template: str | None = key(None, "text around the last user message, which replaces {prompt} in it")
+    system_prompt: str | None = key(None, "a system message for prompts that have none")
+    shuffle: bool = key(True, "a new order in each epoch; false keeps the order of the files")
+
+
+@dataclass
+class OptimConfig(Section):
+    lr: float = key(1e-6, "AdamW's peak learning rate", ge=0)
+    beta1: float = key(0.9, "decay of the first moment", ge=0, lt=1)
+    beta2: float = key(0.999, "decay of the second moment", ge=0, lt=1)
+    eps: float = key(1e-8, "added to AdamW's denominator", gt=0)
+    weight_decay: float = key(0.0, "decoupled weight decay", ge=0)
+    max_grad_norm: float | None = key(1.0, "clip the gradient to this norm; null does not clip", gt=0)
+    warmup_steps: int = key(0, "steps over which the learning rate rises to its peak", ge=0)
+    schedule: str = key("constant", "decay from then until run.steps", choices=("constant", "linear", "cosine"))
+    min_lr_ratio: float = key(0.0, "where the decay ends, as a share of the peak", ge=0, le=1)
+
+
+@dataclass
+class RolloutConfig(Section):
+    timeout: float = key(600.0, "seconds an episode may go without calling the model or ending", gt=0)
+    retries: int = key(1, "further tries for an episode that raises or times out", ge=0)
+    max_failed_groups: int = key(8, "stop after this many groups in a row in which every episode failed", ge=1)
+
+
+@dataclass
+class ValidationConfig(Section):
+    max_prompts: int | None = key(None, "validate on the first so many prompts; null is all", ge=1)
+    samples_per_prompt: int = key(1, "answers for each prompt", ge=1)
+    temperature: float = key(0.0, "0 is greedy", ge=0)
+    top_p: float = key(1.0, "sample from the likeliest tokens that hold this much probability", gt=0, le=1)
+    top_k: int | None = key(None, "sample from so many of the likeliest tokens", ge=1)
+
+
+@dataclass
+class CheckpointConfig(Section):
+    every: int = key(10, "save every so many steps and at the end; 0 saves only when the run is stopped early", ge=0)
+    keep_top_k: int | None = key(2, "keep the best so many, and the newest; null keeps all", ge=0)
+    metric: str = key("val/reward", "what ranks checkpoints; those without it rank last, newest first")
+    mode: str = key("max", "which end of the metric is best", choices=("max", "min"))
+
+
+@dataclass
+class RunConfig(Section):
+    name: str | None = key(None, "names the run folder and the W&B run; null is the recipe's name", min_length=1)
+    steps: int = key(100, "length of the run, over as many epochs as it takes", ge=1)
+    seed: int = key(0, "decides the data order, the sampling and any new weights", ge=0)
+    validate_every: int = key(10, "steps between validations; the first and last always validate", ge=0)
+    dir: str | None = key(None, "the run folder; an existing one is resumed; null is a new one under runs/")
+    save_tokens: bool = key(False, "add token ids and loss masks to the saved rollouts")
+    accept_changes: bool = key(False, "resume although the model, data, reward, algorithm or optimizer changed")

@@ -1,0 +1,1 @@
+"""From files to tasks, in an order that can be resumed."""

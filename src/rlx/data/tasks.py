@@ -1,0 +1,97 @@
+"""The tasks of one source: checked once, then read by index from a temporary file, so that size costs no memory."""
+
+import bisect
+import copy
+import hashlib
+import io
+import os
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json, to_json
+
+from rlx.config.sections import DataConfig
+from rlx.data import text
+from rlx.data.columns import Columns
+from rlx.data.sources import Part
+from rlx.errors import UserError
+from rlx.records import Task
+
+
+class _Spool:
+    """Rows as JSON, end to end. Being a copy, it also keeps a run safe from edits to its data files."""
+
+    def __init__(self) -> None:
+        raw = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # open for as long as the tasks live
+        weakref.finalize(self, raw.close)
+        self.file = io.BufferedWriter(raw, 2**20)
+        self.offsets = array("q", [0])
+        self.numbers = array("q")
+
+
+class TaskSet:
+    def __init__(
+        self, source: str, env: str, parts: Iterable[Part], config: DataConfig, check: Callable[[Task], None]
+    ) -> None:
+        self._source, self._env = source, env
+        self._spool = _Spool()
+        self._parts: list[tuple[int, str, Columns]] = []  # the index of its first row, its label, its columns
+        self._content, prompts = hashlib.sha256(), bytearray()
+        try:
+            for part in parts:
+                self._add(part, config, check, prompts)
+            self._spool.file.flush()
+        except OSError as error:
+            raise UserError(f"Cannot index the data: {error.strerror}. Set TMPDIR to a folder with room.") from None
+        self.prompt_hashes = np.frombuffer(prompts, np.uint64)
+        self._indices: NDArray[np.intp] | range = range(len(self.prompt_hashes))
+        self.fingerprint = self._content.hexdigest()[:16]
+
+    def _add(self, part: Part, config: DataConfig, check: Callable[[Task], None], prompts: bytearray) -> None:
+        spool, columns = self._spool, None
+        for number, row in part.rows:
+            try:
+                if not isinstance(row, dict):
+                    raise ValueError(f'a row must be an object, such as {{"prompt": ...}}, not {row!r:.40}.')
+                if columns is None:
+                    columns = Columns(config, row)
+                    self._parts.append((len(spool.numbers), part.label, columns))
+                messages, answer = columns.read(row)
+                check(Task(self._source, self._env, messages, answer, row, part.label))
+                encoded = to_json(row, fallback=str, bytes_mode="base64")
+                if len(encoded) > text.MAX_ROW_CHARS and len(encoded.decode()) > text.MAX_ROW_CHARS:
+                    raise ValueError(text.too_large())
+            except ValueError as error:
+                raise UserError(f"{part.label} {number}: {error}") from None
+            spool.offsets.append(spool.offsets[-1] + spool.file.write(encoded))
+            spool.numbers.append(number)
+            self._content.update(encoded)
+            prompts += hashlib.blake2s(to_json(messages), digest_size=8).digest()
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: int) -> Task:
+        index = int(self._indices[position])
+        start, end = self._spool.offsets[index : index + 2]
+        row = from_json(os.pread(self._spool.file.fileno(), end - start, start))
+        _, label, columns = self._parts[bisect.bisect(self._parts, index, key=lambda part: part[0]) - 1]
+        messages, answer = columns.read(row)
+        origin = f"{label} {self._spool.numbers[index]}"
+        return Task(f"{self._source}:{index}", self._env, columns.dress(messages), answer, row, origin)
+
+    def select(self, mask: NDArray[np.bool_]) -> Self:
+        """The tasks where `mask` is true, under the ids that they have here."""
+        subset = copy.copy(self)
+        subset._indices = np.asarray(self._indices)[mask]
+        subset.prompt_hashes = self.prompt_hashes[mask]
+        subset.fingerprint = hashlib.sha256(self.fingerprint.encode() + mask.tobytes()).hexdigest()[:16]
+        return subset
+
+    def __str__(self) -> str:
+        return f"{len(self):,} tasks ({self._parts[0][2]})"

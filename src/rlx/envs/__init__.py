@@ -1,0 +1,1 @@
+"""Environments: each plays one episode through a Chat and returns its reward."""

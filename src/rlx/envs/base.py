@@ -1,0 +1,55 @@
+"""What an environment is."""
+
+import abc
+import ast
+import inspect
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlx.records import Reward, Row, Task
+from rlx.rollout.chat import Chat
+
+
+class Env(abc.ABC):
+    """Plays episodes, many at once, so whatever belongs to one episode stays inside `play`.
+
+    The keys under `env` are the constructor's arguments. A dry run calls the constructor too: check the
+    arguments there, and leave anything slow to `start`.
+    """
+
+    generates_by_default = False  # whether an unset data.train means `generated`
+
+    @abc.abstractmethod
+    async def play(self, task: Task, chat: Chat) -> float | Reward:
+        """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raise ValueError if this task cannot be played. Every row passes through here before the run starts."""
+
+    def generate(self, split: str) -> Iterable[Row]:
+        """The rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
+        return ()
+
+    def source_code(self) -> str:
+        """The user's code that decides the reward. A resume is refused if it has changed."""
+        return source_of(type(self))
+
+    async def start(self) -> None:  # noqa: B027
+        """Runs before the model loads."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Runs however the run ends, also if `start` raised."""
+
+
+def short_name(env: Env) -> str:
+    return type(env).__name__.removesuffix("Env").lower() or "env"
+
+
+def source_of(definition: Any) -> str:
+    """The module that defines something, without comments and layout. Empty for rlx's own, which upgrades change."""
+    module = inspect.getmodule(definition)
+    path = getattr(module, "__file__", None) or ""
+    if module is None or module.__name__.startswith("rlx.") or not path.endswith(".py"):
+        return ""
+    return ast.unparse(ast.parse(Path(path).read_bytes()))

@@ -1,0 +1,62 @@
+"""Sudoku. The reward is the share of blank cells that the answer fills rightly."""
+
+import re
+from collections.abc import Iterator
+
+from rlx.envs.base import Env
+from rlx.envs.sudoku_puzzles import BOXES, MAX_BLANKS, puzzles
+from rlx.errors import UserError
+from rlx.records import Reward, Row, Task
+from rlx.rollout.chat import Chat
+
+_PROMPT = (
+    "Solve this {size}x{size} sudoku. Replace each 0 so that every row, every column and every {height}x{width} box "
+    "holds each digit from 1 to {size} once.\n\n{grid}\n\nEnd your answer with the full grid, a row on each line."
+)
+
+
+class SudokuEnv(Env):
+    generates_by_default = True
+
+    def __init__(self, size: int = 4, blanks: int | None = None, puzzles: int = 1000) -> None:
+        if size not in BOXES:
+            raise UserError(f"env.size={size} is not a sudoku. Choose 4, 6 or 9.")
+        self._size, self._blanks, self._count = size, blanks or size * size // 2, puzzles
+        if self._blanks > MAX_BLANKS[size]:
+            raise UserError(f"env.blanks={blanks} is too many for one solution. Set at most {MAX_BLANKS[size]}.")
+
+    async def play(self, task: Task, chat: Chat) -> Reward:
+        reply = await chat.complete(task.messages)
+        puzzle, solution = _digits(task.row["puzzle"]), _digits(task.answer)
+        grid = _last_grid(reply.text, self._size)
+        blanks = [cell for cell, digit in enumerate(puzzle) if digit == "0"]
+        right = sum(grid[cell] == solution[cell] for cell in blanks) if grid else 0
+        return Reward(
+            right / len(blanks), {"solved": float(grid == solution)}, {"expected": solution, "extracted": grid}
+        )
+
+    def check(self, task: Task) -> None:
+        puzzle, cells = _digits(task.row.get("puzzle")), self._size**2
+        if len(puzzle) != cells or "0" not in puzzle or len(_digits(task.answer)) != cells:
+            raise ValueError(
+                f"env=sudoku needs a 'puzzle' with 0 for blanks and an answer, each as text of {cells} digits. "
+                "Check env.size, or set data.train=generated."
+            )
+
+    def generate(self, split: str) -> Iterator[Row]:
+        size, (height, width) = self._size, BOXES[self._size]
+        count = self._count if split == "train" else max(1, self._count // 10)
+        for puzzle, solution in puzzles(size, self._blanks, count, split):
+            grid = "\n".join(" ".join(puzzle[start : start + size]) for start in range(0, size * size, size))
+            prompt = _PROMPT.format(size=size, height=height, width=width, grid=grid)
+            yield {"prompt": prompt, "puzzle": puzzle, "answer": solution}
+
+
+def _digits(text: object) -> str:
+    return re.sub(r"[^0-9]", "", str(text))
+
+
+def _last_grid(text: str, size: int) -> str | None:
+    """The last stretch of digits and punctuation that is long enough. Words break a stretch, so "4x4" stays out."""
+    stretches = [_digits(stretch) for stretch in re.split(r"[^\W\d_]+", text)]
+    return next((digits[-size * size :] for digits in reversed(stretches) if len(digits) >= size * size), None)

@@ -1,0 +1,48 @@
+"""The ways a run ends early with a message instead of a traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class RunError(Exception):
+    """The run cannot go on. The message names the cause and the remedy."""
+
+    exit_status = 1
+
+
+class UserError(RunError):
+    """The cause lies in the config, the data or the user's code."""
+
+    exit_status = 2
+
+
+class Interrupted(Exception):
+    """The run stopped early and can be resumed."""
+
+    def __init__(self, signal: int | None) -> None:
+        super().__init__(signal)
+        self.signal = signal  # None at the deadline
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Turn a RunError into its message and exit status. Anything else is a bug, and keeps its traceback."""
+    try:
+        yield
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_status) from None
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the known names, or lists them if none is near."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(known)}." if known else ""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

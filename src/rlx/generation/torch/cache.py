@@ -1,0 +1,51 @@
+"""Keys and values for a changing set of owners, packed at the front of one tensor for each layer."""
+
+from collections.abc import Hashable, Iterable
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+Owner = TypeVar("Owner", bound=Hashable)
+
+
+class Cache(Generic[Owner]):
+    def __init__(self) -> None:
+        self.slots: dict[Owner, int] = {}  # in the order of the slots
+        self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, tokens, dim]
+
+    def assign(self, owners: Iterable[Owner]) -> list[Owner]:
+        """Keep just these owners, moving as few as possible to close the gaps. Returns those that are new."""
+        wanted = dict.fromkeys(owners)
+        new = [owner for owner in wanted if owner not in self.slots]
+        kept = {slot: owner for owner, slot in self.slots.items() if owner in wanted}
+        gaps = [slot for slot in range(len(kept)) if slot not in kept]
+        beyond = [slot for slot in kept if slot >= len(kept)]
+        for gap, slot in zip(gaps, beyond, strict=True):
+            kept[gap] = kept.pop(slot)
+            for layer in self._layers:
+                for tensor in layer:
+                    tensor[gap] = tensor[slot]
+        self.slots = {owner: slot for slot, owner in enumerate([*(kept[slot] for slot in sorted(kept)), *new])}
+        return new
+
+    def write(self, layer: int, slots: Tensor, offsets: Tensor, length: int, key: Tensor, value: Tensor) -> None:
+        """Store [tokens, kv heads, dim] at these slots and offsets, all of which are below `length`."""
+        if layer == len(self._layers):
+            self._layers.append([tensor.new_zeros(0, tensor.shape[1], 0, tensor.shape[2]) for tensor in (key, value)])
+        for index, tensor in enumerate((key, value)):
+            self._layers[layer][index] = _grown(self._layers[layer][index], len(self.slots), length)
+            self._layers[layer][index][slots, :, offsets] = tensor
+
+    def read(self, layer: int, length: int) -> tuple[Tensor, Tensor]:
+        """Views, which hold stale but finite numbers beyond each owner's own length."""
+        key, value = self._layers[layer]
+        return key[: len(self.slots), :, :length], value[: len(self.slots), :, :length]
+
+
+def _grown(tensor: Tensor, slots: int, length: int) -> Tensor:
+    old_slots, heads, old_length, dim = tensor.shape
+    if slots <= old_slots and length <= old_length:
+        return tensor
+    larger = tensor.new_zeros(slots, heads, max(old_length, length + length // 4 + 16), dim)
+    larger[: min(slots, old_slots), :, :old_length] = tensor[:slots]
+    return larger

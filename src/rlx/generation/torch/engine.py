@@ -1,0 +1,106 @@
+"""`generation=torch`: continuous batching over the transformers model itself, on a CPU or a GPU."""
+
+import asyncio
+import traceback
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from rlx.config.backends import GenerationConfig
+from rlx.config.sections import ModelConfig
+from rlx.errors import RunError, UserError, first_line
+from rlx.generation.torch.answer import Answer
+from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
+from rlx.generation.torch.plain_decoder import PlainDecoder
+from rlx.generation.torch.sampler import sample
+from rlx.models import pretrained
+from rlx.models.causal_lm import CausalLM, compute_dtype, load_module
+from rlx.models.device import compute, use_device
+from rlx.records import Completion, Request
+
+
+class TorchEngine:
+    def __init__(self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: CausalLM | None) -> None:
+        self._config, self._model_config, self._device = config, model, use_device(device)
+        self.model = shared
+        self._version = 0
+        self._waiting: deque[Answer] = deque()
+        self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
+        self._loop: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self._tokenizer = pretrained.load_tokenizer(self._model_config)
+        self.model = self.model or await compute(self._load_model)
+
+    def _load_model(self) -> CausalLM:
+        dtype = compute_dtype(self._model_config, self._device)
+        return CausalLM(load_module(self._model_config, self._device, dtype), self._model_config)
+
+    async def generate(self, request: Request) -> Completion:
+        answer = Answer(request)
+        self._waiting.append(answer)
+        if self._loop is None or self._loop.done():  # it starts a turn later, so a burst of requests is one batch
+            self._loop = asyncio.create_task(self._run())
+        return await answer.result
+
+    async def pause(self) -> None:
+        await self._weights.acquire()
+
+    async def load_weights(self, bucket: dict[str, Tensor]) -> None:
+        await compute(self._copy_weights, bucket)
+
+    async def resume(self, version: int) -> None:
+        self._version = version
+        self._weights.release()
+
+    async def close(self) -> None:
+        if self._loop:
+            self._loop.cancel()
+            await asyncio.wait([self._loop])
+        self.model = None
+
+    async def _run(self) -> None:
+        """Decode until no request is left. The caches go with the decoder, which leaves the memory to training."""
+        assert self.model is not None
+        decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
+        running: list[Answer] = []
+        try:
+            while running or self._waiting:
+                async with self._weights:
+                    while self._waiting and len(running) < self._config.max_batch_size:
+                        running.append(self._waiting.popleft())
+                        running[-1].begin(self._version)
+                    if running := [answer for answer in running if not answer.result.done()]:
+                        await compute(self._advance, decoder, running)
+                for answer in running:
+                    if not answer.result.done() and (reason := answer.finish_reason(self._tokenizer)):
+                        answer.result.set_result(answer.completion(reason))
+                running = [answer for answer in running if not answer.result.done()]
+        except Exception as error:
+            failure = _explain(error)
+            for answer in (*running, *self._waiting):
+                if not answer.result.done():
+                    answer.result.set_exception(failure)
+            self._waiting.clear()
+
+    @torch.no_grad()
+    def _advance(self, decoder: Decoder, answers: list[Answer]) -> None:
+        settings = [answer.request.sampling for answer in answers]
+        drawn = sample(decoder.next_logits(answers), settings, [answer.random.random() for answer in answers])
+        for answer, token_id, logprob in zip(answers, *drawn, strict=True):
+            answer.append(token_id, logprob, self._version)
+
+    @torch.no_grad()
+    def _copy_weights(self, bucket: dict[str, Tensor]) -> None:
+        assert self.model is not None
+        for name, tensor in bucket.items():
+            self.model.module.get_parameter(name).copy_(tensor)
+
+
+def _explain(error: Exception) -> RunError:
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return UserError(f"Generation ran out of memory: {first_line(error)}\nLower generation.max_batch_size.")
+    return RunError(f"The engine failed:\n{''.join(traceback.format_exception(error))}")

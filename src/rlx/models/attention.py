@@ -1,0 +1,89 @@
+"""The hook by which a transformers model hands its attention to rlx, and the arithmetic that all patterns share."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "rlx"
+
+
+@dataclass(frozen=True)
+class LayerOptions:
+    scale: float
+    window: int | None = None  # a query sees keys fewer than so many positions back
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads], a logit that takes part in the softmax and has no value
+
+
+class Attend(Protocol):
+    """Decides who sees whom. One instance serves one forward pass, and is called by each layer in turn."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        """From [kv heads, heads per kv head, tokens, dim] and twice [kv heads, tokens, dim], to the query's shape."""
+
+
+def attend_part(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: LayerOptions
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, with the log of their total weight for `join_parts`."""
+    scores = (query @ key.mT).float() * options.scale
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    scores = scores + bias
+    peak = scores.detach().amax(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    return (weights.to(value.dtype) @ value) / total, peak + total.log()
+
+
+def join_parts(parts: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:
+    """Attention over all the parts' keys, as under one softmax. `sinks` must broadcast against the log weights."""
+    total = parts[0][1]
+    for log_weight in [*(log_weight for _, log_weight in parts[1:]), *([] if sinks is None else [sinks.float()])]:
+        total = torch.logaddexp(total, log_weight)
+    outputs = [output * (log_weight - total).exp() for output, log_weight in parts]
+    return sum(outputs[1:], outputs[0])
+
+
+def bias_of(visible: Tensor) -> Tensor:
+    """Finite, so that a part of which a query sees nothing gets no weight instead of NaN."""
+    return torch.where(visible, 0.0, -1e30)
+
+
+@dataclass(frozen=True)
+class _Window:
+    size: int | None
+
+
+def _mask(local_size: int | None = None, **_: Any) -> _Window:
+    """Stands in for a layer's dense mask. Some models state their sliding window nowhere else."""
+    return _Window(local_size)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _Window | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, dim] and returns [1, tokens, heads, dim], as transformers expects."""
+    window = None if attention_mask is None else attention_mask.size
+    options = LayerOptions(scaling or query.shape[-1] ** -0.5, window, softcap, s_aux)
+    dtype = value.dtype  # under autocast, the rotary embedding leaves queries and keys in float32
+    with torch.autocast(query.device.type, enabled=False):
+        output = attend(query[0].to(dtype).unflatten(0, (key.shape[1], -1)), key[0].to(dtype), value[0], options)
+    return output.to(dtype).flatten(0, 1).transpose(0, 1)[None].contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,122 @@
+"""A transformers causal language model, run through rlx's attention wherever that gives the model's own results."""
+
+import inspect
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import first_line
+from rlx.models import pretrained
+from rlx.models.attention import IMPLEMENTATION, Attend
+from rlx.models.forest import Forest, grow_forest
+from rlx.models.head import Head
+from rlx.models.matmul import speed_up_linears
+from rlx.models.tree_attention import TreeAttention
+
+log = logging.getLogger(__name__)
+
+
+def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    automatic = "bfloat16" if device.type == "cuda" else "float32"
+    return getattr(torch, automatic if config.dtype == "auto" else config.dtype)
+
+
+def load_module(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """Always in eval mode: with dropout, the trainer would not score the distribution that was sampled."""
+    architecture = pretrained.load_config(config)
+    with pretrained.loading("model.name", config.name) as transformers:
+        module = transformers.AutoModelForCausalLM.from_pretrained(
+            config.name, config=architecture, dtype=dtype, trust_remote_code=config.trust_remote_code
+        )
+    return module.to(device).eval()
+
+
+class CausalLM:
+    def __init__(self, module: Any, config: ModelConfig) -> None:
+        self.module = module
+        self.device: torch.device = module.device
+        self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
+        self.head = Head.of(module)
+        self._keeps_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
+        speed_up_linears(module)
+        obstacle = _obstacle(module, pretrained.context_length(config, module.config)) or self._try_forest()
+        self.takes_forests = obstacle is None
+        if obstacle:
+            log.warning(
+                "%s takes the plain path, one sequence at a time and without prefix sharing, which is slower: %s.",
+                type(module).__name__,
+                obstacle,
+            )
+
+    def hidden(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[tokens] to the head's input, [tokens, hidden]. `attend` alone knows how the tokens are related."""
+        with self._precision():
+            output = self.module.base_model(
+                input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend
+            )
+        return output[0][0].to(self.dtype)
+
+    def inputs_of(self, forest: Forest) -> tuple[Tensor, Tensor, TreeAttention]:
+        """The arguments of `hidden` for a forest."""
+        token_ids, positions, ends = map(self.tensor, (forest.token_ids, forest.positions, forest.ends))
+        return token_ids, positions, TreeAttention(ends, positions)
+
+    def plain(self, token_ids: Tensor, rows: Tensor, **kwargs: Any) -> tuple[Tensor, Any]:
+        """The model's own forward pass over one sequence: float32 logits at `rows`, and its whole output."""
+        kept = {"logits_to_keep": rows} if self._keeps_logits else {}
+        with self._precision():
+            output = self.module(input_ids=token_ids[None], **{"use_cache": False, **kept, **kwargs})
+        return (output.logits[0] if kept else output.logits[0, rows]).float(), output
+
+    def tensor(self, integers: Any) -> Tensor:
+        return torch.tensor(integers, dtype=torch.int64, device=self.device)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != self.module.dtype)
+
+    @torch.no_grad()
+    def _try_forest(self) -> str | None:
+        """Switch to rlx's attention if a small forest gives the model's own logits. Otherwise say what went wrong."""
+        tokens = np.random.RandomState(0).randint(self.head.layer.out_features, size=(3, 16)).astype(np.int32)
+        tokens[1, :4] = tokens[0, :4]
+        forest, native = grow_forest(list(tokens)), self.module.config._attn_implementation
+        dtype, self.dtype = self.dtype, self.module.dtype  # as exact as the weights allow
+        try:
+            self.module.set_attn_implementation("eager")  # the only one that never drops a softcap
+            expected = torch.stack([self.plain(self.tensor(row), self.tensor(range(16)))[0] for row in tokens])
+            self.module.set_attn_implementation(IMPLEMENTATION)
+            found = self.head.logits(self.hidden(*self.inputs_of(forest)))[self.tensor(np.stack(forest.paths))]
+            errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+            # The median, since in bfloat16 a router may send the odd token to another expert.
+            if errors.median(dim=1).values.max() < (1e-4 if self.dtype == torch.float32 else 5e-2):
+                return None
+            obstacle = "under a tree mask its logits are not those of a plain pass"
+        except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+            obstacle = f"it does not run under a tree mask ({first_line(error)})"
+        finally:
+            self.dtype = dtype
+        self.module.set_attn_implementation(native)
+        return obstacle
+
+
+def _obstacle(module: Any, max_seq_len: int) -> str | None:
+    """What rules a tree mask out, including what only shows at lengths that `_try_forest` does not reach."""
+    config = module.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    rope = getattr(config, "rope_parameters", None) or {}
+    if layers or module._is_stateful:
+        return f"a mask cannot keep sequences apart in its {', '.join(sorted(layers)) or 'recurrent'} layers"
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
+        return "its attention is chunked or sparse"
+    if rope.get("rope_type") == "longrope" and max_seq_len > (short := rope.get("original_max_position_embeddings", 0)):
+        return f"its positions depend on the longest sequence, unless model.max_seq_len is at most {short}"
+    if not module._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    if not isinstance(module.get_output_embeddings(), torch.nn.Linear):
+        return "its output head is not a plain linear layer"
+    return None

@@ -1,0 +1,37 @@
+"""The one thread on which a process does its tensor work, so that its event loop stays free."""
+
+import asyncio
+import ctypes
+import functools
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+async def compute(function: Callable[..., T], *args: Any) -> T:
+    """Calls run one after another. A second thread would bring a second team of OpenMP threads, and slow both."""
+    return await asyncio.get_running_loop().run_in_executor(_thread(), function, *args)
+
+
+@functools.cache
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "rlx-compute")
+
+
+def use_device(name: str) -> torch.device:
+    """Set the process up for work on this device."""
+    if name == "cpu":
+        # A resume is exact only if sums are taken in a fixed order.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each large tensor faults its pages in anew
+            for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+                ctypes.CDLL(None).mallopt(option, value)
+    return torch.device(name)

@@ -1,0 +1,73 @@
+"""Loads the parts of a Hugging Face model, with plain errors. transformers is imported only when one is loaded."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError, first_line, suggest
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[Any]:
+    """Gives the transformers module, and turns its complaints into a UserError about `key`."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    import transformers
+    from safetensors import SafetensorError
+
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            remedy = "It comes with its own code; set model.trust_remote_code=true if you trust that."
+        elif Path(name).is_dir():
+            remedy = "The folder must hold a causal language model, as save_pretrained writes it."
+        else:
+            remedy = "There is no such folder. For the hub, check the id, the connection and `hf auth login`."
+        raise UserError(f"{key}={name} cannot be loaded: {first_line(error)}\n{remedy}") from None
+
+
+def load_config(model: ModelConfig) -> Any:
+    with loading("model.name", model.name) as transformers:
+        config, unused = transformers.AutoConfig.from_pretrained(
+            model.name, trust_remote_code=model.trust_remote_code, return_unused_kwargs=True, **model.config_overrides
+        )
+    for name in unused.keys() & model.config_overrides.keys():
+        raise UserError(f"model.config_overrides: {model.name} has no {name}. {suggest(name, config.to_dict())}")
+    return config
+
+
+def load_tokenizer(model: ModelConfig) -> Any:
+    key, name = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.name", model.name)
+    with loading(key, name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=model.trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{key}={name} has no tokenizer files. Name a folder or a hub id in model.tokenizer.")
+    if template := model.chat_template:
+        tokenizer.chat_template = template if "{" in template else Path(template).read_text(encoding="utf-8")
+    return tokenizer
+
+
+def eos_token_ids(model: ModelConfig, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that ends an answer. Models keep them in three places, and chat models often have several."""
+    with loading("model.name", model.name) as transformers:
+        declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+        name = transformers.utils.GENERATION_CONFIG_NAME
+        if transformers.utils.cached_file(
+            model.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        ):
+            declared.append(transformers.GenerationConfig.from_pretrained(model.name).eos_token_id)
+    return frozenset(id for ids in declared for id in (ids if isinstance(ids, list) else [ids]) if id is not None)
+
+
+def context_length(model: ModelConfig, config: Any) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if limit and model.max_seq_len and model.max_seq_len > limit:
+        raise UserError(
+            f"model.max_seq_len={model.max_seq_len} is beyond the model's {limit} positions. Lower it, or extend the "
+            "model through model.config_overrides.max_position_embeddings."
+        )
+    return model.max_seq_len or limit or 2**31  # recurrent models have no limit

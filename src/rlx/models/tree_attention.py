@@ -1,0 +1,84 @@
+"""Attention over a forest: each token sees its ancestors and itself.
+
+Queries are taken a block at a time, with only the keys that some query of the block can see. No mask spans the batch,
+and the backward pass works through the blocks again, so memory is linear in the number of tokens.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from rlx.models.attention import LayerOptions, attend_part, bias_of, join_parts
+
+_BLOCK = {"cpu": 128, "cuda": 1024}
+
+
+class TreeAttention:
+    """An `Attend` for the forest with these subtree ends and positions, both [tokens]."""
+
+    def __init__(self, ends: Tensor, positions: Tensor, block: int | None = None) -> None:
+        self._ends, self._positions = ends, positions
+        self._nodes = torch.arange(len(ends), device=ends.device)
+        size = block or _BLOCK[ends.device.type]
+        queries = [slice(start, start + size) for start in range(0, len(ends), size)]
+        self.blocks = [(rows, (ends[: rows.stop] > rows.start).nonzero()[:, 0]) for rows in queries]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        return _Blockwise.apply(query, key, value, options.sinks, self, options)
+
+    def attend_block(
+        self, rows: slice, columns: Tensor, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions
+    ) -> Tensor:
+        nodes = self._nodes[rows, None]
+        visible = (columns <= nodes) & (nodes < self._ends[columns])
+        if options.window:
+            visible &= self._positions[rows, None] - self._positions[columns] < options.window
+        key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
+        if options.softcap is None and options.sinks is None:
+            return scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
+        sinks = None if options.sinks is None else options.sinks.view(*query.shape[:2], 1, 1)
+        return join_parts([attend_part(query, key, value, bias_of(visible), options)], sinks).to(value.dtype)
+
+
+class _Blockwise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tree: TreeAttention,
+        options: LayerOptions,
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
+        ctx.tree, ctx.options = tree, options
+        output = value.new_empty(*query.shape[:-1], value.shape[-1])
+        for rows, columns in tree.blocks:
+            inputs = query[:, :, rows], key.index_select(1, columns), value.index_select(1, columns)
+            output[:, :, rows] = tree.attend_block(rows, columns, *inputs, options)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, sinks = ctx.saved_tensors
+        d_query = torch.empty_like(query)
+        d_key, d_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        d_sinks = None if sinks is None else torch.zeros_like(sinks)
+        extra = [] if sinks is None else [sinks.detach().requires_grad_()]
+        options = replace(ctx.options, sinks=extra[0]) if extra else ctx.options
+        for rows, columns in ctx.tree.blocks:
+            block = query[:, :, rows], key.index_select(1, columns), value.index_select(1, columns)
+            inputs = [tensor.detach().requires_grad_() for tensor in block]
+            with torch.enable_grad():
+                output = ctx.tree.attend_block(rows, columns, *inputs, options)
+            parts = torch.autograd.grad(output, inputs + extra, gradient[:, :, rows])
+            d_query[:, :, rows] = parts[0]
+            d_key.index_add_(1, columns, parts[1].float())
+            d_value.index_add_(1, columns, parts[2].float())
+            if d_sinks is not None:
+                d_sinks += parts[3]
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None

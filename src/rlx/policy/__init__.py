@@ -1,0 +1,1 @@
+"""Policies: they score tokens and update the model, and know no objective."""

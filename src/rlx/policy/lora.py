@@ -1,0 +1,59 @@
+"""LoRA through peft. Everything outside the policy sees plain weights with the adapters merged in."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlx.config.sections import LoraConfig
+from rlx.errors import UserError, first_line, suggest
+
+
+def add_adapters(module: Any, config: LoraConfig) -> Any:
+    """Freeze `module` and put adapters into it, in place. Returns peft's wrapper, which can save them."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    settings = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=config.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
+        task_type="CAUSAL_LM",
+    )
+    linears = {
+        name.rpartition(".")[2] for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)
+    }
+    names = {part for name, _ in module.named_parameters() for part in name.split(".")}
+    if unknown := [target for target in config.targets if target.rpartition(".")[2] not in names]:
+        raise UserError(f"model.lora.targets: the model has no {unknown[0]}. {suggest(unknown[0], sorted(linears))}")
+    tied = module.get_input_embeddings(), module.get_output_embeddings()
+    try:
+        wrapper = peft.get_peft_model(module, settings)
+    except ValueError as error:
+        raise UserError(f"model.lora cannot adapt this model: {first_line(error)} Set model.lora.targets.") from None
+    if tied[0].weight is tied[1].weight and tied != (module.get_input_embeddings(), module.get_output_embeddings()):
+        raise UserError("model.lora.targets names the embedding or the head, which this model ties. Remove it.")
+    return wrapper.eval()
+
+
+def merged_weights(module: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each adapted weight plus its adapter, as a new tensor: merging in place could not be undone exactly."""
+    from peft.tuners.lora import LoraLayer
+
+    for name, layer in module.named_modules():
+        if isinstance(layer, LoraLayer):
+            parameter = getattr(layer, "parameter_name", "weight")  # fused experts are adapted by parameter
+            with torch.no_grad():
+                merged = getattr(layer.get_base_layer(), parameter) + layer.get_delta_weight("default")
+            yield f"{_plain_name(name)}.{parameter}", merged
+
+
+def merged_state(module: Any) -> dict[str, Tensor]:
+    frozen = {_plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
+    return frozen | {name: tensor.cpu() for name, tensor in merged_weights(module)}
+
+
+def _plain_name(name: str) -> str:
+    return name.replace(".base_layer", "")

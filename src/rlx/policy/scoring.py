@@ -1,0 +1,70 @@
+"""How a token is scored. Another kind of model, or another kind of score, takes another scorer and nothing else."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlx.models.causal_lm import CausalLM
+from rlx.models.forest import grow_forest
+from rlx.policy.packing import pack
+from rlx.records import Ints, Sample, TokenSequence
+
+
+class Scorer(Protocol):
+    def split(self, samples: Sequence[Sample]) -> list[list[int]]:
+        """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
+
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
+        """The scores of each sample's trained tokens, and how many tokens the model ran over."""
+
+
+class NextTokenScorer:
+    """The log-probability of each trained token, given the tokens before it."""
+
+    def __init__(self, model: CausalLM, budget: int, share: bool) -> None:
+        self._model, self._budget, self._share = model, budget, share and model.takes_forests
+
+    def split(self, samples: Sequence[Sample]) -> list[list[int]]:
+        units = {index: unit for index, sample in enumerate(samples) if (unit := list(map(_context, _scored(sample))))}
+        indices = list(units)
+        return [[indices[i] for i in batch] for batch in pack(list(units.values()), self._budget, self._share)]
+
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
+        sequences = [sequence for sample in samples for sequence in _scored(sample)]
+        logprobs, tokens = (self._packed if self._model.takes_forests else self._plain)(sequences, temperature)
+        lengths = [sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences) for sample in samples]
+        return list(logprobs.split(lengths)), tokens
+
+    def _packed(self, sequences: list[TokenSequence], temperature: float) -> tuple[Tensor, int]:
+        model = self._model
+        forest = grow_forest([_context(sequence) for sequence in sequences], self._share)
+        # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
+        parents = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        targets = [sequence.token_ids[sequence.loss_mask] for sequence in sequences]
+        hidden = model.hidden(*model.inputs_of(forest)).index_select(0, model.tensor(np.concatenate(parents)))
+        return model.head.logprobs(hidden, model.tensor(np.concatenate(targets)), temperature), len(forest)
+
+    def _plain(self, sequences: list[TokenSequence], temperature: float) -> tuple[Tensor, int]:
+        model, logprobs = self._model, []
+        for sequence in sequences:
+            logits, _ = model.plain(model.tensor(_context(sequence)), model.tensor(_rows(sequence)))
+            targets = model.tensor(sequence.token_ids[sequence.loss_mask])
+            logprobs.append(-torch.nn.functional.cross_entropy(logits / temperature, targets, reduction="none"))
+        return torch.cat(logprobs), sum(len(_context(sequence)) for sequence in sequences)
+
+
+def _scored(sample: Sample) -> list[TokenSequence]:
+    return [sequence for sequence in sample.sequences if sequence.loss_mask.any()]
+
+
+def _rows(sequence: TokenSequence) -> np.ndarray:
+    """The positions whose outputs predict the trained tokens."""
+    return np.flatnonzero(sequence.loss_mask) - 1
+
+
+def _context(sequence: TokenSequence) -> Ints:
+    """The tokens that the model must see: all before the last trained one."""
+    return sequence.token_ids[: _rows(sequence)[-1] + 1]

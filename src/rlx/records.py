@@ -1,0 +1,133 @@
+"""The nouns that the stages of a run exchange. All of them can cross a process boundary."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+Row = dict[str, Any]
+Metrics = dict[str, float]
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+FinishReason = Literal["stop", "length"]
+Outcome = Literal["trained", "filtered", "too_long", "failed"]
+
+
+@dataclass(slots=True)
+class Task:
+    """One problem for the model."""
+
+    id: str
+    env: str  # the name of the environment that plays it
+    messages: list[Message]  # the prompt, with the system prompt and the template applied
+    answer: str | None
+    row: Row  # the data row as written
+    origin: str  # where the row stands, such as "train.jsonl, line 7"
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    """How an episode went."""
+
+    value: float  # what the model is trained on
+    components: Mapping[str, float] = field(default_factory=dict)  # logged as train/reward/NAME
+    info: Mapping[str, Any] = field(default_factory=dict)  # what the grader saw; saved with the rollout
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt_ids: Ints
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """What an engine sampled, the token that stopped it included."""
+
+    token_ids: Ints
+    logprobs: Floats  # under the distribution that each token was drawn from
+    versions: Ints  # of the weights that drew each token, counted in steps
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    """Tokens in the context that they were sampled in."""
+
+    token_ids: Ints
+    loss_mask: NDArray[np.bool_]  # true on sampled tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """One scored episode. It has a sequence for each branch of its history."""
+
+    sequences: list[TokenSequence]
+    logprobs: Floats  # [sampled tokens], through the sequences in order
+    versions: Ints  # [sampled tokens]
+    messages: list[Message]
+    finish_reason: FinishReason
+    reward: Reward
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self.logprobs)
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The episodes of one task in one epoch, whose rewards are compared with each other."""
+
+    task: Task
+    epoch: int
+    outcome: Outcome
+    trajectories: list[Trajectory] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # why the other episodes have no trajectory
+
+    @property
+    def id(self) -> str:
+        return f"{self.task.id}@{self.epoch}"
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The unit of a loss, which packing never splits. A policy reads `sequences`; the rest is for the loss."""
+
+    sequences: list[TokenSequence]
+    advantages: Floats  # [trained tokens], like the three below
+    sampler_logprobs: Floats
+    old_logprobs: Floats | None = None  # None while the weights are still those at the start of the step
+    reference_logprobs: Floats | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    samples: list[Sample]
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """What a policy found in one pass over a batch."""
+
+    values: list[Floats]  # for each sample, [trained tokens]
+    tokens_computed: int
+    sums: Metrics = field(default_factory=dict)  # the loss's own figures, added up over micro-batches

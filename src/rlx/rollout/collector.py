@@ -1,0 +1,116 @@
+"""Keeps as many groups in play as the scheduler allows, and hands them over a step at a time."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rlx.config.schema import Config
+from rlx.data.order import Order
+from rlx.errors import UserError
+from rlx.records import Group, Sampling, Task
+from rlx.rollout.episodes import Episodes
+from rlx.rollout.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+_MAX_TOO_LONG = 10_000  # in a row; a large file is not tokenized to its end to learn that nothing fits
+
+
+class Collector:
+    def __init__(
+        self, config: Config, order: Order, episodes: Episodes, sampling: Sampling, keep: Callable[[Group], bool]
+    ) -> None:
+        self._config, self._order, self._episodes, self._sampling, self._keep = config, order, episodes, sampling, keep
+        self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.max_staleness)
+        self._playing: set[asyncio.Task[None]] = set()
+        self._too_long: set[str] = set()  # since the last prompt that fitted
+        self._changed = asyncio.Event()
+        self._error: Exception | None = None
+
+    def state(self) -> dict[str, Any]:
+        """The ledger's position. Groups beyond the cursor are played again after a resume."""
+        tasks = self._order.tasks
+        return {"train": {"cursor": self._scheduler.cursor, "tasks": len(tasks), "content": tasks.fingerprint}}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved, tasks, algorithm = state["train"], self._order.tasks, self._config.algorithm
+        cursor = saved["cursor"]
+        if saved["content"] != tasks.fingerprint:
+            log.warning("The training data has changed, so a new epoch starts at its beginning.")
+            cursor = -(-cursor // saved["tasks"]) * len(tasks)
+        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.max_staleness, cursor)
+
+    async def next_groups(self, step: int) -> list[Group]:
+        """The groups for the step after `step`, whose weights the engine must have by now."""
+        self._scheduler.open(self._config.run.steps - step)
+        self._start_groups()
+        while self._error is None:
+            if groups := self._scheduler.take():
+                return groups
+            self._changed.clear()
+            await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
+        raise self._error
+
+    async def close(self) -> None:
+        for task in self._playing:
+            task.cancel()
+        await asyncio.gather(*self._playing, return_exceptions=True)
+
+    def _start_groups(self) -> None:
+        if self._error or not self._scheduler.may_start_round:
+            return
+        while (place := self._scheduler.admit()) is not None:
+            epoch, task = self._order.at(place)
+            if self._episodes.fits(task):
+                self._playing.add(playing := asyncio.create_task(self._play(place, epoch, task)))
+                playing.add_done_callback(self._playing.discard)
+            else:  # found out now, so that its replacement joins this round
+                self._finish(place, Group(task, epoch, "too_long"))
+
+    async def _play(self, place: int, epoch: int, task: Task) -> None:
+        try:
+            size, seed = self._config.algorithm.group_size, self._config.run.seed
+            group = await self._episodes.play_group(task, epoch, size, self._sampling, seed)
+            if group.outcome == "trained" and not self._keep(group):
+                group = replace(group, outcome="filtered")
+            self._finish(place, group)
+            self._start_groups()
+        except Exception as error:
+            self._error = self._error or error
+        self._changed.set()
+
+    def _finish(self, place: int, group: Group) -> None:
+        self._scheduler.finish(place, group)
+        if group.outcome != "too_long":
+            self._too_long.clear()
+        else:
+            self._too_long.add(group.task.id)
+            if len(self._too_long) >= min(len(self._order.tasks), _MAX_TOO_LONG):
+                raise UserError(
+                    f"All of {len(self._too_long)} prompts are too long to leave room for an answer, such as "
+                    f"{group.task.origin}. Raise model.max_seq_len, or shorten the prompts."
+                )
+        if group.outcome != "too_long":
+            _check_progress(self._scheduler.pending, self._config)
+
+
+def _check_progress(pending: list[Group], config: Config) -> None:
+    """Raise if the step is being starved: replacing groups must not go on for ever."""
+    played = (group for group in pending if group.outcome != "too_long")
+    for failed, run in itertools.groupby(played, lambda group: group.outcome == "failed"):
+        if failed and len(groups := list(run)) >= config.rollout.max_failed_groups:
+            raise UserError(
+                f"Every episode of {len(groups)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
+                f"which is shown in full above. The last was on {groups[-1].task.origin}: {groups[-1].failures[-1]}"
+            )
+    algorithm = config.algorithm
+    filtered = sum(group.outcome == "filtered" for group in pending)
+    if filtered > algorithm.max_filtered_batches * algorithm.prompts_per_step:
+        raise UserError(
+            f"Dynamic sampling passed over {filtered} groups in one step, because their rewards did not differ: the "
+            "tasks are too hard or too easy for the model, or the reward is constant. Check the reward, or raise "
+            "algorithm.group_size or algorithm.max_filtered_batches, or set algorithm.dynamic_sampling=false."
+        )

@@ -1,0 +1,61 @@
+"""Runs a checked config. It instantiates what the config names, and knows no backend itself."""
+
+import asyncio
+import errno
+import logging
+import time
+from pathlib import Path
+
+from rlx.artifacts.run_folder import RunFolder
+from rlx.config.build import build, build_from_keys
+from rlx.config.schema import Config
+from rlx.data.loading import load_data
+from rlx.envs.base import Env, short_name
+from rlx.errors import RunError, UserError
+from rlx.trainers.experiment import Experiment
+from rlx.trainers.session import Session
+
+log = logging.getLogger(__name__)
+
+
+def prepare(config: Config) -> Experiment:
+    """All the checks that need no model: the environment is built and the data read. Nothing is written."""
+    env = build_from_keys(config.env)
+    if not isinstance(env, Env):
+        raise UserError(f"env._target_={config.env._target_} is not an environment. Make it a subclass of rlx.Env.")
+    data = load_data(config.data, env, short_name(env), download=not config.dry_run)
+    experiment = Experiment(config, env, data)
+    if data.train:
+        RunFolder(Path(str(config.run.dir))).check_resume(experiment.identity(), config.run)
+    return experiment
+
+
+def run(config: Config, command: str) -> None:
+    """`command` is what resumes this run."""
+    started = time.monotonic()
+    experiment = prepare(config)
+    print(experiment.plan(), flush=True)
+    if config.dry_run:
+        return
+    folder = RunFolder(Path(str(config.run.dir)))
+    try:
+        with folder.lock():
+            if folder.finished_step == config.run.steps:
+                log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
+                return
+            folder.begin(config, experiment.identity(), command)
+            asyncio.run(_train(experiment, folder, started))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Cannot write to {folder.path}: {error.strerror}. Earlier checkpoints are intact. "
+            f"Make room, then resume with:\n  {command}"
+        ) from None
+
+
+async def _train(experiment: Experiment, folder: RunFolder, started: float) -> None:
+    config = experiment.config
+    with Session(config, folder, started).open() as session:
+        trainer = build(config.algorithm, experiment=experiment, folder=folder, cluster=build(config.cluster))
+        await trainer.train(session)

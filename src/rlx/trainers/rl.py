@@ -1,0 +1,95 @@
+"""The loop of every RL algorithm. Synchronous training is its case of staleness 0."""
+
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from rlx.artifacts.rollouts import describe
+from rlx.artifacts.run_folder import RunFolder
+from rlx.cluster.base import Cluster
+from rlx.config.algorithms import GrpoConfig
+from rlx.data.order import Order
+from rlx.envs.base import short_name
+from rlx.models.codec import Codec
+from rlx.records import Group, Metrics, Sampling
+from rlx.rollout.collector import Collector
+from rlx.rollout.episodes import Episodes
+from rlx.trainers.credit import Credit, assign_credit, worth_training
+from rlx.trainers.experiment import Experiment
+from rlx.trainers.session import Session, Validate
+from rlx.trainers.statistics import training_metrics
+from rlx.trainers.update import Update
+from rlx.trainers.validation import validate
+
+
+class RLTrainer:
+    def __init__(self, algorithm: GrpoConfig, *, experiment: Experiment, folder: RunFolder, cluster: Cluster) -> None:
+        self._algorithm, self._config, self._experiment = algorithm, experiment.config, experiment
+        self._folder, self._cluster = folder, cluster
+
+    async def train(self, session: Session) -> None:
+        async with AsyncExitStack() as started:
+            await session.interruptible(self._start(session, started))
+            await session.conclude(self._validate)
+            while session.step < self._config.run.steps:
+                with session.timing("rollout"):
+                    groups = await session.interruptible(self._collector.next_groups(session.step))
+                with session.timing("train"):
+                    metrics = await self._learn(groups, session.step)
+                with session.timing("sync"):
+                    await self._cluster.sync_weights(session.step + 1)
+                session.advance(metrics, self._collector.state())
+                await session.conclude(self._validate)
+            await session.finish(self._export)
+
+    async def _learn(self, groups: list[Group], step: int) -> Metrics:
+        credits = assign_credit(self._algorithm, groups, self._config.generation.max_new_tokens)
+        metrics = await Update(self._config, self._policy, self._reference, credits, step).run()
+        self._save_rollouts(groups, credits, step + 1)
+        shaped = {"train/shaped_reward": fmean(credit.shaped_reward for credit in credits)}
+        return training_metrics(groups, step) | shaped | metrics
+
+    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+        """The cheapest first, so that a mistake shows early."""
+        config, cluster, env, data = self._config, self._cluster, self._experiment.env, self._experiment.data
+        assert data.train is not None
+        started.push_async_callback(env.close)
+        await env.start()
+        self._codec = Codec(config.model)
+
+        started.push_async_callback(cluster.close)
+        self._policy = await cluster.start_policy(config)
+        self._reference = await cluster.start_policy(config, frozen=True) if self._algorithm.kl_coef else None
+        engine = await cluster.start_engine(config, self._policy)
+        await session.restore(self._policy)
+        await cluster.sync_weights(session.step)
+
+        generation, stop_ids = config.generation, self._codec.eos_token_ids
+        sampling = Sampling(
+            generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
+        )
+        episodes = Episodes({short_name(env): env.play}, engine, self._codec, config.rollout)
+        order = Order(data.train, config.run.seed, config.data.shuffle)
+        self._collector = Collector(config, order, episodes, sampling, keep=partial(worth_training, self._algorithm))
+        started.push_async_callback(self._collector.close)
+        if session.step:
+            self._collector.restore(session.state.data)
+        self._validate: Validate | None = None
+        if data.validation:
+            self._validate = partial(validate, config, data.validation, episodes, sampling, self._folder.rollouts)
+
+    def _save_rollouts(self, groups: list[Group], credits: list[Credit], step: int) -> None:
+        line = partial(describe, with_tokens=self._config.run.save_tokens)
+        self._folder.rollouts.write(
+            step, (line(c.group, c.trajectory, shaped_reward=c.shaped_reward, advantage=c.advantage) for c in credits)
+        )
+        self._folder.ledger.append(
+            {"step": step, "epoch": group.epoch, "task_id": group.task.id, "outcome": group.outcome}
+            | ({"origin": group.task.origin, "failures": group.failures} if group.failures else {})
+            for group in groups
+        )
+
+    async def _export(self, folder: Path) -> None:
+        await self._policy.export(folder)
+        self._codec.tokenizer.save_pretrained(folder)

@@ -1,0 +1,156 @@
+"""What surrounds the steps of any loop: resuming, recording, checkpoints, and stopping without loss."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+from rlx.artifacts import files, health
+from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.console import Progress
+from rlx.artifacts.loggers import LoggedRun, Logger
+from rlx.artifacts.report import write_report
+from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.summary import summary
+from rlx.config.build import build
+from rlx.config.schema import Config, to_dict
+from rlx.errors import Interrupted
+from rlx.records import Metrics
+from rlx.trainers.stopping import Stopper
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
+
+
+class Weights(Protocol):
+    async def save(self, folder: Path) -> None: ...
+
+    async def load(self, folder: Path) -> None: ...
+
+
+class Session:
+    """One process's part of a run."""
+
+    def __init__(self, config: Config, folder: RunFolder, started: float) -> None:
+        self._config, self._folder = config, folder
+        self.state = folder.checkpoints.newest()
+        self._stopper = Stopper(started, config.cluster.seconds)
+        self._weights: Weights | None = None
+        self._loggers: list[Logger] = []
+        self._first = next((row for row in folder.metrics if row["step"]), None)
+        self._recent: deque[Metrics] = deque(maxlen=min(health.WINDOW, config.run.steps))
+        self._symptoms: set[str] = set()
+        self._times: Metrics = {}
+        self._step_began = time.monotonic()
+
+    @property
+    def step(self) -> int:
+        """How many steps are done, which is also the version of the weights."""
+        return self.state.step
+
+    @contextmanager
+    def open(self) -> Iterator[Self]:
+        manifest, first_step = self._folder.manifest, self.step + self.state.recorded
+        run = LoggedRun(
+            manifest["id"], str(self._config.run.name), self._folder.path, to_dict(self._config), first_step
+        )
+        with ExitStack() as stack:
+            stack.enter_context(self._stopper.listening())
+            stack.push(lambda kind, *_: self._close_loggers(failed=kind not in (None, Interrupted)))
+            self._loggers.extend(build(logger, run=run) for logger in self._config.logger.values())
+            self._progress = Progress(self.step, self._config.run.steps)
+            stack.callback(self._progress.close)
+            try:
+                yield self
+            except Interrupted as interruption:
+                cause = "by a signal" if interruption.signal else "ahead of cluster.time"
+                log.info("Stopped %s after step %d. To resume:\n  %s", cause, self.step, manifest["command"])
+                raise
+
+    async def restore(self, weights: Weights) -> None:
+        """Load the weights of the last checkpoint, and save them from now on."""
+        if self.step:
+            await weights.load(self._folder.checkpoints.path(self.step) / "policy")
+            self._folder.checkpoints.prune(self._config.checkpoint)  # a kill may have come before the last pruning
+        self._weights = weights
+
+    async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
+        """For work that leaves the weights alone. If it is stopped or fails, the steps so far are saved."""
+        try:
+            return await self._stopper.unless_stopped(work)
+        except Exception:
+            if self._weights and self.step:
+                await self._save()
+                write_report(self._folder, str(self._config.run.name))
+            raise
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._times[f"time/{phase}"] = time.monotonic() - start
+
+    def advance(self, metrics: Metrics, data: dict[str, Any]) -> None:
+        """A step is done, with these metrics, and the data stands here."""
+        times = self._times | {"time/step": time.monotonic() - self._step_began}
+        self.state = RunState(self.step + 1, {"step": self.step + 1, **metrics, **times}, recorded=False, data=data)
+        self._times = {}
+        self._stopper.measured("update", times["time/step"] - times.get("time/rollout", 0.0))
+
+    async def conclude(self, validate: Validate | None) -> None:
+        """Validate, record and save the current step, each where it is due and not done yet."""
+        run, state = self._config.run, self.state
+        if not state.recorded:
+            if validate and (self.step == 0 or self._due(run.validate_every)):
+                start = time.monotonic()
+                state.metrics |= await self.interruptible(validate(self.step))
+                state.metrics["time/validation"] = time.monotonic() - start
+            if len(state.metrics) > 1:
+                self._record(state.metrics)
+            state.recorded = True
+            every = self._config.checkpoint.every
+            if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
+                await self._save()
+        self._step_began = time.monotonic()
+
+    async def finish(self, export: Callable[[Path], Awaitable[None]]) -> None:
+        self._progress.close()
+        with files.new_folder(self._folder.model) as folder:
+            await export(folder)
+        write_report(self._folder, str(self._config.run.name))
+        self._folder.finish(self.step)
+        log.info(summary(self._folder))
+
+    def _due(self, every: int) -> bool:
+        return self.step == self._config.run.steps or bool(every and self.step % every == 0)
+
+    def _record(self, metrics: Metrics) -> None:
+        self._folder.metrics.append([metrics])
+        for logger in self._loggers:
+            logger.log(metrics)
+        self._progress.show(metrics)
+        if self.step:
+            self._first = self._first or metrics
+            self._recent.append(metrics)
+        if self._first and len(self._recent) == self._recent.maxlen:
+            for name, message in health.symptoms(self._first, self._recent):
+                if name not in self._symptoms:
+                    self._symptoms.add(name)
+                    log.warning(message)
+
+    async def _save(self) -> None:
+        weights = self._weights
+        assert weights is not None
+        start = time.monotonic()
+        await self._folder.checkpoints.save(self.state, lambda folder: weights.save(folder / "policy"))
+        self._folder.checkpoints.prune(self._config.checkpoint)
+        self._stopper.measured("save", time.monotonic() - start)
+
+    def _close_loggers(self, failed: bool) -> None:
+        for logger in self._loggers:
+            logger.close(failed)

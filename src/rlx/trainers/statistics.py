@@ -1,0 +1,45 @@
+"""Metrics that describe rollouts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from rlx.algorithms.rewards import differ
+from rlx.records import Group, Metrics
+
+
+def episode_metrics(prefix: str, groups: Sequence[Group]) -> Metrics:
+    """Over all that was played, filtered groups too: without them the reward would hover near a half."""
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    components = defaultdict(list)
+    for trajectory in trajectories:
+        for name, value in trajectory.reward.components.items():
+            components[name].append(value)
+    metrics = {
+        "reward": fmean(trajectory.reward.value for trajectory in trajectories),
+        **{f"reward/{name}": fmean(values) for name, values in components.items()},
+        "length": fmean(trajectory.generated_tokens for trajectory in trajectories),
+        "truncated": fmean(trajectory.truncated for trajectory in trajectories),
+        "too_long_prompts": sum(group.outcome == "too_long" for group in groups),
+        "failed_episodes": sum(len(group.failures) for group in groups),
+    }
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
+    played = [group for group in groups if group.trajectories]
+    rewards = [[trajectory.reward.value for trajectory in group.trajectories] for group in played]
+    trajectories = [trajectory for group in played for trajectory in group.trajectories]
+    trained = [trajectory for group in played if group.outcome == "trained" for trajectory in group.trajectories]
+    tokens = sum(trajectory.generated_tokens for trajectory in trajectories)
+    surprise = -sum(float(trajectory.logprobs.sum(dtype=float)) for trajectory in trajectories)
+    return episode_metrics("train", groups) | {
+        "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
+        "train/groups_all_right": fmean(min(group) >= 1 for group in rewards),
+        "train/groups_all_wrong": fmean(max(group) <= 0 for group in rewards),
+        "train/groups_uniform": fmean(not differ(group) for group in rewards),
+        "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),
+        "train/staleness_max": max(version - int(trajectory.versions.min(initial=version)) for trajectory in trained),
+        "train/epoch": groups[-1].epoch,
+        "tokens/generated": tokens,
+    }

@@ -1,0 +1,67 @@
+"""When a run must stop early: on SIGTERM, on Ctrl-C, and in time to save before its deadline."""
+
+import asyncio
+import signal
+import sys
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rlx.errors import Interrupted
+
+T = TypeVar("T")
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_MAX_MARGIN = 300.0
+
+
+class Stopper:
+    def __init__(self, started: float, time_limit: float | None) -> None:
+        self._started, self._time_limit = started, time_limit
+        self._signal: int | None = None
+        self._signalled = asyncio.Event()
+        self._longest = {"update": 0.0, "save": 0.0}
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+
+        def on_signal(number: int) -> None:
+            self._signal = number
+            self._signalled.set()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # safe at any moment, since every write is atomic
+            print("\nSaving and stopping. Ctrl-C now stops at once, without saving.", file=sys.stderr, flush=True)
+
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, on_signal, number)
+        try:
+            yield
+        finally:
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+
+    def measured(self, work: str, seconds: float) -> None:
+        """An "update" or a "save" took so long. Neither can be interrupted, so the deadline leaves time for both."""
+        self._longest[work] = max(self._longest[work], seconds)
+
+    async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of the work; or Interrupted, with the work cancelled."""
+        task, signalled = asyncio.create_task(work), asyncio.create_task(self._signalled.wait())
+        try:
+            if self._signal is None and (left := self._time_left()) != 0:
+                await asyncio.wait([task, signalled], timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise Interrupted(self._signal)
+        finally:
+            signalled.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+
+    def _time_left(self) -> float | None:
+        if self._time_limit is None:
+            return None
+        margin = min(self._time_limit / 10, _MAX_MARGIN)  # stands in for what has not been measured yet
+        reserve = margin + 1.5 * sum(self._longest.values())
+        return max(0.0, self._started + self._time_limit - reserve - time.monotonic())

@@ -1,0 +1,146 @@
+"""The optimizer steps for one batch. No pass is run whose result is known, or whose gradient is zero."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from rlx.algorithms.advantages import whiten
+from rlx.algorithms.kl import kl_estimate
+from rlx.algorithms.losses import PolicyLoss, denominator
+from rlx.algorithms.schedules import lr_factor
+from rlx.config.schema import Config
+from rlx.policy.base import Policy
+from rlx.records import Batch, Floats, Metrics, Sample
+from rlx.trainers.credit import Credit
+
+_GAP_SAMPLES = 2  # scored in a step that trains nothing, so that the sampler gap is still known
+
+
+class Update:
+    """`step` counts the steps before this one, and so is the version of the weights that it starts from."""
+
+    def __init__(
+        self, config: Config, policy: Policy, reference: Policy | None, credits: Sequence[Credit], step: int
+    ) -> None:
+        self._config, self._algorithm, self._step = config, config.algorithm, step
+        self._policy, self._reference = policy, reference
+        self._credits = [credit for credit in credits if credit.trajectory.generated_tokens]
+        self._samples = [
+            Sample(trajectory.sequences, np.full_like(trajectory.logprobs, credit.advantage), trajectory.logprobs)
+            for credit in self._credits
+            for trajectory in [credit.trajectory]
+        ]
+        self._counted = [index for index, credit in enumerate(self._credits) if credit.counted]
+        self._old: dict[int, Floats] = {}  # by sample, its log-probabilities under the starting weights
+        self._sums = Counter[str]()
+        self._tokens_computed = 0
+
+    async def run(self) -> Metrics:
+        algorithm = self._algorithm
+        await self._finish_advantages()
+        minibatches = [part.tolist() for part in np.array_split(np.array(self._counted, int), algorithm.minibatches)]
+        updates = minibatches * algorithm.passes
+        # The first pass to reach the optimizer runs on the starting weights, and so yields its own old values.
+        later = [self._with_gradient(indices) for indices in minibatches]
+        await self._score_old(index for indices in [*filter(None, later)][1:] for index in indices)
+
+        rates = [self._lr(self._step * len(updates) + number, len(updates)) for number in range(len(updates))]
+        norms = [await self._optimize(indices, lr) for indices, lr in zip(updates, rates, strict=True)]
+        if not self._old:
+            await self._score_old(range(len(self._samples))[:_GAP_SAMPLES])
+        return self._metrics(rates[-1], fmean(norms))
+
+    async def _finish_advantages(self) -> None:
+        """The parts of an advantage that vary by token or depend on the whole batch."""
+        algorithm, counted, samples = self._algorithm, self._counted, self._samples
+        advantages = [samples[index].advantages for index in counted]
+        if self._reference:
+            references = (await self._reference.score(self._batch(counted))).values
+            for index, reference in zip(counted, references, strict=True):
+                samples[index] = replace(samples[index], reference_logprobs=reference)
+            if algorithm.kl_in_reward:
+                await self._score_old(counted)
+                pairs = (
+                    map(torch.from_numpy, pair) for pair in zip(map(self._old.get, counted), references, strict=True)
+                )
+                kls = [kl_estimate(old, reference, algorithm.kl_estimator).numpy() for old, reference in pairs]
+                advantages = [row - algorithm.kl_coef * kl for row, kl in zip(advantages, kls, strict=True)]
+                self._sums["kl"] = algorithm.passes * sum(kl.sum().item() for kl in kls)
+        if algorithm.advantage_normalization == "batch":
+            advantages = whiten(advantages)
+        if algorithm.advantage_normalization == "batch" or (self._reference and algorithm.kl_in_reward):
+            for index, row in zip(counted, advantages, strict=True):
+                samples[index] = replace(samples[index], advantages=row)
+                self._credits[index].advantage = float(row.mean())
+
+    def _with_gradient(self, indices: Sequence[int]) -> list[int]:
+        kl_in_loss = self._reference and not self._algorithm.kl_in_reward
+        return [index for index in indices if kl_in_loss or self._samples[index].advantages.any()]
+
+    async def _score_old(self, indices: Iterable[int]) -> None:
+        if missing := [index for index in indices if index not in self._old]:
+            scores = await self._policy.score(self._batch(missing))
+            self._old.update(zip(missing, scores.values, strict=True))
+            self._tokens_computed += scores.tokens_computed
+
+    async def _optimize(self, indices: Sequence[int], lr: float) -> float:
+        """One optimizer step, and its gradient norm. With nothing to train, momentum and weight decay rest too."""
+        if not (active := self._with_gradient(indices)):
+            return 0.0
+        scores = await self._policy.accumulate(self._batch(active), self._loss(indices))
+        self._old = dict(zip(active, scores.values, strict=True)) | self._old
+        self._tokens_computed += scores.tokens_computed
+        self._sums.update(scores.sums)
+        return await self._policy.step(lr)
+
+    def _batch(self, indices: Sequence[int]) -> Batch:
+        samples = [replace(self._samples[index], old_logprobs=self._old.get(index)) for index in indices]
+        return Batch(samples, self._config.generation.temperature)
+
+    def _loss(self, indices: Sequence[int]) -> PolicyLoss:
+        algorithm, samples = self._algorithm, [self._samples[index] for index in indices]
+        return PolicyLoss(
+            denominator(samples, algorithm.loss_normalization, self._config.generation.max_new_tokens),
+            kind=algorithm.loss,
+            normalization=algorithm.loss_normalization,
+            clip_low=algorithm.clip_low,
+            clip_high=algorithm.clip_high,
+            dual_clip=algorithm.dual_clip,
+            kl_coef=0.0 if algorithm.kl_in_reward else algorithm.kl_coef,
+            kl_estimator=algorithm.kl_estimator,
+            correction=algorithm.correction,
+            importance_bounds=algorithm.importance_bounds,
+        )
+
+    def _lr(self, update: int, per_step: int) -> float:
+        optim, total = self._config.optim, self._config.run.steps * per_step
+        return optim.lr * lr_factor(update, total, optim.warmup_steps * per_step, optim.schedule, optim.min_lr_ratio)
+
+    def _metrics(self, lr: float, grad_norm: float) -> Metrics:
+        algorithm, sums = self._algorithm, self._sums
+        trained = sum(len(self._samples[index].advantages) for index in self._counted)
+        visits = max(trained, 1) * algorithm.passes
+        metrics = {
+            "train/loss": sums["loss"] / (algorithm.minibatches * algorithm.passes),
+            "train/grad_norm": grad_norm,
+            "train/lr": lr,
+            "train/clip_fraction": sums["clipped"] / visits,
+            "tokens/trained": trained,
+            "tokens/computed": self._tokens_computed,
+        }
+        if self._reference:
+            metrics["train/kl"] = sums["kl"] / visits
+        if algorithm.correction != "none":
+            metrics["train/importance_out_of_bounds"] = sums["out_of_bounds"] / visits
+        gaps = [
+            np.abs(old - trajectory.logprobs)[trajectory.versions == self._step]
+            for index, old in sorted(self._old.items())
+            for trajectory in [self._credits[index].trajectory]
+        ]
+        if any(map(len, gaps)):
+            metrics["train/logprob_error"] = float(np.concatenate(gaps).mean())
+        return metrics
