@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +43,19 @@ def main() -> None:
 
 def _run_job(arguments: list[str], composed: DictConfig) -> None:
     job = HydraConfig.get()
+    own, in_sweep = overrides.of_job(job), job.mode == RunMode.MULTIRUN
     log_to_console()
-    config = check(composed, overrides.written_by(job.overrides.task))
-    if job.mode == RunMode.MULTIRUN:
-        root = Path(job.sweep.dir)
-        name = sweep.member_name(job.overrides.task, sweep.sweep_overrides(job, _overrides(arguments)))
-        sweep.place(config, root, name)
-    else:
-        root = Path(config.run.dir or new_run_dir(str(config.run.name)))
-        config.run.dir = str(root)
-    repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
     try:
-        runner.run(config, command=shlex.join(["python", "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+        with nullcontext() if in_sweep else exit_on_error():  # a sweep goes on to its other members
+            config = check(composed, overrides.written_by(own))
+            if in_sweep:
+                root = Path(job.sweep.dir)
+                sweep.place(config, root, sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))))
+            else:
+                root = Path(config.run.dir or new_run_dir(str(config.run.name)))
+                config.run.dir = str(root)
+            repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
+            runner.run(config, command=shlex.join(["python", "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
     except Interrupted as interruption:
         if interruption.signal:  # as SystemExit, which also ends a sweep
             raise SystemExit(128 + interruption.signal) from None
@@ -68,7 +70,7 @@ class CheckSweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with exit_on_error(), overrides.plain_errors():  # Hydra would turn an exception into a warning
-            members = sweep.members(sweep.sweep_overrides(config.hydra, config.hydra.overrides.task))
+            members = sweep.members(sweep.sweep_overrides(config.hydra, overrides.of_job(config.hydra)))
             first = next(iter(members.values()))
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
             for name, member in members.items():

@@ -1,6 +1,7 @@
 """The ways a run ends early with a message instead of a traceback."""
 
 import difflib
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ def exit_on_error() -> Iterator[None]:
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:  # before training has begun; after that, Ctrl-C saves first
+        raise SystemExit(128 + signal.SIGINT) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.build import build, build_from_keys
-from rlx.config.schema import Config
+from rlx.config.build import build, build_from_keys, check_own_class
+from rlx.config.schema import GROUPS, Config
 from rlx.data.loading import load_data
 from rlx.envs.base import Env, short_name
 from rlx.errors import RunError, UserError
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 def prepare(config: Config) -> Experiment:
     """All the checks that need no model: the environment is built and the data read. Nothing is written."""
+    for group in GROUPS:
+        check_own_class(getattr(config, group), group)
     env = build_from_keys(config.env)
     if not isinstance(env, Env):
         raise UserError(f"env._target_={config.env._target_} is not an environment. Make it a subclass of rlx.Env.")

@@ -26,16 +26,26 @@ def build_from_keys(component: Component) -> Any:
     return _call(keys.pop("_target_"), keys)
 
 
+def check_own_class(component: Component, group: str) -> None:
+    """Import a user's own backend early, so that a slip in its path or arguments shows before anything starts."""
+    if component._target_ != type(component)._target_:
+        _check_keys(component._target_, locate(component._target_, f"{group}._target_"), component.own_arguments)
+
+
+def _check_keys(target: str, factory: Any, keys: dict[str, Any]) -> None:
+    parameters = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in keys.keys() - parameters.keys():
+            raise UserError(f"{target} has no argument {name}. {suggest(name, parameters)}")
+
+
 def _call(target: str, keys: dict[str, Any], /, *args: Any, **context: Any) -> Any:
     factory = locate(target, "_target_")
-    signature = inspect.signature(factory)
+    _check_keys(target, factory, keys)
     try:
-        signature.bind(*args, **context, **keys)
+        inspect.signature(factory).bind(*args, **context, **keys)
     except TypeError as error:
-        accepted = [name for name in list(signature.parameters)[len(args) :] if name not in context]
-        unknown = [name for name in keys if name not in accepted]
-        cause = f"has no argument {unknown[0]}. {suggest(unknown[0], accepted)}" if unknown else f"is {error}."
-        raise UserError(f"{target} {cause}") from None
+        raise UserError(f"{target} cannot be built: {error}. Compare its constructor with the config.") from None
     try:
         keys = instantiate(keys, _convert_="all")  # an argument may have a _target_ of its own
     except InstantiationException as error:

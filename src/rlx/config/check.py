@@ -45,9 +45,13 @@ def check(composed: DictConfig, written: Written) -> Config:
     for name, node in values["logger"].items():
         if name in LOGGERS and OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
             values["logger"][name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
-        elif name in LOGGERS:
-            log.warning("logger.%s does not apply, as logger=%s is not chosen.", name, name)
+        elif name in LOGGERS and "logger" in written.command_line and name in written.recipe.get("logger", {}):
+            log.warning(
+                "With logger=%s, the recipe's logger.%s no longer applies.", written.command_line["logger"], name
+            )
             values["logger"][name] = None
+        elif name in LOGGERS:
+            problems.append(f"logger.{name} is set, but that logger is off. Choose logger={name}, or remove its keys.")
         else:
             problems.append(unknown_key(f"logger.{name}", node))
     values["logger"] = {name: node for name, node in values["logger"].items() if node}

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlx.config.check import Written, unknown_key
@@ -24,6 +25,11 @@ def write(key: str, path: Path) -> str:
     """An override that sets `key` to a path, whatever characters that holds."""
     plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
     return f"{key}={path if plain else QuotedString(str(path), Quote.double).with_quotes()}"
+
+
+def of_job(hydra_config: Any) -> list[str]:
+    """The overrides that Hydra holds for a job or a sweep, with any interpolation left as it was written."""
+    return cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))
 
 
 def recipe_names(overrides: Sequence[Override]) -> list[str]:

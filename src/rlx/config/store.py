@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.config.schema import GROUPS, LOGGERS, Config
+from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys
 from rlx.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -84,6 +84,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid UTF-8 YAML: {error}") from None
     if not isinstance(values, dict) or not isinstance(values.get("defaults", []), list):
         raise UserError(f"{path} must hold sections such as `model:`, and `defaults:` must be a list.")
+    for section in {key.partition(".")[0] for key in all_keys() if "." in key} - {*GROUPS, "logger"}:
+        if not isinstance(values.get(section, {}), dict):
+            raise UserError(f"{path}: {section} takes keys, indented below it. --help lists them.")
     for group in (*GROUPS, "logger"):
         if not isinstance(choice := values.get(group, {}), dict):
             raise UserError(

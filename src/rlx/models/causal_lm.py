@@ -91,7 +91,7 @@ class CausalLM:
             expected = torch.stack([self.plain(self.tensor(row), self.tensor(range(16)))[0] for row in tokens])
             self.module.set_attn_implementation(IMPLEMENTATION)
             found = self.head.logits(self.hidden(*self.inputs_of(forest)))[self.tensor(np.stack(forest.paths))]
-            errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+            errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)  # a pad token's may be 0
             # The median, since in bfloat16 a router may send the odd token to another expert.
             if errors.median(dim=1).values.max() < (1e-4 if self.dtype == torch.float32 else 5e-2):
                 return None

@@ -1,0 +1,17 @@
+from functools import partial
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import faults
+from tests.support.runs import metrics
+
+
+def test_tensorboard_shows_each_step_once_after_a_kill(rlx, child, small):
+    arguments = [*small, "logger=tensorboard", "run.steps=5", "checkpoint.every=2"]
+    child(*arguments, prepare=partial(faults.die_in_save, 2)).result()
+    rlx(*arguments)
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("train/reward")
+    assert [(event.step, event.value) for event in events] == [
+        (row["step"], pytest.approx(row["train/reward"])) for row in metrics("run")
+    ]

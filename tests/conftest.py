@@ -1,0 +1,78 @@
+import functools
+import itertools
+import logging
+import os
+import signal
+
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+
+import pytest
+import torch
+
+from tests.support.models import save_model
+from tests.support.runs import ROOT, Child, Result, call_main, write_jsonl
+
+os.environ["PYTHONPATH"] = str(ROOT)  # so that child processes find tests.support
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    assert request.param == "cpu" or torch.cuda.is_available(), "make test-gpu needs a CUDA device"
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of this family."""
+
+    @functools.cache
+    def folder(family="llama", **overrides):
+        return save_model(tmp_path_factory.mktemp(family), family, **overrides)
+
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logger = logging.getLogger("rlx")
+    logger.handlers, logger.propagate = [], True  # undoes an earlier test's call of main
+
+
+@pytest.fixture
+def rlx(capsys):
+    """`python -m rlx ARGUMENTS`, in this process."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        result = Result(call_main(arguments), "".join(capsys.readouterr()))
+        assert result.status == status, result.output
+        return result.output
+
+    return run
+
+
+@pytest.fixture
+def child(tmp_path):
+    """The same in a child process, which the test can signal."""
+    children, numbers = [], itertools.count()
+
+    def start(*arguments, prepare=None):
+        children.append(Child(arguments, tmp_path / f"child-{next(numbers)}.log", prepare))
+        return children[-1]
+
+    yield start
+    for started in children:
+        started.signal(signal.SIGKILL)
+
+
+@pytest.fixture
+def small(tiny):
+    """The arguments of a small run into ./run. Later arguments replace these."""
+    write_jsonl("train.jsonl", [{"prompt": f"what is {n} + {n * n}?", "n": n} for n in range(10)])
+    write_jsonl("val.jsonl", [{"prompt": f"say {n}", "n": 2 * n} for n in range(3)])
+    return [
+        *(f"model.name={tiny()}", "data.train=train.jsonl", "env=function", "env.reward=tests.support.rewards.vowels"),
+        *("algorithm.prompts_per_step=3", "algorithm.group_size=4", "generation.max_new_tokens=8", "optim.lr=1e-3"),
+        *("run.steps=3", "run.dir=run", "cluster.gpus_per_node=0"),
+    ]

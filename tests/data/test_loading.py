@@ -1,0 +1,224 @@
+import csv
+import gzip
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rlx.config.sections import DataConfig
+from rlx.data import text
+from rlx.data.loading import load_data
+from rlx.data.order import Order
+from rlx.envs.math import MathEnv
+from rlx.errors import UserError
+from tests.support.runs import write_jsonl
+
+PAIRS = [('Say "7", then;\nstop, ok?', "7"), ("Größe × 2\u2028?", "0.5"), ("third", "-12")]  # noqa: RUF001
+ROWS = [{"question": prompt, "answer": answer} for prompt, answer in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("question", "answer")):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([header, *PAIRS])
+    return file.getvalue()
+
+
+def parquet():
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), file)
+    return file.getvalue()
+
+
+def load(name="data", content=None, **settings):
+    if content is not None:
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_data(DataConfig(train=name, **settings), MathEnv(), "math")
+
+
+def pairs(tasks):
+    return [(task.messages[-1]["content"], task.answer) for task in tasks]
+
+
+FORMS = {
+    "jsonl": JSONL,
+    "blank lines": "\n \n" + JSONL.replace("}\n", "}\n\n\t\n"),
+    "no last newline": JSONL.rstrip("\n"),
+    "bom and crlf": "\ufeff" + JSONL.replace("\n", "\r\n"),
+    "utf-16": JSONL.encode("utf-16"),
+    "utf-16 big-endian without a mark": JSONL.encode("utf-16-be"),
+    "gzip": gzip.compress(JSONL.encode()),
+    "numbers": JSONL.replace('"7"', "7.0").replace('"0.5"', "5e-1").replace('"-12"', "-12"),
+    "json": json.dumps(ROWS),
+    "indented json": json.dumps(ROWS, indent=2),
+    "wrapped json": json.dumps({"data": ROWS}, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "csv": table(),
+    "semicolons": table(";"),
+    "tsv": table("\t"),
+    "header case": table(header=(" Question", "Final Answer")),
+    "excel": ("sep=;\n" + table(";") + ";\n;\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16 tsv": table("\t").encode("utf-16"),
+    "title rows": "My tasks\n\n" + table(),
+    "gzip csv": gzip.compress(table().encode()),
+    "parquet": parquet(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_form_of_a_file_changes_nothing(form):
+    assert pairs(load(content=FORMS[form]).train) == PAIRS
+
+
+def test_data_is_known_by_its_content():
+    fingerprints = {load(content=FORMS[form]).train.fingerprint for form in ("jsonl", "utf-16", "csv", "parquet")}
+    assert len(fingerprints) == 1
+    assert load(content=JSONL.replace("-12", "-13")).train.fingerprint not in fingerprints
+
+
+def test_a_glob_or_a_folder_joins_files_in_order_and_each_task_knows_its_line():
+    Path("parts").mkdir()
+    Path("parts/b.csv").write_text(table(header=("problem", "target")))
+    Path("parts/a.jsonl").write_text("\n" + JSONL)
+    for name in ("parts/*", "parts"):
+        tasks = load(name).train
+        assert pairs(tasks) == PAIRS * 2
+        assert [task.origin for task in tasks][2:5] == [
+            "parts/a.jsonl, line 4",
+            "parts/b.csv, line 2",
+            "parts/b.csv, line 4",
+        ]
+
+
+def test_a_run_is_safe_from_edits_to_its_files():
+    tasks = load(content=JSONL).train
+    Path("data").write_text("gone")
+    assert pairs(tasks) == PAIRS
+
+
+USER = {"role": "user", "content": "q"}
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"question": "q", "answer": "3 + 39 = 42\n#### 42"}, {}),
+        ({"problem": "q", "solution": "long", "expected_answer": 42}, {}),
+        ({"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "42"}}, {}),
+        ({"messages": [USER, {"role": "assistant", "content": "42"}]}, {}),
+        ({"messages": json.dumps([USER]), "label": ["42"]}, {}),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "q"}]}], "answer": 42}, {}),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "42"}]}, {}),
+        ({"prompt": "no", "Ask": "q", "x": {"y": 42}}, {"prompt_key": "ask", "answer_key": "x.y"}),
+    ],
+)
+def test_the_usual_layouts_of_a_row(row, settings):
+    [task] = load(write_jsonl("data", [row]), **settings).train
+    assert (task.messages, task.answer, task.row) == ([USER], "42", row)
+
+
+def test_template_and_system_prompt():
+    own = {"role": "system", "content": "own"}
+    rows = [{"prompt": "q", "answer": 1}, {"prompt": [own, USER], "answer": 1}]
+    tasks = load(
+        write_jsonl("data", rows), prompt_template=r"{prompt} Use \boxed{answer}.", system_prompt="be brief"
+    ).train
+    user = {"role": "user", "content": r"q Use \boxed{answer}."}
+    assert [task.messages for task in tasks] == [[{"role": "system", "content": "be brief"}, user], [own, user]]
+    assert tasks[1].row == rows[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (JSONL + "\n{broken\n" + JSONL, "data, line 5: not valid JSON"),
+        ('{"question": "cut\n' + JSONL, "data, line 1: not valid JSON"),
+        (JSONL + '["list"]\n', "data, line 4: a row must be an object"),
+        (JSONL + '{"question": " ", "answer": 1}\n', "data, line 4: 'question' holds no prompt"),
+        (JSONL + '{"question": "q", "answer": null}\n', "data, line 4: no answer"),
+        (JSONL + '{"question": [{"content": "q"}], "answer": 1}\n', "data, line 4: a message .* has no role"),
+        (JSONL.encode() + '{"question": "é", "answer": 1}\n'.encode("cp1252"), "data, line 4: not UTF-8"),
+        ('{"text": "q"}\n', "data, line 1: no column looks like a prompt. Set data.prompt_key to one of: text"),
+        ('[\n{"question": "q", "answer": 1},\n{"question": "q"}\n]', "data, line 3: no answer"),
+        ('[\n{"question": "q", "answer": 1},\n{"question": }\n]', "data, line 3: not valid JSON"),
+        ('[\n{"question": "q", "answer": 1},\n', "data, line 3: not valid JSON"),
+        (table() + "a,b,c\n", "data, line 6: 3 fields, but the header has 2"),
+        (table() + '"open,1\nmore,2\n', "data, line 6: .*Check the quotes"),
+        (gzip.compress(JSONL.encode())[:-12], "data cannot be read"),
+        (parquet()[:-20], "not a whole Parquet file"),
+        ("\n", "data is empty"),
+        ("[]", "has no rows"),
+        ("question,answer\n", "has no rows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 60 and "\n" not in value else "",
+)
+def test_a_broken_file_is_reported_by_line(content, message):
+    with pytest.raises(UserError, match=message):
+        load(content=content)
+
+
+def test_the_limit_on_a_row(monkeypatch):
+    monkeypatch.setattr(text, "MAX_ROW_CHARS", 100)
+    with pytest.raises(UserError, match="data, line 4: longer than the limit of 100 characters"):
+        load(content=JSONL + json.dumps({"question": "x" * 100, "answer": 1}))
+
+
+def test_duplicates_and_overlap_are_reported_and_kept(caplog):
+    data = load(content=JSONL * 4, validation=write_jsonl("val", ROWS[:1]))
+    assert (len(data.train), len(data.validation)) == (12, 1)
+    assert "9 of 12 training prompts are duplicates" in caplog.text
+    assert "1 of 1 validation prompts overlap" in caplog.text
+
+
+def test_no_prompt_straddles_a_validation_split():
+    data = load(content=JSONL * 4, validation_fraction=0.3)
+    assert (len(data.train), len(data.validation)) == (8, 4)
+    assert not set(pairs(data.train)) & set(pairs(data.validation))
+
+
+def test_a_hub_data_set_is_read_by_config_and_split(monkeypatch):
+    """The hub is out of reach, so the real library is pointed at a data set's repository on the disk."""
+    import datasets
+
+    Path("repository").mkdir()
+    write_jsonl("repository/train.jsonl", ROWS)
+    write_jsonl("repository/test.jsonl", ROWS[:1])
+    real, asked = datasets.load_dataset, []
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args: asked.append(args) or real("repository", cache_dir="c"))
+    data = load("org/name:main", validation="org/name")
+    assert (pairs(data.train), pairs(data.validation)) == (PAIRS, PAIRS[:1])
+    assert asked == [("org/name", "main"), ("org/name", None)]
+    with pytest.raises(UserError, match="Did you mean test"):
+        load("org/name@tests")
+
+
+def test_each_epoch_holds_every_task_once_in_an_order_of_its_own():
+    tasks = load(write_jsonl("data", [{"prompt": f"{n}", "answer": n} for n in range(10)])).train
+
+    def epochs(seed, shuffle=True):
+        order = Order(tasks, seed, shuffle)
+        return [[int(order.at(cursor)[1].answer) for cursor in range(start, start + 10)] for start in (0, 10)]
+
+    assert [sorted(epoch) for epoch in epochs(0)] == epochs(0, shuffle=False) == [list(range(10))] * 2
+    assert epochs(0)[0] != epochs(0)[1]
+    assert epochs(0) == epochs(0) != epochs(1)
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_gigabyte_of_jsonl_opens_in_little_memory():
+    with Path("large.jsonl").open("w") as file:
+        file.writelines(f'{{"question": "{n} {"word " * 95}", "answer": {n}}}\n' for n in range(2_000_000))
+    script = "from rlx.__main__ import main; main(); print(open('/proc/self/status').read())"
+    arguments = ["model.name=a/b", "data.train=large.jsonl", "dry_run=true"]
+    output = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    ).stdout
+    Path("large.jsonl").unlink()
+    assert "2,000,000 tasks" in output
+    assert int(output.split("VmHWM:")[1].split()[0]) < 500_000

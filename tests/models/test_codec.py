@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.models.codec import Codec
+from tests.support.models import END, EOS, TEMPLATE, make_tokenizer
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.mark.parametrize(
+    ("adds_bos", "template", "text"),
+    [
+        (True, TEMPLATE, "<bos>u:hello<eos>a:"),
+        (False, TEMPLATE.replace("{{ bos_token }}", ""), "u:hello<eos>a:"),
+        (True, None, "<bos>hello"),
+        (False, None, "hello"),
+    ],
+)
+def test_a_prompt_has_one_bos_if_the_model_uses_one(tiny, adds_bos, template, text):
+    make_tokenizer(adds_bos, template).save_pretrained("tokenizer")
+    codec = Codec(ModelConfig(name=tiny(), tokenizer="tokenizer"))
+    assert codec.tokenizer.decode(codec.encode(HELLO)) == text
+
+
+def test_a_template_comes_from_a_file_or_from_text_and_gets_its_variables(tiny, tmp_path):
+    template = "{{ greeting }} {{ messages[0].content }}"
+    (tmp_path / "chat.jinja").write_text(template)
+    for given in (template, "chat.jinja"):
+        codec = Codec(ModelConfig(name=tiny(), chat_template=given, chat_template_kwargs={"greeting": "oh"}))
+        assert codec.tokenizer.decode(codec.encode(HELLO)) == "oh hello"
+
+
+def test_every_eos_id_is_known_and_left_out_of_the_text(tiny):
+    codec = Codec(ModelConfig(name=tiny()))
+    assert codec.eos_token_ids == {EOS, END}
+    assert codec.decode(np.array([4, 5, END])) == "ab"
+    assert codec.decode(np.array(codec.tokenizer.convert_tokens_to_ids(["a", "he"])), stop=["zz", "ah"]) == "ah"
+
+
+def test_config_overrides_reach_the_model(tiny):
+    assert Codec(ModelConfig(name=tiny(), config_overrides={"max_position_embeddings": 99})).max_seq_len == 99
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_seq_len": 513}, "beyond the model's 512 positions"),
+        ({"config_overrides": {"hiden_size": 8}}, "Did you mean hidden_size"),
+        ({"chat_template": "{{ raise_exception('no users') }}"}, "no users"),
+        ({"config_overrides": {"vocab_size": 5}}, "outside the model's 5"),
+    ],
+)
+def test_mistakes_are_named(tiny, settings, message):
+    with pytest.raises(UserError, match=message):
+        Codec(ModelConfig(name=tiny(), **settings)).encode(HELLO)

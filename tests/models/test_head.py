@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from rlx.models import head as head_module
+from rlx.models.head import Head
+from rlx.models.matmul import speed_up_linears
+
+
+@pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
+def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, monkeypatch, bias, scale, softcap):
+    monkeypatch.setitem(head_module._TILE_LOGITS, device, 1)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(16, 1000, bias=bias, device=device)
+    hidden = (3 * torch.randn(70, 16, device=device)).requires_grad_()
+    targets = torch.cat([torch.tensor([0, 255, 256, 999]), torch.randint(1000, (66,))]).to(device)
+    logits = layer(hidden) * scale
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    expected = (logits / 0.7).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+    head = Head(layer, scale, softcap)
+    found = head.logprobs(hidden, targets, 0.7)
+    weights, inputs = torch.randn_like(found), [hidden, *layer.parameters()]
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(output, inputs, weights) for output in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        assert [tile[1].shape[1] for tile in head.tiles(hidden, targets)] == [256, 256, 256, 232]
+
+
+@pytest.mark.parametrize("rows", [1, 5, 200])
+def test_fast_linear_layers_equal_torchs(rows):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(96, 80), torch.nn.ReLU(inplace=True), torch.nn.Linear(80, 3, bias=False)
+    )
+    inputs = torch.randn(1, rows, 96, requires_grad=True)
+
+    def run():
+        output = model(inputs)
+        return output, torch.autograd.grad(output.square().sum(), [inputs, *model.parameters()])
+
+    expected = run()
+    speed_up_linears(model)
+    assert type(model[0]) is not torch.nn.Linear
+    torch.testing.assert_close(run(), expected, atol=1e-4, rtol=1e-4)

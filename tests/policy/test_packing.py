@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from rlx.models.forest import grow_forest
+from rlx.policy.packing import pack
+from tests.support.forests import random_samples
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("seed", range(20))
+def test_every_unit_is_packed_once_within_the_budget(seed, share):
+    rng = np.random.default_rng(seed)
+    units = [[sequence.token_ids for sequence in sample.sequences] for sample in random_samples(rng, 20)]
+    budget = rng.integers(10, 200)
+    batches = pack(units, budget, share)
+    assert sorted(index for batch in batches for index in batch) == list(range(20))
+    for batch in batches:
+        assert len(batch) == 1 or len(grow_forest([s for index in batch for s in units[index]], share)) <= budget
+
+
+def test_cuts_fall_between_groups_where_they_can():
+    units = [[np.array([prompt] * 50 + [sample] * 10, np.int32)] for sample in range(4) for prompt in range(3)]
+    assert [sorted({index % 3 for index in batch}) for batch in pack(units, 160, share=True)] == [[0], [1], [2]]

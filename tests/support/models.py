@@ -1,0 +1,91 @@
+"""Tiny random models of many families, and plain computations to compare rlx with."""
+
+import string
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+SPECIAL = ["<pad>", "<bos>", "<eos>", "<end>"]
+VOCABULARY = [*SPECIAL, *string.ascii_lowercase, *string.digits, *" \n:?.+", "he", "<unk>"]
+EOS, END = 2, 3
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+_DENSE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+TREE_FAMILIES = {
+    "llama": {**_DENSE, "tie_word_embeddings": True},
+    "qwen3": {**_DENSE, "head_dim": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},  # with its default dropout
+    "mistral": {**_DENSE, "sliding_window": 7},
+    "qwen3_moe": {**_DENSE, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": {**_DENSE, **_EXPERTS},
+    "gemma2": {
+        **_DENSE,
+        "head_dim": 8,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 0.3,
+        "final_logit_softcapping": 2.0,
+    },
+    "gpt_oss": {**_DENSE, **_EXPERTS, "head_dim": 8, "sliding_window": 6},  # attention sinks
+    "granite": {**_DENSE, "logits_scaling": 2.0},
+    "phi": _DENSE,  # a bias in the head
+}
+PLAIN_FAMILIES = {
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # ALiBi
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"]},
+    "bart": {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
+}
+FAMILIES = TREE_FAMILIES | PLAIN_FAMILIES
+
+
+def make_tokenizer(adds_bos=True, template=TEMPLATE):
+    core = Tokenizer(models.BPE({token: id for id, token in enumerate(VOCABULARY)}, [("h", "e")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    names = {"pad_token": "<pad>", "bos_token": "<bos>", "eos_token": "<eos>", "extra_special_tokens": ["<end>"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
+
+
+def save_model(folder, family="llama", seed=0, **overrides):
+    ids = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
+    spread = {"initializer_range": 0.15, "init_std": 0.15}  # wide enough for the context to matter
+    config = transformers.AutoConfig.for_model(family, **(ids | spread | FAMILIES[family] | overrides))
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = [EOS, END]
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_plain(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, token_ids, loss_mask, temperature=1.0):
+    """One sequence through transformers alone."""
+    ids = torch.tensor(np.asarray(token_ids), dtype=torch.int64)
+    logprobs = (model(ids[None], use_cache=False).logits[0, :-1] / temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[1:, None])[:, 0][torch.tensor(np.asarray(loss_mask), dtype=torch.bool)[1:]]
+
+
+def gradient(model):
+    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters()])
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())

@@ -1,0 +1,106 @@
+"""Runs `python -m rlx` in this process or in a child, and reads what it left."""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file
+
+from rlx.__main__ import main
+
+ROOT = Path(__file__).parents[2]
+
+# Children fork from a server that has the libraries loaded, which saves each of them several seconds.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["rlx.policy.fsdp", "rlx.trainers.rl", "transformers.models.llama.modeling_llama"])
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+
+
+def call_main(arguments):
+    with mock.patch.object(sys, "argv", ["rlx", *map(str, arguments)]):
+        try:
+            main()
+        except SystemExit as exit:
+            return exit.code
+    return 0
+
+
+class Child:
+    def __init__(self, arguments, log, prepare=None):
+        self._log = log
+        self._process = _CONTEXT.Process(target=_child_main, args=(arguments, log, Path.cwd(), prepare))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert self._process.is_alive() or condition(), self._log.read_text()
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+
+    def signal(self, number):
+        if self._process.is_alive():
+            os.kill(self.pid, number)
+
+    def result(self):
+        self._process.join(120)
+        assert self._process.exitcode is not None
+        return Result(self._process.exitcode, self._log.read_text())
+
+
+def _child_main(arguments, log, directory, prepare):
+    os.chdir(directory)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prepare:
+        prepare()
+    sys.exit(call_main(arguments))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n")[:-1]] if Path(path).exists() else []
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def metrics(folder):
+    return read_jsonl(Path(folder, "metrics.jsonl"))
+
+
+def checkpoints(folder):
+    return sorted(int(path.name.removeprefix("step_")) for path in Path(folder, "checkpoints").glob("step_*"))
+
+
+def weights(folder):
+    return load_file(Path(folder, "model", "model.safetensors"))
+
+
+def assert_same_run(found, expected):
+    """The same weights bit for bit, the same metrics apart from timings, the same rollouts and the same ledger."""
+
+    def untimed(folder):
+        return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in metrics(folder)]
+
+    def records(folder):
+        paths = [*Path(folder, "rollouts").iterdir(), Path(folder, "ledger.jsonl")]
+        return {path.name: path.read_text() for path in paths}
+
+    assert untimed(found) == untimed(expected)
+    assert records(found) == records(expected)
+    torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=0)

@@ -1,0 +1,35 @@
+"""The shipped recipes on SmolLM2, which `make test-models` downloads."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import metrics, write_jsonl
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    subprocess.run([sys.executable, "-m", "rlx", *arguments, "run.dir=run"], env=environment, check=True)
+    return metrics("run")
+
+
+@pytest.mark.system
+def test_grpo_math_keeps_sampler_and_trainer_together():
+    rows = [{"question": f"What is {n} plus 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(40)]
+    sizes = ["algorithm.prompts_per_step=3", "generation.max_new_tokens=24", "run.steps=2", "checkpoint.every=0"]
+    data = write_jsonl("sums.jsonl", rows)
+    found = run("+recipe=grpo_math", f"model.name={MODEL}", f"data.train={data}", "generation.temperature=0.7", *sizes)
+    assert found[1]["train/grad_norm"] > 0
+    assert max(row["train/logprob_error"] for row in found[1:]) < 1e-4
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_quickstart_learns(seed):
+    rows = run("+recipe=quickstart", f"run.seed={seed}", "checkpoint.every=0")
+    assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
