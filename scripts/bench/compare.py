@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=3, help="in each run; the first is not timed")
-    parser.add_argument("--pairs", type=int, default=3, help="runs of each trainer on each workload")
+    parser.add_argument("--pairs", type=int, default=1, help="runs of each trainer on each workload")
     options = parser.parse_args()
     if options.steps < 2 or options.pairs < 1:
         parser.error("there must be at least 2 steps and 1 pair")

@@ -42,7 +42,7 @@ def run(config: Config, command: str) -> None:
     folder = RunFolder(Path(str(config.run.dir)))
     try:
         with folder.lock():
-            if folder.finished_step == config.run.steps:
+            if folder.finished_step == config.run.steps and folder.model.exists():
                 log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
                 return
             folder.begin(config, experiment.identity(), command)

@@ -49,6 +49,8 @@ def test_math_grades_equal_values_alike_from_any_thread():
         ("First 3, and so the answer is 1,200.", "1200", 1),
         (r"\boxed{1200}", "1,200", 1),
         ("She has 45 - 3 = 42 apples.", "42", 1),
+        (r"\boxed{-1250.5}", "\N{MINUS SIGN}1.2505E+03", 1),
+        (r"\boxed{4}", "4.0", 1),
         (r"\boxed{18}", r"\$18", 1),
         (r"\boxed{(1, 2)}", r"After some work, $x = \boxed{(1,2)}$.", 1),
         (r"\boxed{41}", "42", 0),

@@ -1,6 +1,7 @@
 """What a run shows while it goes: a line for each step, under a live bar on a terminal."""
 
 import datetime
+import io
 import logging
 import sys
 import time
@@ -37,6 +38,8 @@ class _Handler(logging.Handler):
 
 def log_to_console() -> None:
     """Also lets earlier warnings be shown again, as each run of a sweep needs."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot print
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("rlx")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)

@@ -2,8 +2,10 @@
 
 import logging
 import re
+import unicodedata
+from decimal import Decimal
 
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_NUMBER = re.compile(r"-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?(E[+-]?\d{1,3}|e[+-]\d{2,3})?")
 
 
 class MathGrader:
@@ -16,8 +18,9 @@ class MathGrader:
 
     def grade(self, completion: str, answer: str) -> tuple[bool, str | None]:
         """Whether the completion is right, and what was taken for its answer."""
-        if _THOUSANDS.fullmatch(answer):
-            answer = answer.replace(",", "")
+        number = unicodedata.normalize("NFKC", answer).replace("\N{MINUS SIGN}", "-")
+        if _NUMBER.fullmatch(number):  # as spreadsheets write them, which LaTeX would read as a list or with Euler's e
+            answer = format(Decimal(number.replace(",", "")), "f")
         delimited = "\\boxed" in answer or re.search(r"(?<!\\)\$.+\$|\\\(|\\\[", answer, re.DOTALL)
         expected = self._library.parse(answer if delimited else f"\\boxed{{{answer}}}", parsing_timeout=None)
         found = self._library.parse(completion, parsing_timeout=None)
