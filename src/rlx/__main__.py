@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import shutil
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -55,10 +56,18 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
                 config.run.dir = str(root)
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
-            runner.run(config, command=shlex.join(["python", "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+            runner.run(config, command=shlex.join([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
     except Interrupted as interruption:
         if interruption.signal:  # as SystemExit, which also ends a sweep
             raise SystemExit(128 + interruption.signal) from None
+
+
+def _python() -> str:
+    """How the user's shell reaches this interpreter. `make run` does not activate its virtualenv."""
+    if shutil.which("python") == sys.executable:
+        return "python"
+    path = Path(sys.executable)
+    return str(path.relative_to(Path.cwd()) if path.parent.parent.is_relative_to(Path.cwd()) else path)
 
 
 def _overrides(arguments: list[str]) -> list[str]:

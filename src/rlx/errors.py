@@ -3,8 +3,11 @@
 import difflib
 import signal
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class RunError(Exception):
@@ -37,6 +40,22 @@ def exit_on_error() -> Iterator[None]:
         raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:  # before training has begun; after that, Ctrl-C saves first
         raise SystemExit(128 + signal.SIGINT) from None
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """An exception from code outside rlx becomes a UserError that says where it was raised."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+        if not (theirs := [frame for frame in frames if not frame.filename.startswith(libraries)]):
+            raise
+        where = f"{theirs[-1].filename}, line {theirs[-1].lineno}"
+        raise UserError(f"{what} raised {type(error).__name__}: {first_line(error)} ({where})") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -123,6 +123,7 @@ def serve(descriptor: int) -> None:
     """The child's main function. It ends when the parent does."""
     if sys.platform == "linux":  # elsewhere the closed socket ends it, once the current call returns
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to the whole job, and the parent has to save
     asyncio.run(_serve(socket.socket(fileno=descriptor)))
 
 

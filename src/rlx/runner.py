@@ -11,7 +11,7 @@ from rlx.config.build import build, build_from_keys, check_own_class
 from rlx.config.schema import GROUPS, Config
 from rlx.data.loading import load_data
 from rlx.envs.base import Env, short_name
-from rlx.errors import RunError, UserError
+from rlx.errors import RunError, UserError, users_code
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
 
@@ -22,10 +22,11 @@ def prepare(config: Config) -> Experiment:
     """All the checks that need no model: the environment is built and the data read. Nothing is written."""
     for group in GROUPS:
         check_own_class(getattr(config, group), group)
-    env = build_from_keys(config.env)
-    if not isinstance(env, Env):
-        raise UserError(f"env._target_={config.env._target_} is not an environment. Make it a subclass of rlx.Env.")
-    data = load_data(config.data, env, short_name(env), download=not config.dry_run)
+    with users_code("The environment"):
+        env = build_from_keys(config.env)
+        if not isinstance(env, Env):
+            raise UserError(f"env._target_={config.env._target_} is no environment. Make it a subclass of rlx.Env.")
+        data = load_data(config.data, env, short_name(env), download=not config.dry_run)
     experiment = Experiment(config, env, data)
     if data.train:
         RunFolder(Path(str(config.run.dir))).check_resume(experiment.identity(), config.run)

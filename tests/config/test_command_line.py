@@ -131,6 +131,20 @@ def test_a_mistake_in_a_recipe_is_named_and_harms_no_other_recipe(rlx, text, mes
     assert "steps       20" in rlx(*QUICK)
 
 
+def test_a_key_that_nothing_reads_is_pointed_out(rlx):
+    assert "algorithm.kl_estimator has no effect without algorithm.kl_coef" in rlx(*QUICK, "algorithm.kl_estimator=k2")
+    assert "no effect" not in rlx(*QUICK, "algorithm=reinforce_pp")
+
+
+def test_an_error_in_a_users_environment_names_its_line(rlx):
+    Path("faulty.py").write_text(
+        "import rlx\nclass Env(rlx.Env):\n    async def play(self, task, chat): ...\n"
+        "    def generate(self, split):\n        yield from open('nowhere.txt')\n"
+    )
+    output = rlx(*QUICK, "env._target_=faulty.Env", status=2)
+    assert all(text in output for text in ("FileNotFoundError", "nowhere.txt", "faulty.py, line 5"))
+
+
 def test_all_mistakes_are_listed_at_once(rlx):
     output = rlx(*QUICK, "optim.lrr=1", "algorithm.group_size=0", "run.seed=-1", status=2)
     assert all(key in output for key in ("optim.lrr", "algorithm.group_size", "run.seed"))

@@ -162,8 +162,24 @@ def test_a_broken_file_is_reported_by_line(content, message):
         load(content=content)
 
 
+def test_quotes_in_a_tsv_that_was_written_without_quoting_are_text():
+    content = 'question\tanswer\n"Ten plus 2?\t12\nA rod is 5"\t5\n"Ten" x\t3\n"say ""4"""\t4\n'
+    assert pairs(load(content=content).train) == [
+        ('"Ten plus 2?', "12"),
+        ('A rod is 5"', "5"),
+        ('"Ten" x', "3"),
+        ('say "4"', "4"),
+    ]
+
+
+def test_a_markdown_heading_is_not_gsm8ks_mark():
+    solution = "so \\boxed{4}\n#### Check\n2+2 works"
+    assert load(write_jsonl("data", [{"problem": "q", "solution": solution}])).train[0].answer == solution
+
+
 def test_the_limit_on_a_row(monkeypatch):
     monkeypatch.setattr(text, "MAX_ROW_CHARS", 100)
+    assert pairs(load(content=json.dumps(ROWS * 9)).train) == PAIRS * 9
     with pytest.raises(UserError, match="data, line 4: longer than the limit of 100 characters"):
         load(content=JSONL + json.dumps({"question": "x" * 100, "answer": 1}))
 

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import numpy as np
 import pytest
 
@@ -30,6 +32,11 @@ def test_a_template_comes_from_a_file_or_from_text_and_gets_its_variables(tiny, 
     for given in (template, "chat.jinja"):
         codec = Codec(ModelConfig(name=tiny(), chat_template=given, chat_template_kwargs={"greeting": "oh"}))
         assert codec.tokenizer.decode(codec.encode(HELLO)) == "oh hello"
+
+
+def test_a_template_prints_the_date_that_it_is_given(tiny):
+    codec = Codec(ModelConfig(name=tiny(), chat_template="{{ strftime_now('%Y') }}"), datetime(1999, 1, 1))
+    assert codec.tokenizer.decode(codec.encode(HELLO)) == "1999"
 
 
 def test_every_eos_id_is_known_and_left_out_of_the_text(tiny):

@@ -117,6 +117,15 @@ def test_the_time_limit_counts_the_environment_and_not_the_engine(play):
     assert "rollout.timeout=0.05" in group.failures[0]
 
 
+def test_awaiting_something_cancelled_is_a_failure_and_not_a_hang(play):
+    async def episode(task, chat):
+        shared = asyncio.Future()
+        shared.cancel()
+        await shared
+
+    assert play(episode).outcome == "failed"
+
+
 def test_a_fault_of_the_engine_is_not_an_episodes_failure(play):
     class Broken:
         async def generate(self, request):

@@ -51,3 +51,18 @@ def terminate_in_validation(step):
 def limit_file_size(size):
     """Writes beyond this size fail, as they do on a full disk."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def interrupt_a_pipeline():
+    """Ctrl-C on `rlx | tee`, in the middle of the first update."""
+    real = Optimizer.step
+
+    def step(self, lr):
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        os.dup2(writer, 2)
+        os.kill(os.getpid(), signal.SIGINT)
+        return real(self, lr)
+
+    Optimizer.step = step

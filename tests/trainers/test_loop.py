@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import signal
 import sys
 from collections import Counter
@@ -133,6 +135,13 @@ def test_an_engine_that_always_raises_ends_the_run_without_a_step(rlx, small, mo
     monkeypatch.setattr(TorchEngine, "_advance", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in rlx(*small, status=1)
     assert not metrics("run")
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_was(rlx, small, tiny):
+    shutil.copytree(tiny(), "sloppy")
+    Path("sloppy/generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [2, 3]}')
+    rlx(*small, "model.name=sloppy", "run.steps=1")
+    assert json.loads(Path("run/model/generation_config.json").read_text())["temperature"] == 0.6
 
 
 def test_masking_every_answer_as_truncated_warns(rlx, small):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from rlx.errors import RunError
 from tests.support import faults
 from tests.support.runs import assert_same_run, checkpoints, metrics, read_jsonl, write_jsonl
 
@@ -88,7 +89,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(rlx, child, small, n
     result, [folder] = run.result(), Path("runs").iterdir()
     assert (result.status, checkpoints(folder)) == (128 + number, [len(metrics(folder))])
     assert "Traceback" not in result.output
-    rlx(*shlex.split(result.output.partition("To resume:\n  python -m rlx")[2]))
+    rlx(*shlex.split(result.output.partition("To resume:")[2].partition(" -m rlx")[2]))
     assert_same_run(folder, "unbroken")
 
 
@@ -98,6 +99,26 @@ def test_a_signal_during_validation_loses_neither_the_step_nor_its_validation(rl
     assert (checkpoints("run")[-1], metrics("run")[-1]["step"]) == (3, 2)
     rlx(*rich_run)
     assert_same_run("run", "unbroken")
+
+
+def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(child, small):
+    run = child(*small, "run.steps=9", "checkpoint.every=0", prepare=faults.interrupt_a_pipeline)
+    assert (run.result().status, checkpoints("run")) == (130, [1])
+
+
+@pytest.mark.parametrize(
+    "failing", ["rlx.cluster.local.LocalCluster.sync_weights", "rlx.policy.fsdp.FsdpPolicy.export"]
+)
+def test_a_failure_after_an_update_does_not_lose_it(rlx, small, monkeypatch, failing):
+    async def fail(_, argument):
+        if argument:
+            raise RunError("it broke")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(failing, fail)
+        rlx(*small, "run.steps=1", "checkpoint.every=0", status=1)
+    assert "from step 1" in rlx(*small, "run.steps=1", "checkpoint.every=0")
+    assert [row["step"] for row in metrics("run")] == [1]
 
 
 def test_a_run_saves_and_stops_ahead_of_its_deadline(rlx, small):

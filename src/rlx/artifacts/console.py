@@ -3,6 +3,7 @@
 import datetime
 import io
 import logging
+import os
 import sys
 import time
 from collections import deque
@@ -22,6 +23,15 @@ _COLUMNS = {
 }
 
 
+def say(*parts: str, error: bool = False) -> None:
+    """Print, unless the reader has gone: Ctrl-C also ends a `tee`, and the run still has to save."""
+    stream = sys.stderr if error else sys.stdout
+    try:
+        print(*parts, sep="  ", file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
@@ -30,10 +40,10 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno < logging.WARNING:
-            print(message, flush=True)
+            say(message)
         elif message not in self._warned:
             self._warned.add(message)
-            print(f"{record.levelname.lower()}: {message}", file=sys.stderr, flush=True)
+            say(f"{record.levelname.lower()}: {message}", error=True)
 
 
 def log_to_console() -> None:
@@ -70,7 +80,7 @@ class Progress:
             self._bar.update(self._task, completed=step, description=f"{parts[0]}  {pace}")
             parts.append(pace)
         self._last = now
-        print(f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts, sep="  ", flush=True)
+        say(f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts)
 
     def close(self) -> None:
         if not self._bar.disable:

@@ -91,6 +91,10 @@ class RunFolder:
                 raise UserError(
                     f"{self.path} is in use by another process ({file.read()}). Stop that, or name another run.dir."
                 ) from None
+            except OSError as error:
+                raise UserError(
+                    f"run.dir={self.path} cannot be locked: {error.strerror}. Use a file system that has flock."
+                ) from None
             file.truncate(0)
             print(f"pid {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
             yield
@@ -102,7 +106,10 @@ class RunFolder:
         if earlier and not state.step:
             log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
         run_id = earlier["id"] if earlier.get("identity") == identity or state.step else secrets.token_hex(8)
-        write_versioned(self._manifest_path, {"id": run_id, "command": command, "identity": identity})
+        created = earlier.get("created") or time.strftime("%Y-%m-%dT%H:%M:%S")
+        write_versioned(
+            self._manifest_path, {"id": run_id, "created": created, "command": command, "identity": identity}
+        )
         files.write_text(
             self.path / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
         )

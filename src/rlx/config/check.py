@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -57,8 +58,16 @@ def check(composed: DictConfig, written: Written) -> Config:
     values["logger"] = {name: node for name, node in values["logger"].items() if node}
     config = cast(Config, _validate(Config, values, "", problems))
 
+    if config:
+        for name in ("name", "tokenizer", "chat_template"):  # a recipe has no shell to do this
+            if (path := getattr(config.model, name)) and path.startswith("~"):
+                setattr(config.model, name, str(Path(path).expanduser()))
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
+    given = flatten(written.recipe).keys() | written.command_line.keys()
+    for key, needs in rules.idle_keys(config):
+        if key in given:
+            log.warning("%s has no effect without %s.", key, needs)
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
 

@@ -4,6 +4,7 @@ import importlib.util
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import fields
 from pathlib import Path
 
 from rlx.config.algorithms import GrpoConfig
@@ -19,6 +20,20 @@ def problems(config: Config) -> Iterator[str]:
     yield from _algorithm(config.algorithm)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
         yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."
+
+
+def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
+    """Keys that nothing reads in this run, each with what it needs. Not errors: a switch may turn a feature off."""
+    algorithm, validates = config.algorithm, config.data.validation or config.data.validation_fraction
+    features = [
+        (algorithm.overlong_fraction, "algorithm.overlong_fraction", ["algorithm.overlong_penalty"]),
+        (algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]),
+        (algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]),
+        (algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]),
+        (algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]),
+        (validates, "data.validation", [f"validation.{entry.name}" for entry in fields(config.validation)]),
+    ]
+    yield from ((key, needs) for is_on, needs, keys in features if not is_on for key in keys)
 
 
 def is_hub_id(name: str) -> bool:
@@ -125,6 +140,8 @@ def _logging(config: Config) -> Iterator[str]:
     validates = config.data.validation or config.data.validation_fraction
     if metric.startswith("val/") and metric != CheckpointConfig.metric and not validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
+    if metric == "train/kl" and not config.algorithm.kl_coef:
+        yield "checkpoint.metric=train/kl is measured only with a reference. Set algorithm.kl_coef, or another metric."
     for name in config.logger:
         if not importlib.util.find_spec(name):
             yield f"logger={name} needs a package that is not installed. Run: pip install {name}"

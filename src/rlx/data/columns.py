@@ -115,7 +115,8 @@ def _answer_text(answer: Any) -> str | None:
     if isinstance(answer, list) and len(answer) == 1:
         answer = answer[0]
     if isinstance(answer, str):
-        return answer.rpartition("####")[2].strip() or None  # GSM8K puts the answer after the working
+        _, mark, last = answer.rstrip().rpartition("####")  # GSM8K's last line, and not a heading in Markdown
+        return (last if mark and "\n" not in last.strip() else answer).strip() or None
     if isinstance(answer, float):
         return format(Decimal(repr(answer)).normalize(), "f") if math.isfinite(answer) else None
     return None if answer is None else json.dumps(answer, default=str).strip('"')

@@ -17,6 +17,8 @@ Numbered = Iterator[tuple[int, Any]]
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
+_ARRAY = re.compile(r'(\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*)?\[')
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 _SPACE = re.compile(r"\s*")
 
 
@@ -31,13 +33,14 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[str, 
         return "row", _parquet(path)
     if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save it as CSV.")
-    head = list(itertools.islice(filter(None, map(str.strip, text.lines(path))), 2))
+    head = list(itertools.islice(filter(None, map(str.strip, text.lines(path, in_pieces=True))), 2))
     if not head:
         raise UserError(f"{path} is empty.")
     named_jsonl = bool({".jsonl", ".ndjson"} & set(path.suffixes))
     if head[0][0] not in "{[" and not named_jsonl and ".json" not in path.suffixes:
         return "line", _table(path, is_header)
-    spread = len(head) == 1 or head[0][0] == "[" or head[0][-1] in "{[,"
+    array = head[0][0] == "[" or (_ARRAY.match(head[0]) and not named_jsonl)
+    spread = len(head) == 1 or array or head[0][-1] in "{[,"
     return "line", _json(path) if spread else _jsonl(path)
 
 
@@ -54,14 +57,14 @@ def _jsonl(path: Path) -> Numbered:
 
 def _json(path: Path) -> Numbered:
     """An array of rows, an object that wraps one, or objects that follow each other."""
-    document = "".join(text.lines(path))
+    document = "".join(text.lines(path, in_pieces=True))
     decoder, line, counted = json.JSONDecoder(), 1, 0
 
     def skip_space(position: int) -> int:
         return _SPACE.match(document, position).end()  # type: ignore[union-attr]  # it matches nothing too
 
     position = skip_space(0)
-    wrapper = re.compile(r'(\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*)?\[').match(document, position)
+    wrapper = _ARRAY.match(document, position)
     position = skip_space(wrapper.end()) if wrapper else position
     try:
         if wrapper and document[position : position + 1] == "]":
@@ -81,14 +84,26 @@ def _json(path: Path) -> Numbered:
 def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Numbered:
     skipped, delimiter = _find_header(path, is_header)
     csv.field_size_limit(text.MAX_ROW_CHARS)
-    reader = csv.reader(itertools.islice(text.lines(path), skipped, None), delimiter=delimiter, strict=True)
+    lines = itertools.islice(text.lines(path), skipped, None)
+    # TSV is often written without quoting, and a stray quote would then swallow rows.
+    # If all lines have as many tabs, no row spans two.
+    tabs = (
+        {line.count("\t") for line in itertools.islice(text.lines(path), skipped, None) if line.strip()}
+        if delimiter == "\t"
+        else set()
+    )
+    by_line = len(tabs) == 1 and tabs != {0}
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_NONE if by_line else csv.QUOTE_MINIMAL
+    )
+    records = (list(map(_unquoted, cells)) for cells in reader) if by_line else reader
     number = skipped + 1
     try:
-        header = [name.strip() for name in next(reader)]
+        header = [name.strip() for name in next(records)]
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise UserError(f"{path}, line {number}: two columns are named {repeated[0]}. Rename one.")
         number = skipped + reader.line_num + 1
-        for cells in reader:
+        for cells in records:
             if "".join(cells[len(header) :]).strip():
                 raise UserError(
                     f"{path}, line {number}: {len(cells)} fields, but the header has {len(header)}. "
@@ -100,6 +115,10 @@ def _table(path: Path, is_header: Callable[[list[str]], bool]) -> Numbered:
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {number}: {error}. Check the quotes of this row.") from None
+
+
+def _unquoted(cell: str) -> str:
+    return match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell
 
 
 def _find_header(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import errno
 import hashlib
 import io
 import os
@@ -14,6 +15,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
+from xxhash import xxh3_64_digest
 
 from rlx.config.sections import DataConfig
 from rlx.data import text
@@ -47,6 +49,8 @@ class TaskSet:
                 self._add(part, config, check, prompts)
             self._spool.file.flush()
         except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
             raise UserError(f"Cannot index the data: {error.strerror}. Set TMPDIR to a folder with room.") from None
         self.prompt_hashes = np.frombuffer(prompts, np.uint64)
         self._indices: NDArray[np.intp] | range = range(len(self.prompt_hashes))
@@ -71,7 +75,7 @@ class TaskSet:
             spool.offsets.append(spool.offsets[-1] + spool.file.write(encoded))
             spool.numbers.append(number)
             self._content.update(encoded)
-            prompts += hashlib.blake2s(to_json(messages), digest_size=8).digest()
+            prompts += xxh3_64_digest(messages[0]["content"].encode() if len(messages) == 1 else to_json(messages))
 
     def __len__(self) -> int:
         return len(self._indices)

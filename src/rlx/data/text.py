@@ -12,8 +12,8 @@ from rlx.errors import UserError
 MAX_ROW_CHARS = 16 * 2**20
 
 
-def lines(path: Path) -> Iterator[str]:
-    """Each line with its ending. A line is never held beyond the limit on a row."""
+def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
+    """Each line with its ending. One beyond the limit on a row is refused, or else comes in pieces."""
     number = 0
     try:
         with path.open("rb") as file:
@@ -23,7 +23,7 @@ def lines(path: Path) -> Iterator[str]:
             with io.TextIOWrapper(binary, _encoding(binary.peek(4)[:4]), "surrogateescape") as text:
                 while line := text.readline(MAX_ROW_CHARS + 1):
                     number += 1
-                    if len(line) > MAX_ROW_CHARS:
+                    if len(line) > MAX_ROW_CHARS and not in_pieces:
                         raise UserError(f"{path}, line {number}: {too_large()}")
                     if not line.isascii():
                         line.encode()
@@ -36,7 +36,7 @@ def lines(path: Path) -> Iterator[str]:
 
 
 def too_large() -> str:
-    return f"longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten the row, or write one row a line (JSONL)."
+    return f"longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove the row."
 
 
 def _encoding(head: bytes) -> str:

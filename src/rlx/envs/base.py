@@ -46,10 +46,10 @@ def short_name(env: Env) -> str:
     return type(env).__name__.removesuffix("Env").lower() or "env"
 
 
-def source_of(definition: Any) -> str:
-    """The module that defines something, without comments and layout. Empty for rlx's own, which upgrades change."""
-    module = inspect.getmodule(definition)
-    path = getattr(module, "__file__", None) or ""
-    if module is None or module.__name__.startswith("rlx.") or not path.endswith(".py"):
-        return ""
-    return ast.unparse(ast.parse(Path(path).read_bytes()))
+def source_of(*definitions: Any) -> str:
+    """The modules that define these, without comments and layout. Not rlx's own, which an upgrade changes."""
+    modules = [module for module in map(inspect.getmodule, definitions) if module]
+    paths = [getattr(module, "__file__", None) or "" for module in modules if not module.__name__.startswith("rlx.")]
+    return "\n".join(
+        ast.unparse(ast.parse(Path(path).read_bytes())) for path in dict.fromkeys(paths) if path.endswith(".py")
+    )

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import copy
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from rlx.rollout.chat import Chat
 
 class FunctionEnv(Env):
     def __init__(self, reward: str, workers: int = 8) -> None:
-        self._function = locate(reward, "env.reward")
+        self._function, self._module = locate(reward, "env.reward"), sys.modules[reward.rpartition(".")[0]]
         signature = inspect.signature(self._function)
         try:
             signature.bind("completion", {})
@@ -37,7 +38,7 @@ class FunctionEnv(Env):
             self._slots.release()
 
     def source_code(self) -> str:
-        return source_of(self._function)
+        return source_of(self._module, getattr(self._function, "func", self._function))  # a partial has a func
 
 
 async def in_thread(function: Callable[..., Any], *args: Any) -> Any:

@@ -96,6 +96,8 @@ class CausalLM:
             if errors.median(dim=1).values.max() < (1e-4 if self.dtype == torch.float32 else 5e-2):
                 return None
             obstacle = "under a tree mask its logits are not those of a plain pass"
+        except torch.OutOfMemoryError:
+            raise
         except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
             obstacle = f"it does not run under a tree mask ({first_line(error)})"
         finally:

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
+from datetime import datetime
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from rlx.records import Ints, Message
 
 
 class Codec:
-    def __init__(self, model: ModelConfig) -> None:
+    def __init__(self, model: ModelConfig, today: datetime | None = None) -> None:
+        """Templates that print the date print `today`, so that a resumed run has the same prompts."""
         config = pretrained.load_config(model)
         self.tokenizer = pretrained.load_tokenizer(model)
         self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)
@@ -22,6 +24,7 @@ class Codec:
         self._template_kwargs = model.chat_template_kwargs
         if self._template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
+        self._today = today or datetime.now()
         self._encode_once = functools.lru_cache(maxsize=1024)(self._encode)  # the samples of a group share a prompt
 
     def encode(self, messages: list[Message]) -> Ints:
@@ -34,7 +37,7 @@ class Codec:
         messages, templated = json.loads(messages_json), bool(self.tokenizer.chat_template)
         try:
             text = self._render(messages) if templated else "\n\n".join(message["content"] for message in messages)
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"The chat template failed on messages with the roles {roles}: {first_line(error)}\n"
@@ -50,7 +53,7 @@ class Codec:
         return token_ids
 
     def _render(self, messages: list[Message]) -> str:
-        options = {"add_generation_prompt": True, **self._template_kwargs}
+        options = {"add_generation_prompt": True, "strftime_now": self._today.strftime, **self._template_kwargs}
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def decode(self, token_ids: Ints, stop: Sequence[str] = ()) -> str:

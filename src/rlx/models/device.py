@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from rlx.errors import UserError, first_line
+
 T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -17,7 +19,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 async def compute(function: Callable[..., T], *args: Any) -> T:
     """Calls run one after another. A second thread would bring a second team of OpenMP threads, and slow both."""
-    return await asyncio.get_running_loop().run_in_executor(_thread(), function, *args)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_thread(), function, *args)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"The device ran out of memory in {function.__qualname__}: {first_line(error)}\n"
+            "For training, lower policy.micro_batch_tokens, or set policy.activation_checkpointing=true or "
+            "model.lora.rank. For sampling, lower generation.max_batch_size."
+        ) from None
 
 
 @functools.cache

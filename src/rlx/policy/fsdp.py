@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.backends import PolicyConfig
@@ -72,18 +73,12 @@ class FsdpPolicy:
 
     def _run_micro_batch(self, samples: Sequence[Sample], temperature: float, loss: Loss | None) -> Scores:
         sums: Metrics = {}
-        try:
-            with torch.set_grad_enabled(loss is not None):
-                scores, tokens = self._scorer(samples, temperature)
-                if loss:
-                    value, figures = loss(scores, samples)
-                    value.backward()
-                    sums = {name: float(figure) for name, figure in figures.items()}
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"Training ran out of memory: {first_line(error)}\nLower policy.micro_batch_tokens, or set "
-                "policy.activation_checkpointing=true or model.lora.rank."
-            ) from None
+        with torch.set_grad_enabled(loss is not None):
+            scores, tokens = self._scorer(samples, temperature)
+            if loss:
+                value, figures = loss(scores, samples)
+                value.backward()
+                sums = {name: float(figure) for name, figure in figures.items()}
         return Scores([row.detach().cpu().numpy() for row in scores], tokens, sums)
 
     async def step(self, lr: float) -> float:
@@ -115,12 +110,17 @@ class FsdpPolicy:
 
     def _export(self, folder: Path) -> None:
         module = self.model.module
+        # Saving checks a generation config more strictly than loading did, and many published ones would fail.
+        generation, module.generation_config = module.generation_config, GenerationConfig()
         try:
             module.save_pretrained(folder, state_dict=lora.merged_state(module) if self._adapters else None)
+            generation.to_json_file(folder / "generation_config.json")
             if self._adapters:  # in a subfolder, or from_pretrained would load them instead of the merged weights
                 self._adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
         except SafetensorError as error:
             raise OSError(errno.ENOSPC, first_line(error)) from None
+        finally:
+            module.generation_config = generation
 
     async def close(self) -> None:
         for name in ("model", "_scorer", "_optimizer", "_adapters"):  # a sweep's next member needs the memory

@@ -1,6 +1,7 @@
 """Plays the episodes of a group. A failure is retried and reported, and never taken for a wrong answer."""
 
 import asyncio
+import json
 import logging
 import math
 import traceback
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from rlx.config.sections import RolloutConfig
-from rlx.errors import RunError, first_line
+from rlx.errors import RunError, UserError, first_line
 from rlx.generation.base import Engine
 from rlx.models.codec import Codec
 from rlx.records import Completion, Group, Request, Reward, Sampling, Task, Trajectory
@@ -29,7 +30,10 @@ class Episodes:
         self._reported: set[tuple[type, str, int | None]] = set()
 
     def fits(self, task: Task) -> bool:
-        return len(self._codec.encode(task.messages)) < self._codec.max_seq_len
+        try:
+            return len(self._codec.encode(task.messages)) < self._codec.max_seq_len
+        except UserError as error:
+            raise UserError(f"{task.origin}: {error}") from None
 
     async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]
@@ -60,11 +64,13 @@ class Episodes:
                 return chat._trajectory(_checked(reward))
             except (RunError, PromptTooLongError):
                 raise
-            except Exception as error:
-                failure = self._report(task, error)
+            except (Exception, asyncio.CancelledError) as error:
+                if (running := asyncio.current_task()) and running.cancelling():
+                    raise
+                failure = self._report(task, error)  # also if the environment awaited something that was cancelled
         return failure
 
-    def _report(self, task: Task, error: Exception) -> str:
+    def _report(self, task: Task, error: BaseException) -> str:
         """Show each kind of failure in full once; the ledger lists them all."""
         frames = traceback.extract_tb(error.__traceback__)
         if (kind := (type(error), frames[-1].filename, frames[-1].lineno)) not in self._reported:
@@ -84,7 +90,8 @@ def _checked(reward: Any) -> Reward:
 
     if not isinstance(reward, Reward):
         return Reward(number(reward))
-    return Reward(number(reward.value), {name: number(part) for name, part in reward.components.items()}, reward.info)
+    components = {str(name): number(part) for name, part in reward.components.items()}
+    return Reward(number(reward.value), components, json.loads(json.dumps({**reward.info}, default=str)))
 
 
 async def gather(*coroutines: Awaitable[Any]) -> list[Any]:

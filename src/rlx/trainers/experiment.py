@@ -19,13 +19,15 @@ class Experiment:
     data: Data
 
     def identity(self) -> dict[str, Any]:
-        """The data counts by its content, so a file may move."""
+        """Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
         contents = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
             "reward code": self.env.source_code(),
         }
+        if (template := self.config.model.chat_template) and "{" not in template:
+            contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
         return identity(self.config, contents)
 
     def plan(self) -> str:

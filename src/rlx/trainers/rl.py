@@ -1,6 +1,7 @@
 """The loop of every RL algorithm. Synchronous training is its case of staleness 0."""
 
 from contextlib import AsyncExitStack
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from rlx.cluster.base import Cluster
 from rlx.config.algorithms import GrpoConfig
 from rlx.data.order import Order
 from rlx.envs.base import short_name
+from rlx.errors import users_code
 from rlx.models.codec import Codec
 from rlx.records import Group, Metrics, Sampling
 from rlx.rollout.collector import Collector
@@ -37,9 +39,10 @@ class RLTrainer:
                     groups = await session.interruptible(self._collector.next_groups(session.step))
                 with session.timing("train"):
                     metrics = await self._learn(groups, session.step)
-                with session.timing("sync"):
-                    await self._cluster.sync_weights(session.step + 1)
                 session.advance(metrics, self._collector.state())
+                with session.timing("sync"):
+                    async with session.saving_on_failure():
+                        await self._cluster.sync_weights(session.step)
                 await session.conclude(self._validate)
             await session.finish(self._export)
 
@@ -55,8 +58,9 @@ class RLTrainer:
         config, cluster, env, data = self._config, self._cluster, self._experiment.env, self._experiment.data
         assert data.train is not None
         started.push_async_callback(env.close)
-        await env.start()
-        self._codec = Codec(config.model)
+        with users_code("The environment"):
+            await env.start()
+        self._codec = Codec(config.model, datetime.fromisoformat(self._folder.manifest["created"]))
 
         started.push_async_callback(cluster.close)
         self._policy = await cluster.start_policy(config)

@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -71,6 +71,8 @@ class Session:
                 cause = "by a signal" if interruption.signal else "ahead of cluster.time"
                 log.info("Stopped %s after step %d. To resume:\n  %s", cause, self.step, manifest["command"])
                 raise
+            if self._stopper.signal:  # too late to stop this run, but a sweep must not go on to the next
+                raise Interrupted(self._stopper.signal)
 
     async def restore(self, weights: Weights) -> None:
         """Load the weights of the last checkpoint, and save them from now on."""
@@ -80,9 +82,15 @@ class Session:
         self._weights = weights
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
-        """For work that leaves the weights alone. If it is stopped or fails, the steps so far are saved."""
-        try:
+        """For long work that leaves the weights alone. If it is stopped or fails, the steps so far are saved."""
+        async with self.saving_on_failure():
             return await self._stopper.unless_stopped(work)
+
+    @asynccontextmanager
+    async def saving_on_failure(self) -> AsyncIterator[None]:
+        """For work that leaves the weights alone, and that a stop should wait for."""
+        try:
+            yield
         except Exception:
             if self._weights and self.step:
                 await self._save()
@@ -96,35 +104,52 @@ class Session:
         self._times[f"time/{phase}"] = time.monotonic() - start
 
     def advance(self, metrics: Metrics, data: dict[str, Any]) -> None:
-        """A step is done, with these metrics, and the data stands here."""
-        times = self._times | {"time/step": time.monotonic() - self._step_began}
-        self.state = RunState(self.step + 1, {"step": self.step + 1, **metrics, **times}, recorded=False, data=data)
-        self._times = {}
-        self._stopper.measured("update", times["time/step"] - times.get("time/rollout", 0.0))
+        """The weights have taken a step, with these metrics, and the data stands here."""
+        self.state = RunState(self.step + 1, {"step": self.step + 1, **metrics}, recorded=False, data=data)
+        self._stamp()
 
     async def conclude(self, validate: Validate | None) -> None:
         """Validate, record and save the current step, each where it is due and not done yet."""
         run, state = self._config.run, self.state
+        if self._times:
+            self._stamp()
+            self._stopper.measured("update", state.metrics["time/step"] - self._times.get("time/rollout", 0.0))
         if not state.recorded:
             if validate and (self.step == 0 or self._due(run.validate_every)):
                 start = time.monotonic()
                 state.metrics |= await self.interruptible(validate(self.step))
                 state.metrics["time/validation"] = time.monotonic() - start
             if len(state.metrics) > 1:
-                self._record(state.metrics)
+                async with self.saving_on_failure():
+                    self._record(state.metrics)
             state.recorded = True
             every = self._config.checkpoint.every
             if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
                 await self._save()
-        self._step_began = time.monotonic()
+                self._check_ranking()
+        self._times, self._step_began = {}, time.monotonic()
 
     async def finish(self, export: Callable[[Path], Awaitable[None]]) -> None:
         self._progress.close()
-        with files.new_folder(self._folder.model) as folder:
-            await export(folder)
+        async with self.saving_on_failure():
+            with files.new_folder(self._folder.model) as folder:
+                await export(folder)
         write_report(self._folder, str(self._config.run.name))
         self._folder.finish(self.step)
         log.info(summary(self._folder))
+
+    def _stamp(self) -> None:
+        self.state.metrics |= self._times | {"time/step": time.monotonic() - self._step_began}
+
+    def _check_ranking(self) -> None:
+        metric, data = self._config.checkpoint.metric, self._config.data
+        expected = not metric.startswith("val/") or data.validation or data.validation_fraction
+        if expected and self._config.checkpoint.keep_top_k and metric not in self.state.metrics:
+            log.warning(
+                "Some checkpoints have no %s, and so rank last. Check checkpoint.metric, and that checkpoint.every "
+                "is a multiple of run.validate_every.",
+                metric,
+            )
 
     def _due(self, every: int) -> bool:
         return self.step == self._config.run.steps or bool(every and self.step % every == 0)

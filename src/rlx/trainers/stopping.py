@@ -2,12 +2,12 @@
 
 import asyncio
 import signal
-import sys
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from rlx.artifacts.console import say
 from rlx.errors import Interrupted
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ _MAX_MARGIN = 300.0
 class Stopper:
     def __init__(self, started: float, time_limit: float | None) -> None:
         self._started, self._time_limit = started, time_limit
-        self._signal: int | None = None
+        self.signal: int | None = None
         self._signalled = asyncio.Event()
         self._longest = {"update": 0.0, "save": 0.0}
 
@@ -27,19 +27,22 @@ class Stopper:
     def listening(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
 
-        def on_signal(number: int) -> None:
-            self._signal = number
-            self._signalled.set()
+        def on_signal(number: int, _: object) -> None:
+            self.signal = number
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # safe at any moment, since every write is atomic
-            print("\nSaving and stopping. Ctrl-C now stops at once, without saving.", file=sys.stderr, flush=True)
+            loop.call_soon_threadsafe(announce)
 
-        for number in _SIGNALS:
-            loop.add_signal_handler(number, on_signal, number)
+        def announce() -> None:
+            self._signalled.set()
+            say("\nSaving and stopping. Ctrl-C now stops at once, without saving.", error=True)
+
+        # Not the loop's own handlers, which code that blocks the loop would disable along with Ctrl-C.
+        earlier = {number: signal.signal(number, on_signal) for number in _SIGNALS}
         try:
             yield
         finally:
-            for number in _SIGNALS:
-                loop.remove_signal_handler(number)
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
     def measured(self, work: str, seconds: float) -> None:
         """An "update" or a "save" took so long. Neither can be interrupted, so the deadline leaves time for both."""
@@ -49,11 +52,11 @@ class Stopper:
         """The result of the work; or Interrupted, with the work cancelled."""
         task, signalled = asyncio.create_task(work), asyncio.create_task(self._signalled.wait())
         try:
-            if self._signal is None and (left := self._time_left()) != 0:
+            if self.signal is None and (left := self._time_left()) != 0:
                 await asyncio.wait([task, signalled], timeout=left, return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 return task.result()
-            raise Interrupted(self._signal)
+            raise Interrupted(self.signal)
         finally:
             signalled.cancel()
             task.cancel()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlx.config.backends import GenerationConfig
 from rlx.config.sections import ModelConfig
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import RunError
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.plain_decoder import PlainDecoder
@@ -78,7 +78,9 @@ class TorchEngine:
                         answer.result.set_result(answer.completion(reason))
                 running = [answer for answer in running if not answer.result.done()]
         except Exception as error:
-            failure = _explain(error)
+            failure = (
+                error if isinstance(error, RunError) else RunError(f"The engine failed:\n{traceback.format_exc()}")
+            )
             for answer in (*running, *self._waiting):
                 if not answer.result.done():
                     answer.result.set_exception(failure)
@@ -96,11 +98,3 @@ class TorchEngine:
         assert self.model is not None
         for name, tensor in bucket.items():
             self.model.module.get_parameter(name).copy_(tensor)
-
-
-def _explain(error: Exception) -> RunError:
-    if isinstance(error, RunError):
-        return error
-    if isinstance(error, torch.OutOfMemoryError):
-        return UserError(f"Generation ran out of memory: {first_line(error)}\nLower generation.max_batch_size.")
-    return RunError(f"The engine failed:\n{''.join(traceback.format_exception(error))}")
