@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := scripts/offline $(BIN)/python -m pytest
 comma := ,
 
-.PHONY: install run test test-systems test-all test-gpu test-models lint bench
+.PHONY: install run test test-systems test-all test-gpu test-setup lint bench gym
 
 install: $(VENV)/.installed
 ifneq ($(EXTRAS),)
@@ -22,21 +22,37 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PIP) --editable ".[dev]"
 	touch $@
 
+gym: .venvs/gym/.installed
+
+.venvs/gym/.installed: scripts/build-gym
+	scripts/build-gym .venvs/gym
+	touch $@
+
+# mini-swe-agent and the official openai client, which tests train through the endpoint.
+.venvs/agents/.installed:
+	$(PYTHON) -m venv .venvs/agents
+	.venvs/agents/bin/python -m pip install --quiet mini-swe-agent==2.4.6
+	touch $@
+
+.venvs/apptainer/.installed:
+	command -v apptainer || micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge apptainer
+	mkdir -p $(@D) && touch $@
+
 run: install
 	$(BIN)/python -m rlx +recipe=quickstart
 
 test: install
 	$(PYTEST) --numprocesses 2 -m "not system and not matrix and not gpu"
 
-# The tests run without a network, so the model that some of them use is fetched first.
-test-models: install
+# The tests run without a network, so the model and the outside systems that they use are fetched first.
+test-setup: install gym .venvs/agents/.installed .venvs/apptainer/.installed
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet \
 		--include "*.json" --include "*.safetensors" --include "*.txt"
 
-test-systems: test-models
+test-systems: test-setup
 	$(PYTEST) -m system
 
-test-all: test-models
+test-all: test-setup
 	$(PYTEST) -m "not gpu"
 
 test-gpu: install

@@ -9,6 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side b
 import pytest
 import torch
 
+from tests.support.chat_models import save_chat_model
 from tests.support.models import save_model
 from tests.support.runs import ROOT, Child, Result, call_main, write_jsonl
 
@@ -30,6 +31,24 @@ def tiny(tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(family), family, **overrides)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """The folder of a tiny model that can spell any text, with a chat template that knows no tools."""
+    return save_chat_model(tmp_path_factory.mktemp("chatty"))
+
+
+@pytest.fixture
+def scripted(chatty):
+    """The arguments of a run into ./run in which that model says what a script in tests.support.scripts tells it."""
+
+    def arguments(script):
+        engine = ["generation._target_=tests.support.scripted.ScriptedEngine", f"generation.script={script}"]
+        sizes = ["algorithm.prompts_per_step=2", "algorithm.group_size=4", "generation.max_new_tokens=400"]
+        return [f"model.name={chatty}", *engine, *sizes, "optim.lr=1e-3", "run.steps=2", "run.dir=run"]
+
+    return arguments
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@
 The names below are the public Python interface: what an environment needs. Every submodule is internal.
 """
 
-from rlx.envs.base import Env
-from rlx.records import Reward, Task
-from rlx.rollout.chat import Chat, Reply
+from rlx.envs.base import Env, RunContext
+from rlx.records import Address, Reply, Reward, Task, ToolCall
+from rlx.rollout.chat import Chat
 
-__all__ = ["Chat", "Env", "Reply", "Reward", "Task"]
+__all__ = ["Address", "Chat", "Env", "Reply", "Reward", "RunContext", "Task", "ToolCall"]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
+Tool = dict[str, Any]  # as OpenAI's chat completions describe one
 Row = dict[str, Any]
 Metrics = dict[str, float]
 Ints = NDArray[np.int32]
@@ -38,6 +39,47 @@ class Reward:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def result(self, content: str) -> Message:
+        """The message that answers this call."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One answer of the model."""
+
+    text: str  # all that it wrote
+    finish_reason: FinishReason  # "length" if a limit cut it off
+    content: str  # the text without its tool calls
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The answer as a message, to append to a conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.content} | ({"tool_calls": calls} if calls else {})
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """How an OpenAI client reaches one episode. Any one of the three ways is enough."""
+
+    base_url: str
+    api_key: str
+    model: str
+    episode_url: str  # a base URL that holds the key, for clients whose API key cannot be set
+    metadata: Mapping[str, str]  # for the request's `metadata`, where one client serves all episodes
+
+
+@dataclass(frozen=True, slots=True)
 class Sampling:
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
@@ -52,6 +94,7 @@ class Request:
     prompt_ids: Ints
     sampling: Sampling
     seed: int
+    episode: int | None = None  # its next request may begin with this one's tokens, until it is released
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +123,7 @@ class Trajectory:
     logprobs: Floats  # [sampled tokens], through the sequences in order
     versions: Ints  # [sampled tokens]
     messages: list[Message]
+    turns: int
     finish_reason: FinishReason
     reward: Reward
 
@@ -100,7 +144,7 @@ class Group:
     epoch: int
     outcome: Outcome
     trajectories: list[Trajectory] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)  # why the other episodes have no trajectory
+    failures: list[str] = field(default_factory=list)  # the cause, for each episode that failed
 
     @property
     def id(self) -> str:

@@ -10,7 +10,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build, build_from_keys, check_own_class
 from rlx.config.schema import GROUPS, Config
 from rlx.data.loading import load_data
-from rlx.envs.base import Env, short_name
+from rlx.envs.base import Env
 from rlx.errors import RunError, UserError, users_code
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
@@ -26,7 +26,7 @@ def prepare(config: Config) -> Experiment:
         env = build_from_keys(config.env)
         if not isinstance(env, Env):
             raise UserError(f"env._target_={config.env._target_} is no environment. Make it a subclass of rlx.Env.")
-        data = load_data(config.data, env, short_name(env), download=not config.dry_run)
+        data = load_data(config.data, env, download=not config.dry_run)
     experiment = Experiment(config, env, data)
     if data.train:
         RunFolder(Path(str(config.run.dir))).check_resume(experiment.identity(), config.run)

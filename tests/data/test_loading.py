@@ -38,7 +38,7 @@ def parquet():
 def load(name="data", content=None, **settings):
     if content is not None:
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_data(DataConfig(train=name, **settings), MathEnv(), "math")
+    return load_data(DataConfig(train=name, **settings), MathEnv())
 
 
 def pairs(tasks):
@@ -211,6 +211,12 @@ def test_a_hub_data_set_is_read_by_config_and_split(monkeypatch):
     assert asked == [("org/name", "main"), ("org/name", None)]
     with pytest.raises(UserError, match="Did you mean test"):
         load("org/name@tests")
+
+
+def test_a_function_of_the_split_can_generate_the_rows():
+    Path("maker.py").write_text("def rows(split):\n    yield {'prompt': split, 'answer': 1}\n")
+    data = load("generated:maker.rows", validation="generated:maker.rows")
+    assert (pairs(data.train), pairs(data.validation)) == ([("train", "1")], [("validation", "1")])
 
 
 def test_each_epoch_holds_every_task_once_in_an_order_of_its_own():

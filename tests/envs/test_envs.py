@@ -25,14 +25,14 @@ class Says:
         self.text = text
 
     async def complete(self, messages):
-        return Reply(self.text, "stop")
+        return Reply(self.text, "stop", self.text)
 
 
 def score(env, cases):
     """The rewards for pairs of a completion and a row."""
 
     async def main():
-        await env.start()
+        await env.start(None)
         try:
             tasks = [(Task("t", "env", [], row.get("answer"), row, "here"), Says(text)) for text, row in cases]
             return await asyncio.gather(*itertools.starmap(env.play, tasks))

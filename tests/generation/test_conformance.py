@@ -141,6 +141,43 @@ def test_updates_and_aborts_with_requests_in_flight(tiny, remote):
     assert gap(old, long, spanning)[spanning.versions == 0].max() < 1e-4
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
+def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tiny, device, family):
+    plain, seen = load_plain(tiny(family)), []
+
+    async def episode(engine, number):
+        """Returns how many tokens it had the model see."""
+        prompt = PROMPT + number
+        for turn in range(4):
+            request = Request(prompt, Sampling(1 + (number + turn) % 3, 0.7), turn, episode=number)
+            completion = await engine.generate(request)
+            assert gap(plain, request, completion).max() < 1e-4
+            history = np.concatenate([prompt, completion.token_ids])
+            prompt = np.concatenate([history, PROMPT[: number + 1]])
+        return history
+
+    async def main():
+        async with engine_of(tiny(family), device, max_batch_size=3) as engine:
+            embedding = engine.model.module.get_input_embeddings()
+            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+            histories = await asyncio.gather(*(episode(engine, number) for number in range(5)))
+            assert sum(seen) == sum(len(history) - 1 for history in histories)
+
+            async def cost(number, prompt):
+                seen.clear()
+                request = Request(prompt, Sampling(1), 0, episode=number)
+                assert gap(plain, request, await engine.generate(request)).max() < 1e-4
+                return sum(seen)
+
+            assert await cost(0, np.concatenate([histories[0][:-9], PROMPT[:4]])) <= 4  # a rewritten history
+            await engine.release(1)
+            assert await cost(1, histories[1]) == len(histories[1])
+            await update(engine, plain, 1)
+            assert await cost(2, histories[2]) == len(histories[2])
+
+    asyncio.run(main())
+
+
 def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):
     plain, request = load_plain(tiny()), Request(PROMPT, Sampling(10), 0)
     plain.model.embed_tokens.weight.data[7] += 1

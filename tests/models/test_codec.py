@@ -23,7 +23,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def test_a_prompt_has_one_bos_if_the_model_uses_one(tiny, adds_bos, template, text):
     make_tokenizer(adds_bos, template).save_pretrained("tokenizer")
     codec = Codec(ModelConfig(name=tiny(), tokenizer="tokenizer"))
-    assert codec.tokenizer.decode(codec.encode(HELLO)) == text
+    assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == text
 
 
 def test_a_template_comes_from_a_file_or_from_text_and_gets_its_variables(tiny, tmp_path):
@@ -31,12 +31,12 @@ def test_a_template_comes_from_a_file_or_from_text_and_gets_its_variables(tiny, 
     (tmp_path / "chat.jinja").write_text(template)
     for given in (template, "chat.jinja"):
         codec = Codec(ModelConfig(name=tiny(), chat_template=given, chat_template_kwargs={"greeting": "oh"}))
-        assert codec.tokenizer.decode(codec.encode(HELLO)) == "oh hello"
+        assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == "oh hello"
 
 
 def test_a_template_prints_the_date_that_it_is_given(tiny):
     codec = Codec(ModelConfig(name=tiny(), chat_template="{{ strftime_now('%Y') }}"), datetime(1999, 1, 1))
-    assert codec.tokenizer.decode(codec.encode(HELLO)) == "1999"
+    assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == "1999"
 
 
 def test_every_eos_id_is_known_and_left_out_of_the_text(tiny):
@@ -61,4 +61,5 @@ def test_config_overrides_reach_the_model(tiny):
 )
 def test_mistakes_are_named(tiny, settings, message):
     with pytest.raises(UserError, match=message):
-        Codec(ModelConfig(name=tiny(), **settings)).encode(HELLO)
+        codec = Codec(ModelConfig(name=tiny(), **settings))
+        codec.encode(codec.render(HELLO))

@@ -18,6 +18,11 @@ def test_every_unit_is_packed_once_within_the_budget(seed, share):
         assert len(batch) == 1 or len(grow_forest([s for index in batch for s in units[index]], share)) <= budget
 
 
+def test_a_micro_batch_stretches_only_to_keep_a_long_prefix_whole():
+    units = [[np.array([prompt] * 50 + [sample] * 10, np.int32)] for sample in range(8) for prompt in (10, 11)]
+    assert [len(batch) for batch in pack(units, 70, share=True, limit=280)] == [8, 8]
+
+
 def test_cuts_fall_between_groups_where_they_can():
     units = [[np.array([prompt] * 50 + [sample] * 10, np.int32)] for sample in range(4) for prompt in range(3)]
     assert [sorted({index % 3 for index in batch}) for batch in pack(units, 160, share=True)] == [[0], [1], [2]]

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from rlx import Reward, Task
-from rlx.config.sections import ModelConfig, RolloutConfig
+from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.errors import RunError
 from rlx.models.codec import Codec
 from rlx.records import Completion, Sampling
+from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.episodes import Episodes
 from tests.support.models import END, EOS, VOCABULARY
 
@@ -26,12 +27,21 @@ class Scripted:
         await asyncio.sleep(self.seconds)
         return Completion(self.token_ids, -np.ones(len(self.token_ids), np.float32), 0 * self.token_ids, "stop")
 
+    async def release(self, episode):
+        self.released = episode
+
 
 @pytest.fixture
 def play(tiny):
     def run(episode, engine=None, size=1, max_seq_len=None, **settings):
         codec = Codec(ModelConfig(name=tiny(), max_seq_len=max_seq_len))
-        episodes = Episodes({"test": episode}, engine or Scripted(["a", "<eos>"]), codec, RolloutConfig(**settings))
+        episodes = Episodes(
+            episode,
+            engine or Scripted(["a", "<eos>"]),
+            codec,
+            Endpoint(EndpointConfig(), "tiny"),
+            RolloutConfig(**settings),
+        )
         return asyncio.run(episodes.play_group(TASK, 0, size, Sampling(8, stop_token_ids=frozenset({EOS, END})), 0))
 
     return run
@@ -57,12 +67,36 @@ def test_turns_that_extend_each_other_are_one_sequence(play):
     assert engine.requests[0].seed != engine.requests[1].seed
 
 
-def test_tokens_are_trained_as_sampled_even_where_the_text_would_encode_otherwise(play):
-    [trajectory] = play(two_turns, Scripted(["h", "e", "<eos>"])).trajectories
-    assert list(map(spelled, trajectory.sequences)) == [
-        "<bos>|u|:|h|i|<eos>|a|:|H|E|<EOS>",
-        "<bos>|u|:|h|i|<eos>|a|:|he|<eos>|u|:|x|<eos>|a|:|H|E|<EOS>",
-    ]
+@pytest.mark.parametrize("end", ["<eos>", "<end>"])
+def test_sampled_ids_are_kept_although_their_text_would_encode_otherwise(play, end):
+    [trajectory] = play(two_turns, Scripted(["h", "e", end])).trajectories
+    answer = f"H|E|{end.upper()}"
+    assert list(map(spelled, trajectory.sequences)) == [f"<bos>|u|:|h|i|<eos>|a|:|{answer}|u|:|x|<eos>|a|:|{answer}"]
+
+
+def test_an_answer_without_an_end_mark_is_closed_by_the_template_and_untrained_there(play):
+    [trajectory] = play(two_turns, Scripted(["o"])).trajectories
+    assert list(map(spelled, trajectory.sequences)) == ["<bos>|u|:|h|i|<eos>|a|:|O|<eos>|u|:|x|<eos>|a|:|O"]
+
+
+def test_an_empty_generation_is_an_answer_without_trained_tokens(play):
+    [trajectory] = play(two_turns, Scripted([])).trajectories
+    assert (trajectory.turns, trajectory.generated_tokens) == (2, 0)
+
+
+def test_the_turn_limit_ends_an_episode_as_truncated(play):
+    [trajectory] = play(two_turns, max_turns=1).trajectories
+    assert (trajectory.turns, trajectory.finish_reason, trajectory.reward.value) == (1, "length", 1)
+
+
+def test_a_failure_can_be_given_a_fixed_reward(play):
+    async def crashes(task, chat):
+        await chat.complete(task.messages)
+        raise KeyError("answer")
+
+    group = play(crashes, size=2, failure_reward=-1)
+    assert [trajectory.reward.value for trajectory in group.trajectories] == [-1, -1]
+    assert (group.outcome, len(group.failures)) == ("trained", 2)
 
 
 def test_an_episode_that_outgrows_the_context_ends_truncated_and_keeps_its_turns(play):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -104,3 +105,18 @@ def assert_same_run(found, expected):
     assert untimed(found) == untimed(expected)
     assert records(found) == records(expected)
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=0)
+
+
+def assert_gone(processes):
+    """Zombies count as gone: not every container's first process collects them."""
+
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while alive := list(filter(is_alive, processes)):
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.05)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.runs import metrics, write_jsonl
+from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -32,4 +32,19 @@ def test_grpo_math_keeps_sampler_and_trainer_together():
 @pytest.mark.parametrize("seed", range(3))
 def test_the_quickstart_learns(seed):
     rows = run("+recipe=quickstart", f"run.seed={seed}", "checkpoint.every=0")
+    assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
+
+
+@pytest.mark.system
+@pytest.mark.timeout(600)
+def test_grpo_gym_has_episodes_of_several_turns_from_its_first_step():
+    rows = run("+recipe=grpo_gym", "run.steps=2", "validation.max_prompts=4", "checkpoint.every=0")
+    assert max(line["turns"] for line in read_jsonl("run/rollouts/step_1.jsonl")) >= 3
+    assert max(row["train/logprob_error"] for row in rows[1:]) < 1e-4
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(2400)
+def test_grpo_tools_learns():
+    rows = run("+recipe=grpo_tools", "checkpoint.every=0")
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3

@@ -12,7 +12,7 @@ import pytest
 
 from rlx.config.metrics import METRICS
 from rlx.generation.torch.engine import TorchEngine
-from tests.support.runs import ROOT, assert_same_run, checkpoints, metrics, read_jsonl, write_jsonl
+from tests.support.runs import ROOT, assert_gone, assert_same_run, checkpoints, metrics, read_jsonl, write_jsonl
 
 REWARD = "env.reward=tests.support.rewards."
 
@@ -42,7 +42,7 @@ def test_the_run_folder(rlx, small):
 
     rows = metrics("run")
     assert [(row["step"], "val/reward" in row) for row in rows] == [(0, True), (1, False), (2, True), (3, True)]
-    assert set(rows[-1]) == set(METRICS)
+    assert {name for name in rows[-1] if "/env/function/" not in name} == set(METRICS)
     assert all(f"`{name}`" in (ROOT / "docs/metrics.md").read_text() for name in METRICS)
     lines, validated = read_jsonl("run/rollouts/step_1.jsonl"), read_jsonl("run/rollouts/val_step_3.jsonl")
     assert {"task_id", "group_id", "messages", "reward", "advantage", "finish_reason", "generated_tokens"} < set(
@@ -117,6 +117,8 @@ def test_a_reward_that_always_raises_ends_the_run_with_its_row_and_traceback(rlx
     output = rlx(*small, REWARD + "always_raises", status=2)
     assert all(text in output for text in ("train.jsonl, line", "row: {'prompt'", "in always_raises", "no such column"))
     assert not metrics("run")
+    fixed = ["rollout.failure_reward=0", "run.steps=9", "run.dir=fixed"]
+    assert "8 groups in a row failed" in rlx(*small, REWARD + "always_raises", *fixed, status=2)
     assert "Every validation episode failed" in rlx(
         *small, REWARD + "always_raises", "data.validation=val.jsonl", status=2
     )
@@ -175,6 +177,5 @@ def test_no_process_outlives_a_killed_run(child, small):
     run.wait_until(lambda: metrics("run"))
     graders = psutil.Process(run.pid).children()
     run.signal(signal.SIGKILL)
-    _, alive = psutil.wait_procs(graders, timeout=2)
     assert len(graders) == 2
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert_gone(graders)

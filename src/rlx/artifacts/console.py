@@ -14,6 +14,7 @@ from rlx.records import Metrics
 _COLUMNS = {
     "train/reward": "reward {:.3f}",
     "train/length": "length {:.0f}",
+    "train/turns": "turns {:.1f}",
     "train/entropy": "entropy {:.2f}",
     "train/too_long_prompts": "skipped {:.0f} too long",
     "train/failed_episodes": "{:.0f} failed",
@@ -88,4 +89,6 @@ class Progress:
 
 
 def _worth_showing(name: str, metrics: Metrics) -> bool:
+    if name == "train/turns":
+        return metrics.get(name, 1) != 1
     return name in metrics and (bool(metrics[name]) or not name.endswith(("_prompts", "_episodes")))

@@ -25,13 +25,13 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
     elif not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
     if mean("train/truncated") > 0.9:
-        message = f"{mean('train/truncated'):.0%} of answers are truncated at the token limit"
+        message = f"{mean('train/truncated'):.0%} of answers are truncated at a limit"
         if not mean("tokens/trained"):
             message = f"The model cannot learn: {message}, and algorithm.mask_truncated leaves those out"
-        yield "truncated", f"{message}. Unless that is meant, raise generation.max_new_tokens."
+        yield "truncated", f"{message}. Unless that is meant, raise generation.max_new_tokens or rollout.max_turns."
     if mean("train/entropy") < min(0.02, first.get("train/entropy", 0.0) / 10):
         yield "entropy", "Entropy has collapsed, so the model no longer explores. Lower optim.lr, or add a KL term."
     if (gap := mean("train/logprob_error")) > 0.1:
         yield "gap", f"Sampler and trainer differ by {gap:.2f} in log-probability. Try model.dtype=float32."
     if failed := sum(row.get("train/failed_episodes", 0) for row in recent):
-        yield "failed", f"{failed:.0f} episodes failed and were left out. ledger.jsonl has the cause of each."
+        yield "failed", f"{failed:.0f} episodes failed. ledger.jsonl has the cause of each."

@@ -19,6 +19,7 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
         **training,
         "finish_reason": trajectory.finish_reason,
         "generated_tokens": trajectory.generated_tokens,
+        "turns": trajectory.turns,
         "answer": group.task.answer,
         "grader": dict(trajectory.reward.info),
     }

@@ -22,10 +22,10 @@ def summary(folder: RunFolder) -> str:
     validation = len(folder.rollouts.steps(validation=True)) > 1
     if steps := folder.rollouts.steps(validation=validation):
         before, after = _pair(*(folder.rollouts.read(step, validation=validation) for step in (steps[0], steps[-1])))
-        lines += ["", f"Prompt: {_text(before, -2)}", f"Before (reward {before['reward']:g}): {_text(before, -1)}"]
+        lines += ["", f"Prompt: {_prompt(before)}", f"Before (reward {before['reward']:g}): {_answer(before)}"]
         if after["task_id"] != before["task_id"]:
-            lines.append(f"Prompt: {_text(after, -2)}")
-        lines.append(f"After (reward {after['reward']:g}): {_text(after, -1)}")
+            lines.append(f"Prompt: {_prompt(after)}")
+        lines.append(f"After (reward {after['reward']:g}): {_answer(after)}")
     return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
 
 
@@ -40,8 +40,28 @@ def _pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[di
     return next((pair for pair in pairs if (pair[1]["reward"] - pair[0]["reward"]) * trend > 0), pairs[0])
 
 
-def _text(line: dict[str, Any], index: int) -> str:
+def _first_answer(line: dict[str, Any]) -> int:
+    """Where the model's own turns begin; a prompt may hold worked examples."""
+    answers = [index for index, message in enumerate(line["messages"]) if message["role"] == "assistant"]
+    return answers[-min(line["turns"], len(answers))]
+
+
+def _prompt(line: dict[str, Any]) -> str:
+    return _text(line["messages"][_first_answer(line) - 1]["content"])
+
+
+def _answer(line: dict[str, Any]) -> str:
+    def said(message: dict[str, Any]) -> str:
+        calls = [
+            f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())
+        ]
+        return " ".join([message["content"], *calls])
+
+    return _text(" | ".join(map(said, line["messages"][_first_answer(line) :])))
+
+
+def _text(text: str) -> str:
     """Short, and with nothing that a terminal would obey."""
-    text = " ".join(str(line["messages"][index]["content"]).split())
+    text = " ".join(text.split())
     text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
     return "".join(character if character.isprintable() else "?" for character in text)

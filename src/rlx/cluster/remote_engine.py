@@ -21,6 +21,9 @@ class RemoteEngine:
     async def generate(self, request: Request) -> Completion:
         return await self._worker.call("generate", request)
 
+    async def release(self, episode: int) -> None:
+        await self._worker.call("release", episode)
+
     async def pause(self) -> None:
         await self._worker.call("pause")
 

@@ -15,7 +15,7 @@ class PolicyConfig(Component):
 
     workers: int | None = key(None, "training ranks; only 1 is supported", ge=1)
     tensor_parallel: int = key(1, "ranks that split each matrix; only 1 is supported", ge=1)
-    micro_batch_tokens: int | None = key(None, "tokens in one forward pass; null is 1024 (CPU) or 8192 (GPU)", ge=1)
+    micro_batch_tokens: int | None = key(None, "tokens in one forward pass; null suits the model and the device", ge=1)
     share_prefixes: bool = key(True, "compute a prefix once for all the samples that begin with it")
     activation_checkpointing: bool = key(False, "recompute each layer in the backward pass, to save memory")
 
@@ -30,6 +30,7 @@ class GenerationConfig(Component):
     top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)
     stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
     max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
+    max_cached_tokens: int = key(131072, "tokens of history kept between the turns of episodes", ge=0)
     python: str | None = key(None, "run the engine in its own process, under this interpreter")
 
 

@@ -78,7 +78,7 @@ def _swap(group: str, schema: type[Component], values: dict[str, Any], written: 
         return
     recipe = written.recipe.get(group, {})
     recipe = {name: value for name, value in recipe.items() if f"{group}.{name}" not in written.command_line}
-    accepted, known = {entry.name for entry in fields(schema)}, all_keys()
+    accepted, known = {entry.name for entry in fields(schema)}, {".".join(key.split(".")[:2]) for key in all_keys()}
     stale = [name for name in recipe if name not in accepted and ("_target_" in recipe or f"{group}.{name}" in known)]
     for name in stale:
         del values[name]

@@ -1,10 +1,11 @@
 """The `env` group. An option's keys are the keyword arguments of its class."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from omegaconf import MISSING
 
-from rlx.config.fields import Component, key
+from rlx.config.fields import Component, Section, key
 
 
 @dataclass
@@ -30,3 +31,53 @@ class FunctionConfig(Component):
 
     reward: str = key(MISSING, "dotted path of f(completion: str, row: dict) -> float, plain or async")
     workers: int = key(8, "calls in progress at once; 1 suits a function that is not thread-safe", ge=1)
+
+
+@dataclass
+class SandboxConfig(Section):
+    backend: str = key(
+        "bubblewrap",
+        "where the model's code runs; none isolates nothing; a task's image always runs under Apptainer",
+        choices=("bubblewrap", "remote", "none"),
+    )
+    url: str | None = key(None, "of a NeMo-Skills sandbox server, for backend=remote")
+    python: str | None = key(None, "the interpreter inside, with its packages; null is the one that runs rlx")
+    timeout: float = key(10.0, "seconds for one command", gt=0)
+    memory_mb: int = key(2048, "for each process, and for all together", ge=256)
+    disk_mb: int = key(512, "for the files that it writes, which are held in memory", ge=1)
+    max_processes: int = key(64, "processes and threads", ge=8)
+    max_output: int = key(4000, "bytes of a command's output that the model sees, from its start and its end", ge=16)
+    max_concurrent: int = key(32, "sandboxes at a time; further episodes wait", ge=1)
+
+
+@dataclass
+class ToolsConfig(Component):
+    _target_: str = "rlx.envs.tools.ToolsEnv"
+
+    python_tool: bool = key(True, "offer a stateful Python interpreter, in a sandbox")
+    tools: list[str] = key([], "dotted paths of your own functions to offer")
+    reward: str | None = key(None, "dotted path of f(completion, row) for the last answer; null grades it as maths")
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+
+@dataclass
+class SweConfig(Component):
+    _target_: str = "rlx.envs.swe.env.SweEnv"
+
+    repos: str = key(".", "the folder that holds a git clone at each row's `repo`")
+    image: str | None = key(None, "each row's Apptainer image, such as images/{instance_id}.sif; null is its `image`")
+    test_timeout: float = key(300.0, "seconds for a task's tests, after which it scores 0", gt=0)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+
+@dataclass
+class GymConfig(Component):
+    _target_: str = "rlx.envs.gym.env.GymEnv"
+
+    configs: list[str] = key([], "Gym's YAML files for the servers to start, found here or in Gym's package")
+    overrides: dict[str, Any] = key({}, "values laid over those files")
+    agent: str | None = key(None, "for rows without an agent_ref; null is the only agent")
+    url: str | None = key(None, "the head server of a running Gym, to use instead of starting one")
+    python: str | None = key(None, "the interpreter that has nemo-gym; null is .venvs/gym/bin/python")
+    venvs: str | None = key(None, "a folder of prebuilt virtualenvs, each at KIND/NAME/.venv")
+    start_timeout: float = key(600.0, "seconds for Gym to become ready", gt=0)

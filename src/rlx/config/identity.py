@@ -7,10 +7,14 @@ from typing import Any
 from rlx.config.schema import Config, flatten, to_dict
 
 _LEARNED = (
-    *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed"),
+    *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
     *("generation.max_new_tokens", "generation.temperature", "generation.stop"),
 )
-_FREE = {"data.validation", "env.workers", "algorithm.max_filtered_batches", "model.trust_remote_code"}
+_FREE = (
+    *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code"),
+    *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
+    *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
+)
 
 
 def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:

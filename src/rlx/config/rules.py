@@ -135,7 +135,7 @@ def _layout(config: Config) -> Iterator[str]:
 
 def _logging(config: Config) -> Iterator[str]:
     metric = config.checkpoint.metric
-    if metric not in METRICS and not metric.startswith(("train/reward/", "val/reward/")):
+    if metric not in METRICS and not metric.startswith(("train/reward/", "val/reward/", "train/env/", "val/env/")):
         yield f"checkpoint.metric={metric} is not a metric. {suggest(metric, METRICS)}"
     validates = config.data.validation or config.data.validation_fraction
     if metric.startswith("val/") and metric != CheckpointConfig.metric and not validates:

@@ -9,14 +9,21 @@ from omegaconf import MISSING
 from rlx.config import sections
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig, TensorBoardConfig, WandbConfig
-from rlx.config.envs import FunctionConfig, MathConfig, SudokuConfig
+from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
 from rlx.config.fields import Component, Section, key
 
 GROUPS: dict[str, dict[str, type[Component]]] = {
     "algorithm": {"grpo": GrpoConfig},
     "policy": {"fsdp": PolicyConfig},
     "generation": {"torch": GenerationConfig},
-    "env": {"math": MathConfig, "sudoku": SudokuConfig, "function": FunctionConfig},
+    "env": {
+        "math": MathConfig,
+        "sudoku": SudokuConfig,
+        "function": FunctionConfig,
+        "tools": ToolsConfig,
+        "swe": SweConfig,
+        "gym": GymConfig,
+    },
     "cluster": {"local": ClusterConfig},
 }
 # Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
@@ -29,6 +36,7 @@ class Config(Section):
     data: sections.DataConfig = field(default_factory=sections.DataConfig)
     optim: sections.OptimConfig = field(default_factory=sections.OptimConfig)
     rollout: sections.RolloutConfig = field(default_factory=sections.RolloutConfig)
+    endpoint: sections.EndpointConfig = field(default_factory=sections.EndpointConfig)
     validation: sections.ValidationConfig = field(default_factory=sections.ValidationConfig)
     checkpoint: sections.CheckpointConfig = field(default_factory=sections.CheckpointConfig)
     run: sections.RunConfig = field(default_factory=sections.RunConfig)

@@ -32,7 +32,9 @@ class ModelConfig(Section):
 
 @dataclass
 class DataConfig(Section):
-    train: str | None = key(None, f"a file, a folder, a glob, a hub data set as ORG/NAME:CONFIG@SPLIT, or {GENERATED}")
+    train: str | None = key(
+        None, f"a file, a folder, a glob, ORG/NAME:CONFIG@SPLIT on the hub, or {GENERATED}[:FUNCTION]"
+    )
     validation: str | None = key(None, "the same for validation; null is none")
     validation_fraction: float = key(0.0, "validate on this share of data.train, held out by prompt", ge=0, lt=1)
     prompt_key: str | None = key(None, "the column with the prompt, as text or messages; null tries the usual names")
@@ -57,9 +59,20 @@ class OptimConfig(Section):
 
 @dataclass
 class RolloutConfig(Section):
+    max_turns: int = key(64, "answers in one episode, after which it ends as truncated", ge=1)
     timeout: float = key(600.0, "seconds an episode may go without calling the model or ending", gt=0)
     retries: int = key(1, "further tries for an episode that raises or times out", ge=0)
     max_failed_groups: int = key(8, "stop after this many groups in a row in which every episode failed", ge=1)
+    failure_reward: float | None = key(None, "train a failed episode with this reward; null leaves it out")
+
+
+@dataclass
+class EndpointConfig(Section):
+    host: str = key(
+        "127.0.0.1", "where the OpenAI-compatible endpoint listens, if an environment uses it", min_length=1
+    )
+    port: int = key(0, "its port; 0 is any free one", ge=0, le=65535)
+    max_request_mb: int = key(32, "largest request that it reads", ge=1)
 
 
 @dataclass

@@ -14,8 +14,8 @@ from rlx.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and recipes/ inside the package; a checkout has them at its root.
-_SHIPPED = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parents[1]
-CONF_DIR = _SHIPPED / "conf"
+SHIPPED = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parents[1]
+CONF_DIR = SHIPPED / "conf"
 
 
 def register_schemas() -> None:
@@ -52,7 +52,7 @@ def recipe_files() -> dict[str, Path]:
     """The shipped recipes, and those in ./recipes, which replace any of the same name."""
     return {
         path.relative_to(folder).with_suffix("").as_posix(): path
-        for folder in (_SHIPPED / "recipes", Path("recipes"))
+        for folder in (SHIPPED / "recipes", Path("recipes"))
         for path in sorted([*folder.rglob("*.yml"), *folder.rglob("*.yaml")])
     }
 

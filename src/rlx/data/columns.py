@@ -10,7 +10,17 @@ from rlx.config.sections import DataConfig
 from rlx.errors import suggest
 from rlx.records import Message, Row
 
-PROMPT_KEYS = ("prompt", "messages", "question", "problem", "instruction", "input", "query", "conversations")
+PROMPT_KEYS = (
+    "prompt",
+    "messages",
+    "question",
+    "problem",
+    "instruction",
+    "input",
+    "query",
+    "conversations",
+    "problem_statement",
+)
 ANSWER_KEYS = (
     *("answer", "expected_answer", "final_answer", "ground_truth", "reward_model.ground_truth"),
     *("solution", "target", "label", "output"),
@@ -52,6 +62,19 @@ class Columns:
             users[-1]["content"] = self._config.prompt_template.replace("{prompt}", users[-1]["content"])
         if self._config.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
+        return messages
+
+
+class WholeRows:
+    """In place of Columns, for environments whose rows are in a format of their own."""
+
+    def __str__(self) -> str:
+        return "rows as they are"
+
+    def read(self, row: Row) -> tuple[list[Message], str | None]:
+        return [], None
+
+    def dress(self, messages: list[Message]) -> list[Message]:
         return messages
 
 

@@ -4,28 +4,17 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
+from rlx.config.build import locate
 from rlx.config.sections import GENERATED, DataConfig
 from rlx.data.columns import is_header
 from rlx.data.sources import Part, file_parts, hub_part, on_hub
-from rlx.data.tasks import TaskSet
+from rlx.data.tasks import TaskOwner, TaskSet
 from rlx.errors import UserError
-from rlx.records import Row, Task
 
 log = logging.getLogger(__name__)
-
-
-class TaskOwner(Protocol):
-    """What loading asks of an environment."""
-
-    generates_by_default: bool
-
-    def check(self, task: Task) -> None: ...
-
-    def generate(self, split: str) -> Iterable[Row]: ...
 
 
 @dataclass(frozen=True)
@@ -34,21 +23,26 @@ class Data:
     validation: TaskSet | None
 
 
-def load_data(config: DataConfig, env: TaskOwner, env_name: str, *, download: bool = True) -> Data:
+def load_data(config: DataConfig, env: TaskOwner, *, download: bool = True) -> Data:
     def load(split: str, name: str | None) -> TaskSet | None:
         key = f"data.{split}"
         parts: Iterable[Part]
         if name is None or (on_hub(name) and not download):
             return None
-        if name == GENERATED:
-            parts = [Part(f"generated {split} tasks, row", enumerate(env.generate(split), 1))]
+        kind, _, function = name.partition(":")
+        if kind == GENERATED:
+            generate = locate(function, key) if function else env.generate
+            parts = [Part(f"generated {split} tasks, row", enumerate(generate(split), 1))]
         else:
             parts = [hub_part(name, key)] if on_hub(name) else file_parts(name, key, partial(is_header, config))
-        if not (tasks := TaskSet(split, env_name, parts, config, env.check)):
+        if not (tasks := TaskSet(split, parts, config, env)):
             remedy = "This environment makes no tasks of its own: name a file." if name == GENERATED else "Add some."
             raise UserError(f"{key}={name} has no rows. {remedy}")
         return tasks
 
+    for name in ("prompt_key", "answer_key", "prompt_template", "system_prompt"):
+        if getattr(config, name) and not env.reads_prompts:
+            raise UserError(f"data.{name} does not apply: this environment takes its rows as they are. Set it to null.")
     if not config.train and not env.generates_by_default:
         raise UserError("data.train is not set. Name a file, a glob or a hub data set, or choose a +recipe.")
     train, validation = load("train", config.train or GENERATED), load("validation", config.validation)

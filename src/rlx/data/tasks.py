@@ -9,8 +9,8 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable
-from typing import Self
+from collections.abc import Iterable
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,10 @@ from xxhash import xxh3_64_digest
 
 from rlx.config.sections import DataConfig
 from rlx.data import text
-from rlx.data.columns import Columns
+from rlx.data.columns import Columns, WholeRows
 from rlx.data.sources import Part
 from rlx.errors import UserError
-from rlx.records import Task
+from rlx.records import Row, Task
 
 
 class _Spool:
@@ -36,17 +36,28 @@ class _Spool:
         self.numbers = array("q")
 
 
+class TaskOwner(Protocol):
+    """What loading asks of an environment."""
+
+    generates_by_default: bool
+    reads_prompts: bool
+
+    def name(self, task: Task) -> str: ...
+
+    def check(self, task: Task) -> None: ...
+
+    def generate(self, split: str) -> Iterable[Row]: ...
+
+
 class TaskSet:
-    def __init__(
-        self, source: str, env: str, parts: Iterable[Part], config: DataConfig, check: Callable[[Task], None]
-    ) -> None:
+    def __init__(self, source: str, parts: Iterable[Part], config: DataConfig, env: TaskOwner) -> None:
         self._source, self._env = source, env
         self._spool = _Spool()
-        self._parts: list[tuple[int, str, Columns]] = []  # the index of its first row, its label, its columns
+        self._parts: list[tuple[int, str, Columns | WholeRows]] = []  # its first row's index, label and columns
         self._content, prompts = hashlib.sha256(), bytearray()
         try:
             for part in parts:
-                self._add(part, config, check, prompts)
+                self._add(part, config, prompts)
             self._spool.file.flush()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -56,17 +67,18 @@ class TaskSet:
         self._indices: NDArray[np.intp] | range = range(len(self.prompt_hashes))
         self.fingerprint = self._content.hexdigest()[:16]
 
-    def _add(self, part: Part, config: DataConfig, check: Callable[[Task], None], prompts: bytearray) -> None:
-        spool, columns = self._spool, None
+    def _add(self, part: Part, config: DataConfig, prompts: bytearray) -> None:
+        spool = self._spool
+        columns: Columns | WholeRows | None = None
         for number, row in part.rows:
             try:
                 if not isinstance(row, dict):
                     raise ValueError(f'a row must be an object, such as {{"prompt": ...}}, not {row!r:.40}.')
                 if columns is None:
-                    columns = Columns(config, row)
+                    columns = Columns(config, row) if self._env.reads_prompts else WholeRows()
                     self._parts.append((len(spool.numbers), part.label, columns))
                 messages, answer = columns.read(row)
-                check(Task(self._source, self._env, messages, answer, row, part.label))
+                self._env.check(Task(self._source, "", messages, answer, row, f"{part.label} {number}"))
                 encoded = to_json(row, fallback=str, bytes_mode="base64")
                 if len(encoded) > text.MAX_ROW_CHARS and len(encoded.decode()) > text.MAX_ROW_CHARS:
                     raise ValueError(text.too_large())
@@ -75,7 +87,9 @@ class TaskSet:
             spool.offsets.append(spool.offsets[-1] + spool.file.write(encoded))
             spool.numbers.append(number)
             self._content.update(encoded)
-            prompts += xxh3_64_digest(messages[0]["content"].encode() if len(messages) == 1 else to_json(messages))
+            prompts += xxh3_64_digest(
+                messages[0]["content"].encode() if len(messages) == 1 else to_json(messages or row)
+            )
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -87,7 +101,9 @@ class TaskSet:
         _, label, columns = self._parts[bisect.bisect(self._parts, index, key=lambda part: part[0]) - 1]
         messages, answer = columns.read(row)
         origin = f"{label} {self._spool.numbers[index]}"
-        return Task(f"{self._source}:{index}", self._env, columns.dress(messages), answer, row, origin)
+        task = Task(f"{self._source}:{index}", "", columns.dress(messages), answer, row, origin)
+        task.env = self._env.name(task)
+        return task
 
     def select(self, mask: NDArray[np.bool_]) -> Self:
         """The tasks where `mask` is true, under the ids that they have here."""

@@ -3,12 +3,21 @@
 import abc
 import ast
 import inspect
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What a run offers to an environment that starts servers of its own."""
+
+    folder: Path  # the run folder
+    base_url: Callable[[], Awaitable[str]]  # starts the OpenAI-compatible endpoint, and gives its URL
 
 
 class Env(abc.ABC):
@@ -19,10 +28,15 @@ class Env(abc.ABC):
     """
 
     generates_by_default = False  # whether an unset data.train means `generated`
+    reads_prompts = True  # if not, rows need no prompt column, and tasks have only their `row`
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward:
         """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
+
+    def name(self, task: Task) -> str:
+        """The name that a task's metrics go under, where one class stands for several environments."""
+        return type(self).__name__.removesuffix("Env").lower() or "env"
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise ValueError if this task cannot be played. Every row passes through here before the run starts."""
@@ -35,15 +49,11 @@ class Env(abc.ABC):
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
-    async def start(self) -> None:  # noqa: B027
+    async def start(self, run: RunContext) -> None:  # noqa: B027
         """Runs before the model loads."""
 
     async def close(self) -> None:  # noqa: B027
         """Runs however the run ends, also if `start` raised."""
-
-
-def short_name(env: Env) -> str:
-    return type(env).__name__.removesuffix("Env").lower() or "env"
 
 
 def source_of(*definitions: Any) -> str:

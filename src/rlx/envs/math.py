@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rlx.envs.base import Env
+from rlx.envs.base import Env, RunContext
 from rlx.envs.math_grader import MathGrader
 from rlx.envs.pool import KillablePool
 from rlx.envs.word_problems import word_problems
@@ -15,22 +15,24 @@ class MathEnv(Env):
         self._graders = KillablePool("math grader", MathGrader, workers, timeout)
 
     async def play(self, task: Task, chat: Chat) -> Reward:
-        reply = await chat.complete(task.messages)
+        return await self.grade((await chat.complete(task.messages)).text, task, chat)
+
+    async def grade(self, completion: str, task: Task, chat: Chat) -> Reward:
         try:
             with chat.waiting():
-                correct, extracted = await self._graders.call("grade", reply.text, task.answer)
+                correct, extracted = await self._graders.call("grade", completion, task.answer)
         except TimeoutError:  # the answer is at fault, as 9^9^9^9 is
             return Reward(0.0, info={"expected": task.answer, "timed_out": True})
         return Reward(float(correct), info={"expected": task.answer, "extracted": extracted})
 
     def check(self, task: Task) -> None:
         if task.answer is None:
-            raise ValueError("no answer, which env=math needs. Add one, or name its column in data.answer_key.")
+            raise ValueError("no answer, which grading as maths needs. Add one, or name its column in data.answer_key.")
 
     def generate(self, split: str) -> Iterable[Row]:
         return word_problems(split)
 
-    async def start(self) -> None:
+    async def start(self, run: RunContext) -> None:
         await self._graders.start()
 
     async def close(self) -> None:

@@ -19,6 +19,9 @@ class Engine(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Many calls may be in progress; cancelling one aborts it. A fault of the engine is raised as RunError."""
 
+    async def release(self, episode: int) -> None:
+        """The episode makes no more requests, so whatever was kept of its history can go."""
+
     async def pause(self) -> None:
         """Returns once no token is being computed. Requests wait, and keep what they have sampled."""
 

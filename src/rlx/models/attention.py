@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "rlx"
@@ -23,6 +24,15 @@ class Attend(Protocol):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         """From [kv heads, heads per kv head, tokens, dim] and twice [kv heads, tokens, dim], to the query's shape."""
+
+
+def attend_masked(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: LayerOptions) -> Tensor:
+    """With the shapes of `Attend`, under a [queries, keys] mask."""
+    key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
+    if options.softcap is None and options.sinks is None:
+        return scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
+    sinks = None if options.sinks is None else options.sinks.view(*query.shape[:2], 1, 1)
+    return join_parts([attend_part(query, key, value, bias_of(visible), options)], sinks).to(value.dtype)
 
 
 def attend_part(

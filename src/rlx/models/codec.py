@@ -1,16 +1,20 @@
-"""Messages to token ids, and sampled ids to text."""
+"""Messages to text, text to token ids, and sampled ids to text."""
 
 import functools
-import json
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.records import Ints, Message
+from rlx.records import Ints, Message, Tool
+
+_PROBE = "rlx_probe"
+_QUESTION = {"role": "user", "content": "?"}
 
 
 class Codec:
@@ -21,40 +25,84 @@ class Codec:
         self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)
         self.max_seq_len = pretrained.context_length(model, config)
         self._vocabulary: int = config.get_text_config().vocab_size
-        self._template_kwargs = model.chat_template_kwargs
-        if self._template_kwargs and not self.tokenizer.chat_template:
+        self._variables = {"strftime_now": (today or datetime.now()).strftime, **model.chat_template_kwargs}
+        if model.chat_template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
-        self._today = today or datetime.now()
-        self._encode_once = functools.lru_cache(maxsize=1024)(self._encode)  # the samples of a group share a prompt
+        self._reserved = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
+        self.encode = functools.lru_cache(maxsize=256)(self._encode_prompt)  # the samples of a group share a prompt
 
-    def encode(self, messages: list[Message]) -> Ints:
-        """The prompt for the assistant's next turn."""
-        return self._encode_once(json.dumps(messages))
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tool = {"type": "function", "function": {"name": _PROBE, "description": "?", "parameters": parameters}}
+        self.knows_tools = _PROBE in self._try([_QUESTION], [tool])
+        self.knows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
+        self._closing = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
 
-    def _encode(self, messages_json: str) -> Ints:
+    def render(
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] | None = None,
+        *,
+        for_answer: bool = True,
+    ) -> str:
+        """With `for_answer`, the text ends where the assistant's next turn begins."""
         from jinja2 import TemplateError
 
-        messages, templated = json.loads(messages_json), bool(self.tokenizer.chat_template)
+        if not self.tokenizer.chat_template:
+            return "\n\n".join(message["content"] for message in messages)
+        variables = {name: value for name, value in (variables or {}).items() if name not in self._reserved}
+        options = {"tools": list(tools) or None, **self._variables, **variables, "add_generation_prompt": for_answer}
         try:
-            text = self._render(messages) if templated else "\n\n".join(message["content"] for message in messages)
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"The chat template failed on messages with the roles {roles}: {first_line(error)}\n"
                 "Change the prompts, data.system_prompt or model.chat_template."
             ) from None
+
+    def _try(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+        """Empty if the template refuses, which is how it says that it lacks a feature."""
+        try:
+            return self.render(messages, tools, for_answer=False)
+        except UserError:
+            return ""
+
+    def without_closing(self, text: str, after: int) -> str:
+        """A conversation that ends with an answer, which starts at `after`, less what the template ends that with."""
+        if text.endswith(self._closing):
+            return text.removesuffix(self._closing)
+        marks = (text.rfind(self.tokenizer.decode(id), after) for id in self.eos_token_ids)  # calls may end otherwise
+        return text[: max((mark for mark in marks if mark >= 0), default=None)]
+
+    def _encode_prompt(self, text: str) -> Ints:
         # A template writes its own BOS; the tokenizer would add a second.
-        token_ids = np.array(self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False), np.int32)
-        if not len(token_ids) or token_ids.max() >= self._vocabulary:
+        if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):
+            raise UserError("A prompt became no tokens. Check model.tokenizer and model.chat_template.")
+        return token_ids
+
+    def encode_after(self, sampled: Ints, text: str) -> Ints:
+        """The text that follows an answer. If the model ended its turn itself, the template's end mark is dropped."""
+        token_ids = self._encode(text, add_special_tokens=False)
+        if len(sampled) and sampled[-1] in self.eos_token_ids:
+            for index, token_id in enumerate(token_ids):
+                if token_id in self.eos_token_ids:
+                    return token_ids[index + 1 :]
+                if self.tokenizer.decode(token_id).strip():
+                    break
+        return token_ids
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Ints:
+        text = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair, which tokenizers refuse
+        token_ids = np.array(
+            self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), np.int32
+        )
+        if token_ids.max(initial=0) >= self._vocabulary:
             raise UserError(
-                f"The prompt {text!r:.80} became no tokens, or tokens outside the model's {self._vocabulary}. "
+                f"The prompt {text!r:.80} has tokens outside the model's {self._vocabulary}. "
                 "Check that model.tokenizer and model.chat_template belong to this model."
             )
         return token_ids
-
-    def _render(self, messages: list[Message]) -> str:
-        options = {"add_generation_prompt": True, "strftime_now": self._today.strftime, **self._template_kwargs}
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def decode(self, token_ids: Ints, stop: Sequence[str] = ()) -> str:
         """The text of an answer: without its end-of-sequence token, and up to the end of any stop string."""

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from rlx.models.attention import LayerOptions, attend_part, bias_of, join_parts
+from rlx.models.attention import LayerOptions, attend_masked
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
 
@@ -36,11 +35,7 @@ class TreeAttention:
         visible = (columns <= nodes) & (nodes < self._ends[columns])
         if options.window:
             visible &= self._positions[rows, None] - self._positions[columns] < options.window
-        key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
-        if options.softcap is None and options.sinks is None:
-            return scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
-        sinks = None if options.sinks is None else options.sinks.view(*query.shape[:2], 1, 1)
-        return join_parts([attend_part(query, key, value, bias_of(visible), options)], sinks).to(value.dtype)
+        return attend_masked(query, key, value, visible, options)
 
 
 class _Blockwise(torch.autograd.Function):

@@ -26,7 +26,6 @@ from rlx.policy.optimizer import Optimizer
 from rlx.policy.scoring import NextTokenScorer, Scorer
 from rlx.records import Batch, Floats, Metrics, Sample, Scores
 
-_DEFAULT_BUDGET = {"cpu": 1024, "cuda": 8192}
 _BUCKET_BYTES = 256 * 2**20
 
 
@@ -47,8 +46,7 @@ class FsdpPolicy:
         if self._optim and self._model_config.lora.rank:
             self._adapters = lora.add_adapters(module, self._model_config.lora)
         self.model = CausalLM(module, self._model_config)
-        budget = self._config.micro_batch_tokens or _DEFAULT_BUDGET[self._device.type]
-        self._scorer: Scorer = NextTokenScorer(self.model, budget, self._config.share_prefixes)
+        self._scorer: Scorer = NextTokenScorer(self.model, self._config.micro_batch_tokens, self._config.share_prefixes)
         if self._optim:
             self._optimizer = Optimizer(module, self._optim)
             if self._config.activation_checkpointing:

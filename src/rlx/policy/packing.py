@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from rlx.models.forest import common_prefix
 from rlx.records import Ints
 
+_CHEAP_CUT = 0.04  # the share of a micro-batch that may be computed again in the next
 
-def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool) -> list[list[int]]:
-    """The indices of the units in each micro-batch. A unit is never split; one above the budget goes alone."""
+
+def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int = 0) -> list[list[int]]:
+    """The indices of the units in each micro-batch. A unit is never split; one above the budget goes alone.
+
+    A micro-batch may pass the budget, up to `limit`, where a cut would have a long prefix computed twice.
+    """
     order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
     sizes, overlaps = [], []  # a unit's tokens, and how many of them the unit before it brings already
     for place, index in enumerate(order):
@@ -18,8 +23,12 @@ def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool) -> list[list
 
     batches, start = [], 0
     while start < len(order):
-        end, tokens, cuts = start + 1, sizes[start], []
-        while end < len(order) and tokens + sizes[end] - overlaps[end] <= budget:
+        end, tokens = start + 1, sizes[start]
+        cuts: list[int] = []
+        while end < len(order):
+            costly = overlaps[end] > _CHEAP_CUT * tokens and all(overlaps[cut] > _CHEAP_CUT * tokens for cut in cuts)
+            if tokens + sizes[end] - overlaps[end] > (max(limit, budget) if costly else budget):
+                break
             if 2 * tokens >= budget:
                 cuts.append(end)
             tokens += sizes[end] - overlaps[end]

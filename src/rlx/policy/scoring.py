@@ -12,6 +12,9 @@ from rlx.models.forest import grow_forest
 from rlx.policy.packing import pack
 from rlx.records import Ints, Sample, TokenSequence
 
+_GPU_BUDGET = 8192
+_CPU_BYTES = 1800 * 10**6
+
 
 class Scorer(Protocol):
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
@@ -24,13 +27,16 @@ class Scorer(Protocol):
 class NextTokenScorer:
     """The log-probability of each trained token, given the tokens before it."""
 
-    def __init__(self, model: CausalLM, budget: int, share: bool) -> None:
-        self._model, self._budget, self._share = model, budget, share and model.takes_forests
+    def __init__(self, model: CausalLM, budget: int | None, share: bool) -> None:
+        self._model, self._share = model, share and model.takes_forests
+        self._budget, self._limit = (budget, budget) if budget else _automatic_budget(model)
 
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
         units = {index: unit for index, sample in enumerate(samples) if (unit := list(map(_context, _scored(sample))))}
         indices = list(units)
-        return [[indices[i] for i in batch] for batch in pack(list(units.values()), self._budget, self._share)]
+        return [
+            [indices[i] for i in batch] for batch in pack(list(units.values()), self._budget, self._share, self._limit)
+        ]
 
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
         sequences = [sequence for sample in samples for sequence in _scored(sample)]
@@ -54,6 +60,16 @@ class NextTokenScorer:
             targets = model.tensor(sequence.token_ids[sequence.loss_mask])
             logprobs.append(-torch.nn.functional.cross_entropy(logits / temperature, targets, reduction="none"))
         return torch.cat(logprobs), sum(len(_context(sequence)) for sequence in sequences)
+
+
+def _automatic_budget(model: CausalLM) -> tuple[int, int]:
+    """Tokens in a micro-batch, and how far that may stretch to keep a tree whole. A GPU has no room to stretch."""
+    if model.device.type != "cpu":
+        return _GPU_BUDGET, _GPU_BUDGET
+    config = model.module.config.get_text_config()
+    bytes_per_token = 100 * config.hidden_size * config.num_hidden_layers  # of activations, for a usual decoder
+    budget = min(max(_CPU_BYTES // bytes_per_token, 512), 4 * _GPU_BUDGET)
+    return budget, 4 * budget
 
 
 def _scored(sample: Sample) -> list[TokenSequence]:

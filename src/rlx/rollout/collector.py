@@ -1,7 +1,6 @@
 """Keeps as many groups in play as the scheduler allows, and hands them over a step at a time."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,6 +26,7 @@ class Collector:
         self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.max_staleness)
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long: set[str] = set()  # since the last prompt that fitted
+        self._failing: list[Group] = []  # at the end of the last step; a fixed reward lets such groups be trained
         self._changed = asyncio.Event()
         self._error: Exception | None = None
 
@@ -49,6 +49,7 @@ class Collector:
         self._start_groups()
         while self._error is None:
             if groups := self._scheduler.take():
+                self._failing = _failing(self._failing, groups, self._config)
                 return groups
             self._changed.clear()
             await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
@@ -86,6 +87,8 @@ class Collector:
         self._scheduler.finish(place, group)
         if group.outcome != "too_long":
             self._too_long.clear()
+            _failing(self._failing, self._scheduler.pending, self._config)
+            _check_filtered(self._scheduler.pending, self._config)
         else:
             self._too_long.add(group.task.id)
             if len(self._too_long) >= min(len(self._order.tasks), _MAX_TOO_LONG):
@@ -93,19 +96,23 @@ class Collector:
                     f"All of {len(self._too_long)} prompts are too long to leave room for an answer, such as "
                     f"{group.task.origin}. Raise model.max_seq_len, or shorten the prompts."
                 )
-        if group.outcome != "too_long":
-            _check_progress(self._scheduler.pending, self._config)
 
 
-def _check_progress(pending: list[Group], config: Config) -> None:
-    """Raise if the step is being starved: replacing groups must not go on for ever."""
-    played = (group for group in pending if group.outcome != "too_long")
-    for failed, run in itertools.groupby(played, lambda group: group.outcome == "failed"):
-        if failed and len(groups := list(run)) >= config.rollout.max_failed_groups:
+def _failing(earlier: list[Group], groups: list[Group], config: Config) -> list[Group]:
+    """The latest groups in a row, after `earlier`, in which every episode failed. Raises if they are too many."""
+    failing = list(earlier)
+    for group in (group for group in groups if group.outcome != "too_long"):
+        failing = [*failing, group] if len(group.failures) == config.algorithm.group_size else []
+        if len(failing) >= config.rollout.max_failed_groups:
             raise UserError(
-                f"Every episode of {len(groups)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
-                f"which is shown in full above. The last was on {groups[-1].task.origin}: {groups[-1].failures[-1]}"
+                f"Every episode of {len(failing)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
+                f"which is shown in full above. The last was on {group.task.origin}: {group.failures[-1]}"
             )
+    return failing
+
+
+def _check_filtered(pending: list[Group], config: Config) -> None:
+    """Replacing groups must not go on for ever."""
     algorithm = config.algorithm
     filtered = sum(group.outcome == "filtered" for group in pending)
     if filtered > algorithm.max_filtered_batches * algorithm.prompts_per_step:

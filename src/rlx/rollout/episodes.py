@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -15,7 +15,10 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.generation.base import Engine
 from rlx.models.codec import Codec
 from rlx.records import Completion, Group, Request, Reward, Sampling, Task, Trajectory
-from rlx.rollout.chat import Chat, PromptTooLongError
+from rlx.rollout.chat import Chat
+from rlx.rollout.conversation import Conversation, PromptTooLongError
+from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.transcript import Transcript
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
 
@@ -25,28 +28,32 @@ Play = Callable[[Task, Chat], Awaitable[float | Reward]]
 
 
 class Episodes:
-    def __init__(self, envs: Mapping[str, Play], engine: Engine, codec: Codec, config: RolloutConfig) -> None:
-        self._envs, self._engine, self._codec, self._config = envs, engine, codec, config
+    def __init__(self, play: Play, engine: Engine, codec: Codec, endpoint: Endpoint, config: RolloutConfig) -> None:
+        self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
         self._reported: set[tuple[type, str, int | None]] = set()
 
     def fits(self, task: Task) -> bool:
+        """Whether the task's own messages leave room. What its environment adds shows only in play."""
         try:
-            return len(self._codec.encode(task.messages)) < self._codec.max_seq_len
-        except UserError as error:
+            return (
+                not task.messages
+                or len(Transcript(self._codec).prompt(task.messages).token_ids) < self._codec.max_seq_len
+            )
+        except (UserError, ValueError) as error:
             raise UserError(f"{task.origin}: {error}") from None
 
     async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]
         try:
-            results = await gather(*(self._play(task, sampling, seed) for seed in seeds))
+            results = await gather(*(self._episode(task, sampling, seed) for seed in seeds))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
-        trajectories = [result for result in results if isinstance(result, Trajectory)]
-        failures = [result for result in results if isinstance(result, str)]
+        trajectories = [trajectory for trajectory, _ in results if trajectory]
+        failures = [failure for _, failure in results if failure]
         return Group(task, epoch, "trained" if trajectories else "failed", trajectories, failures)
 
-    async def _play(self, task: Task, sampling: Sampling, seed: int) -> Trajectory | str:
-        """The trajectory, or why there is none."""
+    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> tuple[Trajectory | None, str | None]:
+        """The trajectory, if there is one to train on, and the cause, if the episode failed."""
         # A retry is given the same answers: sampling anew would favour those that the grader survives.
         answered: dict[tuple[int, bytes], Completion] = {}
 
@@ -55,20 +62,38 @@ class Episodes:
                 answered[key] = await self._engine.generate(request)
             return answered[key]
 
-        for _ in range(1 + self._config.retries):
-            watchdog = Watchdog(self._config.timeout)
-            chat = Chat(generate, self._codec, sampling, seed, watchdog)
-            try:
-                async with watchdog.watching():
-                    reward = await self._envs[task.env](replace(task, messages=list(map(dict, task.messages))), chat)
-                return chat._trajectory(_checked(reward))
-            except (RunError, PromptTooLongError):
+        config, trajectory = self._config, None
+        for _ in range(1 + config.retries):
+            conversation = Conversation(
+                generate,
+                self._codec,
+                sampling,
+                seed=seed,
+                max_turns=config.max_turns,
+                watchdog=Watchdog(config.timeout),
+            )
+            trajectory, failure = await self._attempt(task, conversation)
+            if trajectory:
+                break
+        await self._engine.release(seed)
+        if failure and config.failure_reward is not None and conversation.transcript.turns:
+            trajectory = conversation.trajectory(Reward(config.failure_reward, info={"failure": failure}))
+        return trajectory, failure
+
+    async def _attempt(self, task: Task, conversation: Conversation) -> tuple[Trajectory | None, str | None]:
+        own = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
+        try:
+            async with conversation.watchdog.watching():
+                reward = await self._play(own, Chat(conversation, self._endpoint))
+            conversation.check()
+            return conversation.trajectory(_checked(reward)), None
+        except (Exception, asyncio.CancelledError) as error:  # the latter also if it awaited something cancelled
+            if isinstance(error, RunError) or ((running := asyncio.current_task()) and running.cancelling()):
                 raise
-            except (Exception, asyncio.CancelledError) as error:
-                if (running := asyncio.current_task()) and running.cancelling():
-                    raise
-                failure = self._report(task, error)  # also if the environment awaited something that was cancelled
-        return failure
+            conversation.check()
+            return None, self._report(task, error)
+        finally:
+            self._endpoint.dismiss(conversation)
 
     def _report(self, task: Task, error: BaseException) -> str:
         """Show each kind of failure in full once; the ledger lists them all."""

@@ -11,11 +11,12 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.base import Cluster
 from rlx.config.algorithms import GrpoConfig
 from rlx.data.order import Order
-from rlx.envs.base import short_name
+from rlx.envs.base import RunContext
 from rlx.errors import users_code
 from rlx.models.codec import Codec
 from rlx.records import Group, Metrics, Sampling
 from rlx.rollout.collector import Collector
+from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.episodes import Episodes
 from rlx.trainers.credit import Credit, assign_credit, worth_training
 from rlx.trainers.experiment import Experiment
@@ -57,9 +58,11 @@ class RLTrainer:
         """The cheapest first, so that a mistake shows early."""
         config, cluster, env, data = self._config, self._cluster, self._experiment.env, self._experiment.data
         assert data.train is not None
+        endpoint = Endpoint(config.endpoint, config.model.name)
+        started.push_async_callback(endpoint.close)
         started.push_async_callback(env.close)
         with users_code("The environment"):
-            await env.start()
+            await env.start(RunContext(self._folder.path, endpoint.base_url))
         self._codec = Codec(config.model, datetime.fromisoformat(self._folder.manifest["created"]))
 
         started.push_async_callback(cluster.close)
@@ -73,7 +76,7 @@ class RLTrainer:
         sampling = Sampling(
             generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
         )
-        episodes = Episodes({short_name(env): env.play}, engine, self._codec, config.rollout)
+        episodes = Episodes(env.play, engine, self._codec, endpoint, config.rollout)
         order = Order(data.train, config.run.seed, config.data.shuffle)
         self._collector = Collector(config, order, episodes, sampling, keep=partial(worth_training, self._algorithm))
         started.push_async_callback(self._collector.close)

@@ -7,23 +7,31 @@ from statistics import fmean
 from rlx.algorithms.rewards import differ
 from rlx.records import Group, Metrics
 
+_BY_ENV = ("reward", "length", "turns", "truncated", "failed_episodes")
+
 
 def episode_metrics(prefix: str, groups: Sequence[Group]) -> Metrics:
     """Over all that was played, filtered groups too: without them the reward would hover near a half."""
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    components = defaultdict(list)
-    for trajectory in trajectories:
+    metrics = _describe(groups)
+    for env in dict.fromkeys(group.task.env for group in groups):
+        own = _describe([group for group in groups if group.task.env == env])
+        metrics |= {f"env/{env}/{name}": own[name] for name in _BY_ENV if name in own}
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _describe(groups: Sequence[Group]) -> Metrics:
+    values = defaultdict(list)
+    for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
+        values["reward"].append(trajectory.reward.value)
         for name, value in trajectory.reward.components.items():
-            components[name].append(value)
-    metrics = {
-        "reward": fmean(trajectory.reward.value for trajectory in trajectories),
-        **{f"reward/{name}": fmean(values) for name, values in components.items()},
-        "length": fmean(trajectory.generated_tokens for trajectory in trajectories),
-        "truncated": fmean(trajectory.truncated for trajectory in trajectories),
+            values[f"reward/{name}"].append(value)
+        values["length"].append(trajectory.generated_tokens)
+        values["turns"].append(trajectory.turns)
+        values["truncated"].append(trajectory.truncated)
+    return {name: fmean(each) for name, each in values.items()} | {
         "too_long_prompts": sum(group.outcome == "too_long" for group in groups),
         "failed_episodes": sum(len(group.failures) for group in groups),
     }
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
 def training_metrics(groups: Sequence[Group], version: int) -> Metrics:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlx.generation.torch.history import History
 from rlx.records import Completion, FinishReason, Request
 
 
@@ -15,19 +16,24 @@ class Answer:
         self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
         self.random = random.Random(request.seed)  # its own, so that the rest of the batch cannot change its draws
         self.prompt_key = (0, b"")  # equal for answers that may share a prefill
+        self.past: tuple[History, int] | None = None  # until its prefill: its episode's, and how much of it applies
+        self.history: History | None = None  # once finished: for its episode's next turn
+        self.reason: FinishReason | None = None
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
 
-    def begin(self, version: int) -> None:
+    def begin(self, version: int, past: tuple[History, int] | None) -> None:
+        self.past = past
         self.prompt_key = (version, self.request.prompt_ids.tobytes())
 
-    def append(self, token_id: int, logprob: float, version: int) -> None:
+    def append(self, token_id: int, logprob: float, version: int, tokenizer: Any) -> None:
         self.token_ids.append(token_id)
         self.logprobs.append(logprob)
         self.versions.append(version)
+        self.reason = self._finish_reason(tokenizer)
 
-    def finish_reason(self, tokenizer: Any) -> FinishReason | None:
+    def _finish_reason(self, tokenizer: Any) -> FinishReason | None:
         sampling = self.request.sampling
         if self.token_ids[-1] in sampling.stop_token_ids:
             return "stop"

@@ -41,6 +41,10 @@ class Cache(Generic[Owner]):
         key, value = self._layers[layer]
         return key[: len(self.slots), :, :length], value[: len(self.slots), :, :length]
 
+    def copy_of(self, owner: Owner, length: int) -> list[list[Tensor]]:
+        """For each layer, the owner's keys and values of [kv heads, tokens, dim]."""
+        return [[tensor[self.slots[owner], :, :length].clone() for tensor in layer] for layer in self._layers]
+
 
 def _grown(tensor: Tensor, slots: int, length: int) -> Tensor:
     old_slots, heads, old_length, dim = tensor.shape

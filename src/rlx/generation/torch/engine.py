@@ -12,6 +12,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
+from rlx.generation.torch.history import Histories
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
@@ -25,6 +26,7 @@ class TorchEngine:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
         self._version = 0
+        self._histories = Histories(config.max_cached_tokens)
         self._waiting: deque[Answer] = deque()
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
@@ -44,6 +46,9 @@ class TorchEngine:
             self._loop = asyncio.create_task(self._run())
         return await answer.result
 
+    async def release(self, episode: int) -> None:
+        self._histories.drop(episode)
+
     async def pause(self) -> None:
         await self._weights.acquire()
 
@@ -52,6 +57,7 @@ class TorchEngine:
 
     async def resume(self, version: int) -> None:
         self._version = version
+        self._histories.clear()
         self._weights.release()
 
     async def close(self) -> None:
@@ -70,12 +76,14 @@ class TorchEngine:
                 async with self._weights:
                     while self._waiting and len(running) < self._config.max_batch_size:
                         running.append(self._waiting.popleft())
-                        running[-1].begin(self._version)
+                        running[-1].begin(self._version, self._histories.take(running[-1].request))
                     if running := [answer for answer in running if not answer.result.done()]:
                         await compute(self._advance, decoder, running)
-                for answer in running:
-                    if not answer.result.done() and (reason := answer.finish_reason(self._tokenizer)):
-                        answer.result.set_result(answer.completion(reason))
+                    for answer in running:
+                        if answer.reason and not answer.result.done():
+                            answer.result.set_result(answer.completion(answer.reason))
+                            if answer.history:
+                                self._histories.keep(answer.request, answer.history)
                 running = [answer for answer in running if not answer.result.done()]
         except Exception as error:
             failure = (
@@ -88,10 +96,16 @@ class TorchEngine:
 
     @torch.no_grad()
     def _advance(self, decoder: Decoder, answers: list[Answer]) -> None:
-        settings = [answer.request.sampling for answer in answers]
-        drawn = sample(decoder.next_logits(answers), settings, [answer.random.random() for answer in answers])
+        drawn = self._draw(decoder.next_logits(answers), answers)
         for answer, token_id, logprob in zip(answers, *drawn, strict=True):
-            answer.append(token_id, logprob, self._version)
+            answer.append(token_id, logprob, self._version, self._tokenizer)
+            current = answer.prompt_key[0] == self._version  # the next turn must not build on older weights
+            if answer.reason and current and self._histories.has_room(answer.request, len(answer.token_ids)):
+                answer.history = decoder.history(answer)
+
+    def _draw(self, logits: Tensor, answers: list[Answer]) -> tuple[list[int], list[float]]:
+        settings = [answer.request.sampling for answer in answers]
+        return sample(logits, settings, [answer.random.random() for answer in answers])
 
     @torch.no_grad()
     def _copy_weights(self, bucket: dict[str, Tensor]) -> None:

@@ -35,6 +35,9 @@ class PlainDecoder:
         self._caches = caches
         return torch.cat(rows)
 
+    def history(self, answer: Answer) -> None:
+        """A model's own cache cannot in general be cut back to a common prefix, so each turn is prefilled whole."""
+
     def _forward(self, token_ids: list[int], cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
         model = self._model
         logits, output = model.plain(

@@ -1,0 +1,30 @@
+"""Calls the user's functions, plain or async, without letting a plain one hold up the event loop."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    # Not asyncio.to_thread: there, a call that never returns would fill the pool and keep the process alive.
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*args, **kwargs))
+        except (StopIteration, SystemExit) as error:  # asyncio cannot carry the one, and would obey the other
+            failure = RuntimeError(f"the function raised {error!r}")
+            failure.__cause__ = error
+            outcome.set_exception(failure)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    result = await asyncio.wrap_future(outcome)
+    return await result if inspect.isawaitable(result) else result

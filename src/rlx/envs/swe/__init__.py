@@ -1,0 +1,1 @@
+"""`env=swe`: the model repairs a repository through a shell, and hidden tests judge the result."""

@@ -1,0 +1,1 @@
+"""Tasks and tools for the shipped recipes, which need no download."""

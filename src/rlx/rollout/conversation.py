@@ -1,0 +1,94 @@
+"""The model's side of one episode, whether the environment speaks to it directly or through the endpoint."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlx.errors import RunError
+from rlx.models.codec import Codec
+from rlx.records import Completion, Reply, Request, Reward, Sampling, Tool, ToolCall, Trajectory
+from rlx.rollout.messages import plain_tool
+from rlx.rollout.tool_calls import parse_calls
+from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
+from rlx.rollout.watchdog import Watchdog
+from rlx.seeds import derive_seed
+
+
+class PromptTooLongError(Exception):
+    """An episode's first prompt leaves no room for an answer."""
+
+
+class Conversation:
+    def __init__(
+        self,
+        generate: Callable[[Request], Awaitable[Completion]],
+        codec: Codec,
+        sampling: Sampling,
+        *,
+        seed: int,
+        max_turns: int,
+        watchdog: Watchdog,
+    ) -> None:
+        self.transcript, self.watchdog = Transcript(codec), watchdog
+        self._generate, self._codec, self._sampling = generate, codec, sampling
+        self._seed, self._max_turns = seed, max_turns
+        self._requests = 0
+        self._refused = False  # a request met the limit on turns or on the context
+        self._fault: RunError | None = None
+
+    async def answer(
+        self,
+        prompt: Prompt,
+        tools: Sequence[Tool] = (),
+        *,
+        max_new_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        replacing: bool = False,
+    ) -> Turn | None:
+        """None if the episode has used up its turns or its context."""
+        room = self._codec.max_seq_len - len(prompt.token_ids)
+        if room <= 0 or self._requests >= self._max_turns:
+            self._refused = True
+            return None
+        limit = min(room, self._sampling.max_new_tokens, max_new_tokens or room)
+        sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
+        number, self._requests = self._requests, self._requests + 1
+        request = Request(prompt.token_ids, sampling, derive_seed(self._seed, number), episode=self._seed)
+        try:
+            with self.watchdog.paused():
+                completion = await self._generate(request)
+        except RunError as fault:  # kept, since an agent on the endpoint sees only a status code
+            self._fault = fault
+            raise
+        content = text = self._codec.decode(completion.token_ids, sampling.stop)
+        calls: list[ToolCall] = []
+        if tools and completion.finish_reason == "stop":
+            content, parsed = parse_calls(text, list(map(plain_tool, tools)))
+            # Nine letters and digits, which is all that Mistral's template takes.
+            calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed)]
+        turn = Turn(number, prompt, completion, Reply(text, completion.finish_reason, content, tuple(calls)))
+        self.transcript.add(turn, replacing=replacing)
+        return turn
+
+    def check(self) -> None:
+        """Raise what ended the episode, if that was not the environment's doing."""
+        if self._fault:
+            raise self._fault
+        if self._refused and not self._requests:
+            raise PromptTooLongError
+
+    def trajectory(self, reward: Reward) -> Trajectory:
+        if not (chains := self.transcript.branches()):
+            raise RuntimeError("The episode ended without an answer from the model, so there is nothing to train on.")
+        completions, last = [turn.completion for chain in chains for turn in chain], self.transcript.turns[-1]
+        cut_off = any(completion.finish_reason == "length" for completion in completions)
+        return Trajectory(
+            sequences=list(map(sequence_of, chains)),
+            logprobs=np.concatenate([completion.logprobs for completion in completions]),
+            versions=np.concatenate([completion.versions for completion in completions]),
+            messages=[*last.prompt.messages, last.reply.message],
+            turns=len(completions),
+            finish_reason="length" if self._refused or cut_off else "stop",
+            reward=reward,
+        )

@@ -1,0 +1,157 @@
+"""An OpenAI-compatible endpoint in front of any engine, so that an unmodified agent can be trained.
+
+Each episode has a random key, which both admits a request and says whose it is. It may travel as the API key, in the
+URL, or in the request's metadata. There is no other key, so nothing outlives its episode.
+"""
+
+import asyncio
+import json
+import secrets
+import socket
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from rlx.config.sections import EndpointConfig
+from rlx.errors import RunError, UserError, first_line
+from rlx.records import Address
+from rlx.rollout.conversation import Conversation
+from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
+
+if TYPE_CHECKING:  # imported on first use, since most runs have no agents
+    from aiohttp import web
+
+_METADATA_KEY = "rlx_episode"
+# The wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again.
+_OUT_OF_ROOM = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
+
+
+class _RefusalError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        self.status, self.body = status, {"error": {"message": message, "type": code, "code": code, "param": None}}
+
+
+class Endpoint:
+    def __init__(self, config: EndpointConfig, model: str) -> None:
+        self._config, self._model = config, model
+        self._episodes: dict[str, Conversation] = {}
+        self._keys: dict[Conversation, str] = {}
+        self._answering: dict[str, set[asyncio.Task[Any]]] = {}
+        self._starting = asyncio.Lock()
+        self._runner: web.AppRunner | None = None
+        self._origin = ""
+
+    async def base_url(self) -> str:
+        """Starts listening, on the first call."""
+        async with self._starting:
+            self._origin = self._origin or await self._listen()
+        return f"{self._origin}/v1"
+
+    async def admit(self, conversation: Conversation) -> Address:
+        base_url = await self.base_url()
+        key = self._keys.setdefault(conversation, f"rlx-{secrets.token_hex(16)}")
+        self._episodes[key] = conversation
+        return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
+
+    def dismiss(self, conversation: Conversation) -> None:
+        """The episode is over: its key is void, and what it still asks for is not sampled."""
+        if key := self._keys.pop(conversation, None):
+            del self._episodes[key]
+            for task in self._answering.pop(key, ()):
+                task.cancel()
+
+    async def close(self) -> None:
+        if self._runner:
+            await self._runner.cleanup()
+
+    async def _listen(self) -> str:
+        from aiohttp import web
+
+        host, port = self._config.host, self._config.port
+        app = web.Application(client_max_size=self._config.max_request_mb * 2**20)
+        for prefix in ("", "/episodes/{key}"):
+            app.router.add_post(f"{prefix}/v1/chat/completions", self._handle)
+            app.router.add_get(f"{prefix}/v1/models", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        await self._runner.setup()
+        try:
+            await web.TCPSite(self._runner, host, port, backlog=4096).start()
+        except OSError as error:
+            raise UserError(
+                f"Cannot listen on {host}:{port}: {error}. Change endpoint.host or endpoint.port."
+            ) from None
+        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        return f"http://{name}:{self._runner.addresses[0][1]}"
+
+    async def _handle(self, request: "web.Request") -> "web.Response":
+        from aiohttp import web
+
+        try:
+            try:
+                body = json.loads(await request.read()) if request.method == "POST" else {}
+            except web.HTTPRequestEntityTooLarge:
+                limit = f"endpoint.max_request_mb={self._config.max_request_mb}"
+                raise _RefusalError(413, "request_too_large", f"The request is larger than {limit}.") from None
+            except (ValueError, RecursionError):
+                body = None
+            key = self._identify(request, body)
+            if request.method != "POST":
+                model = {"id": self._model, "object": "model", "created": 0, "owned_by": "rlx"}
+                return web.json_response({"object": "list", "data": [model]})
+            chat = _parse(body)
+            answer = await self._answer(key, chat)
+        except _RefusalError as refusal:
+            return web.json_response(refusal.body, status=refusal.status)
+        if chat.stream:
+            return web.Response(text="".join(stream_events(chat, answer)), content_type="text/event-stream")
+        return web.json_response(answer)
+
+    def _identify(self, request: "web.Request", body: Any) -> str:
+        metadata = body.get("metadata") if isinstance(body, dict) else None
+        offered = (
+            metadata.get(_METADATA_KEY) if isinstance(metadata, dict) else None,
+            request.match_info.get("key"),
+            request.headers.get("Authorization", "").rpartition(" ")[2],
+        )
+        if key := next((key for key in offered if isinstance(key, str) and key in self._episodes), None):
+            return key
+        where = f"as the API key, in the URL, or in metadata.{_METADATA_KEY}"
+        raise _RefusalError(401, "invalid_api_key", f"Send the key of an episode in progress, {where}.")
+
+    async def _answer(self, key: str, chat: ChatRequest) -> dict[str, Any]:
+        conversation, tools = self._episodes[key], chat.tools or []
+        try:
+            prompt = conversation.transcript.prompt(chat.messages, tools, chat.chat_template_kwargs)
+        except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
+            message = f"The messages or tools cannot be read: {type(error).__name__}: {first_line(error)}"
+            raise _RefusalError(400, "invalid_request_error", message) from None
+        task, answering = asyncio.current_task(), self._answering.setdefault(key, set())
+        assert task is not None
+        answering.add(task)
+        try:  # an engine that is taking new weights holds the request, and so do we
+            turn = await conversation.answer(
+                prompt,
+                [] if chat.tool_choice == "none" else tools,
+                max_new_tokens=chat.max_completion_tokens or chat.max_tokens,
+                stop=chat.stop_strings,
+                replacing=True,
+            )
+        except RunError as fault:
+            raise _RefusalError(500, "server_error", first_line(fault)) from None
+        finally:
+            answering.discard(task)
+        if turn is None:
+            raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
+        return completion_body(
+            chat, turn, conversation.transcript.codec, self._model, f"chatcmpl-{secrets.token_hex(8)}"
+        )
+
+
+def _parse(body: Any) -> ChatRequest:
+    try:
+        return ChatRequest.model_validate(body)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        # Not "max_tokens", by which NeMo Gym would take this for a full context.
+        name = ".".join(map(str, problem["loc"])).replace("max_tokens", "the token limit") or "The body, as JSON"
+        raise _RefusalError(400, "invalid_request_error", f"{name}: {problem['msg']}.") from None

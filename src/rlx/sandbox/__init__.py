@@ -1,0 +1,1 @@
+"""Where code that the model wrote is run."""

@@ -1,0 +1,92 @@
+"""The command line that starts the sandbox's server under each backend."""
+
+import json
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from rlx.config.envs import SandboxConfig
+from rlx.errors import UserError
+
+IMAGE_FOLDER = "/testbed"  # where SWE-bench's images keep the repository
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_VARIABLES = {
+    "HOME": "/tmp",
+    "LANG": "C.UTF-8",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONHASHSEED": "0",
+    "PAGER": "cat",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "2",  # threads count as processes
+}
+NO_SANDBOX = "To run the model's code with your own rights and files instead, set env.sandbox.backend=none."
+
+
+def server_command(config: SandboxConfig, image: str | None) -> list[str]:
+    python = str(Path(config.python or sys.executable).absolute())
+    path, folder, uid = f"{Path(python).parent}:{_SYSTEM_PATH}", "/tmp/work", 0
+    if image:
+        path, folder = f"/opt/miniconda3/envs/testbed/bin:{_SYSTEM_PATH}", IMAGE_FOLDER
+        launcher = [*_apptainer(image), "/usr/bin/env", f"PATH={path}", "python3"]
+    elif config.backend == "none":
+        folder = str(Path(tempfile.gettempdir(), f"rlx-{secrets.token_hex(8)}"))
+        launcher = [python]
+    else:
+        # No limit on processes binds root, even in a user namespace, so root's sandboxes become a user of their own.
+        uid = 2**30 + secrets.randbelow(2**29) if _is_root() else 0
+        launcher = [*_bubblewrap(config, python, as_root=bool(uid)), python]
+    isolated = bool(image) or config.backend != "none"
+    settings = {
+        "uid": uid,
+        "folder": folder,
+        "isolated": isolated,
+        "own_user": isolated and not image,
+        "variables": _VARIABLES | {"PATH": path},
+        "memory": config.memory_mb * 2**20,
+        "disk": config.disk_mb * 2**20,
+        "max_processes": config.max_processes,
+        "max_output": config.max_output,
+    }
+    return [*launcher, "-I", "-c", Path(__file__).with_name("server.py").read_text(), json.dumps(settings)]
+
+
+def _is_root() -> bool:
+    """The machine's own root, and not one that a user namespace pretends."""
+    return os.geteuid() == 0 and int(Path("/proc/self/uid_map").read_text().split()[2]) > 2**31
+
+
+def _bubblewrap(config: SandboxConfig, python: str, *, as_root: bool) -> list[str]:
+    if not (bwrap := shutil.which("bwrap")):
+        raise UserError(f"The sandbox needs bubblewrap, on Linux: `apt install bubblewrap`. {NO_SANDBOX}")
+    rights = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if as_root else ["--unshare-user"]
+    command = [bwrap, "--unshare-net", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
+    command += ["--die-with-parent", "--new-session", "--clearenv", "--cap-drop", "ALL", *rights]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    for folder, size in (("/tmp", config.disk_mb * 2**20), ("/dev/shm", 2**24)):
+        command += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
+    for path in filter(Path.exists, [*map(Path, _SYSTEM), *_installation(Path(python))]):
+        for parent in reversed(path.parents[:-1]):  # or they would be closed to all but root
+            command += ["--dir", str(parent)]
+        command += ["--ro-bind", str(path), str(path)]
+    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+
+
+def _installation(python: Path) -> list[Path]:
+    """The programs and libraries of an interpreter, and of those it links to. Nothing that lies beside them."""
+    interpreters = [python]
+    while interpreters[-1].is_symlink():
+        interpreters.append(Path(os.path.normpath(interpreters[-1].parent / interpreters[-1].readlink())))
+    prefixes = {interpreter.parents[1] for interpreter in interpreters} - {Path("/"), Path("/usr"), Path("/usr/local")}
+    return [prefix / name for prefix in sorted(prefixes) for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
+
+
+def _apptainer(image: str) -> list[str]:
+    if not (apptainer := shutil.which("apptainer")):
+        raise UserError(f"A task runs in the image {image}, which needs Apptainer. Install it, and put it on the PATH.")
+    isolation = ["--containall", "--no-privs", "--net", "--network", "none", "--no-mount", "home,cwd,hostfs,bind-paths"]
+    return [apptainer, "--silent", "exec", *isolation, "--writable-tmpfs", "--pwd", "/", image]

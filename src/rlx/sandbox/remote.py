@@ -1,0 +1,53 @@
+"""A session on a NeMo-Skills sandbox server. What it isolates, and its caps on memory, are that server's affair."""
+
+import logging
+import uuid
+from typing import Any
+
+import aiohttp
+
+from rlx.config.envs import SandboxConfig
+from rlx.errors import first_line
+from rlx.sandbox.base import Output
+
+log = logging.getLogger(__name__)
+
+_SLACK_SECONDS = 30.0
+
+
+class RemoteSandbox:
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config, self._url, self._id = config, str(config.url).rstrip("/"), str(uuid.uuid4())
+        timeout = aiohttp.ClientTimeout(config.timeout + _SLACK_SECONDS)
+        self._http = aiohttp.ClientSession(headers={"X-Session-ID": self._id}, timeout=timeout, raise_for_status=True)
+        self._used = False
+
+    async def python(self, code: str) -> Output:
+        request = {
+            "generated_code": code,
+            "language": "ipython",
+            "timeout": self._config.timeout,
+            "max_output_characters": self._config.max_output,
+            "traceback_verbosity": "Plain",
+            "std_input": "",
+        }
+        used, self._used = self._used, True
+        try:
+            async with self._http.post(f"{self._url}/execute", json=request) as response:
+                answer: dict[str, Any] = await response.json()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RuntimeError(f"the sandbox at {self._url} failed: {first_line(error)}") from None
+        text = f"{answer.get('stdout') or ''}{answer.get('stderr') or ''}"[: self._config.max_output]
+        if used and answer.get("new_session_created"):
+            text = f"[The interpreter was restarted, and its variables are gone.]\n{text}"
+        return Output(text, {"completed": 0, "timeout": None}.get(answer["process_status"], 1))
+
+    async def close(self) -> None:
+        try:
+            if self._used:
+                async with self._http.delete(f"{self._url}/sessions/{self._id}", raise_for_status=False):
+                    pass
+        except (aiohttp.ClientError, TimeoutError) as error:
+            log.warning("A session may be left on the sandbox at %s: %s", self._url, first_line(error))
+        finally:
+            await self._http.close()

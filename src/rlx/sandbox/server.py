@@ -1,0 +1,193 @@
+"""Runs inside a sandbox, and answers one line of JSON for each that it reads.
+
+Its text is handed to whatever Python a task's image has, so it keeps to the standard library of 3.6. Nothing that it
+says is trusted outside: the model's code runs as the same user.
+"""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import resource
+import select
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from typing import Any, Callable, Dict, List, Optional, Tuple
+
+KERNEL = """
+import ast, json, os, sys, traceback
+cells, done, scope = os.fdopen(int(sys.argv[1])), int(sys.argv[2]), {"__name__": "__main__"}
+for line in cells:
+    status = b"0"
+    try:
+        tree = ast.parse(json.loads(line), "<cell>")
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        exec(compile(tree, "<cell>", "exec"), scope)
+        value = last and eval(compile(ast.Expression(last.value), "<cell>", "eval"), scope)
+        if value is not None:
+            print(repr(value))
+    except BaseException as error:
+        status = b"1"
+        frames = None if isinstance(error, SyntaxError) else error.__traceback__.tb_next
+        traceback.print_exception(type(error), error, frames)
+    os.write(done, status)
+"""
+IGNORED = {".git", "__pycache__", ".pytest_cache"}
+
+
+class Server:
+    def __init__(self, max_output: int) -> None:
+        self.max_output = max_output
+        self.kernel: Optional[Tuple[Any, int, int]] = None
+        self.groups: List[int] = []
+        self.before: Dict[str, Tuple[int, float]] = {}
+
+    def shell(self, command: str, timeout: float) -> Dict[str, Any]:
+        process = self.spawn([shutil.which("bash") or "sh", "-c", command])
+        output, finished = self.collect(process, lambda: process.poll() is not None, timeout)
+        process.stdout.close()
+        return {"output": output, "status": process.wait() if finished else None}
+
+    def python(self, code: str, timeout: float) -> Dict[str, Any]:
+        if self.kernel is None:
+            (theirs_in, cells), (done, theirs_out) = os.pipe(), os.pipe()
+            command = [sys.executable, "-u", "-c", KERNEL, str(theirs_in), str(theirs_out)]
+            self.kernel = self.spawn(command, theirs_in, theirs_out), cells, done
+            os.close(theirs_in)
+            os.close(theirs_out)
+        process, cells, done = self.kernel
+        with contextlib.suppress(BrokenPipeError), os.fdopen(cells, "w", closefd=False) as file:  # a death shows below
+            file.write(json.dumps(code) + "\n")
+        output, finished = self.collect(process, lambda: bool(select.select([done], [], [], 0)[0]), timeout, done)
+        status = os.read(done, 1) if finished else b""
+        if status not in (b"0", b"1"):
+            self.kill(process.pid)
+            self.kernel = None
+            output += "\n[The interpreter was restarted, and its variables are gone.]"
+        return {"output": output, "status": int(status != b"0") if finished else None}
+
+    def unpack(self, archive: str) -> None:
+        options: Dict[str, Any] = {"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}
+        with tarfile.open(fileobj=io.BytesIO(base64.b64decode(archive))) as tar:
+            tar.extractall(**options)
+
+    def write(self, files: Dict[str, Optional[str]]) -> None:
+        for path, content in files.items():
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path) if content is None or os.path.islink(path) else None
+            if content is not None:
+                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+                with open(path, "wb") as file:
+                    file.write(base64.b64decode(content))
+
+    def mark(self) -> None:
+        self.before = self.listing()
+
+    def changes(self) -> Dict[str, Optional[str]]:
+        """The regular files that differ from the mark; None for those that are gone."""
+        now = self.listing()
+        changed: Dict[str, Optional[str]] = {path: None for path in self.before if path not in now}
+        for path in (path for path in now if now[path] != self.before.get(path)):
+            with open(path, "rb") as file:
+                changed[path] = base64.b64encode(file.read()).decode()
+        return changed
+
+    def listing(self) -> Dict[str, Tuple[int, float]]:
+        found = {}
+        for folder, folders, names in os.walk("."):
+            folders[:] = [name for name in folders if name not in IGNORED]
+            for path in (os.path.normpath(os.path.join(folder, name)) for name in names):
+                status = os.lstat(path)
+                if stat.S_ISREG(status.st_mode):
+                    found[path] = status.st_size, status.st_ctime
+        return found
+
+    def spawn(self, command: List[str], *descriptors: int) -> Any:
+        pipes: Dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        process = subprocess.Popen(command, pass_fds=descriptors, start_new_session=True, **pipes)
+        self.groups.append(process.pid)
+        return process
+
+    def kill(self, group: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+
+    def collect(self, process: Any, is_done: Callable[[], bool], timeout: float, *wake: int) -> Tuple[str, bool]:
+        """The start and the end of the output, and whether the work ended in time. If not, it is killed."""
+        deadline, half, pipe = time.monotonic() + timeout, self.max_output // 2, process.stdout.fileno()
+        kept, dropped, finished = bytearray(), 0, False
+        while time.monotonic() < deadline:
+            finished = finished or is_done()
+            ready = pipe in select.select([pipe, *wake], [], [], 0 if finished else 0.02)[0]
+            chunk = os.read(pipe, 2**20) if ready else b""
+            kept += chunk
+            dropped += max(0, len(kept) - 2 * half)
+            del kept[half:-half]
+            if finished:  # one read empties the pipe; anything later is from the background
+                break
+            if ready and not chunk:
+                time.sleep(0.002)
+        if not finished:
+            self.kill(process.pid)
+            process.wait()
+        if dropped:
+            kept[half:half] = "\n[{} bytes left out]\n".format(dropped).encode()
+        return kept.decode(errors="replace"), finished
+
+
+def watch(memory: int, max_processes: int) -> None:
+    """Limits on each process do not add up, and do not bind root. Ending this process ends the whole sandbox."""
+    while True:
+        time.sleep(0.2)
+        used = threads = 0
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open("/proc/{}/stat".format(pid), "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                threads, used = threads + int(fields[17]), used + int(fields[21]) * resource.getpagesize()
+        if used > memory or threads > max_processes + 8:
+            os._exit(1)
+
+
+def main(settings: Dict[str, Any]) -> None:
+    if settings["uid"]:
+        os.setgroups([])
+        os.setgid(settings["uid"])
+        os.setuid(settings["uid"])
+    os.environ.update(settings["variables"])
+    os.makedirs(settings["folder"], exist_ok=True)
+    os.chdir(settings["folder"])
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: settings["disk"]}
+    if sys.platform == "linux":
+        limits[resource.RLIMIT_AS] = settings["memory"]
+    if settings["isolated"]:
+        threading.Thread(target=watch, args=(settings["memory"], settings["max_processes"]), daemon=True).start()
+    if settings["own_user"]:  # the limit counts all the processes of a user
+        limits[resource.RLIMIT_NPROC] = settings["max_processes"]
+    for kind, limit in limits.items():
+        resource.setrlimit(kind, (limit, limit))
+
+    server = Server(settings["max_output"])
+    try:
+        for line in sys.stdin:
+            method, arguments = json.loads(line)
+            try:
+                answer = {"result": getattr(server, method)(*arguments)}
+            except (OSError, ValueError, MemoryError) as error:
+                answer = {"error": "{}: {}".format(type(error).__name__, error)}
+            print(json.dumps(answer), flush=True)
+    finally:
+        if not settings["isolated"]:
+            for group in server.groups:
+                server.kill(group)
+            shutil.rmtree(settings["folder"], ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

@@ -1,0 +1,71 @@
+import asyncio
+import json
+from typing import Literal
+
+import pytest
+
+from rlx.envs.toolbox import Function
+from rlx.envs.tools import ToolsEnv
+from rlx.errors import UserError
+from rlx.examples import lookup
+from tests.support.episodes import Stage
+from tests.support.scripts import call
+
+
+async def scale(json: int, row, unit: Literal["m", "km"] = "m"):
+    """Scale a length."""
+    return {"value": row["factor"] / json, "unit": unit}
+
+
+def test_a_functions_schema_comes_from_its_signature_without_the_row():
+    assert Function(scale).schema["function"] == {
+        "name": "scale",
+        "description": "Scale a length.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "json": {"type": "integer"},
+                "unit": {"type": "string", "enum": ["m", "km"], "default": "m"},
+            },
+            "required": ["json"],
+        },
+    }
+
+
+def test_the_models_mistakes_are_shown_to_it(chatty):
+    calls = [call("scale", json=2), call("scale", json="x"), call("scale", json=0), call("scale", json=1, row={})]
+    env = ToolsEnv([f"{__name__}.scale"], python_tool=False)
+    stage = Stage(chatty, ["".join([*calls, call("other")]), "It is 3."])
+    trajectory = stage.trajectory(env.play, env=env, row={"factor": 6}, answer="3")
+    right, *wrong = (message["content"] for message in trajectory.messages if message["role"] == "tool")
+    assert json.loads(right) == {"value": 3, "unit": "m"}
+    causes = ["valid integer", "ZeroDivisionError", "row: Extra inputs", "no tool other"]
+    assert all(text.startswith("Error") and cause in text for text, cause in zip(wrong, causes, strict=True))
+    assert (trajectory.turns, trajectory.reward.value) == (2, 1)
+
+
+def test_a_model_that_only_ever_calls_is_stopped_and_scored(chatty):
+    env = ToolsEnv(["rlx.examples.lookup.room"], python_tool=False, reward="tests.support.rewards.has_a")
+    stage = Stage(chatty, [call("room", name="Ana")] * 3, max_turns=3)
+    trajectory = stage.trajectory(env.play, env=env, row=next(lookup.tasks("train")))
+    assert (trajectory.turns, trajectory.finish_reason, trajectory.reward.value) == (3, "length", 0)
+
+
+def test_a_lookup_tasks_answer_is_not_in_its_prompt():
+    assert all(str(row["answer"]) not in str(row["messages"]) for row in lookup.tasks("validation"))
+
+
+def test_without_bubblewrap_the_run_ends_before_any_model_loads(rlx, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    output = rlx("model.name=not/loaded", "env=tools", "data.train=generated:rlx.examples.lookup.tasks", status=2)
+    assert all(text in output for text in ("apt install bubblewrap", "env.sandbox.backend=none"))
+
+
+def test_without_gym_the_message_names_the_command(rlx):
+    assert "Run `make gym`" in rlx("+recipe=grpo_gym", "model.name=not/loaded", "env.python=nowhere/python", status=2)
+
+
+def test_a_remote_sandbox_that_is_not_there_is_named():
+    env = ToolsEnv(sandbox={"backend": "remote", "url": "http://127.0.0.1:9"})
+    with pytest.raises(UserError, match=r"Check env\.sandbox\.url"):
+        asyncio.run(env.start(None))

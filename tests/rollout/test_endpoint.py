@@ -1,0 +1,165 @@
+import asyncio
+import json
+
+import aiohttp
+import pytest
+
+from rlx.errors import RunError
+from tests.support.episodes import HI, Stage
+from tests.support.scripts import call
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+async def post(address, key=None, url=None, data=None, **body):
+    headers = {"Authorization": f"Bearer {key or address.api_key}"}
+    data = data or json.dumps({"model": "any", "messages": HI, **body})
+    async with (
+        aiohttp.ClientSession() as http,
+        http.post(f"{url or address.base_url}/chat/completions", data=data, headers=headers) as response,
+    ):
+        return response.status, await (response.text() if body.get("stream") else response.json())
+
+
+def agent(work):
+    """An episode that hands its address to `work`."""
+
+    async def play(task, chat):
+        await work(await chat.address())
+        return 0
+
+    return play
+
+
+def said(answer):
+    return answer[1]["choices"][0]["message"]
+
+
+def test_an_episode_is_known_by_key_by_url_or_by_metadata_and_by_nothing_else(chatty):
+    async def work(address):
+        assert address.base_url.startswith("http://127.0.0.1:")
+        history = list(HI)
+        for way in ({}, {"key": "x", "url": address.episode_url}, {"key": "x", "metadata": dict(address.metadata)}):
+            history += [said(await post(address, messages=history, **way)), {"role": "user", "content": "more"}]
+        wrong_url = address.episode_url.replace(address.api_key, "rlx-guess")
+        for way in ({}, {"url": wrong_url}, {"metadata": {"rlx_episode": ["x"]}}, {"data": "not json"}):
+            assert (await post(address, key="x", **way))[0] == 401
+        async with aiohttp.ClientSession() as http:
+            assert (await http.get(f"{address.base_url}/models")).status == 401
+            assert (await (await http.get(f"{address.episode_url}/models")).json())["data"][0]["id"] == "tiny"
+
+    stage = Stage(chatty, ["one", "two", "three"])
+    [sequence] = stage.marked(stage.trajectory(agent(work)))
+    assert sequence.count("«") == 3
+
+
+def test_the_key_of_a_finished_episode_is_void(chatty):
+    addresses = []
+
+    async def work(address):
+        addresses.append(address)
+        await post(address)
+        if address is addresses[0]:
+            return
+        for _ in range(500):
+            if (await post(addresses[0], n=2))[0] == 401:
+                return
+            await asyncio.sleep(0.01)
+        raise AssertionError("the key still works")
+
+    assert not Stage(chatty, ["one", "two"]).group(agent(work), size=2).failures
+
+
+def test_reasoning_and_calls_go_out_apart_and_come_back_as_the_same_tokens(chatty):
+    text = "<think>hm</think> So. " + call("f", n=1).replace(": ", ":")
+
+    async def work(address):
+        status, body = await post(address, tools=TOOLS, logprobs=True, return_tokens_as_token_ids=True, temperature=0)
+        [choice], message = body["choices"], body["choices"][0]["message"]
+        assert (status, choice["finish_reason"]) == (200, "tool_calls")
+        assert (message["content"], message["reasoning_content"]) == ("So.", "hm")
+        assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"n": 1}
+        assert len(choice["logprobs"]["content"]) == len(message["generation_token_ids"]) == len(text) + 1
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "r"}
+        await post(address, tools=TOOLS, messages=[*HI, message, result])
+
+    stage = Stage(chatty, [text, "done"])
+    [sequence] = stage.marked(stage.trajectory(agent(work)))
+    assert f"«{text}<|end|>»" in sequence
+    assert stage.engine.requests[0].sampling.temperature == 0.7
+
+
+def test_a_stream_carries_the_same_answer(chatty):
+    async def work(address):
+        _, text = await post(address, tools=TOOLS, stream=True, stream_options={"include_usage": True})
+        *events, done, _ = (event.removeprefix("data: ") for event in text.split("\n\n"))
+        first, last, usage = map(json.loads, events)
+        assert first["choices"][0]["delta"]["tool_calls"][0]["function"]["name"] == "f"
+        assert (last["choices"][0]["finish_reason"], done) == ("tool_calls", "[DONE]")
+        assert usage["usage"]["completion_tokens"] == len(call("f")) + 1
+
+    assert Stage(chatty, [call("f")]).trajectory(agent(work)).turns == 1
+
+
+def test_a_retried_turn_replaces_its_predecessor(chatty):
+    async def work(address):
+        history = [*HI, said(await post(address)), *HI]
+        for _ in range(2):
+            await post(address, messages=history)
+
+    stage = Stage(chatty, ["one", "lost", "kept"])
+    [sequence] = stage.marked(stage.trajectory(agent(work)))
+    assert ("«one" in sequence, "lost" in sequence, "«kept" in sequence) == (True, False, True)
+
+
+def test_a_request_is_held_while_the_engine_is_paused_and_dropped_if_its_client_leaves(chatty):
+    async def work(address):
+        stage.engine.running.clear()
+        impatient = asyncio.create_task(post(address, messages=[{"role": "user", "content": "gone"}]))
+        while not stage.engine.requests:
+            await asyncio.sleep(0.01)
+        patient = asyncio.create_task(post(address))
+        impatient.cancel()
+        await asyncio.sleep(0.3)
+        assert not patient.done()
+        stage.engine.running.set()
+        assert (await patient)[0] == 200
+
+    stage = Stage(chatty, ["one", "two"])
+    assert stage.trajectory(agent(work)).turns == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 1}, {"max_seq_len": 40}])
+def test_a_limit_ends_the_episode_in_words_that_clients_know(chatty, limit):
+    async def work(address):
+        status, body = await post(address, messages=[*HI, said(await post(address)), *HI])
+        assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+        assert "context length" in body["error"]["message"]
+
+    trajectory = Stage(chatty, ["one"], **limit).trajectory(agent(work))
+    assert (trajectory.turns, trajectory.finish_reason) == (1, "length")
+
+
+def test_a_first_prompt_that_is_too_long_skips_the_task(chatty):
+    assert Stage(chatty, [], max_seq_len=5).group(agent(post)).outcome == "too_long"
+
+
+def test_bad_requests_are_refused_with_the_reason_and_the_episode_goes_on(chatty):
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
+    bad = [{"n": 2}, {"max_tokens": 0}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}]
+    bad += [{"messages": []}, {"messages": [{}]}, {"messages": image}, {"tools": [{}]}, {"stop": ""}, {"data": "[1"}]
+
+    async def work(address):
+        for body in bad:
+            status, answer = await post(address, **body)
+            assert (status, answer["error"]["type"]) == (400, "invalid_request_error"), body
+            assert "max_tokens" not in str(answer)
+        assert (await post(address, user="x" * 2**20))[0] == 413
+        assert said(await post(address, max_tokens=2))["content"] == "on"
+
+    assert Stage(chatty, ["one"]).trajectory(agent(work)).finish_reason == "length"
+
+
+def test_a_fault_of_the_engine_ends_the_run_although_the_agent_swallows_it(chatty):
+    with pytest.raises(RunError, match="the engine is gone"):
+        Stage(chatty, [RunError("the engine is gone")]).group(agent(post))
