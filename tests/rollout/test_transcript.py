@@ -30,6 +30,28 @@ def test_a_call_is_trained_as_it_was_written(chatty, template, text):
     assert sequence.count("«") == 2
 
 
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        (NO_TOOLS.replace("assistant\n", "assistant\n<think>\n"), f"hm</think>{ODD_CALL}"),
+        (
+            NO_TOOLS.replace("{{ m.content }}", "{{ '[last]' if loop.last and m.role == 'assistant' }}{{ m.content }}"),
+            ODD_CALL,
+        ),
+    ],
+    ids=["opens the reasoning", "marks the last answer"],
+)
+def test_a_template_with_habits_that_leave_the_history_alone_makes_no_branch(chatty, template, text):
+    async def play(task, chat):
+        reply = await chat.complete(HI, TOOLS)
+        await chat.complete([*HI, reply.message, reply.tool_calls[0].result("42")], TOOLS)
+        return 0
+
+    stage = Stage(chatty, [text, "done"], template=template)
+    [sequence] = stage.marked(stage.trajectory(play))
+    assert f"«{text}<|end|>»\n<|start|>user" in sequence
+
+
 def test_a_template_that_drops_old_reasoning_makes_a_branch(chatty):
     async def play(task, chat):
         await chat.complete([*HI, (await chat.complete(HI)).message, AGAIN])

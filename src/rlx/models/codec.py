@@ -75,6 +75,11 @@ class Codec:
         marks = (text.rfind(self.tokenizer.decode(id), after) for id in self.eos_token_ids)  # calls may end otherwise
         return text[: max((mark for mark in marks if mark >= 0), default=None)]
 
+    def until_end_mark(self, text: str, after: int) -> str:
+        """Up to the first end-of-sequence mark from `after` on; empty if there is none."""
+        marks = (text.find(self.tokenizer.decode(id), after) for id in self.eos_token_ids)
+        return text[: min((mark for mark in marks if mark >= 0), default=0)]
+
     def _encode_prompt(self, text: str) -> Ints:
         # A template writes its own BOS; the tokenizer would add a second.
         if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):

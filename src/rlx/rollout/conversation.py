@@ -62,9 +62,11 @@ class Conversation:
             self._fault = fault
             raise
         content = text = self._codec.decode(completion.token_ids, sampling.stop)
+        if prompt.text.rstrip().endswith("<think>"):  # the template opened the block, and expects it back whole
+            content = f"<think>\n{text}"
         calls: list[ToolCall] = []
         if tools and completion.finish_reason == "stop":
-            content, parsed = parse_calls(text, list(map(plain_tool, tools)))
+            content, parsed = parse_calls(content, list(map(plain_tool, tools)))
             # Nine letters and digits, which is all that Mistral's template takes.
             calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed)]
         turn = Turn(number, prompt, completion, Reply(text, completion.finish_reason, content, tuple(calls)))

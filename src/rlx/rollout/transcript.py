@@ -60,7 +60,10 @@ class Transcript:
             ):
                 continue
             history = codec.without_closing(render(index + 1, for_answer=False), after=len(before))
-            if text.startswith(history) and split_reasoning(turn.reply.text)[0] in history[len(before) :]:
+            if not text.startswith(history):  # some templates dress up an answer only while it is the last message
+                history = codec.until_end_mark(text, after=len(before))
+            parts = split_reasoning(turn.reply.content)
+            if history and all(part.strip() in history[len(before) :] for part in parts):
                 sampled = turn.completion.token_ids
                 new = codec.encode_after(sampled, text[len(history) :])
                 return Prompt(plain, text, np.concatenate([turn.prompt.token_ids, sampled, new]), turn)
