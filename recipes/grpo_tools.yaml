@@ -17,8 +17,10 @@ generation:
 rollout:
   max_turns: 2
 optim:
-  lr: 1.0e-5
+  lr: 5.0e-6
 run:
-  steps: 20
+  steps: 12
+  validate_every: 6
 checkpoint:
+  every: 6
   keep_top_k: 1

@@ -1,6 +1,5 @@
 """Questions whose answers can be had only through a tool: each row draws its numbers anew."""
 
-import json
 import random
 from collections.abc import Iterator
 
@@ -8,10 +7,10 @@ from rlx.records import Message, Row
 
 _NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana", "Ivan", "Jo", "Kim", "Leo", "Mia", "Noor")
 _QUESTIONS = (
-    "{other} is looking for {name}. Which room is it?",
-    "{name} is expecting {other}. Which room should {other} go to?",
-    "{other} has a parcel for {name}. Which room does it go to?",
-    "{name} has lost a key, says {other}. Which room is it for?",
+    "I am looking for {name}. Tell me the room number.",
+    "Give me the number of {name}'s room.",
+    "I have a parcel for {name}. Where should it go?",
+    "{name} has lost a key. What number is on it?",
 )
 
 
@@ -22,17 +21,19 @@ def room(name: str, row: Row) -> str:
 
 def tasks(split: str) -> Iterator[Row]:
     rng = random.Random(split)
+    worked = [*_worked("Zoe", 57), *_worked("Sam", 82)]
     for _ in range(1000 if split == "train" else 64):
-        name, other = rng.sample(_NAMES, 2)
-        rooms = dict(zip((name, other), rng.sample(range(100, 1000), 2), strict=True))
-        question = rng.choice(_QUESTIONS).format(name=name, other=other)
-        yield {"messages": [*_EXAMPLE, {"role": "user", "content": question}], "answer": rooms[name], "rooms": rooms}
+        rooms = dict(zip(_NAMES, rng.sample(range(100, 1000), len(_NAMES)), strict=True))
+        question = rng.choice(_QUESTIONS).format(name=(name := rng.choice(_NAMES)))
+        yield {"messages": [*worked, {"role": "user", "content": question}], "answer": rooms[name], "rooms": rooms}
 
 
-_CALL = {"id": "example01", "type": "function", "function": {"name": "room", "arguments": json.dumps({"name": "Zoe"})}}
-_EXAMPLE: list[Message] = [
-    {"role": "user", "content": "Which room is Zoe in?"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": "example01", "content": "57"},
-    {"role": "assistant", "content": "Room 57."},
-]
+def _worked(name: str, number: int) -> list[Message]:
+    """A small model needs to see how tools are called."""
+    call = {"id": f"example{number}", "type": "function", "function": {"name": "room", "arguments": {"name": name}}}
+    return [
+        {"role": "user", "content": f"Which room is {name} in?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": str(number)},
+        {"role": "assistant", "content": f"Room {number}."},
+    ]
