@@ -1,6 +1,7 @@
 """The ways a run ends early with a message instead of a traceback."""
 
 import difflib
+import errno
 import signal
 import sys
 import sysconfig
@@ -20,6 +21,10 @@ class UserError(RunError):
     """The cause lies in the config, the data or the user's code."""
 
     exit_status = 2
+
+
+class RankLostError(RunError):
+    """A training rank has died or stalled, and its part of the weights with it. The last checkpoint has them."""
 
 
 class Interrupted(Exception):
@@ -64,6 +69,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, known, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(known)}." if known else ""
+
+
+def failed_write(error: BaseException) -> OSError:
+    """For libraries that hide why a write failed. The cause is nearly always a full disk."""
+    return error if isinstance(error, OSError) else OSError(errno.ENOSPC, f"a write failed ({first_line(error)})")
 
 
 def first_line(error: BaseException) -> str:

@@ -95,6 +95,7 @@ class Request:
     sampling: Sampling
     seed: int
     episode: int | None = None  # its next request may begin with this one's tokens, until it is released
+    urgent: bool = False  # the trainer waits for it, so it goes to the head of any queue
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import itertools
 import logging
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ from rlx.config.build import build, build_from_keys, check_own_class
 from rlx.config.schema import GROUPS, Config
 from rlx.data.loading import load_data
 from rlx.envs.base import Env
-from rlx.errors import RunError, UserError, users_code
+from rlx.errors import RankLostError, RunError, UserError, users_code
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
 
@@ -46,8 +47,7 @@ def run(config: Config, command: str) -> None:
             if folder.finished_step == config.run.steps and folder.model.exists():
                 log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
                 return
-            folder.begin(config, experiment.identity(), command)
-            asyncio.run(_train(experiment, folder, started))
+            _train_through_faults(experiment, folder, command, started)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -55,6 +55,24 @@ def run(config: Config, command: str) -> None:
             f"Cannot write to {folder.path}: {error.strerror}. Earlier checkpoints are intact. "
             f"Make room, then resume with:\n  {command}"
         ) from None
+
+
+def _train_through_faults(experiment: Experiment, folder: RunFolder, command: str, started: float) -> None:
+    """A lost rank is met by a resume, which is the one way back that every other stop takes too."""
+    limit = experiment.config.cluster.max_restarts
+    for restart in itertools.count(1):
+        folder.begin(experiment.config, experiment.identity(), command)
+        try:
+            asyncio.run(_train(experiment, folder, started))
+            return
+        except RankLostError as error:
+            if restart > limit:
+                raise RunError(
+                    f"{error}\nThe cluster.max_restarts={limit} restarts are used up. To resume:\n  {command}"
+                ) from None
+            step = folder.checkpoints.newest().step
+            log.warning("%s\nThe run goes back to step %d (restart %d of %d).", error, step, restart, limit)
+        experiment = prepare(experiment.config)  # an environment is started only once
 
 
 async def _train(experiment: Experiment, folder: RunFolder, started: float) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rlx import Reply, Task
+from rlx import Reply, RunContext, Task
 from rlx.envs.function import FunctionEnv
 from rlx.envs.math import MathEnv
 from rlx.envs.pool import KillablePool
@@ -32,7 +32,7 @@ def score(env, cases):
     """The rewards for pairs of a completion and a row."""
 
     async def main():
-        await env.start(None)
+        await env.start(RunContext(Path.cwd(), None))
         try:
             tasks = [(Task("t", "env", [], row.get("answer"), row, "here"), Says(text)) for text, row in cases]
             return await asyncio.gather(*itertools.starmap(env.play, tasks))

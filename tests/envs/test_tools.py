@@ -1,9 +1,11 @@
 import asyncio
 import json
+from pathlib import Path
 from typing import Literal
 
 import pytest
 
+from rlx import RunContext
 from rlx.envs.toolbox import Function
 from rlx.envs.tools import ToolsEnv
 from rlx.errors import UserError
@@ -68,4 +70,4 @@ def test_without_gym_the_message_names_the_command(rlx):
 def test_a_remote_sandbox_that_is_not_there_is_named():
     env = ToolsEnv(sandbox={"backend": "remote", "url": "http://127.0.0.1:9"})
     with pytest.raises(UserError, match=r"Check env\.sandbox\.url"):
-        asyncio.run(env.start(None))
+        asyncio.run(env.start(RunContext(Path.cwd(), None)))

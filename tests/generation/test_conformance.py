@@ -1,7 +1,6 @@
 """What every engine must do, here and in another process."""
 
 import asyncio
-import sys
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -9,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from rlx.cluster.remote_engine import RemoteEngine
+from rlx.cluster.transports import DirectParcel
 from rlx.config.backends import GenerationConfig
 from rlx.config.build import build
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
+from rlx.process.link import Launch
+from rlx.process.worker import Worker
 from rlx.records import Request, Sampling
 from tests.support.forests import random_sequences
 from tests.support.models import END, EOS, FAMILIES, VOCABULARY, load_plain, plain_logprobs
@@ -21,11 +22,19 @@ from tests.support.models import END, EOS, FAMILIES, VOCABULARY, load_plain, pla
 PROMPT = np.arange(4, 34, dtype=np.int32)
 
 
+class Remote:
+    def __init__(self, worker):
+        self._worker, self.close = worker, worker.close
+
+    def __getattr__(self, method):
+        return partial(self._worker.call, method)
+
+
 @asynccontextmanager
 async def engine_of(folder, device="cpu", remote=False, **settings):
     model = ModelConfig(name=folder, dtype="float32")
     factory = partial(build, GenerationConfig(**settings), model=model, device=device, shared=None)
-    engine = RemoteEngine(factory, sys.executable) if remote else factory()
+    engine = Remote(await Worker.start(Launch("engine"), factory)) if remote else factory()
     try:
         await engine.start()
         yield engine
@@ -56,7 +65,7 @@ def gap(model, request, completion):
 async def update(engine, model, version):
     await engine.pause()
     for name, parameter in model.named_parameters():
-        await engine.load_weights({name: parameter.detach()})
+        await engine.load_weights(DirectParcel({name: parameter.detach()}), 0)
     await engine.resume(version)
 
 
@@ -185,7 +194,9 @@ def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):
     async def main():
         async with engine_of(tiny()) as engine:
             await engine.pause()
-            await engine.load_weights({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data})
+            await engine.load_weights(
+                DirectParcel({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data}), 0
+            )
             await engine.resume(1)
             return await engine.generate(request)
 

@@ -12,7 +12,7 @@ from rlx.config.backends import PolicyConfig
 from rlx.config.build import build
 from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
 from rlx.errors import RunError, UserError
-from rlx.records import Batch, Sample, TokenSequence
+from rlx.records import Batch
 from tests.support.forests import random_samples
 from tests.support.models import (
     EOS,
@@ -20,9 +20,9 @@ from tests.support.models import (
     PLAIN_FAMILIES,
     gradient,
     load_plain,
-    plain_logprobs,
     relative_error,
 )
+from tests.support.policies import group, plain_backward, weighted_sum
 
 
 def start(folder, device="cpu", model=None, optim=None, **settings):
@@ -30,22 +30,6 @@ def start(folder, device="cpu", model=None, optim=None, **settings):
     policy = build(PolicyConfig(**settings), model=model, optim=optim or OptimConfig(), seed=0, device=device)
     asyncio.run(policy.start())
     return policy
-
-
-def weighted_sum(scores, samples):
-    weights = np.concatenate([sample.advantages for sample in samples])
-    loss = (torch.cat(scores) * torch.from_numpy(weights).to(scores[0].device)).sum()
-    return loss, {"loss": loss.detach()}
-
-
-def plain_backward(model, samples, temperature=1.0):
-    model.zero_grad()
-    scores = [
-        torch.cat([plain_logprobs(model, s.token_ids, s.loss_mask, temperature) for s in sample.sequences])
-        for sample in samples
-    ]
-    weighted_sum(scores, samples)[0].backward()
-    return torch.cat(scores).detach()
 
 
 def assert_plain_gradient(policy, plain, samples):
@@ -82,13 +66,6 @@ def test_activation_checkpointing_runs_layers_again_and_keeps_the_gradient(tiny,
     once = len(calls)
     assert_plain_gradient(policy, load_plain(tiny(family)), samples)
     assert len(calls) == 3 * once
-
-
-def group(prompt, answers):
-    sequences = [np.array([*prompt, *answer], np.int32) for answer in answers]
-    masks = [np.arange(len(sequence)) >= len(prompt) for sequence in sequences]
-    ones = [np.ones(len(answer), np.float32) for answer in answers]
-    return [Sample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
 
 
 @pytest.mark.parametrize(("share", "tokens"), [(True, 100 + 4 * 9), (False, 4 * 109)])

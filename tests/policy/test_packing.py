@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rlx.models.forest import grow_forest
-from rlx.policy.packing import pack
+from rlx.policy.packing import balance, pack
 from tests.support.forests import random_samples
 
 
@@ -26,3 +26,15 @@ def test_a_micro_batch_stretches_only_to_keep_a_long_prefix_whole():
 def test_cuts_fall_between_groups_where_they_can():
     units = [[np.array([prompt] * 50 + [sample] * 10, np.int32)] for sample in range(4) for prompt in range(3)]
     assert [sorted({index % 3 for index in batch}) for batch in pack(units, 160, share=True)] == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize("parts", [2, 3, 8, 50])
+def test_ranks_get_every_unit_once_and_about_equal_work(parts):
+    rng = np.random.default_rng(parts)
+    prompts = [rng.integers(1000, size=rng.integers(20, 200)) for _ in range(24)]
+    units = [[np.append(p, rng.integers(1000, size=rng.integers(5, 100))).astype(np.int32)] for p in prompts * 8]
+    shares = balance(units, parts, share=True, hidden_size=10**6)
+    assert sorted(index for share in shares for index in share) == list(range(len(units)))
+    tokens = [len(grow_forest([units[index][0] for index in share])) for share in shares]
+    whole = len(grow_forest([unit[0] for unit in units]))
+    assert max(tokens) < 1.05 * whole / parts + 300

@@ -1,8 +1,9 @@
 """Plays episodes against a Parrot, without a trainer."""
 
 import asyncio
+from pathlib import Path
 
-from rlx import Task
+from rlx import RunContext, Task
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.models.codec import Codec
 from rlx.records import Sampling
@@ -26,7 +27,7 @@ class Stage:
             task, sampling = Task("t", "test", HI, answer, row or {}, "here"), Sampling(4000, 0.7)
             if env:
                 env.check(task)
-                await env.start(None)
+                await env.start(RunContext(Path.cwd(), None))
             try:
                 return await episodes.play_group(task, 0, size, sampling, 0)
             finally:

@@ -7,6 +7,7 @@ import resource
 import signal
 
 from rlx.policy.optimizer import Optimizer
+from rlx.policy.storage import Storage
 from rlx.trainers import rl
 
 
@@ -26,14 +27,14 @@ def die_at_write(number):
 
 
 def die_in_save(number):
-    real, calls = Optimizer.save, itertools.count(1)
+    real, calls = Storage.save, itertools.count(1)
 
-    def save(self, folder):
-        real(self, folder)
+    def save(self, state, folder):
+        real(self, state, folder)
         if next(calls) == number:
             _die()
 
-    Optimizer.save = save
+    Storage.save = save
 
 
 def terminate_in_validation(step):

@@ -1,6 +1,11 @@
 """Reward functions for runs on the tiny models."""
 
+import asyncio
+import json
+import os
+import signal
 import time
+from pathlib import Path
 
 
 def vowels(completion, row):
@@ -34,4 +39,20 @@ def fails_on_row_1(completion, row):
 
 def hangs_on_row_1(completion, row):
     time.sleep(60 * (row["n"] == 1))
+    return vowels(completion, row)
+
+
+async def stops_the_run_on_row_3(completion, row):
+    """The first time, once all else that may run ahead has been graded. Lists what it grades."""
+    graded = Path("graded.jsonl")
+    if row["n"] == 3 and not Path("stopped").exists():
+        while not graded.exists() or len(graded.read_text().splitlines()) < 11 * 4:
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.2)
+        if not Path("stopped").exists():
+            Path("stopped").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+        await asyncio.sleep(60)
+    with graded.open("a") as file:
+        print(json.dumps(row), file=file)
     return vowels(completion, row)

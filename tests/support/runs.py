@@ -1,5 +1,6 @@
 """Runs `python -m rlx` in this process or in a child, and reads what it left."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -40,7 +41,9 @@ def call_main(arguments):
 class Child:
     def __init__(self, arguments, log, prepare=None):
         self._log = log
-        self._process = _CONTEXT.Process(target=_child_main, args=(arguments, log, Path.cwd(), prepare))
+        self._process = _CONTEXT.Process(
+            target=_child_main, args=(arguments, log, Path.cwd(), dict(os.environ), prepare)
+        )
         self._process.start()
         self.pid = self._process.pid
 
@@ -61,7 +64,8 @@ class Child:
         return Result(self._process.exitcode, self._log.read_text())
 
 
-def _child_main(arguments, log, directory, prepare):
+def _child_main(arguments, log, directory, variables, prepare):
+    os.environ.update(variables)
     os.chdir(directory)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
@@ -105,6 +109,21 @@ def assert_same_run(found, expected):
     assert untimed(found) == untimed(expected)
     assert records(found) == records(expected)
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=0)
+
+
+def assert_each_task_once(folder, tasks, count):
+    ended = [(entry["epoch"], entry["task_id"]) for entry in read_jsonl(Path(folder, "ledger.jsonl"))]
+    assert len(set(ended)) == len(ended)
+    assert [epoch for epoch, _ in ended] == [place // tasks for place in range(count)]
+
+
+def named(pid, name):
+    """The workers below this process whose names begin so."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * "".join(process.cmdline()[-1:]).startswith(name)
+    return found
 
 
 def assert_gone(processes):

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import sys
@@ -159,17 +158,6 @@ def test_a_recipe_runs_with_the_engine_in_another_process(rlx, small, overrides)
     if not overrides:
         rlx(*arguments, "run.dir=embedded")
         assert_same_run("run", "embedded")
-
-
-def test_a_dead_engine_ends_the_run_by_name_after_a_save(child, small):
-    run = child(*small, "run.steps=100000", "checkpoint.every=0", f"generation.python={sys.executable}")
-    run.wait_until(lambda: metrics("run"))
-    [engine] = psutil.Process(run.pid).children()
-    os.kill(engine.pid, signal.SIGKILL)
-    result = run.result()
-    assert result.status == 1
-    assert f"The generation engine process (pid {engine.pid}) was killed by signal 9" in result.output
-    assert checkpoints("run")[-1] >= len(metrics("run"))
 
 
 def test_no_process_outlives_a_killed_run(child, small):

@@ -12,6 +12,7 @@ from rlx.errors import UserError
 from rlx.records import Metrics
 
 FORMAT_VERSION = 1  # of the run folder and its checkpoints
+_WEIGHTS = "policy"
 
 
 @dataclass
@@ -46,6 +47,12 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
+    def weights(self, step: int) -> Path:
+        return self.path(step) / _WEIGHTS
+
+    def backlog(self, step: int) -> Path:
+        return self.path(step) / "backlog.safetensors"
+
     def state(self, step: int) -> RunState:
         return RunState(**read_versioned(self.path(step) / "state.json"))
 
@@ -58,7 +65,7 @@ class Checkpoints:
             write_versioned(self.path(state.step) / "state.json", asdict(state))
             return
         with files.new_folder(self.path(state.step)) as folder:
-            await save_weights(folder)
+            await save_weights(folder / _WEIGHTS)
             write_versioned(folder / "state.json", asdict(state))
 
     def prune(self, config: CheckpointConfig) -> None:

@@ -14,10 +14,16 @@ _UNFINISHED = ".unfinished"
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    temporary = _unfinished(path)
+    with new_file(path) as temporary, temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines([text] if isinstance(text, str) else text)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A path to write to, which replaces `path` only once it is complete and on the disk."""
+    temporary = unfinished(path)
     try:
-        with temporary.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines([text] if isinstance(text, str) else text)
+        yield temporary
         _sync(temporary)
         temporary.replace(path)
     finally:
@@ -42,7 +48,7 @@ def json_line(value: Any) -> str:
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `path` only once it is complete and on the disk."""
-    temporary = _unfinished(path)
+    temporary = unfinished(path)
     temporary.mkdir(parents=True)
     try:
         yield temporary
@@ -58,7 +64,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 def remove_folder(path: Path) -> None:
     """Renames it first, so that a half-removed folder never bears the name of a whole one."""
     if path.exists():
-        shutil.rmtree(path.rename(_unfinished(path.with_name(f"{path.name}.old"))))
+        shutil.rmtree(path.rename(unfinished(path.with_name(f"{path.name}.old"))))
 
 
 def sweep_unfinished(folder: Path) -> None:
@@ -86,7 +92,8 @@ class Journal:
         write_text(self._path, (json_line(entry) for entry in self if entry["step"] <= last_step))
 
 
-def _unfinished(path: Path) -> Path:
+def unfinished(path: Path) -> Path:
+    """A name for it that the next start of the run sweeps away."""
     return path.with_name(f".{path.name}{_UNFINISHED}")
 
 

@@ -114,7 +114,7 @@ class RunFolder:
             self.path / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
         )
         files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
-        for folder in (self.path, self.checkpoints.folder, self.rollouts.folder):
+        for folder in (self.path, self.checkpoints.folder, self.checkpoints.path(state.step), self.rollouts.folder):
             files.sweep_unfinished(folder)
         self.metrics.cut(state.step if state.recorded else state.step - 1)
         self.ledger.cut(state.step)

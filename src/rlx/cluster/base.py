@@ -1,22 +1,148 @@
-"""What a cluster is: it starts policies and engines somewhere, and carries weights between them."""
+"""What every cluster does: it places policies and engines on its nodes, and keeps the engines' weights current."""
 
-from typing import Protocol
+import abc
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+from rlx.cluster.nodes import Node
+from rlx.cluster.rank import Rank
+from rlx.cluster.ranks import RankedPolicy, Ranks
+from rlx.cluster.replicas import Replicas
+from rlx.cluster.sync import WeightSync, choose_transport
+from rlx.config.backends import ClusterConfig
+from rlx.config.build import build
+from rlx.config.layout import Place, plan_layout
 from rlx.config.schema import Config
-from rlx.generation.base import Engine
-from rlx.policy.base import Policy
+from rlx.errors import UserError
+from rlx.process.together import gather
+from rlx.process.worker import Embedded, Handle, StartWorker, Worker
+
+_MAX_PROCESSES_PER_CORE = 4
 
 
-class Cluster(Protocol):
-    """Built as `Class(config.cluster)`."""
+class Cluster(abc.ABC):
+    """A kind of cluster says only how it comes by its nodes."""
 
-    async def start_policy(self, config: Config, *, frozen: bool = False) -> Policy: ...
+    embeds = False  # whether a run on one device may stay in the driver's process
 
-    async def start_engine(self, config: Config, policy: Policy) -> Engine:
-        """An engine that samples from this policy."""
+    def __init__(self, settings: ClusterConfig) -> None:
+        self.settings = settings
+        self.started = AsyncExitStack()
+
+    @abc.abstractmethod
+    async def allocate(self, folder: Path) -> list[Node]:
+        """`cluster.nodes` nodes that have equally many GPUs and see `folder`. Put what must be undone on `started`."""
+
+    async def start(self, config: Config, folder: Path) -> None:
+        self._config, self._folder = config, folder.absolute()
+        self._nodes = await self.allocate(self._folder)
+        self._layout = layout = plan_layout(config, len(self._nodes[0].machine.gpus))
+        self._device = "cuda" if self._nodes[0].machine.gpus else "cpu"
+        self._check_cores()
+        alone = len(layout.ranks) == 1 and layout.ranks == layout.replicas and not config.policy.cpu_offload
+        self._embedded_policy = self.embeds and alone
+        self._embedded_engine = self._embedded_policy and not config.generation.python
+        self._transport = choose_transport(config, layout, self._embedded_engine)
+        # A synchronous run does one thing at a time, so a device that serves both is wholly each one's in turn.
+        self._takes_turns = layout.colocated and not config.algorithm.max_staleness
+        self._ranks = Ranks()
+        self.started.push_async_callback(self._ranks.close)
+
+    async def start_policy(self, *, frozen: bool = False) -> RankedPolicy:
+        """The first call starts the ranks, which later policies share."""
+        config = self._config
+        if not self._ranks.handles:
+            await gather(*(self._start_rank(rank) for rank in range(len(self._layout.ranks))))
+            if not self._embedded_policy:
+                await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
+        optim = None if frozen else config.optim
+        factory = partial(
+            build, config.policy, model=config.model, optim=optim, seed=config.run.seed, device=self._device
+        )
+        return await RankedPolicy.start(self._ranks, factory)
+
+    async def start_engine(self, starting: Awaitable[RankedPolicy]) -> Replicas:
+        """Replicas that sample from this policy. They load while it does, unless they would be in its way."""
+        config, layout, shared = self._config, self._layout, None
+        if self._embedded_engine or (layout.colocated and self._device == "cuda"):
+            policy = await starting
+            if self._embedded_engine and not config.algorithm.max_staleness and self.settings.weight_sync == "auto":
+                shared = await policy.shareable_model()  # running ahead, an engine would see it change mid-step
+        factory = partial(build, config.generation, model=config.model, device=self._device, shared=shared)
+        algorithm = config.algorithm
+        self._replicas = Replicas(
+            [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
+            max_restarts=self.settings.max_restarts,
+            affinity=min(
+                algorithm.group_size, algorithm.prompts_per_step * algorithm.group_size // len(layout.replicas)
+            ),
+        )
+        self.started.push_async_callback(self._replicas.close)
+        await self._replicas.start()
+        self._takes_turns &= shared is None
+        if shared is None:
+            sync = WeightSync(await starting, layout, self._transport, self._folder, self.settings.sync_bucket_mb)
+            self._replicas.send_weights = sync.send
+        return self._replicas
+
+    async def clear_for_training(self) -> None:
+        """Engines give up the devices that the policy is about to need, until `sync_weights`."""
+        if self._takes_turns:
+            await self._replicas.sleep()
 
     async def sync_weights(self, version: int) -> None:
-        """Returns once the engine samples from the policy's present weights."""
+        """Returns once the engines sample from the policy's present weights."""
+        if self._takes_turns and self._device == "cuda":
+            await self._ranks.call("free_memory")
+        await self._replicas.update(version)
+
+    def helpers(self) -> list[StartWorker]:
+        """For each node, a way to start an object there for the length of the run. Empty on this machine alone."""
+
+        async def start(node: Node, name: str, factory: Callable[[], Any]) -> Worker:
+            worker = await node.start(name, factory, patience=self.settings.stall_timeout)
+            self.started.push_async_callback(worker.close)
+            return worker
+
+        return [] if self.embeds else [partial(start, node) for node in self._nodes]
 
     async def close(self) -> None:
-        """Stop all that was started."""
+        await self.started.aclose()
+
+    async def _start_rank(self, rank: int) -> None:
+        name, places = f"training rank {rank}", self._layout.ranks
+        factory = partial(Rank, rank, len(places), self._device)
+        embedded = self._embedded_policy
+        self._ranks.handles[rank] = (
+            Embedded(name, factory()) if embedded else await self._spawn(name, factory, places, rank)
+        )
+
+    async def _start_replica(self, index: int, factory: Callable[[], Any]) -> Handle:
+        name = f"engine {index}"
+        if self._embedded_engine:
+            return Embedded(name, factory())
+        return await self._spawn(name, factory, self._layout.replicas, index, self._config.generation.python)
+
+    async def _spawn(
+        self, name: str, factory: Callable[[], Any], places: list[Place], index: int, python: str | None = None
+    ) -> Worker:
+        place, layout = places[index], self._layout
+        at_once = [*layout.ranks, *layout.replicas] if self._config.algorithm.max_staleness else places
+        node = self._nodes[place.node]
+        threads = max(1, node.machine.cores // sum(other.node == place.node for other in at_once))
+        patience = self.settings.stall_timeout
+        return await node.start(name, factory, patience=patience, gpu=place.gpu, threads=threads, python=python)
+
+    def _check_cores(self) -> None:
+        processes = Counter(place.node for place in [*self._layout.ranks, *self._layout.replicas])
+        for node, count in processes.items():
+            cores = self._nodes[node].machine.cores
+            if self._device == "cpu" and count > _MAX_PROCESSES_PER_CORE * cores:
+                raise UserError(
+                    f"policy.workers and generation.replicas put {count} processes on a node with {cores} cores and no "
+                    f"GPU, which takes at most {_MAX_PROCESSES_PER_CORE * cores}. Lower them, or add nodes."
+                )

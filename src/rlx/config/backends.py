@@ -13,11 +13,22 @@ from rlx.config.fields import Component, key
 class PolicyConfig(Component):
     _target_: str = "rlx.policy.fsdp.FsdpPolicy"
 
-    workers: int | None = key(None, "training ranks; only 1 is supported", ge=1)
-    tensor_parallel: int = key(1, "ranks that split each matrix; only 1 is supported", ge=1)
+    workers: int | None = key(None, "training ranks; null is all the GPUs that generation leaves", ge=1)
+    tensor_parallel: int = key(1, "ranks that split each matrix", ge=1)
+    sequence_parallel: bool = key(False, "those ranks also split the activations between the matrices")
+    context_parallel: int = key(1, "ranks that split the tokens of each forward pass", ge=1)
+    shard_size: int | None = key(
+        None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
+    )
+    cpu_offload: bool = key(False, "keep weights, gradients and optimizer in host memory")
     micro_batch_tokens: int | None = key(None, "tokens in one forward pass; null suits the model and the device", ge=1)
     share_prefixes: bool = key(True, "compute a prefix once for all the samples that begin with it")
     activation_checkpointing: bool = key(False, "recompute each layer in the backward pass, to save memory")
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on the same samples."""
+        return self.tensor_parallel * self.context_parallel
 
 
 @dataclass
@@ -31,6 +42,7 @@ class GenerationConfig(Component):
     stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
     max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
     max_cached_tokens: int = key(131072, "tokens of history kept between the turns of episodes", ge=0)
+    replicas: int | None = key(None, "engines, each on a device; null is one for each GPU that generates", ge=1)
     python: str | None = key(None, "run the engine in its own process, under this interpreter")
 
 
@@ -38,8 +50,14 @@ class GenerationConfig(Component):
 class ClusterConfig(Component):
     _target_: str = "rlx.cluster.local.LocalCluster"
 
-    nodes: int = key(1, "machines; only 1 is supported", ge=1)
-    gpus_per_node: int | None = key(None, "0 or 1; null takes a GPU if there is one", ge=0)
+    nodes: int = key(1, "machines", ge=1)
+    gpus_per_node: int | None = key(None, "null is all that there are; 0 uses the CPU", ge=0)
+    address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
+    colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
+    weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
+    sync_bucket_mb: float = key(256.0, "weights on their way at one time; a larger tensor goes alone", gt=0)
+    max_restarts: int = key(3, "of dead engines, and again of the run for a dead training rank", ge=0)
+    stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
     time: str | None = key(None, "save and stop before this much time has passed, as Slurm writes it: 04:00:00")
 
     @property
@@ -50,6 +68,11 @@ class ClusterConfig(Component):
         parts = [int(part) for part in match[2].split(":")]
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
         return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+@dataclass
+class RayConfig(ClusterConfig):
+    _target_: str = "rlx.cluster.ray.RayCluster"
 
 
 @dataclass

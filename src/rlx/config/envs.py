@@ -47,7 +47,7 @@ class SandboxConfig(Section):
     disk_mb: int = key(512, "for the files that it writes, which are held in memory", ge=1)
     max_processes: int = key(64, "processes and threads", ge=8)
     max_output: int = key(4000, "bytes of a command's output that the model sees, from its start and its end", ge=16)
-    max_concurrent: int = key(32, "sandboxes at a time; further episodes wait", ge=1)
+    max_concurrent: int = key(32, "sandboxes at a time on each node; further episodes wait", ge=1)
 
 
 @dataclass

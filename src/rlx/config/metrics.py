@@ -19,6 +19,7 @@ METRICS = (
     "train/groups_uniform",
     "train/logprob_error",
     "train/staleness_max",
+    "train/staleness_mean",
     "train/epoch",
     "train/filtered_groups",
     "train/too_long_prompts",
@@ -37,4 +38,6 @@ METRICS = (
     "time/train",
     "time/sync",
     "time/validation",
+    "time/trainer_idle_share",
+    "time/engine_idle_share",
 )

@@ -8,10 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 
 from rlx.config.algorithms import GrpoConfig
+from rlx.config.backends import ClusterConfig, RayConfig
+from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import METRICS
 from rlx.config.schema import Config
 from rlx.config.sections import CheckpointConfig
-from rlx.errors import suggest
+from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -118,15 +120,25 @@ def _algorithm(algorithm: GrpoConfig) -> Iterator[str]:
 
 
 def _layout(config: Config) -> Iterator[str]:
-    sizes = {
-        "policy.workers": config.policy.workers,
-        "policy.tensor_parallel": config.policy.tensor_parallel,
-        "cluster.nodes": config.cluster.nodes,
-        "cluster.gpus_per_node": config.cluster.gpus_per_node,
-    }
-    for key, size in sizes.items():
-        if size and size > 1:
-            yield f"{key}={size}: rlx trains on one device of one machine. Set it to 1."
+    cluster, policy = config.cluster, config.policy
+    if cluster._target_ == ClusterConfig._target_ and (cluster.nodes > 1 or cluster.address):
+        yield "cluster.nodes above 1 and cluster.address need more than this machine. Choose cluster=ray."
+    if cluster._target_ == RayConfig._target_:
+        if not importlib.util.find_spec("ray"):
+            yield "cluster=ray needs Ray, which is not installed. Run `make install EXTRAS=ray`, or pip install ray."
+        if cluster.nodes > 1 and not cluster.address and not config.dry_run:
+            yield f"cluster.nodes={cluster.nodes} needs a Ray that spans them. Give its HOST:PORT in cluster.address."
+        if cluster.address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", cluster.address):
+            yield f"cluster.address={cluster.address} is not HOST:PORT or auto. Give what `ray start --head` printed."
+    if policy.sequence_parallel and policy.tensor_parallel == 1:
+        yield "policy.sequence_parallel splits activations over the ranks of policy.tensor_parallel. Raise that."
+    try:
+        if cluster.gpus_per_node is not None:
+            plan_layout(config, cluster.gpus_per_node)
+        elif policy.workers:
+            check_ranks(config, policy.workers)
+    except UserError as error:
+        yield str(error)
     if config.cluster.time is not None and not config.cluster.seconds:
         yield f"cluster.time={config.cluster.time} is not a time limit. Write MINUTES, HH:MM:SS or DAYS-HH:MM:SS."
     if config.generation.python and not shutil.which(config.generation.python):

@@ -8,7 +8,7 @@ from omegaconf import MISSING
 
 from rlx.config import sections
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig, TensorBoardConfig, WandbConfig
+from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig, RayConfig, TensorBoardConfig, WandbConfig
 from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
 from rlx.config.fields import Component, Section, key
 
@@ -24,7 +24,7 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
         "swe": SweConfig,
         "gym": GymConfig,
     },
-    "cluster": {"local": ClusterConfig},
+    "cluster": {"local": ClusterConfig, "ray": RayConfig},
 }
 # Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
 LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig}

@@ -3,11 +3,12 @@
 import abc
 import ast
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
 
@@ -18,6 +19,7 @@ class RunContext:
 
     folder: Path  # the run folder
     base_url: Callable[[], Awaitable[str]]  # starts the OpenAI-compatible endpoint, and gives its URL
+    _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
 
 
 class Env(abc.ABC):

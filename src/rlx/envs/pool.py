@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx.errors import RunError
-from rlx.process import Worker, WorkerDiedError
+from rlx.process.link import Launch
+from rlx.process.worker import Worker, WorkerDiedError
 
 _START_SECONDS = 120
 
@@ -42,7 +43,7 @@ class KillablePool:
 
     async def _start_worker(self) -> Worker:
         try:
-            return await asyncio.wait_for(Worker.start(self._name, self._factory), _START_SECONDS)
+            return await asyncio.wait_for(Worker.start(Launch(self._name), self._factory), _START_SECONDS)
         except TimeoutError:
             raise RunError(
                 f"The {self._name} did not start in {_START_SECONDS} s. Is the machine overloaded?"

@@ -66,6 +66,7 @@ class ToolsEnv(Env):
 
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:
+            self._sandboxes.spread(run._nodes)
             await self._sandboxes.check()
         await self._grader.start(run)
 

@@ -1,20 +1,26 @@
 """What an engine is. Its calls are async and carry plain records, so it may live in another process."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from rlx.records import Completion, Request
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
+_CHECKED_VALUES = 2**14  # of each tensor
 
-class Engine(Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=)`.
 
-    `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
-    """
+class Parcel(Protocol):
+    """Some weights on their way, under their Hugging Face names. It says where to get them, and holds none."""
 
-    async def start(self) -> None: ...
+    def open(self, device: "torch.device", receiver: int) -> "dict[str, Tensor]":
+        """Blocks until they are here. They hold until `load_weights` returns."""
+
+
+class Sampler(Protocol):
+    """What episodes need of an engine, or of several."""
 
     async def generate(self, request: Request) -> Completion:
         """Many calls may be in progress; cancelling one aborts it. A fault of the engine is raised as RunError."""
@@ -22,13 +28,37 @@ class Engine(Protocol):
     async def release(self, episode: int) -> None:
         """The episode makes no more requests, so whatever was kept of its history can go."""
 
+
+class Engine(Sampler, Protocol):
+    """Built as `Class(config.generation, model=, device=, shared=)`.
+
+    `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
+    """
+
+    async def start(self) -> None: ...
+
     async def pause(self) -> None:
         """Returns once no token is being computed. Requests wait, and keep what they have sampled."""
 
-    async def load_weights(self, bucket: "dict[str, Tensor]") -> None:
-        """Replace some weights, by their Hugging Face names. Only while paused."""
+    async def sleep(self) -> None:
+        """Pause, and give up the device's memory, the weights with it. No request is in progress."""
+
+    async def wake(self) -> None:
+        """Take the memory back, and stay paused: all the weights have to be loaded."""
+
+    async def load_weights(self, parcel: Parcel, receiver: int) -> dict[str, int]:
+        """Only while paused. Returns the `checksums` of those weights as the model now holds them."""
 
     async def resume(self, version: int) -> None:
         """Go on, with the weights now known as `version`. No new request is served from a cache of older ones."""
 
     async def close(self) -> None: ...
+
+
+def checksums(tensors: "Mapping[str, Tensor]") -> dict[str, int]:
+    """Over the bits of an even sample of each tensor: any optimizer step changes it, and any device gives the same."""
+    import torch
+
+    samples = (tensor.detach().reshape(-1)[:: tensor.numel() // _CHECKED_VALUES | 1] for tensor in tensors.values())
+    sums = [sample.float().view(torch.int32).sum(dtype=torch.int64) for sample in samples]
+    return dict(zip(tensors, torch.stack(sums).tolist(), strict=True))

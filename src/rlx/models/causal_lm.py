@@ -3,11 +3,14 @@
 import inspect
 import logging
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import first_line
@@ -17,6 +20,7 @@ from rlx.models.forest import Forest, grow_forest
 from rlx.models.head import Head
 from rlx.models.matmul import speed_up_linears
 from rlx.models.tree_attention import TreeAttention
+from rlx.records import Ints
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +30,63 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, automatic if config.dtype == "auto" else config.dtype)
 
 
-def load_module(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def load_module(config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     """Always in eval mode: with dropout, the trainer would not score the distribution that was sampled."""
-    architecture = pretrained.load_config(config)
+    options |= {"config": pretrained.load_config(config), "trust_remote_code": config.trust_remote_code}
     with pretrained.loading("model.name", config.name) as transformers:
         module = transformers.AutoModelForCausalLM.from_pretrained(
-            config.name, config=architecture, dtype=dtype, trust_remote_code=config.trust_remote_code
+            config.name, dtype=dtype, device_map=None if device.type == "cpu" else device, **options
         )
-    return module.to(device).eval()
+    return module.eval()
+
+
+def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return [layer for child in module.children() for layer in decoder_layers(child)]
+
+
+@torch.no_grad()
+def probe_logits(module: Any, device: torch.device) -> Tensor:
+    """The model's own logits for the probe's sequences."""
+    native = module.config._attn_implementation
+    module.set_attn_implementation("eager")  # the only one that never drops a softcap
+    logits = module(input_ids=torch.tensor(_probe(module), dtype=torch.int64, device=device), use_cache=False).logits
+    module.set_attn_implementation(native)
+    return logits.float()
+
+
+def _probe(module: Any) -> Ints:
+    """Three short sequences, of which two share a prefix."""
+    tokens = np.random.RandomState(0).randint(module.config.get_text_config().vocab_size, size=(3, 16))
+    tokens[1, :4] = tokens[0, :4]
+    return tokens.astype(np.int32)
+
+
+@dataclass(frozen=True)
+class Split:
+    """What there is to know about a model that is spread over ranks."""
+
+    expected: Tensor | None = None  # the `probe_logits` of the model as it was loaded
+    vocabulary: ProcessGroup | None = None  # ranks that split the head
+    stretches: int = 1  # equal parts that the tokens of a pass are cut into
 
 
 class CausalLM:
-    def __init__(self, module: Any, config: ModelConfig) -> None:
-        self.module = module
+    def __init__(self, module: Any, config: ModelConfig, split: Split | None = None) -> None:
+        self.module, self._split = module, split or Split()
         self.device: torch.device = module.device
         self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
-        self.head = Head.of(module)
+        self.head = Head.of(module, self._split.vocabulary)
         self._keeps_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         speed_up_linears(module)
-        obstacle = _obstacle(module, pretrained.context_length(config, module.config)) or self._try_forest()
-        self.takes_forests = obstacle is None
-        if obstacle:
+        self.obstacle = _obstacle(module, pretrained.context_length(config, module.config)) or self._try_forest()
+        self.takes_forests = self.obstacle is None
+        if self.obstacle:
             log.warning(
                 "%s takes the plain path, one sequence at a time and without prefix sharing, which is slower: %s.",
                 type(module).__name__,
-                obstacle,
+                self.obstacle,
             )
 
     def hidden(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -63,6 +99,7 @@ class CausalLM:
 
     def inputs_of(self, forest: Forest) -> tuple[Tensor, Tensor, TreeAttention]:
         """The arguments of `hidden` for a forest."""
+        forest = forest.padded(self._split.stretches)
         token_ids, positions, ends = map(self.tensor, (forest.token_ids, forest.positions, forest.ends))
         return token_ids, positions, TreeAttention(ends, positions)
 
@@ -82,13 +119,10 @@ class CausalLM:
     @torch.no_grad()
     def _try_forest(self) -> str | None:
         """Switch to rlx's attention if a small forest gives the model's own logits. Otherwise say what went wrong."""
-        tokens = np.random.RandomState(0).randint(self.head.layer.out_features, size=(3, 16)).astype(np.int32)
-        tokens[1, :4] = tokens[0, :4]
-        forest, native = grow_forest(list(tokens)), self.module.config._attn_implementation
+        forest, native = grow_forest(list(_probe(self.module))), self.module.config._attn_implementation
         dtype, self.dtype = self.dtype, self.module.dtype  # as exact as the weights allow
         try:
-            self.module.set_attn_implementation("eager")  # the only one that never drops a softcap
-            expected = torch.stack([self.plain(self.tensor(row), self.tensor(range(16)))[0] for row in tokens])
+            expected = probe_logits(self.module, self.device) if self._split.expected is None else self._split.expected
             self.module.set_attn_implementation(IMPLEMENTATION)
             found = self.head.logits(self.hidden(*self.inputs_of(forest)))[self.tensor(np.stack(forest.paths))]
             errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)  # a pad token's may be 0

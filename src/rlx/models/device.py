@@ -4,13 +4,15 @@ import asyncio
 import ctypes
 import functools
 import platform
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 
 from rlx.errors import UserError, first_line
+from rlx.process import progress
 
 T = TypeVar("T")
 
@@ -27,6 +29,31 @@ async def compute(function: Callable[..., T], *args: Any) -> T:
             "For training, lower policy.micro_batch_tokens, or set policy.activation_checkpointing=true or "
             "model.lora.rank. For sampling, lower generation.max_batch_size."
         ) from None
+    finally:
+        progress.tick()
+
+
+async def detached(function: Callable[..., T], *args: Any) -> T:
+    """For a wait on a peer that may die. It has a thread of its own, which a cancelled caller simply leaves."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function(*args))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+def free_memory(device: str | torch.device) -> None:
+    """Hand back what the allocator holds unused, for another process on this device."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @functools.cache

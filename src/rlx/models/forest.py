@@ -23,6 +23,12 @@ class Forest:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def padded(self, multiple: int) -> "Forest":
+        """With lone nodes at the end, which no sequence passes through."""
+        extra = -len(self) % multiple
+        ends = np.concatenate([self.ends, len(self) + 1 + np.arange(extra)])
+        return Forest(np.pad(self.token_ids, (0, extra)), np.pad(self.positions, (0, extra)), ends, self.paths)
+
 
 def common_prefix(first: Ints, second: Ints) -> int:
     length = min(len(first), len(second))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlx.models.matmul import linear
@@ -17,33 +18,48 @@ class Head:
     layer: nn.Linear
     scale: float = 1.0
     softcap: float | None = None
+    group: dist.ProcessGroup | None = None  # ranks that each hold an equal stretch of the vocabulary
 
     @classmethod
-    def of(cls, model: Any) -> Self:
+    def of(cls, model: Any, group: dist.ProcessGroup | None = None) -> Self:
         """With what some families do to their logits. `CausalLM` checks the result against the model's own."""
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None), group)
 
-    def logits(self, hidden: Tensor, words: slice = slice(None)) -> Tensor:
+    def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to float32 [rows, words], outside autograd."""
-        bias = None if self.layer.bias is None else self.layer.bias[words].to(hidden.dtype)
-        logits = linear(hidden, self.layer.weight[words].to(hidden.dtype), bias).float()
-        if self.scale != 1:
-            logits *= self.scale
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        logits = self._logits(hidden, self.layer.weight, self.layer.bias)
+        return torch.cat(self.gathered(logits), 1) if self.group else logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """The log-probability of each row's target, with gradients."""
-        return _Logprobs.apply(hidden, self.layer.weight, self.layer.bias, targets, temperature, self)
+        first = self.group.rank() * len(self.layer.weight) if self.group else 0
+        return _Logprobs.apply(hidden, self.layer.weight, self.layer.bias, targets - first, temperature, self)
 
-    def tiles(self, hidden: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    def tiles(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         """Each tile's words and logits, the column of each row's target, and whether that lies in this tile."""
-        width = max(256, _TILE_LOGITS[hidden.device.type] // len(hidden) // 256 * 256)
-        for start in range(0, self.layer.out_features, width):
-            logits = self.logits(hidden, words := slice(start, start + width))
+        width = max(256, _TILE_LOGITS[hidden.device.type] // max(len(hidden), 1) // 256 * 256)
+        for start in range(0, len(weight), width):
+            words = slice(start, start + width)
+            logits = self._logits(hidden, weight[words], None if bias is None else bias[words])
             column = (targets - start).clamp(0, logits.shape[1] - 1)
             yield words, logits, column[:, None], column == targets - start
+
+    def gathered(self, tensor: Tensor) -> list[Tensor]:
+        """As each rank of the group has it."""
+        assert self.group is not None
+        everyones = [torch.empty_like(tensor) for _ in range(self.group.size())]
+        dist.all_gather(everyones, tensor, self.group)
+        return everyones
+
+    def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        logits = linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
+        if self.scale != 1:
+            logits *= self.scale
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
 class _Logprobs(torch.autograd.Function):
@@ -53,11 +69,14 @@ class _Logprobs(torch.autograd.Function):
     ) -> Tensor:
         chosen = torch.zeros(len(hidden), device=hidden.device)
         totals = []
-        for _, logits, column, inside in head.tiles(hidden, targets):
+        for _, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             logits /= temperature
             chosen += torch.where(inside, logits.gather(1, column)[:, 0], 0.0)
             totals.append(logits.logsumexp(1))
         log_total = torch.stack(totals).logsumexp(0)
+        if head.group:
+            parts = torch.stack(head.gathered(torch.stack([chosen, log_total])))
+            chosen, log_total = parts[:, 0].sum(0), parts[:, 1].logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
         ctx.head, ctx.temperature = head, temperature
         return chosen - log_total
@@ -70,7 +89,7 @@ class _Logprobs(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = gradient[:, None] * (-head.scale / temperature)
-        for words, logits, column, inside in head.tiles(hidden, targets):
+        for words, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             slope = 1 - (logits / head.softcap).square() if head.softcap else None
             # d logprob / d logit = (1 at the target - softmax) / temperature
             d_logits = logits.div_(temperature).sub_(log_total[:, None]).exp_()
@@ -81,4 +100,6 @@ class _Logprobs(torch.autograd.Function):
                 d_weight[words] = linear(d_logits.T, hidden.T)
             if d_bias is not None:
                 d_bias[words] = d_logits.sum(0, dtype=torch.float32)
+        if head.group:
+            dist.all_reduce(d_hidden, group=head.group)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None

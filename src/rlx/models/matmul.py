@@ -37,7 +37,7 @@ class _Linear(nn.Linear):
         if not _suits(input, self.weight):
             return super().forward(input)
         product = _Product.apply if torch.is_grad_enabled() else linear
-        return product(input.reshape(-1, self.in_features), self.weight, self.bias).view(*input.shape[:-1], -1)
+        return product(input.reshape(-1, input.shape[-1]), self.weight, self.bias).view(*input.shape[:-1], -1)
 
 
 class _Product(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """What a policy is. Its calls are async and carry plain records, so it may live in other processes."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -14,9 +15,7 @@ Loss = Callable[[Sequence[Tensor], Sequence[Sample]], tuple[Tensor, dict[str, Te
 
 
 class Policy(Protocol):
-    """Built as `Class(config.policy, model=, optim=, seed=, device=)`. With `optim=None` it is frozen."""
-
-    async def start(self) -> None: ...
+    """As a trainer sees it, whatever the number of ranks."""
 
     async def score(self, batch: Batch) -> Scores:
         """Score the trained tokens, without gradients."""
@@ -27,18 +26,42 @@ class Policy(Protocol):
     async def step(self, lr: float) -> float:
         """Apply the accumulated gradient and clear it. Returns its norm before clipping."""
 
-    def weights(self) -> AsyncIterator[dict[str, Tensor]]:
-        """The weights that training changes, under their Hugging Face names, in buckets of bounded size."""
-
-    def shareable_model(self) -> CausalLM | None:
-        """The model itself, if an engine in this process can sample from it as it is."""
-
     async def save(self, folder: Path) -> None:
-        """Write all that `load` needs to go on exactly."""
+        """Begin to write all that `load` needs to go on exactly. Once this returns, training may go on."""
 
-    async def load(self, folder: Path) -> None: ...
+    async def saved(self) -> None:
+        """Returns once that is written."""
+
+    async def load(self, folder: Path) -> None:
+        """From what any number of ranks saved."""
 
     async def export(self, folder: Path) -> None:
         """Write the model as `from_pretrained` reads it."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Which of the parts of a batch a rank works on, and what the driver must know to make them equally costly."""
+
+    index: int
+    count: int
+    hidden_size: int
+    shares_prefixes: bool
+
+
+class PolicyBackend(Policy, Protocol):
+    """One rank of a policy, built as `Class(config.policy, model=, optim=, seed=, device=)`; frozen if `optim` is None.
+
+    All ranks get each call, each with its part of the batch, which may be empty. Gradients add up over the parts.
+    Where there are several ranks, torch's default process group is set up.
+    """
+
+    async def start(self) -> Part: ...
+
+    def weights(self, bucket_bytes: int, frozen_too: bool) -> AsyncIterator[dict[str, Tensor]]:
+        """Whole tensors under their Hugging Face names, in the dtype of the arithmetic. A larger one goes alone."""
+
+    def shareable_model(self) -> CausalLM | None:
+        """The model itself, if an engine in this process can sample from it as it is."""
 
     async def close(self) -> None: ...

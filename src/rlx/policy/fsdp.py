@@ -1,6 +1,5 @@
-"""`policy=fsdp`: any transformers causal language model, on one CPU or GPU, with float32 weights."""
+"""`policy=fsdp`: any transformers causal language model, with float32 weights, on one rank or sharded over many."""
 
-import errno
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
@@ -9,24 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.backends import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
-from rlx.errors import UserError, first_line
-from rlx.models.causal_lm import CausalLM, load_module
+from rlx.errors import UserError
+from rlx.models.causal_lm import CausalLM, decoder_layers, load_module
 from rlx.models.device import compute, use_device
 from rlx.policy import lora
-from rlx.policy.base import Loss
+from rlx.policy.base import Loss, Part
+from rlx.policy.export import export
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.scoring import NextTokenScorer, Scorer
-from rlx.records import Batch, Floats, Metrics, Sample, Scores
+from rlx.policy.sharding import Sharding
+from rlx.policy.storage import Storage
+from rlx.records import Batch, Floats, Metrics, Sample, Scores, TokenSequence
 
-_BUCKET_BYTES = 256 * 2**20
+# A rank with less to do than the others passes this through the model, since they need its shards.
+_FILLER = Sample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))], *np.zeros((2, 1), np.float32))
 
 
 class FsdpPolicy:
@@ -36,21 +37,34 @@ class FsdpPolicy:
         self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
         self._device = use_device(device)
         self._adapters: Any = None
+        self._sharding: Sharding | None = None
 
-    async def start(self) -> None:
+    async def start(self) -> Part:
         await compute(self._load_model)
+        index, count = (self._sharding.part, self._sharding.parts) if self._sharding else (0, 1)
+        hidden_size = self.model.module.config.get_text_config().hidden_size
+        return Part(index, count, hidden_size, self._config.share_prefixes and self.model.takes_forests)
 
     def _load_model(self) -> None:
-        torch.manual_seed(self._seed)  # for adapters, and for any weights that the checkpoint lacks
-        module = load_module(self._model_config, self._device, torch.float32)
-        if self._optim and self._model_config.lora.rank:
-            self._adapters = lora.add_adapters(module, self._model_config.lora)
-        self.model = CausalLM(module, self._model_config)
-        self._scorer: Scorer = NextTokenScorer(self.model, self._config.micro_batch_tokens, self._config.share_prefixes)
+        config, context = self._config, None
+        torch.manual_seed(self._seed)  # for any weights that the checkpoint lacks
+        if dist.is_initialized() and (dist.get_world_size() > 1 or config.cpu_offload):
+            self._sharding = Sharding(config, self._device)
+            self.model, context = self._sharding.load(self._model_config, self._adapt), self._sharding.context
+        else:
+            self._adapt(module := load_module(self._model_config, self._device, torch.float32))
+            self.model = CausalLM(module, self._model_config)
+        self._scorer: Scorer = NextTokenScorer(self.model, config.micro_batch_tokens, config.share_prefixes, context)
         if self._optim:
-            self._optimizer = Optimizer(module, self._optim)
-            if self._config.activation_checkpointing:
-                _recompute_layers(module)
+            self._optimizer = Optimizer(self.model.module, self._optim)
+            self._storage = Storage(sharded=self._sharding is not None)
+            if config.activation_checkpointing:
+                _recompute_layers(self.model.module)
+
+    def _adapt(self, module: Any) -> None:
+        if self._optim and self._model_config.lora.rank:
+            torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
+            self._adapters = lora.add_adapters(module, self._model_config.lora)
 
     async def score(self, batch: Batch) -> Scores:
         return await self._run(batch, None)
@@ -61,74 +75,86 @@ class FsdpPolicy:
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
         values: list[Floats] = [np.empty(0, np.float32)] * len(batch.samples)
         tokens, sums = 0, Counter[str]()
-        for indices in self._scorer.split(batch.samples):  # a call for each, so that an engine can work in between
-            part = await compute(self._run_micro_batch, [batch.samples[i] for i in indices], batch.temperature, loss)
+        split = self._scorer.split(batch.samples)
+        passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
+        if self._sharding:
+            passes = await compute(self._sharding.most, passes)
+        for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
+            samples, last = [batch.samples[index] for index in indices], number == len(passes) - 1
+            # A call for each, so that an engine can work in between.
+            part = await compute(self._run_micro_batch, samples, passes[number], last, batch.temperature, loss)
             for index, scores in zip(indices, part.values, strict=True):
                 values[index] = scores
             tokens += part.tokens_computed
             sums.update(part.sums)
+        if self._sharding:
+            await compute(self._sharding.rest)
         return Scores(values, tokens, dict(sums))
 
-    def _run_micro_batch(self, samples: Sequence[Sample], temperature: float, loss: Loss | None) -> Scores:
+    def _run_micro_batch(
+        self, samples: Sequence[Sample], passes: int, last: bool, temperature: float, loss: Loss | None
+    ) -> Scores:
+        def forward() -> tuple[list[Tensor], int, list[Tensor]]:
+            scores, tokens = self._scorer(samples, temperature) if samples else ([], 0)
+            missing = range(passes - self._scorer.passes(samples))
+            return scores, tokens, [self._scorer([_FILLER], 1.0)[0][0] for _ in missing]
+
         sums: Metrics = {}
         with torch.set_grad_enabled(loss is not None):
-            scores, tokens = self._scorer(samples, temperature)
+            scores, tokens, fillers = self._sharding.run(forward, last) if self._sharding else forward()
             if loss:
-                value, figures = loss(scores, samples)
-                value.backward()
-                sums = {name: float(figure) for name, figure in figures.items()}
+                terms = [0 * filler.sum() for filler in fillers]
+                if samples:
+                    value, figures = loss(scores, samples)
+                    terms.append(value)
+                    sums = {name: float(figure) for name, figure in figures.items()}
+                torch.autograd.backward(terms)
         return Scores([row.detach().cpu().numpy() for row in scores], tokens, sums)
 
     async def step(self, lr: float) -> float:
         return await compute(self._optimizer.step, lr)
 
-    async def weights(self) -> AsyncIterator[dict[str, Tensor]]:
-        named = lora.merged_weights(self.model.module) if self._adapters else iter(self._optimizer.parameters.items())
-        while bucket := await compute(self._fill_bucket, named):
+    async def weights(self, bucket_bytes: int, frozen_too: bool) -> AsyncIterator[dict[str, Tensor]]:
+        named = lora.plain_weights(self.model.module, self._device, self.model.dtype, frozen_too)
+        buckets = _in_buckets(named, bucket_bytes)
+        while bucket := await compute(next, buckets, None):
             yield bucket
-
-    def _fill_bucket(self, named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        bucket, size = {}, 0
-        while size < _BUCKET_BYTES and (item := next(named, None)):
-            bucket[item[0]] = item[1].detach()
-            size += item[1].nbytes
-        return bucket
 
     def shareable_model(self) -> CausalLM | None:
         return self.model if self.model.dtype == torch.float32 else None
 
     async def save(self, folder: Path) -> None:
-        await compute(self._optimizer.save, folder)
+        await compute(lambda: self._storage.save(self._optimizer.state(), folder))
+
+    async def saved(self) -> None:
+        await self._storage.saved()
 
     async def load(self, folder: Path) -> None:
-        await compute(self._optimizer.load, folder)
+        await compute(lambda: self._storage.load(self._optimizer.state(), folder))
 
     async def export(self, folder: Path) -> None:
-        await compute(self._export, folder)
-
-    def _export(self, folder: Path) -> None:
-        module = self.model.module
-        # Saving checks a generation config more strictly than loading did, and many published ones would fail.
-        generation, module.generation_config = module.generation_config, GenerationConfig()
-        try:
-            module.save_pretrained(folder, state_dict=lora.merged_state(module) if self._adapters else None)
-            generation.to_json_file(folder / "generation_config.json")
-            if self._adapters:  # in a subfolder, or from_pretrained would load them instead of the merged weights
-                self._adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        except SafetensorError as error:
-            raise OSError(errno.ENOSPC, first_line(error)) from None
-        finally:
-            module.generation_config = generation
+        await compute(export, self.model.module, self._adapters, self._device, folder)
 
     async def close(self) -> None:
         for name in ("model", "_scorer", "_optimizer", "_adapters"):  # a sweep's next member needs the memory
             vars(self).pop(name, None)
 
 
+def _in_buckets(named: Iterator[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in named:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    yield bucket
+
+
 def _recompute_layers(module: Any) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on."""
-    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    if not layers:
+    if not (layers := decoder_layers(module)):
         raise UserError(
             f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
         )

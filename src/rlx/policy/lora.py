@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlx.config.sections import LoraConfig
 from rlx.errors import UserError, first_line, suggest
+from rlx.policy.parameters import replaced, slots, whole
 
 
 def add_adapters(module: Any, config: LoraConfig) -> Any:
@@ -38,21 +39,27 @@ def add_adapters(module: Any, config: LoraConfig) -> Any:
     return wrapper.eval()
 
 
-def merged_weights(module: Any) -> Iterator[tuple[str, Tensor]]:
-    """Each adapted weight plus its adapter, as a new tensor: merging in place could not be undone exactly."""
-    from peft.tuners.lora import LoraLayer
-
+def plain_weights(
+    module: Any, device: torch.device, dtype: torch.dtype, frozen_too: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Those that training changes, whole, under the names of a model without adapters. Any model will do."""
+    merged = set()
     for name, layer in module.named_modules():
-        if isinstance(layer, LoraLayer):
+        if hasattr(layer, "get_delta_weight"):
             parameter = getattr(layer, "parameter_name", "weight")  # fused experts are adapted by parameter
-            with torch.no_grad():
-                merged = getattr(layer.get_base_layer(), parameter) + layer.get_delta_weight("default")
-            yield f"{_plain_name(name)}.{parameter}", merged
+            with replaced(slots(layer), lambda _, tensor: whole(tensor, device)):
+                # A new tensor: merging in place could not be undone exactly.
+                weight = getattr(layer.get_base_layer(), parameter) + layer.get_delta_weight("default")
+            merged.add(name := f"{_plain_name(name)}.{parameter}")
+            yield name, weight.to(dtype)
+    for name, tensor in module.named_parameters():
+        if (frozen_too or tensor.requires_grad) and "lora_" not in name and _plain_name(name) not in merged:
+            yield _plain_name(name), whole(tensor, device, dtype)
 
 
 def merged_state(module: Any) -> dict[str, Tensor]:
     frozen = {_plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
-    return frozen | {name: tensor.cpu() for name, tensor in merged_weights(module)}
+    return frozen | dict(plain_weights(module, torch.device("cpu"), torch.float32, frozen_too=False))
 
 
 def _plain_name(name: str) -> str:

@@ -1,18 +1,16 @@
-"""AdamW with gradient clipping, and its state in torch's distributed checkpoint format."""
+"""AdamW with gradient clipping, over whole or sharded parameters."""
 
-import errno
 import math
-import warnings
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from rlx.config.sections import OptimConfig
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import RunError
+from rlx.policy.parameters import local
 
 
 class Optimizer:
@@ -28,35 +26,22 @@ class Optimizer:
         )
 
     def step(self, lr: float) -> float:
-        parameters = list(self.parameters.values())
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+        norm = _total_norm(gradients)
         if not math.isfinite(norm):
             raise RunError(
-                f"The gradient norm is {float(norm)}, so the run stops before this harms the weights. "
+                f"The gradient norm is {norm}, so the run stops before this harms the weights. "
                 "Lower optim.lr, check the size of the rewards, or set model.dtype=float32."
             )
         if self._max_grad_norm and norm > self._max_grad_norm:
-            nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, norm)
+            torch._foreach_mul_(list(map(local, gradients)), self._max_grad_norm / (norm + 1e-6))
         self._adamw.param_groups[0]["lr"] = lr
         self._adamw.step()
         self._adamw.zero_grad()
-        return float(norm)
+        return norm
 
-    def save(self, folder: Path) -> None:
-        """The trained weights and their moments. Hyperparameters come from the config, also on a resume."""
-        if error := _checkpoint(dcp.save, self._state(), folder):
-            raise (
-                error if isinstance(error, OSError) else OSError(errno.ENOSPC, f"a write failed ({first_line(error)})")
-            )
-
-    def load(self, folder: Path) -> None:
-        if error := _checkpoint(dcp.load, self._state(), folder):
-            raise UserError(
-                f"{folder} is damaged or belongs to another model: {first_line(error)}\n"
-                f"Restore model.name and model.lora, or remove {folder.parent} to resume from the checkpoint before it."
-            )
-
-    def _state(self) -> dict[str, dict[str, Any]]:
+    def state(self) -> dict[str, dict[str, Any]]:
+        """The trained weights and their moments themselves. Hyperparameters come from the config, also on a resume."""
         # torch's get_state_dict creates missing moments by taking a step, which would shift the bias correction.
         for parameter in self.parameters.values():
             if not self._adamw.state[parameter]:
@@ -68,13 +53,19 @@ class Optimizer:
         }
 
 
-def _checkpoint(action: Callable[..., Any], state: dict[str, dict[str, Tensor]], folder: Path) -> BaseException | None:
-    """Save or load. Returns the root of any failure, which torch wraps once or twice."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            action(state, checkpoint_id=folder, no_dist=True)
-    except dcp.CheckpointException as wrapper:
-        error = wrapper.failures[0][0]
-        return error.__context__ if isinstance(error.__context__, OSError) else error
-    return None
+def _total_norm(gradients: list[Tensor]) -> float:
+    """torch's own cannot mix placements. Here a shard counts once, however many ranks have a copy of it."""
+    if not gradients:
+        return 0.0
+    squares = torch.stack(torch._foreach_norm(list(map(local, gradients)))).cpu().double().square()
+    total = (squares / torch.tensor(list(map(_copies, gradients)))).sum()
+    if isinstance(gradients[0], DTensor):
+        dist.all_reduce(total)
+    return math.sqrt(total)
+
+
+def _copies(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in axes if placement.is_replicate())

@@ -1,6 +1,8 @@
-"""Splits samples into micro-batches under a token budget, keeping those that share a prefix together."""
+"""Splits samples between ranks and into micro-batches, keeping those that share a prefix together."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from rlx.models.forest import common_prefix
 from rlx.records import Ints
@@ -13,14 +15,7 @@ def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int =
 
     A micro-batch may pass the budget, up to `limit`, where a cut would have a long prefix computed twice.
     """
-    order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
-    sizes, overlaps = [], []  # a unit's tokens, and how many of them the unit before it brings already
-    for place, index in enumerate(order):
-        sequences = sorted(units[index], key=lambda sequence: sequence.tobytes())
-        repeated = sum(map(common_prefix, sequences, sequences[1:])) if share else 0
-        sizes.append(sum(map(len, sequences)) - repeated)
-        overlaps.append(common_prefix(units[order[place - 1]][0], units[index][0]) if share and place else 0)
-
+    order, sizes, overlaps = _line_up(units, share)
     batches, start = [], 0
     while start < len(order):
         end, tokens = start + 1, sizes[start]
@@ -38,3 +33,37 @@ def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int =
         batches.append(order[start:end])
         start = end
     return batches
+
+
+def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_size: int) -> list[list[int]]:
+    """The indices of the units in each of so many parts, which cost about the same. Some may be empty."""
+    if parts == 1:
+        return [list(range(len(units)))]
+
+    def cost(tokens: Sequence[int]) -> np.ndarray:
+        """Attention over n tokens costs as much as the matrices do when n is six times the hidden size."""
+        return np.array(tokens, float) * (1 + np.array(tokens, float) / (6 * hidden_size))
+
+    order, sizes, overlaps = _line_up(units, share)
+    repeated = np.append(cost(overlaps), 0.0)  # what a cut before each unit adds
+    before = np.append(0.0, np.cumsum(cost(sizes) - repeated[:-1]))  # the cost of all units before each
+    cuts = [0]
+    for left in range(parts, 1, -1):
+        start = cuts[-1]
+        own = before[start:] - before[start] + repeated[start]
+        others = (before[-1] - before[start:] + repeated[start:]) / (left - 1)
+        # The slowest part decides; among cuts that are nearly as good, take one that repeats little.
+        cuts.append(start + int(np.argmin(np.maximum(own, others) + repeated[start:] / 2)))
+    return [order[start:end] for start, end in zip(cuts, [*cuts[1:], len(order)], strict=True)]
+
+
+def _line_up(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list[int], list[int], list[int]]:
+    """The units in an order that puts kin side by side, their tokens, and how many of those the one before brings."""
+    order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
+    sizes, overlaps = [], []
+    for place, index in enumerate(order):
+        sequences = sorted(units[index], key=lambda sequence: sequence.tobytes())
+        repeated = sum(map(common_prefix, sequences, sequences[1:])) if share else 0
+        sizes.append(sum(map(len, sequences)) - repeated)
+        overlaps.append(common_prefix(units[order[place - 1]][0], units[index][0]) if share and place else 0)
+    return order, sizes, overlaps

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
+from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import pack
 from rlx.records import Ints, Sample, TokenSequence
 
@@ -20,6 +21,9 @@ class Scorer(Protocol):
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
 
+    def passes(self, samples: Sequence[Sample]) -> int:
+        """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
+
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
         """The scores of each sample's trained tokens, and how many tokens the model ran over."""
 
@@ -27,9 +31,14 @@ class Scorer(Protocol):
 class NextTokenScorer:
     """The log-probability of each trained token, given the tokens before it."""
 
-    def __init__(self, model: CausalLM, budget: int | None, share: bool) -> None:
-        self._model, self._share = model, share and model.takes_forests
-        self._budget, self._limit = (budget, budget) if budget else _automatic_budget(model)
+    def __init__(self, model: CausalLM, budget: int | None, share: bool, context: ContextParallel | None) -> None:
+        self._model, self._share, self._context = model, share and model.takes_forests, context
+        ranks = context.group.size() if context else 1
+        self._budget, self._limit = (budget, budget) if budget else (ranks * size for size in _automatic_budget(model))
+
+    def passes(self, samples: Sequence[Sample]) -> int:
+        sequences = sum(len(_scored(sample)) for sample in samples)
+        return min(sequences, 1) if self._model.takes_forests else sequences
 
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
         units = {index: unit for index, sample in enumerate(samples) if (unit := list(map(_context, _scored(sample))))}
@@ -48,10 +57,18 @@ class NextTokenScorer:
         model = self._model
         forest = grow_forest([_context(sequence) for sequence in sequences], self._share)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
-        parents = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        targets = [sequence.token_ids[sequence.loss_mask] for sequence in sequences]
-        hidden = model.hidden(*model.inputs_of(forest)).index_select(0, model.tensor(np.concatenate(parents)))
-        return model.head.logprobs(hidden, model.tensor(np.concatenate(targets)), temperature), len(forest)
+        rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
+        parents = model.tensor(np.concatenate(rows))
+        targets = model.tensor(np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sequences]))
+        token_ids, positions, attend = model.inputs_of(forest)
+        if not (context := self._context):
+            hidden = model.hidden(token_ids, positions, attend).index_select(0, parents)
+            return model.head.logprobs(hidden, targets, temperature), len(forest)
+        stretch = context.stretch(len(token_ids))
+        own = (stretch.start <= parents) & (parents < stretch.stop)
+        hidden = model.hidden(token_ids[stretch], positions[stretch], context.around(attend))
+        logprobs = model.head.logprobs(hidden.index_select(0, parents[own] - stretch.start), targets[own], temperature)
+        return context.join(logprobs, own), len(forest)
 
     def _plain(self, sequences: list[TokenSequence], temperature: float) -> tuple[Tensor, int]:
         model, logprobs = self._model, []

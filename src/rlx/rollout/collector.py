@@ -9,6 +9,7 @@ from typing import Any
 from rlx.config.schema import Config
 from rlx.data.order import Order
 from rlx.errors import UserError
+from rlx.process.together import cancel
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.episodes import Episodes
 from rlx.rollout.scheduler import Scheduler
@@ -27,21 +28,27 @@ class Collector:
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long: set[str] = set()  # since the last prompt that fitted
         self._failing: list[Group] = []  # at the end of the last step; a fixed reward lets such groups be trained
+        self._restored: dict[int, Group] = {}  # by place: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None
 
     def state(self) -> dict[str, Any]:
-        """The ledger's position. Groups beyond the cursor are played again after a resume."""
+        """The ledger's position. A resume plays the groups beyond it again, except for those in the `backlog`."""
         tasks = self._order.tasks
         return {"train": {"cursor": self._scheduler.cursor, "tasks": len(tasks), "content": tasks.fingerprint}}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def backlog(self) -> dict[int, Group]:
+        """A synchronous run keeps none: it resumes exactly only if a step's requests are batched as they were."""
+        return self._scheduler.backlog | self._restored if self._config.algorithm.max_staleness else {}
+
+    def restore(self, state: dict[str, Any], backlog: dict[int, Group]) -> None:
         saved, tasks, algorithm = state["train"], self._order.tasks, self._config.algorithm
         cursor = saved["cursor"]
         if saved["content"] != tasks.fingerprint:
             log.warning("The training data has changed, so a new epoch starts at its beginning.")
             cursor = -(-cursor // saved["tasks"]) * len(tasks)
         self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.max_staleness, cursor)
+        self._restored = backlog
 
     async def next_groups(self, step: int) -> list[Group]:
         """The groups for the step after `step`, whose weights the engine must have by now."""
@@ -56,16 +63,16 @@ class Collector:
         raise self._error
 
     async def close(self) -> None:
-        for task in self._playing:
-            task.cancel()
-        await asyncio.gather(*self._playing, return_exceptions=True)
+        await cancel(self._playing)
 
     def _start_groups(self) -> None:
         if self._error or not self._scheduler.may_start_round:
             return
         while (place := self._scheduler.admit()) is not None:
             epoch, task = self._order.at(place)
-            if self._episodes.fits(task):
+            if place in self._restored:
+                self._finish(place, self._restored.pop(place))
+            elif self._episodes.fits(task):
                 self._playing.add(playing := asyncio.create_task(self._play(place, epoch, task)))
                 playing.add_done_callback(self._playing.discard)
             else:  # found out now, so that its replacement joins this round

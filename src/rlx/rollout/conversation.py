@@ -34,6 +34,7 @@ class Conversation:
         self._generate, self._codec, self._sampling = generate, codec, sampling
         self._seed, self._max_turns = seed, max_turns
         self._requests = 0
+        self.asking = 0  # requests in progress
         self._refused = False  # a request met the limit on turns or on the context
         self._fault: RunError | None = None
 
@@ -55,12 +56,15 @@ class Conversation:
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
         number, self._requests = self._requests, self._requests + 1
         request = Request(prompt.token_ids, sampling, derive_seed(self._seed, number), episode=self._seed)
+        self.asking += 1
         try:
             with self.watchdog.paused():
                 completion = await self._generate(request)
         except RunError as fault:  # kept, since an agent on the endpoint sees only a status code
             self._fault = fault
             raise
+        finally:
+            self.asking -= 1
         content = text = self._codec.decode(completion.token_ids, sampling.stop)
         if prompt.text.rstrip().endswith("<think>"):  # the template opened the block, and expects it back whole
             content = f"<think>\n{text}"

@@ -12,8 +12,10 @@ from typing import Any, SupportsFloat
 
 from rlx.config.sections import RolloutConfig
 from rlx.errors import RunError, UserError, first_line
-from rlx.generation.base import Engine
+from rlx.generation.base import Sampler
 from rlx.models.codec import Codec
+from rlx.process import progress
+from rlx.process.together import gather
 from rlx.records import Completion, Group, Request, Reward, Sampling, Task, Trajectory
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation, PromptTooLongError
@@ -28,9 +30,16 @@ Play = Callable[[Task, Chat], Awaitable[float | Reward]]
 
 
 class Episodes:
-    def __init__(self, play: Play, engine: Engine, codec: Codec, endpoint: Endpoint, config: RolloutConfig) -> None:
+    def __init__(self, play: Play, engine: Sampler, codec: Codec, endpoint: Endpoint, config: RolloutConfig) -> None:
         self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
         self._reported: set[tuple[type, str, int | None]] = set()
+        self._playing: dict[Conversation, Task] = {}  # the oldest first
+
+    def waits(self) -> str:
+        """Who waits for what, for the report of a stall."""
+        asking = sum(conversation.asking > 0 for conversation in self._playing)
+        oldest = next((f" The oldest is on {task.origin}." for task in self._playing.values()), "")
+        return f"{asking} episodes wait for an engine, and {len(self._playing) - asking} for their environment.{oldest}"
 
     def fits(self, task: Task) -> bool:
         """Whether the task's own messages leave room. What its environment adds shows only in play."""
@@ -82,6 +91,7 @@ class Episodes:
 
     async def _attempt(self, task: Task, conversation: Conversation) -> tuple[Trajectory | None, str | None]:
         own = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
+        self._playing[conversation] = task
         try:
             async with conversation.watchdog.watching():
                 reward = await self._play(own, Chat(conversation, self._endpoint))
@@ -94,6 +104,8 @@ class Episodes:
             return None, self._report(task, error)
         finally:
             self._endpoint.dismiss(conversation)
+            del self._playing[conversation]
+            progress.tick()
 
     def _report(self, task: Task, error: BaseException) -> str:
         """Show each kind of failure in full once; the ledger lists them all."""
@@ -117,14 +129,3 @@ def _checked(reward: Any) -> Reward:
         return Reward(number(reward))
     components = {str(name): number(part) for name, part in reward.components.items()}
     return Reward(number(reward.value), components, json.loads(json.dumps({**reward.info}, default=str)))
-
-
-async def gather(*coroutines: Awaitable[Any]) -> list[Any]:
-    """As asyncio.gather, but an error leaves none of the others running."""
-    tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -29,6 +29,11 @@ class Scheduler:
         """Synchronous runs replace groups in whole rounds, so that timing cannot change what is batched together."""
         return self._max_staleness > 0 or self._running == 0
 
+    @property
+    def backlog(self) -> dict[int, Group]:
+        """By place, the groups that have finished and are not yet taken."""
+        return dict(enumerate(self.pending, self.cursor)) | self._finished
+
     def admit(self) -> int | None:
         """The place in the order of the next group to start, if there is room for one."""
         if self._usable >= self._capacity:

@@ -1,15 +1,20 @@
-"""Hands out sandboxes, no more at a time than the config allows."""
+"""Hands out sandboxes, no more at a time on each node than the config allows."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
 from rlx.config.envs import SandboxConfig
 from rlx.errors import UserError
+from rlx.process.together import gather
+from rlx.process.worker import StartWorker
 from rlx.sandbox.base import Sandbox, SandboxLostError
 from rlx.sandbox.commands import NO_SANDBOX
-from rlx.sandbox.local import LocalSandbox
+from rlx.sandbox.hosts import Host
+from rlx.sandbox.local import LocalServer
+from rlx.sandbox.workspace import Server, Workspace
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +26,22 @@ class Sandboxes:
         if (config.backend == "remote") != bool(config.url):
             raise UserError("env.sandbox.backend=remote and env.sandbox.url go together. Set both or neither.")
         self._config = config
-        self._slots = asyncio.Semaphore(config.max_concurrent)  # each holder's episode has a watchdog
+        self._use([partial(LocalServer.start, config)])
+
+    def spread(self, nodes: Sequence[StartWorker]) -> None:
+        """Over these nodes, if there are any, instead of this machine."""
+        if nodes and self._config.backend != "remote":
+            self._use([Host(self._config, start).start_server for start in nodes])
+
+    def _use(self, starters: list[Callable[[str | None], Awaitable[Server]]]) -> None:
+        self._starters, self._open = starters, [0] * len(starters)
+        self._slots = asyncio.Semaphore(self._config.max_concurrent * len(starters))  # each holder has a watchdog
 
     async def check(self, code: str = "1", image: str | None = None, remedy: str = "") -> None:
-        """Run some Python in one, so that a sandbox that cannot work is known before a model loads."""
+        """Run some Python in one on each node, so that a sandbox that cannot work is known before a model loads."""
+        await gather(*(self._check(code, image, remedy) for _ in self._starters))
+
+    async def _check(self, code: str, image: str | None, remedy: str) -> None:
         backend = self._config.backend
         try:
             async with self.open(image=image) as sandbox:
@@ -43,18 +60,21 @@ class Sandboxes:
         """`waiting` surrounds the time in the queue."""
         with waiting():
             await self._slots.acquire()
+        node = self._open.index(min(self._open))
+        self._open[node] += 1
         try:
-            sandbox = await self._start(image)
+            sandbox = await self._start(node, image)
             try:
                 yield sandbox
             finally:
                 await sandbox.close()
         finally:
+            self._open[node] -= 1
             self._slots.release()
 
-    async def _start(self, image: str | None) -> Sandbox:
+    async def _start(self, node: int, image: str | None) -> Sandbox:
         if self._config.backend != "remote":
-            return await LocalSandbox.start(self._config, image)
+            return Workspace(self._config, await self._starters[node](image))
         from rlx.sandbox.remote import RemoteSandbox
 
         return RemoteSandbox(self._config)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.identity import identity
+from rlx.config.layout import plan_layout
 from rlx.config.schema import Config
 from rlx.config.sections import GENERATED
 from rlx.data.loading import Data
@@ -48,6 +49,7 @@ class Experiment:
             "algorithm": f"{algorithm.loss} loss, {algorithm.loss_normalization} mean, lr {config.optim.lr:g}, "
             f"KL {algorithm.kl_coef:g}, staleness {algorithm.max_staleness}",
             **{group: getattr(config, group)._target_ for group in ("env", "policy", "generation", "cluster")},
+            **({} if (gpus := config.cluster.gpus_per_node) is None else {"layout": plan_layout(config, gpus)}),
             "logger": ", ".join(config.logger) or "none",
         }
         return "\n".join(f"{name:<11} {text}" for name, text in lines.items())

@@ -1,19 +1,26 @@
 """The loop of every RL algorithm. Synchronous training is its case of staleness 0."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import TypeVar
 
+from rlx.artifacts.backlog import read_backlog
 from rlx.artifacts.rollouts import describe
 from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.base import Cluster
+from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import GrpoConfig
 from rlx.data.order import Order
 from rlx.envs.base import RunContext
-from rlx.errors import users_code
+from rlx.errors import RunError, users_code
 from rlx.models.codec import Codec
+from rlx.process import progress
+from rlx.process.together import gather
 from rlx.records import Group, Metrics, Sampling
 from rlx.rollout.collector import Collector
 from rlx.rollout.endpoint import Endpoint
@@ -24,6 +31,8 @@ from rlx.trainers.session import Session, Validate
 from rlx.trainers.statistics import training_metrics
 from rlx.trainers.update import Update
 from rlx.trainers.validation import validate
+
+T = TypeVar("T")
 
 
 class RLTrainer:
@@ -36,55 +45,82 @@ class RLTrainer:
             await session.interruptible(self._start(session, started))
             await session.conclude(self._validate)
             while session.step < self._config.run.steps:
+                self._engines.take_idle_share()  # that of validation and saving is not the step's
                 with session.timing("rollout"):
-                    groups = await session.interruptible(self._collector.next_groups(session.step))
+                    groups = await session.interruptible(self._watch(self._collector.next_groups, session.step))
                 with session.timing("train"):
                     metrics = await self._learn(groups, session.step)
                 session.advance(metrics, self._collector.state())
                 with session.timing("sync"):
                     async with session.saving_on_failure():
                         await self._cluster.sync_weights(session.step)
+                session.state.metrics["time/engine_idle_share"] = self._engines.take_idle_share()
                 await session.conclude(self._validate)
             await session.finish(self._export)
 
     async def _learn(self, groups: list[Group], step: int) -> Metrics:
         credits = assign_credit(self._algorithm, groups, self._config.generation.max_new_tokens)
-        metrics = await Update(self._config, self._policy, self._reference, credits, step).run()
+        await self._cluster.clear_for_training()
+        metrics = await Update(self._config, self._policy, self._reference, credits, step).run(self._engines)
         self._save_rollouts(groups, credits, step + 1)
         shaped = {"train/shaped_reward": fmean(credit.shaped_reward for credit in credits)}
         return training_metrics(groups, step) | shaped | metrics
 
     async def _start(self, session: Session, started: AsyncExitStack) -> None:
         """The cheapest first, so that a mistake shows early."""
-        config, cluster, env, data = self._config, self._cluster, self._experiment.env, self._experiment.data
-        assert data.train is not None
+        config, cluster, env = self._config, self._cluster, self._experiment.env
+        started.push_async_callback(cluster.close)
+        started.push_async_callback(session.close)
+        await cluster.start(config, self._folder.path)
         endpoint = Endpoint(config.endpoint, config.model.name)
         started.push_async_callback(endpoint.close)
         started.push_async_callback(env.close)
         with users_code("The environment"):
-            await env.start(RunContext(self._folder.path, endpoint.base_url))
+            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers()))
         self._codec = Codec(config.model, datetime.fromisoformat(self._folder.manifest["created"]))
 
-        started.push_async_callback(cluster.close)
-        self._policy = await cluster.start_policy(config)
-        self._reference = await cluster.start_policy(config, frozen=True) if self._algorithm.kl_coef else None
-        engine = await cluster.start_engine(config, self._policy)
-        await session.restore(self._policy)
+        starting = asyncio.create_task(self._start_policies(session))
+        self._policy, self._engines = await gather(starting, cluster.start_engine(starting))
         await cluster.sync_weights(session.step)
+        self._episodes = Episodes(env.play, self._engines, self._codec, endpoint, config.rollout)
+        self._prepare_rollouts(session)
+        started.push_async_callback(self._collector.close)
 
+    async def _start_policies(self, session: Session) -> RankedPolicy:
+        policy = await self._cluster.start_policy()
+        self._reference = await self._cluster.start_policy(frozen=True) if self._algorithm.kl_coef else None
+        await session.restore(policy)
+        return policy
+
+    def _prepare_rollouts(self, session: Session) -> None:
+        config, data, folder, episodes = self._config, self._experiment.data, self._folder, self._episodes
+        assert data.train is not None
         generation, stop_ids = config.generation, self._codec.eos_token_ids
         sampling = Sampling(
             generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
         )
-        episodes = Episodes(env.play, engine, self._codec, endpoint, config.rollout)
         order = Order(data.train, config.run.seed, config.data.shuffle)
         self._collector = Collector(config, order, episodes, sampling, keep=partial(worth_training, self._algorithm))
-        started.push_async_callback(self._collector.close)
         if session.step:
-            self._collector.restore(session.state.data)
+            backlog = read_backlog(folder.checkpoints.backlog(session.step), folder.manifest["identity"], order.at)
+            self._collector.restore(session.state.data, backlog)
+        session.backlog = self._collector.backlog
         self._validate: Validate | None = None
-        if data.validation:
-            self._validate = partial(validate, config, data.validation, episodes, sampling, self._folder.rollouts)
+        if tasks := data.validation:
+            validating = partial(validate, config, tasks, episodes, sampling, folder.rollouts)
+            self._validate = partial(self._watch, validating)
+
+    async def _watch(self, rollouts: Callable[[int], Awaitable[T]], step: int) -> T:
+        """Episodes and other processes have limits of their own. This one ends the waits that those do not cover."""
+        seconds = self._config.cluster.stall_timeout + self._config.rollout.timeout
+
+        def report() -> RunError:
+            return RunError(
+                f"The run stalled: the trainer waited for rollouts, and nothing moved for {seconds:g} s "
+                f"(cluster.stall_timeout + rollout.timeout). {self._episodes.waits()}"
+            )
+
+        return await progress.unless_stalled(rollouts(step), seconds, report)
 
     def _save_rollouts(self, groups: list[Group], credits: list[Credit], step: int) -> None:
         line = partial(describe, with_tokens=self._config.run.save_tokens)

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from rlx.artifacts import files, health
 from rlx.artifacts.checkpoints import RunState
@@ -17,20 +18,15 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
 from rlx.config.schema import Config, to_dict
-from rlx.errors import Interrupted
-from rlx.records import Metrics
+from rlx.errors import Interrupted, RankLostError
+from rlx.records import Group, Metrics
+from rlx.trainers.saving import Saver, Weights
 from rlx.trainers.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
-
-
-class Weights(Protocol):
-    async def save(self, folder: Path) -> None: ...
-
-    async def load(self, folder: Path) -> None: ...
 
 
 class Session:
@@ -40,7 +36,8 @@ class Session:
         self._config, self._folder = config, folder
         self.state = folder.checkpoints.newest()
         self._stopper = Stopper(started, config.cluster.seconds)
-        self._weights: Weights | None = None
+        self._saver: Saver | None = None
+        self.backlog: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
         self._loggers: list[Logger] = []
         self._first = next((row for row in folder.metrics if row["step"]), None)
         self._recent: deque[Metrics] = deque(maxlen=min(health.WINDOW, config.run.steps))
@@ -71,15 +68,24 @@ class Session:
                 cause = "by a signal" if interruption.signal else "ahead of cluster.time"
                 log.info("Stopped %s after step %d. To resume:\n  %s", cause, self.step, manifest["command"])
                 raise
+            except RankLostError as error:
+                if not self._stopper.signal:
+                    raise
+                log.warning("%s", error)  # and no restart, since the run was told to stop
             if self._stopper.signal:  # too late to stop this run, but a sweep must not go on to the next
                 raise Interrupted(self._stopper.signal)
 
     async def restore(self, weights: Weights) -> None:
         """Load the weights of the last checkpoint, and save them from now on."""
         if self.step:
-            await weights.load(self._folder.checkpoints.path(self.step) / "policy")
+            await weights.load(self._folder.checkpoints.weights(self.step))
             self._folder.checkpoints.prune(self._config.checkpoint)  # a kill may have come before the last pruning
-        self._weights = weights
+        self._saver = Saver(self._config.checkpoint, self._folder, weights, partial(self._stopper.measured, "save"))
+
+    async def close(self) -> None:
+        """Before the weights go."""
+        if self._saver:
+            await self._saver.close()
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
         """For long work that leaves the weights alone. If it is stopped or fails, the steps so far are saved."""
@@ -91,9 +97,10 @@ class Session:
         """For work that leaves the weights alone, and that a stop should wait for."""
         try:
             yield
-        except Exception:
-            if self._weights and self.step:
-                await self._save()
+        except Exception as error:
+            if self._saver and self.step and not isinstance(error, RankLostError):
+                await self._saver.begin(self.state, self.backlog())
+                await self._saver.finish()
                 write_report(self._folder, str(self._config.run.name))
             raise
 
@@ -110,7 +117,9 @@ class Session:
 
     async def conclude(self, validate: Validate | None) -> None:
         """Validate, record and save the current step, each where it is due and not done yet."""
-        run, state = self._config.run, self.state
+        run, state, saver = self._config.run, self.state, self._saver
+        assert saver is not None
+        await saver.check()
         if self._times:
             self._stamp()
             self._stopper.measured("update", state.metrics["time/step"] - self._times.get("time/rollout", 0.0))
@@ -125,12 +134,14 @@ class Session:
             state.recorded = True
             every = self._config.checkpoint.every
             if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
-                await self._save()
+                await saver.begin(state, self.backlog())
                 self._check_ranking()
         self._times, self._step_began = {}, time.monotonic()
 
     async def finish(self, export: Callable[[Path], Awaitable[None]]) -> None:
+        assert self._saver is not None
         self._progress.close()
+        await self._saver.finish()
         async with self.saving_on_failure():
             with files.new_folder(self._folder.model) as folder:
                 await export(folder)
@@ -139,7 +150,9 @@ class Session:
         log.info(summary(self._folder))
 
     def _stamp(self) -> None:
-        self.state.metrics |= self._times | {"time/step": time.monotonic() - self._step_began}
+        seconds = time.monotonic() - self._step_began
+        idle = self._times.get("time/rollout", 0.0) / seconds
+        self.state.metrics |= self._times | {"time/step": seconds, "time/trainer_idle_share": idle}
 
     def _check_ranking(self) -> None:
         metric, data = self._config.checkpoint.metric, self._config.data
@@ -167,14 +180,6 @@ class Session:
                 if name not in self._symptoms:
                     self._symptoms.add(name)
                     log.warning(message)
-
-    async def _save(self) -> None:
-        weights = self._weights
-        assert weights is not None
-        start = time.monotonic()
-        await self._folder.checkpoints.save(self.state, lambda folder: weights.save(folder / "policy"))
-        self._folder.checkpoints.prune(self._config.checkpoint)
-        self._stopper.measured("save", time.monotonic() - start)
 
     def _close_loggers(self, failed: bool) -> None:
         for logger in self._loggers:

@@ -13,11 +13,13 @@ from rlx.algorithms.kl import kl_estimate
 from rlx.algorithms.losses import PolicyLoss, denominator
 from rlx.algorithms.schedules import lr_factor
 from rlx.config.schema import Config
+from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.records import Batch, Floats, Metrics, Sample
 from rlx.trainers.credit import Credit
+from rlx.trainers.gap import Probe
 
-_GAP_SAMPLES = 2  # scored in a step that trains nothing, so that the sampler gap is still known
+_GAP_SAMPLES = 2  # scored if none of the current weights is trained on, so that the sampler gap is still known
 
 
 class Update:
@@ -36,10 +38,25 @@ class Update:
         ]
         self._counted = [index for index, credit in enumerate(self._credits) if credit.counted]
         self._old: dict[int, Floats] = {}  # by sample, its log-probabilities under the starting weights
+        # A token's log-probability also depends on the cache of those before it, so all must be of these weights.
+        self._fresh = [i for i, credit in enumerate(self._credits) if (credit.trajectory.versions == step).all()]
+        self._probe: Probe | None = None
+        self._gaps: list[Floats] = []
         self._sums = Counter[str]()
         self._tokens_computed = 0
 
-    async def run(self) -> Metrics:
+    async def run(self, sampler: Sampler | None = None) -> Metrics:
+        """`sampler` has the starting weights, and is asked only if no sample came from those."""
+        if sampler and self._samples and not self._fresh:
+            like = next(sequence for sequence in self._samples[0].sequences if sequence.loss_mask.any())
+            self._probe = Probe(sampler, like, self._config.generation.temperature, seed=self._step)
+        try:
+            return await self._run()
+        finally:
+            if self._probe:
+                await self._probe.close()
+
+    async def _run(self) -> Metrics:
         algorithm = self._algorithm
         await self._finish_advantages()
         minibatches = [part.tolist() for part in np.array_split(np.array(self._counted, int), algorithm.minibatches)]
@@ -47,11 +64,12 @@ class Update:
         # The first pass to reach the optimizer runs on the starting weights, and so yields its own old values.
         later = [self._with_gradient(indices) for indices in minibatches]
         await self._score_old(index for indices in [*filter(None, later)][1:] for index in indices)
+        if set(self._old).union(*later).isdisjoint(self._fresh):
+            await self._score_old(self._fresh[:_GAP_SAMPLES])
 
         rates = [self._lr(self._step * len(updates) + number, len(updates)) for number in range(len(updates))]
         norms = [await self._optimize(indices, lr) for indices, lr in zip(updates, rates, strict=True)]
-        if not self._old:
-            await self._score_old(range(len(self._samples))[:_GAP_SAMPLES])
+        await self._read_probe()
         return self._metrics(rates[-1], fmean(norms))
 
     async def _finish_advantages(self) -> None:
@@ -95,7 +113,12 @@ class Update:
         self._old = dict(zip(active, scores.values, strict=True)) | self._old
         self._tokens_computed += scores.tokens_computed
         self._sums.update(scores.sums)
+        await self._read_probe()
         return await self._policy.step(lr)
+
+    async def _read_probe(self) -> None:
+        if self._probe and not self._gaps:
+            self._gaps.append(await self._probe.gaps(self._policy))
 
     def _batch(self, indices: Sequence[int]) -> Batch:
         samples = [replace(self._samples[index], old_logprobs=self._old.get(index)) for index in indices]
@@ -136,11 +159,7 @@ class Update:
             metrics["train/kl"] = sums["kl"] / visits
         if algorithm.correction != "none":
             metrics["train/importance_out_of_bounds"] = sums["out_of_bounds"] / visits
-        gaps = [
-            np.abs(old - trajectory.logprobs)[trajectory.versions == self._step]
-            for index, old in sorted(self._old.items())
-            for trajectory in [self._credits[index].trajectory]
-        ]
-        if any(map(len, gaps)):
+        fresh = (index for index in self._fresh if index in self._old)
+        if gaps := self._gaps + [np.abs(self._old[index] - self._samples[index].sampler_logprobs) for index in fresh]:
             metrics["train/logprob_error"] = float(np.concatenate(gaps).mean())
         return metrics

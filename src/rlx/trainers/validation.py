@@ -6,8 +6,9 @@ from rlx.artifacts.rollouts import Rollouts, describe
 from rlx.config.schema import Config
 from rlx.data.tasks import TaskSet
 from rlx.errors import UserError
+from rlx.process.together import gather
 from rlx.records import Metrics, Sampling
-from rlx.rollout.episodes import Episodes, gather
+from rlx.rollout.episodes import Episodes
 from rlx.seeds import derive_seed
 from rlx.trainers.statistics import episode_metrics
 

@@ -13,8 +13,8 @@ from rlx.errors import UserError
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
 from rlx.sandbox.base import SandboxLostError
-from rlx.sandbox.local import LocalSandbox
 from rlx.sandbox.pool import Sandboxes
+from rlx.sandbox.workspace import Workspace
 
 _SYSTEM = (
     "You are in the root of a repository. Change its source code, through the bash tool, so that the user's problem "
@@ -33,7 +33,7 @@ class SweEnv(Env):
     ) -> None:
         config = SandboxConfig(**(sandbox or {}))
         if config.backend == "remote":
-            raise UserError("env=swe needs a sandbox on this machine. Set env.sandbox.backend=bubblewrap.")
+            raise UserError("env=swe needs a sandbox with a shell. Set env.sandbox.backend=bubblewrap.")
         self._repos, self._image, self._test_timeout, self._sandboxes = repos, image, test_timeout, Sandboxes(config)
         self._probes: dict[bool, str | None] = {}  # one task's image, and None if any task has no image
 
@@ -42,6 +42,7 @@ class SweEnv(Env):
         self._probes.setdefault(bool(image), image)
 
     async def start(self, run: RunContext) -> None:
+        self._sandboxes.spread(run._nodes)
         for image in self._probes.values():
             where = "the image" if image else "env.sandbox.python (pip install pytest) and on this machine"
             await self._sandboxes.check(_PROBE, image, f"env=swe needs pytest and git, in {where}.")
@@ -69,8 +70,8 @@ class SweEnv(Env):
                 return await grade(instance, changes, sandbox, self._test_timeout)
 
     @asynccontextmanager
-    async def _checked_out(self, instance: Instance, chat: Chat) -> AsyncIterator[LocalSandbox]:
+    async def _checked_out(self, instance: Instance, chat: Chat) -> AsyncIterator[Workspace]:
         async with self._sandboxes.open(chat.waiting, instance.image) as sandbox:
-            assert isinstance(sandbox, LocalSandbox)
+            assert isinstance(sandbox, Workspace)
             await instance.lay_out(sandbox)
             yield sandbox

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from rlx.envs.swe.instance import Instance
 from rlx.records import Reward
 from rlx.sandbox.base import SandboxLostError
-from rlx.sandbox.local import LocalSandbox
+from rlx.sandbox.workspace import Workspace
 
 # Tests, and whatever pytest or Python would load without being asked.
 _PROTECTED = re.compile(
@@ -39,7 +39,7 @@ with open(verdict, "w") as file:
 """
 
 
-async def grade(instance: Instance, changes: dict[str, bytes | None], sandbox: LocalSandbox, timeout: float) -> Reward:
+async def grade(instance: Instance, changes: dict[str, bytes | None], sandbox: Workspace, timeout: float) -> Reward:
     """`sandbox` is new, and holds the code at its base commit."""
     wanted = [*instance.fail_to_pass, *instance.pass_to_pass]
     files = {test.partition("::")[0] for test in wanted if "::" in test}
@@ -73,7 +73,7 @@ def _may_change(path: str) -> bool:
     return inside and not _PROTECTED.fullmatch(path)
 
 
-async def _apply_test_patch(instance: Instance, sandbox: LocalSandbox) -> None:
+async def _apply_test_patch(instance: Instance, sandbox: Workspace) -> None:
     if not instance.test_patch.strip():
         return
     await sandbox.write({".rlx.patch": instance.test_patch.rstrip("\n").encode() + b"\n"})

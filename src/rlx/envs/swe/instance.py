@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlx.records import Row
-from rlx.sandbox.local import LocalSandbox
+from rlx.sandbox.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Instance:
     def patched_files(self) -> set[str]:
         return set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\n]+)", self.test_patch, re.MULTILINE))
 
-    async def lay_out(self, sandbox: LocalSandbox) -> None:
+    async def lay_out(self, sandbox: Workspace) -> None:
         """Put the code at its base commit into the working folder. An image has it there already."""
         if self.checkout:  # an archive has no history, in which the model would find the fix
             command = ["git", "-C", str(self.checkout[0]), "archive", "--format=tar", self.checkout[1]]

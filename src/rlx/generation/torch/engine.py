@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from rlx.config.backends import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
+from rlx.generation.base import Parcel, checksums
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
@@ -17,7 +19,7 @@ from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
 from rlx.models.causal_lm import CausalLM, compute_dtype, load_module
-from rlx.models.device import compute, use_device
+from rlx.models.device import compute, detached, free_memory, use_device
 from rlx.records import Completion, Request
 
 
@@ -41,7 +43,7 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> Completion:
         answer = Answer(request)
-        self._waiting.append(answer)
+        self._waiting.appendleft(answer) if request.urgent else self._waiting.append(answer)
         if self._loop is None or self._loop.done():  # it starts a turn later, so a burst of requests is one batch
             self._loop = asyncio.create_task(self._run())
         return await answer.result
@@ -52,8 +54,17 @@ class TorchEngine:
     async def pause(self) -> None:
         await self._weights.acquire()
 
-    async def load_weights(self, bucket: dict[str, Tensor]) -> None:
-        await compute(self._copy_weights, bucket)
+    async def sleep(self) -> None:
+        await self.pause()
+        self._histories.clear()
+        await compute(self._replace_weights, lambda old: old.new_zeros(()).expand(old.shape))
+        await compute(free_memory, self._device)
+
+    async def wake(self) -> None:
+        await compute(self._replace_weights, lambda old: old.new_empty(old.shape))
+
+    async def load_weights(self, parcel: Parcel, receiver: int) -> dict[str, int]:
+        return await compute(self._copy_weights, await detached(parcel.open, self._device, receiver))
 
     async def resume(self, version: int) -> None:
         self._version = version
@@ -108,7 +119,14 @@ class TorchEngine:
         return sample(logits, settings, [answer.random.random() for answer in answers])
 
     @torch.no_grad()
-    def _copy_weights(self, bucket: dict[str, Tensor]) -> None:
+    def _copy_weights(self, bucket: dict[str, Tensor]) -> dict[str, int]:
         assert self.model is not None
+        own = {name: self.model.module.get_parameter(name) for name in bucket}
         for name, tensor in bucket.items():
-            self.model.module.get_parameter(name).copy_(tensor)
+            own[name].copy_(tensor)
+        return checksums(own)  # which also waits for a GPU to finish the copies
+
+    def _replace_weights(self, new: Callable[[Tensor], Tensor]) -> None:
+        assert self.model is not None
+        for parameter in self.model.module.parameters():
+            parameter.data = new(parameter.data)

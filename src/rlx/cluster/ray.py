@@ -1,0 +1,94 @@
+"""`cluster=ray`: nodes of a Ray cluster, which rlx starts on this machine or joins by its address.
+
+Ray places and carries; ranks and engines are the same plain processes as under `cluster=local`. The Ray client lives
+in a process of its own, so that its signal handlers, its threads and its endless retries stay out of the driver.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlx.cluster.base import Cluster
+from rlx.cluster.nodes import Machine, Node
+from rlx.cluster.ray_gateway import Gateway, NodeLostError
+from rlx.errors import RunError, UserError
+from rlx.process.link import Launch
+from rlx.process.together import cancel
+from rlx.process.worker import Worker, WorkerDiedError
+
+_START_SECONDS = 180
+_STOP_SECONDS = 20
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
+
+
+class RayCluster(Cluster):
+    async def allocate(self, folder: Path) -> list[Node]:
+        settings = self.settings
+        scratch = self.started.enter_context(tempfile.TemporaryDirectory(prefix="rlx-", ignore_cleanup_errors=True))
+        variables = {**_QUIET, "RAY_AUTH_MODE": "token"} | ({} if settings.address else _private_ray(Path(scratch)))
+        self._gateway = await Worker.start(Launch("Ray client", variables=variables), Gateway)
+        self.started.push_async_callback(self._stop)
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                await self._gateway.call("connect", settings.address, scratch, os.environ.get("HOME"))
+                machines: list[Machine] = await self._gateway.call(
+                    "reserve", settings.nodes, settings.gpus_per_node, folder
+                )
+        except TimeoutError:
+            raise UserError(
+                f"Ray did not answer within {_START_SECONDS} s. Check cluster.address, and the load of its nodes."
+            ) from None
+        return [Node(machine, partial(self._link, index, machine)) for index, machine in enumerate(machines)]
+
+    async def _link(self, node: int, machine: Machine, launch: Launch) -> "_Relay":
+        token = secrets.token_hex(8)
+        where = await self._gateway.call("spawn", node, token, launch)
+        return _Relay(self._gateway, node, token, f"{where} on {machine.address}")
+
+    async def _stop(self) -> None:
+        with contextlib.suppress(RunError, TimeoutError):  # Ray's processes end with the client's in any case
+            await asyncio.wait_for(self._gateway.call("disconnect"), _STOP_SECONDS)
+        await self._gateway.close()
+
+
+def _private_ray(home: Path) -> dict[str, str]:
+    """The variables of a Ray that serves this run alone, on loopback."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes the clouds' metadata servers
+    return {"HOME": str(home), "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+class _Relay:
+    """A `Link` to a process on one of the nodes."""
+
+    def __init__(self, gateway: Worker, node: int, token: str, where: str) -> None:
+        self._gateway, self._node, self._token, self.where = gateway, node, token, where
+        self._numbers = itertools.count()
+        self._sending: set[asyncio.Task[Any]] = set()
+        self._loss: str | None = None
+
+    def send(self, frame: bytes) -> None:
+        self._sending.add(task := asyncio.create_task(self._call("send", next(self._numbers), frame)))
+        task.add_done_callback(self._sending.discard)
+
+    async def receive(self) -> bytes:
+        return await self._call("receive") or b""
+
+    async def kill(self) -> None:
+        await self._call("kill")
+
+    async def ending(self) -> str:
+        await cancel(self._sending)
+        return await self._call("ending") or f"was lost with its node: {self._loss}"
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        try:
+            return None if self._loss else await self._gateway.call("relay", self._node, method, self._token, *args)
+        except (NodeLostError, WorkerDiedError) as error:
+            self._loss = str(error).rstrip(".")
+            return None

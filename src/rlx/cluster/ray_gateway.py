@@ -1,0 +1,163 @@
+"""All that touches Ray: the client, which reserves the nodes, and the actor that starts processes on each."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from rlx.cluster.nodes import Machine
+from rlx.errors import RunError, UserError, first_line
+from rlx.process.link import Child, Launch
+
+_PLACE_SECONDS = 30
+_RETURN_SECONDS = 60
+
+
+class NodeLostError(RunError):
+    """A node's actor has gone, and its processes with it."""
+
+
+class NodeActor:
+    """Holds a node's share of the placement group. Its processes are known by tokens, and end when it does."""
+
+    def __init__(self, home: str | None) -> None:
+        if home:  # Ray's own is a scratch folder, and the model cache is in the real one
+            os.environ["HOME"] = home
+        self._children: dict[str, Child] = {}
+        self._early: dict[str, dict[int, bytes]] = {}  # Ray may deliver calls out of order
+        self._sent: dict[str, int] = {}
+
+    async def describe(self, folder: Path) -> Machine:
+        import ray
+
+        address = ray.util.get_node_ip_address()
+        if not (folder / "run.json").exists():
+            raise UserError(f"The node {address} does not see {folder}. Put run.dir on a file system that all share.")
+        return Machine.here(address, list(map(str, ray.get_gpu_ids())))
+
+    async def spawn(self, token: str, launch: Launch) -> str:
+        self._children[token], self._early[token], self._sent[token] = await Child.spawn(launch), {}, 0
+        return self._children[token].where
+
+    async def send(self, token: str, number: int, frame: bytes) -> None:
+        if child := self._children.get(token):
+            self._early[token][number] = frame
+            while self._sent[token] in self._early[token]:
+                child.send(self._early[token].pop(self._sent[token]))
+                self._sent[token] += 1
+
+    async def receive(self, token: str) -> bytes:
+        return await self._children[token].receive() if token in self._children else b""
+
+    async def kill(self, token: str) -> None:
+        if child := self._children.get(token):
+            await child.kill()
+
+    async def ending(self, token: str) -> str:
+        if not (child := self._children.pop(token, None)):
+            return "was lost with its node's Ray actor"
+        del self._early[token], self._sent[token]
+        return await child.ending()
+
+
+class Gateway:
+    def connect(self, address: str | None, scratch: str, home: str | None) -> None:
+        import ray
+
+        self._ray: Any = ray
+        self._home = None if address else home
+        if address and address != "auto":
+            _check_listening(address)
+        local = {"include_dashboard": False, "_temp_dir": scratch, "object_store_memory": 2**29}
+        try:
+            self._ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            if not address:
+                raise RunError(f"Ray did not start: {first_line(error)}") from None
+            raise UserError(
+                f"Cannot join Ray at cluster.address={address}: {first_line(error)}\nThe cluster must run the same "
+                "versions of Ray and Python, and RAY_AUTH_TOKEN or ~/.ray/auth_token must hold its token."
+            ) from None
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has set a handler that exits
+
+    async def reserve(self, nodes: int, gpus: int | None, folder: Path) -> list[Machine]:
+        from ray.util.placement_group import placement_group
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        ray = self._ray
+        gpus = _gpus_for_each(nodes, gpus, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        bundle = {"CPU": 1} | ({"GPU": gpus} if gpus else {})
+        group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
+        deadline = time.monotonic() + _PLACE_SECONDS
+        while not group.wait(1):
+            # Ray tells nothing of why a group is pending. Give the last job's processes a moment to leave.
+            if ray.util.placement_group_table(group)["stats"]["scheduling_attempt"] > 4 or time.monotonic() > deadline:
+                free = {name: ray.available_resources().get(name, 0) for name in bundle}
+                raise UserError(
+                    f"The Ray cluster is busy: cluster.nodes={nodes} needs {bundle} on each of as many nodes, and "
+                    f"{free} is free in all. Stop the other work, or ask for less."
+                )
+        actor = ray.remote(num_cpus=1, num_gpus=gpus, max_restarts=-1)(NodeActor)
+        self._actors = [
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(self._home)
+            for index in range(nodes)
+        ]
+        return await asyncio.gather(*(self.relay(index, "describe", folder) for index in range(nodes)))
+
+    async def spawn(self, node: int, token: str, launch: Launch) -> str:
+        """Waits a while for an actor that Ray is restarting."""
+        try:
+            async with asyncio.timeout(_RETURN_SECONDS):
+                while True:
+                    try:
+                        return await self.relay(node, "spawn", token, launch)
+                    except NodeLostError:
+                        await asyncio.sleep(1)
+        except TimeoutError:
+            raise RunError(
+                f"The {launch.name} cannot start: node {node} has left the Ray cluster, and none took its place within "
+                f"{_RETURN_SECONDS} s. Add a node or lower cluster.nodes, and resume."
+            ) from None
+
+    async def relay(self, node: int, method: str, *args: Any) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return await getattr(self._actors[node], method).remote(*args)
+        except errors.RayTaskError as error:
+            raise error.cause from None
+        except errors.RayError as error:
+            raise NodeLostError(first_line(error)) from None
+
+    def disconnect(self) -> None:
+        if hasattr(self, "_ray"):
+            self._ray.shutdown()
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()
+    except OSError as error:
+        raise UserError(
+            f"Nothing answers at cluster.address={address}: {error.strerror or error}. Give the HOST:PORT that "
+            "`ray start --head` printed, or null to start a Ray here."
+        ) from None
+
+
+def _gpus_for_each(nodes: int, gpus: int | None, resources: list[dict[str, float]]) -> int:
+    present = sorted((int(node.get("GPU", 0)) for node in resources if node.get("CPU", 0) >= 1), reverse=True)
+    if (
+        len(present) < nodes
+        or present[nodes - 1] < (gpus or 0)
+        or (gpus is None and present[0] > 0 == present[nodes - 1])
+    ):
+        raise UserError(
+            f"cluster.nodes={nodes} and cluster.gpus_per_node={gpus} do not fit the Ray cluster, whose {len(present)} "
+            f"nodes have {present} GPUs. Ask for less, or add nodes."
+        )
+    return present[nodes - 1] if gpus is None else gpus

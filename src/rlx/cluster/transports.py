@@ -1,0 +1,236 @@
+"""How a bucket of weights travels. A rank packs it, and an engine opens the small parcel that names it."""
+
+import itertools
+import mmap
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from rlx.artifacts import files
+from rlx.cluster import rendezvous
+from rlx.errors import failed_write
+from rlx.generation.base import Parcel
+from rlx.models.device import detached
+
+Bucket = dict[str, Tensor]
+
+
+class Sender:
+    """A parcel holds until the next is packed."""
+
+    def pack(self, bucket: Bucket) -> Parcel:
+        raise NotImplementedError
+
+    async def send(self) -> None:
+        """Runs while the engines open the parcel."""
+
+    def rest(self) -> None:
+        """A sync is over, and its memory can go."""
+
+    def close(self) -> None:
+        self.rest()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """How the tensors of a bucket, which have one dtype, lie end to end."""
+
+    dtype: torch.dtype
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, bucket: Bucket) -> Self:
+        return cls(next(iter(bucket.values())).dtype, {name: tensor.shape for name, tensor in bucket.items()})
+
+    @property
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def split(self, flat: Tensor) -> Bucket:
+        ends = itertools.accumulate(shape.numel() for shape in self.shapes.values())
+        shapes = zip(self.shapes.items(), ends, strict=True)
+        return {name: flat[end - shape.numel() : end].view(shape) for (name, shape), end in shapes}
+
+
+def _joined(bucket: Bucket, into: Tensor | None = None) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in bucket.values()], out=into)
+
+
+@dataclass(frozen=True)
+class DirectParcel:
+    bucket: Bucket
+
+    def open(self, device: torch.device, receiver: int) -> Bucket:
+        return self.bucket
+
+
+class Direct(Sender):
+    """Within one process."""
+
+    def pack(self, bucket: Bucket) -> Parcel:
+        return DirectParcel(bucket)
+
+
+@dataclass(frozen=True)
+class _MemoryParcel:
+    contents: Contents
+    path: Path
+
+    def open(self, device: torch.device, receiver: int) -> Bucket:
+        with self.path.open("r+b") as file:
+            return self.contents.split(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self.contents.dtype))
+
+
+@dataclass(frozen=True)
+class _IpcParcel:
+    contents: Contents
+    handle: tuple[Any, ...]
+
+    def open(self, device: torch.device, receiver: int) -> Bucket:
+        arguments = list(self.handle)
+        arguments[6] = device.index or 0  # the same GPU, by this process's count
+        return self.contents.split(rebuild_cuda_tensor(*arguments))
+
+
+class Shared(Sender):
+    """To processes on the same device, which map the sender's buffer: CUDA IPC, or shared memory on a CPU."""
+
+    def __init__(self) -> None:
+        self._buffer: Tensor | None = None
+        self._descriptor: int | None = None
+
+    def pack(self, bucket: Bucket) -> Parcel:
+        contents, device = Contents.of(bucket), next(iter(bucket.values())).device
+        if self._buffer is None or len(self._buffer) < contents.size:
+            self.close()
+            self._buffer = self._allocate(contents, device)
+        _joined(bucket, self._buffer[: contents.size])
+        if device.type == "cpu":
+            return _MemoryParcel(contents, Path(f"/proc/{os.getpid()}/fd/{self._descriptor}"))
+        torch.cuda.synchronize()  # the engine's stream does not wait for ours
+        return _IpcParcel(contents, reduce_tensor(self._buffer)[1])
+
+    def rest(self) -> None:
+        if self._buffer is not None and self._buffer.is_cuda:  # a CPU keeps it, since new pages are slow to come
+            self._buffer = None
+            torch.cuda.ipc_collect()
+
+    def close(self) -> None:
+        self.rest()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._buffer = self._descriptor = None
+
+    def _allocate(self, contents: Contents, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.empty(contents.size, dtype=contents.dtype, device=device)
+        # Without a name, unlike a file in /dev/shm, so a kill leaves nothing behind.
+        self._descriptor = os.memfd_create("rlx-weights")
+        os.ftruncate(self._descriptor, contents.size * contents.dtype.itemsize)
+        return torch.frombuffer(mmap.mmap(self._descriptor, 0), dtype=contents.dtype)
+
+
+@dataclass(frozen=True)
+class _FileParcel:
+    path: Path
+
+    def open(self, device: torch.device, receiver: int) -> Bucket:
+        return load_file(self.path)
+
+
+class Files(Sender):
+    """Through the run folder, which every node sees."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path: Path | None = None
+
+    def pack(self, bucket: Bucket) -> Parcel:
+        self.rest()
+        # A new name each time, since a network file system may serve an old file's content from its cache.
+        self._path = files.unfinished(self._folder / f"weights-{secrets.token_hex(8)}.safetensors")
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, self._path)
+        except SafetensorError as error:
+            raise failed_write(error) from None
+        return _FileParcel(self._path)
+
+    def rest(self) -> None:
+        if self._path:
+            self._path.unlink(missing_ok=True)
+
+
+class _Group:
+    """For collectives between processes that belong to no common default group. Member 0 sends."""
+
+    def __init__(self, store: dist.Store, member: int, size: int, device: torch.device) -> None:
+        self._on_gpus = device.type == "cuda"
+        backend: Any = dist.ProcessGroupNCCL if self._on_gpus else dist.ProcessGroupGloo
+        self._backend = backend(store, member, size, rendezvous.PATIENCE)
+
+    def broadcast(self, flat: Tensor) -> None:
+        self._backend.broadcast(flat, 0).wait()
+        if self._on_gpus:
+            torch.cuda.current_stream().synchronize()
+
+    def abort(self) -> None:
+        """Frees a GPU from a broadcast that a dead peer will never finish."""
+        self._backend.abort()
+
+
+@dataclass(frozen=True)
+class _BroadcastParcel:
+    contents: Contents
+    address: str
+    port: int
+    token: str
+    receivers: int
+
+    _joined: ClassVar[dict[str, _Group]] = {}  # by token: the one group that this process is in
+
+    def open(self, device: torch.device, receiver: int) -> Bucket:
+        if not (group := self._joined.get(self.token)):
+            while self._joined:
+                self._joined.popitem()[1].abort()
+            store = rendezvous.join_store(self.address, self.port)
+            group = self._joined[self.token] = _Group(store, 1 + receiver, 1 + self.receivers, device)
+        flat = torch.empty(self.contents.size, dtype=self.contents.dtype, device=device)
+        group.broadcast(flat)
+        return self.contents.split(flat)
+
+
+class Broadcast(Sender):
+    """To other devices, over NCCL or gloo."""
+
+    def __init__(self, address: str, receivers: int) -> None:
+        self._address, self._receivers, self._token = address, receivers, secrets.token_hex(8)
+        self._store = rendezvous.open_store(address)
+        self._group: _Group | None = None
+        self._flat: Tensor | None = None
+
+    def pack(self, bucket: Bucket) -> Parcel:
+        self._flat = _joined(bucket)
+        return _BroadcastParcel(Contents.of(bucket), self._address, self._store.port, self._token, self._receivers)
+
+    async def send(self) -> None:
+        await detached(self._broadcast, self._flat)
+
+    def rest(self) -> None:
+        self._flat = None
+
+    def close(self) -> None:
+        if self._group:
+            self._group.abort()
+
+    def _broadcast(self, flat: Tensor) -> None:
+        self._group = self._group or _Group(self._store, 0, 1 + self._receivers, flat.device)
+        self._group.broadcast(flat)

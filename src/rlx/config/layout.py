@@ -1,0 +1,88 @@
+"""Which device each training rank and each engine replica gets. A pure function of the config and the GPU count."""
+
+import math
+from dataclasses import dataclass
+
+from rlx.config.schema import Config
+from rlx.errors import UserError
+
+
+@dataclass(frozen=True)
+class Place:
+    node: int
+    gpu: int | None  # among the run's own on that node; None is the node's CPU
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: list[Place]
+    replicas: list[Place]
+    colocated: bool
+
+    def __str__(self) -> str:
+        def describe(places: list[Place], noun: str) -> str:
+            first, last = places[0].node, places[-1].node
+            nodes = f"node {first}" if first == last else f"nodes {first}-{last}"
+            return f"{len(places)} {noun}{'s' * (len(places) > 1)} on {nodes}"
+
+        devices = "CPUs" if self.ranks[0].gpu is None else "the same GPUs" if self.colocated else "separate GPUs"
+        return f"{describe(self.ranks, 'training rank')} and {describe(self.replicas, 'engine')}, on {devices}"
+
+
+def plan_layout(config: Config, gpus_per_node: int) -> Layout:
+    """Raises UserError if what the config asks for cannot fit."""
+    colocated = config.cluster.colocate
+    if colocated is None:
+        colocated = not config.algorithm.max_staleness or config.cluster.nodes * gpus_per_node == 1
+    layout = _on_gpus(config, gpus_per_node, colocated) if gpus_per_node else _on_cpus(config, colocated)
+    check_ranks(config, len(layout.ranks))
+    return layout
+
+
+def check_ranks(config: Config, ranks: int) -> None:
+    policy = config.policy
+    if ranks % policy.ranks_per_batch:
+        raise UserError(
+            f"policy.tensor_parallel={policy.tensor_parallel} x policy.context_parallel={policy.context_parallel} "
+            f"does not divide the {ranks} training ranks. Change one of them, or policy.workers."
+        )
+    if policy.shard_size and (across := ranks // policy.tensor_parallel) % policy.shard_size:
+        raise UserError(
+            f"policy.shard_size={policy.shard_size} does not divide {across}, which is the {ranks} training ranks "
+            "over policy.tensor_parallel. Change it, or policy.workers."
+        )
+
+
+def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
+    nodes, ranks, replicas = config.cluster.nodes, config.policy.workers, config.generation.replicas
+    gpus = [Place(node, gpu) for node in range(nodes) for gpu in range(per_node)]
+    if colocated:
+        ranks = ranks or len(gpus)
+        replicas = replicas or ranks
+    else:
+        half = nodes // 2 * per_node or per_node // 2  # whole nodes, where there are several
+        replicas = replicas or max(len(gpus) - ranks if ranks else half, 1)
+        ranks = ranks or max(len(gpus) - replicas, 1)
+    if (needed := max(ranks, replicas) if colocated else ranks + replicas) > len(gpus):
+        raise UserError(
+            f"policy.workers={ranks} and generation.replicas={replicas} need {needed} GPUs, and cluster.nodes={nodes} "
+            f"with {per_node} each has {len(gpus)}. Lower them, or add GPUs{'' if colocated else _SHARE}."
+        )
+    return Layout(gpus[:ranks], gpus[:replicas] if colocated else gpus[-replicas:], colocated)
+
+
+def _on_cpus(config: Config, colocated: bool) -> Layout:
+    """A node's processes share its CPU, so they are spread evenly over the nodes of their kind."""
+    training = generating = range(config.cluster.nodes)
+    if not colocated and (half := config.cluster.nodes // 2):
+        training, generating = training[:-half], generating[-half:]
+
+    def spread(count: int, nodes: range) -> list[Place]:
+        return [Place(nodes[index * len(nodes) // count], None) for index in range(count)]
+
+    unit = config.policy.ranks_per_batch
+    ranks = config.policy.workers or math.ceil(len(training) / unit) * unit
+    return Layout(spread(ranks, training), spread(config.generation.replicas or len(generating), generating), colocated)
+
+
+_SHARE = ", or set cluster.colocate=true to share them"

@@ -1,0 +1,68 @@
+"""Context parallelism: each rank takes a stretch of a forest's tokens, and for attention a share of the heads."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from rlx.models.attention import Attend, LayerOptions
+
+
+@dataclass(frozen=True)
+class ContextParallel:
+    group: dist.ProcessGroup
+
+    def stretch(self, tokens: int) -> slice:
+        """This rank's, of a number of tokens that the ranks divide."""
+        length = tokens // self.group.size()
+        return slice(self.group.rank() * length, (self.group.rank() + 1) * length)
+
+    def around(self, attend: Attend) -> Attend:
+        """From an `Attend` for the whole forest, one for this rank's stretch."""
+        return partial(self._attend, attend)
+
+    def join(self, scores: Tensor, own: Tensor) -> Tensor:
+        """All ranks' scores, of which this rank has those marked `own`. Only they carry a gradient here."""
+        mine = scores.new_zeros(len(own)).masked_scatter(own, scores)
+        everyones = mine.detach().clone()
+        dist.all_reduce(everyones, group=self.group)
+        return torch.where(own, mine, everyones)
+
+    def _attend(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        size, (kv_heads, per_kv) = self.group.size(), query.shape[:2]
+        # With too few key-value heads to go round, repeat them as far as their queries divide, and add empty ones.
+        copies = math.gcd(per_kv, size // math.gcd(kv_heads, size))
+        heads = kv_heads * copies
+        padding = -heads % size
+
+        def by_heads(tensor: Tensor) -> Tensor:
+            """[heads, ..., own tokens, dim] to [own heads, ..., all tokens, dim]."""
+            padded = pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, padding))
+            return _Exchange.apply(padded.unflatten(0, (size, -1)), self.group).movedim(0, -3).flatten(-3, -2)
+
+        if options.sinks is not None:
+            sinks = pad(options.sinks.view(heads, -1), (0, 0, 0, padding))
+            options = replace(options, sinks=sinks.chunk(size)[self.group.rank()].flatten())
+        key, value = (by_heads(tensor.repeat_interleave(copies, 0)) for tensor in (key, value))
+        output = attend(by_heads(query.reshape(heads, -1, *query.shape[2:])), key, value, options)
+        output = _Exchange.apply(output.unflatten(-2, (size, -1)).movedim(-3, 0), self.group)
+        return output.flatten(0, 1)[:heads].reshape(kv_heads, per_kv, *output.shape[-2:])
+
+
+class _Exchange(torch.autograd.Function):
+    """Row i of rank j becomes row j of rank i, which is its own inverse."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, rows = group, rows.contiguous()
+        dist.all_to_all_single(received := torch.empty_like(rows), rows, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(gradient, ctx.group), None

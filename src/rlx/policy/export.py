@@ -1,0 +1,40 @@
+"""Writes a model as `from_pretrained` reads it, with any adapters merged in, and apart as well."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import GenerationConfig
+
+from rlx.errors import failed_write
+from rlx.policy import lora
+from rlx.policy.parameters import Slot, replaced, slots, whole
+
+
+def export(module: Any, adapters: Any, device: torch.device, folder: Path) -> None:
+    """All ranks call this. The first gathers the model in its host memory, and writes it."""
+    writes = not dist.is_initialized() or dist.get_rank() == 0
+
+    def gather(_: Slot, tensor: Tensor) -> Tensor:
+        return whole(tensor, device).to("cpu" if writes else "meta")
+
+    with replaced(slots(module), gather):
+        if writes:
+            _write(module, adapters, folder)
+
+
+def _write(module: Any, adapters: Any, folder: Path) -> None:
+    # Saving checks a generation config more strictly than loading did, and many published ones would fail.
+    generation, module.generation_config = module.generation_config, GenerationConfig()
+    try:
+        module.save_pretrained(folder, state_dict=lora.merged_state(module) if adapters else None)
+        generation.to_json_file(folder / "generation_config.json")
+        if adapters:  # in a subfolder, or from_pretrained would load them instead of the merged weights
+            adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    except SafetensorError as error:
+        raise failed_write(error) from None
+    finally:
+        module.generation_config = generation

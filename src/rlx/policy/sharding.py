@@ -1,0 +1,159 @@
+"""A model spread over the ranks with FSDP2, on top of any tensor and context parallelism."""
+
+import gc
+import logging
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from rlx.config.backends import PolicyConfig
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.models import pretrained
+from rlx.models.causal_lm import CausalLM, Split, compute_dtype, decoder_layers, load_module, probe_logits
+from rlx.policy.context_parallel import ContextParallel
+from rlx.policy.parameters import Slot, replace, slots, whole
+from rlx.policy.tensor_parallel import TensorParallel
+
+T = TypeVar("T")
+
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no loss changes scores in place
+logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice on its own layouts
+
+
+class Sharding:
+    """Neighbouring ranks split a matrix, then a sequence, then the batch: the most talkative are the closest."""
+
+    def __init__(self, config: PolicyConfig, device: torch.device) -> None:
+        self._config, self._device = config, device
+        ranks, tensor, context = dist.get_world_size(), config.tensor_parallel, config.context_parallel
+        self.part, self.parts = dist.get_rank() // (tensor * context), ranks // (tensor * context)
+        shards = config.shard_size or ranks // tensor
+        copies = ranks // tensor // shards
+        mesh = init_device_mesh(device.type, (copies, shards, tensor), mesh_dim_names=("copy", "shard", "tensor"))
+        self._weights_mesh, self._tensor_mesh = mesh["copy", "shard"] if copies > 1 else mesh["shard"], mesh["tensor"]
+        self.context = None
+        if context > 1:
+            mesh = init_device_mesh(
+                device.type, (self.parts, context, tensor), mesh_dim_names=("_", "context", "tensor")
+            )
+            self.context = ContextParallel(mesh.get_group("context"))
+
+    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> CausalLM:
+        """No rank holds more than its shards, twice, and one layer. `adapt` may add parameters, and freeze some."""
+        offload = (
+            CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if self._config.cpu_offload else OffloadPolicy()
+        )
+        module, sources, expected = self._read(config, offload)
+        adapt(module)
+        layers, tensor_parallel = decoder_layers(module), None
+        if self._config.tensor_parallel > 1:
+            tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
+
+        def fill(slot: Slot, blank: Tensor) -> Tensor:
+            values = whole(sources.pop(blank, blank), self._device)
+            return nn.Parameter(
+                tensor_parallel.distribute(slot, values) if tensor_parallel else values, blank.requires_grad
+            )
+
+        self._root: Any = _Root(module, layers, tensor_parallel)
+        dtype = compute_dtype(config, self._device)
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for unit in [*layers, self._root]:
+            replace(slots(unit, without=layers), fill)
+            sharded: Any = fully_shard(unit, mesh=self._weights_mesh, mp_policy=precision, offload_policy=offload)
+            # Sums, not means: a loss is already divided by its step's total.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+        vocabulary = self._tensor_mesh.get_group() if tensor_parallel and tensor_parallel.splits_vocabulary else None
+        stretches = self._config.context_parallel * (
+            self._config.tensor_parallel if self._config.sequence_parallel else 1
+        )
+        with torch.no_grad():
+            model = self.run(lambda: CausalLM(module, config, Split(expected, vocabulary, stretches)))
+        self.rest()
+        if model.obstacle and self._config.ranks_per_batch > 1:
+            raise UserError(
+                f"policy.tensor_parallel and context_parallel cannot split {type(module).__name__}: {model.obstacle}. "
+                "Set them to 1; policy.workers shards any model."
+            )
+        return model
+
+    def run(self, forward: Callable[[], T], last: bool = True) -> T:
+        """Every pass through the model goes through here. Copies compare gradients after a batch's `last` pass."""
+        self._root.set_requires_all_reduce(last)
+        return self._root(forward)
+
+    def rest(self) -> None:
+        """After passes without gradients, FSDP still holds the embedding and the head whole."""
+        self._root.reshard()
+
+    def most(self, counts: list[int]) -> list[int]:
+        """Place by place, the highest of all ranks' counts."""
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, counts)
+        return [max(own[i] for own in everyones if i < len(own)) for i in range(max(map(len, everyones)))]
+
+    def _read(self, config: ModelConfig, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
+        """A blank model, the sharded values for each of its parameters, and the probe's logits under those values.
+
+        transformers knows every checkpoint's naming and reads only a rank's slices, so it loads a plainly sharded
+        model. That one also tells what the model should compute once rlx has rearranged it.
+        """
+        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
+
+        def shard(model: Any, *_: Any) -> Any:
+            for unit in [*decoder_layers(model), model]:
+                fully_shard(unit, mesh=mesh, offload_policy=offload)
+            return model
+
+        with pretrained.loading("model.name", config.name) as transformers:
+            # Its own way to do this cannot be told to use the CPU, and is missing for many families.
+            with mock.patch.object(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
+                home = torch.device("cpu") if self._config.cpu_offload else self._device
+                source = load_module(config, home, torch.float32, distributed_config={"tp_size": 1})
+            with torch.device("meta"):
+                module = transformers.AutoModelForCausalLM.from_config(
+                    pretrained.load_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
+                ).eval()
+        module.generation_config = source.generation_config
+        for name, buffer in source.named_buffers(remove_duplicate=False):
+            for model in (source, module):
+                owner, _, leaf = name.rpartition(".")
+                model.get_submodule(owner)._buffers[leaf] = buffer.to(self._device)
+        expected = probe_logits(source, self._device)
+        source.reshard()
+
+        values = dict(source.named_parameters(remove_duplicate=False))
+        names = {
+            (owner, leaf): f"{name}.{leaf}".lstrip(".")
+            for name, owner in module.named_modules()
+            for leaf in owner._parameters
+        }
+        blanks = {value: nn.Parameter(torch.zeros(()).expand(value.shape)) for value in values.values()}
+        for slot in slots(module):  # tied exactly where the loaded model is
+            slot[0]._parameters[slot[1]] = blanks[values[names[slot]]]
+        del source
+        gc.collect()  # so that each value's memory goes when it has been used
+        return module, {blank: value.detach() for value, blank in blanks.items()}, expected
+
+
+class _Root(nn.Module):
+    """rlx calls the body and the head of a model apart, and FSDP must see the two as one forward pass."""
+
+    def __init__(self, module: nn.Module, layers: list[nn.Module], tensor_parallel: TensorParallel | None) -> None:
+        super().__init__()
+        self.module, self._own, self._tensor_parallel = module, slots(module, without=layers), tensor_parallel
+
+    def forward(self, forward: Callable[[], T]) -> T:
+        with self._tensor_parallel.local(self._own) if self._tensor_parallel else nullcontext():
+            return forward()

@@ -1,0 +1,61 @@
+"""A policy's state on the disk, in torch's distributed checkpoint format, which any layout of ranks can read."""
+
+import asyncio
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from rlx.errors import UserError, failed_write, first_line
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+class Storage:
+    def __init__(self, sharded: bool) -> None:
+        # A group of its own, since the writer's collectives run beside those of training.
+        self._group = dist.new_group(backend="gloo") if sharded else None
+        self._writing: Future[Any] | None = None
+
+    def save(self, state: dict[str, Any], folder: Path) -> None:
+        """Shards are copied to host memory and written from there. A lone rank spares the memory, and writes now."""
+        with _writing():
+            if self._group:
+                self._writing = dcp.async_save(state, checkpoint_id=folder, process_group=self._group)  # type: ignore[assignment]
+            else:
+                dcp.save(state, checkpoint_id=folder, no_dist=True)
+
+    async def saved(self) -> None:
+        if writing := self._writing:
+            await asyncio.to_thread(writing.exception)
+            self._writing = None
+            with _writing():
+                writing.result()
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        try:
+            dcp.load(state, checkpoint_id=folder, process_group=self._group, no_dist=not self._group)
+        except dcp.CheckpointException as wrapper:
+            raise UserError(
+                f"{folder} is damaged or belongs to another model: {first_line(_root(wrapper))}\n"
+                f"Restore model.name and model.lora, or remove {folder.parent} to resume from the checkpoint before it."
+            ) from None
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as wrapper:
+        raise failed_write(_root(wrapper)) from None
+
+
+def _root(wrapper: dcp.CheckpointException) -> BaseException:
+    """torch wraps a failure once or twice."""
+    error = next(iter(wrapper.failures.values()))[0]
+    return error.__context__ if isinstance(error.__context__, OSError) else error

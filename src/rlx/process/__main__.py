@@ -1,0 +1,3 @@
+from rlx.process.serve import main
+
+main()

@@ -1,0 +1,131 @@
+"""A line to a child process, which carries frames of bytes. A private socket pair is its last stretch."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from rlx.errors import UserError
+
+_EXIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str  # for messages, and for `ps`
+    python: str | None = None  # by default, the interpreter that starts it
+    variables: Mapping[str, str] = field(default_factory=dict)  # on top of those where it starts
+    folder: str | None = None
+
+
+class Line(Protocol):
+    def send(self, frame: bytes) -> None: ...
+
+    async def receive(self) -> bytes:
+        """The next frame, or an empty one once the other side has gone."""
+
+
+class Link(Line, Protocol):
+    where: str  # such as "pid 12"
+
+    async def kill(self) -> None: ...
+
+    async def ending(self) -> str:
+        """After the last frame: how the process ended."""
+
+
+Spawn = Callable[[Launch], Awaitable[Link]]
+
+
+class Stream:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, frame: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.writelines([len(frame).to_bytes(8), frame])
+
+    async def receive(self) -> bytes:
+        try:
+            return await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(8)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            self._writer.close()
+            return b""
+
+
+class Child(Stream):
+    """The link to a process on this machine. When it ends, so does whatever it started."""
+
+    def __init__(self, process: asyncio.subprocess.Process, *streams: Any) -> None:
+        super().__init__(*streams)
+        self.where, self._process = f"pid {process.pid}", process
+        self._status = asyncio.create_task(self._outlive())
+
+    @classmethod
+    async def spawn(cls, launch: Launch) -> Self:
+        ours, theirs = socket.socketpair()
+        command = [launch.python or sys.executable, "-P", "-m", "rlx.process", str(theirs.fileno()), launch.name]
+        with theirs:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *command,
+                    stdin=asyncio.subprocess.DEVNULL,
+                    env={**os.environ, **launch.variables},
+                    cwd=launch.folder,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the parent, which may still need the worker
+                )
+            except FileNotFoundError as error:
+                ours.close()
+                raise UserError(
+                    f"The {launch.name} cannot start on {socket.gethostname()}, which has no {error.filename}. "
+                    "Every node needs the working directory and the virtualenvs at the same paths."
+                ) from None
+        return cls(process, *await asyncio.open_connection(sock=ours))
+
+    async def kill(self) -> None:
+        if not self._status.done():
+            self._kill_group()
+
+    async def ending(self) -> str:
+        if not (await asyncio.wait([self._status], timeout=_EXIT_SECONDS))[0]:
+            self._kill_group()
+        status = await self._status
+        return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    async def _outlive(self) -> int:
+        status = await self._process.wait()
+        self._kill_group()
+        return status
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # the latter is macOS's word for a zombie
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+class Channel:
+    """Messages sent in one turn of the event loop arrive together, so the receiver batches them reproducibly."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._outbox: list[bytes] = []
+
+    def send(self, *message: Any) -> None:
+        self._outbox.append(pickle.dumps(message))
+        if len(self._outbox) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        frame, self._outbox = pickle.dumps(self._outbox), []
+        self._line.send(frame)
+
+    async def receive(self) -> list[Any]:
+        """The next messages, or none once the other side has gone."""
+        frame = await self._line.receive()
+        return [pickle.loads(message) for message in pickle.loads(frame)] if frame else []

@@ -1,0 +1,46 @@
+"""A count of the work that this process has got done. A stall is a wait during which it stands still."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from rlx.process.together import cancel
+
+T = TypeVar("T")
+
+BEAT_SECONDS = 0.5
+
+_count = 0
+
+
+def tick() -> None:
+    global _count
+    _count += 1
+
+
+def count() -> int:
+    return _count
+
+
+async def stall(patience: Callable[[], float], activity: Callable[[], object] = count) -> None:
+    """Returns once `activity` has stayed the same for `patience` seconds.
+
+    It counts beats and not the clock, so that time in which this process was itself held up is blamed on nobody.
+    """
+    seen, still = activity(), 0.0
+    while still < patience():
+        await asyncio.sleep(BEAT_SECONDS)
+        seen, before = activity(), seen
+        still = still + BEAT_SECONDS if seen == before else 0.0
+
+
+async def unless_stalled(work: Awaitable[T], seconds: float, report: Callable[[], Exception]) -> T:
+    """The result of the work; or the report, made before the work is cancelled."""
+    task, watch = asyncio.ensure_future(work), asyncio.create_task(stall(lambda: seconds))
+    try:
+        await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise report()
+    finally:
+        await cancel([task, watch])

@@ -1,0 +1,146 @@
+"""The parent's handle on an object in another process."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, Self
+
+from rlx.errors import RunError
+from rlx.process import progress
+from rlx.process.link import Channel, Child, Launch, Link, Spawn
+from rlx.process.serve import CANCEL, CREATE, PULSE, invoke
+
+_START_SECONDS = 3600.0  # a first start may download a large model
+
+
+class WorkerDiedError(RunError):
+    """The process ended, or was ended for a stall."""
+
+
+class Handle(Protocol):
+    """An object that may be in this process or in another."""
+
+    name: str
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def call(self, method: str, *args: Any) -> Any: ...
+
+    async def death(self) -> WorkerDiedError:
+        """Waits until the process ends, if ever."""
+
+    async def close(self) -> None: ...
+
+
+class Embedded:
+    alive = True
+
+    def __init__(self, name: str, target: Any) -> None:
+        self.name, self._target = name, target
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await invoke(self._target, method, args)
+
+    async def death(self) -> WorkerDiedError:
+        return await asyncio.get_running_loop().create_future()
+
+    async def close(self) -> None:
+        await self._target.close()
+
+
+class Worker:
+    """A call ends with its result, its error, or the death of the process, which a stall brings about."""
+
+    def __init__(self, name: str, link: Link, patience: float) -> None:
+        self.name, self._link, self._channel, self._patience = name, link, Channel(link), patience
+        self._ids = itertools.count()
+        self._calls: dict[int, tuple[str, asyncio.Future[Any]]] = {}
+        self._answers = self._progress = 0
+        self._heard = time.monotonic()
+        self._stall: str | None = None
+        self._listener = asyncio.create_task(self._listen())
+
+    @classmethod
+    async def start(
+        cls, launch: Launch, factory: Callable[[], Any], *, spawn: Spawn = Child.spawn, patience: float = math.inf
+    ) -> Self:
+        """Build the object there with `factory`, which must be picklable. `patience` is the longest stall."""
+        worker = cls(launch.name, await spawn(launch), patience)
+        try:
+            await worker.call(CREATE, factory)
+        except BaseException:
+            await worker.close()
+            raise
+        return worker
+
+    @property
+    def alive(self) -> bool:
+        return not self._listener.done()
+
+    async def call(self, method: str, *args: Any) -> Any:
+        if not self.alive:
+            raise self._listener.result()
+        call_id, answer = next(self._ids), asyncio.get_running_loop().create_future()
+        self._channel.send(call_id, method, args)
+        self._calls[call_id] = method, answer
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self._channel.send(call_id, CANCEL, ())
+            raise
+        finally:
+            del self._calls[call_id]
+
+    async def death(self) -> WorkerDiedError:
+        return await asyncio.shield(self._listener)
+
+    async def close(self) -> None:
+        """Kill the process, whatever it is doing."""
+        await self._link.kill()
+        await self.death()
+
+    async def _listen(self) -> WorkerDiedError:
+        watch = asyncio.create_task(self._watch()) if math.isfinite(self._patience) else None
+        while messages := await self._channel.receive():
+            self._heard = time.monotonic()
+            for call_id, result, error in messages:
+                if call_id == PULSE:
+                    self._progress = result
+                elif call_id in self._calls and not (answer := self._calls[call_id][1]).done():
+                    self._answers += 1
+                    answer.set_exception(error) if error else answer.set_result(result)
+        ending = await self._link.ending()
+        if watch:
+            watch.cancel()
+        cause = self._stall or f"{ending}. Its own error, if any, is above; signal 9 often means that memory ran out."
+        death = WorkerDiedError(f"The {self.name} ({self._link.where}) {cause}")
+        for _, answer in self._calls.values():
+            if not answer.done():
+                answer.set_exception(death)
+        return death
+
+    async def _watch(self) -> None:
+        def activity() -> object:
+            if not self._calls:
+                return object()
+            progress.tick()  # whoever waits for this process need not judge it too
+            return self._answers, self._progress
+
+        def patience() -> float:
+            starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
+            return max(self._patience, _START_SECONDS * starting)
+
+        await progress.stall(patience, activity)
+        methods = ", ".join(sorted({method for method, _ in self._calls.values()}))
+        frozen = time.monotonic() - self._heard > patience() / 2
+        state = "it gave no sign of life" if frozen else "it was alive but blocked, as when it waits for another"
+        self._stall = (
+            f"stalled: the run waited {patience():g} s (cluster.stall_timeout) for its {methods}, and {state}."
+        )
+        await self._link.kill()
+
+
+StartWorker = Callable[[str, Callable[[], Any]], Awaitable[Worker]]  # from a name and a factory
