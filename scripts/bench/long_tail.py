@@ -27,7 +27,7 @@ class Slow(Env):
 
     async def play(self, task: Task, chat: Chat) -> float:
         self._played[task.id] = sample = self._played.get(task.id, -1) + 1
-        await chat(task.messages)
+        await chat.complete(task.messages)
         await asyncio.sleep(self._scale * wait((task.id, sample)))  # the same waits in both runs
         return random.Random(str((sample, task.id))).random()
 

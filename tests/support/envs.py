@@ -5,6 +5,6 @@ from rlx import Env
 
 class Deadlocked(Env):
     async def play(self, task, chat):
-        await chat(task.messages)
+        await chat.complete(task.messages)
         with chat.waiting():
             await asyncio.Event().wait()

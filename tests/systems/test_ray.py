@@ -13,7 +13,7 @@ import pytest
 
 from rlx import guardian
 from scripts.chaos import run_trial
-from tests.support.runs import assert_each_task_once, assert_gone, metrics, named, read_jsonl, write_jsonl
+from tests.support.runs import assert_each_task_once, assert_gone, metrics, named, read_jsonl
 
 pytestmark = pytest.mark.system
 
@@ -83,8 +83,13 @@ def test_one_node_trains_while_the_other_generates_and_a_dead_engine_comes_back(
 
 
 def test_sandboxes_spread_over_the_nodes_within_the_cap_of_each(child, scripted, joined, two_nodes):
-    data = write_jsonl("sums.jsonl", [{"prompt": f"What is {n} * 7?", "answer": str(n * 7)} for n in range(8)])
-    run = child(*scripted("calculator"), *joined, "env=tools", f"data.train={data}", "env.sandbox.max_concurrent=2")
+    run = child(
+        *scripted("python"),
+        *joined,
+        "env=tools",
+        "data.train=generated:rlx.envs.word_problems.word_problems",
+        "env.sandbox.max_concurrent=2",
+    )
     most = [0, 0]
 
     def count():

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlx.cluster.nodes import LOOPBACK
 from rlx.errors import RankLostError, RunError
 from rlx.models.causal_lm import CausalLM
 from rlx.policy.base import Loss, Part, PolicyBackend
@@ -21,6 +22,7 @@ from rlx.records import Batch, Floats, Scores
 class Ranks:
     def __init__(self) -> None:
         self.handles: dict[int, Handle] = {}
+        self.address = LOOPBACK  # of rank 0
         self.turn = asyncio.Lock()  # collectives must reach every rank in one order; each holder's calls are watched
         self._broken: BaseException | None = None
 

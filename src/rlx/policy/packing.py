@@ -1,5 +1,6 @@
 """Splits samples between ranks and into micro-batches, keeping those that share a prefix together."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,14 +48,20 @@ def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_siz
     order, sizes, overlaps = _line_up(units, share)
     repeated = np.append(cost(overlaps), 0.0)  # what a cut before each unit adds
     before = np.append(0.0, np.cumsum(cost(sizes) - repeated[:-1]))  # the cost of all units before each
-    cuts = [0]
-    for left in range(parts, 1, -1):
-        start = cuts[-1]
-        own = before[start:] - before[start] + repeated[start]
-        others = (before[-1] - before[start:] + repeated[start:]) / (left - 1)
-        # The slowest part decides; among cuts that are nearly as good, take one that repeats little.
-        cuts.append(start + int(np.argmin(np.maximum(own, others) + repeated[start:] / 2)))
-    return [order[start:end] for start, end in zip(cuts, [*cuts[1:], len(order)], strict=True)]
+    relief = before - repeated  # how much less is left for the later parts, after a cut there
+
+    def cuts_within(limit: float) -> list[int]:
+        cuts = [0]
+        for _ in range(parts):
+            reach = np.searchsorted(before, relief[cuts[-1]] + limit, side="right")
+            cuts.append(cuts[-1] + int(np.argmax(relief[cuts[-1] : max(int(reach), cuts[-1] + 1)])))
+        return cuts
+
+    low, high = 0.0, before[-1] + 1.0  # the slowest part decides, so search for the lowest limit that covers all
+    while high - low > 1e-3 * high + 0.5:
+        middle = (low + high) / 2
+        low, high = (low, middle) if cuts_within(middle)[-1] == len(order) else (middle, high)
+    return [order[start:end] for start, end in itertools.pairwise([*cuts_within(high)[:-1], len(order)])]
 
 
 def _line_up(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list[int], list[int], list[int]]:
