@@ -66,7 +66,7 @@ class Trial:
         with (self._folder / "log").open("a") as log:
             command, environment = (
                 [sys.executable, "-m", "rlx", *self._arguments],
-                os.environ | {"PYTHONPATH": str(ROOT)},
+                os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"},
             )
             self._process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         self.starts += 1

@@ -13,7 +13,7 @@ from tests.support.chat_models import save_chat_model
 from tests.support.models import save_model
 from tests.support.runs import ROOT, Child, Result, call_main, write_jsonl
 
-os.environ["PYTHONPATH"] = str(ROOT)  # so that child processes find tests.support
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])  # so that children run this checkout
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

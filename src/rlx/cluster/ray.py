@@ -19,19 +19,19 @@ from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray_gateway import Gateway, NodeLostError
 from rlx.errors import RunError, UserError
 from rlx.process.link import Launch
+from rlx.process.offspring import NO_REPORTS, private_ray
 from rlx.process.together import cancel
 from rlx.process.worker import Worker, WorkerDiedError
 
 _START_SECONDS = 180
 _STOP_SECONDS = 20
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
 
 
 class RayCluster(Cluster):
     async def allocate(self, folder: Path) -> list[Node]:
         settings = self.settings
         scratch = self.started.enter_context(tempfile.TemporaryDirectory(prefix="rlx-", ignore_cleanup_errors=True))
-        variables = {**_QUIET, "RAY_AUTH_MODE": "token"} | ({} if settings.address else _private_ray(Path(scratch)))
+        variables = {**NO_REPORTS, "RAY_AUTH_MODE": "token"} if settings.address else private_ray(Path(scratch))
         self._gateway = await Worker.start(Launch("Ray client", variables=variables), Gateway)
         self.started.push_async_callback(self._stop)
         try:
@@ -55,12 +55,6 @@ class RayCluster(Cluster):
         with contextlib.suppress(RunError, TimeoutError):  # Ray's processes end with the client's in any case
             await asyncio.wait_for(self._gateway.call("disconnect"), _STOP_SECONDS)
         await self._gateway.close()
-
-
-def _private_ray(home: Path) -> dict[str, str]:
-    """The variables of a Ray that serves this run alone, on loopback."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes the clouds' metadata servers
-    return {"HOME": str(home), "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class _Relay:

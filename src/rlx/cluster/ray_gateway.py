@@ -12,6 +12,7 @@ from typing import Any
 from rlx.cluster.nodes import Machine
 from rlx.errors import RunError, UserError, first_line
 from rlx.process.link import Child, Launch
+from rlx.process.offspring import end_with_this_process
 
 _PLACE_SECONDS = 30
 _RETURN_SECONDS = 60
@@ -68,6 +69,7 @@ class Gateway:
     def connect(self, address: str | None, scratch: str, home: str | None) -> None:
         import ray
 
+        end_with_this_process()
         self._ray: Any = ray
         self._home = None if address else home
         if address and address != "auto":
