@@ -1,7 +1,8 @@
 import pytest
 
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig
+from rlx.config.backends import ClusterConfig, PolicyConfig
+from rlx.config.engines import GenerationConfig
 from rlx.config.layout import plan_layout
 from rlx.config.schema import Config
 
@@ -22,5 +23,5 @@ def test_each_process_has_a_device_of_its_own_kind(staleness, nodes, gpus, worke
     layout = plan_layout(config, gpus)
     assert str(layout) == expected
     if gpus:
-        assert all(len(set(places)) == len(places) for places in (layout.ranks, layout.replicas))
-        assert set(layout.ranks).isdisjoint(layout.replicas) != layout.colocated
+        assert all(len(set(places)) == len(places) for places in (layout.ranks, layout.workers))
+        assert set(layout.ranks).isdisjoint(layout.workers) != layout.colocated

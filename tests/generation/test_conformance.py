@@ -1,212 +1,167 @@
-"""What every engine must do, here and in another process."""
+"""What every engine must do. On a CPU, vLLM and SGLang are the real ones, and TensorRT-LLM is a double."""
 
 import asyncio
-from contextlib import asynccontextmanager
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from rlx.cluster.transports import DirectParcel
-from rlx.config.backends import GenerationConfig
-from rlx.config.build import build
-from rlx.config.sections import ModelConfig
-from rlx.errors import RunError
-from rlx.process.link import Launch
-from rlx.process.worker import Worker
 from rlx.records import Request, Sampling
-from tests.support.forests import random_sequences
-from tests.support.models import END, EOS, FAMILIES, VOCABULARY, load_plain, plain_logprobs
+from tests.support.engines import PROMPT, Rig, gap, mixed_requests
+from tests.support.models import END, EOS, VOCABULARY, load_plain
 
-PROMPT = np.arange(4, 34, dtype=np.int32)
-
-
-class Remote:
-    def __init__(self, worker):
-        self._worker, self.close = worker, worker.close
-
-    def __getattr__(self, method):
-        return partial(self._worker.call, method)
-
-
-@asynccontextmanager
-async def engine_of(folder, device="cpu", remote=False, **settings):
-    model = ModelConfig(name=folder, dtype="float32")
-    factory = partial(build, GenerationConfig(**settings), model=model, device=device, shared=None)
-    engine = Remote(await Worker.start(Launch("engine"), factory)) if remote else factory()
-    try:
-        await engine.start()
-        yield engine
-    finally:
-        await engine.close()
+CONTEXT = 1200
+SIZES = {
+    "hidden_size": 128,
+    "head_dim": 64,
+    "intermediate_size": 128,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.07,
+}
+LONG_PROMPT = np.tile(PROMPT, 4)  # several blocks of any prefix cache
 
 
-async def generate(engine, requests):
-    return await asyncio.gather(*map(engine.generate, requests))
+def case(name, family="llama", span=1, device="cpu", mark=None, **settings):
+    label = "-".join([name, family, f"tp{span}", *settings, device])
+    marks = [pytest.mark.xdist_group(label), *([getattr(pytest.mark, mark)] if mark else [])]
+    return pytest.param((name, family, device, settings | {"tensor_parallel": span}), id=label, marks=marks)
 
 
-def run(folder, requests, **settings):
-    async def main():
-        async with engine_of(folder, **settings) as engine:
-            return await generate(engine, requests)
-
-    return asyncio.run(main())
-
-
-def gap(model, request, completion):
-    token_ids = np.concatenate([request.prompt_ids, completion.token_ids])
-    with torch.no_grad():
-        mask = np.arange(len(token_ids)) >= len(request.prompt_ids)
-        expected = plain_logprobs(model, token_ids, mask, request.sampling.temperature or 1.0)
-    return np.abs(expected.numpy() - completion.logprobs)
-
-
-async def update(engine, model, version):
-    await engine.pause()
-    for name, parameter in model.named_parameters():
-        await engine.load_weights(DirectParcel({name: parameter.detach()}), 0)
-    await engine.resume(version)
+CASES = [
+    case("torch"),
+    case("trtllm", "qwen3_moe", 2, expert_parallel=True),
+    case("trtllm", mark="matrix"),
+    case("vllm", "qwen3", 2, mark="system"),
+    *(case("vllm", *layout, mark="matrix") for layout in [("llama", 1), ("llama", 2), ("qwen3", 1)]),
+    *(case("sglang", *layout, mark="matrix") for layout in [("llama", 1), ("qwen3", 2)]),
+    case("torch", device="cuda", mark="gpu"),
+    *(
+        case(name, family, device="cuda", mark="gpu")
+        for name in ("vllm", "sglang", "trtllm")
+        for family in ("llama", "qwen3_moe")
+    ),
+]
 
 
-def mixed_requests():
-    """Groups of unequal size, with prompts and answers of unequal length."""
-    rng = np.random.default_rng(0)
-    prompts = [prompt for prompt in random_sequences(rng, 6) for _ in range(rng.integers(1, 5))]
-    settings = [Sampling(int(rng.integers(1, 30)), float(rng.choice([0, 0.6, 1]))) for _ in prompts]
-    return [Request(*pair, seed) for seed, pair in enumerate(zip(prompts, settings, strict=True))]
+@pytest.fixture(scope="module", params=CASES)
+def started(request, tiny, tmp_path_factory):
+    name, family, device, settings = request.param
+    folders = [tiny(family, seed=seed, **SIZES) for seed in range(2)]
+    rig = Rig(name, folders, tmp_path_factory.mktemp("sync"), device, CONTEXT, max_batch_size=6, **settings)
+    rig.plain = list(map(load_plain, folders))
+    yield rig
+    rig.close()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_are_those_of_transformers_and_batching_changes_no_token(tiny, device, family):
-    requests, plain = mixed_requests(), load_plain(tiny(family))
-    together, queued = (run(tiny(family), requests, device=device, max_batch_size=size) for size in (64, 5))
-    for request, first, second in zip(requests, together, queued, strict=True):
-        assert len(first.token_ids) == request.sampling.max_new_tokens
-        assert first.finish_reason == "length"
-        assert first.token_ids.tolist() == second.token_ids.tolist()
-        assert max(gap(plain, request, first).max(), gap(plain, request, second).max()) < 1e-4
+@pytest.fixture
+def rig(started):
+    started.run(started.update(0))
+    return started
 
 
-def test_each_seed_gives_another_answer(tiny):
-    completions = run(tiny(), [Request(PROMPT, Sampling(20), seed) for seed in [*range(8), 0]])
-    answers = [tuple(completion.token_ids) for completion in completions]
-    assert len(set(answers)) == 8
-    assert answers[0] == answers[-1]
+def assert_agree(rig, model, requests):
+    completions = rig.run(rig.generate(*requests))
+    for request, completion in zip(requests, completions, strict=True):
+        assert gap(rig.plain[model], request, completion).max() < rig.tolerance
+        assert set(completion.versions) == {rig.version}
+    return completions
 
 
-def test_any_stop_id_ends_an_answer_and_is_kept(tiny):
-    sampling = Sampling(400, 5.0, stop_token_ids=frozenset({EOS, END}))
-    completions = run(tiny(), [Request(PROMPT, sampling, seed) for seed in range(16)])
-    assert {completion.token_ids[-1] for completion in completions} == {EOS, END}
+def test_logprobs_are_those_of_transformers_at_any_temperature(started):
+    requests = mixed_requests()
+    for request, completion in zip(requests, assert_agree(started, 0, requests), strict=True):
+        assert (len(completion.token_ids), completion.finish_reason) == (request.sampling.max_new_tokens, "length")
+
+
+@pytest.mark.parametrize("transport", ["shared", "collective", "files"])
+def test_an_update_takes_effect_although_the_prompt_is_cached(rig, transport):
+    if transport == "collective" and rig.device == "cuda":
+        pytest.skip("NCCL needs the policy and the engine on different GPUs")
+    requests = [Request(LONG_PROMPT, Sampling(6, temperature), 0) for temperature in (1.0, 0.6)]
+    for _ in range(2):
+        assert_agree(rig, 0, requests)
+    rig.run(rig.update(1, transport))
+    for _ in range(2):
+        completions = assert_agree(rig, 1, requests)
+    assert gap(rig.plain[0], requests[0], completions[0]).mean() > 0.2
+
+
+def test_temperature_0_is_greedy_and_seeds_differ_otherwise(rig):
+    [greedy] = rig.run(rig.generate(Request(PROMPT, Sampling(1, 0.0), 0)))
+    assert greedy.token_ids[0] == rig.plain[0](torch.tensor(PROMPT)[None].long()).logits[0, -1].argmax()
+    completions = rig.run(rig.generate(*(Request(PROMPT, Sampling(20), seed) for seed in range(8))))
+    assert len({tuple(completion.token_ids) for completion in completions}) == 8
+
+
+def test_any_stop_id_ends_an_answer_and_is_kept(rig):
+    stops = frozenset({EOS, END, 9})  # the tokenizer's, the generation config's, and one that the engine does not know
+    completions = assert_agree(
+        rig, 0, [Request(PROMPT, Sampling(400, 2.0, stop_token_ids=stops), seed) for seed in range(24)]
+    )
+    assert {completion.token_ids[-1] for completion in completions} == stops
     for completion in completions:
         assert completion.finish_reason == "stop"
-        assert not {EOS, END} & set(completion.token_ids[:-1])
+        assert not stops & set(completion.token_ids[:-1])
 
 
-def test_a_stop_string_that_spans_tokens_ends_an_answer(tiny):
-    [free] = run(tiny(), [Request(PROMPT, Sampling(20, 2.0), 1)])
-    stop = "".join(VOCABULARY[token] for token in free.token_ids[6:9])
-    [stopped] = run(tiny(), [Request(PROMPT, Sampling(20, 2.0, stop=("never", stop)), 1)])
-    assert (stopped.token_ids.tolist(), stopped.finish_reason) == (free.token_ids[:9].tolist(), "stop")
+def test_an_answer_that_ends_at_once_is_its_one_stop_token(rig):
+    [completion] = assert_agree(
+        rig, 0, [Request(PROMPT, Sampling(5, stop_token_ids=frozenset(range(len(VOCABULARY)))), 0)]
+    )
+    assert (len(completion.token_ids), completion.finish_reason) == (1, "stop")
 
 
-def test_a_prompt_is_prefilled_once_and_finished_answers_make_room_at_once(tiny):
+def test_a_stop_string_that_spans_tokens_ends_an_answer(rig):
+    stops = tuple(first + second for first in "abcdef" for second in "ghijklm")
+    for completion in assert_agree(
+        rig, 0, [Request(PROMPT, Sampling(900, 2.0, stop=stops), seed) for seed in range(4)]
+    ):
+        pieces = [VOCABULARY[id] for id in completion.token_ids]
+        assert completion.finish_reason == "stop"
+        assert any(stop in "".join(pieces) for stop in stops)
+        assert not any(stop in "".join(pieces[:-1]) for stop in stops)
+
+
+def test_an_answer_may_fill_the_context_to_its_last_token(rig):
+    requests = [Request(np.resize(PROMPT, CONTEXT - room), Sampling(room), 0) for room in (1, 5)]
+    assert [len(completion.token_ids) for completion in assert_agree(rig, 0, requests)] == [1, 5]
+
+
+def test_aborted_requests_make_room(rig):
     async def main():
-        async with engine_of(tiny(), max_batch_size=3) as engine:
-            embedding = engine.model.module.get_input_embeddings()
-            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
-            await generate(engine, [Request(PROMPT, Sampling(length), 0) for length in (9, 2, 2, 4, 4)])
+        endless = [asyncio.ensure_future(rig.generate(Request(PROMPT, Sampling(1100), seed))) for seed in range(60)]
+        await asyncio.sleep(0.3)
+        for task in endless:
+            task.cancel()
+        return await asyncio.wait_for(rig.generate(Request(PROMPT, Sampling(3), 0)), 10)
 
-    seen = []
-    asyncio.run(main())
-    assert seen == [len(PROMPT), 3, 1, 3, 3, 3, 1, 1, 1]
+    assert len(rig.run(main())[0].token_ids) == 3
 
 
-@pytest.mark.parametrize("remote", [False, True], ids=["here", "remote"])
-def test_updates_and_aborts_with_requests_in_flight(tiny, remote):
-    old, new = load_plain(tiny()), load_plain(tiny(seed=1))
-    long, short = Request(PROMPT, Sampling(450), 0), Request(PROMPT, Sampling(5, 0.5), 1)
+def test_an_update_with_requests_in_flight(rig):
+    long, short, old = Request(PROMPT, Sampling(600), 0), Request(PROMPT, Sampling(5, 0.5), 1), rig.version
 
     async def main():
-        async with engine_of(tiny(), remote=remote, max_batch_size=3) as engine:
-            endless = asyncio.create_task(engine.generate(Request(PROMPT, Sampling(10**6), 2)))
-            spanning = asyncio.create_task(engine.generate(long))
-            before = await engine.generate(short)
-            await update(engine, new, 1)
-            after = await engine.generate(short)  # while the old prefill of this very prompt is in use
-            endless.cancel()
-            results = before, after, await spanning
-            if not remote:
-                await asyncio.wait_for(engine._loop, 10)
-            return results
+        spanning = asyncio.ensure_future(rig.generate(long))
+        [before] = await rig.generate(short)
+        await rig.update(1)
+        return before, *await rig.generate(short), *await spanning  # while the old prefill of this prompt is in use
 
-    before, after, spanning = asyncio.run(main())
-    assert gap(old, short, before).max() < 1e-4
-    assert gap(new, short, after).max() < 1e-4
-    assert (set(before.versions), set(after.versions)) == ({0}, {1})
+    before, after, spanning = rig.run(main())
+    assert gap(rig.plain[0], short, before).max() < rig.tolerance
+    assert gap(rig.plain[1], short, after).max() < rig.tolerance
+    assert (set(before.versions), set(after.versions)) == ({old}, {old + 1})
     assert spanning.versions.tolist() == sorted(spanning.versions)
-    assert set(spanning.versions) == {0, 1}
-    assert gap(old, long, spanning)[spanning.versions == 0].max() < 1e-4
+    assert (len(spanning.versions), set(spanning.versions)) == (600, {old, old + 1})
+    assert gap(rig.plain[0], long, spanning)[spanning.versions == old].max() < rig.tolerance
+    if rig.config.package:  # the embedded engine keeps a request's cache, and the others compute it again
+        assert gap(rig.plain[1], long, spanning)[spanning.versions > old].max() < rig.tolerance
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
-def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tiny, device, family):
-    plain, seen = load_plain(tiny(family)), []
-
-    async def episode(engine, number):
-        """Returns how many tokens it had the model see."""
-        prompt = PROMPT + number
-        for turn in range(4):
-            request = Request(prompt, Sampling(1 + (number + turn) % 3, 0.7), turn, episode=number)
-            completion = await engine.generate(request)
-            assert gap(plain, request, completion).max() < 1e-4
-            history = np.concatenate([prompt, completion.token_ids])
-            prompt = np.concatenate([history, PROMPT[: number + 1]])
-        return history
-
-    async def main():
-        async with engine_of(tiny(family), device, max_batch_size=3) as engine:
-            embedding = engine.model.module.get_input_embeddings()
-            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
-            histories = await asyncio.gather(*(episode(engine, number) for number in range(5)))
-            assert sum(seen) == sum(len(history) - 1 for history in histories)
-
-            async def cost(number, prompt):
-                seen.clear()
-                request = Request(prompt, Sampling(1), 0, episode=number)
-                assert gap(plain, request, await engine.generate(request)).max() < 1e-4
-                return sum(seen)
-
-            assert await cost(0, np.concatenate([histories[0][:-9], PROMPT[:4]])) <= 4  # a rewritten history
-            await engine.release(1)
-            assert await cost(1, histories[1]) == len(histories[1])
-            await update(engine, plain, 1)
-            assert await cost(2, histories[2]) == len(histories[2])
-
-    asyncio.run(main())
-
-
-def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):
-    plain, request = load_plain(tiny()), Request(PROMPT, Sampling(10), 0)
-    plain.model.embed_tokens.weight.data[7] += 1
-
-    async def main():
-        async with engine_of(tiny()) as engine:
-            await engine.pause()
-            await engine.load_weights(
-                DirectParcel({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data}), 0
-            )
-            await engine.resume(1)
-            return await engine.generate(request)
-
-    assert gap(plain, request, asyncio.run(main())).max() < 1e-4
-
-
-def test_a_fault_of_the_engine_reaches_every_caller(tiny):
-    async def main():
-        async with engine_of(tiny(), max_batch_size=1) as engine:
-            requests = [Request(np.array([10**6], np.int32), Sampling(4), 0), Request(PROMPT, Sampling(4), 0)]
-            return await asyncio.gather(*map(engine.generate, requests), return_exceptions=True)
-
-    assert [type(result) for result in asyncio.run(main())] == [RunError, RunError]
+def test_an_engine_wakes_with_the_new_weights(rig):
+    requests = [Request(LONG_PROMPT, Sampling(6, 0.7), 0)]
+    for model in (1, 0, 0):
+        rig.run(rig.generate(*requests))
+        rig.run(rig.engines.sleep())
+        rig.run(rig.update(model))
+        assert_agree(rig, model, requests)

@@ -75,8 +75,8 @@ class World:
         node = Node(Machine.here(LOOPBACK, list(map(str, range(self._size)))), Child.spawn)
 
         async def start(rank):
-            factory, gpu = partial(Rank, rank, self._size, self._device), rank if self._device == "cuda" else None
-            self._ranks.handles[rank] = await node.start(f"rank {rank}", factory, patience=60, gpu=gpu)
+            factory, gpus = partial(Rank, rank, self._size, self._device), [rank] * (self._device == "cuda")
+            self._ranks.handles[rank] = await node.start(f"rank {rank}", factory, patience=60, gpus=gpus)
 
         await asyncio.gather(*map(start, range(self._size)))
         await self._ranks.connect(LOOPBACK)

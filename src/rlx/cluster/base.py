@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
 from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
@@ -41,12 +42,13 @@ class Cluster(abc.ABC):
         self._config, self._folder = config, folder.absolute()
         self._nodes = await self.allocate(self._folder)
         self._layout = layout = plan_layout(config, len(self._nodes[0].machine.gpus))
-        self._device = "cuda" if self._nodes[0].machine.gpus else "cpu"
+        self.device = "cuda" if self._nodes[0].machine.gpus else "cpu"
         self._check_cores()
-        alone = len(layout.ranks) == 1 and layout.ranks == layout.replicas and not config.policy.cpu_offload
+        self._python = engine_python(config.generation, self.device)
+        alone = len(layout.ranks) == 1 and layout.ranks == layout.workers and not config.policy.cpu_offload
         self._embedded_policy = self.embeds and alone
-        self._embedded_engine = self._embedded_policy and not config.generation.python
-        self._transport = choose_transport(config, layout, self._embedded_engine)
+        self._embedded_engine = self._embedded_policy and not self._python
+        choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
         # A synchronous run does one thing at a time, so a device that serves both is wholly each one's in turn.
         self._takes_turns = layout.colocated and not config.algorithm.max_staleness
         self._ranks = Ranks()
@@ -61,18 +63,19 @@ class Cluster(abc.ABC):
                 await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
         optim = None if frozen else config.optim
         factory = partial(
-            build, config.policy, model=config.model, optim=optim, seed=config.run.seed, device=self._device
+            build, config.policy, model=config.model, optim=optim, seed=config.run.seed, device=self.device
         )
         return await RankedPolicy.start(self._ranks, factory)
 
     async def start_engine(self, starting: Awaitable[RankedPolicy]) -> Replicas:
         """Replicas that sample from this policy. They load while it does, unless they would be in its way."""
         config, layout, shared = self._config, self._layout, None
-        if self._embedded_engine or (layout.colocated and self._device == "cuda"):
+        if self._embedded_engine or (layout.colocated and self.device == "cuda"):
             policy = await starting
             if self._embedded_engine and not config.algorithm.max_staleness and self.settings.weight_sync == "auto":
                 shared = await policy.shareable_model()  # running ahead, an engine would see it change mid-step
-        factory = partial(build, config.generation, model=config.model, device=self._device, shared=shared)
+        context = {"model": config.model, "device": self.device, "shared": shared, "colocated": layout.colocated}
+        factory = partial(build, config.generation, **context)
         algorithm = config.algorithm
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
@@ -82,10 +85,12 @@ class Cluster(abc.ABC):
             ),
         )
         self.started.push_async_callback(self._replicas.close)
-        await self._replicas.start()
+        needs = await self._replicas.start()
         self._takes_turns &= shared is None
         if shared is None:
-            sync = WeightSync(await starting, layout, self._transport, self._folder, self.settings.sync_bucket_mb)
+            settings = self.settings
+            transport = choose_transport(settings.weight_sync, layout, self._embedded_engine, needs.collectives)
+            sync = WeightSync(await starting, layout, needs, transport, self._folder, settings.sync_bucket_mb)
             self._replicas.send_weights = sync.send
         return self._replicas
 
@@ -96,7 +101,7 @@ class Cluster(abc.ABC):
 
     async def sync_weights(self, version: int) -> None:
         """Returns once the engines sample from the policy's present weights."""
-        if self._takes_turns and self._device == "cuda":
+        if self._takes_turns and self.device == "cuda":
             await self._ranks.call("free_memory")
         await self._replicas.update(version)
 
@@ -115,33 +120,32 @@ class Cluster(abc.ABC):
 
     async def _start_rank(self, rank: int) -> None:
         name, places = f"training rank {rank}", self._layout.ranks
-        factory = partial(Rank, rank, len(places), self._device)
-        embedded = self._embedded_policy
-        self._ranks.handles[rank] = (
-            Embedded(name, factory()) if embedded else await self._spawn(name, factory, places, rank)
-        )
+        factory = partial(Rank, rank, len(places), self.device)
+        if self._embedded_policy:
+            self._ranks.handles[rank] = Embedded(name, factory())
+        else:
+            self._ranks.handles[rank] = await self._spawn(name, factory, [places[rank]], places)
 
     async def _start_replica(self, index: int, factory: Callable[[], Any]) -> Handle:
-        name = f"engine {index}"
+        name, layout = f"engine {index}", self._layout
         if self._embedded_engine:
             return Embedded(name, factory())
-        return await self._spawn(name, factory, self._layout.replicas, index, self._config.generation.python)
+        return await self._spawn(name, factory, layout.replicas[index], layout.workers, self._python)
 
     async def _spawn(
-        self, name: str, factory: Callable[[], Any], places: list[Place], index: int, python: str | None = None
+        self, name: str, factory: Callable[[], Any], own: list[Place], peers: list[Place], python: str | None = None
     ) -> Worker:
-        place, layout = places[index], self._layout
-        at_once = [*layout.ranks, *layout.replicas] if self._config.algorithm.max_staleness else places
-        node = self._nodes[place.node]
-        threads = max(1, node.machine.cores // sum(other.node == place.node for other in at_once))
+        at_once = [*self._layout.ranks, *self._layout.workers] if self._config.algorithm.max_staleness else peers
+        node, gpus = self._nodes[own[0].node], [place.gpu for place in own if place.gpu is not None]
+        threads = max(1, node.machine.cores // sum(other.node == own[0].node for other in at_once))
         patience = self.settings.stall_timeout
-        return await node.start(name, factory, patience=patience, gpu=place.gpu, threads=threads, python=python)
+        return await node.start(name, factory, patience=patience, gpus=gpus, threads=threads, python=python)
 
     def _check_cores(self) -> None:
-        processes = Counter(place.node for place in [*self._layout.ranks, *self._layout.replicas])
+        processes = Counter(place.node for place in [*self._layout.ranks, *self._layout.workers])
         for node, count in processes.items():
             cores = self._nodes[node].machine.cores
-            if self._device == "cpu" and count > _MAX_PROCESSES_PER_CORE * cores:
+            if self.device == "cpu" and count > _MAX_PROCESSES_PER_CORE * cores:
                 raise UserError(
                     f"policy.workers and generation.replicas put {count} processes on a node with {cores} cores and no "
                     f"GPU, which takes at most {_MAX_PROCESSES_PER_CORE * cores}. Lower them, or add nodes."

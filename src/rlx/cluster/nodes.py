@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,20 @@ from rlx.process.worker import Worker
 
 LOOPBACK = "127.0.0.1"
 # Another node's processes need these of the driver's variables to do as the driver's own would.
-_PASSED_ON = ("HF_", "TRANSFORMERS_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "PYTHONPATH", "OMP_")
+_PASSED_ON = (
+    "HF_",
+    "TRANSFORMERS_",
+    "NCCL_",
+    "GLOO_",
+    "TORCH",
+    "PYTORCH_",
+    "PYTHONPATH",
+    "OMP_",
+    "VLLM_",
+    "SGLANG_",
+    "TLLM_",
+    "TRTLLM_",
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +61,11 @@ class Node:
         factory: Callable[[], Any],
         *,
         patience: float,
-        gpu: int | None = None,
+        gpus: Sequence[int] = (),
         threads: int = 1,
         python: str | None = None,
     ) -> Worker:
-        """A process that sees only its own GPU."""
+        """A process that sees only its own GPUs."""
         defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR"}
         if self.machine.interface:  # or gloo looks the host's name up, and may listen where no peer can reach it
             defaults["GLOO_SOCKET_IFNAME"] = self.machine.interface
@@ -60,7 +73,7 @@ class Node:
         variables: Mapping[str, str] = {
             **defaults,
             **passed_on,
-            "CUDA_VISIBLE_DEVICES": "" if gpu is None else self.machine.gpus[gpu],
+            "CUDA_VISIBLE_DEVICES": ",".join(self.machine.gpus[gpu] for gpu in gpus),
         }
         launch = Launch(name, python, variables, str(Path.cwd()))
         return await Worker.start(launch, factory, spawn=self.spawn, patience=patience)

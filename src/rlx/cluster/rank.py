@@ -13,7 +13,7 @@ from rlx.cluster.transports import Sender
 from rlx.generation.base import Parcel, checksums
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, free_memory
-from rlx.policy.base import Loss, Part, PolicyBackend
+from rlx.policy.base import Extent, Loss, Part, PolicyBackend
 from rlx.records import Batch, Scores
 
 
@@ -80,8 +80,8 @@ class Rank:
             self._sender.close()
         self._sender = factory() if factory else None
 
-    def begin_sync(self, policy: int, bucket_bytes: int, frozen_too: bool) -> None:
-        self._buckets = self._policies[policy].weights(bucket_bytes, frozen_too)
+    def begin_sync(self, policy: int, bucket_bytes: int, extent: Extent) -> None:
+        self._buckets = self._policies[policy].weights(bucket_bytes, extent)
 
     async def next_parcel(self) -> tuple[Parcel | None, dict[str, int]] | None:
         """None after the last. Every rank helps to gather a bucket, and those with a sender pack it."""

@@ -9,11 +9,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rlx.errors import RunError
+from rlx.generation.base import Needs
 from rlx.process.together import cancel, gather
 from rlx.process.worker import Handle, WorkerDiedError
 from rlx.records import Completion, Request
 
 log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 10
 
 # To these paused engines, by their numbers; with the frozen weights too, if the second argument says so.
 SendWeights = Callable[[Mapping[int, Handle], bool], Awaitable[None]]
@@ -68,11 +71,12 @@ class Replicas:
         self._awake = asyncio.Event()  # cleared from `sleep` to the next `update`
         self._changed = asyncio.Event()
 
-    async def start(self) -> None:
-        await gather(*map(self._start_engine, range(len(self._starters))))
+    async def start(self) -> Needs:
+        needs = await gather(*map(self._start_engine, range(len(self._starters))))
         self._current = dict(self._engines)
         self._awake.set()
         self._supervisors = [asyncio.create_task(self._supervise(index)) for index in self._engines]
+        return needs[0]
 
     async def generate(self, request: Request) -> Completion:
         prompt = hash(request.prompt_ids.tobytes())
@@ -116,6 +120,8 @@ class Replicas:
 
     async def close(self) -> None:
         await cancel(self._supervisors)
+        with suppress(TimeoutError):  # a chance to free shared memory, which a kill would leave behind
+            await asyncio.wait_for(_each(self._current, "close"), _CLOSE_SECONDS)
         await gather(*(engine.close() for engine in self._engines.values()))
 
     def _choose(self, request: Request, prompt: int) -> int | None:
@@ -141,9 +147,9 @@ class Replicas:
                 break
         await _each(engines, "resume", version)
 
-    async def _start_engine(self, index: int) -> None:
+    async def _start_engine(self, index: int) -> Needs:
         self._engines[index] = await self._starters[index]()
-        await self._engines[index].call("start")
+        return await self._engines[index].call("start")
 
     async def _supervise(self, index: int) -> None:
         try:

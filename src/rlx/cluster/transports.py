@@ -195,14 +195,15 @@ class _BroadcastParcel:
     token: str
     receivers: int
 
-    _joined: ClassVar[dict[str, _Group]] = {}  # by token: the one group that this process is in
+    _joined: ClassVar[dict[tuple[str, int], _Group]] = {}  # by token and receiver
 
     def open(self, device: torch.device, receiver: int) -> Bucket:
-        if not (group := self._joined.get(self.token)):
-            while self._joined:
-                self._joined.popitem()[1].abort()
+        if not (group := self._joined.get((self.token, receiver))):
+            for old in [key for key in list(self._joined) if key[0] != self.token]:
+                if left := self._joined.pop(old, None):
+                    left.abort()
             store = rendezvous.join_store(self.address, self.port)
-            group = self._joined[self.token] = _Group(store, 1 + receiver, 1 + self.receivers, device)
+            group = self._joined[self.token, receiver] = _Group(store, 1 + receiver, 1 + self.receivers, device)
         flat = torch.empty(self.contents.size, dtype=self.contents.dtype, device=device)
         group.broadcast(flat)
         return self.contents.split(flat)

@@ -1,6 +1,6 @@
-"""The `policy`, `generation`, `cluster` and `logger` groups.
+"""The `policy`, `cluster` and `logger` groups.
 
-The options of each of the first three share one schema, so that they swap under any recipe.
+The options of each of the first two share one schema, so that they swap under any recipe.
 """
 
 import re
@@ -29,21 +29,6 @@ class PolicyConfig(Component):
     def ranks_per_batch(self) -> int:
         """How many ranks work on the same samples."""
         return self.tensor_parallel * self.context_parallel
-
-
-@dataclass
-class GenerationConfig(Component):
-    _target_: str = "rlx.generation.torch.engine.TorchEngine"
-
-    max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
-    temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
-    top_p: float = key(1.0, "must be 1 for training; see validation.top_p", gt=0, le=1)
-    top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)
-    stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
-    max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
-    max_cached_tokens: int = key(131072, "tokens of history kept between the turns of episodes", ge=0)
-    replicas: int | None = key(None, "engines, each on a device; null is one for each GPU that generates", ge=1)
-    python: str | None = key(None, "run the engine in its own process, under this interpreter")
 
 
 @dataclass

@@ -7,9 +7,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-
 from rlx.config.fields import Component
 from rlx.config.schema import to_dict
 from rlx.errors import UserError, first_line, suggest
@@ -46,11 +43,18 @@ def _call(target: str, keys: dict[str, Any], /, *args: Any, **context: Any) -> A
         inspect.signature(factory).bind(*args, **context, **keys)
     except TypeError as error:
         raise UserError(f"{target} cannot be built: {error}. Compare its constructor with the config.") from None
+    return factory(*args, **context, **(keys and _instantiate(target, keys)))
+
+
+def _instantiate(target: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """An argument may have a `_target_` of its own. Hydra is imported late, since an engine's virtualenv lacks it."""
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
     try:
-        keys = instantiate(keys, _convert_="all")  # an argument may have a _target_ of its own
+        return instantiate(keys, _convert_="all")
     except InstantiationException as error:
         raise UserError(f"An argument of {target} could not be built: {error}") from None
-    return factory(*args, **context, **keys)
 
 
 def locate(path: str, key: str) -> Any:

@@ -4,8 +4,8 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import MISSING
-from pydantic import ConfigDict
+# Schemas travel to an engine's virtualenv, which need not have OmegaConf or pydantic.
+MISSING: Any = "???"
 
 
 def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limits: float) -> Any:
@@ -14,13 +14,13 @@ def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limi
     if choices:  # OmegaConf cannot hold a Literal
         metadata["pattern"] = f"^({'|'.join(choices)})$"
     if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
 @dataclass
 class Section:
-    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
 
 @dataclass

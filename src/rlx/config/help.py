@@ -33,7 +33,12 @@ def help_text() -> str:
     lines += [f"  {'logger':<14} null, {', '.join(LOGGERS)}, or a list of them"]
     sections: dict[str, tuple[type, str]] = {"Keys": (Config, "")}
     for group, options in GROUPS.items():
-        sections |= {f"Keys of {group}={name}": (schema, f"{group}.") for name, schema in options.items()}
+        alike: dict[tuple[str, ...], list[str]] = {}  # options with the same keys are listed together
+        for name, schema in options.items():
+            alike.setdefault(tuple(_describe(*entry) for entry in documented_keys(schema)), []).append(name)
+        sections |= {
+            f"Keys of {group}={', '.join(names)}": (options[names[0]], f"{group}.") for names in alike.values()
+        }
     sections |= {f"Keys of logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
     for title, (schema, prefix) in sections.items():
         if keys := [_describe(name, entry) for name, entry in documented_keys(schema, prefix)]:

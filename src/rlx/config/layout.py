@@ -16,8 +16,12 @@ class Place:
 @dataclass(frozen=True)
 class Layout:
     ranks: list[Place]
-    replicas: list[Place]
+    replicas: list[list[Place]]  # for each engine, its workers, which are on one node
     colocated: bool
+
+    @property
+    def workers(self) -> list[Place]:
+        return [place for replica in self.replicas for place in replica]
 
     def __str__(self) -> str:
         def describe(places: list[Place], noun: str) -> str:
@@ -26,7 +30,8 @@ class Layout:
             return f"{len(places)} {noun}{'s' * (len(places) > 1)} on {nodes}"
 
         devices = "CPUs" if self.ranks[0].gpu is None else "the same GPUs" if self.colocated else "separate GPUs"
-        return f"{describe(self.ranks, 'training rank')} and {describe(self.replicas, 'engine')}, on {devices}"
+        engines = describe([places[0] for places in self.replicas], "engine")
+        return f"{describe(self.ranks, 'training rank')} and {engines}, on {devices}"
 
 
 def plan_layout(config: Config, gpus_per_node: int) -> Layout:
@@ -55,20 +60,29 @@ def check_ranks(config: Config, ranks: int) -> None:
 
 def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
     nodes, ranks, replicas = config.cluster.nodes, config.policy.workers, config.generation.replicas
-    gpus = [Place(node, gpu) for node in range(nodes) for gpu in range(per_node)]
+    gpus, span = (
+        [Place(node, gpu) for node in range(nodes) for gpu in range(per_node)],
+        config.generation.tensor_parallel,
+    )
+    if per_node % span:
+        raise UserError(
+            f"generation.tensor_parallel={span} does not divide a node's {per_node} GPUs. Choose a size that does."
+        )
     if colocated:
         ranks = ranks or len(gpus)
-        replicas = replicas or ranks
+        replicas = replicas or max(ranks // span, 1)
     else:
         half = nodes // 2 * per_node or per_node // 2  # whole nodes, where there are several
-        replicas = replicas or max(len(gpus) - ranks if ranks else half, 1)
-        ranks = ranks or max(len(gpus) - replicas, 1)
-    if (needed := max(ranks, replicas) if colocated else ranks + replicas) > len(gpus):
+        replicas = replicas or max((len(gpus) - ranks if ranks else half) // span, 1)
+        ranks = ranks or max(len(gpus) - replicas * span, 1)
+    if (needed := max(ranks, replicas * span) if colocated else ranks + replicas * span) > len(gpus):
+        share = "" if colocated else ", or set cluster.colocate=true to share them"
         raise UserError(
             f"policy.workers={ranks} and generation.replicas={replicas} need {needed} GPUs, and cluster.nodes={nodes} "
-            f"with {per_node} each has {len(gpus)}. Lower them, or add GPUs{'' if colocated else _SHARE}."
+            f"with {per_node} each has {len(gpus)}. Lower them, or add GPUs{share}."
         )
-    return Layout(gpus[:ranks], gpus[:replicas] if colocated else gpus[-replicas:], colocated)
+    first = 0 if colocated else len(gpus) - replicas * span
+    return Layout(gpus[:ranks], [gpus[first + index * span :][:span] for index in range(replicas)], colocated)
 
 
 def _on_cpus(config: Config, colocated: bool) -> Layout:
@@ -82,7 +96,7 @@ def _on_cpus(config: Config, colocated: bool) -> Layout:
 
     unit = config.policy.ranks_per_batch
     ranks = config.policy.workers or math.ceil(len(training) / unit) * unit
-    return Layout(spread(ranks, training), spread(config.generation.replicas or len(generating), generating), colocated)
-
-
-_SHARE = ", or set cluster.colocate=true to share them"
+    replicas = spread(config.generation.replicas or len(generating), generating)
+    return Layout(
+        spread(ranks, training), [[place] * config.generation.tensor_parallel for place in replicas], colocated
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.backends import ClusterConfig, RayConfig
+from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import METRICS
 from rlx.config.schema import Config
@@ -17,7 +18,7 @@ from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> Iterator[str]:
-    for rule in (_model, _data, _sampling, _layout, _logging):
+    for rule in (_model, _data, _sampling, _engine, _layout, _logging):
         yield from rule(config)
     yield from _algorithm(config.algorithm)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
@@ -33,6 +34,7 @@ def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
         (algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]),
         (algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]),
         (algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]),
+        (not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]),
         (validates, "data.validation", [f"validation.{entry.name}" for entry in fields(config.validation)]),
     ]
     yield from ((key, needs) for is_on, needs, keys in features if not is_on for key in keys)
@@ -90,6 +92,24 @@ def _sampling(config: Config) -> Iterator[str]:
         yield "validation.samples_per_prompt, top_p and top_k need sampling. Set validation.temperature above 0."
 
 
+def _engine(config: Config) -> Iterator[str]:
+    generation, engines = config.generation, GenerationConfig().engine_args
+    if generation.python and not shutil.which(generation.python):
+        yield f"generation.python: {generation.python} is not a program. Name a virtualenv's bin/python."
+    if generation._target_ == GenerationConfig._target_ and generation.tensor_parallel > 1:
+        yield "generation=torch runs on one device. For generation.tensor_parallel, choose vllm, sglang or trtllm."
+    if generation.expert_parallel and generation.tensor_parallel == 1:
+        yield "generation.expert_parallel divides experts over the devices of generation.tensor_parallel. Raise that."
+    if max(generation.temperature, config.validation.temperature) > generation.max_temperature:
+        yield f"generation={generation.name} takes temperatures up to {generation.max_temperature:g}. Lower them."
+    for name, options in generation.engine_args.items():
+        if name not in engines or not isinstance(options, dict | None):
+            yield f"generation.engine_args.{name} is no engine's section. Put options under: {', '.join(engines)}."
+        elif name == generation.name:
+            for option in (options or {}).keys() & generation.set_by.keys():
+                yield f"generation.engine_args.{name}.{option} is rlx's to set. Use {generation.set_by[option]}."
+
+
 def _algorithm(algorithm: GrpoConfig) -> Iterator[str]:
     compares = algorithm.baseline != "none" or algorithm.advantage_normalization == "group"
     if algorithm.group_size == 1 and (compares or algorithm.dynamic_sampling):
@@ -141,8 +161,6 @@ def _layout(config: Config) -> Iterator[str]:
         yield str(error)
     if config.cluster.time is not None and not config.cluster.seconds:
         yield f"cluster.time={config.cluster.time} is not a time limit. Write MINUTES, HH:MM:SS or DAYS-HH:MM:SS."
-    if config.generation.python and not shutil.which(config.generation.python):
-        yield f"generation.python: {config.generation.python} is not a program. Name a virtualenv's bin/python."
 
 
 def _logging(config: Config) -> Iterator[str]:

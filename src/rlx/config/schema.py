@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
-from omegaconf import MISSING
-
 from rlx.config import sections
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import ClusterConfig, GenerationConfig, PolicyConfig, RayConfig, TensorBoardConfig, WandbConfig
+from rlx.config.backends import ClusterConfig, PolicyConfig, RayConfig, TensorBoardConfig, WandbConfig
+from rlx.config.engines import GenerationConfig, SglangConfig, TrtllmConfig, VllmConfig
 from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
-from rlx.config.fields import Component, Section, key
+from rlx.config.fields import MISSING, Component, Section, key
 
 GROUPS: dict[str, dict[str, type[Component]]] = {
     "algorithm": {"grpo": GrpoConfig},
     "policy": {"fsdp": PolicyConfig},
-    "generation": {"torch": GenerationConfig},
+    "generation": {"torch": GenerationConfig, "vllm": VllmConfig, "sglang": SglangConfig, "trtllm": TrtllmConfig},
     "env": {
         "math": MathConfig,
         "sudoku": SudokuConfig,

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import MISSING
-
-from rlx.config.fields import Section, key
+from rlx.config.fields import MISSING, Section, key
 
 GENERATED = "generated"
 

@@ -1,6 +1,7 @@
 """What an engine is. Its calls are async and carry plain records, so it may live in another process."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from rlx.records import Completion, Request
@@ -19,6 +20,23 @@ class Parcel(Protocol):
         """Blocks until they are here. They hold until `load_weights` returns."""
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """One bucket for an engine."""
+
+    parcels: list[Parcel]  # for each of its workers
+    receiver: int  # the number of its first worker among all that receive this bucket
+    first: bool  # of an update; an earlier one that was broken off is void
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the weight sync must know of an engine."""
+
+    collectives: str  # the library that it would broadcast with
+    checkpoint: bool = False  # whether it takes weights only as a whole checkpoint
+
+
 class Sampler(Protocol):
     """What episodes need of an engine, or of several."""
 
@@ -30,12 +48,13 @@ class Sampler(Protocol):
 
 
 class Engine(Sampler, Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=)`.
+    """Built as `Class(config.generation, model=, device=, shared=, colocated=)`.
 
     `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
+    `colocated` says that it must leave room on its devices for a training rank.
     """
 
-    async def start(self) -> None: ...
+    async def start(self) -> Needs: ...
 
     async def pause(self) -> None:
         """Returns once no token is being computed. Requests wait, and keep what they have sampled."""
@@ -46,13 +65,21 @@ class Engine(Sampler, Protocol):
     async def wake(self) -> None:
         """Take the memory back, and stay paused: all the weights have to be loaded."""
 
-    async def load_weights(self, parcel: Parcel, receiver: int) -> dict[str, int]:
-        """Only while paused. Returns the `checksums` of those weights as the model now holds them."""
+    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
+        """Only while paused. Returns the `checksums` of what each worker has loaded."""
 
     async def resume(self, version: int) -> None:
         """Go on, with the weights now known as `version`. No new request is served from a cache of older ones."""
 
     async def close(self) -> None: ...
+
+
+def collectives(device: str) -> str:
+    import torch
+
+    if device == "cuda":
+        return "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
+    return f"gloo of torch {torch.__version__.partition('+')[0]}"
 
 
 def checksums(tensors: "Mapping[str, Tensor]") -> dict[str, int]:

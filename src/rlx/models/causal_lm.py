@@ -16,6 +16,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import first_line
 from rlx.models import pretrained
 from rlx.models.attention import IMPLEMENTATION, Attend
+from rlx.models.device import compute_dtype
 from rlx.models.forest import Forest, grow_forest
 from rlx.models.head import Head
 from rlx.models.matmul import speed_up_linears
@@ -23,11 +24,6 @@ from rlx.models.tree_attention import TreeAttention
 from rlx.records import Ints
 
 log = logging.getLogger(__name__)
-
-
-def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
-    automatic = "bfloat16" if device.type == "cuda" else "float32"
-    return getattr(torch, automatic if config.dtype == "auto" else config.dtype)
 
 
 def load_module(config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:

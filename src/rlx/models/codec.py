@@ -24,6 +24,7 @@ class Codec:
         self.tokenizer = pretrained.load_tokenizer(model)
         self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)
         self.max_seq_len = pretrained.context_length(model, config)
+        self.has_experts = any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
         self._vocabulary: int = config.get_text_config().vocab_size
         self._variables = {"strftime_now": (today or datetime.now()).strftime, **model.chat_template_kwargs}
         if model.chat_template_kwargs and not self.tokenizer.chat_template:

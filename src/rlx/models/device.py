@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.process import progress
 
@@ -46,6 +47,11 @@ async def detached(function: Callable[..., T], *args: Any) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    automatic = "bfloat16" if device.type == "cuda" else "float32"
+    return getattr(torch, automatic if config.dtype == "auto" else config.dtype)
 
 
 def free_memory(device: str | torch.device) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from rlx.records import Batch, Sample, Scores
 
 # From the scores of whole samples to a term of the step's loss, and figures to be added up.
 Loss = Callable[[Sequence[Tensor], Sequence[Sample]], tuple[Tensor, dict[str, Tensor]]]
+# Which weights: those that training changes, all of them, or all as a checkpoint names and splits them.
+Extent = Literal["trained", "all", "checkpoint"]
 
 
 class Policy(Protocol):
@@ -58,7 +60,7 @@ class PolicyBackend(Policy, Protocol):
 
     async def start(self) -> Part: ...
 
-    def weights(self, bucket_bytes: int, frozen_too: bool) -> AsyncIterator[dict[str, Tensor]]:
+    def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
         """Whole tensors under their Hugging Face names, in the dtype of the arithmetic. A larger one goes alone."""
 
     def shareable_model(self) -> CausalLM | None:

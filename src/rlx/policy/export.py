@@ -1,5 +1,6 @@
 """Writes a model as `from_pretrained` reads it, with any adapters merged in, and apart as well."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from rlx.errors import failed_write
 from rlx.policy import lora
@@ -24,6 +26,12 @@ def export(module: Any, adapters: Any, device: torch.device, folder: Path) -> No
     with replaced(slots(module), gather):
         if writes:
             _write(module, adapters, folder)
+
+
+def as_checkpoint(module: Any, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """transformers renames some weights when it loads them, and fuses a layer's experts. Other engines do their own."""
+    for name, tensor in named:
+        yield from revert_weight_conversion(module, {name: tensor}).items()
 
 
 def _write(module: Any, adapters: Any, folder: Path) -> None:

@@ -18,8 +18,8 @@ from rlx.errors import UserError
 from rlx.models.causal_lm import CausalLM, decoder_layers, load_module
 from rlx.models.device import compute, use_device
 from rlx.policy import lora
-from rlx.policy.base import Loss, Part
-from rlx.policy.export import export
+from rlx.policy.base import Extent, Loss, Part
+from rlx.policy.export import as_checkpoint, export
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.scoring import NextTokenScorer, Scorer
 from rlx.policy.sharding import Sharding
@@ -114,8 +114,10 @@ class FsdpPolicy:
     async def step(self, lr: float) -> float:
         return await compute(self._optimizer.step, lr)
 
-    async def weights(self, bucket_bytes: int, frozen_too: bool) -> AsyncIterator[dict[str, Tensor]]:
-        named = lora.plain_weights(self.model.module, self._device, self.model.dtype, frozen_too)
+    async def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
+        named = lora.plain_weights(self.model.module, self._device, self.model.dtype, extent != "trained")
+        if extent == "checkpoint":
+            named = as_checkpoint(self.model.module, named)
         buckets = _in_buckets(named, bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket

@@ -18,7 +18,8 @@ from rlx.config.backends import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.causal_lm import CausalLM, Split, compute_dtype, decoder_layers, load_module, probe_logits
+from rlx.models.causal_lm import CausalLM, Split, decoder_layers, load_module, probe_logits
+from rlx.models.device import compute_dtype
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.parameters import Slot, replace, slots, whole
 from rlx.policy.tensor_parallel import TensorParallel
@@ -126,6 +127,7 @@ class Sharding:
                     pretrained.load_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
                 ).eval()
         module.generation_config = source.generation_config
+        module._weight_conversions = getattr(source, "_weight_conversions", None)  # undone when it is saved
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")

@@ -9,11 +9,14 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from rlx.errors import UserError
 
 _EXIT_SECONDS = 10
+# With these, MPI takes a process for a rank of the job that started rlx. Blank values mislead it too.
+_LAUNCHER_VARIABLES = ("PMI_", "PMIX_", "MPI_", "OMPI_", "SLURM_")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,17 @@ class Launch:
     python: str | None = None  # by default, the interpreter that starts it
     variables: Mapping[str, str] = field(default_factory=dict)  # on top of those where it starts
     folder: str | None = None
+
+    def environment(self) -> dict[str, str]:
+        variables = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_VARIABLES)}
+        variables |= self.variables
+        if self.python:  # which need not have rlx, and whose compilers look for its own programs
+            for key, first in (
+                ("PYTHONPATH", Path(__file__).with_name("elsewhere")),
+                ("PATH", Path(self.python).parent),
+            ):
+                variables[key] = os.pathsep.join(filter(None, [str(first), variables.get(key)]))
+        return variables
 
 
 class Line(Protocol):
@@ -76,7 +90,7 @@ class Child(Stream):
                 process = await asyncio.create_subprocess_exec(
                     *command,
                     stdin=asyncio.subprocess.DEVNULL,
-                    env={**os.environ, **launch.variables},
+                    env=launch.environment(),
                     cwd=launch.folder,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the parent, which may still need the worker

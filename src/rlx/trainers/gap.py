@@ -1,34 +1,84 @@
-"""Measures the gap between sampler and trainer in a step whose samples all come from older weights."""
+"""The gap between sampler and trainer: measured at every step, and enforced at the start of a run."""
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from rlx.config.schema import Config
+from rlx.errors import RunError
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.together import cancel
 from rlx.records import Batch, Floats, Request, Sample, Sampling, TokenSequence
 
-_TOKENS = 8
+_PROBE_TOKENS = 8
+_DIAGNOSED_SAMPLES = 4
 
 
 class Probe:
-    """A few fresh tokens after one of the step's prompts, sampled while the trainer computes its gradient."""
+    """For a step whose samples are all stale: a few fresh tokens, drawn while the trainer computes its gradient."""
 
     def __init__(self, sampler: Sampler, like: TokenSequence, temperature: float, seed: int) -> None:
         start = int(like.loss_mask.argmax())
-        sampling = Sampling(min(_TOKENS, len(like.token_ids) - start), temperature)
+        sampling = Sampling(min(_PROBE_TOKENS, len(like.token_ids) - start), temperature)
         self._request = Request(like.token_ids[:start], sampling, seed, urgent=True)
         self._sampling = asyncio.create_task(sampler.generate(self._request))
 
-    async def gaps(self, policy: Policy) -> Floats:
-        """Ask before the policy's weights change."""
+    async def sample(self) -> Sample:
         completion, prompt = await self._sampling, self._request.prompt_ids
         token_ids = np.concatenate([prompt, completion.token_ids])
         sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
-        sample = Sample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)
-        [scores] = (await policy.score(Batch([sample], self._request.sampling.temperature))).values
-        return np.abs(scores - completion.logprobs)
+        return Sample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)
 
     async def close(self) -> None:
         await cancel([self._sampling])
+
+
+def mean_gap(samples: Sequence[Sample], scores: Sequence[Floats]) -> float:
+    sampled = np.concatenate([sample.sampler_logprobs for sample in samples])
+    return float(np.abs(np.concatenate(scores) - sampled).mean())
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    limit: float
+    basis: str
+
+    @classmethod
+    def of(cls, config: Config, on_gpus: bool, has_experts: bool) -> "Tolerance":
+        generation, dtype = config.generation, config.model.dtype
+        if generation.max_logprob_error:
+            return cls(generation.max_logprob_error, "generation.max_logprob_error")
+        if any(word in str(generation.own_engine_args).lower() for word in ("quant", "fp8", "fp4")):
+            limit, basis = 0.2, "quantisation"
+        elif dtype == "bfloat16" or (dtype == "auto" and on_gpus):
+            limit, basis = 0.06, "bfloat16"
+        else:
+            limit, basis = 0.005, "float32"
+        return cls(2 * limit, f"{basis} and the routing of experts") if has_experts else cls(limit, basis)
+
+    async def enforce(
+        self, policy: Policy, samples: Sequence[Sample], scores: Sequence[Floats], temperature: float
+    ) -> None:
+        if (gap := mean_gap(samples, scores)) <= self.limit:
+            return
+        few = list(samples[:_DIAGNOSED_SAMPLES])
+        if temperature != 1 and mean_gap(few, (await policy.score(Batch(few, 1.0))).values) < min(self.limit, gap / 2):
+            cause = "The engine's values are those of temperature 1: it reports them before the temperature is applied."
+        elif mean_gap(samples, [np.roll(row, 1) for row in scores]) < gap / 2:
+            cause = "The engine's values are one token late."
+        elif mean_gap(samples, [np.roll(row, -1) for row in scores]) < gap / 2:
+            cause = "The engine's values are one token early."
+        elif gap > 0.5:
+            cause = "That is the gap of two models: the engine has other weights, or reads the config otherwise."
+        else:
+            cause = (
+                "That suggests a lower precision, a stale cache, or a sampling default of the checkpoint in the engine."
+            )
+        raise RunError(
+            f"Sampler and trainer disagree: their log-probabilities differ by {gap:.3g} a token, and the limit is "
+            f"{self.limit:g} ({self.basis}).\n{cause}\nCheck the engine's version and generation.engine_args, or "
+            "compare with generation=torch. To train regardless, raise generation.max_logprob_error."
+        )

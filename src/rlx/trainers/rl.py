@@ -27,6 +27,7 @@ from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.episodes import Episodes
 from rlx.trainers.credit import Credit, assign_credit, worth_training
 from rlx.trainers.experiment import Experiment
+from rlx.trainers.gap import Tolerance
 from rlx.trainers.session import Session, Validate
 from rlx.trainers.statistics import training_metrics
 from rlx.trainers.update import Update
@@ -61,7 +62,8 @@ class RLTrainer:
     async def _learn(self, groups: list[Group], step: int) -> Metrics:
         credits = assign_credit(self._algorithm, groups, self._config.generation.max_new_tokens)
         await self._cluster.clear_for_training()
-        metrics = await Update(self._config, self._policy, self._reference, credits, step).run(self._engines)
+        update = Update(self._config, self._policy, self._reference, credits, step)
+        metrics = await update.run(self._engines, self._tolerance if step < self._enforced_until else None)
         self._save_rollouts(groups, credits, step + 1)
         shaped = {"train/shaped_reward": fmean(credit.shaped_reward for credit in credits)}
         return training_metrics(groups, step) | shaped | metrics
@@ -78,6 +80,9 @@ class RLTrainer:
         with users_code("The environment"):
             await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers()))
         self._codec = Codec(config.model, datetime.fromisoformat(self._folder.manifest["created"]))
+
+        self._tolerance = Tolerance.of(config, cluster.device == "cuda", self._codec.has_experts)
+        self._enforced_until = session.step + 2  # before and after the first update; later, a gap only warns
 
         starting = asyncio.create_task(self._start_policies(session))
         self._policy, self._engines = await gather(starting, cluster.start_engine(starting))

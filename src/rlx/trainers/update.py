@@ -17,7 +17,7 @@ from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.records import Batch, Floats, Metrics, Sample
 from rlx.trainers.credit import Credit
-from rlx.trainers.gap import Probe
+from rlx.trainers.gap import Probe, Tolerance, mean_gap
 
 _GAP_SAMPLES = 2  # scored if none of the current weights is trained on, so that the sampler gap is still known
 
@@ -41,12 +41,13 @@ class Update:
         # A token's log-probability also depends on the cache of those before it, so all must be of these weights.
         self._fresh = [i for i, credit in enumerate(self._credits) if (credit.trajectory.versions == step).all()]
         self._probe: Probe | None = None
-        self._gaps: list[Floats] = []
+        self._gap: float | None = None
         self._sums = Counter[str]()
         self._tokens_computed = 0
 
-    async def run(self, sampler: Sampler | None = None) -> Metrics:
+    async def run(self, sampler: Sampler | None = None, tolerance: Tolerance | None = None) -> Metrics:
         """`sampler` has the starting weights, and is asked only if no sample came from those."""
+        self._tolerance = tolerance
         if sampler and self._samples and not self._fresh:
             like = next(sequence for sequence in self._samples[0].sequences if sequence.loss_mask.any())
             self._probe = Probe(sampler, like, self._config.generation.temperature, seed=self._step)
@@ -69,7 +70,7 @@ class Update:
 
         rates = [self._lr(self._step * len(updates) + number, len(updates)) for number in range(len(updates))]
         norms = [await self._optimize(indices, lr) for indices, lr in zip(updates, rates, strict=True)]
-        await self._read_probe()
+        await self._measure_gap()
         return self._metrics(rates[-1], fmean(norms))
 
     async def _finish_advantages(self) -> None:
@@ -113,12 +114,24 @@ class Update:
         self._old = dict(zip(active, scores.values, strict=True)) | self._old
         self._tokens_computed += scores.tokens_computed
         self._sums.update(scores.sums)
-        await self._read_probe()
+        await self._measure_gap()
         return await self._policy.step(lr)
 
-    async def _read_probe(self) -> None:
-        if self._probe and not self._gaps:
-            self._gaps.append(await self._probe.gaps(self._policy))
+    async def _measure_gap(self) -> None:
+        """Once, before the weights change."""
+        if self._gap is not None or not self._samples:
+            return
+        temperature = self._config.generation.temperature
+        if self._probe:
+            samples = [await self._probe.sample()]
+            scores = (await self._policy.score(Batch(samples, temperature))).values
+        else:
+            scored = [index for index in self._fresh if index in self._old]
+            samples, scores = [self._samples[index] for index in scored], [self._old[index] for index in scored]
+        if samples:
+            self._gap = mean_gap(samples, scores)
+            if self._tolerance:
+                await self._tolerance.enforce(self._policy, samples, scores, temperature)
 
     def _batch(self, indices: Sequence[int]) -> Batch:
         samples = [replace(self._samples[index], old_logprobs=self._old.get(index)) for index in indices]
@@ -159,7 +172,6 @@ class Update:
             metrics["train/kl"] = sums["kl"] / visits
         if algorithm.correction != "none":
             metrics["train/importance_out_of_bounds"] = sums["out_of_bounds"] / visits
-        fresh = (index for index in self._fresh if index in self._old)
-        if gaps := self._gaps + [np.abs(self._old[index] - self._samples[index].sampler_logprobs) for index in fresh]:
-            metrics["train/logprob_error"] = float(np.concatenate(gaps).mean())
+        if self._gap is not None:
+            metrics["train/logprob_error"] = self._gap
         return metrics

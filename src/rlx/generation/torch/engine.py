@@ -8,23 +8,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlx.config.backends import GenerationConfig
+from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
-from rlx.generation.base import Parcel, checksums
+from rlx.generation.base import Delivery, Needs, checksums, collectives
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
-from rlx.models.causal_lm import CausalLM, compute_dtype, load_module
-from rlx.models.device import compute, detached, free_memory, use_device
+from rlx.models.causal_lm import CausalLM, load_module
+from rlx.models.device import compute, compute_dtype, detached, free_memory, use_device
 from rlx.records import Completion, Request
 
 
 class TorchEngine:
-    def __init__(self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: CausalLM | None) -> None:
+    def __init__(
+        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: CausalLM | None, **_: bool
+    ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
         self._version = 0
@@ -33,9 +35,10 @@ class TorchEngine:
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
+    async def start(self) -> Needs:
         self._tokenizer = pretrained.load_tokenizer(self._model_config)
         self.model = self.model or await compute(self._load_model)
+        return Needs(collectives(self._device.type))
 
     def _load_model(self) -> CausalLM:
         dtype = compute_dtype(self._model_config, self._device)
@@ -63,8 +66,9 @@ class TorchEngine:
     async def wake(self) -> None:
         await compute(self._replace_weights, lambda old: old.new_empty(old.shape))
 
-    async def load_weights(self, parcel: Parcel, receiver: int) -> dict[str, int]:
-        return await compute(self._copy_weights, await detached(parcel.open, self._device, receiver))
+    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
+        bucket = await detached(delivery.parcels[0].open, self._device, delivery.receiver)
+        return [await compute(self._copy_weights, bucket)]
 
     async def resume(self, version: int) -> None:
         self._version = version

@@ -1,0 +1,96 @@
+"""The `generation` group. Its options share one schema, so that they swap under any recipe."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from rlx.config.fields import Component, key
+
+
+@dataclass
+class GenerationConfig(Component):
+    _target_: str = "rlx.generation.torch.engine.TorchEngine"
+
+    max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
+    temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
+    top_p: float = key(1.0, "must be 1 for training; see validation.top_p", gt=0, le=1)
+    top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)
+    stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
+    max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
+    max_cached_tokens: int = key(131072, "tokens of history that generation=torch keeps between turns", ge=0)
+    replicas: int | None = key(None, "engines; null is as many as fill the GPUs that generate", ge=1)
+    tensor_parallel: int = key(1, "devices of one node that each engine spans; not with generation=torch", ge=1)
+    expert_parallel: bool = key(False, "those devices divide a model's experts whole, instead of splitting each")
+    python: str | None = key(None, "the interpreter of the engine's virtualenv; null finds it under .venvs/")
+    max_logprob_error: float | None = key(
+        None, "stop at the start if sampler and trainer differ by more; null suits the precision and the model", gt=0
+    )
+    engine_args: dict[str, Any] = key(
+        {"vllm": {}, "sglang": {}, "trtllm": {}}, "under each engine's name, options that it is given untouched"
+    )
+
+    name: ClassVar[str] = "torch"  # of the option, its make target and its virtualenv
+    package: ClassVar[str | None] = None  # that must be installed there
+    runs_on_cpu: ClassVar[bool] = True  # if only for tests, from .venvs/NAME-cpu
+    max_temperature: ClassVar[float] = float("inf")
+    set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
+
+    @property
+    def own_engine_args(self) -> dict[str, Any]:
+        return self.engine_args.get(self.name) or {}
+
+
+_SET_BY = {"dtype": "model.dtype", "trust_remote_code": "model.trust_remote_code"}
+
+
+@dataclass
+class VllmConfig(GenerationConfig):
+    _target_: str = "rlx.generation.vllm.engine.VllmEngine"
+
+    name, package, max_temperature = "vllm", "vllm", 2.0
+    set_by: ClassVar[dict[str, str]] = _SET_BY | {
+        "model": "model.name",
+        "tokenizer": "model.tokenizer",
+        "hf_overrides": "model.config_overrides",
+        "max_model_len": "model.max_seq_len",
+        "max_num_seqs": "generation.max_batch_size",
+        "tensor_parallel_size": "generation.tensor_parallel",
+        "pipeline_parallel_size": "generation.tensor_parallel",
+        "enable_expert_parallel": "generation.expert_parallel",
+        "data_parallel_size": "generation.replicas",
+    }
+
+
+@dataclass
+class SglangConfig(GenerationConfig):
+    _target_: str = "rlx.generation.sglang.engine.SglangEngine"
+
+    name = package = "sglang"
+    set_by: ClassVar[dict[str, str]] = _SET_BY | {
+        "model_path": "model.name",
+        "tokenizer_path": "model.tokenizer",
+        "json_model_override_args": "model.config_overrides",
+        "context_length": "model.max_seq_len",
+        "max_running_requests": "generation.max_batch_size",
+        "tp_size": "generation.tensor_parallel",
+        "pp_size": "generation.tensor_parallel",
+        "ep_size": "generation.expert_parallel",
+        "dp_size": "generation.replicas",
+    }
+
+
+@dataclass
+class TrtllmConfig(GenerationConfig):
+    _target_: str = "rlx.generation.trtllm.engine.TrtllmEngine"
+
+    name, package, runs_on_cpu = "trtllm", "tensorrt_llm", False
+    set_by: ClassVar[dict[str, str]] = _SET_BY | {
+        "model": "model.name",
+        "tokenizer": "model.tokenizer",
+        "model_kwargs": "model.config_overrides",
+        "max_seq_len": "model.max_seq_len",
+        "max_input_len": "model.max_seq_len",
+        "max_batch_size": "generation.max_batch_size",
+        "tensor_parallel_size": "generation.tensor_parallel",
+        "pipeline_parallel_size": "generation.tensor_parallel",
+        "moe_expert_parallel_size": "generation.expert_parallel",
+    }

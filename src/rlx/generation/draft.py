@@ -1,0 +1,38 @@
+"""An answer while it grows. Every engine's output ends by these rules, whatever the engine's own."""
+
+from typing import Any
+
+import numpy as np
+
+from rlx.records import Completion, FinishReason, Request
+
+
+class Draft:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.reason: FinishReason | None = None
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.versions: list[int] = []
+
+    def append(self, token_id: int, logprob: float, version: int, tokenizer: Any) -> None:
+        self.token_ids.append(token_id)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        self.reason = self._finish_reason(tokenizer)
+
+    def _finish_reason(self, tokenizer: Any) -> FinishReason | None:
+        sampling = self.request.sampling
+        if self.token_ids[-1] in sampling.stop_token_ids:
+            return "stop"
+        if sampling.stop:
+            # A token is at least a byte, so a new match lies in this tail; one more token keeps a leading space.
+            tail = self.token_ids[-max(len(string.encode()) for string in sampling.stop) - 1 :]
+            text = tokenizer.decode(tail, clean_up_tokenization_spaces=False)
+            if any(string in text for string in sampling.stop):
+                return "stop"
+        return "length" if len(self.token_ids) >= sampling.max_new_tokens else None
+
+    def completion(self, reason: FinishReason) -> Completion:
+        token_ids, versions = np.array(self.token_ids, np.int32), np.array(self.versions, np.int32)
+        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, reason)

@@ -1,0 +1,199 @@
+"""What vLLM, SGLang and TensorRT-LLM have in common, as rlx drives them.
+
+An answer is sampled in legs. A pause aborts the legs in progress and keeps their tokens, and the next leg goes on from
+there under the new weights. So each token's version is exact, and no cache outlives the weights that filled it.
+"""
+
+import abc
+import asyncio
+import itertools
+import os
+import sys
+import traceback
+from collections.abc import Awaitable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from rlx.config.engines import GenerationConfig
+from rlx.config.sections import ModelConfig
+from rlx.errors import RunError, UserError, first_line
+from rlx.generation.base import Delivery, Needs, collectives
+from rlx.generation.draft import Draft
+from rlx.generation.receiving import address
+from rlx.models import pretrained
+from rlx.models.device import compute_dtype
+from rlx.process.offspring import end_with_this_process
+from rlx.records import Completion, Request, Sampling
+from rlx.seeds import derive_seed
+
+T = TypeVar("T")
+Leg = list[tuple[int, float]]  # token ids, each with its log-probability; fewer than asked for, or none, if aborted
+
+_ABORT_SECONDS = 0.1
+
+
+class OutsideEngine(abc.ABC):
+    """It has a process to itself. A subclass translates the abstract calls, and keeps no state about requests."""
+
+    def __init__(self, config: GenerationConfig, *, model: ModelConfig, device: str, colocated: bool, **_: Any) -> None:
+        self.config, self.model, self.device = config, model, device
+        self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
+        self.shares_gpus = colocated and device == "cuda"
+        self.memory_share = 0.4 if colocated else 0.85
+        self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
+        self._legs: dict[str, asyncio.Task[Leg]] = {}
+        self._aborting: set[asyncio.Task[None]] = set()
+        self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it
+        self._running = asyncio.Event()
+        self._sent: dict[str, int] | None = None  # the checksums of an update in progress
+        self._before: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
+
+    @abc.abstractmethod
+    async def launch(self) -> None: ...
+
+    @abc.abstractmethod
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+        """It may stop too late or too early: rlx cuts the leg, or asks for another."""
+
+    @abc.abstractmethod
+    async def abort(self, names: list[str]) -> None:
+        """Make these calls of `sample` return soon. It is repeated until they have."""
+
+    @abc.abstractmethod
+    async def halt(self, *, sleep: bool) -> None:
+        """No request is in progress. With `sleep`, give up the device's memory."""
+
+    @abc.abstractmethod
+    async def wake(self) -> None: ...
+
+    @abc.abstractmethod
+    async def begin_update(self) -> None: ...
+
+    @abc.abstractmethod
+    async def receive(self, messages: list[str]) -> list[dict[str, int]]:
+        """Have each worker pass its message to `receiving.receive`."""
+
+    @abc.abstractmethod
+    async def end_update(self) -> list[int]:
+        """Returns each worker's `receiving.digest`."""
+
+    @abc.abstractmethod
+    async def proceed(self) -> None:
+        """Undo `halt`, with an empty cache."""
+
+    @abc.abstractmethod
+    async def close(self) -> None: ...
+
+    async def start(self) -> Needs:
+        if os.getpgrp() == os.getpid():
+            end_with_this_process()
+        os.environ["DO_NOT_TRACK"] = "1"
+        self._tokenizer = pretrained.load_tokenizer(self.model)
+        limit = pretrained.context_length(self.model, pretrained.load_config(self.model))
+        self.max_seq_len = limit if limit < 2**31 else None
+        try:
+            await self.launch()
+        except RunError:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            name, gpu = self.config.name, ", and that this build runs without a GPU" * (self.device == "cpu")
+            raise UserError(
+                f"generation={name} did not start: {type(error).__name__}: {first_line(error)}\nIts own output is "
+                f"above. Check generation.engine_args.{name}, that it supports this model{gpu}."
+            ) from None
+        self._running.set()
+        return Needs(collectives(self.device), checkpoint=True)
+
+    async def generate(self, request: Request) -> Completion:
+        draft = Draft(request)
+        async with nullcontext() if request.urgent else self._slots:
+            while not draft.reason:
+                while not self._running.is_set():
+                    await self._running.wait()  # until `resume`, or until the driver cancels
+                await self._extend(draft)
+        return draft.completion(draft.reason)
+
+    async def release(self, episode: int) -> None:  # noqa: B027
+        """The engine's prefix cache evicts by itself."""
+
+    async def pause(self, *, sleep: bool = False) -> None:
+        self._running.clear()
+        await self._end(list(self._legs))
+        await self._explained(self.halt(sleep=sleep))
+
+    async def sleep(self) -> None:
+        await self.pause(sleep=True)
+
+    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
+        if delivery.first or self._sent is None:
+            if self._sent is not None:
+                await self._explained(self.end_update())
+            await self._explained(self.begin_update())
+            self._sent = {}
+        messages = [address(parcel, delivery.receiver + worker) for worker, parcel in enumerate(delivery.parcels)]
+        found = await self._explained(self.receive(messages))
+        self._sent |= found[0]
+        return found
+
+    async def resume(self, version: int) -> None:
+        if self._sent is not None:
+            self._check_effect(self._sent, await self._explained(self.end_update()))
+        await self._explained(self.proceed())
+        self._version, self._sent = version, None
+        self._running.set()
+
+    def die(self) -> NoReturn:
+        """Call this on the error that says that the engine's own processes have gone. The driver starts a new one."""
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+
+    async def _extend(self, draft: Draft) -> None:
+        request, done, name, version = draft.request, len(draft.token_ids), next(self._names), self._version
+        sampling = replace(request.sampling, max_new_tokens=request.sampling.max_new_tokens - done)
+        prompt_ids, seed = request.prompt_ids.tolist() + draft.token_ids, derive_seed(request.seed, done) % 2**31
+        self._legs[name] = leg = asyncio.create_task(self._explained(self.sample(name, prompt_ids, sampling, seed)))
+        leg.add_done_callback(lambda _: self._legs.pop(name))
+        try:
+            tokens = await asyncio.shield(leg)
+        except asyncio.CancelledError:
+            self._aborting.add(aborting := asyncio.create_task(self._end([name])))
+            aborting.add_done_callback(self._aborting.discard)
+            raise
+        if not tokens and self._running.is_set() and version == self._version:
+            raise RunError(
+                f"generation={self.config.name} gave no token for a prompt of {len(prompt_ids)}. Its cache may be too "
+                "small for that: lower model.max_seq_len, or give it more memory in generation.engine_args."
+            )
+        for token_id, logprob in tokens:
+            if not draft.reason:
+                draft.append(token_id, logprob, version, self._tokenizer)
+
+    async def _end(self, names: Iterable[str]) -> None:
+        """The driver's limit on a stall ends this, if the engine does not."""
+        while legs := {name: self._legs[name] for name in names if name in self._legs}:
+            await self._explained(self.abort(list(legs)))  # one that is still on its way there is missed
+            await asyncio.wait(legs.values(), timeout=_ABORT_SECONDS)
+
+    async def _explained(self, call: Awaitable[T]) -> T:
+        try:
+            return await call
+        except RunError:
+            raise
+        except Exception:
+            raise RunError(f"generation={self.config.name} failed:\n{traceback.format_exc()}") from None
+
+    def _check_effect(self, sent: dict[str, int], digests: list[int]) -> None:
+        """The engine fuses, splits and quantises its weights, so they cannot be compared. But they must change."""
+        if self._before:
+            changed = sum(checksum != self._before[0].get(name) for name, checksum in sent.items())
+            if 10 * changed > len(sent) and any(new == old for new, old in zip(digests, self._before[1], strict=True)):
+                raise RunError(
+                    f"The weight sync did not take effect: {changed} tensors changed, and the engine "
+                    f"accepted them and kept its old weights. Use the version that `make {self.config.name}` builds."
+                )
+        self._before = sent, digests

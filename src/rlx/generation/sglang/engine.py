@@ -1,0 +1,154 @@
+"""Drives an SGLang server, which listens on loopback and answers only to this process's key."""
+
+import asyncio
+import base64
+import json
+import os
+import pickle
+import secrets
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import torch
+
+from rlx.errors import RunError
+from rlx.generation.outside import Leg, OutsideEngine
+from rlx.records import Sampling
+
+_LOADER = "rlx.generation.sglang.server.load"
+_MARGIN = 8  # tokens at the end of its context that SGLang keeps for itself
+_MEMORY = ["kv_cache", "cuda_graph"]  # besides the weights
+
+
+class SglangEngine(OutsideEngine):
+    _asleep = False
+
+    async def launch(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port, key = probe.getsockname()[1], secrets.token_hex(32)
+        self._scratch = tempfile.TemporaryDirectory(prefix="rlx-")
+        variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+        if self.device == "cpu":
+            variables["SGLANG_USE_CPU_ENGINE"] = "1"
+        command = [sys.executable, "-P", "-m", "rlx.generation.sglang.server"]
+        self._server = await asyncio.create_subprocess_exec(
+            *command, stdin=asyncio.subprocess.PIPE, env=variables | dict(os.environ)
+        )
+        assert self._server.stdin is not None
+        private = {"host": "127.0.0.1", "port": port, "api_key": key}  # not on the command line, which all can read
+        self._server.stdin.write(json.dumps(self._arguments() | self.config.own_engine_args | private).encode())
+        self._server.stdin.close()
+        self._http = aiohttp.ClientSession(
+            f"http://127.0.0.1:{port}",
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=aiohttp.ClientTimeout(None),  # the driver watches for stalls
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # the server closes idle ones after 5 s
+        )
+        while not await self._is_up():
+            if self._server.returncode is not None:
+                raise RuntimeError(f"its server ended with status {self._server.returncode}")
+            await asyncio.sleep(0.2)
+
+    def _arguments(self) -> dict[str, Any]:
+        config, model = self.config, self.model
+        on_gpus = {"mem_fraction_static": self.memory_share, "enable_memory_saver": self.shares_gpus}
+        on_cpus = {"device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 2**15}
+        return {
+            **(on_gpus if self.device == "cuda" else on_cpus),
+            "model_path": model.name,
+            "tokenizer_path": model.tokenizer,
+            "dtype": self.dtype,
+            "trust_remote_code": model.trust_remote_code,
+            "json_model_override_args": json.dumps(model.config_overrides),
+            "context_length": self.max_seq_len and self.max_seq_len + _MARGIN,
+            "max_running_requests": config.max_batch_size,
+            "tp_size": config.tensor_parallel,
+            "ep_size": config.tensor_parallel if config.expert_parallel else 1,
+            "custom_weight_loader": [_LOADER],
+            "log_level": "warning",
+        }
+
+    async def _is_up(self) -> bool:
+        try:
+            async with self._http.get("/health") as response:
+                return response.ok
+        except aiohttp.ClientConnectionError:
+            return False
+
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+        parameters = {  # every field, since unset ones may come from the checkpoint
+            "max_new_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "sampling_seed": seed,
+            "stop": list(sampling.stop),
+            "stop_token_ids": list(sampling.stop_token_ids),
+            "no_stop_trim": True,
+            "skip_special_tokens": False,
+        }
+        reply = await self._post(
+            "generate", input_ids=prompt_ids, sampling_params=parameters, rid=name, return_logprob=True
+        )
+        return [(id, logprob) for logprob, id, *_ in json.loads(reply)["meta_info"].get("output_token_logprobs") or ()]
+
+    async def abort(self, names: list[str]) -> None:
+        await asyncio.gather(*(self._post("abort_request", rid=name) for name in names))
+
+    async def halt(self, *, sleep: bool) -> None:
+        await self._post("flush_cache?timeout=60")  # which also waits for the last aborted step
+        if sleep:
+            await self._post("release_memory_occupation", tags=["weights", *_MEMORY])
+            self._asleep = True
+
+    async def wake(self) -> None:
+        await self._post("resume_memory_occupation", tags=["weights"])
+
+    async def begin_update(self) -> None:
+        await self._post("begin_weight_update")
+
+    async def receive(self, messages: list[str]) -> list[Any]:
+        """SGLang passes named tensors to a loader of one's choice. Ours reads the name, and answers in a file."""
+        replies = [Path(self._scratch.name, str(worker)) for worker in range(len(messages))]
+        named = (
+            [(json.dumps([message, str(reply)]), torch.zeros(1))]
+            for message, reply in zip(messages, replies, strict=True)
+        )
+        payloads = [base64.b64encode(pickle.dumps(tensors)).decode() for tensors in named]
+        await self._post(
+            "update_weights_from_tensor", serialized_named_tensors=payloads, load_format=_LOADER, flush_cache=False
+        )
+        answers = [json.loads(reply.read_text()) for reply in replies]
+        if errors := [answer for answer in answers if isinstance(answer, str)]:
+            raise RunError(f"generation=sglang could not load the weights:\n{errors[0]}")
+        return answers
+
+    async def end_update(self) -> list[int]:
+        digests = await self.receive([""] * self.config.tensor_parallel)
+        await self._post("end_weight_update")
+        return digests
+
+    async def proceed(self) -> None:
+        if self._asleep:  # only now, when the buckets have left the device
+            await self._post("resume_memory_occupation", tags=_MEMORY)
+            self._asleep = False
+
+    async def close(self) -> None:
+        await self._http.close()
+        self._scratch.cleanup()
+
+    async def _post(self, route: str, **body: Any) -> str:
+        try:
+            async with self._http.post(f"/{route}", json=body) as response:
+                text = await response.text()
+        except aiohttp.ClientError:
+            self.die()
+        if not response.ok or (route.endswith(("_update", "_tensor")) and not json.loads(text)["success"]):
+            raise RunError(f"generation=sglang refused /{route} with status {response.status}: {text:.2000}")
+        return text

@@ -1,0 +1,111 @@
+"""Drives vLLM's AsyncLLM, which talks to its own processes over private Unix sockets."""
+
+import os
+from typing import Any
+
+from rlx.generation.outside import Leg, OutsideEngine
+from rlx.records import Sampling
+
+_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_HOST_IP": "127.0.0.1",  # an engine's workers are on one node
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+class VllmEngine(OutsideEngine):
+    _asleep = False
+
+    async def launch(self) -> None:
+        os.environ.update(_VARIABLES | dict(os.environ))
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        config, model = self.config, self.model
+        on_gpus = {"gpu_memory_utilization": self.memory_share, "enable_sleep_mode": self.shares_gpus}
+        on_cpus = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "block_size": 32}
+        arguments = {
+            **(on_gpus if self.device == "cuda" else on_cpus),
+            "model": model.name,
+            "tokenizer": model.tokenizer,
+            "dtype": self.dtype,
+            "trust_remote_code": model.trust_remote_code,
+            "hf_overrides": model.config_overrides,
+            "max_model_len": self.max_seq_len,
+            "max_num_seqs": config.max_batch_size,
+            "tensor_parallel_size": config.tensor_parallel,
+            "enable_expert_parallel": config.expert_parallel,
+            "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+            "generation_config": "vllm",  # not the checkpoint's sampling defaults
+            "disable_log_stats": True,
+            "use_tqdm_on_load": False,
+            "worker_extension_cls": "rlx.generation.vllm.extension.Extension",
+        }
+        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.own_engine_args))
+
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
+            seed=seed,
+            stop=list(sampling.stop),
+            stop_token_ids=list(sampling.stop_token_ids),
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            logprobs=0,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        [*_, result] = await self._watched(
+            _drain(self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name))
+        )
+        output = result.outputs[0]
+        return [
+            (id, logprobs[id].logprob) for id, logprobs in zip(output.token_ids, output.logprobs or (), strict=True)
+        ]
+
+    async def abort(self, names: list[str]) -> None:
+        await self._watched(self._llm.abort(names))
+
+    async def halt(self, *, sleep: bool) -> None:
+        await self._watched(self._llm.pause_generation(mode="abort", clear_cache=True))
+        if sleep:
+            await self._watched(self._llm.sleep(level=2))  # which keeps no copy of the weights
+            self._asleep = True
+
+    async def wake(self) -> None:
+        await self._watched(self._llm.wake_up(tags=["weights"]))
+
+    async def begin_update(self) -> None:
+        await self._watched(self._llm.collective_rpc("rlx_begin"))
+
+    async def receive(self, messages: list[str]) -> list[dict[str, int]]:
+        return await self._watched(self._llm.collective_rpc("rlx_receive", args=(messages,)))
+
+    async def end_update(self) -> list[int]:
+        return await self._watched(self._llm.collective_rpc("rlx_end"))
+
+    async def proceed(self) -> None:
+        if self._asleep:  # only now, when the buckets have left the device
+            await self._watched(self._llm.wake_up(tags=["kv_cache"]))
+            self._asleep = False
+        await self._watched(self._llm.resume_generation())
+
+    async def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _watched(self, call: Any) -> Any:
+        try:
+            return await call
+        except Exception:
+            if self._llm.errored:
+                self.die()
+            raise
+
+
+async def _drain(stream: Any) -> list[Any]:
+    return [result async for result in stream]

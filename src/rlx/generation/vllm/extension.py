@@ -1,0 +1,29 @@
+"""Methods that vLLM mixes into each of its workers. Their names must be none of the worker's own."""
+
+from typing import Any
+
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+from rlx.generation.receiving import digest, receive
+
+
+class Extension:
+    """Between the start and the finish of a reload, vLLM repacks and quantises each layer as it did at first."""
+
+    def rlx_begin(self: Any) -> None:
+        with set_current_vllm_config(self.vllm_config), self.device:
+            start_reload(self.model_runner.get_model())
+
+    def rlx_receive(self: Any, messages: list[str]) -> dict[str, int]:
+        def load(pairs: list[Any]) -> None:
+            with set_current_vllm_config(self.vllm_config), self.device:
+                self.model_runner.get_model().load_weights(pairs)
+
+        return receive(messages[self.rank], self.device, load)
+
+    def rlx_end(self: Any) -> int:
+        model = self.model_runner.get_model()
+        with set_current_vllm_config(self.vllm_config), self.device:
+            finish_reload(model, self.model_config, self.device)
+        return digest(model)

@@ -1,0 +1,134 @@
+"""What the embedded engine does beyond the conformance suite: every family, and no work twice."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+
+from rlx.cluster.transports import DirectParcel
+from rlx.config.build import build
+from rlx.config.engines import GenerationConfig
+from rlx.config.sections import ModelConfig
+from rlx.errors import RunError
+from rlx.generation.base import Delivery
+from rlx.records import Request, Sampling
+from tests.support.engines import PROMPT, gap, mixed_requests
+from tests.support.models import FAMILIES, load_plain
+
+
+@asynccontextmanager
+async def engine_of(folder, device="cpu", **settings):
+    model = ModelConfig(name=folder, dtype="float32")
+    factory = partial(build, GenerationConfig(**settings), model=model, device=device, shared=None)
+    engine = factory()
+    try:
+        await engine.start()
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def generate(engine, requests):
+    return await asyncio.gather(*map(engine.generate, requests))
+
+
+def run(folder, requests, **settings):
+    async def main():
+        async with engine_of(folder, **settings) as engine:
+            return await generate(engine, requests)
+
+    return asyncio.run(main())
+
+
+async def update(engine, model, version):
+    await engine.pause()
+    for name, parameter in model.named_parameters():
+        await engine.load_weights(Delivery([DirectParcel({name: parameter.detach()})], 0, True))
+    await engine.resume(version)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_are_those_of_transformers_and_batching_changes_no_token(tiny, device, family):
+    requests, plain = mixed_requests(), load_plain(tiny(family))
+    together, queued = (run(tiny(family), requests, device=device, max_batch_size=size) for size in (64, 5))
+    for request, first, second in zip(requests, together, queued, strict=True):
+        assert len(first.token_ids) == request.sampling.max_new_tokens
+        assert first.finish_reason == "length"
+        assert first.token_ids.tolist() == second.token_ids.tolist()
+        assert max(gap(plain, request, first).max(), gap(plain, request, second).max()) < 1e-4
+
+
+def test_a_prompt_is_prefilled_once_and_finished_answers_make_room_at_once(tiny):
+    async def main():
+        async with engine_of(tiny(), max_batch_size=3) as engine:
+            embedding = engine.model.module.get_input_embeddings()
+            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+            await generate(engine, [Request(PROMPT, Sampling(length), 0) for length in (9, 2, 2, 4, 4)])
+
+    seen = []
+    asyncio.run(main())
+    assert seen == [len(PROMPT), 3, 1, 3, 3, 3, 1, 1, 1]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
+def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tiny, device, family):
+    plain, seen = load_plain(tiny(family)), []
+
+    async def episode(engine, number):
+        """Returns how many tokens it had the model see."""
+        prompt = PROMPT + number
+        for turn in range(4):
+            request = Request(prompt, Sampling(1 + (number + turn) % 3, 0.7), turn, episode=number)
+            completion = await engine.generate(request)
+            assert gap(plain, request, completion).max() < 1e-4
+            history = np.concatenate([prompt, completion.token_ids])
+            prompt = np.concatenate([history, PROMPT[: number + 1]])
+        return history
+
+    async def main():
+        async with engine_of(tiny(family), device, max_batch_size=3) as engine:
+            embedding = engine.model.module.get_input_embeddings()
+            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+            histories = await asyncio.gather(*(episode(engine, number) for number in range(5)))
+            assert sum(seen) == sum(len(history) - 1 for history in histories)
+
+            async def cost(number, prompt):
+                seen.clear()
+                request = Request(prompt, Sampling(1), 0, episode=number)
+                assert gap(plain, request, await engine.generate(request)).max() < 1e-4
+                return sum(seen)
+
+            assert await cost(0, np.concatenate([histories[0][:-9], PROMPT[:4]])) <= 4  # a rewritten history
+            await engine.release(1)
+            assert await cost(1, histories[1]) == len(histories[1])
+            await update(engine, plain, 1)
+            assert await cost(2, histories[2]) == len(histories[2])
+
+    asyncio.run(main())
+
+
+def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):
+    plain, request = load_plain(tiny()), Request(PROMPT, Sampling(10), 0)
+    plain.model.embed_tokens.weight.data[7] += 1
+
+    async def main():
+        async with engine_of(tiny()) as engine:
+            await engine.pause()
+            await engine.load_weights(
+                Delivery([DirectParcel({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data})], 0, True)
+            )
+            await engine.resume(1)
+            return await engine.generate(request)
+
+    assert gap(plain, request, asyncio.run(main())).max() < 1e-4
+
+
+def test_a_fault_of_the_engine_reaches_every_caller(tiny):
+    async def main():
+        async with engine_of(tiny(), max_batch_size=1) as engine:
+            requests = [Request(np.array([10**6], np.int32), Sampling(4), 0), Request(PROMPT, Sampling(4), 0)]
+            return await asyncio.gather(*map(engine.generate, requests), return_exceptions=True)
+
+    assert [type(result) for result in asyncio.run(main())] == [RunError, RunError]

@@ -1,0 +1,106 @@
+"""Any engine in a process of its own, beside policies that can send it their weights."""
+
+import asyncio
+import os
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from rlx.cluster.interpreter import engine_python
+from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.rank import Rank
+from rlx.cluster.ranks import RankedPolicy, Ranks
+from rlx.cluster.replicas import Replicas
+from rlx.cluster.sync import WeightSync
+from rlx.config.backends import PolicyConfig
+from rlx.config.build import build
+from rlx.config.layout import Layout, Place
+from rlx.config.schema import GROUPS
+from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.errors import UserError
+from rlx.process.link import Child
+from rlx.process.worker import Embedded
+from rlx.records import Request, Sampling
+from tests.support.forests import random_sequences
+from tests.support.models import plain_logprobs
+from tests.support.runs import ROOT
+
+PROMPT = np.arange(4, 34, dtype=np.int32)
+DOUBLES = os.pathsep.join(str(ROOT / folder) for folder in ("src", ".", "tests/doubles"))  # as a PYTHONPATH
+
+
+def gap(model, request, completion):
+    token_ids = np.concatenate([request.prompt_ids, completion.token_ids])
+    with torch.no_grad():
+        mask = np.arange(len(token_ids)) >= len(request.prompt_ids)
+        expected = plain_logprobs(model, token_ids, mask, request.sampling.temperature or 1.0)
+    return np.abs(expected.numpy() - completion.logprobs)
+
+
+def mixed_requests():
+    """Groups of unequal size, with prompts and answers of unequal length."""
+    rng = np.random.default_rng(0)
+    prompts = [prompt for prompt in random_sequences(rng, 6) for _ in range(rng.integers(1, 5))]
+    settings = [Sampling(int(rng.integers(1, 30)), float(rng.choice([0, 0.6, 1]))) for _ in prompts]
+    return [Request(*pair, seed) for seed, pair in enumerate(zip(prompts, settings, strict=True))]
+
+
+def installed(config, device):
+    """On a GPU, only the engines that are installed are tested. On a CPU, all are needed."""
+    try:
+        return engine_python(config, device)
+    except UserError as error:
+        if device == "cuda":
+            pytest.skip(str(error))
+        raise
+
+
+class Rig:
+    def __init__(self, name, folders, scratch, device="cpu", max_seq_len=None, **settings):
+        self.config, self.device, self._scratch = GROUPS["generation"][name](**settings), device, scratch
+        self.is_double = name == "trtllm" and device == "cpu"
+        self._python = sys.executable if self.is_double else installed(self.config, device)
+        self._runner, self.version = asyncio.Runner(), 0
+        dtype = "bfloat16" if device == "cuda" and name != "torch" else "float32"  # their kernels have no float32
+        self.tolerance = 1e-4 if dtype == "float32" else 0.2
+        self._models = [ModelConfig(name=folder, dtype=dtype, max_seq_len=max_seq_len) for folder in folders]
+        try:
+            self.run(self._start())
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, work):
+        return self._runner.run(asyncio.wait_for(work, 280))
+
+    async def generate(self, *requests):
+        return await asyncio.gather(*map(self.engines.generate, requests))
+
+    async def update(self, model, transport="shared"):
+        """To the weights of this one of the folders."""
+        sync = WeightSync(self._policies[model], self._layout, self._needs, transport, self._scratch, 0.05)
+        self.engines.send_weights, self.version = sync.send, self.version + 1
+        await self.engines.update(self.version)
+
+    def close(self):
+        self.run(self.engines.close())
+        self.run(self._ranks.close())
+        self._runner.close()
+
+    async def _start(self):
+        span, place = self.config.tensor_parallel, Place(0, None)
+        self._layout, self._ranks = Layout([place], [[place] * span], True), Ranks()
+        node = Node(Machine.here(LOOPBACK, list(map(str, range(span)))), Child.spawn)
+        factory = partial(build, self.config, model=self._models[0], device=self.device, shared=None, colocated=True)
+        options = {"patience": 120, "python": self._python, "gpus": range(span * (self.device == "cuda"))}
+        self.engines = Replicas([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", DOUBLES if self.is_double else "")
+            patch.setenv("PMI_RANK", "0")  # as under srun
+            self._needs = await self.engines.start()
+        self._ranks.handles[0] = Embedded("rank", Rank(0, 1, self.device))
+        policy = partial(build, PolicyConfig(), optim=OptimConfig(), seed=0, device=self.device)
+        self._policies = [await RankedPolicy.start(self._ranks, partial(policy, model=model)) for model in self._models]
