@@ -7,17 +7,10 @@ import pytest
 import torch
 
 from rlx.records import Request, Sampling
-from tests.support.engines import PROMPT, Rig, gap, mixed_requests
+from tests.support.engines import PROMPT, SIZES, Rig, gap, mixed_requests
 from tests.support.models import END, EOS, VOCABULARY, load_plain
 
 CONTEXT = 1200
-SIZES = {
-    "hidden_size": 128,
-    "head_dim": 64,
-    "intermediate_size": 128,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.07,
-}
 LONG_PROMPT = np.tile(PROMPT, 4)  # several blocks of any prefix cache
 
 

@@ -17,7 +17,7 @@ FORGETFUL = (
 )
 
 
-def save_chat_model(folder):
+def save_chat_model(folder, **overrides):
     vocabulary = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: id for id, token in enumerate(vocabulary)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -25,9 +25,8 @@ def save_chat_model(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=NO_TOOLS, **special)
     tokenizer.save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=len(vocabulary), eos_token_id=1, max_position_embeddings=16384, initializer_range=0.15, **sizes
-    )
+    sizes = sizes | {"initializer_range": 0.15} | overrides | {"max_position_embeddings": 16384}
+    config = transformers.LlamaConfig(vocab_size=len(vocabulary), eos_token_id=1, **sizes)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)

@@ -29,6 +29,14 @@ from tests.support.models import plain_logprobs
 from tests.support.runs import ROOT
 
 PROMPT = np.arange(4, 34, dtype=np.int32)
+# The smallest that the engines' kernels take.
+SIZES = {
+    "hidden_size": 128,
+    "head_dim": 64,
+    "intermediate_size": 128,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.07,
+}
 DOUBLES = os.pathsep.join(str(ROOT / folder) for folder in ("src", ".", "tests/doubles"))  # as a PYTHONPATH
 
 

@@ -47,8 +47,8 @@ class Child:
         self._process.start()
         self.pid = self._process.pid
 
-    def wait_until(self, condition):
-        deadline = time.monotonic() + 120
+    def wait_until(self, condition, seconds=120):
+        deadline = time.monotonic() + seconds
         while not condition():
             assert self._process.is_alive() or condition(), self._log.read_text()
             assert time.monotonic() < deadline
@@ -126,7 +126,7 @@ def named(pid, name):
     return found
 
 
-def assert_gone(processes):
+def assert_gone(processes, seconds=20):
     """Zombies count as gone: not every container's first process collects them."""
 
     def is_alive(process):
@@ -135,7 +135,7 @@ def assert_gone(processes):
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + seconds
     while alive := list(filter(is_alive, processes)):
         assert time.monotonic() < deadline, alive
         time.sleep(0.05)

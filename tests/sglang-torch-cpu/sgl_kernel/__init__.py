@@ -1,5 +1,20 @@
 """Stands in for SGLang's compiled kernels, which it imports even where it then uses its own PyTorch versions."""
 
+import os
+
+import torch
+
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling takes longer than any test
+
+
+@torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+def _random_bits(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """As the hash that it replaces, each row depends on its request's seed and position alone."""
+    keys = (hash(pair) % 2**32 for pair in zip(seeds.tolist(), positions.tolist(), strict=True))
+    return torch.stack(
+        [torch.randint(2**32, columns.shape, generator=torch.Generator().manual_seed(key)) for key in keys]
+    )
+
 
 def __getattr__(name):
     if name.startswith("__"):

@@ -4,7 +4,7 @@ Enough for dense causal decoders. No speculative decoding, ALiBi, sinks or soft 
 """
 
 import torch
-import torch.nn.functional as F
+from torch.nn.functional import scaled_dot_product_attention
 
 _KERNELS = {}
 
@@ -29,9 +29,6 @@ def _batch(slots, starts):
 @kernel
 def init_cpu_memory_env(nodes):
     pass
-
-
-# ---- batch bookkeeping
 
 
 @kernel
@@ -101,9 +98,6 @@ def get_prompt_logprobs_token_ids_cpu(n, starts, slots, done, tokens):
     return out
 
 
-# ---- sampling
-
-
 @kernel
 def gumbel_sample_cpu(logits, slots, temperature, seeds, positions, scale, _drafting, _fp64):
     out = torch.empty(len(logits), dtype=torch.int64)
@@ -135,9 +129,6 @@ def apply_logit_bias_cpu(
             x[stop[slot, : int(n_stop[slot])]] = -torch.inf
 
 
-# ---- paged attention; each cache is [block, kv head, offset in block, head dim]
-
-
 @kernel
 def get_scheduler_metadata(*_):
     return None
@@ -145,6 +136,7 @@ def get_scheduler_metadata(*_):
 
 @kernel
 def cpu_attn_reshape_and_cache(k, v, k_cache, v_cache, slots, *_):
+    """Each cache is [block, kv head, offset in block, head dim]."""
     live = (slots >= 0).nonzero()[:, 0]
     block, offset = slots[live] // k_cache.shape[2], slots[live] % k_cache.shape[2]
     k_cache[block, :, offset] = k[live]
@@ -167,5 +159,5 @@ def cpu_attention_with_kv_cache(
         if b - a > 1 or window > 0:
             age = torch.arange(n - (b - a), n)[:, None] - torch.arange(n)
             mask = (age >= 0) & (age < window) if window > 0 else age >= 0
-        o = F.scaled_dot_product_attention(q[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
+        o = scaled_dot_product_attention(q[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
         out[a:b] = o[0].transpose(0, 1)

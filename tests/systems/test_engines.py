@@ -1,0 +1,108 @@
+"""Whole runs with outside engines. On a CPU, vLLM and SGLang are the real ones, and TensorRT-LLM is a double."""
+
+import sys
+from functools import partial
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlx.config.schema import GROUPS
+from tests.support.chat_models import save_chat_model
+from tests.support.engines import DOUBLES, SIZES, installed
+from tests.support.runs import assert_each_task_once, assert_gone, metrics, named, weights
+
+matrix, system = partial(pytest.param, marks=pytest.mark.matrix), partial(pytest.param, marks=pytest.mark.system)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def arguments(engine):
+        if engine != "trtllm":
+            return [f"generation={engine}"]
+        monkeypatch.setenv("PYTHONPATH", DOUBLES)
+        return ["generation=trtllm", f"generation.python={sys.executable}"]
+
+    return arguments
+
+
+def assert_agrees_after_real_updates(model, limit=1e-3):
+    rows = [row for row in metrics("run") if row["step"]]
+    assert max(row["train/logprob_error"] for row in rows) < limit
+    assert sum(row["train/grad_norm"] > 0 for row in rows[:-1]) >= 3
+    before, after = load_file(f"{model}/model.safetensors"), weights("run")
+    moved = max(float((after[name] - before[name]).abs().max()) for name in before)
+    print(f"logprob error {max(row['train/logprob_error'] for row in rows):.1e}, weights moved by {moved:.1e}")
+    assert moved > 1e-3
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("engine", "algorithm"),
+    [
+        system("vllm", "async_grpo"),
+        matrix("vllm", "grpo"),
+        system("trtllm", "grpo"),
+        matrix("trtllm", "async_grpo"),
+        matrix("sglang", "grpo"),
+        matrix("sglang", "async_grpo"),
+    ],
+)
+def test_the_gym_recipe_trains_with_no_other_change(rlx, choose, tmp_path, engine, algorithm):
+    model = save_chat_model(tmp_path / "model", **SIZES)
+    # A random model solves nothing, so the advantages come from the penalty on length.
+    shaping = [
+        "algorithm.overlong_fraction=1",
+        "generation.max_new_tokens=48",
+        "generation.stop=[e,t]",
+        "optim.lr=1e-3",
+    ]
+    sizes = [f"model.name={model}", "algorithm.prompts_per_step=2", "run.steps=5", "validation.max_prompts=2"]
+    rlx("+recipe=grpo_gym", *choose(engine), f"algorithm={algorithm}", *shaping, *sizes, "run.dir=run")
+    assert_agrees_after_real_updates(model)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
+def test_lora_on_some_projections_reaches_the_engine(rlx, small, choose, tiny, engine):
+    model, lora = tiny(**SIZES), ["model.lora.rank=2", "model.lora.targets=[q_proj,v_proj]", "optim.lr=1e-2"]
+    rlx(*small, *choose(engine), f"model.name={model}", *lora, "run.steps=4")
+    assert_agrees_after_real_updates(model)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("engine", [matrix("vllm"), system("sglang")])
+def test_an_engine_whose_inner_process_dies_is_restarted_and_none_outlives_the_driver(child, small, tiny, engine):
+    run = child(*small, f"generation={engine}", f"model.name={tiny(**SIZES)}", "run.steps=100000", "checkpoint.every=1")
+    run.wait_until(lambda: len(metrics("run")) > 2, seconds=400)
+    [first] = named(run.pid, "engine")
+    inner = first.children(recursive=True)
+    max(inner, key=lambda process: process.cpu_times().user).kill()
+    assert_gone([first, *inner], seconds=90)
+    done = len(metrics("run"))
+    run.wait_until(lambda: len(metrics("run")) > done + 2, seconds=400)
+    started = (driver := psutil.Process(run.pid)).children(recursive=True)
+    driver.kill()
+    assert_gone(started)
+    assert max(row["train/logprob_error"] for row in metrics("run")) < 1e-3
+
+
+@pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
+def test_an_engine_that_cannot_start_shows_its_own_error(rlx, small, choose, tiny, engine):
+    wrong = f"generation.engine_args.{engine}.no_such_option=1"
+    assert f"generation={engine} did not start" in rlx(
+        *small, *choose(engine), f"model.name={tiny(**SIZES)}", wrong, status=2
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("algorithm", ["grpo", "async_grpo"])
+@pytest.mark.parametrize("engine", GROUPS["generation"])
+def test_a_short_run_on_gpus(rlx, small, tiny, engine, algorithm):
+    installed(GROUPS["generation"][engine](), "cuda")
+    gpus = f"cluster.gpus_per_node={min(torch.cuda.device_count(), 2)}"
+    rlx(*small, f"generation={engine}", f"algorithm={algorithm}", f"model.name={tiny(**SIZES)}", gpus, "run.steps=6")
+    assert_agrees_after_real_updates(tiny(**SIZES), limit=0.06)
+    assert_each_task_once("run", tasks=10, count=18)
