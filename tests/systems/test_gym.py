@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from rlx.envs.service import Service
+from rlx.process.service import Service
 from rlx.examples import gym
 from tests.support.runs import ROOT, assert_gone, checkpoints, metrics, read_jsonl, write_jsonl
 

@@ -12,7 +12,7 @@ import yaml
 
 from rlx.envs.gym import launch
 from rlx.envs.gym.launch import Server
-from rlx.envs.service import Service
+from rlx.process.service import Service
 from rlx.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.store import SHIPPED
-from rlx.envs.service import Service
+from rlx.process.service import Service
 from rlx.errors import UserError
 
 AGENT = "responses_api_agents"

@@ -39,7 +39,8 @@ class SglangEngine(OutsideEngine):
             *command, stdin=asyncio.subprocess.PIPE, env=variables | dict(os.environ)
         )
         assert self._server.stdin is not None
-        private = {"host": "127.0.0.1", "port": port, "api_key": key}  # not on the command line, which all can read
+        # Not on the command line, which all users can read.
+        private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
         self._server.stdin.write(json.dumps(self._arguments() | self.config.own_engine_args | private).encode())
         self._server.stdin.close()
         self._http = aiohttp.ClientSession(
