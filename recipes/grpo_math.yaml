@@ -1,4 +1,4 @@
-# GRPO on GSM8K with a 1.5B model, sized for one 80 GB GPU.
+# GRPO on GSM8K with a 1.5B model, sized for one 80 GB GPU. Not yet run at this scale.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 data:

@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import shutil
+import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,7 +23,8 @@ from rlx.artifacts.run_folder import new_run_dir
 from rlx.config import overrides, store, sweep
 from rlx.config.check import check
 from rlx.config.help import help_text
-from rlx.errors import Interrupted, exit_on_error, first_line
+from rlx.config.secrets import concealed
+from rlx.errors import Interrupted, UserError, exit_on_error, first_line
 
 _MULTIRUN = ("-m", "--multirun")
 
@@ -56,8 +58,12 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
                 config.run.dir = str(root)
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
-            runner.run(config, command=shlex.join([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+            runner.launch(
+                config, shlex.join([_python(), "-m", "rlx", *concealed(repeat), overrides.write("run.dir", root)])
+            )
     except Interrupted as interruption:
+        if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):
+            requeue(signal.SIGUSR2, None)  # submitit's own, under one of its stock launchers
         if interruption.signal:  # as SystemExit, which also ends a sweep
             raise SystemExit(128 + interruption.signal) from None
 
@@ -74,6 +80,12 @@ def _overrides(arguments: list[str]) -> list[str]:
     return [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
 
 
+def _choose_own_launcher(config: DictConfig) -> None:
+    if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+        raise UserError("cluster=slurm submits the jobs itself. Remove hydra/launcher, or choose cluster=local.")
+    config.hydra.launcher._target_ = "hydra_plugins.rlx_launcher.SubmittingLauncher"
+
+
 class CheckSweep(Callback):
     """Starts a sweep only if every member passes its checks."""
 
@@ -84,9 +96,13 @@ class CheckSweep(Callback):
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
             for name, member in members.items():
                 sweep.place(member, root, name)
-                experiment = runner.prepare(member)
                 if first.dry_run:
-                    print(experiment.plan(), end="\n\n")
+                    runner.launch(member, "")
+                    print()
+                else:
+                    runner.prepare(member)
+            if any(member.cluster.submit for member in members.values()):
+                _choose_own_launcher(config)
         if first.dry_run:
             raise SystemExit(0)
         config.hydra.sweep.dir = str(root)

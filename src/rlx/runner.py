@@ -5,16 +5,21 @@ import errno
 import itertools
 import logging
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.build import build, build_from_keys, check_own_class
+from rlx.config.build import build, build_from_keys, check_own_class, locate
 from rlx.config.schema import GROUPS, Config
+from rlx.config.services import env_with_services
 from rlx.data.loading import load_data
 from rlx.envs.base import Env
-from rlx.errors import RankLostError, RunError, UserError, users_code
+from rlx.errors import Interrupted, RankLostError, RunError, UserError, first_line, users_code
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
+from rlx.trainers.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +29,7 @@ def prepare(config: Config) -> Experiment:
     for group in GROUPS:
         check_own_class(getattr(config, group), group)
     with users_code("The environment"):
-        env = build_from_keys(config.env)
+        env = build_from_keys(env_with_services(config))
         if not isinstance(env, Env):
             raise UserError(f"env._target_={config.env._target_} is no environment. Make it a subclass of rlx.Env.")
         data = load_data(config.data, env, download=not config.dry_run)
@@ -34,9 +39,17 @@ def prepare(config: Config) -> Experiment:
     return experiment
 
 
-def run(config: Config, command: str) -> None:
-    """`command` is what resumes this run."""
-    started = time.monotonic()
+def launch(config: Config, command: str) -> None:
+    """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it."""
+    if not config.cluster.submit:
+        run(config, command, config.cluster.seconds)
+        return
+    print(prepare(config).plan(), flush=True)
+    locate(config.cluster.submit, "cluster")(config, command)
+
+
+def run(config: Config, command: str, seconds: float | None) -> None:
+    stopper = partial(Stopper, time.monotonic(), seconds)
     experiment = prepare(config)
     print(experiment.plan(), flush=True)
     if config.dry_run:
@@ -44,10 +57,11 @@ def run(config: Config, command: str) -> None:
     folder = RunFolder(Path(str(config.run.dir)))
     try:
         with folder.lock():
-            if folder.finished_step == config.run.steps and folder.model.exists():
+            if folder.is_finished(config.run.steps):
                 log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
                 return
-            _train_through_faults(experiment, folder, command, started)
+            with _noting_failure(folder):
+                _train_through_faults(experiment, folder, command, stopper)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -57,13 +71,25 @@ def run(config: Config, command: str) -> None:
         ) from None
 
 
-def _train_through_faults(experiment: Experiment, folder: RunFolder, command: str, started: float) -> None:
+@contextmanager
+def _noting_failure(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if folder.manifest and not isinstance(error, Interrupted):
+            folder.fail(first_line(error))
+        raise
+
+
+def _train_through_faults(
+    experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper]
+) -> None:
     """A lost rank is met by a resume, which is the one way back that every other stop takes too."""
     limit = experiment.config.cluster.max_restarts
     for restart in itertools.count(1):
         folder.begin(experiment.config, experiment.identity(), command)
         try:
-            asyncio.run(_train(experiment, folder, started))
+            asyncio.run(_train(experiment, folder, stopper()))
             return
         except RankLostError as error:
             if restart > limit:
@@ -75,8 +101,8 @@ def _train_through_faults(experiment: Experiment, folder: RunFolder, command: st
         experiment = prepare(experiment.config)  # an environment is started only once
 
 
-async def _train(experiment: Experiment, folder: RunFolder, started: float) -> None:
+async def _train(experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
     config = experiment.config
-    with Session(config, folder, started).open() as session:
+    with Session(config, folder, stopper).open() as session:
         trainer = build(config.algorithm, experiment=experiment, folder=folder, cluster=build(config.cluster))
         await trainer.train(session)

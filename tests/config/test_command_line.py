@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from rlx import runner
-from rlx.config.backends import ClusterConfig
+from rlx.config.clusters import ClusterConfig
 from rlx.config.schema import all_keys
 from rlx.config.store import group_options
 from tests.support.runs import ROOT, metrics

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from tests.support import scripts
 class ScriptedEngine(TorchEngine):
     """The real engine, with its real cache and the model's real log-probabilities. Only the draw is replaced."""
 
-    def __init__(self, config, script, **context):
+    def __init__(self, config, script, pause=0.0, **context):
         super().__init__(config, **context)
         self._script = getattr(scripts, script)
+        self._pause = pause
 
     def _draw(self, logits, answers):
+        time.sleep(self._pause)
         for answer in answers:
             if not answer.token_ids:
                 prompt = self._tokenizer.decode(answer.request.prompt_ids)

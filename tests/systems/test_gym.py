@@ -11,8 +11,8 @@ import psutil
 import pytest
 import yaml
 
-from rlx.process.service import Service
 from rlx.examples import gym
+from rlx.process.service import Service
 from tests.support.runs import ROOT, assert_gone, checkpoints, metrics, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.system

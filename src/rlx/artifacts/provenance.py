@@ -5,21 +5,31 @@ import platform
 import shutil
 import subprocess
 import time
+from pathlib import Path
 from typing import Any
+
+from rlx.artifacts import files
+
+FROZEN_STATE = ".rlx-git.json"  # in a frozen copy of the working directory: the state of the original at that time
 
 
 def provenance(command: str) -> dict[str, Any]:
-    commit = _git("rev-parse", "HEAD")
     return {
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": command,
-        "git_commit": commit,
-        "git_dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no")),
+        **git_state(),
         "python": platform.python_version(),
         "packages": dict(
             sorted((str(package.name), package.version) for package in importlib.metadata.distributions())
         ),
     }
+
+
+def git_state() -> dict[str, Any]:
+    if Path(FROZEN_STATE).exists():
+        return files.read_json(Path(FROZEN_STATE))
+    commit = _git("rev-parse", "HEAD")
+    return {"git_commit": commit, "git_dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no"))}
 
 
 def _git(*arguments: str) -> str | None:

@@ -20,6 +20,7 @@ from rlx.artifacts.provenance import provenance
 from rlx.artifacts.rollouts import Rollouts
 from rlx.config.identity import differences
 from rlx.config.schema import Config, to_dict
+from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
 from rlx.errors import UserError
 
@@ -52,6 +53,17 @@ class RunFolder:
     @property
     def finished_step(self) -> int | None:
         return self.manifest.get("finished_step")
+
+    def is_finished(self, steps: int) -> bool:
+        return self.finished_step == steps and self.model.exists()
+
+    def is_in_use(self) -> bool:
+        try:
+            with (self.path / ".lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, FileNotFoundError) as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def check_resume(self, identity: dict[str, Any], run: RunConfig) -> None:
         """Raise unless a run with this identity may write here."""
@@ -111,7 +123,7 @@ class RunFolder:
             self._manifest_path, {"id": run_id, "created": created, "command": command, "identity": identity}
         )
         files.write_text(
-            self.path / "config.yaml", yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
+            self.path / "config.yaml", yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True)
         )
         files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
         for folder in (self.path, self.checkpoints.folder, self.checkpoints.path(state.step), self.rollouts.folder):
@@ -122,3 +134,7 @@ class RunFolder:
 
     def finish(self, step: int) -> None:
         write_versioned(self._manifest_path, self.manifest | {"finished_step": step})
+
+    def fail(self, error: str) -> None:
+        """Until the next start."""
+        write_versioned(self._manifest_path, self.manifest | {"error": concealed(error)})

@@ -14,8 +14,8 @@ from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.cluster.replicas import Replicas
 from rlx.cluster.sync import WeightSync, choose_transport
-from rlx.config.backends import ClusterConfig
 from rlx.config.build import build
+from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import UserError

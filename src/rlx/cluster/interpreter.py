@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from rlx.config.engines import GenerationConfig
-from rlx.config.store import SHIPPED
+from rlx.config.store import built_pythons
 from rlx.errors import UserError
 
 _LOOK_SECONDS = 60
@@ -26,8 +26,8 @@ def engine_python(config: GenerationConfig, device: str) -> str | None:
     if not package:
         return None
     target = name if device == "cuda" else f"{name}-cpu"
-    for folder in (Path.cwd(), SHIPPED):
-        if (built := folder / ".venvs" / target / "bin/python").exists() and _has(str(built), package):
+    for built in built_pythons(target):
+        if built.exists() and _has(str(built), package):
             return str(built)
     if device == "cpu":
         trial = f" To try it slowly on a CPU, run `make {target}`." if config.runs_on_cpu else ""

@@ -7,7 +7,6 @@ in a process of its own, so that its signal handlers, its threads and its endles
 import asyncio
 import contextlib
 import itertools
-import os
 import secrets
 import tempfile
 from functools import partial
@@ -23,11 +22,13 @@ from rlx.process.offspring import NO_REPORTS, private_ray
 from rlx.process.together import cancel
 from rlx.process.worker import Worker, WorkerDiedError
 
-_START_SECONDS = 180
+_START_SECONDS = 300
 _STOP_SECONDS = 20
 
 
 class RayCluster(Cluster):
+    nodes_are_joining = False
+
     async def allocate(self, folder: Path) -> list[Node]:
         settings = self.settings
         scratch = self.started.enter_context(tempfile.TemporaryDirectory(prefix="rlx-", ignore_cleanup_errors=True))
@@ -36,13 +37,15 @@ class RayCluster(Cluster):
         self.started.push_async_callback(self._stop)
         try:
             async with asyncio.timeout(_START_SECONDS):
-                await self._gateway.call("connect", settings.address, scratch, os.environ.get("HOME"))
+                await self._gateway.call("connect", settings.address, scratch)
+                if self.nodes_are_joining:
+                    await self._gateway.call("await_nodes", settings.nodes)
                 machines: list[Machine] = await self._gateway.call(
                     "reserve", settings.nodes, settings.gpus_per_node, folder
                 )
         except TimeoutError:
             raise UserError(
-                f"Ray did not answer within {_START_SECONDS} s. Check cluster.address, and the load of its nodes."
+                f"Ray and its nodes did not answer in {_START_SECONDS} s. Check cluster.address, and their load."
             ) from None
         return [Node(machine, partial(self._link, index, machine)) for index, machine in enumerate(machines)]
 

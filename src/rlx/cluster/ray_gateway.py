@@ -25,8 +25,8 @@ class NodeLostError(RunError):
 class NodeActor:
     """Holds a node's share of the placement group. Its processes are known by tokens, and end when it does."""
 
-    def __init__(self, home: str | None) -> None:
-        if home:  # Ray's own is a scratch folder, and the model cache is in the real one
+    def __init__(self) -> None:
+        if home := os.environ.get("RLX_HOME"):  # Ray's own is a scratch folder, and the model cache is in the real one
             os.environ["HOME"] = home
         self._children: dict[str, Child] = {}
         self._early: dict[str, dict[int, bytes]] = {}  # Ray may deliver calls out of order
@@ -66,12 +66,11 @@ class NodeActor:
 
 
 class Gateway:
-    def connect(self, address: str | None, scratch: str, home: str | None) -> None:
+    def connect(self, address: str | None, scratch: str) -> None:
         import ray
 
         end_with_this_process()
         self._ray: Any = ray
-        self._home = None if address else home
         if address and address != "auto":
             _check_listening(address)
         local = {"include_dashboard": False, "_temp_dir": scratch, "object_store_memory": 2**29}
@@ -85,6 +84,10 @@ class Gateway:
                 "versions of Ray and Python, and RAY_AUTH_TOKEN or ~/.ray/auth_token must hold its token."
             ) from None
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has set a handler that exits
+
+    async def await_nodes(self, count: int) -> None:
+        while sum(node["Alive"] for node in self._ray.nodes()) < count:
+            await asyncio.sleep(0.5)  # the caller has a limit
 
     async def reserve(self, nodes: int, gpus: int | None, folder: Path) -> list[Machine]:
         from ray.util.placement_group import placement_group
@@ -105,7 +108,7 @@ class Gateway:
                 )
         actor = ray.remote(num_cpus=1, num_gpus=gpus, max_restarts=-1)(NodeActor)
         self._actors = [
-            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote(self._home)
+            actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
             for index in range(nodes)
         ]
         return await asyncio.gather(*(self.relay(index, "describe", folder) for index in range(nodes)))

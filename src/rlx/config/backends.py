@@ -1,9 +1,5 @@
-"""The `policy`, `cluster` and `logger` groups.
+"""The `policy` and `logger` groups. The policies share one schema, so that they swap under any recipe."""
 
-The options of each of the first two share one schema, so that they swap under any recipe.
-"""
-
-import re
 from dataclasses import dataclass
 
 from rlx.config.fields import Component, key
@@ -25,39 +21,18 @@ class PolicyConfig(Component):
     share_prefixes: bool = key(True, "compute a prefix once for all the samples that begin with it")
     activation_checkpointing: bool = key(False, "recompute each layer in the backward pass, to save memory")
 
+    def bytes_per_parameter(self, ranks: int, trained: bool) -> float:
+        """On each of so many ranks: float32 weights, and if they are trained, gradients and two moments."""
+        return (
+            0.0
+            if self.cpu_offload
+            else (16 if trained else 4) / (self.shard_size or ranks // self.tensor_parallel) / self.tensor_parallel
+        )
+
     @property
     def ranks_per_batch(self) -> int:
         """How many ranks work on the same samples."""
         return self.tensor_parallel * self.context_parallel
-
-
-@dataclass
-class ClusterConfig(Component):
-    _target_: str = "rlx.cluster.local.LocalCluster"
-
-    nodes: int = key(1, "machines", ge=1)
-    gpus_per_node: int | None = key(None, "null is all that there are; 0 uses the CPU", ge=0)
-    address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
-    colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
-    weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
-    sync_bucket_mb: float = key(256.0, "weights on their way at one time; a larger tensor goes alone", gt=0)
-    max_restarts: int = key(3, "of dead engines, and again of the run for a dead training rank", ge=0)
-    stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
-    time: str | None = key(None, "save and stop before this much time has passed, as Slurm writes it: 04:00:00")
-
-    @property
-    def seconds(self) -> int | None:
-        """The time limit; None if there is none, or if it is not in one of Slurm's forms."""
-        if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", self.time or "")):
-            return None
-        parts = [int(part) for part in match[2].split(":")]
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-
-
-@dataclass
-class RayConfig(ClusterConfig):
-    _target_: str = "rlx.cluster.ray.RayCluster"
 
 
 @dataclass

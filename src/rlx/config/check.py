@@ -11,8 +11,10 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
+from rlx.config.clusters import ClusterConfig, ServiceConfig
 from rlx.config.fields import Component
 from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys, documented_keys, flatten
+from rlx.config.slurm import apply_site
 from rlx.config.store import preset_values
 from rlx.errors import UserError, first_line, suggest
 
@@ -36,13 +38,18 @@ def check(composed: DictConfig, written: Written) -> Config:
     values.pop("hydra", None)
 
     problems: list[str] = []
+    given = flatten(written.recipe).keys() | written.command_line.keys()
     for group in GROUPS:
         if not isinstance(values.get(group), dict):
             raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
         schema = cast(type[Component], OmegaConf.get_type(composed, group))
         _swap(group, schema, values[group], written)
+        if issubclass(schema, ClusterConfig) and schema.submit:
+            apply_site(values[group], given)
         schema = _gather_own_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
+    for name, node in values["cluster"].services.items():
+        _validate(ServiceConfig, node if isinstance(node, dict) else {}, f"cluster.services.{name}.", problems)
     for name, node in values["logger"].items():
         if name in LOGGERS and OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
             values["logger"][name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
@@ -64,10 +71,12 @@ def check(composed: DictConfig, written: Written) -> Config:
                 setattr(config.model, name, str(Path(path).expanduser()))
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
-    given = flatten(written.recipe).keys() | written.command_line.keys()
     for key, needs in rules.idle_keys(config):
-        if key in given:
+        if any(f"{name}.".startswith(f"{key}.") for name in given):
             log.warning("%s has no effect without %s.", key, needs)
+    if config.cluster.submit and config.cluster.gpus_per_node is None:
+        log.warning("The job asks for no GPU. Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU.")
+        config.cluster.gpus_per_node = 0
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
 
@@ -111,7 +120,8 @@ def _gather_own_arguments(
 
 def _validate(schema: type, values: dict[str, Any], prefix: str, problems: list[str]) -> Any:
     keys = dict(documented_keys(schema, prefix))
-    for name, value in flatten(values, prefix).items():
+    unset = {name: MISSING for name, entry in keys.items() if entry.default == MISSING}
+    for name, value in (unset | flatten(values, prefix)).items():
         if value == MISSING:
             problems.append(f"{name} is not set{': ' + keys[name].metadata['description'] if name in keys else ''}.")
     try:

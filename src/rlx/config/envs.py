@@ -38,7 +38,7 @@ class SandboxConfig(Section):
         "where the model's code runs; none isolates nothing; a task's image always runs under Apptainer",
         choices=("bubblewrap", "remote", "none"),
     )
-    url: str | None = key(None, "of a NeMo-Skills sandbox server, for backend=remote")
+    url: str | None = key(None, "of a NeMo-Skills sandbox server, or several with commas, for backend=remote")
     python: str | None = key(None, "the interpreter inside, with its packages; null is the one that runs rlx")
     timeout: float = key(10.0, "seconds for one command", gt=0)
     memory_mb: int = key(2048, "for each process, and for all together", ge=256)

@@ -8,12 +8,13 @@ from dataclasses import fields
 from pathlib import Path
 
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import ClusterConfig, RayConfig
+from rlx.config.clusters import SLURM_KEYS, ClusterConfig, RayConfig
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import METRICS
 from rlx.config.schema import Config
 from rlx.config.sections import CheckpointConfig
+from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
 
 
@@ -35,6 +36,8 @@ def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
         (algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]),
         (algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]),
         (not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]),
+        (config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]),
+        (config.cluster.image, "cluster.image", ["cluster.python"]),
         (validates, "data.validation", [f"validation.{entry.name}" for entry in fields(config.validation)]),
     ]
     yield from ((key, needs) for is_on, needs, keys in features if not is_on for key in keys)
@@ -53,9 +56,9 @@ def missing_path(key: str, name: str) -> str:
 
 
 def _model(config: Config) -> Iterator[str]:
-    model = config.model
+    model = config.model  # which the job in cluster.after may have yet to write
     for key, name in (("model.name", model.name), ("model.tokenizer", model.tokenizer)):
-        if name and not Path(name).is_dir() and not is_hub_id(name):
+        if name and not config.cluster.after and not Path(name).is_dir() and not is_hub_id(name):
             yield f"{key}: {name} is a file. Name its folder." if Path(name).exists() else missing_path(key, name)
     if Path(model.name).is_dir() and not Path(model.name, "config.json").exists():
         yield f"model.name: {model.name} has no config.json. Name a model's folder, such as a run's model/."
@@ -142,10 +145,13 @@ def _algorithm(algorithm: GrpoConfig) -> Iterator[str]:
 def _layout(config: Config) -> Iterator[str]:
     cluster, policy = config.cluster, config.policy
     if cluster._target_ == ClusterConfig._target_ and (cluster.nodes > 1 or cluster.address):
-        yield "cluster.nodes above 1 and cluster.address need more than this machine. Choose cluster=ray."
+        yield "cluster.nodes above 1 and cluster.address need more than this machine. Choose cluster=ray or slurm."
+    needs_ray = cluster._target_ == RayConfig._target_ or (cluster.submit and cluster.nodes > 1 and not cluster.image)
+    if needs_ray and not importlib.util.find_spec("ray"):
+        yield "This cluster needs Ray, which is not installed. Run `make install EXTRAS=ray`, or pip install ray."
+    if cluster.submit:
+        yield from slurm_problems(cluster)
     if cluster._target_ == RayConfig._target_:
-        if not importlib.util.find_spec("ray"):
-            yield "cluster=ray needs Ray, which is not installed. Run `make install EXTRAS=ray`, or pip install ray."
         if cluster.nodes > 1 and not cluster.address and not config.dry_run:
             yield f"cluster.nodes={cluster.nodes} needs a Ray that spans them. Give its HOST:PORT in cluster.address."
         if cluster.address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", cluster.address):

@@ -6,7 +6,8 @@ from typing import Any
 
 from rlx.config import sections
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import ClusterConfig, PolicyConfig, RayConfig, TensorBoardConfig, WandbConfig
+from rlx.config.backends import PolicyConfig, TensorBoardConfig, WandbConfig
+from rlx.config.clusters import ClusterConfig, RayConfig, SlurmConfig
 from rlx.config.engines import GenerationConfig, SglangConfig, TrtllmConfig, VllmConfig
 from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
 from rlx.config.fields import MISSING, Component, Section, key
@@ -23,7 +24,7 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
         "swe": SweConfig,
         "gym": GymConfig,
     },
-    "cluster": {"local": ClusterConfig, "ray": RayConfig},
+    "cluster": {"local": ClusterConfig, "ray": RayConfig, "slurm": SlurmConfig},
 }
 # Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
 LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig}

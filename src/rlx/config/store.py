@@ -1,5 +1,6 @@
 """Hands the schemas and the chosen recipes to Hydra's ConfigStore."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -16,6 +17,11 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ and recipes/ inside the package; a checkout has them at its root.
 SHIPPED = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parents[1]
 CONF_DIR = SHIPPED / "conf"
+
+
+def built_pythons(name: str) -> list[Path]:
+    """Where `make NAME` may have put an interpreter: here, in rlx's checkout, or beside this virtualenv."""
+    return [root / ".venvs" / name / "bin/python" for root in (Path.cwd(), SHIPPED, Path(sys.prefix).parent)]
 
 
 def register_schemas() -> None:

@@ -26,6 +26,24 @@ def tasks(split: str) -> Iterator[Row]:
         yield _maths(problem) if index % 4 == 3 else _counter(*pair, start=rng.randrange(10))
 
 
+def python_tasks(split: str) -> Iterator[Row]:
+    """Large products, for the Python tool of Gym's ns_tools."""
+    code = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
+    tool = {
+        "type": "function",
+        "name": "stateful_python_code_exec",
+        "description": "Run Python.",
+        "parameters": code,
+        "strict": False,
+    }
+    rng = random.Random(split)
+    for _ in range(10_000):
+        first, second = rng.randrange(10**8), rng.randrange(10**8)
+        row = _maths({"prompt": f"What is {first} * {second}? Put it in \\boxed{{}}.", "answer": str(first * second)})
+        row["responses_create_params"]["tools"] = [tool]
+        yield row | {"agent_ref": {"type": "responses_api_agents", "name": "ns_tools_simple_agent"}}
+
+
 def _counter(first: int, second: int, start: int) -> Row:
     worked = [*_worked("a", 50, 61), *_worked("b", 72, 43)]  # a small model needs to see how tools are called
     return {

@@ -14,8 +14,13 @@ def end_with_this_process() -> subprocess.Popen[bytes]:
     return subprocess.Popen(["sh", "-c", "read _; kill -s KILL -- -$PPID"], stdin=subprocess.PIPE)
 
 
-def private_ray(home: Path) -> dict[str, str]:
-    """The variables of a Ray that serves this run alone, on loopback."""
+def quiet_ray(home: Path) -> dict[str, str]:
+    """The variables of a Ray that contacts nobody. What it starts for rlx goes back to RLX_HOME."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes the clouds' metadata servers
+    return {**NO_REPORTS, "HOME": str(home), "RLX_HOME": str(Path.home())}
+
+
+def private_ray(home: Path) -> dict[str, str]:
+    """Those of one that also serves this run alone, on loopback."""
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**NO_REPORTS, **token, "HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return {**quiet_ray(home), **token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

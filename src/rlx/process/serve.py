@@ -62,7 +62,8 @@ async def _serve(connection: socket.socket) -> None:
 def main() -> None:
     if sys.platform == "linux":  # elsewhere the closed socket ends it, once the current call returns
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to the whole job, and the parent has to save
+    for number in (signal.SIGTERM, signal.SIGUSR2):  # a scheduler signals the whole job, and the parent has to save
+        signal.signal(number, signal.SIG_IGN)
     sys.path.append(os.getcwd())  # noqa: PTH109  # last, so that a user's file hides no library
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)

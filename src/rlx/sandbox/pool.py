@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from rlx.config.envs import SandboxConfig
@@ -26,14 +27,18 @@ class Sandboxes:
         if (config.backend == "remote") != bool(config.url):
             raise UserError("env.sandbox.backend=remote and env.sandbox.url go together. Set both or neither.")
         self._config = config
-        self._use([partial(LocalServer.start, config)])
+        urls = config.url.split(",") if config.url else []
+        self._use(
+            [partial(self._start_remote, url) for url in urls]
+            or [partial(self._start_own, partial(LocalServer.start, config))]
+        )
 
     def spread(self, nodes: Sequence[StartWorker]) -> None:
         """Over these nodes, if there are any, instead of this machine."""
         if nodes and self._config.backend != "remote":
-            self._use([Host(self._config, start).start_server for start in nodes])
+            self._use([partial(self._start_own, Host(self._config, start).start_server) for start in nodes])
 
-    def _use(self, starters: list[Callable[[str | None], Awaitable[Server]]]) -> None:
+    def _use(self, starters: list[Callable[[str | None], Awaitable[Sandbox]]]) -> None:
         self._starters, self._open = starters, [0] * len(starters)
         self._slots = asyncio.Semaphore(self._config.max_concurrent * len(starters))  # each holder has a watchdog
 
@@ -63,7 +68,7 @@ class Sandboxes:
         node = self._open.index(min(self._open))
         self._open[node] += 1
         try:
-            sandbox = await self._start(node, image)
+            sandbox = await self._starters[node](image)
             try:
                 yield sandbox
             finally:
@@ -72,9 +77,10 @@ class Sandboxes:
             self._open[node] -= 1
             self._slots.release()
 
-    async def _start(self, node: int, image: str | None) -> Sandbox:
-        if self._config.backend != "remote":
-            return Workspace(self._config, await self._starters[node](image))
+    async def _start_own(self, start: Callable[[str | None], Awaitable[Server]], image: str | None) -> Sandbox:
+        return Workspace(self._config, await start(image))
+
+    async def _start_remote(self, url: str, image: str | None) -> Sandbox:
         from rlx.sandbox.remote import RemoteSandbox
 
-        return RemoteSandbox(self._config)
+        return RemoteSandbox(replace(self._config, url=url))

@@ -160,6 +160,7 @@ def main(settings: Dict[str, Any]) -> None:
         os.setgroups([])
         os.setgid(settings["uid"])
         os.setuid(settings["uid"])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # which a Slurm job blocks, and commands may need
     os.environ.update(settings["variables"])
     os.makedirs(settings["folder"], exist_ok=True)
     os.chdir(settings["folder"])

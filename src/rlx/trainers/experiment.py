@@ -7,7 +7,9 @@ from typing import Any
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.identity import identity
 from rlx.config.layout import plan_layout
+from rlx.config.memory import memory_estimate
 from rlx.config.schema import Config
+from rlx.config.secrets import concealed
 from rlx.config.sections import GENERATED
 from rlx.data.loading import Data
 from rlx.envs.base import Env
@@ -29,7 +31,7 @@ class Experiment:
         }
         if (template := self.config.model.chat_template) and "{" not in template:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
-        return identity(self.config, contents)
+        return concealed(identity(self.config, contents))
 
     def plan(self) -> str:
         config, algorithm, data = self.config, self.config.algorithm, self.data
@@ -49,7 +51,13 @@ class Experiment:
             "algorithm": f"{algorithm.loss} loss, {algorithm.loss_normalization} mean, lr {config.optim.lr:g}, "
             f"KL {algorithm.kl_coef:g}, staleness {algorithm.max_staleness}",
             **{group: getattr(config, group)._target_ for group in ("env", "policy", "generation", "cluster")},
-            **({} if (gpus := config.cluster.gpus_per_node) is None else {"layout": plan_layout(config, gpus)}),
+            **self._layout(),
             "logger": ", ".join(config.logger) or "none",
         }
-        return "\n".join(f"{name:<11} {text}" for name, text in lines.items())
+        return concealed("\n".join(f"{name:<11} {text}" for name, text in lines.items()))
+
+    def _layout(self) -> dict[str, str]:
+        if (gpus := self.config.cluster.gpus_per_node) is None:  # known only once the run has its nodes
+            return {}
+        layout = plan_layout(self.config, gpus)
+        return {"layout": str(layout)} | ({"memory": memory_estimate(self.config, layout)} if gpus else {})

@@ -18,6 +18,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
 from rlx.config.schema import Config, to_dict
+from rlx.config.secrets import concealed
 from rlx.errors import Interrupted, RankLostError
 from rlx.records import Group, Metrics
 from rlx.trainers.saving import Saver, Weights
@@ -32,10 +33,10 @@ Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
 class Session:
     """One process's part of a run."""
 
-    def __init__(self, config: Config, folder: RunFolder, started: float) -> None:
+    def __init__(self, config: Config, folder: RunFolder, stopper: Stopper) -> None:
         self._config, self._folder = config, folder
         self.state = folder.checkpoints.newest()
-        self._stopper = Stopper(started, config.cluster.seconds)
+        self._stopper = stopper
         self._saver: Saver | None = None
         self.backlog: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
         self._loggers: list[Logger] = []
@@ -54,7 +55,7 @@ class Session:
     def open(self) -> Iterator[Self]:
         manifest, first_step = self._folder.manifest, self.step + self.state.recorded
         run = LoggedRun(
-            manifest["id"], str(self._config.run.name), self._folder.path, to_dict(self._config), first_step
+            manifest["id"], str(self._config.run.name), self._folder.path, concealed(to_dict(self._config)), first_step
         )
         with ExitStack() as stack:
             stack.enter_context(self._stopper.listening())

@@ -1,4 +1,4 @@
-"""When a run must stop early: on SIGTERM, on Ctrl-C, and in time to save before its deadline."""
+"""When a run must stop early: on a signal, on Ctrl-C, and in time to save before its deadline."""
 
 import asyncio
 import signal
@@ -12,7 +12,7 @@ from rlx.errors import Interrupted
 
 T = TypeVar("T")
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # the last is a scheduler's warning
 _MAX_MARGIN = 300.0
 
 

@@ -5,6 +5,7 @@ import os
 import torch
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling takes longer than any test
+os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # or each of two ranks would want a NUMA node
 
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())

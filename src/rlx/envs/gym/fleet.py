@@ -12,8 +12,8 @@ import yaml
 
 from rlx.envs.gym import launch
 from rlx.envs.gym.launch import Server
-from rlx.process.service import Service
 from rlx.errors import RunError, UserError, first_line
+from rlx.process.service import Service
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlx.config.store import SHIPPED
-from rlx.process.service import Service
+from rlx.config.store import built_pythons
 from rlx.errors import UserError
+from rlx.process.service import Service
 
 AGENT = "responses_api_agents"
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model.yaml"
@@ -38,8 +38,8 @@ class Server:
 
 
 def find_python(chosen: str | None) -> str:
-    candidates = [chosen] if chosen else [root / ".venvs/gym/bin/python" for root in (Path.cwd(), SHIPPED)]
-    if python := next(filter(None, map(shutil.which, map(str, candidates))), None):
+    candidates = [chosen] if chosen else list(map(str, built_pythons("gym")))
+    if python := next(filter(None, map(shutil.which, candidates)), None):
         return str(Path(python).absolute())
     raise UserError(
         f"NeMo Gym is not installed: there is no {candidates[0]}. Run `make gym` in rlx's checkout, or set env.python "

@@ -1,0 +1,23 @@
+"""The launcher of sweeps under `cluster=slurm`. Hydra looks for launchers in this package alone."""
+
+from collections.abc import Sequence
+
+from hydra.core.utils import JobReturn, run_job
+from hydra_plugins.hydra_submitit_launcher.submitit_launcher import BaseSubmititLauncher
+
+
+class SubmittingLauncher(BaseSubmititLauncher):  # type: ignore[misc]
+    """The stock one makes one array of equal jobs, composes each again whenever it starts, and waits for all.
+
+    Here each member is composed once, now, and its task submits the frozen config with an allocation of its own.
+    """
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        submitted = []
+        for number, overrides in enumerate(job_overrides, initial_job_idx):
+            member = self.hydra_context.config_loader.load_sweep_config(self.config, list(overrides))
+            member.hydra.job.id = member.hydra.job.num = number
+            submitted.append(
+                run_job(self.task_function, member, "hydra.sweep.dir", "hydra.sweep.subdir", self.hydra_context)
+            )
+        return submitted

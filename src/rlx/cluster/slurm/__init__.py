@@ -1,0 +1,1 @@
+"""`cluster=slurm`. A submission freezes the run. In the job, a supervisor starts services and tasks."""

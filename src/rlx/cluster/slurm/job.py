@@ -1,0 +1,55 @@
+"""What a run folder holds of its Slurm jobs, under slurm/."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlx.artifacts import files
+from rlx.artifacts.checkpoints import read_versioned, write_versioned
+from rlx.config.schema import Config
+from rlx.config.secrets import concealed, revealed
+
+# The variables by which the supervisor tells the nodes' tasks the address of Ray, and the time to be done by.
+HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
+
+
+class JobRecord:
+    """Of the latest submission: its `id`, its `config`, the step at each of its `starts`, and any `error`."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "slurm"
+        self._path = self.folder / "job.json"
+
+    def read(self) -> dict[str, Any]:
+        return read_versioned(self._path) if self._path.exists() else {}
+
+    def write(self, **content: Any) -> None:
+        write_versioned(self._path, concealed(content))
+
+    def update(self, **content: Any) -> None:
+        self.write(**self.read() | content)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """One submission's copy of rlx, of the working directory and of the config."""
+
+    folder: Path
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "src"
+
+    @property
+    def work(self) -> Path:
+        return self.folder / "work"
+
+    def save(self, config: Config, command: str) -> None:
+        """Only the copy of rlx beside it reads this, so it needs no stable format."""
+        with files.new_file(self.folder / "config.pickle") as path:
+            path.write_bytes(pickle.dumps((concealed(config), command)))
+
+    def load(self) -> tuple[Config, str]:
+        config, command = pickle.loads((self.folder / "config.pickle").read_bytes())
+        return revealed(config), command

@@ -1,0 +1,96 @@
+"""Submits one run, and returns at once."""
+
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from rlx.artifacts.run_folder import RunFolder
+from rlx.cluster.slurm.commands import is_active, job_field, slurm
+from rlx.cluster.slurm.freeze import freeze
+from rlx.cluster.slurm.job import Frozen, JobRecord
+from rlx.cluster.slurm.script import job_script
+from rlx.cluster.slurm.supervisor import supervise
+from rlx.config.schema import Config, to_dict
+from rlx.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class _Executor(submitit.SlurmExecutor):
+    """submitit's own script has no place for a supervisor, and its warning signal may come a minute early."""
+
+    script: str
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        return self.script
+
+
+def submit(config: Config, command: str) -> None:
+    folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
+    config, record = replace(config, run=replace(config.run, dir=str(folder.path))), JobRecord(folder.path)
+    frozen = Frozen(record.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    script = job_script(config, frozen, record.folder, _awaited(config))
+    if config.dry_run:
+        print(f"\n{script}", end="")
+        return
+    if folder.is_finished(config.run.steps):
+        log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
+        return
+    slurm("sbatch", "--version")
+    record.folder.mkdir(parents=True, exist_ok=True)
+    with (record.folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another submission to this folder holds it for seconds
+        if (job := record.read().get("id")) and is_active(state := job_field(job, "%T")):
+            log.info("Job %s is %s for this run, so it is not submitted again.", job, state.lower())
+            return
+        if folder.is_in_use():
+            raise UserError(f"{folder.path} is in use by another process. Stop that, or name another run.dir.")
+        record.write(config=to_dict(config))
+        record.update(id=(job := _send(config, command, frozen, script)))
+    log.info(
+        "Submitted job %s.\n  Run folder: %s\n  Log:        %s\n  To repeat:  %s",
+        job,
+        folder.path,
+        record.folder / f"{job}.log",
+        command,
+    )
+
+
+def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:
+    executor = _Executor(frozen.folder)
+    executor.script = script
+    try:
+        freeze(frozen)
+        frozen.save(config, command)
+        # From inside another job, its variables would bind this one's CPUs. Slurm's own address must stay.
+        address = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
+        with submitit.helpers.clean_env():
+            os.environ.update(address)
+            return executor.submit(supervise, frozen).job_id
+    except BaseException as error:
+        shutil.rmtree(frozen.folder, ignore_errors=True)
+        if isinstance(error, FailedJobError):
+            raise UserError(
+                f"Slurm refused the job: {error}\nCheck the keys of cluster; dry_run=true prints the script."
+            ) from None
+        raise
+
+
+def _awaited(config: Config) -> str | None:
+    """The id of the job that must finish first, if there is one left to wait for."""
+    if not (after := config.cluster.after) or after.isdigit():
+        return after
+    if RunFolder(Path(after)).finished_step and not config.dry_run:
+        job = JobRecord(Path(after)).read().get("id")
+        return job if job and is_active(job_field(job, "%T")) else None
+    if job := JobRecord(Path(after)).read().get("id", "ID" if config.dry_run else None):
+        return job
+    raise UserError(f"cluster.after={after} is neither a job id nor the folder of a submitted run. Submit that first.")

@@ -1,0 +1,138 @@
+"""What the batch script runs, on the first node and outside any container: it alone talks to Slurm."""
+
+import asyncio
+import fcntl
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+from rlx.artifacts.console import log_to_console
+from rlx.artifacts.run_folder import RunFolder
+from rlx.cluster.slurm.commands import in_container, job_field, slurm
+from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen, JobRecord
+from rlx.cluster.slurm.script import cpus_per_node
+from rlx.cluster.slurm.services import Services
+from rlx.config.clusters import slurm_seconds
+from rlx.errors import RunError, exit_on_error, first_line
+from rlx.process.together import cancel
+
+log = logging.getLogger(__name__)
+
+_REQUEUE_SECONDS = 10  # for the nodes' tasks to end, after the run has saved
+_SAVE_SECONDS = 600
+
+
+def supervise(frozen: Frozen) -> None:
+    log_to_console()
+    supervisor = _Supervisor(frozen)
+    with exit_on_error():  # as SystemExit, which submitit does not take for a result
+        try:
+            asyncio.run(supervisor.run())
+        except Exception as error:
+            supervisor.record.update(error=first_line(error))
+            raise
+
+
+class _Supervisor:
+    def __init__(self, frozen: Frozen) -> None:
+        self._frozen, (self._config, self._command) = frozen, frozen.load()
+        self._cluster, self._folder = self._config.cluster, RunFolder(Path(str(self._config.run.dir)))
+        self.record, self._job = JobRecord(self._folder.path), os.environ["SLURM_JOB_ID"]
+        self._signalled = asyncio.Event()
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
+        with (self.record.folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the submission may still be writing the record
+            starts = self._check_progress()
+            self.record.update(starts=starts)
+        log.info("Job %s, allocation %d, from step %d.", self._job, len(starts), starts[-1])
+        hosts = {node: _address(node) for node in slurm("scontrol", "show", "hostnames").split()}
+        services = Services(self._cluster, hosts, self.record.folder)
+        try:
+            await self._train(services, dict(list(hosts.items())[: self._cluster.nodes]))
+        finally:
+            await services.stop()
+        if self._folder.is_finished(self._config.run.steps):
+            return
+        if (state := job_field(self._job, "%T")) not in ("RUNNING", "TIMEOUT"):
+            log.info("The job is %s, so rlx does not requeue it.", state.lower())
+            return
+        self._check_progress()
+        log.info("Requeueing job %s.", self._job)
+        slurm("scontrol", "requeue", self._job)
+
+    def _check_progress(self) -> list[int]:
+        """The step at each start, if there were one now. Slurm also requeues by itself, so a start asks too."""
+        starts = [*self.record.read().get("starts", []), self._folder.checkpoints.newest().step]
+        resume = f"To go on:\n  {self._command}"
+        if len(starts) > 2 and starts[-3] == starts[-1]:
+            raise RunError(
+                f"Two allocations in a row saved no step. Raise cluster.time, or shorten the steps. {resume}"
+            )
+        if len(starts) > self._cluster.max_requeues + 1:
+            raise RunError(f"The cluster.max_requeues={self._cluster.max_requeues} requeues are used up. {resume}")
+        return starts
+
+    async def _train(self, services: Services, hosts: dict[str, str]) -> None:
+        signalled, starting = asyncio.create_task(self._signalled.wait()), asyncio.create_task(services.start())
+        await asyncio.wait([signalled, starting], return_when=asyncio.FIRST_COMPLETED)  # each service has a limit
+        if signalled.done():
+            await cancel([starting])
+            return
+        tasks = await self._start_tasks(hosts, starting.result())
+        ended, broken = asyncio.create_task(tasks.wait()), asyncio.create_task(services.failure())
+        await asyncio.wait([ended, broken, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if not ended.done():
+            if job_field(self._job, "%T") == "RUNNING":  # or Slurm has signalled the tasks itself
+                slurm("scancel", "--signal=USR2", self._job)
+            await asyncio.wait([ended], timeout=_SAVE_SECONDS)
+        failure, status = broken.result() if broken.done() else None, tasks.returncode
+        await cancel([ended, broken, signalled])
+        if status is None:
+            tasks.kill()
+        if failure:
+            raise failure
+        if status != 0 and not self._signalled.is_set():
+            cause = self._folder.manifest.get("error", "Its own error is above.")
+            raise RunError(f"A node's task ended with status {status}: {cause}")
+
+    async def _start_tasks(self, hosts: dict[str, str], variables: dict[str, str]) -> asyncio.subprocess.Process:
+        cluster, frozen = self._cluster, self._frozen
+        with socket.create_server((first := next(iter(hosts.values())), 0)) as probe:
+            head = f"{first}:{probe.getsockname()[1]}"
+        variables |= {HEAD: head, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
+            variables[DEADLINE] = f"{time.time() + left - _REQUEUE_SECONDS}"
+        shared = {self._folder.path, *(link.readlink().parent for link in frozen.work.iterdir() if link.is_symlink())}
+        mounts = [*(f"{folder}:{folder}" for folder in sorted(shared)), *cluster.mounts]
+        command = [
+            *(
+                "srun",
+                "--overlap",
+                "--unbuffered",
+                "--kill-on-bad-exit=1",
+                "--mpi=none",
+                f"--nodelist={','.join(hosts)}",
+            ),
+            *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--cpus-per-task={cpus_per_node(cluster)}"),
+            *in_container(cluster.image, mounts, ["PYTHONPATH"]),
+            *(cluster.python if cluster.image else sys.executable, "-u", "-P", "-m", "rlx.node", str(frozen.folder)),
+            *hosts.values(),
+        ]
+        return await asyncio.create_subprocess_exec(
+            *command, env=os.environ | variables, stdin=asyncio.subprocess.DEVNULL
+        )
+
+
+def _address(node: str) -> str:
+    """A node's name in Slurm need not be a host's."""
+    match = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", node))
+    return socket.gethostbyname(match[1] if match else node)

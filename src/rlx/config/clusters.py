@@ -1,0 +1,87 @@
+"""The `cluster` group. Its options share one schema, so that they swap under any recipe."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from rlx.config.fields import MISSING, Component, Section, key
+
+SLURM_KEYS = (
+    *("site", "account", "partition", "partitions", "qos", "cpus_per_node", "image", "mounts", "python", "setup"),
+    *("sbatch", "max_requeues", "after", "services"),
+)
+
+
+def slurm_seconds(text: str | None) -> int | None:
+    """None if the text is not a time in one of Slurm's forms."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text or "")):
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+@dataclass
+class ServiceConfig(Section):
+    command: str = key(MISSING, "a shell command that serves until it is stopped", min_length=1)
+    port: int = key(MISSING, "that it listens on", ge=1, le=65535)
+    health: str | None = key(None, "a path that answers a GET when it is well; null only connects")
+    where: str = key(
+        "first", "the first node, each node, or a further node of its own", choices=("first", "each", "own")
+    )
+    image: str | None = key(None, "a container image for Pyxis; null runs it on the node itself")
+    mounts: list[str] = key([], "for that image, as SOURCE:TARGET")
+    variables: dict[str, Any] = key({}, "of its environment")
+    start_timeout: float = key(600.0, "seconds for it to become well", gt=0)
+
+
+@dataclass
+class ClusterConfig(Component):
+    _target_: str = "rlx.cluster.local.LocalCluster"
+
+    nodes: int = key(1, "machines", ge=1)
+    gpus_per_node: int | None = key(None, "null is all that there are; 0 uses the CPU", ge=0)
+    address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
+    colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
+    weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
+    sync_bucket_mb: float = key(256.0, "weights on their way at one time; a larger tensor goes alone", gt=0)
+    max_restarts: int = key(3, "of dead engines, and again of the run for a dead training rank", ge=0)
+    stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
+    time: str | None = key(None, "save and stop before this much time has passed, as Slurm writes it: 04:00:00")
+
+    site: str | None = key(None, "Slurm: the profile sites/NAME.yaml that fills these keys; null is sites/default.yaml")
+    account: str | None = key(None, "Slurm: the account")
+    partition: str | None = key(None, "Slurm: the partition")
+    partitions: dict[str, Any] = key({}, "Slurm: the site's partitions, each with its time limit")
+    qos: str | None = key(None, "Slurm: the quality of service")
+    cpus_per_node: int | None = key(None, "Slurm: null is 4 for each GPU, and at least 2", ge=1)
+    image: str | None = key(None, "Slurm: a container image for Pyxis; null runs on the nodes themselves")
+    mounts: list[str] = key([], "Slurm: for that image, as SOURCE:TARGET, besides the working and the run folder")
+    python: str = key("python", "Slurm: the interpreter inside that image")
+    setup: list[str] = key([], "Slurm: shell lines at the start of the job, such as module loads")
+    sbatch: dict[str, Any] = key({}, "Slurm: further options of sbatch, without their dashes; true is a bare flag")
+    max_requeues: int = key(50, "Slurm: times that a job goes back to the queue, at its limit or if preempted", ge=0)
+    after: str | None = key(None, "Slurm: a job id or a run folder that must finish well first")
+    services: dict[str, Any] = key({}, "Slurm: by name, servers that run beside the job; see docs/slurm.md")
+
+    submit: ClassVar[str | None] = None  # the function that hands a run to a scheduler, instead of running it here
+
+    @property
+    def seconds(self) -> int | None:
+        return slurm_seconds(self.time)
+
+    @property
+    def service_configs(self) -> dict[str, ServiceConfig]:
+        return {name: ServiceConfig(**values) for name, values in self.services.items()}
+
+
+@dataclass
+class RayConfig(ClusterConfig):
+    _target_: str = "rlx.cluster.ray.RayCluster"
+
+
+@dataclass
+class SlurmConfig(ClusterConfig):
+    _target_: str = "rlx.cluster.slurm.allocation.allocation"
+
+    submit = "rlx.cluster.slurm.submit.submit"

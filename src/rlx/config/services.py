@@ -1,0 +1,30 @@
+"""How an environment's keys name the services of a job: `{service.NAME}` stands for their URLs."""
+
+import os
+import re
+
+from rlx.config.fields import Component
+from rlx.config.schema import Config
+from rlx.config.secrets import map_texts
+from rlx.errors import UserError
+
+
+def service_variable(name: str) -> str:
+    return f"RLX_SERVICE_{name.upper()}"
+
+
+def env_with_services(config: Config) -> Component:
+    """Only the environment that is built sees the addresses, so a resume on other nodes is no change."""
+
+    def address(match: re.Match[str]) -> str:
+        name = match[1]
+        if urls := os.environ.get(service_variable(name)):
+            return urls
+        if config.cluster.submit and name in config.cluster.services:  # not yet in the job
+            return match[0]
+        raise UserError(
+            f"A key of env names {match[0]}, which nothing provides. Describe it in cluster.services under "
+            f"cluster=slurm, or start it yourself and set {service_variable(name)} to its URL."
+        )
+
+    return map_texts(config.env, lambda text: re.sub(r"\{service\.(\w+)\}", address, text))

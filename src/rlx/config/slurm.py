@@ -1,0 +1,91 @@
+"""Site profiles, and the checks of a Slurm job that need no Slurm."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
+from rlx.config.secrets import SECRET_NAME, concealed
+from rlx.config.store import SHIPPED
+from rlx.errors import UserError, suggest
+
+_SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "time"} - {"site", "after"})
+_OWN_OPTIONS = {
+    **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
+    **dict.fromkeys(("gpus-per-node", "gpus"), "cluster.gpus_per_node"),
+    **dict.fromkeys(("cpus-per-task", "ntasks", "ntasks-per-node"), "cluster.cpus_per_node"),
+    **dict.fromkeys(("output", "error", "chdir"), "run.dir"),
+    "job-name": "run.name",
+    "dependency": "cluster.after",
+    "no-requeue": "cluster.max_requeues",
+    "array": "-m",
+}
+
+
+def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
+    """Fill the keys of `cluster` that the user has not set. A mapping's entries are added to the profile's."""
+    sites = {path.stem: path for root in (SHIPPED, Path()) for path in sorted(root.glob("sites/*.yaml"))}
+    if (name := values["site"] or "default") not in sites:
+        if values["site"]:
+            raise UserError(f"cluster.site={name}: there is no sites/{name}.yaml. {suggest(name, sites)}")
+        return
+    try:
+        text = sites[name].read_bytes()
+        profile, as_written = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, OSError) as error:
+        raise UserError(f"{sites[name]} is not valid YAML: {error}") from None
+    if not isinstance(profile, dict):
+        raise UserError(f"{sites[name]} must hold keys of cluster, such as `account:`.")
+    for key, value in profile.items():
+        if key not in _SITE_KEYS:
+            raise UserError(f"{sites[name]}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
+        if value is not None and key in ("time", "partitions", "account", "partition", "qos"):
+            value = as_written[key]  # YAML reads 4:00:00 as a number in base 60
+        if isinstance(value, dict) and isinstance(values[key], dict):
+            values[key] = value | values[key]
+        elif f"cluster.{key}" not in given:
+            values[key] = value
+
+
+def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
+    yield from _time(cluster)
+    if cluster.address:
+        yield "cluster.address is for cluster=ray. A Slurm job starts a Ray of its own, so set it to null."
+    if cluster.mounts and not cluster.image:
+        yield "cluster.mounts needs a container. Set cluster.image, or remove the mounts."
+    for option in cluster.sbatch:
+        if own := _OWN_OPTIONS.get(option.replace("_", "-")):
+            yield f"cluster.sbatch.{option} is rlx's to set. Use {own}."
+        elif not re.fullmatch(r"[a-z][\w-]+", option):
+            yield f"cluster.sbatch.{option} is no option of sbatch. Write its long name, without the dashes before it."
+    safe = concealed(cluster)
+    for line in safe.setup:
+        if match := re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]", line):
+            yield f"cluster.setup would write {match[1]} into the job script. Export it where you submit instead."
+    for name, service in safe.service_configs.items():
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            yield f"cluster.services.{name}: a service's name has only letters, digits and _."
+        if service.mounts and not service.image:
+            yield f"cluster.services.{name}.mounts needs a container. Set its image, or remove the mounts."
+        for variable, value in service.variables.items():
+            if re.fullmatch(SECRET_NAME, variable) and "${oc.env:" not in str(value):
+                yield f"cluster.services.{name}.variables.{variable} would be saved. Export it where you submit."
+
+
+def _time(cluster: ClusterConfig) -> Iterator[str]:
+    if not cluster.partitions or not cluster.partition:
+        return
+    for partition in cluster.partition.split(","):
+        written = str(cluster.partitions.get(partition))
+        if partition not in cluster.partitions:
+            yield f"cluster.partition={partition} is not one of the site's. {suggest(partition, cluster.partitions)}"
+        elif not (limit := slurm_seconds(written)):
+            yield f"cluster.partitions.{partition}={written} is not a time limit. Write HH:MM:SS or DAYS-HH:MM:SS."
+        elif (cluster.seconds or 0) > limit:
+            yield (
+                f"cluster.time={cluster.time} is above the {written} of the partition {partition}. Lower it: the job "
+                "saves and requeues until the run is done."
+            )

@@ -1,0 +1,107 @@
+"""The task on each node of a Slurm job: a node of Ray, and on the first node the run."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlx import guardian, runner
+from rlx.artifacts.console import log_to_console
+from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
+from rlx.errors import Interrupted, RunError, exit_on_error
+from rlx.process.offspring import quiet_ray
+
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
+_JOIN_SECONDS = 300
+
+
+def main(frozen: Frozen, addresses: list[str]) -> None:
+    number, (config, command) = int(os.environ["SLURM_PROCID"]), frozen.load()
+    os.chdir(frozen.work)
+    _shield_descendants(stop=number == 0)
+    log_to_console()
+    with exit_on_error(), contextlib.ExitStack() as stack, contextlib.suppress(Interrupted):
+        if len(addresses) > 1:
+            ray, log = stack.enter_context(_ray_node(addresses[number], config.cluster.gpus_per_node or 0, not number))
+        if not number:
+            runner.run(config, command, float(os.environ[DEADLINE]) - time.time() if DEADLINE in os.environ else None)
+        while number and _head_listens():  # the run's end ends the head
+            if ray.poll() is not None:
+                raise RunError(f"Ray has ended on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
+            time.sleep(0.5)
+
+
+def _shield_descendants(*, stop: bool) -> None:
+    """Slurm signals every process of a job, and Ray or Gym would end before the run had saved.
+
+    What the main thread starts inherits its mask. The signals still reach this process, through one idle thread.
+    """
+
+    def interrupt(number: int, _: object) -> None:
+        if stop:  # before training begins; then the run sets handlers of its own
+            raise SystemExit(0)
+
+    for number in _JOB_SIGNALS:
+        signal.signal(number, interrupt)
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
+
+
+@contextlib.contextmanager
+def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    head = os.environ[HEAD]
+    # All nodes use the head's path for their own files.
+    shared = Path(tempfile.gettempdir(), f"rlx-{os.environ['SLURM_JOB_ID']}-{head.rpartition(':')[2]}")
+    role = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false", f"--temp-dir={shared}"]
+    command = [
+        *(
+            sys.executable,
+            "-P",
+            guardian.__file__,
+            sys.executable,
+            "-P",
+            "-m",
+            "ray.scripts.scripts",
+            "start",
+            "--block",
+        ),
+        *(role if is_head else [f"--address={head}"]),
+        *(f"--node-ip-address={address}", "--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={2**30}"),
+        *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+    ]
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while not is_head and not _head_listens() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    with tempfile.TemporaryDirectory(prefix="rlx-") as home, (log := Path(home, "ray.log")).open("wb") as output:
+        variables = os.environ | quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"}
+        ray = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output)
+        try:
+            while "Ray runtime started" not in log.read_text(errors="replace"):
+                if ray.poll() is not None or time.monotonic() > deadline:
+                    raise RunError(f"Ray did not start on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
+                time.sleep(0.2)
+            yield ray, log
+        finally:
+            ray.communicate()  # closes the guardian's input
+            shutil.rmtree(shared, ignore_errors=True)
+
+
+def _head_listens() -> bool:
+    host, _, port = os.environ[HEAD].rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=60).close()
+    except OSError:
+        return False
+    return True
+
+
+if __name__ == "__main__":
+    main(Frozen(Path(sys.argv[1])), sys.argv[2:])

@@ -1,0 +1,121 @@
+"""All of cluster=slurm that needs no Slurm."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlx import status
+from rlx.cluster.slurm.freeze import freeze
+from rlx.cluster.slurm.job import Frozen
+
+SITE = """
+account: 0123
+partition: batch
+partitions: {batch: 4:00:00, short: 30}
+gpus_per_node: 8
+setup: [module load cuda]
+sbatch: {exclusive: true, mem: 0}
+"""
+
+
+@pytest.fixture
+def dry(rlx, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    Path("sites").mkdir()
+    Path("sites/default.yaml").write_text(SITE)
+    return lambda *arguments, **status: rlx("+recipe=quickstart", "cluster=slurm", "dry_run=true", *arguments, **status)
+
+
+def directives(output):
+    return [shlex.split(line)[1] for line in output.splitlines() if line.startswith("#SBATCH")]
+
+
+def test_the_site_fills_what_the_user_leaves(dry):
+    output = dry("cluster.nodes=16", "algorithm=async_grpo", "cluster.sbatch.mem=9G", "cluster.after=77")
+    expected = "--nodes=16 --gpus-per-node=8 --time=4:00:00 --account=0123 --exclusive --mem=9G --dependency=afterok:77"
+    assert set(expected.split()) < set(directives(output))
+    assert "\nmodule load cuda\n" in output
+    assert "64 training ranks on nodes 0-7 and 64 engines on nodes 8-15" in output
+    assert "--gpus-per-node=2" in directives(dry("cluster.gpus_per_node=2"))
+    assert [path.name for path in Path().iterdir()] == ["sites"]
+
+
+def test_each_member_of_a_sweep_has_its_own_allocation(dry):
+    assert [option for option in directives(dry("-m", "cluster.nodes=1,2")) if "--nodes" in option] == [
+        "--nodes=1",
+        "--nodes=2",
+    ]
+
+
+def test_the_memory_estimate(dry):
+    output = dry("model.name=org/Model-8B-Instruct", "algorithm.kl_coef=0.1")
+    assert "about 20.0 GB a training GPU and 16.0 GB a generating GPU for 8B parameters" in output
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        ("cluster.time=04:00:01", "above the 4:00:00 of the partition batch"),
+        ("cluster.partition=shrot", "Did you mean short"),
+        ("cluster.site=exmaple", "Did you mean example"),
+        ("cluster.sbatch.nodes=3", "Use cluster.nodes"),
+        ("cluster.services.judge.port=80", "cluster.services.judge.command is not set"),
+        ("cluster.setup=['export HF_TOKEN=hf_abc']", "would write HF_TOKEN into the job script"),
+        ("run.name='a\n#SBATCH --qos=x'", "no line break"),
+    ],
+)
+def test_a_mistake_is_named(dry, mistake, remedy):
+    assert remedy in dry(mistake, status=2)
+
+
+def test_a_service_that_nothing_provides_is_named(dry):
+    arguments = ["env=tools", "env.sandbox.backend=remote", "env.sandbox.url='{service.box}'"]
+    assert "set RLX_SERVICE_BOX" in dry(*arguments, status=2)
+    dry(*arguments, "cluster.services.box.command=serve", "cluster.services.box.port=6000")
+
+
+def test_text_stays_text(dry):
+    name = "it's $(echo >made) `echo >made` ; x"
+    output = dry(f'run.name="{name}"', f'run.dir="{name}"', "cluster.setup=[]")
+    assert f"--job-name={name}" in directives(output)
+    subprocess.run(["/bin/bash"], input=output[output.index("#!/bin/bash") :].encode(), env={}, check=False)
+    assert not Path("made").exists()
+
+
+def test_without_slurm_a_submission_says_so_and_writes_nothing(dry):
+    assert "There is no sbatch here" in dry("dry_run=false", status=2)
+    assert not Path("runs").exists()
+
+
+def test_a_secret_is_saved_as_the_name_of_its_variable(rlx, small, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", secret := "sk-0123456789")
+    output = rlx(
+        *small, f"model.chat_template_kwargs.key={secret}", "model.chat_template_kwargs.same=${oc.env:JUDGE_API_KEY}"
+    )
+    saved = [path.read_bytes() for path in Path("run").rglob("*") if path.is_file()]
+    assert not any(secret.encode() in content for content in [output.encode(), *saved])
+    assert "key: ${oc.env:JUDGE_API_KEY}" in Path("run/config.yaml").read_text()
+
+
+def test_code_is_copied_and_the_rest_is_linked():
+    for path in ("a.py", "package/b.py", "package/data.parquet", "data/rows.jsonl", "venv/pyvenv.cfg", "venv/c.py"):
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text("before")
+    freeze(frozen := Frozen(Path("runs/one/slurm/first").absolute()))
+    for path in ("a.py", "package/b.py", "package/data.parquet", "data/rows.jsonl", "venv/c.py"):
+        Path(path).write_text("after")
+        assert (frozen.work / path).read_text() == ("before" if path in ("a.py", "package/b.py") else "after")
+    assert (frozen.work / "runs").is_symlink()
+    assert (frozen.source / "rlx/runner.py").exists()
+
+
+def test_the_status_of_a_sweep_on_this_machine(rlx, small, monkeypatch, capsys):
+    rlx("-m", *small, "env.reward=tests.support.rewards.always_raises,tests.support.rewards.vowels", status=2)
+    monkeypatch.setattr(sys, "argv", ["status", "run"])
+    status.main()
+    header, _, failed, finished = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert header[:3] == ["env.reward", "state", "step"]
+    assert (failed[1], failed[-1], finished[1:]) == ("failed:", "0/3", ["finished", "3/3"])

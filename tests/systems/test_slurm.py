@@ -1,0 +1,227 @@
+"""A real Slurm of two nodes on this machine."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.runs import (
+    ROOT,
+    assert_each_task_once,
+    assert_gone,
+    assert_same_run,
+    checkpoints,
+    metrics,
+    named,
+    read_jsonl,
+    weights,
+)
+from tests.support.wandb_files import logged
+
+pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("slurm")]
+system, matrix = pytest.mark.system, pytest.mark.matrix
+
+PACED = """
+import os, time
+
+def score(completion, row):
+    time.sleep(float(os.environ.get("PAUSE", 0)))
+    return sum(character in "aeiou" for character in completion) / 8
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _slurm():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        try:
+            subprocess.run([ROOT / "scripts/local-slurm", "start", folder], check=True)
+            yield
+        finally:
+            subprocess.run([ROOT / "scripts/local-slurm", "stop", folder], check=True)
+
+
+@pytest.fixture
+def submit(rlx):
+    """Returns the ids of the jobs."""
+    yield lambda *arguments: re.findall(
+        r"Submitted job (\d+)", rlx(*arguments, "cluster=slurm", "cluster.gpus_per_node=0")
+    )
+    subprocess.run(["scancel", "--partition=main"], check=True)
+
+
+@pytest.fixture
+def paced(small):
+    Path("paced.py").write_text(PACED)
+    return [*small, "env.reward=paced.score", "checkpoint.every=0"]
+
+
+def state(job):
+    return subprocess.check_output(["squeue", "-h", "-t", "all", "-j", job, "-o", "%T"], text=True).strip()
+
+
+def log(folder="run"):
+    return "".join(path.read_text() for path in sorted(Path(folder).rglob("slurm/*.log")))
+
+
+def wait_until(condition, job=None, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, log()
+        assert job is None or state(job) in ("PENDING", "RUNNING", "COMPLETING") or condition(), log()
+        time.sleep(0.3)
+
+
+def ended(job):
+    wait_until(lambda: state(job) not in ("PENDING", "RUNNING", "COMPLETING"))
+    return state(job)
+
+
+def processes(job):
+    """All that the job's steps have started, on the Slurm of these tests."""
+    daemons = map(int, Path(os.environ["SLURM_CONF"]).with_name("pids").read_text().split())
+    network = Path(f"/proc/{next(daemons)}/ns/net").readlink()
+    steps = [p for p in psutil.process_iter(["cmdline"]) if f"slurmstepd: [{job}." in " ".join(p.info["cmdline"] or ())]
+    return [
+        child
+        for step in steps
+        if Path(f"/proc/{step.pid}/ns/net").readlink() == network
+        for child in step.children(recursive=True)
+    ]
+
+
+def status(folder):
+    return subprocess.check_output([sys.executable, "-m", "rlx.status", folder], text=True)
+
+
+@system
+def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit, small):
+    sweep = ["-m", *small, "run.steps=2", "data.validation=val.jsonl", "optim.lr=1e-3,2e-3", "run.seed=1,2"]
+    rlx(*sweep, "cluster=slurm", "algorithm.group_size=4,1", status=2)
+    assert not Path("run").exists()
+    jobs = submit(*sweep)
+    assert (len(jobs), submit(*sweep)) == (4, [])
+    assert [ended(job) for job in jobs] == ["COMPLETED"] * 4, log()
+    assert len({weights(member)["model.norm.weight"].sum().item() for member in Path("run").glob("*/")}) == 4
+    assert len(re.findall(r"0\.00[12] +[12] +finished +2/2 +\d\.\d+ at step", status("run"))) == 4
+    assert len(submit(*sweep[:-1], "run.seed=2,3")) == 2
+
+
+@system
+def test_a_warned_job_requeues_with_its_frozen_code_and_a_dependent_job_follows(rlx, submit, paced, monkeypatch):
+    rlx(*paced, "run.steps=12", "run.dir=unbroken")
+    monkeypatch.setenv("PAUSE", "0.3")
+    [job] = submit(*paced, "run.steps=12")
+    [second] = submit(*paced, "run.steps=1", "model.name=run/model", "cluster.after=run", "run.dir=second")
+    Path("paced.py").write_text("raise ImportError('a later edit')")
+    wait_until(lambda: metrics("run"), job)
+    subprocess.run(["scancel", "--signal=USR2", job], check=True)
+    assert (ended(job), ended(second)) == ("COMPLETED", "COMPLETED"), log()
+    assert len(read_jsonl("run/launches.jsonl")) == 2
+    assert_same_run("run", "unbroken")
+
+
+@system
+def test_a_two_node_job_trains_on_one_generates_on_the_other_and_saves_when_cancelled(submit, small):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = f"'echo $GREETING; exec {sys.executable} -m http.server {port} --bind 127.0.0.1'"
+    keys = {"command": command, "port": port, "health": "/", "variables.GREETING": "hello"}
+    service = [f"cluster.services.judge.{key}={value}" for key, value in keys.items()]
+    [job] = submit(
+        *small, "algorithm=async_grpo", "cluster.nodes=2", "run.steps=100000", "checkpoint.every=0", *service
+    )
+    wait_until(lambda: len(metrics("run")) > 2, job)
+    started = processes(job)
+    tasks = {
+        process.environ()["SLURMD_NODENAME"]: process
+        for process in started
+        if "rlx.node" in process.cmdline() and process.name() != "srun"
+    }
+    found = [(len(named(task.pid, "training rank")), len(named(task.pid, "engine"))) for task in tasks.values()]
+    assert sorted(found) == [(0, 1), (1, 0)]
+    assert tasks["n1"].environ()["RLX_SERVICE_JUDGE"] == f"http://127.0.0.1:{port}"
+
+    next(process for process in started if process.cmdline()[1:3] == ["-m", "http.server"]).kill()
+    wait_until(lambda: Path("run/slurm/judge-n1.log").read_text().count("hello") == 2, job)
+    started += processes(job)
+    subprocess.run(["scancel", job], check=True)
+    assert ended(job) == "CANCELLED"
+    assert checkpoints("run") == [len(metrics("run"))], log()
+    assert "Requeueing" not in log()
+    assert_gone(started)
+
+
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=system), pytest.param(2, marks=matrix)])
+def test_a_reward_that_always_raises_fails_the_job_and_a_resubmission_goes_on(submit, small, nodes):
+    arguments = [*small, f"cluster.nodes={nodes}", "env.reward=tests.support.rewards.always_raises"]
+    [job] = submit(*arguments)
+    assert ended(job) == "FAILED"
+    assert all(text in log() for text in ("Traceback", "in always_raises", "no such column")), log()
+    assert "failed: Every episode" in status("run")
+    assert len(submit(*arguments)) == 1
+
+
+@matrix
+def test_a_failure_on_the_second_node_fails_the_job_and_leaves_nothing(submit, small):
+    [job] = submit(*small, "cluster.nodes=2", "run.steps=100000")
+    wait_until(lambda: metrics("run"), job)
+    started = processes(job)
+    next(p for p in started if p.name() == "raylet" and p.environ()["SLURMD_NODENAME"] == "n2").kill()
+    assert ended(job) == "FAILED"
+    assert "Ray has ended" in log()
+    assert_gone(started)
+
+
+@matrix
+def test_a_job_that_meets_its_time_limit_twice_is_the_unbroken_run(rlx, submit, paced, monkeypatch):
+    rlx(*paced, "run.steps=80", "run.dir=unbroken")
+    monkeypatch.setenv("PAUSE", "0.5")  # twice in each step
+    [job] = submit(*paced, "run.steps=80", "cluster.time=00:01:00", "logger=wandb", "logger.wandb.offline=true")
+    assert ended(job) == "COMPLETED", log()
+    assert log().count("Stopped ahead of cluster.time") >= 2
+    print("allocations:", len(read_jsonl("run/launches.jsonl")))
+    assert_same_run("run", "unbroken")
+    runs, rewards = logged("run")
+    assert len({run.run_id for run in runs}) == 1
+    assert [step for step, _ in rewards] == list(range(1, 81))
+
+
+@matrix
+def test_an_async_gym_job_that_meets_its_time_limit_twice_accounts_for_every_prompt(submit, scripted):
+    arguments = [
+        "+recipe=grpo_gym",
+        *scripted("gym"),
+        "algorithm=async_grpo",
+        "data.validation=null",
+        "generation.pause=0.06",
+    ]
+    [job] = submit(*arguments, "run.steps=30", "cluster.time=00:02:00", "logger=wandb", "logger.wandb.offline=true")
+    assert ended(job) == "COMPLETED", log()
+    print("allocations:", len(read_jsonl("run/launches.jsonl")))
+    assert log().count("Stopped ahead of cluster.time") >= 2, log()
+    assert_each_task_once("run", tasks=10**6, count=60)
+    assert len({run.run_id for run in logged("run")[0]}) == 1
+
+
+@matrix
+def test_two_allocations_without_progress_fail_the_job(submit, paced, monkeypatch):
+    monkeypatch.setenv("PAUSE", "500")
+    [job] = submit(*paced, "cluster.time=00:01:00")
+    assert ended(job) == "FAILED"
+    assert "Two allocations in a row saved no step" in log()
+
+
+@matrix
+@pytest.mark.parametrize("launcher", ["submitit_slurm", "submitit_local"])
+def test_the_stock_launchers_still_work(small, launcher):
+    command = [sys.executable, "-m", "rlx", "-m", *small, f"hydra/launcher={launcher}", "run.seed=1,2", "run.steps=1"]
+    subprocess.run(command, check=True)
+    assert [len(metrics(f"run/run.seed={seed}")) for seed in (1, 2)] == [1, 1]
