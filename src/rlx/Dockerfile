@@ -15,7 +15,7 @@ COPY scripts/build-engine scripts/build-gym scripts/
 RUN make $ENGINES
 
 COPY . .
-RUN make install
+RUN make install EXTRAS=megatron,automodel
 # Gym needs a newer Python than this system's, which uv fetches.
 ENV PATH=/opt/rlx/.venv/bin:$PATH UV_PYTHON_INSTALL_DIR=/opt/python
 RUN pip install uv && make gym

@@ -1,10 +1,10 @@
 import pytest
 
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import PolicyConfig
 from rlx.config.clusters import ClusterConfig
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import plan_layout
+from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 
 

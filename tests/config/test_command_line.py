@@ -26,7 +26,7 @@ def composed(rlx, monkeypatch):
 
     def compose(*arguments):
         configs = []
-        monkeypatch.setattr(runner, "run", lambda config, command: configs.append(config))
+        monkeypatch.setattr(runner, "launch", lambda config, command: configs.append(config))
         compose.output = rlx(*arguments)
         return configs[0]
 
@@ -51,7 +51,7 @@ MISTAKES = {
     "logger.wandb.project=x": "Choose logger=wandb",
     "algoritm=dapo": "Did you mean algorithm?",
     "algorithm=dapoo": "Did you mean dapo?",
-    "generation=other": "Choose from: torch.",
+    "generation=other": "Choose from: torch, vllm",
     "logger=wanb": "Did you mean wandb?",
     "optim.lr=fast": "optim.lr: Value 'fast'",
     "optim.lr=-1": "optim.lr=-1.0: the value should be greater than or equal to 0",

@@ -73,6 +73,7 @@ def test_a_mistake_is_named(dry, mistake, remedy):
 
 def test_a_service_that_nothing_provides_is_named(dry):
     arguments = ["env=tools", "env.sandbox.backend=remote", "env.sandbox.url='{service.box}'"]
+    arguments += ["data.train=generated:rlx.envs.word_problems.word_problems", "data.validation=null"]
     assert "set RLX_SERVICE_BOX" in dry(*arguments, status=2)
     dry(*arguments, "cluster.services.box.command=serve", "cluster.services.box.port=6000")
 

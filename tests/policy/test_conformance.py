@@ -1,165 +1,244 @@
-"""What every policy must do: give the gradient of a plain computation, one sequence at a time."""
+"""What every policy must do under every layout: give the results of a plain computation, one sequence at a time."""
 
-import asyncio
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader, load
 
-from rlx.config.backends import PolicyConfig
-from rlx.config.build import build
-from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
-from rlx.errors import RunError, UserError
+from rlx.config.sections import LoraConfig, OptimConfig
+from rlx.errors import UserError
 from rlx.records import Batch
 from tests.support.forests import random_samples
-from tests.support.models import (
-    EOS,
-    FAMILIES,
-    PLAIN_FAMILIES,
-    gradient,
-    load_plain,
-    relative_error,
+from tests.support.models import FAMILIES, TREE_FAMILIES, load_plain, relative_error, save_model
+from tests.support.policies import World, group, plain_backward
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+TP, CP, PP, EP = ({f"{name}_parallel": 2} for name in ("tensor", "context", "pipeline", "expert"))
+SP = TP | {"sequence_parallel": True}
+LAYOUTS = {
+    "one": (1, {}),
+    "dp2": (2, {}),
+    "tp2": (2, TP),
+    "cp2": (2, CP),
+    "sp2": (2, SP),
+    "pp2": (2, PP),
+    "ep2": (2, EP),
+    "copies2": (2, {"shard_size": 1}),
+    "offload": (2, {"cpu_offload": True}),
+    "recompute": (2, SP | {"activation_checkpointing": True}),
+    "selective": (2, {"backend_args": {"megatron": {"recompute_granularity": "selective"}}}),
+    "dp2-tp2": (4, TP),
+    "dp2-cp2": (4, CP),
+    "cp4": (4, {"context_parallel": 4}),
+    "cp2-sp2": (4, SP | CP),
+    "hsdp": (4, {"shard_size": 2}),
+    "tp2-pp2": (4, TP | PP),
+    "tp2-ep2": (4, TP | EP),
+    "cp2-ep2-pp2": (4, CP | EP | PP),
+}
+NO_PLAN = ("gpt2", "gpt_oss")  # transformers has none for tensor parallelism
+LLAMA3 = (
+    ("rope_type", "llama3"),
+    ("factor", 4.0),
+    ("low_freq_factor", 1.0),
+    ("high_freq_factor", 4.0),
+    ("original_max_position_embeddings", 16),
+    ("rope_theta", 100.0),
 )
-from tests.support.policies import group, plain_backward, weighted_sum
+YARN = (("rope_type", "yarn"), ("factor", 4.0), ("original_max_position_embeddings", 128), ("rope_theta", 100.0))
 
 
-def start(folder, device="cpu", model=None, optim=None, **settings):
-    model = ModelConfig(name=folder, **{"dtype": "float32", **(model or {})})
-    policy = build(PolicyConfig(**settings), model=model, optim=optim or OptimConfig(), seed=0, device=device)
-    asyncio.run(policy.start())
+def cases(backend, families, layouts, mark=None):
+    marks = [getattr(pytest.mark, mark)] if mark else []
+    return [
+        pytest.param(backend, family, layout, marks=marks) for family in families.split() for layout in layouts.split()
+    ]
+
+
+CASES = [
+    *cases("fsdp", "llama", "dp2 tp2 cp2 sp2 dp2-tp2 hsdp"),
+    *cases("fsdp", "qwen3_moe", "tp2"),
+    *cases("fsdp", "bloom", "dp2"),
+    *cases("fsdp", "llama", "copies2 offload recompute dp2-cp2 cp4 cp2-sp2", "matrix"),
+    *cases("fsdp", " ".join(sorted(FAMILIES.keys() - {"llama", "bloom"})), "dp2", "matrix"),
+    *cases("fsdp", " ".join(sorted(TREE_FAMILIES.keys() - {"llama"})), "cp2", "matrix"),
+    *cases("fsdp", " ".join(sorted(TREE_FAMILIES.keys() - {"llama", *NO_PLAN})), "sp2 dp2-tp2", "matrix"),
+    *cases("megatron", "llama", "one dp2 tp2 pp2 cp2", "system"),
+    *cases("megatron", "qwen3_moe", "ep2", "system"),
+    *cases("megatron", "llama", "sp2 recompute selective tp2-pp2 dp2-cp2", "matrix"),
+    *cases("megatron", "qwen2 qwen3", "tp2 sp2", "matrix"),
+    *cases("megatron", "mixtral", "one tp2 ep2 tp2-ep2 cp2-ep2-pp2", "matrix"),
+    *cases("automodel", "llama", "dp2 tp2", "system"),
+    *cases("automodel", "llama", "one cp2 sp2 offload dp2-tp2 hsdp", "matrix"),
+    *cases("automodel", "qwen3", "dp2 tp2", "matrix"),
+    *cases("automodel", "qwen3_moe", "dp2", "matrix"),
+]
+
+
+@pytest.fixture(scope="module")
+def worlds():
+    started = {}
+
+    def world(backend, layout, device="cpu"):
+        if device == "cuda" and torch.cuda.device_count() < LAYOUTS[layout][0]:
+            pytest.skip("needs more GPUs")
+        if (key := (backend, LAYOUTS[layout][0], device)) not in started:  # a backend's shims stay in its processes
+            started[key] = World(*key[1:])
+        return started[key]
+
+    yield world
+    for world in started.values():
+        world.close()
+
+
+@pytest.fixture
+def start(worlds):
+    def policy(backend, layout, folder, device="cpu", **settings):
+        world = worlds(backend, layout, device)
+        return world, world.policy(folder, backend, **settings, **LAYOUTS[layout][1])
+
     return policy
 
 
-def assert_plain_gradient(policy, plain, samples):
-    policy.model.module.zero_grad()
-    found = asyncio.run(policy.accumulate(Batch(samples, 0.7), weighted_sum))
+def first_moment(folder, plain):
+    """From a checkpoint. With beta1 = 0 it is the last gradient."""
+    moments = {f"optimizer.{name}.exp_avg": torch.empty_like(parameter) for name, parameter in plain.named_parameters()}
+    load(moments, storage_reader=FileSystemReader(folder), no_dist=True)
+    return torch.cat([tensor.flatten() for tensor in moments.values()])
+
+
+def gradient_error(world, policy, plain, samples, folder, tolerance=1e-4):
+    scores, norm = world.step(policy, samples)
+    world.save(policy, folder)
     expected = plain_backward(plain, samples, 0.7)
-    torch.testing.assert_close(torch.from_numpy(np.concatenate(found.values)), expected, atol=1e-4, rtol=1e-4)
-    assert relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < 1e-4
+    torch.testing.assert_close(
+        torch.from_numpy(np.concatenate(scores.values)), expected, atol=tolerance, rtol=tolerance
+    )
+    gradient = torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in plain.parameters()])
+    assert norm == pytest.approx(float(gradient.norm()), rel=tolerance)
+    return relative_error(first_moment(folder, plain), gradient)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 22), marks=pytest.mark.matrix)], ids=["few", "many"])
-def test_the_gradient_is_the_plain_one_whatever_the_budget(tiny, device, family, seeds, caplog):
-    plain = load_plain(tiny(family))
-    for budget in (1, 60, 100_000):
-        policy = start(tiny(family), device, micro_batch_tokens=budget)
-        for seed in seeds:
-            assert_plain_gradient(policy, plain, random_samples(np.random.default_rng([seed, budget]), 10))
-    assert ("takes the plain path" in caplog.text) == (family in PLAIN_FAMILIES)
+OBSERVED = {"optim": OptimConfig(beta1=0.0, max_grad_norm=None), "micro_batch_tokens": 60}
 
 
-def test_a_model_that_ignores_positions_is_found_out_by_its_logits(tiny, caplog):
-    start(tiny("bart"))
-    assert "logits are not those of a plain pass" in caplog.text
+@pytest.mark.parametrize(("backend", "family", "layout"), CASES)
+def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, layout):
+    (world, policy), plain = start(backend, layout, tiny(family), **OBSERVED), load_plain(tiny(family))
+    batches = [random_samples(np.random.default_rng(0), 10), group([5, 6, 7], [[8, 9]])]  # the last leaves ranks idle
+    errors = [gradient_error(world, policy, plain, samples, f"saved{n}") for n, samples in enumerate(batches)]
+    print(f"{backend} {family} {layout}: relative error {max(errors):.1e}")
+    assert max(errors) < 1e-4
+    scored = np.concatenate(world.run(policy.score(Batch(batches[0]))).values)
+    torch.testing.assert_close(torch.from_numpy(scored), plain_backward(plain, batches[0]), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "bloom"])
-def test_activation_checkpointing_runs_layers_again_and_keeps_the_gradient(tiny, device, family):
-    policy, calls = start(tiny(family), device, activation_checkpointing=True, micro_batch_tokens=10_000), []
-    mlp = next(module for name, module in policy.model.module.named_modules() if name.endswith("0.mlp"))
-    mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    samples = random_samples(np.random.default_rng(0), 6)
-    asyncio.run(policy.score(Batch(samples)))
-    once = len(calls)
-    assert_plain_gradient(policy, load_plain(tiny(family)), samples)
-    assert len(calls) == 3 * once
-
-
-@pytest.mark.parametrize(("share", "tokens"), [(True, 100 + 4 * 9), (False, 4 * 109)])
-def test_a_shared_prompt_is_computed_once(tiny, share, tokens):
-    samples = group([7] * 100, [[10 + sample] * 10 for sample in range(4)])
-    policy, seen = start(tiny(), share_prefixes=share), []
-    policy.model.module.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
-    assert asyncio.run(policy.score(Batch(samples))).tokens_computed == sum(seen) == tokens
-    assert_plain_gradient(policy, load_plain(tiny()), samples)
-
-
-def test_an_eos_that_is_also_the_pad_token_is_trained_and_attended_to(tiny):
-    folder = tiny(pad_token_id=EOS)
-    samples = group([5, EOS, 6], [[7, EOS], [], [8, 9, 10]])
-    policy = start(folder)
-    assert [len(row) for row in asyncio.run(policy.score(Batch(samples))).values] == [2, 0, 3]
-    assert_plain_gradient(policy, load_plain(folder), samples)
-
-
-def train(policy, seeds):
-    async def steps():
-        for seed in seeds:
-            await policy.accumulate(Batch(random_samples(np.random.default_rng(seed), 6)), weighted_sum)
-            norm = await policy.step(1e-2)
-        return norm
-
-    return asyncio.run(steps())
-
-
-def test_steps_are_clipped_adamw(tiny, device):
-    policy = start(tiny(), device, optim=OptimConfig(eps=1e-4, weight_decay=0.1, beta2=0.9, max_grad_norm=0.5))
-    plain = load_plain(tiny())
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1, betas=(0.9, 0.9))
-    for seed in range(3):
-        plain_backward(plain, random_samples(np.random.default_rng(seed), 6))
-        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
-        optimizer.step()
-    assert train(policy, range(3)) == pytest.approx(float(norm), rel=1e-3)
-    asyncio.run(policy.export(Path("exported")))
-    exported = load_plain("exported")
-    torch.testing.assert_close(exported.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-3)
-    assert exported.lm_head.weight is exported.model.embed_tokens.weight
-
-
-@pytest.mark.parametrize("steps_before", [0, 2])
-@pytest.mark.parametrize("rank", [0, 2])
-def test_saving_and_loading_change_nothing(tiny, steps_before, rank):
-    unbroken, saved, loaded = (start(tiny(), model={"lora": LoraConfig(rank=rank)}) for _ in range(3))
-    train(unbroken, range(steps_before + 2))
-    if steps_before:
-        train(saved, range(steps_before))
-    asyncio.run(saved.save(Path("saved")))
-    asyncio.run(loaded.load(Path("saved")))
-    for policy in (saved, loaded):
-        train(policy, range(steps_before, steps_before + 2))
-        torch.testing.assert_close(policy.model.module.state_dict(), unbroken.model.module.state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_lora_trains_adapters_alone_and_exports_them_merged_and_apart(tiny, family):
-    import peft
-
-    policy, base = start(tiny(family), model={"lora": LoraConfig(rank=2)}), load_plain(tiny(family))
-    assert policy.model.takes_forests
-    train(policy, range(2))
-    asyncio.run(policy.export(Path("exported")))
-    merged, samples = load_plain("exported"), random_samples(np.random.default_rng(9), 6)
-    assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
-
-    found = torch.from_numpy(np.concatenate(asyncio.run(policy.score(Batch(samples))).values))
-    assert (found - plain_backward(base, samples)).abs().mean() > 0.01
-    for model in (merged, peft.PeftModel.from_pretrained(base, "exported/adapter", is_trainable=True).eval()):
-        torch.testing.assert_close(found, plain_backward(model, samples), atol=1e-4, rtol=1e-4)
-
-
-def test_an_unknown_lora_target_is_named(tiny):
-    with pytest.raises(UserError, match="Did you mean v_proj"):
-        start(tiny(), model={"lora": LoraConfig(rank=2, targets=["q_proj", "v_prj"])})
-
-
-def test_bfloat16_computes_near_float32_and_keeps_float32_weights(tiny, device):
-    policy, plain = start(tiny(), device, model={"dtype": "bfloat16"}), load_plain(tiny())
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [case.values for case in CASES if not any(mark.name == "matrix" for mark in case.marks)],
+)
+def test_the_same_on_gpus(start, tiny, backend, family, layout):
+    world, policy = start(backend, layout, tiny(family), "cuda", **OBSERVED)
     samples = random_samples(np.random.default_rng(0), 10)
-    asyncio.run(policy.accumulate(Batch(samples), weighted_sum))
-    plain_backward(plain, samples)
-    assert 1e-4 < relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < 0.1
-    assert policy.model.takes_forests
-    assert policy.model.module.dtype == torch.float32
+    assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 5e-3) < 5e-3  # as TF32 allows
 
 
-def test_a_gradient_that_is_not_finite_is_never_applied(tiny):
-    policy = start(tiny())
-    samples = [replace(sample, advantages=sample.advantages * np.nan) for sample in group([5], [[6, 7]])]
-    asyncio.run(policy.accumulate(Batch(samples), weighted_sum))
-    with pytest.raises(RunError, match="gradient norm is nan"):
-        asyncio.run(policy.step(1.0))
-    torch.testing.assert_close(policy.model.module.state_dict(), load_plain(tiny()).state_dict())
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "llama", "tp2"),
+        *cases("megatron", "llama", "one dp2 tp2 pp2 cp2", "system"),
+        *cases("megatron", "qwen3_moe", "ep2", "system"),
+        *cases("automodel", "llama", "dp2", "system"),
+        *cases("automodel", "llama", "one tp2", "matrix"),
+    ],
+)
+def test_two_steps_are_clipped_adamw(start, tiny, backend, family, layout):
+    plain, settings = load_plain(tiny(family)), {"eps": 1e-6, "weight_decay": 0.1}
+    world, policy = start(backend, layout, tiny(family), optim=OptimConfig(**settings))
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3, **settings)
+    for samples in (random_samples(np.random.default_rng(seed), 8) for seed in range(2)):
+        world.step(policy, samples, lr=1e-3)
+        plain_backward(plain, samples, 0.7)
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+    torch.testing.assert_close(world.exported(policy, "exported"), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "llama", "dp2"),
+        *cases("megatron", "llama", "tp2", "system"),
+        *cases("automodel", "llama", "dp2", "matrix"),
+    ],
+)
+def test_a_group_shares_its_prompt_and_bfloat16_computes_near_float32(start, tiny, backend, family, layout):
+    world, policy = start(backend, layout, tiny(family), model={"dtype": "bfloat16"}, optim=OBSERVED["optim"])
+    samples = [sample for prompt in (7, 8) for sample in group([prompt] * 100, [[10 + n] * 10 for n in range(4)])]
+    assert world.run(policy.score(Batch(samples))).tokens_computed == 2 * (100 + 4 * 9)
+    samples = random_samples(np.random.default_rng(0), 10)
+    assert 1e-4 < gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 0.2) < 0.1
+    torch.testing.assert_close(
+        world.exported(policy, "exported"), load_plain(tiny(family)).state_dict(), atol=0, rtol=0
+    )
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("layout", ["tp2", "pp2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
+def test_to_megatron_and_back_is_exact(start, tiny, family, layout):
+    world, policy = start("megatron", layout, tiny(family))
+    torch.testing.assert_close(
+        world.exported(policy, "exported"), load_plain(tiny(family)).state_dict(), atol=0, rtol=0
+    )
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("rope", [LLAMA3, YARN], ids=["llama3", "yarn"])
+def test_megatron_scales_positions_as_transformers_does(start, tmp_path, rope):
+    folder = save_model(tmp_path / "model", rope_parameters=dict(rope))
+    world, policy = start("megatron", "one", folder, **OBSERVED)
+    assert (
+        gradient_error(world, policy, load_plain(folder), random_samples(np.random.default_rng(0), 8), "saved") < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("route", "rank"),
+    [
+        ("fsdp:dp2 fsdp:one fsdp:tp2 fsdp:dp2", 0),
+        ("fsdp:tp2 fsdp:one fsdp:dp2", 2),
+        pytest.param(
+            "megatron:tp2 megatron:pp2 fsdp:one megatron:dp2 automodel:dp2 megatron:one", 0, marks=pytest.mark.system
+        ),
+        pytest.param("fsdp:dp2-tp2 fsdp:hsdp fsdp:offload fsdp:one", 2, marks=pytest.mark.matrix),
+    ],
+)
+def test_a_checkpoint_moves_between_layouts_and_backends(start, tiny, route, rank):
+    settings = {"model": {"lora": LoraConfig(rank=rank)}, "optim": OptimConfig(eps=1e-4)}
+    one, unbroken = start("fsdp", "one", tiny(), **settings)
+    for number, stop in enumerate(route.split()):
+        samples = random_samples(np.random.default_rng(number), 6)
+        one.step(unbroken, samples, lr=1e-2)
+        world, policy = start(*stop.split(":"), tiny(), **settings)
+        if number:
+            world.run(policy.load(Path(f"step_{number}").absolute()))
+        world.step(policy, samples, lr=1e-2)
+        found = world.exported(policy, f"moved{number}")
+        torch.testing.assert_close(found, one.exported(unbroken, f"unbroken{number}"), atol=2e-5, rtol=0)
+        world.run(policy.save(Path(f"step_{number + 1}").absolute()))
+        world.step(policy, samples, lr=1.0)  # while it is being written
+        world.run(policy.saved())
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "message"), [("gpt2", "tp2", "has no plan"), ("bloom", "cp2", "cannot split Bloom")]
+)
+def test_a_model_that_cannot_be_split_is_refused(start, tiny, family, layout, message):
+    with pytest.raises(UserError, match=message):
+        start("fsdp", layout, tiny(family))

@@ -15,9 +15,9 @@ from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.cluster.replicas import Replicas
 from rlx.cluster.sync import WeightSync
-from rlx.config.backends import PolicyConfig
 from rlx.config.build import build
 from rlx.config.layout import Layout, Place
+from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import UserError

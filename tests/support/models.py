@@ -26,6 +26,7 @@ _DENSE = {
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 TREE_FAMILIES = {
     "llama": {**_DENSE, "tie_word_embeddings": True},
+    "qwen2": _DENSE,  # biases in the attention
     "qwen3": {**_DENSE, "head_dim": 16},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},  # with its default dropout
     "mistral": {**_DENSE, "sliding_window": 7},

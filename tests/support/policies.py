@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,13 +10,12 @@ import torch
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
-from rlx.config.backends import PolicyConfig
+from rlx.config.build import build
+from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
-from rlx.policy.fsdp import FsdpPolicy
-from rlx.policy.parameters import local, whole
 from rlx.process.link import Child
-from rlx.records import Sample, TokenSequence
-from tests.support.models import plain_logprobs
+from rlx.records import Batch, Sample, TokenSequence
+from tests.support.models import load_plain, plain_logprobs
 
 
 def weighted_sum(scores, samples):
@@ -41,17 +41,6 @@ def group(prompt, answers):
     return [Sample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
 
 
-class Observed(FsdpPolicy):
-    async def step(self, lr):
-        """Also gives the whole gradient, and the share of the weights that this rank holds."""
-        trained = self._optimizer.parameters
-        gradients = {
-            name: whole(p.grad, self._device).cpu().clone() for name, p in trained.items() if p.grad is not None
-        }
-        share = sum(local(p).numel() for p in trained.values()) / sum(p.numel() for p in trained.values())
-        return {"norm": await super().step(lr), "gradients": gradients, "share": share}
-
-
 class World:
     """So many ranks, which are slow to start and can hold any number of policies."""
 
@@ -60,12 +49,24 @@ class World:
         self.run, self._ranks = self._runner.run, Ranks()
         self.run(self._start())
 
-    def policy(self, folder, model=None, optim=None, kind=Observed, **settings):
+    def policy(self, folder, backend="fsdp", model=None, optim=None, **settings):
         model = ModelConfig(name=folder, **{"dtype": "float32", **(model or {})})
-        factory = partial(
-            kind, PolicyConfig(**settings), model=model, optim=optim or OptimConfig(), seed=0, device=self._device
+        context = {"model": model, "optim": optim or OptimConfig(), "seed": 0, "device": self._device}
+        return self.run(
+            RankedPolicy.start(self._ranks, partial(build, GROUPS["policy"][backend](**settings), **context))
         )
-        return self.run(RankedPolicy.start(self._ranks, factory))
+
+    def step(self, policy, samples, lr=0.0):
+        scores = self.run(policy.accumulate(Batch(samples, 0.7), weighted_sum))
+        return scores, self.run(policy.step(lr))
+
+    def save(self, policy, folder):
+        self.run(policy.save(Path(folder).absolute()))
+        self.run(policy.saved())
+
+    def exported(self, policy, folder):
+        self.run(policy.export(Path(folder).absolute()))
+        return load_plain(folder).state_dict()
 
     def close(self):
         self.run(self._ranks.close())

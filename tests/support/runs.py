@@ -111,6 +111,16 @@ def assert_same_run(found, expected):
     torch.testing.assert_close(weights(found), weights(expected), rtol=0, atol=0)
 
 
+def assert_agrees_after_real_updates(model, limit=1e-3):
+    rows = [row for row in metrics("run") if row["step"]]
+    assert max(row["train/logprob_error"] for row in rows) < limit
+    assert sum(row["train/grad_norm"] > 0 for row in rows[:-1]) >= 3
+    before, after = load_file(f"{model}/model.safetensors"), weights("run")
+    moved = max(float((after[name] - before[name]).abs().max()) for name in before)
+    print(f"logprob error {max(row['train/logprob_error'] for row in rows):.1e}, weights moved by {moved:.1e}")
+    assert moved > 1e-3
+
+
 def assert_each_task_once(folder, tasks, count):
     ended = [(entry["epoch"], entry["task_id"]) for entry in read_jsonl(Path(folder, "ledger.jsonl"))]
     assert len(set(ended)) == len(ended)

@@ -6,12 +6,17 @@ from functools import partial
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlx.config.schema import GROUPS
 from tests.support.chat_models import save_chat_model
 from tests.support.engines import DOUBLES, SIZES, installed
-from tests.support.runs import assert_each_task_once, assert_gone, metrics, named, weights
+from tests.support.runs import (
+    assert_agrees_after_real_updates,
+    assert_each_task_once,
+    assert_gone,
+    metrics,
+    named,
+)
 
 matrix, system = partial(pytest.param, marks=pytest.mark.matrix), partial(pytest.param, marks=pytest.mark.system)
 
@@ -25,16 +30,6 @@ def choose(monkeypatch):
         return ["generation=trtllm", f"generation.python={sys.executable}"]
 
     return arguments
-
-
-def assert_agrees_after_real_updates(model, limit=1e-3):
-    rows = [row for row in metrics("run") if row["step"]]
-    assert max(row["train/logprob_error"] for row in rows) < limit
-    assert sum(row["train/grad_norm"] > 0 for row in rows[:-1]) >= 3
-    before, after = load_file(f"{model}/model.safetensors"), weights("run")
-    moved = max(float((after[name] - before[name]).abs().max()) for name in before)
-    print(f"logprob error {max(row['train/logprob_error'] for row in rows):.1e}, weights moved by {moved:.1e}")
-    assert moved > 1e-3
 
 
 @pytest.mark.timeout(900)

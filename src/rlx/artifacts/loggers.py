@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlx.config.backends import TensorBoardConfig, WandbConfig
+from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.errors import UserError, first_line
 from rlx.records import Metrics
 

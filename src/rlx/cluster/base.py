@@ -17,8 +17,10 @@ from rlx.cluster.sync import WeightSync, choose_transport
 from rlx.config.build import build
 from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
+from rlx.config.policies import is_installed
 from rlx.config.schema import Config
 from rlx.errors import UserError
+from rlx.models import pretrained
 from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker
 
@@ -40,12 +42,13 @@ class Cluster(abc.ABC):
 
     async def start(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder.absolute()
+        _check_policy(config)
         self._nodes = await self.allocate(self._folder)
         self._layout = layout = plan_layout(config, len(self._nodes[0].machine.gpus))
         self.device = "cuda" if self._nodes[0].machine.gpus else "cpu"
         self._check_cores()
         self._python = engine_python(config.generation, self.device)
-        alone = len(layout.ranks) == 1 and layout.ranks == layout.workers and not config.policy.cpu_offload
+        alone = len(layout.ranks) == 1 and layout.ranks == layout.workers and not config.policy.needs_group
         self._embedded_policy = self.embeds and alone
         self._embedded_engine = self._embedded_policy and not self._python
         choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
@@ -150,3 +153,12 @@ class Cluster(abc.ABC):
                     f"policy.workers and generation.replicas put {count} processes on a node with {cores} cores and no "
                     f"GPU, which takes at most {_MAX_PROCESSES_PER_CORE * cores}. Lower them, or add nodes."
                 )
+
+
+def _check_policy(config: Config) -> None:
+    """What a dry run leaves open, since it may be made elsewhere and contacts no hub."""
+    policy = config.policy
+    if policy.package and not is_installed(policy.package):
+        raise UserError(f"policy={policy.name} is not installed. Run `make install EXTRAS={policy.name}`.")
+    if misfits := list(policy.misfits(pretrained.load_config(config.model).get_text_config().to_dict())):
+        raise UserError("\n".join(misfits))

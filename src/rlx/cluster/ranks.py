@@ -1,22 +1,20 @@
 """The driver's side of the training ranks: many processes that act as one policy."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 from rlx.cluster.nodes import LOOPBACK
 from rlx.errors import RankLostError, RunError
 from rlx.models.causal_lm import CausalLM
 from rlx.policy.base import Loss, Part, PolicyBackend
 from rlx.policy.packing import balance
+from rlx.policy.rounds import Tally
 from rlx.process.together import collective, gather
 from rlx.process.worker import Handle, WorkerDiedError
-from rlx.records import Batch, Floats, Scores
+from rlx.records import Batch, Scores
 
 
 class Ranks:
@@ -107,11 +105,8 @@ class RankedPolicy:
         async with self.ranks.turn:
             found = await self.ranks.call_each(method, [(self.number, batches[p.index], *args) for p in self._parts])
 
-        values: list[Floats] = [np.empty(0, np.float32)] * len(batch.samples)
-        tokens, sums = 0, Counter[str]()
+        tally = Tally(len(batch.samples))
+        # Of the ranks that work on a part, the last has the end of any pipeline.
         for part, scores in {part.index: scores for part, scores in zip(self._parts, found, strict=True)}.items():
-            for index, row in zip(shares[part], scores.values, strict=True):
-                values[index] = row
-            tokens += scores.tokens_computed
-            sums.update(scores.sums)
-        return Scores(values, tokens, dict(sums))
+            tally.add(shares[part], scores)
+        return tally.scores()

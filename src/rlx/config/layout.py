@@ -46,11 +46,11 @@ def plan_layout(config: Config, gpus_per_node: int) -> Layout:
 
 def check_ranks(config: Config, ranks: int) -> None:
     policy = config.policy
-    if ranks % policy.ranks_per_batch:
-        raise UserError(
-            f"policy.tensor_parallel={policy.tensor_parallel} x policy.context_parallel={policy.context_parallel} "
-            f"does not divide the {ranks} training ranks. Change one of them, or policy.workers."
-        )
+    for splits in (("tensor", "context", "pipeline"), ("tensor", "expert", "pipeline")):
+        sizes = {f"{split}_parallel": size for split in splits if (size := getattr(policy, f"{split}_parallel")) > 1}
+        if ranks % math.prod(sizes.values()):
+            product = " x ".join(f"policy.{name}={size}" for name, size in sizes.items())
+            raise UserError(f"{product} does not divide the {ranks} training ranks. Change that, or policy.workers.")
     if policy.shard_size and (across := ranks // policy.tensor_parallel) % policy.shard_size:
         raise UserError(
             f"policy.shard_size={policy.shard_size} does not divide {across}, which is the {ranks} training ranks "
@@ -94,7 +94,8 @@ def _on_cpus(config: Config, colocated: bool) -> Layout:
     def spread(count: int, nodes: range) -> list[Place]:
         return [Place(nodes[index * len(nodes) // count], None) for index in range(count)]
 
-    unit = config.policy.ranks_per_batch
+    policy = config.policy
+    unit = policy.tensor_parallel * policy.pipeline_parallel * math.lcm(policy.context_parallel, policy.expert_parallel)
     ranks = config.policy.workers or math.ceil(len(training) / unit) * unit
     replicas = spread(config.generation.replicas or len(generating), generating)
     return Layout(

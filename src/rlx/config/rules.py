@@ -1,6 +1,8 @@
 """What no single key can show: impossible combinations, and things that are not there."""
 
+import contextlib
 import importlib.util
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from rlx.config.clusters import SLURM_KEYS, ClusterConfig, RayConfig
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import METRICS
+from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.config.sections import CheckpointConfig
 from rlx.config.slurm import slurm_problems
@@ -19,7 +22,7 @@ from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> Iterator[str]:
-    for rule in (_model, _data, _sampling, _engine, _layout, _logging):
+    for rule in (_model, _data, _sampling, _policy, _engine, _layout, _logging):
         yield from rule(config)
     yield from _algorithm(config.algorithm)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
@@ -93,6 +96,21 @@ def _sampling(config: Config) -> Iterator[str]:
         yield "generation.stop holds an empty string, which would end every answer at once. Remove it."
     if not validation.temperature and (validation.samples_per_prompt > 1 or validation.top_p < 1 or validation.top_k):
         yield "validation.samples_per_prompt, top_p and top_k need sampling. Set validation.temperature above 0."
+
+
+def _policy(config: Config) -> Iterator[str]:
+    policy, defaults = config.policy, PolicyConfig()
+    for name in (name for name in policy.lacks if getattr(policy, name) != getattr(defaults, name)):
+        other = "megatron" if name in defaults.lacks else "fsdp"
+        yield f"policy={policy.name} has no policy.{name}. Remove it, or choose policy={other}."
+    if config.model.lora.rank and not policy.has_lora:
+        yield f"policy={policy.name} trains all weights. For model.lora, choose policy=fsdp."
+    for name, options in policy.backend_args.items():
+        if name not in defaults.backend_args or not isinstance(options, dict | None):
+            yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
+    if (path := Path(config.model.name, "config.json")).is_file():  # a hub model is checked when the run starts
+        with contextlib.suppress(ValueError):  # and a damaged file when it is loaded
+            yield from policy.misfits(json.loads(path.read_bytes()) | config.model.config_overrides)
 
 
 def _engine(config: Config) -> Iterator[str]:

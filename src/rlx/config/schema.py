@@ -6,15 +6,16 @@ from typing import Any
 
 from rlx.config import sections
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.backends import PolicyConfig, TensorBoardConfig, WandbConfig
 from rlx.config.clusters import ClusterConfig, RayConfig, SlurmConfig
 from rlx.config.engines import GenerationConfig, SglangConfig, TrtllmConfig, VllmConfig
 from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
 from rlx.config.fields import MISSING, Component, Section, key
+from rlx.config.loggers import TensorBoardConfig, WandbConfig
+from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
 
 GROUPS: dict[str, dict[str, type[Component]]] = {
     "algorithm": {"grpo": GrpoConfig},
-    "policy": {"fsdp": PolicyConfig},
+    "policy": {"fsdp": PolicyConfig, "automodel": AutomodelConfig, "megatron": MegatronConfig},
     "generation": {"torch": GenerationConfig, "vllm": VllmConfig, "sglang": SglangConfig, "trtllm": TrtllmConfig},
     "env": {
         "math": MathConfig,

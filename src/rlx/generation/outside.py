@@ -33,6 +33,7 @@ T = TypeVar("T")
 Leg = list[tuple[int, float]]  # token ids, each with its log-probability; fewer than asked for, or none, if aborted
 
 _ABORT_SECONDS = 0.1
+_MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
 
 
 class OutsideEngine(abc.ABC):
@@ -154,7 +155,11 @@ class OutsideEngine(abc.ABC):
 
     async def _extend(self, draft: Draft) -> None:
         request, done, name, version = draft.request, len(draft.token_ids), next(self._names), self._version
-        sampling = replace(request.sampling, max_new_tokens=request.sampling.max_new_tokens - done)
+        sampling = replace(
+            request.sampling,
+            max_new_tokens=request.sampling.max_new_tokens - done,
+            stop=request.sampling.stop[:_MAX_STOPS],
+        )
         prompt_ids, seed = request.prompt_ids.tolist() + draft.token_ids, derive_seed(request.seed, done) % 2**31
         self._legs[name] = leg = asyncio.create_task(self._explained(self.sample(name, prompt_ids, sampling, seed)))
         leg.add_done_callback(lambda _: self._legs.pop(name))

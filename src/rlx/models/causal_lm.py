@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.sections import ModelConfig
@@ -20,7 +21,7 @@ from rlx.models.device import compute_dtype
 from rlx.models.forest import Forest, grow_forest
 from rlx.models.head import Head
 from rlx.models.matmul import speed_up_linears
-from rlx.models.tree_attention import TreeAttention
+from rlx.models.tree_attention import TreeAttention, forest_inputs
 from rlx.records import Ints
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,12 @@ def probe_logits(module: Any, device: torch.device) -> Tensor:
     module.set_attn_implementation("eager")  # the only one that never drops a softcap
     logits = module(input_ids=torch.tensor(_probe(module), dtype=torch.int64, device=device), use_cache=False).logits
     module.set_attn_implementation(native)
-    return logits.float()
+    return _gathered(logits).float()
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    """Some plans for tensor parallelism leave their outputs spread over the ranks."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _probe(module: Any) -> Ints:
@@ -73,6 +79,7 @@ class CausalLM:
         self.module, self._split = module, split or Split()
         self.device: torch.device = module.device
         self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
+        self.stretches = self._split.stretches
         self.head = Head.of(module, self._split.vocabulary)
         self._keeps_logits = "logits_to_keep" in inspect.signature(module.forward).parameters
         speed_up_linears(module)
@@ -91,19 +98,17 @@ class CausalLM:
             output = self.module.base_model(
                 input_ids=token_ids[None], position_ids=positions[None], use_cache=False, attend=attend
             )
-        return output[0][0].to(self.dtype)
+        return _gathered(output[0])[0].to(self.dtype)
 
     def inputs_of(self, forest: Forest) -> tuple[Tensor, Tensor, TreeAttention]:
         """The arguments of `hidden` for a forest."""
-        forest = forest.padded(self._split.stretches)
-        token_ids, positions, ends = map(self.tensor, (forest.token_ids, forest.positions, forest.ends))
-        return token_ids, positions, TreeAttention(ends, positions)
+        return forest_inputs(forest.padded(self.stretches), self.device)
 
     def plain(self, token_ids: Tensor, rows: Tensor, **kwargs: Any) -> tuple[Tensor, Any]:
         """The model's own forward pass over one sequence: float32 logits at `rows`, and its whole output."""
         kept = {"logits_to_keep": rows} if self._keeps_logits else {}
         with self._precision():
-            output = self.module(input_ids=token_ids[None], **{"use_cache": False, **kept, **kwargs})
+            output = self.module.forward(input_ids=token_ids[None], **{"use_cache": False, **kept, **kwargs})
         return (output.logits[0] if kept else output.logits[0, rows]).float(), output
 
     def tensor(self, integers: Any) -> Tensor:

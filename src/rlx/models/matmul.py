@@ -29,7 +29,7 @@ def speed_up_linears(model: nn.Module) -> None:
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
     exact = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _HAS_ONEDNN and inputs.is_cpu and exact and inputs.numel() > 0
+    return _HAS_ONEDNN and type(inputs) is Tensor and inputs.is_cpu and exact and inputs.numel() > 0
 
 
 class _Linear(nn.Linear):

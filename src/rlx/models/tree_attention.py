@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlx.models.attention import LayerOptions, attend_masked
+from rlx.models.forest import Forest
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
 
@@ -36,6 +37,14 @@ class TreeAttention:
         if options.window:
             visible &= self._positions[rows, None] - self._positions[columns] < options.window
         return attend_masked(query, key, value, visible, options)
+
+
+def forest_inputs(forest: Forest, device: torch.device) -> tuple[Tensor, Tensor, TreeAttention]:
+    """Token ids, positions and attention."""
+    token_ids, positions, ends = (
+        torch.tensor(array, device=device) for array in (forest.token_ids, forest.positions, forest.ends)
+    )
+    return token_ids, positions, TreeAttention(ends, positions)
 
 
 class _Blockwise(torch.autograd.Function):

@@ -34,6 +34,18 @@ def as_checkpoint(module: Any, named: Iterable[tuple[str, Tensor]]) -> Iterator[
         yield from revert_weight_conversion(module, {name: tensor}).items()
 
 
+def in_buckets(named: Iterator[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in named:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    yield bucket
+
+
 def _write(module: Any, adapters: Any, folder: Path) -> None:
     # Saving checks a generation config more strictly than loading did, and many published ones would fail.
     generation, module.generation_config = module.generation_config, GenerationConfig()

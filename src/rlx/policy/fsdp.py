@@ -1,36 +1,34 @@
 """`policy=fsdp`: any transformers causal language model, with float32 weights, on one rank or sharded over many."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlx.config.backends import PolicyConfig
+from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import UserError
 from rlx.models.causal_lm import CausalLM, decoder_layers, load_module
 from rlx.models.device import compute, use_device
 from rlx.policy import lora
 from rlx.policy.base import Extent, Loss, Part
-from rlx.policy.export import as_checkpoint, export
+from rlx.policy.export import as_checkpoint, export, in_buckets
 from rlx.policy.optimizer import Optimizer
-from rlx.policy.scoring import NextTokenScorer, Scorer
+from rlx.policy.rounds import Tally, most
+from rlx.policy.scoring import FILLER, NextTokenScorer, Scorer
 from rlx.policy.sharding import Sharding
 from rlx.policy.storage import Storage
-from rlx.records import Batch, Floats, Metrics, Sample, Scores, TokenSequence
-
-# A rank with less to do than the others passes this through the model, since they need its shards.
-_FILLER = Sample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))], *np.zeros((2, 1), np.float32))
+from rlx.records import Batch, Metrics, Sample, Scores
 
 
 class FsdpPolicy:
+    sharding = Sharding  # what loads the model and spreads it over the ranks
+
     def __init__(
         self, config: PolicyConfig, *, model: ModelConfig, optim: OptimConfig | None, seed: int, device: str
     ) -> None:
@@ -48,8 +46,8 @@ class FsdpPolicy:
     def _load_model(self) -> None:
         config, context = self._config, None
         torch.manual_seed(self._seed)  # for any weights that the checkpoint lacks
-        if dist.is_initialized() and (dist.get_world_size() > 1 or config.cpu_offload):
-            self._sharding = Sharding(config, self._device)
+        if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_group):
+            self._sharding = self.sharding(config, self._device)
             self.model, context = self._sharding.load(self._model_config, self._adapt), self._sharding.context
         else:
             self._adapt(module := load_module(self._model_config, self._device, torch.float32))
@@ -73,23 +71,19 @@ class FsdpPolicy:
         return await self._run(batch, loss)
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
-        values: list[Floats] = [np.empty(0, np.float32)] * len(batch.samples)
-        tokens, sums = 0, Counter[str]()
+        tally = Tally(len(batch.samples))
         split = self._scorer.split(batch.samples)
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
-            passes = await compute(self._sharding.most, passes)
+            passes = await compute(most, passes)
         for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
             samples, last = [batch.samples[index] for index in indices], number == len(passes) - 1
             # A call for each, so that an engine can work in between.
             part = await compute(self._run_micro_batch, samples, passes[number], last, batch.temperature, loss)
-            for index, scores in zip(indices, part.values, strict=True):
-                values[index] = scores
-            tokens += part.tokens_computed
-            sums.update(part.sums)
+            tally.add(indices, part)
         if self._sharding:
             await compute(self._sharding.rest)
-        return Scores(values, tokens, dict(sums))
+        return tally.scores()
 
     def _run_micro_batch(
         self, samples: Sequence[Sample], passes: int, last: bool, temperature: float, loss: Loss | None
@@ -97,7 +91,7 @@ class FsdpPolicy:
         def forward() -> tuple[list[Tensor], int, list[Tensor]]:
             scores, tokens = self._scorer(samples, temperature) if samples else ([], 0)
             missing = range(passes - self._scorer.passes(samples))
-            return scores, tokens, [self._scorer([_FILLER], 1.0)[0][0] for _ in missing]
+            return scores, tokens, [self._scorer([FILLER], 1.0)[0][0] for _ in missing]
 
         sums: Metrics = {}
         with torch.set_grad_enabled(loss is not None):
@@ -118,7 +112,7 @@ class FsdpPolicy:
         named = lora.plain_weights(self.model.module, self._device, self.model.dtype, extent != "trained")
         if extent == "checkpoint":
             named = as_checkpoint(self.model.module, named)
-        buckets = _in_buckets(named, bucket_bytes)
+        buckets = in_buckets(named, bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 
@@ -140,18 +134,6 @@ class FsdpPolicy:
     async def close(self) -> None:
         for name in ("model", "_scorer", "_optimizer", "_adapters"):  # a sweep's next member needs the memory
             vars(self).pop(name, None)
-
-
-def _in_buckets(named: Iterator[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in named:
-        if bucket and size + tensor.nbytes > limit:
-            yield bucket
-            bucket, size = {}, 0
-        bucket[name] = tensor
-        size += tensor.nbytes
-    yield bucket
 
 
 def _recompute_layers(module: Any) -> None:

@@ -1,6 +1,7 @@
 """AdamW with gradient clipping, over whole or sharded parameters."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ class Optimizer:
     def __init__(self, module: nn.Module, config: OptimConfig) -> None:
         self.parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
         self._max_grad_norm = config.max_grad_norm
+        by_mesh = defaultdict(list)  # one fused call cannot span meshes
+        for parameter in self.parameters.values():
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
         self._adamw = torch.optim.AdamW(
-            self.parameters.values(),
+            [{"params": list(group)} for group in by_mesh.values()],
             betas=(config.beta1, config.beta2),
             eps=config.eps,
             weight_decay=config.weight_decay,
@@ -27,15 +31,11 @@ class Optimizer:
 
     def step(self, lr: float) -> float:
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = _total_norm(gradients)
-        if not math.isfinite(norm):
-            raise RunError(
-                f"The gradient norm is {norm}, so the run stops before this harms the weights. "
-                "Lower optim.lr, check the size of the rewards, or set model.dtype=float32."
-            )
+        norm = finite(_total_norm(gradients))
         if self._max_grad_norm and norm > self._max_grad_norm:
             torch._foreach_mul_(list(map(local, gradients)), self._max_grad_norm / (norm + 1e-6))
-        self._adamw.param_groups[0]["lr"] = lr
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
         self._adamw.step()
         self._adamw.zero_grad()
         return norm
@@ -53,6 +53,15 @@ class Optimizer:
         }
 
 
+def finite(norm: float) -> float:
+    if not math.isfinite(norm):
+        raise RunError(
+            f"The gradient norm is {norm}, so the run stops before this harms a checkpoint. "
+            "Lower optim.lr, check the size of the rewards, or set model.dtype=float32."
+        )
+    return norm
+
+
 def _total_norm(gradients: list[Tensor]) -> float:
     """torch's own cannot mix placements. Here a shard counts once, however many ranks have a copy of it."""
     if not gradients:
@@ -68,4 +77,4 @@ def _copies(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 1
     axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in axes if placement.is_replicate())
+    return dist.get_world_size() // math.prod(size for size, placement in axes if not placement.is_replicate())

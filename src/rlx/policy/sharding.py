@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from rlx.config.backends import PolicyConfig
+from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
@@ -70,12 +70,14 @@ class Sharding:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for unit in [*layers, self._root]:
             replace(slots(unit, without=layers), fill)
-            sharded: Any = fully_shard(unit, mesh=self._weights_mesh, mp_policy=precision, offload_policy=offload)
-            # Sums, not means: a loss is already divided by its step's total.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
+            sum_gradients(fully_shard(unit, mesh=self._weights_mesh, mp_policy=precision, offload_policy=offload))
 
         vocabulary = self._tensor_mesh.get_group() if tensor_parallel and tensor_parallel.splits_vocabulary else None
+        return self._checked(module, config, expected, vocabulary)
+
+    def _checked(
+        self, module: Any, config: ModelConfig, expected: Tensor, vocabulary: dist.ProcessGroup | None
+    ) -> CausalLM:
         stretches = self._config.context_parallel * (
             self._config.tensor_parallel if self._config.sequence_parallel else 1
         )
@@ -97,12 +99,6 @@ class Sharding:
     def rest(self) -> None:
         """After passes without gradients, FSDP still holds the embedding and the head whole."""
         self._root.reshard()
-
-    def most(self, counts: list[int]) -> list[int]:
-        """Place by place, the highest of all ranks' counts."""
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, counts)
-        return [max(own[i] for own in everyones if i < len(own)) for i in range(max(map(len, everyones)))]
 
     def _read(self, config: ModelConfig, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
         """A blank model, the sharded values for each of its parameters, and the probe's logits under those values.
@@ -147,6 +143,12 @@ class Sharding:
         del source
         gc.collect()  # so that each value's memory goes when it has been used
         return module, {blank: value.detach() for value, blank in blanks.items()}, expected
+
+
+def sum_gradients(unit: Any) -> None:
+    """Sums, not means: a loss is already divided by its step's total."""
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
 
 
 class _Root(nn.Module):

@@ -3,7 +3,7 @@
 import asyncio
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,12 @@ class Storage:
             else:
                 dcp.save(state, checkpoint_id=folder, no_dist=True)
 
+    def write_with(self, planner: dcp.SavePlanner, folder: Path) -> None:
+        """In the background, what the planner holds: copies that training leaves alone."""
+        writer = ThreadPoolExecutor(1)
+        self._writing = writer.submit(dcp.save, {}, checkpoint_id=folder, planner=planner, process_group=self._group)
+        writer.shutdown(wait=False)
+
     async def saved(self) -> None:
         if writing := self._writing:
             await asyncio.to_thread(writing.exception)
@@ -37,9 +43,9 @@ class Storage:
             with _writing():
                 writing.result()
 
-    def load(self, state: dict[str, Any], folder: Path) -> None:
+    def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:
         try:
-            dcp.load(state, checkpoint_id=folder, process_group=self._group, no_dist=not self._group)
+            dcp.load(state, checkpoint_id=folder, planner=planner, process_group=self._group, no_dist=not self._group)
         except dcp.CheckpointException as wrapper:
             raise UserError(
                 f"{folder} is damaged or belongs to another model: {first_line(_root(wrapper))}\n"

@@ -31,7 +31,6 @@ class TensorParallel:
         self._axes: dict[Slot, int] = {}
         self._partial: set[Slot] = set()
         self._added: set[Slot] = set()  # biases, which every rank adds to its partial sum
-        _check_heads(module.config.get_text_config(), self._size)
         names = {part: re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, part in module.named_modules()}
         styles = {part: module.tp_plan[name] for part, name in names.items() if name in module.tp_plan}
         for layer in layers:
@@ -127,15 +126,6 @@ class TensorParallel:
         return UserError(
             f"policy.tensor_parallel={self._size} cannot split {type(module).__name__}: {reason}. "
             "Set it to 1; policy.workers shards any model."
-        )
-
-
-def _check_heads(config: Any, size: int) -> None:
-    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", size)
-    if heads % size:
-        raise UserError(
-            f"policy.tensor_parallel={size} does not divide the model's {heads} key-value heads. Choose a size that "
-            "does, or use policy.context_parallel, which takes any."
         )
 
 

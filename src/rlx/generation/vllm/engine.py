@@ -53,7 +53,7 @@ class VllmEngine(OutsideEngine):
             top_p=sampling.top_p,
             top_k=sampling.top_k or 0,
             seed=seed,
-            stop=list(sampling.stop[:4]),  # it takes no more, and rlx cuts at the others
+            stop=list(sampling.stop),
             stop_token_ids=list(sampling.stop_token_ids),
             detokenize=bool(sampling.stop),
             skip_special_tokens=False,

@@ -1,0 +1,38 @@
+# Repository repairs with a 30B mixture of experts on 16 nodes, TensorRT-LLM and Megatron. Not yet run at this scale.
+# Replace data.train with rows in SWE-bench's form, and name their images in env.image.
+defaults:
+  - override /algorithm: async_grpo
+  - override /policy: megatron
+  - override /generation: trtllm
+  - override /env: swe
+  - override /cluster: slurm
+model:
+  name: Qwen/Qwen3-30B-A3B-Instruct-2507
+  max_seq_len: 131072
+env:
+  sandbox:
+    timeout: 120
+    memory_mb: 8192
+data:
+  train: generated:rlx.examples.swe.tasks
+algorithm:
+  prompts_per_step: 64
+  group_size: 8
+policy:
+  tensor_parallel: 2
+  context_parallel: 8
+  pipeline_parallel: 2
+  expert_parallel: 8
+  micro_batch_tokens: 131072
+  activation_checkpointing: true
+generation:
+  tensor_parallel: 2
+  max_new_tokens: 8192
+rollout:
+  max_turns: 200
+run:
+  steps: 300
+cluster:
+  nodes: 16
+  gpus_per_node: 8
+  time: "04:00:00"

@@ -1,0 +1,21 @@
+"""The `logger` group."""
+
+from dataclasses import dataclass
+
+from rlx.config.fields import Component, key
+
+
+@dataclass
+class WandbConfig(Component):
+    _target_: str = "rlx.artifacts.loggers.WandbLogger"
+
+    project: str | None = key(None, "null is WANDB_PROJECT, or else rlx")
+    entity: str | None = key(None, "null is your default entity")
+    group: str | None = key(None, "the W&B group of the run")
+    tags: list[str] = key([], "tags of the run")
+    offline: bool = key(False, "write to the run folder only, for `wandb sync` later; WANDB_MODE works too")
+
+
+@dataclass
+class TensorBoardConfig(Component):
+    _target_: str = "rlx.artifacts.loggers.TensorBoardLogger"

@@ -1,0 +1,111 @@
+"""The `policy` group. Its options share one schema, so that they swap under any recipe."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rlx.config.fields import Component, key
+
+MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
+
+
+@dataclass
+class PolicyConfig(Component):
+    _target_: str = "rlx.policy.fsdp.FsdpPolicy"
+
+    workers: int | None = key(None, "training ranks; null is all the GPUs that generation leaves", ge=1)
+    tensor_parallel: int = key(1, "ranks that split each matrix", ge=1)
+    sequence_parallel: bool = key(False, "those ranks also split the activations between the matrices")
+    context_parallel: int = key(1, "ranks that split the tokens of each forward pass", ge=1)
+    pipeline_parallel: int = key(1, "ranks that each hold some of the layers; policy=megatron only", ge=1)
+    expert_parallel: int = key(1, "ranks that each hold some of the experts; policy=megatron only", ge=1)
+    shard_size: int | None = key(
+        None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
+    )
+    cpu_offload: bool = key(False, "keep weights, gradients and optimizer in host memory")
+    micro_batch_tokens: int | None = key(None, "tokens in one forward pass; null suits the model and the device", ge=1)
+    share_prefixes: bool = key(True, "compute a prefix once for all the samples that begin with it")
+    activation_checkpointing: bool = key(False, "recompute each layer in the backward pass, to save memory")
+    backend_args: dict[str, Any] = key({"megatron": {}, "automodel": {}}, "under each backend's name, its own options")
+
+    name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it
+    package: ClassVar[str | None] = None
+    lacks: ClassVar[tuple[str, ...]] = ("pipeline_parallel", "expert_parallel")  # keys that must keep their defaults
+    has_lora: ClassVar[bool] = True
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on the same samples."""
+        return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
+
+    @property
+    def needs_group(self) -> bool:
+        """Whether even a lone rank needs a process group, and so a process of its own."""
+        return self.cpu_offload or bool(self.package)
+
+    @property
+    def own_backend_args(self) -> dict[str, Any]:
+        return self.backend_args.get(self.name) or {}
+
+    def bytes_per_parameter(self, ranks: int, trained: bool) -> float:
+        """On each of so many ranks: float32 weights, and if they are trained, gradients and two moments."""
+        shards = self.shard_size * self.tensor_parallel if self.shard_size else ranks
+        return 0.0 if self.cpu_offload else (16 if trained else 4) / shards
+
+    def misfits(self, model: dict[str, Any]) -> Iterator[str]:
+        """Where the layout does not divide the model of this config.json."""
+        heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
+        if heads and heads % self.tensor_parallel:
+            yield (
+                f"policy.tensor_parallel={self.tensor_parallel} does not divide the model's {heads} key-value heads. "
+                "Choose a size that does, or use policy.context_parallel, which takes any."
+            )
+
+
+@dataclass
+class AutomodelConfig(PolicyConfig):
+    _target_: str = "rlx.policy.automodel.AutomodelPolicy"
+
+    name, package, has_lora = "automodel", "nemo_automodel", False
+
+
+@dataclass
+class MegatronConfig(PolicyConfig):
+    _target_: str = "rlx.policy.megatron.policy.MegatronPolicy"
+
+    name, package, has_lora = "megatron", "megatron.core", False
+    lacks = ("shard_size", "cpu_offload")
+
+    def bytes_per_parameter(self, ranks: int, trained: bool) -> float:
+        """bfloat16 weights and float32 gradients in each copy of the model, and one optimizer over all ranks."""
+        shards = self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
+        return 6 / shards + 12 / ranks if trained else 2 / shards
+
+    def misfits(self, model: dict[str, Any]) -> Iterator[str]:
+        yield from super().misfits(model)
+        if (family := model.get("model_type")) not in MEGATRON_FAMILIES and not is_installed("megatron.bridge"):
+            yield (
+                f"policy=megatron knows {', '.join(MEGATRON_FAMILIES)}, and this model is {family}. Use policy=fsdp, "
+                "or install megatron-bridge."
+            )
+        experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts")
+        sizes = [
+            ("pipeline_parallel", "layers", model.get("num_hidden_layers")),
+            ("expert_parallel", "experts", experts or 1),
+            ("tensor_parallel", "words", family in MEGATRON_FAMILIES and model.get("vocab_size")),
+            ("tensor_parallel", "hidden units", model.get("moe_intermediate_size") or model.get("intermediate_size")),
+        ]
+        for name, what, count in sizes:
+            if count and count % (size := getattr(self, name)):
+                yield f"policy.{name}={size} does not divide the model's {count} {what}. Choose a size that does."
+
+
+def is_installed(package: str) -> bool:
+    """Without importing it."""
+    top, _, inner = package.partition(".")
+    spec = importlib.util.find_spec(top)
+    return spec is not None and (
+        not inner or any(Path(root, inner).is_dir() for root in spec.submodule_search_locations or ())
+    )

@@ -1,0 +1,96 @@
+"""`policy=automodel`: nemo-automodel loads and parallelises the model, and the rest is `policy=fsdp`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError, first_line
+from rlx.models import pretrained
+from rlx.models.causal_lm import CausalLM, probe_logits
+from rlx.models.device import compute_dtype
+from rlx.policy import cpu_shims
+from rlx.policy.fsdp import FsdpPolicy
+from rlx.policy.parameters import local, replaced, slots
+from rlx.policy.sharding import Sharding, sum_gradients
+
+T = TypeVar("T")
+
+
+class AutomodelSharding(Sharding):
+    """To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them."""
+
+    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> CausalLM:
+        if self._device.type == "cpu":
+            cpu_shims.for_automodel()
+        self._root = module = self._from_pretrained(config).eval()
+        self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        for unit in self._units:
+            sum_gradients(unit)
+        expected = probe_logits(module, self._device)
+        module.forward = partial(_dispatch, module.forward)
+        self._head, tensor = module.get_output_embeddings(), self._config.tensor_parallel
+        split = tensor > 1 and "tp" in self._head.weight.device_mesh.mesh_dim_names
+        self._own_head = slots(self._head) if split else []
+        return self._checked(module, config, expected, self._tensor_mesh.get_group() if split else None)
+
+    def run(self, forward: Callable[[], T], last: bool = True) -> T:
+        def with_own_words() -> T:
+            if isinstance(self._head, FSDPModule):
+                raise UserError("Automodel shards this model's head apart, which rlx cannot use. Choose policy=fsdp.")
+            with replaced(self._own_head, lambda _, tensor: local(tensor)):
+                return forward()
+
+        return self._root(run=with_own_words)
+
+    def rest(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def _from_pretrained(self, config: ModelConfig) -> Any:
+        from nemo_automodel import NeMoAutoModelForCausalLM
+        from nemo_automodel.components.distributed.config import DistributedSetup, FSDP2Config
+        from nemo_automodel.components.distributed.mesh import ParallelismSizes
+
+        own, ranks = self._config, dist.get_world_size()
+        strategy = FSDP2Config(
+            sequence_parallel=own.sequence_parallel,
+            mp_policy=MixedPrecisionPolicy(
+                compute_dtype(config, self._device), torch.float32, cast_forward_inputs=False
+            ),
+            offload_policy=CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if own.cpu_offload else None,
+        )
+        copies = ranks // own.tensor_parallel // own.shard_size if own.shard_size else None
+        setup = DistributedSetup.build(
+            strategy, ParallelismSizes(dp_replicate_size=copies, tp_size=own.tensor_parallel)
+        )
+        # transformers' own classes, since rlx's attention and the engines' names rely on them.
+        options = {
+            "force_hf": True,
+            "use_liger_kernel": False,
+            "use_sdpa_patching": False,
+            "attn_implementation": "eager",
+        }
+        options |= {"trust_remote_code": config.trust_remote_code, **config.config_overrides, **own.own_backend_args}
+        try:
+            with pretrained.loading("model.name", config.name):
+                return NeMoAutoModelForCausalLM.from_pretrained(
+                    config.name, distributed_setup=setup, torch_dtype=torch.float32, **options
+                )
+        except TypeError as error:
+            raise UserError(
+                f"Automodel did not load the model: {first_line(error)}. Check policy.backend_args."
+            ) from None
+
+
+def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    """FSDP gathers the embedding and the head around the model's own forward pass, so rlx's passes go through that."""
+    return run() if run else plain(*args, **kwargs)
+
+
+class AutomodelPolicy(FsdpPolicy):
+    sharding = AutomodelSharding

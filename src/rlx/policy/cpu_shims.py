@@ -1,0 +1,91 @@
+"""Lets Megatron and Automodel, which assume CUDA, run on a CPU. Only their own ranks call this."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_CPU = torch.device("cpu")
+_torch: Any = torch  # whose attributes are replaced here
+
+
+class _TorchOnCpu:
+    """For a module that builds torch.device("cuda", ...) itself."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_: _CPU) if name == "device" else getattr(torch, name)
+
+
+class _NoStream:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *_, **__: self
+
+
+@functools.cache
+def for_automodel() -> None:
+    from nemo_automodel._transformers import auto_model
+
+    _torch.cuda.current_device = lambda: _CPU
+    auto_model.torch = _TorchOnCpu()
+
+
+@functools.cache
+def for_megatron() -> None:
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # its small fusions gain nothing here
+    from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import moe_utils
+
+    cuda = _torch.cuda
+    cuda.current_device, cuda.synchronize, cuda.is_current_stream_capturing = (
+        lambda: _CPU,
+        lambda *_: None,
+        lambda: False,
+    )
+    cuda.Stream = cuda.current_stream = cuda.default_stream = lambda *_, **__: _NoStream()
+    cuda.stream = lambda _: contextlib.nullcontext()
+    cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
+    cuda.manual_seed = torch.default_generator.manual_seed
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    rotary_pos_embedding.torch = _TorchOnCpu()
+    vars(moe_utils).setdefault("te_general_gemm", None)
+    for name in ("tensor", "zeros", "ones", "empty"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    _torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    _torch.Tensor.type = _claiming_cuda(torch.Tensor.type)
+    _torch.distributed.all_to_all_single = _with_listed_sizes(dist.all_to_all_single)
+
+
+def _on_cpu(create: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: create(
+        *args, **kwargs | ({"device": _CPU} if kwargs.get("device") == "cuda" else {})
+    )
+
+
+def _claiming_cuda(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Its optimizers tell dtypes apart by the names of CUDA's tensor types."""
+
+    def type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        answer, caller = real(tensor, *args, **kwargs), sys._getframe(1).f_globals.get("__name__", "")
+        return (
+            answer.replace("torch.", "torch.cuda.")
+            if isinstance(answer, str) and caller.startswith("megatron.")
+            else answer
+        )
+
+    return type
+
+
+def _with_listed_sizes(exchange: Callable[..., Any]) -> Callable[..., Any]:
+    def listed(**kwargs: Any) -> dict[str, Any]:
+        return {
+            name: value.tolist() if name.endswith("split_sizes") and hasattr(value, "tolist") else value
+            for name, value in kwargs.items()
+        }
+
+    return lambda *args, **kwargs: exchange(*args, **listed(**kwargs))

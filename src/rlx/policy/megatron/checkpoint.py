@@ -1,0 +1,111 @@
+"""Checkpoints in the format of `policy=fsdp`, so that they outlast versions of Megatron, and either backend reads both.
+
+Each rank writes and reads its own blocks of transformers' tensors.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from rlx.policy.megatron.mapping import Block
+from rlx.policy.megatron.model import MappedModel
+from rlx.policy.megatron.optimizer import MASTER, MOMENTS, DistributedAdamW
+from rlx.policy.storage import Storage
+
+Blocks = dict[tuple[str, tuple[int, ...]], Tensor]  # by key and offset
+
+
+def save(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, folder: Path) -> None:
+    blocks: Blocks = {}
+    shapes: dict[str, torch.Size] = {}
+    for number, (parameter, mapped) in enumerate(model.mapped.items()):
+        copies = optimizer.copies(parameter)
+        for kind in (MASTER, *MOMENTS):
+            parts = mapped.split(optimizer.gather(parameter, kind))
+            if number % copies.size() == copies.rank():  # the copies share the writing
+                for block, part in zip(mapped.blocks, parts, strict=True):
+                    blocks[_key(block, kind), block.offset] = part.to("cpu", copy=True)
+                    shapes[_key(block, kind)] = model.shapes[block.name]
+    for name in model.shapes:
+        blocks[f"optimizer.{name}.step", ()], shapes[f"optimizer.{name}.step"] = (
+            torch.tensor(float(optimizer.steps)),
+            torch.Size(),
+        )
+    storage.write_with(_Writer(blocks, shapes), folder)
+
+
+def load(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, folder: Path) -> None:
+    for kind in (MASTER, *MOMENTS):  # one at a time, to spare host memory
+        blocks = {(_key(block, kind), block.offset): torch.empty(block.size) for block in _blocks(model)}
+        blocks[f"optimizer.{next(iter(model.shapes))}.step", ()] = steps = torch.empty(())
+        storage.load(
+            {}, folder, _Reader(blocks, {_key(block, kind): model.shapes[block.name] for block in _blocks(model)})
+        )
+        for parameter, mapped in model.mapped.items():
+            parts = [blocks[_key(block, kind), block.offset] for block in mapped.blocks]
+            optimizer.put(parameter, kind, mapped.join(parts, parameter))
+    optimizer.set_steps(int(steps))
+
+
+def _blocks(model: MappedModel) -> Iterator[Block]:
+    return (block for mapped in model.mapped.values() for block in mapped.blocks)
+
+
+def _key(block: Block, kind: str) -> str:
+    return f"model.{block.name}" if kind == MASTER else f"optimizer.{block.name}.{kind}"
+
+
+def _chunk(offset: tuple[int, ...], tensor: Tensor) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(offset), tensor.shape)
+
+
+class _Writer(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: Blocks, shapes: dict[str, torch.Size]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._blocks, self._shapes = blocks, shapes
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        properties = TensorProperties(torch.float32)
+        return dcp.SavePlan(
+            [
+                dcp.WriteItem(
+                    MetadataIndex(key, offset),
+                    WriteItemType.SHARD,
+                    tensor_data=TensorWriteData(_chunk(offset, tensor), properties, self._shapes[key]),
+                )
+                for (key, offset), tensor in self._blocks.items()
+            ]
+        )
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._blocks[write_item.index.fqn, tuple(write_item.index.offset or ())]
+
+
+class _Reader(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: Blocks, shapes: dict[str, torch.Size]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._blocks, self._shapes = blocks, shapes
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        saved: dict[str, Any] = self.metadata.state_dict_metadata
+        if other := [key for key, shape in self._shapes.items() if key not in saved or saved[key].size != shape]:
+            raise ValueError(f"it has no {other[0]} of this size")
+        blocks = self._blocks.items()
+        return dcp.LoadPlan(
+            [
+                item
+                for (key, offset), tensor in blocks
+                for item in create_read_items_for_chunk_list(key, saved[key], [_chunk(offset, tensor)])
+            ]
+        )
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._blocks[index.fqn, tuple(index.offset or ())]

@@ -1,0 +1,149 @@
+"""A rank's part of a model of the families that rlx maps itself."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor
+
+from rlx.config.policies import PolicyConfig
+from rlx.config.sections import ModelConfig
+from rlx.models import pretrained
+from rlx.models.attention import LayerOptions
+from rlx.models.device import compute_dtype
+from rlx.models.head import Head
+from rlx.policy.context_parallel import ContextParallel
+from rlx.policy.megatron.layers import Attention, Norm, Tree
+from rlx.policy.megatron.mapping import Mapping
+from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
+from rlx.policy.megatron.source import Source
+from rlx.policy.scoring import Packed
+from rlx.records import Sample
+
+# What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
+Output = tuple[Tensor, Callable[[Tensor], list[Tensor]], int]
+
+
+class MappedModel:
+    def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
+        self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
+        self.shares_prefixes, self.source = policy.share_prefixes, Source(model)
+        config = pretrained.load_config(model)
+        with torch.device("meta"):
+            self.blank = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
+        settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))
+        self.config = transformer_config(config, self.shapes, settings, device)
+        self.module = self._build(config).to(device)
+        mapping = Mapping(
+            config,
+            self.shapes,
+            parallel_state.get_tensor_model_parallel_rank(),
+            policy.tensor_parallel,
+            self.module.decoder.layers[0].layer_number - 1,
+            parallel_state.get_expert_model_parallel_rank()
+            * (self.config.num_moe_experts or 0)
+            // policy.expert_parallel,
+        )
+        self.mapped = {parameter: mapping(name) for name, parameter in self.module.named_parameters()}
+        for parameter in self.mapped:
+            parameter.data.copy_(self.stored(parameter))
+
+        # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
+        rotary = type(self.blank.model.rotary_emb)(config)
+        self._frequencies, scale = (
+            rotary.inv_freq.to(device),
+            rotary.attention_scaling**2 * self.config.kv_channels**-0.5,
+        )
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        self._options = [
+            LayerOptions(scale, getattr(config, "sliding_window", None) if "sliding" in kind else None)
+            for kind in kinds
+        ]
+
+    def stored(self, parameter: Tensor) -> Tensor:
+        """Its values in the model's files."""
+        mapped = self.mapped[parameter]
+        return mapped.join([self.source.read(block) for block in mapped.blocks], parameter)
+
+    def forward(self, samples: Sequence[Sample], temperature: float) -> Output:
+        policy, module = self._policy, self.module
+        context = ContextParallel(parallel_state.get_context_parallel_group()) if policy.context_parallel > 1 else None
+        multiple = policy.context_parallel * policy.tensor_parallel * (16 if self.config.fp8 else 1)
+        packed = Packed(samples, self.shares_prefixes, multiple, context, self.device)
+        angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
+        hidden = module.decoder(
+            hidden_states=module.embedding(packed.token_ids[None], None) if module.pre_process else None,
+            attention_mask=None,
+            rotary_pos_emb=angles[:, None, None],
+            packed_seq_params=Tree(attend=packed.attend, options=self._options),
+        )
+
+        def scores(hidden: Tensor) -> list[Tensor]:
+            if self.config.sequence_parallel:  # the head sums its gradient over the ranks itself
+                hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
+            tied = module.share_embeddings_and_output_weights and module.pre_process
+            words = parallel_state.get_tensor_model_parallel_group() if policy.tensor_parallel > 1 else None
+            layer: Any = SimpleNamespace(
+                weight=(module.embedding.word_embeddings if tied else module.output_layer).weight, bias=None
+            )
+            return packed.scores(hidden[:, 0], Head(layer, group=words), temperature)
+
+        return hidden, scores, packed.tokens
+
+    def whole(self, value: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """transformers' tensors one by one, on every rank, from what `value` gives for each rank's parameters."""
+        own = {
+            (block.name, block.offset): (parameter, index)
+            for parameter, mapped in self.mapped.items()
+            for index, block in enumerate(mapped.blocks)
+        }
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, list(own))
+        senders = {key: rank for rank, keys in enumerate(everyones) for key in keys}  # one of those that have a copy
+        by_name = defaultdict(list)
+        for key, place in own.items():
+            by_name[key[0]].append((*place, senders[key] == dist.get_rank()))
+        for name, shape in self.shapes.items():
+            tensor = torch.zeros(shape, dtype=dtype, device=self.device)
+            for parameter, index, sends in by_name[name]:
+                mapped, values = self.mapped[parameter], value(parameter)  # which all its copies may have to join in
+                if sends:
+                    tensor[mapped.blocks[index].slices] = mapped.split(values)[index]
+            dist.all_reduce(tensor)
+            yield name, tensor
+
+    def _build(self, model: Any) -> Any:
+        config, fused = self.config, has_transformer_engine(self.device)
+        options = {
+            "num_experts": config.num_moe_experts,
+            "moe_grouped_gemm": config.moe_grouped_gemm,
+            "qk_layernorm": config.qk_layernorm,
+        }
+        if fused:
+            spec = layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
+        else:
+            layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
+            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+            if config.qk_layernorm:
+                attention = layer.submodules.self_attention.submodules
+                attention.q_layernorm = attention.k_layernorm = Norm
+            spec = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), Norm)
+        layer.submodules.self_attention.submodules.core_attention = Attention
+        return GPTModel(
+            config,
+            spec,
+            model.vocab_size,
+            model.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights="lm_head.weight" not in self.shapes,
+            position_embedding_type="none",
+        )

@@ -1,0 +1,86 @@
+"""Megatron's distributed optimizer, with its state seen a parameter at a time."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from rlx.config.sections import OptimConfig
+from rlx.policy.optimizer import finite
+
+MASTER, MOMENTS = "master", ("exp_avg", "exp_avg_sq")
+
+
+class DistributedAdamW:
+    """Each rank with a copy of a parameter keeps a stretch of its float32 values and moments, perhaps empty."""
+
+    def __init__(self, module: Any, config: Any, optim: OptimConfig) -> None:
+        self._weight_decay, self.steps = optim.weight_decay, 0
+        buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        self.module = DistributedDataParallel(config, buffers, module)
+        settings = OptimizerConfig(
+            lr=0.0,
+            adam_beta1=optim.beta1,
+            adam_beta2=optim.beta2,
+            adam_eps=optim.eps,
+            clip_grad=optim.max_grad_norm or 1e30,  # at 0 it would not measure the norm
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        self.chain = get_megatron_optimizer(settings, [self.module])
+        self._parts = [part for part in self.chain.chained_optimizers if part.optimizer]  # experts have their own
+        self._owners = {
+            parameter: part for part in self._parts for buffer in part.buffers for parameter in buffer.params
+        }
+        self.module.zero_grad_buffer()
+
+    def step(self, lr: float) -> float:
+        finalize_model_grads([self.module])  # only now, so that several batches may accumulate
+        for group in self.chain.param_groups:
+            group.update(lr=lr, weight_decay=self._weight_decay)  # Megatron would spare norms and biases
+        norm = finite(float(self.chain.step()[1]))
+        self.steps += 1
+        self.module.zero_grad_buffer()
+        self.chain.zero_grad()
+        return norm
+
+    def copies(self, parameter: Tensor) -> dist.ProcessGroup:
+        return self._owners[parameter].data_parallel_group
+
+    def gather(self, parameter: Tensor, kind: str) -> Tensor:
+        """All its `copies` ask together."""
+        whole = torch.zeros(parameter.numel(), device=parameter.device)
+        if own := self._stretch(parameter):
+            whole[own[0]] = own[1][kind]
+        dist.all_reduce(whole, group=self.copies(parameter))
+        return whole.view(parameter.shape)
+
+    def put(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
+        if kind == MASTER:
+            parameter.data.copy_(whole)
+        if own := self._stretch(parameter):
+            own[1][kind].copy_(whole.flatten()[own[0]])
+
+    def set_steps(self, steps: int) -> None:
+        """torch's Adam counts for each parameter, in tensors that must not be shared. The fused ones count by group."""
+        self.steps = steps
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group["step"] = steps
+            for state in part.optimizer.state.values():
+                state["step"] = torch.tensor(float(steps))
+
+    def _stretch(self, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:
+        part = self._owners[parameter]
+        if parameter not in part.model_param_group_index_map:
+            return None
+        group, place = part.model_param_group_index_map[parameter]
+        master = part.optimizer.param_groups[group]["params"][place]
+        if not (state := part.optimizer.state[master]):
+            state.update({name: torch.zeros_like(master) for name in MOMENTS}, step=torch.tensor(0.0))
+        stretch = part._get_model_param_range_map(parameter)["param"]
+        return slice(stretch.start, stretch.end), {MASTER: master.data, **state}

@@ -1,0 +1,159 @@
+"""One rank of `policy=megatron`. Megatron is imported only once the process has been prepared for it."""
+
+import warnings
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlx.config.policies import MEGATRON_FAMILIES, PolicyConfig
+from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.models import pretrained
+from rlx.models.device import compute, use_device
+from rlx.policy import cpu_shims
+from rlx.policy.base import Extent, Loss, Part
+from rlx.policy.export import in_buckets
+from rlx.policy.rounds import Tally, most
+from rlx.policy.scoring import FILLER, Splitter
+from rlx.process import progress
+from rlx.records import Batch, Scores
+
+
+class MegatronPolicy:
+    def __init__(
+        self, config: PolicyConfig, *, model: ModelConfig, optim: OptimConfig | None, seed: int, device: str
+    ) -> None:
+        self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
+        self._device = use_device(device)
+
+    async def start(self) -> Part:
+        return await compute(self._start)
+
+    def _start(self) -> Part:
+        warnings.filterwarnings("ignore", module=r"megatron\.")  # of each optional package that is absent
+        if self._device.type == "cpu":
+            cpu_shims.for_megatron()
+        from megatron.core import parallel_state
+
+        config, hub = self._config, pretrained.load_config(self._model_config).get_text_config()
+        _arrange(config, self._seed)
+        self._load(hub.model_type in MEGATRON_FAMILIES)
+        share = self._model.shares_prefixes
+        self._split = Splitter(hub, self._device, config.micro_batch_tokens, share, config.context_parallel)
+        return Part(
+            parallel_state.get_data_parallel_rank(),
+            parallel_state.get_data_parallel_world_size(),
+            hub.hidden_size,
+            share,
+        )
+
+    def _load(self, mapped: bool) -> None:
+        from rlx.policy.megatron.optimizer import DistributedAdamW
+
+        if mapped:
+            from rlx.policy.megatron.model import MappedModel
+            from rlx.policy.megatron.weights import MappedWeights
+
+            kinds: Any = MappedModel, MappedWeights
+        else:
+            from rlx.policy.megatron.bridge import BridgedModel, BridgedWeights
+
+            kinds = BridgedModel, BridgedWeights
+        self._model = kinds[0](self._config, self._model_config, self._device)
+        if self._optim:
+            self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim)
+            self._weights = kinds[1](self._model, self._optimizer)
+
+    async def score(self, batch: Batch) -> Scores:
+        return await compute(self._run, batch, None)
+
+    async def accumulate(self, batch: Batch, loss: Loss) -> Scores:
+        return await compute(self._run, batch, loss)
+
+    def _run(self, batch: Batch, loss: Loss | None) -> Scores:
+        from megatron.core.pipeline_parallel import get_forward_backward_func
+
+        split, tally = self._split(batch.samples), Tally(len(batch.samples))
+        split += [[]] * (most([len(split)])[0] - len(split))  # experts on other ranks wait for this one's tokens
+
+        def forward(micro_batches: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
+            indices = next(micro_batches)
+            samples = [batch.samples[index] for index in indices]
+            output, score, tokens = self._model.forward(samples or [FILLER], batch.temperature)
+            progress.tick()
+
+            def finish(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+                scores = score(output)
+                value, figures = loss(scores, samples) if loss and samples else (0 * scores[0].sum(), {})
+                if samples:
+                    values = [row.detach().cpu().numpy() for row in scores]
+                    tally.add(
+                        indices, Scores(values, tokens, {name: float(figure) for name, figure in figures.items()})
+                    )
+                return value, torch.tensor(0, dtype=torch.int), {}
+
+            return output, finish
+
+        if split:
+            with torch.set_grad_enabled(loss is not None):
+                get_forward_backward_func()(
+                    forward_step_func=forward,
+                    data_iterator=iter(split),
+                    model=[self._optimizer.module if loss else self._model.module],
+                    num_microbatches=len(split),
+                    seq_length=1,  # the stages tell each other their shapes
+                    micro_batch_size=1,
+                    forward_only=loss is None,
+                )
+        return tally.scores()
+
+    async def step(self, lr: float) -> float:
+        return await compute(self._optimizer.step, lr)
+
+    async def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
+        buckets = in_buckets(self._weights.stream(extent), bucket_bytes)
+        while bucket := await compute(next, buckets, None):
+            yield bucket
+
+    def shareable_model(self) -> None:
+        return None
+
+    async def save(self, folder: Path) -> None:
+        await compute(self._weights.save, folder)
+
+    async def saved(self) -> None:
+        await self._weights.storage.saved()
+
+    async def load(self, folder: Path) -> None:
+        await compute(self._weights.load, folder)
+
+    async def export(self, folder: Path) -> None:
+        await compute(self._weights.export, folder)
+
+    async def close(self) -> None:
+        """It ends with its process."""
+
+
+def _arrange(config: PolicyConfig, seed: int) -> None:
+    """Megatron has one layout in a process, which a policy and its reference share."""
+    from megatron.core import parallel_state as state
+    from megatron.core import tensor_parallel
+
+    wanted = {
+        "tensor_model_parallel": config.tensor_parallel,
+        "pipeline_model_parallel": config.pipeline_parallel,
+        "context_parallel": config.context_parallel,
+        "expert_model_parallel": config.expert_parallel,
+    }
+    if state.is_initialized() and all(
+        getattr(state, f"get_{name}_world_size")() == size for name, size in wanted.items()
+    ):
+        return
+    state.destroy_model_parallel()
+    minutes = 24 * 60  # the driver's own limit on a stall comes first
+    state.initialize_model_parallel(
+        **{f"{name}_size": size for name, size in wanted.items()}, distributed_timeout_minutes=minutes
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
