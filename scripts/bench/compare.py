@@ -1,84 +1,119 @@
-"""Generated and trained tokens a second: rlx beside TRL's GRPOTrainer, in alternation, each in a fresh process."""
+"""rlx beside TRL's GRPOTrainer, in alternation: tokens a second, and the time until the quickstart has learnt."""
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
+import yaml
 from huggingface_hub import snapshot_download
+from limit import matrix_rate, needed_operations
+from trainers import Command, Run, measure, rlx, trl
 from workloads import GROUP_SIZE, LR, WORKLOADS, load_gsm8k, rows
 
-HERE = Path(__file__).parent
+from rlx.config.store import recipe_files
+from rlx.envs.word_problems import word_problems
+
+GAIN, VALIDATE_EVERY, MOST_STEPS = 0.3, 5, 40
 
 
-def command(trainer: str, name: str, model: str, data: Path, steps: int, output: Path) -> list[str]:
-    if trainer == "TRL":
-        return [sys.executable, "train_trl.py", name, model, str(data), str(steps), str(output)]
-    settings = {
-        "model.name": model,
-        "data.train": data,
-        "data.shuffle": False,
-        "env": "function",
-        "env.reward": "workloads.reward",
-        "algorithm.prompts_per_step": WORKLOADS[name].prompts_per_step,
-        "algorithm.group_size": GROUP_SIZE,
-        "generation.max_new_tokens": WORKLOADS[name].new_tokens,
-        "optim.lr": LR,
-        "checkpoint.every": 0,
-        "run.steps": steps,
-        "run.dir": output,
+def write(path: Path, lines: Iterable[dict[str, str]]) -> Path:
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def speed(name: str, model: str, data: Path, steps: int, pairs: int) -> None:
+    """TRL has no turns, so a workload with several is set against rlx with its sharing off."""
+    workload, rate = WORKLOADS[name], matrix_rate()
+    sizes = [f"algorithm.prompts_per_step={workload.prompts_per_step}", f"algorithm.group_size={GROUP_SIZE}"]
+    sizes += [f"generation.max_new_tokens={workload.new_tokens}", f"optim.lr={LR}", f"run.steps={steps}"]
+    ours = [f"model.name={model}", f"data.train={data}", "data.shuffle=false", *sizes, "policy.workers=1"]
+    ours += ["env._target_=workloads.Conversation", f"env.turns={workload.turns}"]
+    same = {"model": model, "data": data, "steps": steps, "lr": LR, "new_tokens": workload.new_tokens}
+    others: dict[str, Command] = {
+        f"TRL, micro-batch {size}": trl(**same, prompts_per_step=workload.prompts_per_step, micro_batch=size)
+        for size in workload.trl_micro_batches
+    } or {"rlx, no sharing": rlx(*ours, "policy.share_prefixes=false", "generation.max_cached_tokens=0")}
+
+    def show(who: str, run: Run, note: str = "") -> Run:
+        sampling = run.total("time/rollout") / run.total("time/step")
+        figures = (
+            f"{run.speed:7.1f} tokens/s  {sampling:4.0%} sampling {1 - sampling:4.0%} training  {run.peak_gb:4.1f} GB"
+        )
+        print(f"{name:<6} {who:<20} {figures}  {note}", flush=True)
+        return run
+
+    ratios, (rival, *frugal) = [], others
+    for _ in range(pairs):
+        run = measure(rlx(*ours))
+        share = needed_operations(model, run) / run.total("time/step") / rate
+        show("rlx", run, f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s")
+        ratios.append(run.speed / show(rival, measure(others[rival])).speed)
+    for who in frugal:
+        show(who, measure(others[who]))
+    print(
+        f"{name:<6} rlx is {median(ratios):.2f} times as fast (median of {[round(r, 2) for r in ratios]})", flush=True
+    )
+
+
+def time_to_reward(model: str, folder: Path, pairs: int) -> None:
+    """From the start of the process until a validation shows the gain. Each pair has a seed of its own."""
+    recipe = yaml.safe_load(recipe_files()["quickstart"].read_text())
+    data, validation = (write(folder / f"{split}.jsonl", word_problems(split)) for split in ("train", "validation"))
+    same = {"model": model, "data": data, "validation": validation, "lr": recipe["optim"]["lr"], "micro_batch": 16}
+    same |= {
+        "prompts_per_step": recipe["algorithm"]["prompts_per_step"],
+        "new_tokens": recipe["generation"]["max_new_tokens"],
     }
-    return [sys.executable, "-m", "rlx", *(f"{key}={value}" for key, value in settings.items())]
 
+    def learnt(metrics: list[dict[str, float]]) -> bool:
+        return any(row.get("val/reward", 0) - metrics[0]["val/reward"] >= GAIN for row in metrics)
 
-def measure(trainer: str, name: str, model: str, data: Path, steps: int) -> tuple[float, float]:
-    """Tokens a second over all steps but the first, and the peak resident memory in GB."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        output = Path(folder, "run")
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        arguments = command(trainer, name, model, data, steps, output)
-        process = subprocess.Popen(arguments, cwd=HERE, env=environment, stdout=log, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        if process.returncode:
-            sys.exit(f"{trainer} failed on {name}:\n{Path(log.name).read_text()}")
-        timed = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()][1:]
-    speed = sum(step["tokens/generated"] for step in timed) / sum(step["time/step"] for step in timed)
-    return speed, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    ratios = []
+    for seed in range(pairs):
+        length = [f"run.steps={MOST_STEPS}", f"run.validate_every={VALIDATE_EVERY}", f"run.seed={seed}"]
+        runs = {
+            "rlx": measure(rlx("+recipe=quickstart", f"model.name={model}", "policy.workers=1", *length), learnt),
+            "TRL": measure(trl(**same, steps=MOST_STEPS, validate_every=VALIDATE_EVERY, gain=GAIN, seed=seed)),
+        }
+        for who, run in runs.items():
+            outcome = f"gained {GAIN}" if learnt(run.rows) else f"had not gained {GAIN}"
+            print(f"reward {who} {outcome} after {run.rows[-1]['step']} steps and {run.seconds:.0f} s", flush=True)
+        ratios.append(runs["TRL"].seconds / runs["rlx"].seconds)
+    print(f"reward rlx is {median(ratios):.2f} times as soon (median of {[round(r, 2) for r in ratios]})", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, names = argparse.ArgumentParser(description=__doc__), [*WORKLOADS, "reward"]
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a JSONL file of GSM8K rows, or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=3, help="in each run; the first is not timed")
-    parser.add_argument("--pairs", type=int, default=1, help="runs of each trainer on each workload")
+    parser.add_argument("--pairs", type=int, default=3, help="runs of each trainer on each workload")
     options = parser.parse_args()
     if options.steps < 2 or options.pairs < 1:
         parser.error("there must be at least 2 steps and 1 pair")
     try:
-        gsm8k = load_gsm8k(options.gsm8k)
+        gsm8k = load_gsm8k(options.gsm8k) if options.workloads != ["reward"] else []
     except OSError as error:
         parser.error(f"{options.gsm8k} is not a file, and the hub did not supply it ({error}). Give GSM8K=FILE.")
-    local = Path(options.model)
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+    local, wanted = Path(options.model), ["*.json", "*.safetensors", "*.txt", "*.jinja"]
     model = str(local.resolve()) if local.is_dir() else snapshot_download(options.model, allow_patterns=wanted)
 
-    for name in options.workloads:
-        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as data:
-            data.writelines(json.dumps(row) + "\n" for row in rows(WORKLOADS[name], gsm8k))
-            data.flush()
-            ratios = []
-            for pair in range(1, options.pairs + 1):
-                found = {who: measure(who, name, model, Path(data.name), options.steps) for who in ("rlx", "TRL")}
-                ratios.append(found["rlx"][0] / found["TRL"][0])
-                figures = (f"{who} {speed:6.1f} tokens/s {memory:4.1f} GB" for who, (speed, memory) in found.items())
-                print(f"{name:<5} pair {pair}", *figures, f"{ratios[-1]:.2f}x", sep="   ", flush=True)
-        print(f"{name:<5} rlx is {median(ratios):.2f} times as fast as TRL (median)", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.workloads:
+            if name == "reward":
+                time_to_reward(model, Path(folder), options.pairs)
+            else:
+                speed(
+                    name,
+                    model,
+                    write(Path(folder, f"{name}.jsonl"), rows(WORKLOADS[name], gsm8k)),
+                    options.steps,
+                    options.pairs,
+                )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One workload through TRL's GRPOTrainer. It writes each step's tokens and time as rlx's metrics.jsonl does."""
+"""One run of TRL's GRPOTrainer. It writes metrics.jsonl as rlx does, with the keys that the benchmark reads."""
 
 import json
 import sys
@@ -10,39 +10,81 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import GROUP_SIZE, LR, WORKLOADS, reward
+from workloads import GROUP_SIZE, reward
+
+from rlx.envs.math_grader import MathGrader
 
 
 class Meter(TrainerCallback):
-    def __init__(self) -> None:
-        self.steps: list[dict[str, float]] = []
-        self._tokens, self._last = 0, time.monotonic()
+    """With `validation`, the answers are graded as maths, and the run ends once it has gained `gain` on those rows."""
 
-    def rewards(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        self._tokens += sum(map(len, completion_ids))
-        return [reward(completion[0]["content"], {}) for completion in completions]
+    trainer: Any
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        now = time.monotonic()
-        self.steps.append({"tokens/generated": self._tokens, "time/step": now - self._last})
-        self._tokens, self._last = 0, now
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings, self._grader = settings, MathGrader() if settings.get("validation") else None
+        self.rows: list[dict[str, float]] = []
+        self._tokens, self._began, self._sampled = 0, 0.0, 0.0
+
+    def rewards(
+        self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
+    ) -> list[float]:
+        texts = [completion[0]["content"] for completion in completions]
+        values = self._grade(texts, answer) if self._grader else [reward(text, {}) for text in texts]
+        self._tokens, self._sampled = sum(map(len, completion_ids)), time.monotonic()
+        return values
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._grader:
+            self.rows.append({"step": 0, "val/reward": self._validate()})
+        self._began = time.monotonic()
+
+    def on_step_end(self, _: Any, state: Any, control: Any, **__: Any) -> None:
+        times = {"time/step": time.monotonic() - self._began, "time/rollout": self._sampled - self._began}
+        self.rows.append({"step": state.global_step, "tokens/generated": self._tokens, **times})
+        if self._grader and state.global_step % self._settings["validate_every"] == 0:
+            self.rows[-1]["val/reward"] = self._validate()
+            control.should_training_stop |= (
+                self.rows[-1]["val/reward"] - self.rows[0]["val/reward"] >= self._settings["gain"]
+            )
+        self._began = time.monotonic()
+
+    def _grade(self, texts: list[str], answers: list[str]) -> list[float]:
+        return [float(self._grader.grade(text, answer)[0]) for text, answer in zip(texts, answers, strict=True)]
+
+    def _validate(self) -> float:
+        rows, model, tokenizer = read(self._settings["validation"]), self.trainer.model, self.trainer.processing_class
+        options = {
+            "add_generation_prompt": True,
+            "padding": True,
+            "return_tensors": "pt",
+            "tokenizer_kwargs": {"padding_side": "left"},
+        }
+        inputs = tokenizer.apply_chat_template([row["prompt"] for row in rows], **options).to(model.device)
+        output = model.generate(**inputs, max_new_tokens=self._settings["new_tokens"], do_sample=False)
+        texts = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return sum(self._grade(texts, [row["answer"] for row in rows])) / len(rows)
 
 
-def main(name: str, model: str, data: str, steps: str, output: str) -> None:
-    workload, meter, on_gpu = WORKLOADS[name], Meter(), torch.cuda.is_available()
-    prompts = [json.loads(line)["prompt"] for line in Path(data).read_text().splitlines()]
+def read(path: str) -> list[dict[str, Any]]:
+    rows = map(json.loads, Path(path).read_text().splitlines())
+    return [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+
+
+def main(settings: dict[str, Any]) -> None:
+    meter, on_gpu = Meter(settings), torch.cuda.is_available()
     config = GRPOConfig(
-        output_dir=output,
-        max_steps=int(steps),
+        output_dir=settings["output"],
+        max_steps=settings["steps"],
         num_generations=GROUP_SIZE,
-        max_completion_length=workload.new_tokens,
-        per_device_train_batch_size=workload.trl_micro_batch,
-        gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // workload.trl_micro_batch,
-        learning_rate=LR,
+        max_completion_length=settings["new_tokens"],
+        per_device_train_batch_size=settings["micro_batch"],
+        gradient_accumulation_steps=settings["prompts_per_step"] * GROUP_SIZE // settings["micro_batch"],
+        learning_rate=settings["lr"],
         lr_scheduler_type="constant",
         beta=0.0,
         temperature=1.0,
-        shuffle_dataset=False,
+        seed=settings.get("seed", 0),
+        shuffle_dataset="seed" in settings,
         use_cpu=not on_gpu,
         bf16=on_gpu,
         gradient_checkpointing=False,
@@ -50,10 +92,11 @@ def main(name: str, model: str, data: str, steps: str, output: str) -> None:
         save_strategy="no",
         report_to="none",
     )
-    dataset = Dataset.from_list([{"prompt": [{"role": "user", "content": prompt}]} for prompt in prompts])
-    GRPOTrainer(model, meter.rewards, config, train_dataset=dataset, callbacks=[meter]).train()
-    Path(output, "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in meter.steps))
+    dataset = Dataset.from_list(read(settings["data"]))
+    meter.trainer = GRPOTrainer(settings["model"], meter.rewards, config, train_dataset=dataset, callbacks=[meter])
+    meter.trainer.train()
+    Path(settings["output"], "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in meter.rows))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(json.loads(sys.argv[1]))

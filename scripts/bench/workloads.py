@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlx import Chat, Env, Task
+
 ROWS = 64
 GROUP_SIZE = 8
 LR = 1e-6
@@ -18,10 +20,15 @@ class Workload:
     examples: int  # worked examples before the question
     prompts_per_step: int
     new_tokens: int
-    trl_micro_batch: int  # TRL's fastest
+    trl_micro_batches: tuple[int, ...]  # TRL's fastest, and then smaller ones, which take less memory
+    turns: int = 1
 
 
-WORKLOADS = {"short": Workload(0, 4, 64, 8), "long": Workload(3, 2, 32, 4)}
+WORKLOADS = {
+    "short": Workload(0, 4, 64, (8, 4)),
+    "long": Workload(3, 2, 32, (4, 2)),
+    "turns": Workload(3, 1, 16, (), turns=6),
+}
 
 
 def load_gsm8k(source: str) -> list[dict[str, str]]:
@@ -50,3 +57,15 @@ def rows(workload: Workload, gsm8k: list[dict[str, str]]) -> list[dict[str, str]
 def reward(completion: str, row: dict[str, Any]) -> float:
     """A hash of the answer, so that no group's rewards are equal and nothing can be skipped."""
     return zlib.crc32(completion.encode()) / 2**32
+
+
+class Conversation(Env):
+    def __init__(self, turns: int) -> None:
+        self._turns = turns
+
+    async def play(self, task: Task, chat: Chat) -> float:
+        messages = list(task.messages)
+        for _ in range(self._turns):
+            reply = await chat.complete(messages)
+            messages += [reply.message, {"role": "user", "content": "Go on."}]
+        return reward(reply.text, task.row)

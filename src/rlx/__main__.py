@@ -6,7 +6,9 @@ import shlex
 import shutil
 import signal
 import sys
-from contextlib import nullcontext
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,8 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
             config = check(composed, overrides.written_by(own))
             if in_sweep:
                 root = Path(job.sweep.dir)
+                if (record := root / "multirun.yaml").exists() and concealed(text := record.read_text()) != text:
+                    record.write_text(concealed(text))  # Hydra's own, with the overrides as they were typed
                 sweep.place(config, root, sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))))
             else:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
@@ -80,6 +84,15 @@ def _overrides(arguments: list[str]) -> list[str]:
     return [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
 
 
+@contextmanager
+def _ending_on_any_error() -> Iterator[None]:
+    """Hydra would turn an exception into a warning, and run the sweep unchecked."""
+    try:
+        yield
+    except Exception:
+        raise SystemExit(traceback.format_exc()) from None
+
+
 def _choose_own_launcher(config: DictConfig) -> None:
     if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
         raise UserError("cluster=slurm submits the jobs itself. Remove hydra/launcher, or choose cluster=local.")
@@ -90,7 +103,7 @@ class CheckSweep(Callback):
     """Starts a sweep only if every member passes its checks."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with exit_on_error(), overrides.plain_errors():  # Hydra would turn an exception into a warning
+        with _ending_on_any_error(), exit_on_error(), overrides.plain_errors():
             members = sweep.members(sweep.sweep_overrides(config.hydra, overrides.of_job(config.hydra)))
             first = next(iter(members.values()))
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
@@ -100,7 +113,7 @@ class CheckSweep(Callback):
                     runner.launch(member, "")
                     print()
                 else:
-                    runner.prepare(member)
+                    runner.try_out(member)
             if any(member.cluster.submit for member in members.values()):
                 _choose_own_launcher(config)
         if first.dry_run:

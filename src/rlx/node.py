@@ -17,7 +17,7 @@ from rlx import guardian, runner
 from rlx.artifacts.console import log_to_console
 from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
 from rlx.errors import Interrupted, RunError, exit_on_error
-from rlx.process.offspring import quiet_ray
+from rlx.process.offspring import quiet_ray, short_tmp
 
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 _JOIN_SECONDS = 300
@@ -59,7 +59,7 @@ def _shield_descendants(*, stop: bool) -> None:
 def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     head = os.environ[HEAD]
     # All nodes use the head's path for their own files.
-    shared = Path(tempfile.gettempdir(), f"rlx-{os.environ['SLURM_JOB_ID']}-{head.rpartition(':')[2]}")
+    shared = Path(short_tmp(), f"rlx-{os.environ['SLURM_JOB_ID']}-{head.rpartition(':')[2]}")
     role = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false", f"--temp-dir={shared}"]
     command = [
         *(

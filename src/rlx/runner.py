@@ -39,6 +39,13 @@ def prepare(config: Config) -> Experiment:
     return experiment
 
 
+def try_out(config: Config) -> None:
+    """All that can be checked before a sweep starts any member."""
+    prepare(config)
+    if config.cluster.submit:
+        locate(config.cluster.submit, "cluster")(config, "", trial=True)
+
+
 def launch(config: Config, command: str) -> None:
     """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it."""
     if not config.cluster.submit:

@@ -1,7 +1,7 @@
 """`python -m rlx.status DIR`: a run, or each member of a sweep, as a row of a table."""
 
 import argparse
-import shutil
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from rlx.artifacts.run_folder import RunFolder
-from rlx.cluster.slurm.commands import is_active, job_field
+from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
 from rlx.config.schema import flatten
-from rlx.errors import UserError, exit_on_error
+from rlx.errors import RunError, UserError, exit_on_error
 
 
 def main() -> None:
@@ -59,14 +59,28 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
 def _state(folder: RunFolder, job: dict[str, Any], steps: int) -> str:
     if folder.is_finished(steps):
         return "finished"
-    slurm = job_field(job["id"], "%T") if "id" in job and shutil.which("squeue") else ""
-    if is_active(slurm):
-        return f"{'queued' if slurm == 'PENDING' else 'running'} (job {job['id']})"
+    state = _slurm_state(job["id"]) if "id" in job else ""
+    if state is None and not folder.is_in_use():
+        return f"unknown (job {job['id']}: Slurm does not answer)"
+    if state and is_active(state):
+        return f"{'queued' if state == 'PENDING' else 'running'} (job {job['id']})"
     if folder.is_in_use():
         return "running"
     if error := folder.manifest.get("error") or job.get("error"):
         return f"failed: {error:.60}"
-    return "failed" if slurm in ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT") else "stopped"
+    return "failed" if state in ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "TIMEOUT") else "stopped"
+
+
+def _slurm_state(job: str) -> str | None:
+    try:
+        state = job_field(job, "%T", tries=1)
+    except RunError:
+        return None
+    with contextlib.suppress(RunError):  # the queue forgets a job within minutes, and not every site keeps accounts
+        state = state or slurm(
+            "sacct", "--noheader", "--allocations", "--parsable2", "--format=state", f"--jobs={job}", tries=1
+        )
+    return state.partition(" ")[0]
 
 
 if __name__ == "__main__":

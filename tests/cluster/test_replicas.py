@@ -24,6 +24,7 @@ class Fake:
         return not self.died.is_set()
 
     async def call(self, method, *args):
+        self.last_call = method
         if method == "resume" and not self.deaf:
             self.version = args[0]
         if method == "generate":
@@ -117,3 +118,21 @@ def test_an_engine_that_stays_at_an_old_version_stops_the_run():
             await (await ask(1))
 
     with_replicas(test, count=1)
+
+
+def test_an_engine_that_is_being_restarted_sleeps_with_the_others():
+    async def test(replicas, engines, ask):
+        async def send(to, frozen_too):
+            await loaded.wait()
+
+        loaded, replicas.send_weights = asyncio.Event(), send
+        await engines[0].close()
+        await asyncio.sleep(0.01)
+        sleeping = asyncio.create_task(replicas.sleep())
+        await asyncio.sleep(0.01)
+        assert not sleeping.done()
+        loaded.set()
+        await sleeping
+        assert [engine.last_call for engine in engines[1:]] == ["sleep", "sleep"]
+
+    with_replicas(test)

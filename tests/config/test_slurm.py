@@ -17,7 +17,7 @@ partition: batch
 partitions: {batch: 4:00:00, short: 30}
 gpus_per_node: 8
 setup: [module load cuda]
-sbatch: {exclusive: true, mem: 0}
+sbatch: {exclusive: true, mem: 0, time-min: 1:00:00, exclude: [n1, n2]}
 """
 
 
@@ -36,6 +36,7 @@ def directives(output):
 def test_the_site_fills_what_the_user_leaves(dry):
     output = dry("cluster.nodes=16", "algorithm=async_grpo", "cluster.sbatch.mem=9G", "cluster.after=77")
     expected = "--nodes=16 --gpus-per-node=8 --time=4:00:00 --account=0123 --exclusive --mem=9G --dependency=afterok:77"
+    expected += " --time-min=1:00:00 --exclude=n1,n2"
     assert set(expected.split()) < set(directives(output))
     assert "\nmodule load cuda\n" in output
     assert "64 training ranks on nodes 0-7 and 64 engines on nodes 8-15" in output
@@ -61,9 +62,10 @@ def test_the_memory_estimate(dry):
         ("cluster.time=04:00:01", "above the 4:00:00 of the partition batch"),
         ("cluster.partition=shrot", "Did you mean short"),
         ("cluster.site=exmaple", "Did you mean example"),
+        ("cluster.sbatch.export=NONE", "Remove it"),
         ("cluster.sbatch.nodes=3", "Use cluster.nodes"),
         ("cluster.services.judge.port=80", "cluster.services.judge.command is not set"),
-        ("cluster.setup=['export HF_TOKEN=hf_abc']", "would write HF_TOKEN into the job script"),
+        ("cluster.setup=['export HF_TOKEN=hf_abcdefgh']", "would write HF_TOKEN into the job script"),
         ("run.name='a\n#SBATCH --qos=x'", "no line break"),
     ],
 )
@@ -105,7 +107,9 @@ def test_code_is_copied_and_the_rest_is_linked():
     for path in ("a.py", "package/b.py", "package/data.parquet", "data/rows.jsonl", "venv/pyvenv.cfg", "venv/c.py"):
         Path(path).parent.mkdir(exist_ok=True)
         Path(path).write_text("before")
-    freeze(frozen := Frozen(Path("runs/one/slurm/first").absolute()))
+    freeze(frozen := Frozen(Path("runs/one/slurm/first").absolute()), coming=["models/sft"])
+    Path("models/sft").mkdir(parents=True)
+    assert (frozen.work / "models/sft").is_dir()
     for path in ("a.py", "package/b.py", "package/data.parquet", "data/rows.jsonl", "venv/c.py"):
         Path(path).write_text("after")
         assert (frozen.work / path).read_text() == ("before" if path in ("a.py", "package/b.py") else "after")

@@ -13,6 +13,7 @@ from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
 from rlx.generation.base import Delivery
+from rlx.generation.torch import graphs
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, gap, mixed_requests
 from tests.support.models import FAMILIES, load_plain
@@ -132,3 +133,19 @@ def test_a_fault_of_the_engine_reaches_every_caller(tiny):
             return await asyncio.gather(*map(engine.generate, requests), return_exceptions=True)
 
     assert [type(result) for result in asyncio.run(main())] == [RunError, RunError]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_recorded_step_serves_later_ones_of_its_shape(tiny, monkeypatch, family):
+    """As on a GPU, but a replay runs the recorded step's Python again, on the inputs that were copied into it."""
+    replays = []
+
+    def record(self, run):
+        return lambda: replays.append(run) or run()
+
+    monkeypatch.setattr(graphs, "suits", lambda model: True)
+    monkeypatch.setattr(graphs.Graphs, "_record", record)
+    requests, plain = mixed_requests(), load_plain(tiny(family))
+    for request, completion in zip(requests, run(tiny(family), requests, max_batch_size=7), strict=True):
+        assert gap(plain, request, completion).max() < 1e-4
+    assert len(replays) > 2 * len(set(replays)) > 0

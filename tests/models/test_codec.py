@@ -63,3 +63,10 @@ def test_mistakes_are_named(tiny, settings, message):
     with pytest.raises(UserError, match=message):
         codec = Codec(ModelConfig(name=tiny(), **settings))
         codec.encode(codec.render(HELLO))
+
+
+def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
+    codec, rng = Codec(ModelConfig(name=chatty)), np.random.default_rng(0)
+    assert codec._spell.__name__ == "by_table"
+    for token_ids in (np.append(rng.integers(258, size=30), 5).astype(np.int32) for _ in range(200)):
+        assert codec.decode(token_ids) == codec.tokenizer.decode(token_ids.tolist(), clean_up_tokenization_spaces=False)

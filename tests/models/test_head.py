@@ -24,7 +24,12 @@ def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, m
     gradients = [torch.autograd.grad(output, inputs, weights) for output in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
-        assert [tile[1].shape[1] for tile in head.tiles(hidden, targets)] == [256, 256, 256, 232]
+        assert [tile[1].shape[1] for tile in head.tiles(hidden, head.layer.weight, None, targets)] == [
+            256,
+            256,
+            256,
+            232,
+        ]
 
 
 @pytest.mark.parametrize("rows", [1, 5, 200])

@@ -123,5 +123,6 @@ def test_a_busy_cluster_is_refused_and_not_waited_for(rlx, child, small, joined)
 
 
 @pytest.mark.timeout(900)
-def test_a_run_on_its_own_ray_outlives_the_kill_of_an_engine_a_rank_and_the_driver(tiny, tmp_path):
-    assert "cluster=ray" in run_trial(1, 3, tiny(), tmp_path)
+@pytest.mark.parametrize(("seed", "kind"), [(1, "async_grpo cluster=ray"), (8, "=grpo cluster=local")])
+def test_a_run_outlives_the_kill_of_an_engine_a_rank_and_the_driver(tiny, tmp_path, seed, kind):
+    assert kind in run_trial(seed, 3, tiny(), tmp_path)

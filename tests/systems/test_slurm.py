@@ -105,6 +105,7 @@ def status(folder):
 def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit, small):
     sweep = ["-m", *small, "run.steps=2", "data.validation=val.jsonl", "optim.lr=1e-3,2e-3", "run.seed=1,2"]
     rlx(*sweep, "cluster=slurm", "algorithm.group_size=4,1", status=2)
+    assert "Slurm refuses" in rlx(*sweep, "cluster=slurm", "cluster.partition=main,none", status=2)
     assert not Path("run").exists()
     jobs = submit(*sweep)
     assert (len(jobs), submit(*sweep)) == (4, [])

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import signal
@@ -167,3 +168,12 @@ def test_no_process_outlives_a_killed_run(child, small):
     run.signal(signal.SIGKILL)
     assert len(graders) == 2
     assert_gone(graders)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.matrix)])
+def test_each_rank_writes_a_trace_of_the_chosen_steps(rlx, small, ranks):
+    assert "steps 1 to 3" in rlx(*small, "run.profile=[4]", status=2)
+    rlx(*small, "run.profile=[2]", f"policy.workers={ranks}")
+    traces = sorted(Path("run/profiles").iterdir())
+    assert [path.name for path in traces] == [f"step_2_rank_{rank}.json.gz" for rank in range(ranks)]
+    assert all(b"aten::_fused_adamw_" in gzip.decompress(path.read_bytes()) for path in traces)

@@ -2,8 +2,8 @@
 
 import abc
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,10 @@ from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
 from rlx.config.policies import is_installed
 from rlx.config.schema import Config
-from rlx.errors import UserError
+from rlx.errors import RankLostError, UserError
 from rlx.models import pretrained
 from rlx.process.together import gather
-from rlx.process.worker import Embedded, Handle, StartWorker, Worker
+from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
 
@@ -108,6 +108,16 @@ class Cluster(abc.ABC):
             await self._ranks.call("free_memory")
         await self._replicas.update(version)
 
+    @asynccontextmanager
+    async def profiling(self, step: int) -> AsyncIterator[None]:
+        """Traces the ranks, and an engine that shares their process, if `run.profile` names this step."""
+        if wanted := step in self._config.run.profile:
+            await self._ranks.call("start_profile")
+        yield
+        if wanted:
+            (folder := self._folder / "profiles").mkdir(exist_ok=True)
+            await self._ranks.call("stop_profile", folder / f"step_{step}")
+
     def helpers(self) -> list[StartWorker]:
         """For each node, a way to start an object there for the length of the run. Empty on this machine alone."""
 
@@ -126,8 +136,11 @@ class Cluster(abc.ABC):
         factory = partial(Rank, rank, len(places), self.device)
         if self._embedded_policy:
             self._ranks.handles[rank] = Embedded(name, factory())
-        else:
+            return
+        try:
             self._ranks.handles[rank] = await self._spawn(name, factory, [places[rank]], places)
+        except WorkerDiedError as death:
+            raise RankLostError(str(death)) from None
 
     async def _start_replica(self, index: int, factory: Callable[[], Any]) -> Handle:
         name, layout = f"engine {index}", self._layout
@@ -141,8 +154,9 @@ class Cluster(abc.ABC):
         at_once = [*self._layout.ranks, *self._layout.workers] if self._config.algorithm.max_staleness else peers
         node, gpus = self._nodes[own[0].node], [place.gpu for place in own if place.gpu is not None]
         threads = max(1, node.machine.cores // sum(other.node == own[0].node for other in at_once))
+        variables = {"OMP_NUM_THREADS": str(threads), **self._config.generation.variables}
         patience = self.settings.stall_timeout
-        return await node.start(name, factory, patience=patience, gpus=gpus, threads=threads, python=python)
+        return await node.start(name, factory, patience=patience, gpus=gpus, defaults=variables, python=python)
 
     def _check_cores(self) -> None:
         processes = Counter(place.node for place in [*self._layout.ranks, *self._layout.workers])

@@ -62,11 +62,11 @@ class Node:
         *,
         patience: float,
         gpus: Sequence[int] = (),
-        threads: int = 1,
+        defaults: Mapping[str, str] | None = None,
         python: str | None = None,
     ) -> Worker:
-        """A process that sees only its own GPUs."""
-        defaults = {"OMP_NUM_THREADS": str(threads), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        """A process that sees only its own GPUs. `defaults` are variables that the user's own override."""
+        defaults = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **(defaults or {})}
         if self.machine.interface:  # or gloo looks the host's name up, and may listen where no peer can reach it
             defaults["GLOO_SOCKET_IFNAME"] = self.machine.interface
         passed_on = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON)}

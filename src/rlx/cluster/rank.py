@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -74,6 +75,14 @@ class Rank:
 
     async def free_memory(self) -> None:
         await compute(free_memory, self._device)
+
+    async def start_profile(self) -> None:
+        self._profile = torch.profiler.profile(record_shapes=True)
+        await compute(self._profile.start)  # it sees the work of the thread that starts it
+
+    async def stop_profile(self, stem: Path) -> None:
+        await compute(self._profile.stop)
+        await compute(self._profile.export_chrome_trace, f"{stem}_rank_{self._rank}.json.gz")
 
     def set_sender(self, factory: Callable[[], Sender] | None) -> None:
         if self._sender:

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray_gateway import Gateway, NodeLostError
 from rlx.errors import RunError, UserError
 from rlx.process.link import Launch
-from rlx.process.offspring import NO_REPORTS, private_ray
+from rlx.process.offspring import NO_REPORTS, private_ray, ray_scratch
 from rlx.process.together import cancel
 from rlx.process.worker import Worker, WorkerDiedError
 
@@ -31,7 +30,7 @@ class RayCluster(Cluster):
 
     async def allocate(self, folder: Path) -> list[Node]:
         settings = self.settings
-        scratch = self.started.enter_context(tempfile.TemporaryDirectory(prefix="rlx-", ignore_cleanup_errors=True))
+        scratch = self.started.enter_context(ray_scratch())
         variables = {**NO_REPORTS, "RAY_AUTH_MODE": "token"} if settings.address else private_ray(Path(scratch))
         self._gateway = await Worker.start(Launch("Ray client", variables=variables), Gateway)
         self.started.push_async_callback(self._stop)
@@ -67,25 +66,33 @@ class _Relay:
         self._gateway, self._node, self._token, self.where = gateway, node, token, where
         self._numbers = itertools.count()
         self._sending: set[asyncio.Task[Any]] = set()
-        self._loss: str | None = None
+        self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def send(self, frame: bytes) -> None:
         self._sending.add(task := asyncio.create_task(self._call("send", next(self._numbers), frame)))
         task.add_done_callback(self._sending.discard)
 
     async def receive(self) -> bytes:
-        return await self._call("receive") or b""
+        receiving = asyncio.create_task(self._call("receive"))
+        await asyncio.wait([receiving, self._lost], return_when=asyncio.FIRST_COMPLETED)  # the worker's watchdog kills
+        [frame] = await cancel([receiving])
+        return frame if isinstance(frame, bytes) and not self._lost.done() else b""
 
     async def kill(self) -> None:
         await self._call("kill")
 
     async def ending(self) -> str:
         await cancel(self._sending)
-        return await self._call("ending") or f"was lost with its node: {self._loss}"
+        if not self._lost.done():
+            return await self._call("ending") or "was lost with its node"
+        await self.kill()  # the node may only have been out of reach for a moment
+        await self._call("ending")
+        return f"was lost with its node: {self._lost.result()}"
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
-            return None if self._loss else await self._gateway.call("relay", self._node, method, self._token, *args)
+            return await self._gateway.call("relay", self._node, method, self._token, *args)
         except (NodeLostError, WorkerDiedError) as error:
-            self._loss = str(error).rstrip(".")
+            if not self._lost.done():
+                self._lost.set_result(str(error).rstrip("."))
             return None

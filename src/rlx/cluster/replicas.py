@@ -62,6 +62,7 @@ class Replicas:
         self.send_weights: SendWeights | None = None  # unless the engine samples from the policy's own
         self._engines: dict[int, Handle] = {}
         self._current: dict[int, Handle] = {}  # those that have been given the weights
+        self._loading: set[int] = set()
         self._loads = [Load() for _ in starters]
         self._homes: dict[int | None, int] = {}  # by episode
         self._version, self._restarts, self._measured = 0, 0, time.monotonic()
@@ -99,8 +100,11 @@ class Replicas:
             await _each({home: self._current[home]}, "release", episode)
 
     async def sleep(self) -> None:
+        while self._loading:  # one that is being restarted must give its device up too
+            self._changed.clear()
+            await self._changed.wait()
+        self._awake.clear()
         async with self._updating:
-            self._awake.clear()
             await _each(self._current, "sleep")
 
     async def update(self, version: int) -> None:
@@ -140,12 +144,16 @@ class Replicas:
         return index
 
     async def _give(self, engines: Mapping[int, Handle], version: int, *, asleep: bool = False) -> None:
+        for engine in engines.values():
+            engine.excused = ("generate",)  # paused, perhaps for as long as another engine takes
         await _each(engines, "wake" if asleep else "pause")
         while self.send_weights and (living := {index: engine for index, engine in engines.items() if engine.alive}):
             with suppress(WorkerDiedError):  # a collective fails for all, so the survivors begin again
                 await self.send_weights(living, asleep)
                 break
         await _each(engines, "resume", version)
+        for engine in engines.values():
+            engine.excused = ()
 
     async def _start_engine(self, index: int) -> Needs:
         self._engines[index] = await self._starters[index]()
@@ -168,14 +176,15 @@ class Replicas:
             "%s\nIt is restarted (%d of %d), and its requests are repeated.", death, self._restarts, self._max_restarts
         )
         await self._awake.wait()  # until then its device is the policy's
-        with suppress(WorkerDiedError):  # the next turn of the supervisor sees to that
-            await self._start_engine(index)
-            while index not in self._current:
-                await self._awake.wait()
+        self._loading.add(index)
+        try:
+            with suppress(WorkerDiedError):  # the next turn of the supervisor sees to that
+                await self._start_engine(index)
                 async with self._updating:
-                    if self._awake.is_set():
-                        await self._give({index: self._engines[index]}, self._version)
-                        self._current[index] = self._engines[index]
+                    await self._give({index: self._engines[index]}, self._version)
+                    self._current[index] = self._engines[index]
+        finally:
+            self._loading.discard(index)
             self._changed.set()
 
 

@@ -31,6 +31,7 @@ class GenerationConfig(Component):
     name: ClassVar[str] = "torch"  # of the option, its make target and its virtualenv
     package: ClassVar[str | None] = None  # that must be installed there
     runs_on_cpu: ClassVar[bool] = True  # if only for tests, from .venvs/NAME-cpu
+    variables: ClassVar[dict[str, str]] = {}  # that it sets for itself, and that the ranks must share with it
     max_temperature: ClassVar[float] = float("inf")
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
 
@@ -65,6 +66,7 @@ class SglangConfig(GenerationConfig):
     _target_: str = "rlx.generation.sglang.engine.SglangEngine"
 
     name = package = "sglang"
+    variables: ClassVar[dict[str, str]] = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model_path": "model.name",
         "tokenizer_path": "model.tokenizer",

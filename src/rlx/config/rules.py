@@ -123,6 +123,9 @@ def _engine(config: Config) -> Iterator[str]:
         yield "generation.expert_parallel divides experts over the devices of generation.tensor_parallel. Raise that."
     if max(generation.temperature, config.validation.temperature) > generation.max_temperature:
         yield f"generation={generation.name} takes temperatures up to {generation.max_temperature:g}. Lower them."
+    own = generation.own_engine_args if isinstance(generation.own_engine_args, dict) else {}
+    if generation.name == "sglang" and own.get("quantization") and not own.get("load_format"):
+        yield "To update quantised weights, SGLang needs generation.engine_args.sglang.load_format=flash_rl."
     for name, options in generation.engine_args.items():
         if name not in engines or not isinstance(options, dict | None):
             yield f"generation.engine_args.{name} is no engine's section. Put options under: {', '.join(engines)}."
@@ -196,6 +199,8 @@ def _logging(config: Config) -> Iterator[str]:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
     if metric == "train/kl" and not config.algorithm.kl_coef:
         yield "checkpoint.metric=train/kl is measured only with a reference. Set algorithm.kl_coef, or another metric."
+    if outside := [step for step in config.run.profile if not 1 <= step <= config.run.steps]:
+        yield f"run.profile names step {outside[0]}, and the run has steps 1 to {config.run.steps}. Choose among those."
     for name in config.logger:
         if not importlib.util.find_spec(name):
             yield f"logger={name} needs a package that is not installed. Run: pip install {name}"

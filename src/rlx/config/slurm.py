@@ -8,14 +8,14 @@ from typing import Any
 import yaml
 
 from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
-from rlx.config.secrets import SECRET_NAME, concealed
+from rlx.config.secrets import REFERENCE, SECRET_NAME, concealed
 from rlx.config.store import SHIPPED
 from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "time"} - {"site", "after"})
 _OWN_OPTIONS = {
     **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
-    **dict.fromkeys(("gpus-per-node", "gpus"), "cluster.gpus_per_node"),
+    **dict.fromkeys(("gpus-per-node", "gpus", "gpus-per-task"), "cluster.gpus_per_node"),
     **dict.fromkeys(("cpus-per-task", "ntasks", "ntasks-per-node"), "cluster.cpus_per_node"),
     **dict.fromkeys(("output", "error", "chdir"), "run.dir"),
     "job-name": "run.name",
@@ -44,6 +44,11 @@ def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
             raise UserError(f"{sites[name]}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
         if value is not None and key in ("time", "partitions", "account", "partition", "qos"):
             value = as_written[key]  # YAML reads 4:00:00 as a number in base 60
+        elif key == "sbatch" and isinstance(value, dict):
+            value = {
+                option: own if isinstance(own, bool | None) else as_written[key][option]
+                for option, own in value.items()
+            }
         if isinstance(value, dict) and isinstance(values[key], dict):
             values[key] = value | values[key]
         elif f"cluster.{key}" not in given:
@@ -59,12 +64,19 @@ def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
     for option in cluster.sbatch:
         if own := _OWN_OPTIONS.get(option.replace("_", "-")):
             yield f"cluster.sbatch.{option} is rlx's to set. Use {own}."
+        elif option in ("wait", "export", "requeue", "test-only"):
+            yield f"cluster.sbatch.{option} would keep the job from working as rlx needs. Remove it."
+        elif option == "gres" and "gpu" in str(cluster.sbatch[option]) and not cluster.gpus_per_node:
+            yield "cluster.sbatch.gres asks for GPUs that rlx would not use. Set cluster.gpus_per_node too."
         elif not re.fullmatch(r"[a-z][\w-]+", option):
             yield f"cluster.sbatch.{option} is no option of sbatch. Write its long name, without the dashes before it."
     safe = concealed(cluster)
     for line in safe.setup:
-        if match := re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]", line):
+        if match := re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]{{8}}", line) or re.search(rf"'{REFERENCE}", line):
             yield f"cluster.setup would write {match[1]} into the job script. Export it where you submit instead."
+    ports = [service.port for service in safe.service_configs.values() if service.where != "own"]
+    if len(set(ports)) < len(ports):
+        yield "cluster.services has two on one port of the first node. Give each its own."
     for name, service in safe.service_configs.items():
         if not re.fullmatch(r"\w+", name, re.ASCII):
             yield f"cluster.services.{name}: a service's name has only letters, digits and _."
@@ -82,6 +94,8 @@ def _time(cluster: ClusterConfig) -> Iterator[str]:
         written = str(cluster.partitions.get(partition))
         if partition not in cluster.partitions:
             yield f"cluster.partition={partition} is not one of the site's. {suggest(partition, cluster.partitions)}"
+        elif written.lower() in ("unlimited", "infinite"):
+            continue
         elif not (limit := slurm_seconds(written)):
             yield f"cluster.partitions.{partition}={written} is not a time limit. Write HH:MM:SS or DAYS-HH:MM:SS."
         elif (cluster.seconds or 0) > limit:

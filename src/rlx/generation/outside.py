@@ -43,12 +43,12 @@ class OutsideEngine(abc.ABC):
         self.config, self.model, self.device = config, model, device
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
         self.shares_gpus = colocated and device == "cuda"
+        self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
         self.memory_share = 0.4 if colocated else 0.85
         self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
         self._legs: dict[str, asyncio.Task[Leg]] = {}
-        self._aborting: set[asyncio.Task[None]] = set()
         self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it
-        self._running = asyncio.Event()
+        self._running, self._slept = asyncio.Event(), False
         self._sent: dict[str, int] | None = None  # the checksums of an update in progress
         self._before: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
 
@@ -82,7 +82,7 @@ class OutsideEngine(abc.ABC):
         """Returns each worker's `receiving.digest`."""
 
     @abc.abstractmethod
-    async def proceed(self) -> None:
+    async def proceed(self, *, slept: bool) -> None:
         """Undo `halt`, with an empty cache."""
 
     @abc.abstractmethod
@@ -123,6 +123,7 @@ class OutsideEngine(abc.ABC):
 
     async def pause(self, *, sleep: bool = False) -> None:
         self._running.clear()
+        self._slept = sleep
         await self._end(list(self._legs))
         await self._explained(self.halt(sleep=sleep))
 
@@ -143,7 +144,7 @@ class OutsideEngine(abc.ABC):
     async def resume(self, version: int) -> None:
         if self._sent is not None:
             self._check_effect(self._sent, await self._explained(self.end_update()))
-        await self._explained(self.proceed())
+        await self._explained(self.proceed(slept=self._slept))
         self._version, self._sent = version, None
         self._running.set()
 
@@ -166,8 +167,7 @@ class OutsideEngine(abc.ABC):
         try:
             tokens = await asyncio.shield(leg)
         except asyncio.CancelledError:
-            self._aborting.add(aborting := asyncio.create_task(self._end([name])))
-            aborting.add_done_callback(self._aborting.discard)
+            await self._end([name])  # and only then give its slot up
             raise
         if not tokens and self._running.is_set() and version == self._version:
             raise RunError(

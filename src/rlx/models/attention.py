@@ -60,7 +60,7 @@ def join_parts(parts: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tens
 
 def bias_of(visible: Tensor) -> Tensor:
     """Finite, so that a part of which a query sees nothing gets no weight instead of NaN."""
-    return torch.where(visible, 0.0, -1e30)
+    return (~visible).float() * -1e30
 
 
 @dataclass(frozen=True)

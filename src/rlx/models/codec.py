@@ -11,6 +11,7 @@ import numpy as np
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
+from rlx.models.spelling import speller
 from rlx.records import Ints, Message, Tool
 
 _PROBE = "rlx_probe"
@@ -26,6 +27,7 @@ class Codec:
         self.max_seq_len = pretrained.context_length(model, config)
         self.has_experts = any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
         self._vocabulary: int = config.get_text_config().vocab_size
+        self._spell = speller(self.tokenizer, self._vocabulary)
         self._variables = {"strftime_now": (today or datetime.now()).strftime, **model.chat_template_kwargs}
         if model.chat_template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
@@ -112,8 +114,5 @@ class Codec:
 
     def decode(self, token_ids: Ints, stop: Sequence[str] = ()) -> str:
         """The text of an answer: without its end-of-sequence token, and up to the end of any stop string."""
-        ids = token_ids.tolist()
-        if ids and ids[-1] in self.eos_token_ids:
-            ids.pop()
-        text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = self._spell(token_ids[:-1] if len(token_ids) and token_ids[-1] in self.eos_token_ids else token_ids)
         return text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]

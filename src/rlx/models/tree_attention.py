@@ -1,9 +1,10 @@
 """Attention over a forest: each token sees its ancestors and itself.
 
-Queries are taken a block at a time, with only the keys that some query of the block can see. No mask spans the batch,
-and the backward pass works through the blocks again, so memory is linear in the number of tokens.
+A GPU uses FlexAttention. Elsewhere queries are taken a block at a time, with only the keys that some query of the block
+can see. No mask spans the batch, and the backward pass goes through the blocks again, so memory is linear.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rlx.models.attention import LayerOptions, attend_masked
+from rlx.models.flex_attention import BLOCK, SMALLEST_DIM, FlexTreeAttention
 from rlx.models.forest import Forest
 
 _BLOCK = {"cpu": 128, "cuda": 1024}
@@ -22,11 +24,18 @@ class TreeAttention:
     def __init__(self, ends: Tensor, positions: Tensor, block: int | None = None) -> None:
         self._ends, self._positions = ends, positions
         self._nodes = torch.arange(len(ends), device=ends.device)
-        size = block or _BLOCK[ends.device.type]
-        queries = [slice(start, start + size) for start in range(0, len(ends), size)]
-        self.blocks = [(rows, (ends[: rows.stop] > rows.start).nonzero()[:, 0]) for rows in queries]
+        self._block = block or _BLOCK[ends.device.type]
+        self._flex = FlexTreeAttention(ends, positions) if ends.is_cuda and not block else None
+
+    @functools.cached_property
+    def blocks(self) -> list[tuple[slice, Tensor]]:
+        queries = [slice(start, start + self._block) for start in range(0, len(self._ends), self._block)]
+        return [(rows, (self._ends[: rows.stop] > rows.start).nonzero()[:, 0]) for rows in queries]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        # The probe at a model's start is too short to be worth compiling for.
+        if self._flex and len(self._ends) > BLOCK and min(key.shape[-1], value.shape[-1]) >= SMALLEST_DIM:
+            return self._flex(query, key, value, options)
         return _Blockwise.apply(query, key, value, options.sinks, self, options)
 
     def attend_block(

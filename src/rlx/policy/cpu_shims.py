@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ class _NoStream:
 
 @functools.cache
 def for_automodel() -> None:
+    warnings.filterwarnings("ignore", "Transformer Engine and Apex|DTensor random operators")
     from nemo_automodel._transformers import auto_model
 
     _torch.cuda.current_device = lambda: _CPU

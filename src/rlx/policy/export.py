@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlx.errors import failed_write
@@ -50,7 +50,8 @@ def _write(module: Any, adapters: Any, folder: Path) -> None:
     # Saving checks a generation config more strictly than loading did, and many published ones would fail.
     generation, module.generation_config = module.generation_config, GenerationConfig()
     try:
-        module.save_pretrained(folder, state_dict=lora.merged_state(module) if adapters else None)
+        # Not the module's own method, which Automodel replaces.
+        PreTrainedModel.save_pretrained(module, folder, state_dict=lora.merged_state(module) if adapters else None)
         generation.to_json_file(folder / "generation_config.json")
         if adapters:  # in a subfolder, or from_pretrained would load them instead of the merged weights
             adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)

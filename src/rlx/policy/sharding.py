@@ -122,6 +122,7 @@ class Sharding:
                 module = transformers.AutoModelForCausalLM.from_config(
                     pretrained.load_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
                 ).eval()
+        source.to(home)  # transformers has put the shards on the mesh's device
         module.generation_config = source.generation_config
         module._weight_conversions = getattr(source, "_weight_conversions", None)  # undone when it is saved
         for name, buffer in source.named_buffers(remove_duplicate=False):

@@ -3,6 +3,7 @@
 import functools
 import secrets
 import subprocess
+import tempfile
 from pathlib import Path
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
@@ -12,6 +13,15 @@ NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "htt
 def end_with_this_process() -> subprocess.Popen[bytes]:
     """Its group is killed when it ends, even by SIGKILL: the shell reads from a pipe that only this process holds."""
     return subprocess.Popen(["sh", "-c", "read _; kill -s KILL -- -$PPID"], stdin=subprocess.PIPE)
+
+
+def short_tmp() -> str:
+    """Ray puts its sockets some 80 characters deep, and the path of a socket has at most 107."""
+    return folder if len(folder := tempfile.gettempdir()) < 12 else "/tmp"
+
+
+def ray_scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="rlx-", dir=short_tmp(), ignore_cleanup_errors=True)
 
 
 def quiet_ray(home: Path) -> dict[str, str]:

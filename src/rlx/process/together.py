@@ -4,7 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import Any
 
+from rlx.errors import RunError
+
 _GRACE_SECONDS = 3.0
+_LONG_GRACE_SECONDS = 30.0  # for news of a death, which a GPU or a lost node delays
 
 
 async def gather(*coroutines: Awaitable[Any]) -> list[Any]:
@@ -24,7 +27,8 @@ async def collective(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         if tasks and (await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))[1]:
-            await asyncio.wait(tasks, timeout=_GRACE_SECONDS)
+            explained = any(task.done() and isinstance(task.exception(), RunError | OSError) for task in tasks)
+            await asyncio.wait(tasks, timeout=_GRACE_SECONDS if explained else _LONG_GRACE_SECONDS)
     finally:
         outcomes = await cancel(tasks)
     return outcomes

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Protocol, Self
 
 from rlx.errors import RunError
@@ -23,6 +23,7 @@ class Handle(Protocol):
     """An object that may be in this process or in another."""
 
     name: str
+    excused: Collection[str]  # methods that wait for someone else just now, and so are no sign of a stall
 
     @property
     def alive(self) -> bool: ...
@@ -37,6 +38,7 @@ class Handle(Protocol):
 
 class Embedded:
     alive = True
+    excused: Collection[str] = ()
 
     def __init__(self, name: str, target: Any) -> None:
         self.name, self._target = name, target
@@ -56,6 +58,7 @@ class Worker:
 
     def __init__(self, name: str, link: Link, patience: float) -> None:
         self.name, self._link, self._channel, self._patience = name, link, Channel(link), patience
+        self.excused: Collection[str] = ()
         self._ids = itertools.count()
         self._calls: dict[int, tuple[str, asyncio.Future[Any]]] = {}
         self._answers = self._progress = 0
@@ -124,19 +127,22 @@ class Worker:
 
     async def _watch(self) -> None:
         def activity() -> object:
-            if not self._calls:
+            if all(method in self.excused for method, _ in self._calls.values()):
                 return object()
             progress.tick()  # whoever waits for this process need not judge it too
             return self._answers, self._progress
 
+        def frozen() -> bool:
+            return time.monotonic() - self._heard > self._patience / 2
+
         def patience() -> float:
+            """One that is blocked may be waiting for one that is frozen, which should go first."""
             starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
-            return max(self._patience, _START_SECONDS * starting)
+            return max(self._patience * (1 if frozen() else 1.5), _START_SECONDS * starting)
 
         await progress.stall(patience, activity)
         methods = ", ".join(sorted({method for method, _ in self._calls.values()}))
-        frozen = time.monotonic() - self._heard > patience() / 2
-        state = "it gave no sign of life" if frozen else "it was alive but blocked, as when it waits for another"
+        state = "it gave no sign of life" if frozen() else "it was alive but blocked, as when it waits for another"
         self._stall = (
             f"stalled: the run waited {patience():g} s (cluster.stall_timeout) for its {methods}, and {state}."
         )

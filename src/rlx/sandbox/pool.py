@@ -19,6 +19,8 @@ from rlx.sandbox.workspace import Server, Workspace
 
 log = logging.getLogger(__name__)
 
+_RESTART_SECONDS = 120.0
+
 Waiting = Callable[[], AbstractContextManager[None]]
 
 
@@ -26,7 +28,7 @@ class Sandboxes:
     def __init__(self, config: SandboxConfig) -> None:
         if (config.backend == "remote") != bool(config.url):
             raise UserError("env.sandbox.backend=remote and env.sandbox.url go together. Set both or neither.")
-        self._config = config
+        self._config, self._patience = config, 0.0
         urls = config.url.split(",") if config.url else []
         self._use(
             [partial(self._start_remote, url) for url in urls]
@@ -45,6 +47,7 @@ class Sandboxes:
     async def check(self, code: str = "1", image: str | None = None, remedy: str = "") -> None:
         """Run some Python in one on each node, so that a sandbox that cannot work is known before a model loads."""
         await gather(*(self._check(code, image, remedy) for _ in self._starters))
+        self._patience = _RESTART_SECONDS  # they have worked, so one that stops may come back
 
     async def _check(self, code: str, image: str | None, remedy: str) -> None:
         backend = self._config.backend
@@ -83,4 +86,4 @@ class Sandboxes:
     async def _start_remote(self, url: str, image: str | None) -> Sandbox:
         from rlx.sandbox.remote import RemoteSandbox
 
-        return RemoteSandbox(replace(self._config, url=url))
+        return RemoteSandbox(replace(self._config, url=url), self._patience)

@@ -1,6 +1,8 @@
 """A session on a NeMo-Skills sandbox server. What it isolates, and its caps on memory, are that server's affair."""
 
+import asyncio
 import logging
+import time
 import uuid
 from typing import Any
 
@@ -16,7 +18,9 @@ _SLACK_SECONDS = 30.0
 
 
 class RemoteSandbox:
-    def __init__(self, config: SandboxConfig) -> None:
+    def __init__(self, config: SandboxConfig, patience: float = 0.0) -> None:
+        """`patience` is for a server that refuses connections, as while it is being restarted."""
+        self._patience = patience
         self._config, self._url, self._id = config, str(config.url).rstrip("/"), str(uuid.uuid4())
         timeout = aiohttp.ClientTimeout(config.timeout + _SLACK_SECONDS)
         self._http = aiohttp.ClientSession(headers={"X-Session-ID": self._id}, timeout=timeout, raise_for_status=True)
@@ -33,14 +37,24 @@ class RemoteSandbox:
         }
         used, self._used = self._used, True
         try:
-            async with self._http.post(f"{self._url}/execute", json=request) as response:
-                answer: dict[str, Any] = await response.json()
+            answer = await self._execute(request)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RuntimeError(f"the sandbox at {self._url} failed: {first_line(error)}") from None
         text = f"{answer.get('stdout') or ''}{answer.get('stderr') or ''}"[: self._config.max_output]
         if used and answer.get("new_session_created"):
             text = f"[The interpreter was restarted, and its variables are gone.]\n{text}"
         return Output(text, {"completed": 0, "timeout": None}.get(answer["process_status"], 1))
+
+    async def _execute(self, request: dict[str, Any]) -> dict[str, Any]:
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                async with self._http.post(f"{self._url}/execute", json=request) as response:
+                    return await response.json()
+            except aiohttp.ClientConnectorError:  # nothing was sent, so the code cannot run twice
+                if time.monotonic() >= deadline:
+                    raise
+                await asyncio.sleep(1)
 
     async def close(self) -> None:
         try:

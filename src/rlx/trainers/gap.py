@@ -1,19 +1,22 @@
 """The gap between sampler and trainer: measured at every step, and enforced at the start of a run."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlx.config.schema import Config
-from rlx.errors import RunError
+from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.together import cancel
 from rlx.records import Batch, Floats, Request, Sample, Sampling, TokenSequence
 
-_PROBE_TOKENS = 8
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS, _PROBE_SECONDS = 8, 30
 _DIAGNOSED_SAMPLES = 4
 
 
@@ -26,19 +29,24 @@ class Probe:
         self._request = Request(like.token_ids[:start], sampling, seed, urgent=True)
         self._sampling = asyncio.create_task(sampler.generate(self._request))
 
-    async def sample(self) -> Sample:
-        completion, prompt = await self._sampling, self._request.prompt_ids
+    async def samples(self) -> list[Sample]:
+        """None if the engines are in trouble. That shows again outside the update, where the run can save first."""
+        try:
+            completion, prompt = await asyncio.wait_for(self._sampling, _PROBE_SECONDS), self._request.prompt_ids
+        except (TimeoutError, RunError) as error:
+            log.warning("This step has no train/logprob_error, since no engine answered: %s", first_line(error))
+            return []
         token_ids = np.concatenate([prompt, completion.token_ids])
         sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
-        return Sample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)
+        return [Sample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)]
 
     async def close(self) -> None:
         await cancel([self._sampling])
 
 
 def mean_gap(samples: Sequence[Sample], scores: Sequence[Floats]) -> float:
-    sampled = np.concatenate([sample.sampler_logprobs for sample in samples])
-    return float(np.abs(np.concatenate(scores) - sampled).mean())
+    total = sum(float(np.abs(row - sample.sampler_logprobs).sum()) for sample, row in zip(samples, scores, strict=True))
+    return total / sum(map(len, scores))
 
 
 @dataclass(frozen=True)

@@ -46,18 +46,22 @@ class RLTrainer:
             await session.interruptible(self._start(session, started))
             await session.conclude(self._validate)
             while session.step < self._config.run.steps:
-                self._engines.take_idle_share()  # that of validation and saving is not the step's
-                with session.timing("rollout"):
-                    groups = await session.interruptible(self._watch(self._collector.next_groups, session.step))
-                with session.timing("train"):
-                    metrics = await self._learn(groups, session.step)
-                session.advance(metrics, self._collector.state())
-                with session.timing("sync"):
-                    async with session.saving_on_failure():
-                        await self._cluster.sync_weights(session.step)
-                session.state.metrics["time/engine_idle_share"] = self._engines.take_idle_share()
-                await session.conclude(self._validate)
+                async with self._cluster.profiling(session.step + 1):
+                    await self._step(session)
+                    await session.conclude(self._validate)
             await session.finish(self._export)
+
+    async def _step(self, session: Session) -> None:
+        self._engines.take_idle_share()  # that of validation and saving is not the step's
+        with session.timing("rollout"):
+            groups = await session.interruptible(self._watch(self._collector.next_groups, session.step))
+        with session.timing("train"):
+            metrics = await self._learn(groups, session.step)
+        session.advance(metrics, self._collector.state())
+        with session.timing("sync"):
+            async with session.saving_on_failure():
+                await self._cluster.sync_weights(session.step)
+        session.state.metrics["time/engine_idle_share"] = self._engines.take_idle_share()
 
     async def _learn(self, groups: list[Group], step: int) -> Metrics:
         credits = assign_credit(self._algorithm, groups, self._config.generation.max_new_tokens)

@@ -58,6 +58,7 @@ class Session:
             manifest["id"], str(self._config.run.name), self._folder.path, concealed(to_dict(self._config)), first_step
         )
         with ExitStack() as stack:
+            self._stopper.on_signal = self._close_backlog
             stack.enter_context(self._stopper.listening())
             stack.push(lambda kind, *_: self._close_loggers(failed=kind not in (None, Interrupted)))
             self._loggers.extend(build(logger, run=run) for logger in self._config.logger.values())
@@ -149,6 +150,11 @@ class Session:
         write_report(self._folder, str(self._config.run.name))
         self._folder.finish(self.step)
         log.info(summary(self._folder))
+
+    def _close_backlog(self) -> None:
+        """A scheduler's signal hits the sandboxes too, so what ends after it may have a false reward."""
+        before, backlog = set(self.backlog()), self.backlog
+        self.backlog = lambda: {place: group for place, group in backlog().items() if place in before}
 
     def _stamp(self) -> None:
         seconds = time.monotonic() - self._step_began

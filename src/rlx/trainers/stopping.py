@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ class Stopper:
         self._started, self._time_limit = started, time_limit
         self.signal: int | None = None
         self._signalled = asyncio.Event()
+        self.on_signal: Callable[[], None] = lambda: None
         self._longest = {"update": 0.0, "save": 0.0}
 
     @contextmanager
@@ -34,6 +35,7 @@ class Stopper:
 
         def announce() -> None:
             self._signalled.set()
+            self.on_signal()
             say("\nSaving and stopping. Ctrl-C now stops at once, without saving.", error=True)
 
         # Not the loop's own handlers, which code that blocks the loop would disable along with Ctrl-C.

@@ -41,6 +41,7 @@ class Update:
         # A token's log-probability also depends on the cache of those before it, so all must be of these weights.
         self._fresh = [i for i, credit in enumerate(self._credits) if (credit.trajectory.versions == step).all()]
         self._probe: Probe | None = None
+        self._measured = False
         self._gap: float | None = None
         self._sums = Counter[str]()
         self._tokens_computed = 0
@@ -119,11 +120,12 @@ class Update:
 
     async def _measure_gap(self) -> None:
         """Once, before the weights change."""
-        if self._gap is not None or not self._samples:
+        if self._measured:
             return
+        self._measured = True
         temperature = self._config.generation.temperature
         if self._probe:
-            samples = [await self._probe.sample()]
+            samples = await self._probe.samples()
             scores = (await self._policy.score(Batch(samples, temperature))).values
         else:
             scored = [index for index in self._fresh if index in self._old]

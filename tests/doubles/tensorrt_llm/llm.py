@@ -1,7 +1,6 @@
 import asyncio
 import importlib
 import os
-import threading
 from types import SimpleNamespace
 
 import torch
@@ -9,8 +8,6 @@ import transformers
 
 from tensorrt_llm.signatures import API, bind, listed
 from tensorrt_llm.worker import Worker
-
-_thread = threading.local()
 
 
 class RequestError(RuntimeError):
@@ -74,7 +71,6 @@ class AsyncLLM:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(own["tokenizer"] or own["model"])
         self._generation_config = transformers.GenerationConfig.from_pretrained(own["model"])
         self._paused = False
-        torch.distributed.get_rank = lambda: _thread.rank
 
     async def setup_async(self):
         path = self._arguments["ray_worker_extension_cls"] or "tensorrt_llm.llmapi.rlhf_utils.WorkerExtension"
@@ -82,7 +78,9 @@ class AsyncLLM:
         if taken := [name for name in dir(extension) if not name.startswith("__") and hasattr(Worker, name)]:
             raise ValueError(f"Worker class already defines {taken}")
         extended = type("Extended", (Worker, extension), {})
-        self._workers = [extended(self._arguments) for _ in range(self._arguments["tensor_parallel_size"])]
+        self._workers = [
+            extended(self._arguments, gpu) for gpu in reversed(range(self._arguments["tensor_parallel_size"]))
+        ]
 
     def generate_async(self, *args, **kwargs):
         call, limits = (
@@ -97,13 +95,14 @@ class AsyncLLM:
             raise RequestError("the prompt is too long")
         if len(prompt_ids) + parameters.max_tokens > limits["max_seq_len"]:
             raise RequestError("max_tokens is beyond max_seq_len")
+        running = sum(worker.engine._running for worker in self._workers)
+        assert running < limits["max_batch_size"], "a request that is aborted while it queues is never answered"
         stops = parameters._setup(self._tokenizer, self._generation_config)
         worker = self._workers[len(prompt_ids) % len(self._workers)]  # so that each one's weights matter
         return RequestOutput(worker.engine, prompt_ids, parameters, stops)
 
     async def collective_rpc(self, method, args=(), kwargs=None):
         def call(rank):
-            _thread.rank = rank
             return getattr(self._workers[rank], method)(*args, **kwargs or {})
 
         return await asyncio.gather(*(asyncio.to_thread(call, rank) for rank in range(len(self._workers))))

@@ -73,8 +73,8 @@ class Executor:
 
 
 class Worker:
-    def __init__(self, arguments):
-        self.engine, self.device_id, self._arguments = Executor(arguments), 0, arguments
+    def __init__(self, arguments, device_id):
+        self.engine, self.device_id, self._arguments = Executor(arguments), device_id, arguments
 
     def report_device_id(self):
         return "GPU-0"

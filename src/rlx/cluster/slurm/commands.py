@@ -1,32 +1,33 @@
 """Slurm's own commands."""
 
 import subprocess
+import time
 
 from rlx.errors import RunError, UserError
 
 _SECONDS = 120
 
 
-def slurm(*command: str) -> str:
+def slurm(*command: str, text: str = "", tries: int = 6) -> str:
+    """Only for commands that may be repeated: a busy controller often lets one time out."""
     try:
-        result = subprocess.run(
-            command, capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=_SECONDS, check=False
-        )
+        result = subprocess.run(command, capture_output=True, text=True, input=text, timeout=_SECONDS, check=False)
     except FileNotFoundError:
-        raise UserError(
-            f"There is no {command[0]} here. Work on a login node of the cluster; dry_run=true needs none."
-        ) from None
+        raise UserError(f"There is no {command[0]} here. Work on a login node of the cluster.") from None
     except subprocess.TimeoutExpired:
         raise RunError(f"Slurm did not answer {command[0]} in {_SECONDS} s. Try again when it does.") from None
-    if result.returncode:
-        raise RunError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
-    return result.stdout.strip()
+    if not result.returncode:
+        return result.stdout.strip()
+    if tries > 1 and any(sign in result.stderr for sign in ("timed out", "Unable to contact")):
+        time.sleep(5)
+        return slurm(*command, text=text, tries=tries - 1)
+    raise RunError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
 
 
-def job_field(job: str, code: str) -> str:
+def job_field(job: str, code: str, tries: int = 6) -> str:
     """By one of squeue's codes. Empty for a job that Slurm has forgotten."""
     try:
-        return slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format={code}")
+        return slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format={code}", tries=tries)
     except RunError as error:
         if "Invalid job id" not in str(error):
             raise

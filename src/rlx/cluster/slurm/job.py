@@ -1,6 +1,9 @@
 """What a run folder holds of its Slurm jobs, under slurm/."""
 
+import fcntl
 import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,7 @@ from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed, revealed
+from rlx.errors import UserError
 
 # The variables by which the supervisor tells the nodes' tasks the address of Ray, and the time to be done by.
 HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
@@ -20,6 +24,19 @@ class JobRecord:
     def __init__(self, run: Path) -> None:
         self.folder = run / "slurm"
         self._path = self.folder / "job.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A submission holds this for seconds, and its job waits for that."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX)
+            except OSError as error:
+                raise UserError(
+                    f"run.dir={self.folder.parent} cannot be written and locked: {error.strerror}. Name another."
+                ) from None
+            yield
 
     def read(self) -> dict[str, Any]:
         return read_versioned(self._path) if self._path.exists() else {}

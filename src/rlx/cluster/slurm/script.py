@@ -24,7 +24,7 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None) ->
         "nodes": cluster.nodes + sum(service.where == "own" for service in cluster.service_configs.values()),
         "ntasks-per-node": 1,
         "cpus-per-task": cpus_per_node(cluster),
-        "gpus-per-node": cluster.gpus_per_node or None,
+        "gpus-per-node": None if "gpu" in str(cluster.sbatch.get("gres")) else cluster.gpus_per_node or None,
         "time": time,
         "account": cluster.account,
         "partition": cluster.partition,
@@ -52,6 +52,7 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None) ->
 
 
 def _directive(name: str, value: object) -> str:
+    value = ",".join(map(str, value)) if isinstance(value, list) else value
     if not str(value).isprintable():
         raise UserError(
             f"The job's {name} is {value!r}, and sbatch takes no line break or control character. Remove it."

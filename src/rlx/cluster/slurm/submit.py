@@ -1,11 +1,12 @@
 """Submits one run, and returns at once."""
 
-import fcntl
 import logging
 import os
 import secrets
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +20,12 @@ from rlx.cluster.slurm.job import Frozen, JobRecord
 from rlx.cluster.slurm.script import job_script
 from rlx.cluster.slurm.supervisor import supervise
 from rlx.config.schema import Config, to_dict
-from rlx.errors import UserError
+from rlx.config.secrets import map_texts
+from rlx.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
+
+_ADVICE = "Check the keys of cluster; dry_run=true prints the script."
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -33,7 +37,8 @@ class _Executor(submitit.SlurmExecutor):
         return self.script
 
 
-def submit(config: Config, command: str) -> None:
+def submit(config: Config, command: str, *, trial: bool = False) -> None:
+    """With `trial`, only ask whether Slurm would take the job."""
     folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
     config, record = replace(config, run=replace(config.run, dir=str(folder.path))), JobRecord(folder.path)
     frozen = Frozen(record.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
@@ -44,10 +49,16 @@ def submit(config: Config, command: str) -> None:
     if folder.is_finished(config.run.steps):
         log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
         return
-    slurm("sbatch", "--version")
-    record.folder.mkdir(parents=True, exist_ok=True)
-    with (record.folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # another submission to this folder holds it for seconds
+    if not shutil.which("sbatch"):
+        raise UserError("There is no sbatch here. Work on a login node of the cluster; dry_run=true needs none.")
+    if trial:
+        try:
+            with _outside_any_job():
+                slurm("sbatch", "--test-only", text=script)
+        except RunError as error:
+            raise UserError(f"Slurm refuses {config.run.name}: {error}\n{_ADVICE}") from None
+        return
+    with record.locked():
         if (job := record.read().get("id")) and is_active(state := job_field(job, "%T")):
             log.info("Job %s is %s for this run, so it is not submitted again.", job, state.lower())
             return
@@ -68,20 +79,25 @@ def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:
     executor = _Executor(frozen.folder)
     executor.script = script
     try:
-        freeze(frozen)
-        frozen.save(config, command)
-        # From inside another job, its variables would bind this one's CPUs. Slurm's own address must stay.
-        address = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
-        with submitit.helpers.clean_env():
-            os.environ.update(address)
+        freeze(frozen, [config.model.name] if config.cluster.after else [])
+        # The copy of the working directory has other folders above it.
+        frozen.save(map_texts(config, lambda text: os.path.abspath(text) if text.startswith("../") else text), command)  # noqa: PTH100
+        with _outside_any_job():
             return executor.submit(supervise, frozen).job_id
     except BaseException as error:
         shutil.rmtree(frozen.folder, ignore_errors=True)
         if isinstance(error, FailedJobError):
-            raise UserError(
-                f"Slurm refused the job: {error}\nCheck the keys of cluster; dry_run=true prints the script."
-            ) from None
+            raise UserError(f"Slurm refused the job: {error}\n{_ADVICE}") from None
         raise
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """From inside another job, its variables would bind this one's CPUs. Slurm's own address must stay."""
+    address = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
+    with submitit.helpers.clean_env():
+        os.environ.update(address)
+        yield
 
 
 def _awaited(config: Config) -> str | None:
@@ -91,6 +107,10 @@ def _awaited(config: Config) -> str | None:
     if RunFolder(Path(after)).finished_step and not config.dry_run:
         job = JobRecord(Path(after)).read().get("id")
         return job if job and is_active(job_field(job, "%T")) else None
-    if job := JobRecord(Path(after)).read().get("id", "ID" if config.dry_run else None):
+    if job := JobRecord(Path(after)).read().get("id"):
         return job
-    raise UserError(f"cluster.after={after} is neither a job id nor the folder of a submitted run. Submit that first.")
+    problem = f"cluster.after={after} is neither a job id nor the folder of a submitted run. Submit that first."
+    if not config.dry_run:
+        raise UserError(problem)
+    log.warning(problem)
+    return "ID"

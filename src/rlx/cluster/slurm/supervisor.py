@@ -1,7 +1,6 @@
 """What the batch script runs, on the first node and outside any container: it alone talks to Slurm."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import re
@@ -49,8 +48,7 @@ class _Supervisor:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGUSR2):
             asyncio.get_running_loop().add_signal_handler(number, self._signalled.set)
-        with (self.record.folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # the submission may still be writing the record
+        with self.record.locked():
             starts = self._check_progress()
             self.record.update(starts=starts)
         log.info("Job %s, allocation %d, from step %d.", self._job, len(starts), starts[-1])
@@ -112,7 +110,7 @@ class _Supervisor:
         if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
             variables[DEADLINE] = f"{time.time() + left - _REQUEUE_SECONDS}"
         shared = {self._folder.path, *(link.readlink().parent for link in frozen.work.iterdir() if link.is_symlink())}
-        mounts = [*(f"{folder}:{folder}" for folder in sorted(shared)), *cluster.mounts]
+        mounts = [*(f"{folder}:{folder}" for folder in sorted(set(map(_mountable, shared)))), *cluster.mounts]
         command = [
             *(
                 "srun",
@@ -130,6 +128,11 @@ class _Supervisor:
         return await asyncio.create_subprocess_exec(
             *command, env=os.environ | variables, stdin=asyncio.subprocess.DEVNULL
         )
+
+
+def _mountable(folder: Path) -> Path:
+    """A list of mounts has no way to quote a comma, which the folder of a sweep's member may hold."""
+    return next(path for path in (folder, *folder.parents) if not {",", ":"} & set(str(path)))
 
 
 def _address(node: str) -> str:

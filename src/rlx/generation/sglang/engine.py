@@ -25,8 +25,6 @@ _MEMORY = ["kv_cache", "cuda_graph"]  # besides the weights
 
 
 class SglangEngine(OutsideEngine):
-    _asleep = False
-
     async def launch(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port, key = probe.getsockname()[1], secrets.token_hex(32)
@@ -66,7 +64,7 @@ class SglangEngine(OutsideEngine):
             "trust_remote_code": model.trust_remote_code,
             "json_model_override_args": json.dumps(model.config_overrides),
             "context_length": self.max_seq_len and self.max_seq_len + _MARGIN,
-            "max_running_requests": config.max_batch_size,
+            "max_running_requests": self.capacity,
             "tp_size": config.tensor_parallel,
             "ep_size": config.tensor_parallel if config.expert_parallel else 1,
             "custom_weight_loader": [_LOADER],
@@ -106,7 +104,6 @@ class SglangEngine(OutsideEngine):
         await self._post("flush_cache?timeout=60")  # which also waits for the last aborted step
         if sleep:
             await self._post("release_memory_occupation", tags=["weights", *_MEMORY])
-            self._asleep = True
 
     async def wake(self) -> None:
         await self._post("resume_memory_occupation", tags=["weights"])
@@ -135,10 +132,9 @@ class SglangEngine(OutsideEngine):
         await self._post("end_weight_update")
         return digests
 
-    async def proceed(self) -> None:
-        if self._asleep:  # only now, when the buckets have left the device
+    async def proceed(self, *, slept: bool) -> None:
+        if slept:  # only now, when the buckets have left the device
             await self._post("resume_memory_occupation", tags=_MEMORY)
-            self._asleep = False
 
     async def close(self) -> None:
         await self._http.close()

@@ -11,6 +11,7 @@ Owner = TypeVar("Owner", bound=Hashable)
 class Cache(Generic[Owner]):
     def __init__(self) -> None:
         self.slots: dict[Owner, int] = {}  # in the order of the slots
+        self.moves = 0  # of its tensors to new memory
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, tokens, dim]
 
     def assign(self, owners: Iterable[Owner]) -> list[Owner]:
@@ -28,18 +29,21 @@ class Cache(Generic[Owner]):
         self.slots = {owner: slot for slot, owner in enumerate([*(kept[slot] for slot in sorted(kept)), *new])}
         return new
 
-    def write(self, layer: int, slots: Tensor, offsets: Tensor, length: int, key: Tensor, value: Tensor) -> None:
-        """Store [tokens, kv heads, dim] at these slots and offsets, all of which are below `length`."""
+    def write(
+        self, layer: int, slots: Tensor, offsets: Tensor, size: tuple[int, int], key: Tensor, value: Tensor
+    ) -> None:
+        """Store [tokens, kv heads, dim] at these slots and offsets, all of which are below `size`."""
         if layer == len(self._layers):
             self._layers.append([tensor.new_zeros(0, tensor.shape[1], 0, tensor.shape[2]) for tensor in (key, value)])
-        for index, tensor in enumerate((key, value)):
-            self._layers[layer][index] = _grown(self._layers[layer][index], len(self.slots), length)
-            self._layers[layer][index][slots, :, offsets] = tensor
+        for stored, tensor in zip(self.read(layer, size), (key, value), strict=True):
+            stored[slots, :, offsets] = tensor
 
-    def read(self, layer: int, length: int) -> tuple[Tensor, Tensor]:
-        """Views, which hold stale but finite numbers beyond each owner's own length."""
-        key, value = self._layers[layer]
-        return key[: len(self.slots), :, :length], value[: len(self.slots), :, :length]
+    def read(self, layer: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """Views of so many slots and tokens, which hold stale but finite numbers beyond what each owner has."""
+        key, value = (_grown(tensor, *size) for tensor in self._layers[layer])
+        self.moves += key is not self._layers[layer][0]
+        self._layers[layer] = [key, value]
+        return key[: size[0], :, : size[1]], value[: size[0], :, : size[1]]
 
     def copy_of(self, owner: Owner, length: int) -> list[list[Tensor]]:
         """For each layer, the owner's keys and values of [kv heads, tokens, dim]."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlx.generation.torch import graphs
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.cache import Cache
 from rlx.generation.torch.history import History, Span
@@ -31,6 +32,7 @@ class SharedPromptDecoder:
         self._model = model
         self._prompts: Cache[PromptKey] = Cache()
         self._answers: Cache[Answer] = Cache()
+        self._graphs = graphs.Graphs(model, self._prompts, self._answers) if graphs.suits(model) else None
         self._prompt_ends: dict[PromptKey, Tensor] = {}  # the hidden state from which first tokens are drawn
         self._prompt_spans: dict[PromptKey, Span] = {}  # copied once for all the histories of a prompt
 
@@ -48,7 +50,7 @@ class SharedPromptDecoder:
             answer.past = None
 
         self._answers.assign(answer for answer in answers if answer.token_ids)
-        states = dict(zip(self._answers.slots, self._decode(), strict=True)) if self._answers.slots else {}
+        states = dict(zip(self._answers.slots, self._decode(), strict=False)) if self._answers.slots else {}
         rows = [states[answer] if answer.token_ids else self._prompt_ends[answer.prompt_key] for answer in answers]
         return self._model.head.logits(torch.stack(rows))
 
@@ -64,9 +66,8 @@ class SharedPromptDecoder:
         self._prompt_ends.update(zip(prompts, ends, strict=True))
 
     def _decode(self) -> Tensor:
-        step = DecodeStep(self._model, self._prompts, self._answers)
-        token_ids = self._model.tensor([answer.token_ids[-1] for answer in self._answers.slots])
-        return self._model.hidden(token_ids, step.positions, step)
+        """A row for each answer, and perhaps spare ones after them."""
+        return self._graphs.decode() if self._graphs else DecodeStep(self._model, self._prompts, self._answers).run()
 
 
 def _chunks(prompts: dict[PromptKey, Ints]) -> Iterator[dict[PromptKey, Ints]]:

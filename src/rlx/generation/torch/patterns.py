@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -29,13 +29,13 @@ class Prefill:
         lengths = [len(path) for path in forest.paths]
         self.token_ids, self.positions, self._tree = model.inputs_of(forest)
         self.ends = model.tensor([path[-1] for path in forest.paths])
-        self._cache, self._layers, self._width = cache, itertools.count(), max(lengths)
+        self._cache, self._layers, self._size = cache, itertools.count(), (len(cache.slots), max(lengths))
         self._nodes = model.tensor(np.concatenate(forest.paths))
         self._slots = model.tensor(np.repeat([cache.slots[key] for key in prompts], lengths))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         stored = (tensor.transpose(0, 1)[self._nodes] for tensor in (key, value))
-        self._cache.write(next(self._layers), self._slots, self.positions[self._nodes], self._width, *stored)
+        self._cache.write(next(self._layers), self._slots, self.positions[self._nodes], self._size, *stored)
         return self._tree(query, key, value, options)
 
 
@@ -56,7 +56,7 @@ class Continuation:
         self.positions = model.tensor(np.concatenate(new))
         self.token_ids = model.tensor(np.concatenate(list(map(np.take, prompts.values(), new))))
         self.ends = model.tensor(np.cumsum(self._sizes) - 1)
-        self._width = max(map(len, prompts.values()))
+        self._size = len(cache.slots), max(map(len, prompts.values()))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         layer, outputs = next(self._layers), []
@@ -66,7 +66,7 @@ class Continuation:
                 torch.cat([old, own.transpose(0, 1)]) for old, own in zip(history.layer(layer, known), new, strict=True)
             ]
             columns = torch.arange(length, device=query.device)
-            self._cache.write(layer, torch.full_like(columns, slot), columns, self._width, *whole)
+            self._cache.write(layer, torch.full_like(columns, slot), columns, self._size, *whole)
             keys, values = (tensor.transpose(0, 1) for tensor in whole)
             for rows, block in zip(columns[known:].split(_QUERY_BLOCK), queries.split(_QUERY_BLOCK, 2), strict=True):
                 back = rows[:, None] - columns
@@ -79,27 +79,35 @@ class Continuation:
 class DecodeStep:
     """One new token of each answer: to its prompt in one product, to its own tokens in another."""
 
-    def __init__(self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer]) -> None:
+    def __init__(
+        self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer], rounded: Callable[[int], int] = int
+    ) -> None:
+        """`rounded` enlarges each size, so that many steps have one shape. Spare rows write to spare slots."""
         self._prompts, self._answers = prompts, answers
-        self._layers = itertools.count()
-        self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
-
+        lengths = [len(token_bytes) // 4 for _, token_bytes in prompts.slots]
         # The answers of a prompt are its seats. Empty seats repeat answer 0, and their results are never read.
-        seats, taken = [], Counter[int]()
-        for answer in answers.slots:
-            prompt = prompts.slots[answer.prompt_key]
-            seats.append((prompt, taken[prompt]))
+        rows, taken = np.zeros((rounded(len(answers.slots)), 5), np.int64), Counter[int]()
+        for answer, slot in answers.slots.items():
+            prompt, offset = prompts.slots[answer.prompt_key], len(answer.token_ids) - 1
+            rows[slot] = answer.token_ids[-1], lengths[prompt] + offset, offset, prompt, taken[prompt]
             taken[prompt] += 1
-        self._prompt_of, self._seat_of = model.tensor(seats).T
-        self._slots = model.tensor(range(len(seats)))
-        self._seated = model.tensor(np.zeros((len(prompts.slots), max(taken.values()))))
-        self._seated[self._prompt_of, self._seat_of] = self._slots
+        seated = np.zeros((rounded(len(lengths)), 1 + rounded(max(taken.values()))), np.int64)
+        seated[: len(lengths), 0] = lengths
+        seated[rows[: len(answers.slots), 3], 1 + rows[: len(answers.slots), 4]] = range(len(answers.slots))
 
-        prompt_lengths = [len(token_bytes) // 4 for _, token_bytes in prompts.slots]
-        offsets = [len(answer.token_ids) - 1 for answer in answers.slots]
-        self._prompt_lengths, self._offsets = model.tensor(prompt_lengths), model.tensor(offsets)
-        self._prompt_width, self._answer_width = max(prompt_lengths), max(offsets) + 1
-        self.positions = self._prompt_lengths[self._prompt_of] + self._offsets
+        self.inputs = model.tensor(np.ascontiguousarray(rows.T)), model.tensor(seated)  # the rest are views of these
+        self.token_ids, self.positions, self._offsets, self._prompt_of, self._seat_of = self.inputs[0]
+        self._prompt_lengths, self._seated = self.inputs[1][:, 0], self.inputs[1][:, 1:]
+        self._slots = torch.arange(len(rows), device=model.device)
+        self._prompt_size = len(seated), rounded(max(lengths))
+        self._answer_size = len(rows), rounded(int(rows[:, 2].max()) + 1)
+        self.shape = self._prompt_size, self._answer_size, seated.shape
+        self._model = model
+
+    def run(self) -> Tensor:
+        """The hidden states. All that varies between steps of one shape is read from `inputs`, on the device."""
+        self._layers, self._biases = itertools.count(), dict[int | None, tuple[Tensor, Tensor]]()
+        return self._model.hidden(self.token_ids, self.positions, self)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         layer, (kv_heads, repeats, _, _) = next(self._layers), query.shape
@@ -109,20 +117,20 @@ class DecodeStep:
         query = query.permute(2, 0, 1, 3)  # [answers, kv heads, repeats, dim]
 
         new = key.transpose(0, 1), value.transpose(0, 1)
-        self._answers.write(layer, self._slots, self._offsets, self._answer_width, *new)
-        own = attend_part(query, *self._answers.read(layer, self._answer_width), answer_bias, options)
+        self._answers.write(layer, self._slots, self._offsets, self._answer_size, *new)
+        own = attend_part(query, *self._answers.read(layer, self._answer_size), answer_bias, options)
 
         seated = query[self._seated].transpose(1, 2).flatten(2, 3)  # [prompts, kv heads, seats * repeats, dim]
-        part = attend_part(seated, *self._prompts.read(layer, self._prompt_width), prompt_bias, options)
+        part = attend_part(seated, *self._prompts.read(layer, self._prompt_size), prompt_bias, options)
         output, weight = (tensor.unflatten(2, (-1, repeats))[self._prompt_of, :, self._seat_of] for tensor in part)
 
         sinks = None if options.sinks is None else options.sinks.view(kv_heads, repeats, 1)
         return join_parts([own, (output, weight)], sinks).permute(1, 2, 0, 3)
 
     def _bias(self, window: int | None, repeats: int) -> tuple[Tensor, Tensor]:
-        in_prompt = torch.arange(self._prompt_width, device=self._slots.device)
+        in_prompt = torch.arange(self._prompt_size[1], device=self._slots.device)
         prompt = (in_prompt < self._prompt_lengths[:, None])[:, None]  # [prompts, 1, prompt tokens]
-        back = self._offsets[:, None] - torch.arange(self._answer_width, device=self._slots.device)
+        back = self._offsets[:, None] - torch.arange(self._answer_size[1], device=self._slots.device)
         own = back >= 0  # [answers, answer tokens]
         if window:
             prompt = prompt & (

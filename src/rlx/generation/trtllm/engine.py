@@ -1,15 +1,17 @@
 """Drives TensorRT-LLM's AsyncLLM. Its workers need Ray, so each engine starts a private one on its own GPUs."""
 
+import asyncio
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
+from rlx.errors import UserError
 from rlx.generation.outside import Leg, OutsideEngine
-from rlx.process.offspring import private_ray
+from rlx.process.offspring import private_ray, ray_scratch
 from rlx.records import Sampling
 
+_CHECK_SECONDS = 5.0
+_CACHE = "kv_cache"
 _VARIABLES = {
     "TRTLLM_NO_USAGE_STATS": "1",
     "TLLM_RAY_FORCE_LOCAL_CLUSTER": "1",  # the run's own Ray may be of another version, and has given the GPUs away
@@ -22,17 +24,19 @@ class TrtllmEngine(OutsideEngine):
     async def launch(self) -> None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:  # of the Ray that started this process
             del os.environ[name]
-        self._scratch = tempfile.TemporaryDirectory(prefix="rlx-", ignore_cleanup_errors=True)
+        if not all(gpu.isdigit() for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu):
+            raise UserError("generation=trtllm takes GPUs by number only. Put no UUIDs in CUDA_VISIBLE_DEVICES.")
+        self._scratch = ray_scratch()
         variables = private_ray(Path(self._scratch.name))
-        home = {"HOME": variables.pop("HOME")}
-        os.environ.update(variables | _VARIABLES | {"RAY_TMPDIR": self._scratch.name})
+        os.environ.update(variables | _VARIABLES | {"RAY_TMPDIR": self._scratch.name, "HOME": variables["RLX_HOME"]})
         from tensorrt_llm import AsyncLLM
 
         self._results: dict[str, Any] = {}
-        with mock.patch.dict(os.environ, home):  # Ray starts here; the workers get the variables of the next call
-            self._llm: Any = AsyncLLM(**self._arguments())
-        os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"  # it set this, and the block above undid it
+        os.environ["HOME"] = variables["HOME"]  # while Ray starts. The workers get the variables of the next call.
+        self._llm: Any = AsyncLLM(**self._arguments())
+        os.environ["HOME"] = variables["RLX_HOME"]
         await self._llm.setup_async()
+        self._watching = asyncio.create_task(self._watch_workers())
 
     def _arguments(self) -> dict[str, Any]:
         from tensorrt_llm.llmapi.llm_args import KvCacheConfig, SleepConfig
@@ -46,7 +50,7 @@ class TrtllmEngine(OutsideEngine):
             "max_seq_len": self.max_seq_len,
             "max_input_len": self.max_seq_len,  # the default refuses prompts above 1024 tokens
             "enable_chunked_prefill": True,  # and without this, those above max_num_tokens
-            "max_batch_size": config.max_batch_size,
+            "max_batch_size": self.capacity,
             "tensor_parallel_size": config.tensor_parallel,
             "sleep_config": SleepConfig(),
             "ray_worker_extension_cls": "rlx.generation.trtllm.extension.Extension",
@@ -74,7 +78,7 @@ class TrtllmEngine(OutsideEngine):
             include_stop_str_in_output=True,  # or the stop token is cut from the ids too
             detokenize=False,
             logprobs=0,
-            logprobs_mode="processed",  # the default ignores the temperature
+            logprobs_mode="processed" if sampling.temperature else "raw",  # raw ignores the temperature
             logprobs_simple_format=True,
         )
         self._results[name] = result = self._llm.generate_async({"prompt_token_ids": prompt_ids}, parameters)
@@ -86,8 +90,11 @@ class TrtllmEngine(OutsideEngine):
         return list(zip(output.token_ids, output.logprobs or (), strict=output.finish_reason != "cancelled"))
 
     async def abort(self, names: list[str]) -> None:
-        for result in (self._results[name] for name in names if name in self._results):
-            result.abort()
+        async def abort() -> None:
+            for result in (self._results[name] for name in names if name in self._results):
+                result.abort()
+
+        await self._watched(abort())
 
     async def halt(self, *, sleep: bool) -> None:
         if sleep:
@@ -95,7 +102,7 @@ class TrtllmEngine(OutsideEngine):
             await self._watched(self._llm.release(_memory()))
 
     async def wake(self) -> None:
-        await self._watched(self._llm.resume(_memory()))
+        await self._watched(self._llm.resume([kind for kind in _memory() if kind != _CACHE]))
 
     async def begin_update(self) -> None:
         await self._call("rlx_begin")
@@ -106,25 +113,37 @@ class TrtllmEngine(OutsideEngine):
     async def end_update(self) -> list[int]:
         return await self._call("rlx_end")
 
-    async def proceed(self) -> None:
+    async def proceed(self, *, slept: bool) -> None:
+        if slept:  # only now, when the buckets have left the device
+            await self._watched(self._llm.resume([_CACHE]))
         await self._call("reset_prefix_cache")
 
     async def close(self) -> None:
+        self._watching.cancel()
         self._llm.shutdown()
         self._scratch.cleanup()
 
     async def _call(self, method: str, *args: Any) -> Any:
         return await self._watched(self._llm.collective_rpc(method, args=args))
 
+    async def _watch_workers(self) -> None:
+        """A request whose worker has died is never answered, and raises nothing."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            await self._check_workers()
+
+    async def _check_workers(self) -> None:
+        try:
+            await self._llm.collective_rpc("report_device_id")
+        except Exception:
+            self.die()
+
     async def _watched(self, call: Any) -> Any:
-        """Its errors do not tell a bad request from a dead worker, so ask whether the workers still answer."""
+        """Its errors do not tell a bad request from a dead worker."""
         try:
             return await call
         except Exception:
-            try:
-                await self._llm.collective_rpc("report_device_id")
-            except Exception:
-                self.die()
+            await self._check_workers()
             raise
 
 

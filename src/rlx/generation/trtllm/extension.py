@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
 
 from rlx.generation.receiving import digest, receive
@@ -16,6 +15,9 @@ class Extension(WorkerExtension):  # type: ignore[misc]
 
     def rlx_begin(self) -> None:
         with _between_passes(self.engine) as engine:
+            if hasattr(self, "begin_weight_update"):  # which also undoes torch.compile
+                self.begin_weight_update()
+                return
             _hook(engine.model_loader, "begin_update_weights")
             for module in _loaded(engine.model):
                 _hook(module, "pre_reload_weights")
@@ -23,7 +25,7 @@ class Extension(WorkerExtension):  # type: ignore[misc]
     def rlx_receive(self, messages: list[str]) -> dict[str, int]:
         with _between_passes(self.engine) as engine:
             return receive(
-                messages[dist.get_rank()],
+                messages[self.device_id],  # Ray gives the ranks their GPUs in any order
                 _device(engine),
                 lambda pairs: engine.model_loader.reload(engine.model, dict(pairs), allow_partial_loading=True),
             )
@@ -37,6 +39,7 @@ class Extension(WorkerExtension):  # type: ignore[misc]
                 for module in _loaded(engine.model):
                     _hook(module, "process_weights_after_loading")
                     _hook(module, "post_load_weights")
+            _hook(self, "finish_weight_update")
             return digest(engine.model)
 
 

@@ -15,8 +15,6 @@ _VARIABLES = {
 
 
 class VllmEngine(OutsideEngine):
-    _asleep = False
-
     async def launch(self) -> None:
         os.environ.update(_VARIABLES | dict(os.environ))
         from vllm import AsyncEngineArgs
@@ -33,7 +31,7 @@ class VllmEngine(OutsideEngine):
             "trust_remote_code": model.trust_remote_code,
             "hf_overrides": model.config_overrides,
             "max_model_len": self.max_seq_len,
-            "max_num_seqs": config.max_batch_size,
+            "max_num_seqs": self.capacity,
             "tensor_parallel_size": config.tensor_parallel,
             "enable_expert_parallel": config.expert_parallel,
             "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
@@ -75,7 +73,6 @@ class VllmEngine(OutsideEngine):
         await self._watched(self._llm.pause_generation(mode="abort", clear_cache=True))
         if sleep:
             await self._watched(self._llm.sleep(level=2))  # which keeps no copy of the weights
-            self._asleep = True
 
     async def wake(self) -> None:
         await self._watched(self._llm.wake_up(tags=["weights"]))
@@ -89,10 +86,9 @@ class VllmEngine(OutsideEngine):
     async def end_update(self) -> list[int]:
         return await self._watched(self._llm.collective_rpc("rlx_end"))
 
-    async def proceed(self) -> None:
-        if self._asleep:  # only now, when the buckets have left the device
+    async def proceed(self, *, slept: bool) -> None:
+        if slept:  # only now, when the buckets have left the device
             await self._watched(self._llm.wake_up(tags=["kv_cache"]))
-            self._asleep = False
         await self._watched(self._llm.resume_generation())
 
     async def close(self) -> None:

@@ -54,6 +54,7 @@ class Mapped:
 
     blocks: list[Block]
     groups: int = 1
+    is_split: bool = True  # by tensor parallelism
 
     def join(self, parts: Sequence[Tensor], like: Tensor) -> Tensor:
         return torch.cat([part.reshape(self.groups, -1) for part in parts], 1).view(like.shape)
@@ -86,7 +87,9 @@ class Mapping:
         if name == "mlp.router.weight":
             stored = f"{prefix}{_STORED_EXPERTS[self.config.model_type][0]}.gate.weight"
             blocks = [Block(blocks[0].name, blocks[0].offset, blocks[0].size, (stored, blocks[0].offset))]
-        return Mapped(blocks, self.config.num_key_value_heads // self.tensor_ranks if len(names) == 3 else 1)
+        return Mapped(
+            blocks, self.config.num_key_value_heads // self.tensor_ranks if len(names) == 3 else 1, axis is not _WHOLE
+        )
 
     def _expert(self, prefix: str, expert: int, *, down: bool) -> Mapped:
         """transformers has two tensors for all: [experts, gate and up, hidden] and [experts, hidden, units]."""

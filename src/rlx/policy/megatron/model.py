@@ -53,8 +53,9 @@ class MappedModel:
             // policy.expert_parallel,
         )
         self.mapped = {parameter: mapping(name) for name, parameter in self.module.named_parameters()}
-        for parameter in self.mapped:
+        for parameter, mapped in self.mapped.items():
             parameter.data.copy_(self.stored(parameter))
+            parameter.tensor_model_parallel = mapped.is_split  # the norm relies on it, and only a random start sets it
 
         # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
         rotary = type(self.blank.model.rotary_emb)(config)
@@ -80,7 +81,7 @@ class MappedModel:
         packed = Packed(samples, self.shares_prefixes, multiple, context, self.device)
         angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
         hidden = module.decoder(
-            hidden_states=module.embedding(packed.token_ids[None], None) if module.pre_process else None,
+            hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
             packed_seq_params=Tree(attend=packed.attend, options=self._options),
@@ -119,6 +120,15 @@ class MappedModel:
                     tensor[mapped.blocks[index].slices] = mapped.split(values)[index]
             dist.all_reduce(tensor)
             yield name, tensor
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        """As in transformers, looking the pad token up gives it no gradient."""
+        hidden = self.module.embedding(token_ids[None], None)
+        if (pad := self.blank.get_input_embeddings().padding_idx) is None:
+            return hidden
+        if self.config.sequence_parallel:
+            token_ids = token_ids.chunk(self._policy.tensor_parallel)[parallel_state.get_tensor_model_parallel_rank()]
+        return torch.where((token_ids == pad)[:, None, None], hidden.detach(), hidden)
 
     def _build(self, model: Any) -> Any:
         config, fused = self.config, has_transformer_engine(self.device)

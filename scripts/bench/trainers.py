@@ -1,0 +1,60 @@
+"""Runs rlx or TRL in a fresh process, and reads what it measured."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Command = Callable[[Path], list[str]]  # from the folder that the run writes to
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: list[dict[str, float]]  # its metrics
+    seconds: float
+    peak_gb: float  # of host memory
+
+    def total(self, name: str) -> float:
+        """Over all steps but the first, which pays for warming up."""
+        return sum(row[name] for row in self.rows[1:])
+
+    @property
+    def speed(self) -> float:
+        return self.total("tokens/generated") / self.total("time/step")
+
+
+def rlx(*arguments: str) -> Command:
+    return lambda output: [sys.executable, "-m", "rlx", *arguments, "checkpoint.every=0", f"run.dir={output}"]
+
+
+def trl(**settings: Any) -> Command:
+    return lambda output: [sys.executable, "train_trl.py", json.dumps(settings | {"output": output}, default=str)]
+
+
+def measure(command: Command, until: Callable[[list[dict[str, float]]], bool] | None = None) -> Run:
+    """`until` ends the run as soon as its metrics satisfy it."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        metrics, start = Path(folder, "run/metrics.jsonl"), time.monotonic()
+
+        def rows() -> list[dict[str, float]]:
+            return [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+        process = subprocess.Popen(
+            command(metrics.parent), cwd=Path(__file__).parent, env=environment, stdout=log, stderr=log
+        )
+        reached = False
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            time.sleep(0.2)
+            if reached := bool(until and until(rows())):
+                os.kill(process.pid, 9)
+        _, process.returncode, usage = ended
+        if process.returncode and not reached:
+            sys.exit(f"{' '.join(process.args)} failed:\n{Path(log.name).read_text()}")
+        return Run(rows(), time.monotonic() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
