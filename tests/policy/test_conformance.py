@@ -80,16 +80,7 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def worlds():
-    started = {}
-
-    def world(backend, layout, device="cpu"):
-        if device == "cuda" and torch.cuda.device_count() < LAYOUTS[layout][0]:
-            pytest.skip("needs more GPUs")
-        if (key := (backend, LAYOUTS[layout][0], device)) not in started:  # a backend's shims stay in its processes
-            started[key] = World(*key[1:])
-        return started[key]
-
-    yield world
+    yield (started := {})
     for world in started.values():
         world.close()
 
@@ -97,10 +88,17 @@ def worlds():
 @pytest.fixture
 def start(worlds):
     def policy(backend, layout, folder, device="cpu", **settings):
-        world = worlds(backend, layout, device)
-        return world, world.policy(folder, backend, **settings, **LAYOUTS[layout][1])
+        ranks, keys = LAYOUTS[layout]
+        if device == "cuda" and torch.cuda.device_count() < ranks:
+            pytest.skip("needs more GPUs")
+        if (key := (backend, ranks, device)) not in worlds:  # a backend's shims stay in its processes
+            worlds[key] = World(ranks, device)
+        return worlds[key], worlds[key].policy(folder, backend, **settings, **keys)
 
-    return policy
+    yield policy
+    # Each policy leaves process groups behind, whose threads add up to a heavy load.
+    for key in [key for key, world in worlds.items() if world.policies * key[1] > 20]:
+        worlds.pop(key).close()
 
 
 def first_moment(folder, plain):

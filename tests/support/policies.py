@@ -46,11 +46,12 @@ class World:
 
     def __init__(self, size, device="cpu"):
         self._runner, self._size, self._device = asyncio.Runner(), size, device
-        self.run, self._ranks = self._runner.run, Ranks()
+        self.run, self._ranks, self.policies = self._runner.run, Ranks(), 0
         self.run(self._start())
 
     def policy(self, folder, backend="fsdp", model=None, optim=None, **settings):
         model = ModelConfig(name=folder, **{"dtype": "float32", **(model or {})})
+        self.policies += 1
         context = {"model": model, "optim": optim or OptimConfig(), "seed": 0, "device": self._device}
         return self.run(
             RankedPolicy.start(self._ranks, partial(build, GROUPS["policy"][backend](**settings), **context))

@@ -157,6 +157,7 @@ def test_a_two_node_job_trains_on_one_generates_on_the_other_and_saves_when_canc
     assert ended(job) == "CANCELLED"
     assert checkpoints("run") == [len(metrics("run"))], log()
     assert "Requeueing" not in log()
+    assert "\x1b" not in Path(f"run/slurm/{job}.log").read_text()
     assert_gone(started)
 
 

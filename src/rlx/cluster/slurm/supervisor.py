@@ -115,7 +115,6 @@ class _Supervisor:
             *(
                 "srun",
                 "--overlap",
-                "--unbuffered",
                 "--kill-on-bad-exit=1",
                 "--mpi=none",
                 f"--nodelist={','.join(hosts)}",
