@@ -15,7 +15,7 @@ from rlx import guardian
 from scripts.chaos import run_trial
 from tests.support.runs import assert_each_task_once, assert_gone, metrics, named, read_jsonl
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray")]
 
 NODES = ("127.0.0.2", "127.0.0.3")
 

@@ -1,6 +1,5 @@
-"""The shipped recipes on SmolLM2, which `make test-models` downloads."""
+"""The shipped recipes on SmolLM2, which `make test-setup` downloads."""
 
-import os
 import subprocess
 import sys
 
@@ -12,8 +11,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    subprocess.run([sys.executable, "-m", "rlx", *arguments, "run.dir=run"], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "rlx", *arguments, "run.dir=run"], check=True)
     return metrics("run")
 
 
@@ -47,4 +45,21 @@ def test_grpo_gym_has_episodes_of_several_turns_from_its_first_step():
 @pytest.mark.timeout(2400)
 def test_grpo_tools_learns():
     rows = run("+recipe=grpo_tools", "checkpoint.every=0")
+    assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "swap",
+    [
+        "algorithm.max_staleness=1",
+        "algorithm.max_staleness=4",
+        "generation=vllm",
+        "policy=megatron",
+        "policy=automodel",
+    ],
+)
+def test_the_quickstart_learns_with_a_part_swapped(swap):
+    rows = run("+recipe=quickstart", swap, "checkpoint.every=0")
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3

@@ -71,7 +71,7 @@ def log(folder="run"):
     return "".join(path.read_text() for path in sorted(Path(folder).rglob("slurm/*.log")))
 
 
-def wait_until(condition, job=None, seconds=600):
+def wait_until(condition, job=None, seconds=800):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, log()

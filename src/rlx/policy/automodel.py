@@ -12,7 +12,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.causal_lm import CausalLM, probe_logits
-from rlx.models.device import compute_dtype
+from rlx.models.device import compute, compute_dtype
 from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import local, replaced, slots
@@ -33,19 +33,27 @@ class AutomodelSharding(Sharding):
             sum_gradients(unit)
         expected = probe_logits(module, self._device)
         module.forward = partial(_dispatch, module.forward)
-        self._head, tensor = module.get_output_embeddings(), self._config.tensor_parallel
-        split = tensor > 1 and "tp" in self._head.weight.device_mesh.mesh_dim_names
-        self._own_head = slots(self._head) if split else []
+        self._head = head = module.get_output_embeddings()
+        split = self._config.tensor_parallel > 1 and "tp" in head.weight.device_mesh.mesh_dim_names
+        self._own_head = slots(head) if split else []
+        head.forward = partial(_dispatch, head.forward)
+        for hooks in (head._forward_pre_hooks, head._forward_hooks):  # rlx's head does its own tensor parallelism
+            for number in [number for number, hook in hooks.items() if ".fsdp." not in hook.__module__]:
+                del hooks[number]
         return self._checked(module, config, expected, self._tensor_mesh.get_group() if split else None)
 
     def run(self, forward: Callable[[], T], last: bool = True) -> T:
         def with_own_words() -> T:
-            if isinstance(self._head, FSDPModule):
-                raise UserError("Automodel shards this model's head apart, which rlx cannot use. Choose policy=fsdp.")
             with replaced(self._own_head, lambda _, tensor: local(tensor)):
                 return forward()
 
-        return self._root(run=with_own_words)
+        return self._root(run=partial(self._head, run=with_own_words))
+
+    def settle(self) -> None:
+        """Weights that tensor parallelism leaves whole, such as the norms of heads, have partial gradients."""
+        from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_replica_gradients
+
+        synchronize_tp_replica_gradients([self._root], self._mesh)
 
     def rest(self) -> None:
         for unit in self._units:
@@ -68,6 +76,7 @@ class AutomodelSharding(Sharding):
         setup = DistributedSetup.build(
             strategy, ParallelismSizes(dp_replicate_size=copies, tp_size=own.tensor_parallel)
         )
+        self._mesh = setup.mesh_context.device_mesh
         # transformers' own classes, since rlx's attention and the engines' names rely on them.
         options = {
             "force_hf": True,
@@ -88,9 +97,14 @@ class AutomodelSharding(Sharding):
 
 
 def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-    """FSDP gathers the embedding and the head around the model's own forward pass, so rlx's passes go through that."""
+    """FSDP gathers the model's and the head's weights around their own forward passes, so rlx's go through those."""
     return run() if run else plain(*args, **kwargs)
 
 
 class AutomodelPolicy(FsdpPolicy):
     sharding = AutomodelSharding
+    _sharding: AutomodelSharding
+
+    async def step(self, lr: float) -> float:
+        await compute(self._sharding.settle)
+        return await super().step(lr)

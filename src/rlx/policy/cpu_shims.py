@@ -61,6 +61,19 @@ def for_megatron() -> None:
     _torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     _torch.Tensor.type = _claiming_cuda(torch.Tensor.type)
     _torch.distributed.all_to_all_single = _with_listed_sizes(dist.all_to_all_single)
+    _torch.distributed.all_gather, _torch.distributed.reduce_scatter = _gather_unequal, _scatter_unequal
+
+
+def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+    """gloo takes equal sizes only, and experts get unequal numbers of tokens."""
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
+def _scatter_unequal(own: torch.Tensor, inputs: list[torch.Tensor], group: Any = None) -> None:
+    dist.all_reduce(total := torch.cat(inputs), group=group)
+    own.copy_(total.split(list(map(len, inputs)))[dist.get_rank(group)])
 
 
 def _on_cpu(create: Callable[..., Any]) -> Callable[..., Any]:

@@ -60,7 +60,8 @@ class _Supervisor:
             await services.stop()
         if self._folder.is_finished(self._config.run.steps):
             return
-        if (state := job_field(self._job, "%T")) not in ("RUNNING", "TIMEOUT"):
+        state, _, reason = job_field(self._job, "%T %r").partition(" ")
+        if state != "RUNNING" and reason != "TimeLimit":
             log.info("The job is %s, so rlx does not requeue it.", state.lower())
             return
         self._check_progress()
