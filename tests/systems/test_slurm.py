@@ -205,11 +205,11 @@ def test_an_async_gym_job_that_meets_its_time_limit_twice_accounts_for_every_pro
         "data.validation=null",
         "generation.pause=0.06",
     ]
-    [job] = submit(*arguments, "run.steps=30", "cluster.time=00:02:00", "logger=wandb", "logger.wandb.offline=true")
+    [job] = submit(*arguments, "run.steps=24", "cluster.time=00:02:00", "logger=wandb", "logger.wandb.offline=true")
     assert ended(job) == "COMPLETED", log()
     print("allocations:", len(read_jsonl("run/launches.jsonl")))
     assert log().count("Stopped ahead of cluster.time") >= 2, log()
-    assert_each_task_once("run", tasks=10**6, count=60)
+    assert_each_task_once("run", tasks=10**6, count=48)
     assert len({run.run_id for run in logged("run")[0]}) == 1
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import functools
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -73,6 +74,8 @@ def use_device(name: str) -> torch.device:
         # A resume is exact only if sums are taken in a fixed order.
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape adds a compiled kernel
+            os.environ.setdefault(cache, "128")
         if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each large tensor faults its pages in anew
             for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
                 ctypes.CDLL(None).mallopt(option, value)

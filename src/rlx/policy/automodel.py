@@ -88,7 +88,10 @@ class AutomodelSharding(Sharding):
         try:
             with pretrained.loading("model.name", config.name):
                 return NeMoAutoModelForCausalLM.from_pretrained(
-                    config.name, distributed_setup=setup, torch_dtype=torch.float32, **options
+                    str(pretrained.weights_folder(config)),
+                    distributed_setup=setup,
+                    torch_dtype=torch.float32,
+                    **options,
                 )
         except TypeError as error:
             raise UserError(

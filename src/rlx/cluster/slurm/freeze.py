@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import rlx
 from rlx.artifacts import files
 from rlx.artifacts.provenance import FROZEN_STATE, git_state
 from rlx.cluster.slurm.job import Frozen
@@ -24,7 +23,7 @@ def freeze(frozen: Frozen, coming: Iterable[str] = ()) -> None:
 
     `coming` are paths that another job has yet to write.
     """
-    shutil.copytree(Path(rlx.__file__).parent, frozen.source / "rlx", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(Path(__file__).parents[2], frozen.source / "rlx", ignore=shutil.ignore_patterns("__pycache__"))
     _mirror(Path.cwd(), frozen.work, frozen.folder.parents[1], iter(range(_MAX_ENTRIES)))
     for path in (Path(name) for name in coming if not Path(name).is_absolute()):
         new = next((part for part in [*reversed(path.parents), path] if not os.path.lexists(frozen.work / part)), None)

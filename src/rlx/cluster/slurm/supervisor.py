@@ -28,14 +28,16 @@ _SAVE_SECONDS = 600
 
 
 def supervise(frozen: Frozen) -> None:
+    """It ends by SystemExit: submitit would save a result, and trips over those of earlier allocations."""
     log_to_console()
     supervisor = _Supervisor(frozen)
-    with exit_on_error():  # as SystemExit, which submitit does not take for a result
+    with exit_on_error():
         try:
             asyncio.run(supervisor.run())
         except Exception as error:
             supervisor.record.update(error=first_line(error))
             raise
+    raise SystemExit(0)
 
 
 class _Supervisor:

@@ -1,6 +1,5 @@
 """Reads blocks of a model's tensors from its safetensors files, and nothing around them."""
 
-from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
@@ -14,12 +13,8 @@ from rlx.policy.megatron.mapping import Block
 
 class Source:
     def __init__(self, model: ModelConfig) -> None:
-        self._name, self.folder = model.name, Path(model.name)
+        self._name, self.folder = model.name, pretrained.weights_folder(model)
         with pretrained.loading("model.name", model.name):
-            if not self.folder.is_dir():
-                from huggingface_hub import snapshot_download
-
-                self.folder = Path(snapshot_download(model.name, allow_patterns=["*.json", "model*.safetensors"]))
             files: list[Any] = [safe_open(path, "pt") for path in sorted(self.folder.glob("model*.safetensors"))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118  # no mapping
 
