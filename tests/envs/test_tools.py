@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -57,14 +58,20 @@ def test_a_lookup_tasks_answer_is_not_in_its_prompt():
     assert all(str(row["answer"]) not in str(row["messages"]) for row in lookup.tasks("validation"))
 
 
-def test_without_bubblewrap_the_run_ends_before_any_model_loads(rlx, monkeypatch):
+@pytest.fixture
+def weightless(tiny):
+    """A model that would fail to load."""
+    return f"model.name={shutil.copytree(tiny(), 'weightless', ignore=shutil.ignore_patterns('*.safetensors'))}"
+
+
+def test_without_bubblewrap_the_run_ends_before_any_model_loads(rlx, weightless, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    output = rlx("model.name=not/loaded", "env=tools", "data.train=generated:rlx.examples.lookup.tasks", status=2)
+    output = rlx(weightless, "env=tools", "data.train=generated:rlx.examples.lookup.tasks", status=2)
     assert all(text in output for text in ("apt install bubblewrap", "env.sandbox.backend=none"))
 
 
-def test_without_gym_the_message_names_the_command(rlx):
-    assert "Run `make gym`" in rlx("+recipe=grpo_gym", "model.name=not/loaded", "env.python=nowhere/python", status=2)
+def test_without_gym_the_message_names_the_command(rlx, weightless):
+    assert "Run `make gym`" in rlx("+recipe=grpo_gym", weightless, "env.python=nowhere/python", status=2)
 
 
 def test_a_remote_sandbox_that_is_not_there_is_named():
