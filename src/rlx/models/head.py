@@ -68,12 +68,12 @@ class _Logprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
     ) -> Tensor:
         chosen = torch.zeros(len(hidden), device=hidden.device)
-        totals = []
+        # Updated in place: a small result kept from each tile would pin the heap between the tiles' large ones.
+        log_total = torch.full_like(chosen, -torch.inf)
         for _, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             logits /= temperature
             chosen += torch.where(inside, logits.gather(1, column)[:, 0], 0.0)
-            totals.append(logits.logsumexp(1))
-        log_total = torch.stack(totals).logsumexp(0)
+            torch.logaddexp(log_total, logits.logsumexp(1), out=log_total)
         if head.group:
             parts = torch.stack(head.gathered(torch.stack([chosen, log_total])))
             chosen, log_total = parts[:, 0].sum(0), parts[:, 1].logsumexp(0)
