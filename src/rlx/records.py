@@ -1,6 +1,6 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ class Task:
     answer: str | None
     row: Row  # the data row as written
     origin: str  # where the row stands, such as "train.jsonl, line 7"
+    # Internal, for supervised training: how the conversation goes on; for a pair, the chosen and the rejected way.
+    _continuations: Sequence[list[Message]] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +135,12 @@ class Trajectory:
         return len(self.logprobs)
 
     @property
+    def first_answer(self) -> int:
+        """Where the model's own turns begin among the messages; a prompt may hold worked examples."""
+        answers = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
+        return answers[-min(self.turns, len(answers))]
+
+    @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
 
@@ -154,19 +162,24 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """The unit of a loss, which packing never splits. A policy reads `sequences`; the rest is for the loss."""
+    """The unit of a loss, which packing never splits. A policy reads `sequences` and `candidates`, a loss the rest."""
 
     sequences: list[TokenSequence]
-    advantages: Floats  # [trained tokens], like the three below
+    advantages: Floats  # [trained tokens], like all below; in supervised data 1, or -1 in a rejected answer
     sampler_logprobs: Floats
     old_logprobs: Floats | None = None  # None while the weights are still those at the start of the step
     reference_logprobs: Floats | None = None
+    returns: Floats | None = None
+    old_values: Floats | None = None
+    candidates: Ints | None = None  # [trained tokens, k]: scored too, so that a token's scores are [1 + k]
+    teacher_logprobs: Floats | None = None  # of the candidates, if there are any
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     samples: list[Sample]
     temperature: float = 1.0
+    likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,16 +7,16 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.build import build, build_from_keys, check_own_class, locate
+from rlx.config.build import build, check_own_class, locate
+from rlx.config.paths import is_checkpoint
 from rlx.config.schema import GROUPS, Config
-from rlx.config.services import env_with_services
-from rlx.data.loading import load_data
-from rlx.envs.base import Env
-from rlx.errors import Interrupted, RankLostError, RunError, UserError, first_line, users_code
+from rlx.errors import Interrupted, RankLostError, RunError, first_line
+from rlx.export import export
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
 from rlx.trainers.stopping import Stopper
@@ -28,13 +28,8 @@ def prepare(config: Config) -> Experiment:
     """All the checks that need no model: the environment is built and the data read. Nothing is written."""
     for group in GROUPS:
         check_own_class(getattr(config, group), group)
-    with users_code("The environment"):
-        env = build_from_keys(env_with_services(config))
-        if not isinstance(env, Env):
-            raise UserError(f"env._target_={config.env._target_} is no environment. Make it a subclass of rlx.Env.")
-        data = load_data(config.data, env, download=not config.dry_run)
-    experiment = Experiment(config, env, data)
-    if data.train:
+    experiment = Experiment.of(config)
+    if experiment.data.train:
         RunFolder(Path(str(config.run.dir))).check_resume(experiment.identity(), config.run)
     return experiment
 
@@ -65,7 +60,7 @@ def run(config: Config, command: str, seconds: float | None) -> None:
     try:
         with folder.lock():
             if folder.is_finished(config.run.steps):
-                log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
+                log.info(folder.finished_note)
                 return
             with _noting_failure(folder):
                 _train_through_faults(experiment, folder, command, stopper)
@@ -96,7 +91,7 @@ def _train_through_faults(
     for restart in itertools.count(1):
         folder.begin(experiment.config, experiment.identity(), command)
         try:
-            asyncio.run(_train(experiment, folder, stopper()))
+            asyncio.run(_train(_with_model(experiment, folder), folder, stopper()))
             return
         except RankLostError as error:
             if restart > limit:
@@ -106,6 +101,15 @@ def _train_through_faults(
             step = folder.checkpoints.newest().step
             log.warning("%s\nThe run goes back to step %d (restart %d of %d).", error, step, restart, limit)
         experiment = prepare(experiment.config)  # an environment is started only once
+
+
+def _with_model(experiment: Experiment, folder: RunFolder) -> Experiment:
+    """Engines and policies load only Hugging Face's format, so a checkpoint is exported first."""
+    config = experiment.config
+    if not is_checkpoint(config.model.name):
+        return experiment
+    export([Path(config.model.name)], folder.start_model)
+    return replace(experiment, config=replace(config, model=replace(config.model, name=str(folder.start_model))))
 
 
 async def _train(experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:

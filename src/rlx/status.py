@@ -30,10 +30,15 @@ def main() -> None:
         configs, rows = zip(*map(_describe, runs), strict=True)
     keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "run.name"))
     differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
-    table = Table(*(differing or ["run"]), "state", "step", "best val/reward", box=box.SIMPLE_HEAD, show_edge=False)
+    best = f"best {' or '.join(dict.fromkeys(map(_ranked_by, configs)))}"
+    table = Table(*(differing or ["run"]), "state", "step", best, box=box.SIMPLE_HEAD, show_edge=False)
     for path, config, row in zip(runs, configs, rows, strict=True):
         table.add_row(*map(Text, [*([str(config.get(key)) for key in differing] or [path.name]), *row]))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def _ranked_by(config: dict[str, Any]) -> str:
+    return config["checkpoint.metric"]
 
 
 def _is_run(path: Path) -> bool:
@@ -47,12 +52,13 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
         del job["config"]
     config = flatten(job.get("config") or yaml.safe_load(saved.read_text()))
     metrics = list(folder.metrics)
-    validated = [row for row in metrics if "val/reward" in row]
-    best = max(validated, key=lambda row: row["val/reward"], default=None)
+    name, sign = _ranked_by(config), -1 if config.get("checkpoint.mode") == "min" else 1
+    candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
+    best = max((row for row in candidates if name in row), key=lambda row: sign * row[name], default=None)
     return config, [
         _state(folder, job, config["run.steps"]),
         f"{metrics[-1]['step'] if metrics else 0}/{config['run.steps']}",
-        f"{best['val/reward']:.3f} at step {best['step']}" if best else "",
+        f"{best[name]:.3f} at step {best['step']}" if best else "",
     ]
 
 

@@ -25,6 +25,6 @@ def test_the_best_and_the_newest_are_kept(scores, settings, kept):
     for step, score in enumerate(scores, 1):
         state = RunState(step, {} if score is None else {"val/reward": score})
         asyncio.run(checkpoints.save(state, lambda _: asyncio.sleep(0)))
-        checkpoints.prune(CheckpointConfig(**settings))
+        checkpoints.prune(CheckpointConfig(metric="val/reward", **settings))
     assert checkpoints.steps() == kept
     assert checkpoints.newest().step == len(scores)

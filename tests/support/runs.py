@@ -103,7 +103,7 @@ def assert_same_run(found, expected):
         return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in metrics(folder)]
 
     def records(folder):
-        paths = [*Path(folder, "rollouts").iterdir(), Path(folder, "ledger.jsonl")]
+        paths = [*Path(folder).glob("rollouts/*"), Path(folder, "ledger.jsonl")]
         return {path.name: path.read_text() for path in paths}
 
     assert untimed(found) == untimed(expected)

@@ -1,6 +1,7 @@
 """From rewards to advantages."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -31,3 +32,24 @@ def whiten(advantages: Sequence[Floats]) -> list[Floats]:
         return [np.zeros_like(row) for row in advantages]
     mean, deviation = tokens.mean(), np.sqrt(max(tokens.var(), 1e-8))
     return [((row - mean) / deviation).astype(np.float32) for row in advantages]
+
+
+def decoupled_advantages(
+    parts: Sequence[Mapping[str, float]], weights: Mapping[str, float], baseline: str, normalize: bool
+) -> list[float]:
+    """GDPO: each part of the reward is compared among the episodes that have it, and only then are they added."""
+    totals = [0.0] * len(parts)
+    for name, weight in weights.items():
+        having = [index for index, own in enumerate(parts) if name in own]
+        advantages = group_advantages([parts[index][name] for index in having], baseline, normalize)
+        for index, advantage in zip(having, advantages, strict=True):
+            totals[index] += weight * advantage
+    return totals
+
+
+def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> tuple[Floats, Floats]:
+    """The advantages and the returns of one episode's sampled tokens. What the environment wrote is stepped over."""
+    surprises = rewards + gamma * np.append(values[1:], 0.0) - values
+    backwards = itertools.accumulate(surprises[::-1].tolist(), lambda later, own: own + gamma * lam * later)
+    advantages = np.array(list(backwards)[::-1], np.float32)
+    return advantages, advantages + values

@@ -1,7 +1,8 @@
-"""The policy loss of GRPO and its relatives."""
+"""The policy loss of GRPO and its relatives, and PPO's value loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,13 @@ from rlx.algorithms.kl import kl_estimate
 from rlx.records import Floats, Sample
 
 _MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
+
+
+Terms = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's part of a loss, and figures to be added up
+
+
+def join(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(rows)).to(device)  # type: ignore[arg-type]
 
 
 def denominator(samples: Sequence[Sample], normalization: str, max_new_tokens: int) -> float:
@@ -35,13 +43,12 @@ class PolicyLoss:
     correction: str = "none"
     importance_bounds: tuple[float, float] = (0.0, 2.0)
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
         """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
         logprobs = torch.cat(list(scores))
         lengths = [len(row) for row in scores]
 
-        def joined(rows: Sequence[Floats | None]) -> Tensor:
-            return torch.from_numpy(np.concatenate(rows)).to(logprobs.device)  # type: ignore[arg-type]
+        joined = partial(join, device=logprobs.device)
 
         def sequence_sum(values: Tensor) -> Tensor:
             return torch.cat([row.sum().expand(len(row)) for row in values.split(lengths)])
@@ -82,3 +89,20 @@ class PolicyLoss:
         if self.dual_clip:
             losses = torch.where((advantages < 0) & (ratio > self.dual_clip), -advantages * self.dual_clip, losses)
         return losses, losses != plain
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    tokens: int  # of the whole optimizer step
+    clip: float | None
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        values = torch.cat(list(scores))
+        returns = join([sample.returns for sample in samples], values.device)
+        errors = (values - returns).square()
+        if self.clip:
+            old = join([sample.old_values for sample in samples], values.device)
+            bounded = (values.clamp(old - self.clip, old + self.clip) - returns).square()
+            errors = torch.where(bounded > errors, bounded, errors)
+        loss = errors.sum() / (2 * self.tokens)
+        return loss, {"value_loss": loss.detach()}

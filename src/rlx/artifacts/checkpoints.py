@@ -12,7 +12,7 @@ from rlx.errors import UserError
 from rlx.records import Metrics
 
 FORMAT_VERSION = 1  # of the run folder and its checkpoints
-_WEIGHTS = "policy"
+POLICY = "policy"  # the subfolder of a checkpoint that holds the trained model
 
 
 @dataclass
@@ -47,9 +47,6 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def weights(self, step: int) -> Path:
-        return self.path(step) / _WEIGHTS
-
     def backlog(self, step: int) -> Path:
         return self.path(step) / "backlog.safetensors"
 
@@ -65,16 +62,16 @@ class Checkpoints:
             write_versioned(self.path(state.step) / "state.json", asdict(state))
             return
         with files.new_folder(self.path(state.step)) as folder:
-            await save_weights(folder / _WEIGHTS)
+            await save_weights(folder)
             write_versioned(folder / "state.json", asdict(state))
 
     def prune(self, config: CheckpointConfig) -> None:
         if config.keep_top_k is None:
             return
-        steps, sign = self.steps(), 1 if config.mode == "max" else -1
+        steps, sign = self.steps(), -1 if config.mode == "min" else 1
 
         def rank(step: int) -> tuple[bool, float, int]:
-            value = self.state(step).metrics.get(config.metric)
+            value = self.state(step).metrics.get(str(config.metric))
             return value is not None, sign * (value or 0.0), step
 
         for step in set(steps[:-1]) - set(sorted(steps, key=rank, reverse=True)[: config.keep_top_k]):

@@ -13,12 +13,19 @@ from rlx.records import Metrics
 
 _COLUMNS = {
     "train/reward": "reward {:.3f}",
+    "train/loss": "loss {:.4f}",
+    "train/accuracy": "accuracy {:.2f}",
+    "train/value_loss": "value loss {:.3f}",
+    "train/teacher_kl": "teacher KL {:.3f}",
     "train/length": "length {:.0f}",
     "train/turns": "turns {:.1f}",
     "train/entropy": "entropy {:.2f}",
     "train/too_long_prompts": "skipped {:.0f} too long",
     "train/failed_episodes": "{:.0f} failed",
     "val/reward": "val/reward {:.3f}",
+    "val/loss": "val/loss {:.4f}",
+    "val/accuracy": "val/accuracy {:.3f}",
+    "val/teacher_kl": "val/teacher_kl {:.4f}",
     "val/too_long_prompts": "val skipped {:.0f} too long",
     "val/failed_episodes": "val {:.0f} failed",
 }
@@ -77,8 +84,9 @@ class Progress:
         if "time/step" in metrics:
             self._durations.append(max(now - self._last, metrics["time/step"]))
             left = datetime.timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))
-            pace = f"{metrics['tokens/generated'] / metrics['time/step']:,.0f} tokens/s  {left} left"
-            self._bar.update(self._task, completed=step, description=f"{parts[0]}  {pace}")
+            tokens = metrics.get("tokens/generated", metrics.get("tokens/trained", 0))
+            pace = f"{tokens / metrics['time/step']:,.0f} tokens/s  {left} left"
+            self._bar.update(self._task, completed=step, description="  ".join([*parts[:1], pace]))
             parts.append(pace)
         self._last = now
         say(f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts)
@@ -89,6 +97,8 @@ class Progress:
 
 
 def _worth_showing(name: str, metrics: Metrics) -> bool:
+    if name == "train/loss" and "train/reward" in metrics:  # a policy loss says little
+        return False
     if name == "train/turns":
         return metrics.get(name, 1) != 1
     return name in metrics and (bool(metrics[name]) or not name.endswith(("_prompts", "_episodes")))

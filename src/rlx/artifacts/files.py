@@ -49,6 +49,7 @@ def json_line(value: Any) -> str:
 def new_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `path` only once it is complete and on the disk."""
     temporary = unfinished(path)
+    shutil.rmtree(temporary, ignore_errors=True)  # left by a kill
     temporary.mkdir(parents=True)
     try:
         yield temporary

@@ -14,7 +14,7 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
     def mean(name: str) -> float:
         return fmean([row[name] for row in recent if name in row] or [0.0])
 
-    if mean("train/groups_uniform") == 1 and not mean("train/grad_norm"):
+    if mean("train/groups_uniform") == 1 and not mean("train/grad_norm") and not mean("train/value_grad_norm"):
         if mean("train/groups_all_wrong") == 1:
             advice = "Every answer is wrong: read the rollouts, and check the reward, the prompt and the token limit."
         elif mean("train/groups_all_right") == 1:
@@ -22,7 +22,7 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         else:
             advice = "Check that the reward depends on the answer, or raise generation.temperature."
         yield "uniform", f"The model cannot learn: all answers to a prompt get the same reward. {advice}"
-    elif not mean("train/lr"):
+    elif "train/lr" in first and not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
     if mean("train/truncated") > 0.9:
         message = f"{mean('train/truncated'):.0%} of answers are truncated at a limit"

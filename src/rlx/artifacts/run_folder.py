@@ -26,7 +26,10 @@ from rlx.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "ledger.jsonl", "rollouts", "checkpoints", "model", "report.html")
+_OWN_NAMES = (
+    *("config.yaml", "metrics.jsonl", "ledger.jsonl", "results.json", "report.html"),
+    *("rollouts", "checkpoints", "model", "start_model"),
+)
 
 
 def new_run_dir(name: str) -> Path:
@@ -39,6 +42,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.model = self.path / "model"
+        self.start_model = self.path / "start_model"  # where model.name is a checkpoint
+        self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
         self.report = self.path / "report.html"
         self.metrics = files.Journal(self.path / "metrics.jsonl")
         self.ledger = files.Journal(self.path / "ledger.jsonl")
@@ -55,7 +60,13 @@ class RunFolder:
         return self.manifest.get("finished_step")
 
     def is_finished(self, steps: int) -> bool:
-        return self.finished_step == steps and self.model.exists()
+        return self.finished_step == steps and (self.model.exists() or self.results.exists())
+
+    @property
+    def finished_note(self) -> str:
+        if self.results.exists():
+            return f"This evaluation has finished; its results are in {self.results}."
+        return f"This run has finished; its model is in {self.model}. Raise run.steps to go on."
 
     def is_in_use(self) -> bool:
         try:

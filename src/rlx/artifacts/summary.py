@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.run_folder import RunFolder
 
 _COUNTS = {
@@ -12,9 +13,12 @@ _COUNTS = {
 
 
 def summary(folder: RunFolder) -> str:
+    if folder.results.exists():
+        return _evaluation(folder)
     rows = list(folder.metrics)
     lines = [f"\nFinished {rows[-1]['step']} steps."]
-    for name in ("train/reward", "val/reward"):
+    first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
+    for name in (first, "val/reward", "val/loss", "val/accuracy", "val/teacher_kl"):
         if values := [row[name] for row in rows if name in row]:
             lines.append(f"  {name:<13} {values[0]:.3f} -> {values[-1]:.3f}")
     lines += [f"  {count} {what}" for name, what in _COUNTS.items() if (count := sum(row.get(name, 0) for row in rows))]
@@ -27,6 +31,24 @@ def summary(folder: RunFolder) -> str:
             lines.append(f"Prompt: {_prompt(after)}")
         lines.append(f"After (reward {after['reward']:g}): {_answer(after)}")
     return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
+
+
+def _evaluation(folder: RunFolder) -> str:
+    results = read_versioned(folder.results)
+    metrics = results["metrics"]
+    names = [name for name in metrics if f"{name}_low" in metrics]
+    if len({name.rpartition("/")[0] for name in names}) <= 2:  # a lone environment's figures are the totals
+        names = [name for name in names if not name.startswith("val/env/")]
+    lines = [f"\nEvaluated {metrics['val/prompts']:.0f} prompts, with {results['confidence']:.0%} intervals."]
+    for name in names:
+        bounds = f"{metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f}"
+        lines.append(f"  {name:<{max(map(len, names))}}  {metrics[name]:.3f}  ({bounds})")
+    for name, what in _COUNTS.items():
+        if count := metrics.get(name.replace("train/", "val/")):
+            lines.append(f"  {count} {what}, and are left out")
+    if share := metrics.get("val/truncated"):
+        lines.append(f"  {share:.0%} of the answers were cut off at a limit")
+    return "\n".join([*lines, "", f"Results: {folder.results}", f"Report:  {folder.report}"])
 
 
 def _pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -4,6 +4,7 @@ import abc
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,16 @@ from rlx.cluster.sync import WeightSync, choose_transport
 from rlx.config.build import build
 from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
-from rlx.config.policies import is_installed
+from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.schema import Config
+from rlx.config.sections import ModelConfig
 from rlx.errors import RankLostError, UserError
 from rlx.models import pretrained
 from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
+_SCALAR_POLICY = "rlx.policy.scalar.ScalarPolicy"
 
 
 class Cluster(abc.ABC):
@@ -42,58 +45,62 @@ class Cluster(abc.ABC):
 
     async def start(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder.absolute()
-        _check_policy(config)
+        if config.algorithm.trains:
+            _check_policy(config.policy, config.model)
         self._nodes = await self.allocate(self._folder)
         self._layout = layout = plan_layout(config, len(self._nodes[0].machine.gpus))
-        self.device = "cuda" if self._nodes[0].machine.gpus else "cpu"
+        self.device = layout.device
         self._check_cores()
-        self._python = engine_python(config.generation, self.device)
-        alone = len(layout.ranks) == 1 and layout.ranks == layout.workers and not config.policy.needs_group
-        self._embedded_policy = self.embeds and alone
+        self._python = engine_python(config.generation, self.device) if layout.replicas else None
+        alone = max(len(layout.ranks), len(layout.workers), len({*layout.ranks, *layout.workers})) == 1
+        self._embedded_policy = self.embeds and alone and not (layout.ranks and config.policy.needs_group)
         self._embedded_engine = self._embedded_policy and not self._python
-        choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
+        if config.algorithm.trains and layout.replicas:
+            choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
         # A synchronous run does one thing at a time, so a device that serves both is wholly each one's in turn.
-        self._takes_turns = layout.colocated and not config.algorithm.max_staleness
+        self._takes_turns = layout.colocated and not config.algorithm.staleness
         self._ranks = Ranks()
         self.started.push_async_callback(self._ranks.close)
 
-    async def start_policy(self, *, frozen: bool = False) -> RankedPolicy:
-        """The first call starts the ranks, which later policies share."""
-        config = self._config
+    async def start_policy(
+        self, model: ModelConfig | None = None, *, frozen: bool = False, scalar: bool = False
+    ) -> RankedPolicy:
+        """Of `model.name`, or of another model. The first call starts the ranks, which later policies share."""
+        config, backend = self._config, self._config.policy
+        if scalar:  # FSDP runs on the ranks of any backend
+            backend = replace(backend, _target_=_SCALAR_POLICY, own_arguments={})
+        elif model:
+            _check_policy(backend, model)
         if not self._ranks.handles:
             await gather(*(self._start_rank(rank) for rank in range(len(self._layout.ranks))))
             if not self._embedded_policy:
                 await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
-        optim = None if frozen else config.optim
-        factory = partial(
-            build, config.policy, model=config.model, optim=optim, seed=config.run.seed, device=self.device
-        )
+        context = {"model": model or config.model, "optim": None if frozen else config.optim}
+        factory = partial(build, backend, **context, seed=config.run.seed, device=self.device)
         return await RankedPolicy.start(self._ranks, factory)
 
-    async def start_engine(self, starting: Awaitable[RankedPolicy]) -> Replicas:
-        """Replicas that sample from this policy. They load while it does, unless they would be in its way."""
+    async def start_engine(self, starting: Awaitable[RankedPolicy | None]) -> Replicas:
+        """Replicas that sample from this policy, if there is one. They load while it does, unless in its way."""
         config, layout, shared = self._config, self._layout, None
         if self._embedded_engine or (layout.colocated and self.device == "cuda"):
-            policy = await starting
-            if self._embedded_engine and not config.algorithm.max_staleness and self.settings.weight_sync == "auto":
-                shared = await policy.shareable_model()  # running ahead, an engine would see it change mid-step
+            # Running ahead, an engine would see the policy's own model change mid-step.
+            may_share = self._embedded_engine and not config.algorithm.staleness and self.settings.weight_sync == "auto"
+            if (policy := await starting) and may_share:
+                shared = await policy.shareable_model()
         context = {"model": config.model, "device": self.device, "shared": shared, "colocated": layout.colocated}
-        factory = partial(build, config.generation, **context)
-        algorithm = config.algorithm
+        factory, group_size = partial(build, config.generation, **context), config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
             max_restarts=self.settings.max_restarts,
-            affinity=min(
-                algorithm.group_size, algorithm.prompts_per_step * algorithm.group_size // len(layout.replicas)
-            ),
+            affinity=min(group_size, config.algorithm.prompts_per_step * group_size // len(layout.replicas)),
         )
         self.started.push_async_callback(self._replicas.close)
         needs = await self._replicas.start()
         self._takes_turns &= shared is None
-        if shared is None:
+        if (policy := await starting) and shared is None:
             settings = self.settings
             transport = choose_transport(settings.weight_sync, layout, self._embedded_engine, needs.collectives)
-            sync = WeightSync(await starting, layout, needs, transport, self._folder, settings.sync_bucket_mb)
+            sync = WeightSync(policy, layout, needs, transport, self._folder, settings.sync_bucket_mb)
             self._replicas.send_weights = sync.send
         return self._replicas
 
@@ -151,7 +158,7 @@ class Cluster(abc.ABC):
     async def _spawn(
         self, name: str, factory: Callable[[], Any], own: list[Place], peers: list[Place], python: str | None = None
     ) -> Worker:
-        at_once = [*self._layout.ranks, *self._layout.workers] if self._config.algorithm.max_staleness else peers
+        at_once = [*self._layout.ranks, *self._layout.workers] if self._config.algorithm.staleness else peers
         node, gpus = self._nodes[own[0].node], [place.gpu for place in own if place.gpu is not None]
         threads = max(1, node.machine.cores // sum(other.node == own[0].node for other in at_once))
         variables = {"OMP_NUM_THREADS": str(threads), **self._config.generation.variables}
@@ -169,10 +176,9 @@ class Cluster(abc.ABC):
                 )
 
 
-def _check_policy(config: Config) -> None:
+def _check_policy(policy: PolicyConfig, model: ModelConfig) -> None:
     """What a dry run leaves open, since it may be made elsewhere and contacts no hub."""
-    policy = config.policy
     if policy.package and not is_installed(policy.package):
         raise UserError(f"policy={policy.name} is not installed. Run `make install EXTRAS={policy.name}`.")
-    if misfits := list(policy.misfits(pretrained.load_config(config.model).get_text_config().to_dict())):
+    if misfits := list(policy.misfits(pretrained.load_config(model).get_text_config().to_dict())):
         raise UserError("\n".join(misfits))

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlx.cluster import rendezvous
 from rlx.cluster.transports import Sender
 from rlx.generation.base import Parcel, checksums
-from rlx.models.causal_lm import CausalLM
+from rlx.models.base import Model
 from rlx.models.device import compute, free_memory
 from rlx.policy.base import Extent, Loss, Part, PolicyBackend
 from rlx.records import Batch, Scores
@@ -70,7 +70,7 @@ class Rank:
     async def export(self, policy: int, folder: Path) -> None:
         await self._policies[policy].export(folder)
 
-    def shareable_model(self, policy: int) -> CausalLM | None:
+    def shareable_model(self, policy: int) -> Model | None:
         return self._policies[policy].shareable_model()
 
     async def free_memory(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rlx.cluster.nodes import LOOPBACK
 from rlx.errors import RankLostError, RunError
-from rlx.models.causal_lm import CausalLM
+from rlx.models.base import Model
 from rlx.policy.base import Loss, Part, PolicyBackend
 from rlx.policy.packing import balance
 from rlx.policy.rounds import Tally
@@ -90,7 +90,7 @@ class RankedPolicy:
     async def export(self, folder: Path) -> None:
         await self._call("export", folder)
 
-    async def shareable_model(self) -> CausalLM | None:
+    async def shareable_model(self) -> Model | None:
         return await self._call("shareable_model")
 
     async def _call(self, method: str, *args: Any) -> Any:
@@ -102,8 +102,12 @@ class RankedPolicy:
         units = [[sequence.token_ids for sequence in sample.sequences] for sample in batch.samples]
         shares = balance(units, first.count, first.shares_prefixes, first.hidden_size)
         batches = [replace(batch, samples=[batch.samples[index] for index in share]) for share in shares]
-        async with self.ranks.turn:
-            found = await self.ranks.call_each(method, [(self.number, batches[p.index], *args) for p in self._parts])
+
+        async def call() -> list[Scores]:
+            async with self.ranks.turn:
+                return await self.ranks.call_each(method, [(self.number, batches[p.index], *args) for p in self._parts])
+
+        found = await asyncio.shield(call())  # ranks that were stopped halfway would be out of step, and could not save
 
         tally = Tally(len(batch.samples))
         # Of the ranks that work on a part, the last has the end of any pipeline.

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def choose_transport(wanted: str, layout: Layout, embedded: bool = False, theirs: str | None = None) -> str:
     """`theirs` is the engines' library for collectives, once that is known."""
-    obstacles, device = {}, "cpu" if layout.ranks[0].gpu is None else "cuda"
+    obstacles, device = {}, layout.device
     if not set(layout.workers) <= set(layout.ranks) or sys.platform != "linux":
         obstacles["shared"] = "Linux, and a training rank on the device of every engine"
     if device == "cuda" and layout.ranks[0] in layout.workers:

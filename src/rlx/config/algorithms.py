@@ -1,15 +1,33 @@
 """The `algorithm` group. Its presets, such as dapo, are files under conf/algorithm."""
 
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from rlx.config.fields import Component, key
+from rlx.config.fields import Component, changed, key
 
 
 @dataclass
-class GrpoConfig(Component):
-    _target_: str = "rlx.trainers.rl.RLTrainer"
+class AlgorithmConfig(Component):
+    prompts_per_step: int = key(8, "tasks in a step", ge=1)
 
-    prompts_per_step: int = key(8, "groups in a batch", ge=1)
+    name: ClassVar[str]  # of the option
+    samples: ClassVar[bool] = True  # whether it plays episodes, and so needs engines
+    trains: ClassVar[bool] = True
+    headline: ClassVar[str] = "val/reward"  # its held-out metric
+
+    @property
+    def staleness(self) -> int:
+        return 0
+
+    @property
+    def frozen_models(self) -> int:
+        """How many the ranks hold beside the trained one."""
+        return 0
+
+
+@dataclass
+class GrpoConfig(AlgorithmConfig):
+    _target_: str = "rlx.trainers.rl.RLTrainer"
     group_size: int = key(8, "episodes for each prompt", ge=1)
     max_staleness: int = key(0, "steps that sampling may run ahead of training; 0 is synchronous", ge=0)
     minibatches: int = key(1, "optimizer steps that a batch is split into", ge=1)
@@ -25,6 +43,9 @@ class GrpoConfig(Component):
     overlong_penalty: float = key(1.0, "the penalty at the limit; it grows linearly until there", ge=0)
     mask_truncated: bool = key(False, "leave answers that hit the token limit out of the baseline and the loss")
 
+    combine_rewards: str = key(
+        "sum", "gdpo compares each part of the reward within its group before adding them", choices=("sum", "gdpo")
+    )
     baseline: str = key("mean", "what a reward is compared with", choices=("mean", "leave_one_out", "none"))
     advantage_normalization: str = key(
         "group", "divide by the group's deviation, or whiten over all tokens", choices=("group", "batch", "none")
@@ -48,6 +69,16 @@ class GrpoConfig(Component):
     importance_min: float | None = key(None, "lower bound; null is 0 (tis), 0.5 (icepop), 0.999 (sequence_mask)", ge=0)
     importance_max: float | None = key(None, "upper bound; null is 2 (tis), 5 (icepop), 1.002 (sequence_mask)", gt=0)
 
+    name = "grpo"
+
+    @property
+    def staleness(self) -> int:
+        return self.max_staleness
+
+    @property
+    def frozen_models(self) -> int:
+        return int(self.kl_coef > 0)
+
     @property
     def correction(self) -> str:
         if self.importance_correction != "auto":
@@ -58,3 +89,91 @@ class GrpoConfig(Component):
     def importance_bounds(self) -> tuple[float, float]:
         low, high = {"icepop": (0.5, 5.0), "sequence_mask": (0.999, 1.002)}.get(self.correction, (0.0, 2.0))
         return low if self.importance_min is None else self.importance_min, self.importance_max or high
+
+
+@dataclass
+class PpoConfig(GrpoConfig):
+    _target_: str = "rlx.trainers.ppo.PpoTrainer"
+    prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 64)
+    group_size: int = changed(GrpoConfig, "group_size", 1)
+    baseline: str = changed(GrpoConfig, "baseline", "none")
+    advantage_normalization: str = changed(GrpoConfig, "advantage_normalization", "batch")
+    gamma: float = key(1.0, "discount from one sampled token to the next", ge=0, le=1)
+    gae_lambda: float = key(0.95, "1 trusts the rewards alone, and 0 the critic", ge=0, le=1)
+    value_clip: float | None = key(0.2, "how far a value may move within a step; null does not clip", gt=0)
+    critic: str | None = key(None, "the model that the critic starts from; null is model.name", min_length=1)
+    critic_lr: float = key(1e-5, "the critic's peak learning rate; the rest of optim is shared", ge=0)
+    critic_warmup_steps: int = key(0, "first steps in which only the critic trains", ge=0)
+
+    name = "ppo"
+
+
+@dataclass
+class DistillConfig(GrpoConfig):
+    _target_: str = "rlx.trainers.distill.DistillTrainer"
+    prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 64)
+    group_size: int = changed(GrpoConfig, "group_size", 1)
+    baseline: str = changed(GrpoConfig, "baseline", "none")
+    advantage_normalization: str = changed(GrpoConfig, "advantage_normalization", "none")
+    teacher: str | None = key(None, "a hub id or a folder, with the student's tokenizer", min_length=1)
+    teachers: dict[str, Any] = key({}, "by environment, the teacher that takes its place")
+    top_k: int | None = key(None, "match so many of the teacher's likeliest tokens; null is the sampled one", ge=1)
+    forward_share: float = key(0.0, "with top_k, the share of KL(teacher, student); the rest is reverse", ge=0, le=1)
+    reward_weight: float = key(0.0, "weight of the rewards' advantages beside the teacher", ge=0)
+
+    name, headline = "distill", "val/teacher_kl"
+
+    @property
+    def teacher_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [self.teacher, *self.teachers.values()])))
+
+    @property
+    def frozen_models(self) -> int:
+        return super().frozen_models + len(self.teacher_names)
+
+
+@dataclass
+class SupervisedConfig(AlgorithmConfig):
+    prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 32)
+
+    samples, headline = False, "val/loss"
+    pairs: ClassVar[bool] = True  # whether a row holds a chosen and a rejected answer
+
+
+@dataclass
+class SftConfig(SupervisedConfig):
+    _target_: str = "rlx.trainers.supervised.SftTrainer"
+    train_on: str = key("all", "which of a conversation's assistant turns carry loss", choices=("all", "last"))
+
+    name, pairs = "sft", False
+
+
+@dataclass
+class DpoConfig(SupervisedConfig):
+    _target_: str = "rlx.trainers.supervised.DpoTrainer"
+    beta: float = key(0.1, "scale of the implicit reward; a higher one stays closer to the starting model", gt=0)
+    length_normalize: bool = key(False, "take the mean of an answer's log-ratios instead of their sum")
+    sft_weight: float = key(0.0, "weight of the SFT loss on the chosen answers", ge=0)
+
+    name = "dpo"
+
+    @property
+    def frozen_models(self) -> int:
+        return 1
+
+
+@dataclass
+class RmConfig(SupervisedConfig):
+    _target_: str = "rlx.trainers.supervised.RmTrainer"
+
+    name = "rm"
+
+
+@dataclass
+class EvalConfig(AlgorithmConfig):
+    _target_: str = "rlx.trainers.evaluation.Evaluator"
+    prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 256)
+    k: list[int] = key([], "for pass@k and cons@k; empty is 1 and validation.samples_per_prompt")
+    confidence: float = key(0.95, "of the intervals", gt=0, lt=1)
+
+    name, trains = "eval", False

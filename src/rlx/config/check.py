@@ -1,6 +1,7 @@
 """From what Hydra composed to a typed Config, or to one error that lists all that is wrong with it."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -11,9 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
-from rlx.config.clusters import ClusterConfig, ServiceConfig
+from rlx.config.clusters import ClusterConfig
 from rlx.config.fields import Component
-from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys, documented_keys, flatten
+from rlx.config.idle import idle_keys
+from rlx.config.metrics import best_end
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten
 from rlx.config.slurm import apply_site
 from rlx.config.store import preset_values
 from rlx.errors import UserError, first_line, suggest
@@ -48,30 +51,18 @@ def check(composed: DictConfig, written: Written) -> Config:
             apply_site(values[group], given)
         schema = _gather_own_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
-    for name, node in values["cluster"].services.items():
-        _validate(ServiceConfig, node if isinstance(node, dict) else {}, f"cluster.services.{name}.", problems)
-    for name, node in values["logger"].items():
-        if name in LOGGERS and OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
-            values["logger"][name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
-        elif name in LOGGERS and "logger" in written.command_line and name in written.recipe.get("logger", {}):
-            log.warning(
-                "With logger=%s, the recipe's logger.%s no longer applies.", written.command_line["logger"], name
-            )
-            values["logger"][name] = None
-        elif name in LOGGERS:
-            problems.append(f"logger.{name} is set, but that logger is off. Choose logger={name}, or remove its keys.")
-        else:
-            problems.append(unknown_key(f"logger.{name}", node))
-    values["logger"] = {name: node for name, node in values["logger"].items() if node}
-    config = cast(Config, _validate(Config, values, "", problems))
+    _entries("cluster.services", values["cluster"].services, problems)
+    values["rewards"] = _entries("rewards", values["rewards"], problems)
+    values["data"]["sources"] = _entries("data.sources", values["data"]["sources"], problems)
+    for name, source in values["data"]["sources"].items():
+        source.env = source.env and _source_env(source.env, f"data.sources.{name}.env", problems)
+    values["logger"] = _loggers(values["logger"], composed, written, problems)
 
-    if config:
-        for name in ("name", "tokenizer", "chat_template"):  # a recipe has no shell to do this
-            if (path := getattr(config.model, name)) and path.startswith("~"):
-                setattr(config.model, name, str(Path(path).expanduser()))
+    if config := cast(Config, _validate(Config, values, "", problems)):
+        _complete(config)
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
-    for key, needs in rules.idle_keys(config):
+    for key, needs in idle_keys(config):
         if any(f"{name}.".startswith(f"{key}.") for name in given):
             log.warning("%s has no effect without %s.", key, needs)
     if config.cluster.submit and config.cluster.gpus_per_node is None:
@@ -79,6 +70,54 @@ def check(composed: DictConfig, written: Written) -> Config:
         config.cluster.gpus_per_node = 0
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
+
+
+def _complete(config: Config) -> None:
+    """Fill in what follows from other keys."""
+    for name in ("name", "tokenizer", "chat_template"):  # a recipe has no shell to do this
+        if (path := getattr(config.model, name)) and path.startswith("~"):
+            setattr(config.model, name, str(Path(path).expanduser()))
+    checkpoint = config.checkpoint
+    checkpoint.metric = checkpoint.metric or config.algorithm.headline
+    checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)
+
+
+def _entries(key: str, nodes: dict[str, Any], problems: list[str]) -> dict[str, Any]:
+    """The typed entries of a mapping whose names the user chose. Null removes one that a recipe has."""
+    entries = {}
+    for name, node in nodes.items():
+        if not re.fullmatch(r"[\w-]+", name):
+            problems.append(f"{key}.{name}: a name has only letters, digits, _ and -.")
+        elif isinstance(node, dict):
+            entries[name] = _validate(NAMED[key], node, f"{key}.{name}.", problems)
+        elif node is not None:
+            problems.append(f"{key}.{name} takes keys, such as {next(documented_keys(NAMED[key]))[0]}. See --help.")
+    return {name: entry for name, entry in entries.items() if entry}
+
+
+def _source_env(node: Any, key: str, problems: list[str]) -> Component | None:
+    node = dict(node) if isinstance(node, dict) else {"kind": node}
+    if "_target_" in node:
+        return Component(str(node.pop("_target_")), node)
+    if (kind := str(node.pop("kind", None))) not in GROUPS["env"]:
+        problems.append(f"{key}.kind={kind} is not an environment. {suggest(kind, GROUPS['env'])}")
+        return None
+    return _validate(GROUPS["env"][kind], node, f"{key}.", problems)
+
+
+def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, problems: list[str]) -> dict[str, Any]:
+    loggers = {}
+    for name, node in nodes.items():
+        if name not in LOGGERS:
+            problems.append(unknown_key(f"logger.{name}", node))
+        elif OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
+            loggers[name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
+        elif "logger" in written.command_line and name in written.recipe.get("logger", {}):
+            choice = written.command_line["logger"]
+            log.warning("With logger=%s, the recipe's logger.%s no longer applies.", choice, name)
+        else:
+            problems.append(f"logger.{name} is set, but that logger is off. Choose logger={name}, or remove its keys.")
+    return loggers
 
 
 def _swap(group: str, schema: type[Component], values: dict[str, Any], written: Written) -> None:
@@ -149,7 +188,9 @@ def unknown_key(name: str, value: Any, siblings: Mapping[str, Any] | None = None
     leaf, known = name.rpartition(".")[2], all_keys()
     if owners := [option for option, schema in GROUPS.get(group, {}).items() if rest in dict(documented_keys(schema))]:
         return f"{name} belongs to {group}={owners[0]}. Choose that, or remove the key."
-    if moved := [key for key in known if key.endswith(f".{leaf}")]:
+    if not any(name.startswith(f"{key}.") for key in NAMED) and (
+        moved := [key for key in known if key.endswith(f".{leaf}")]
+    ):
         return f"Unknown key {name}. Did you mean {' or '.join(moved)}?"
     hint = suggest(name, [*(siblings or ()), *known, *GROUPS, "logger", "recipe"])
     return f"Unknown key {name}. {hint if hint.startswith('Did') else '--help lists the keys.'}"

@@ -72,7 +72,7 @@ class ClusterConfig(Component):
 
     @property
     def service_configs(self) -> dict[str, ServiceConfig]:
-        return {name: ServiceConfig(**values) for name, values in self.services.items()}
+        return {name: ServiceConfig(**values) for name, values in self.services.items() if values is not None}
 
 
 @dataclass

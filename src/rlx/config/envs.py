@@ -27,8 +27,13 @@ class SudokuConfig(Component):
 class FunctionConfig(Component):
     _target_: str = "rlx.envs.function.FunctionEnv"
 
-    reward: str = key(MISSING, "dotted path of f(completion: str, row: dict) -> float, plain or async")
+    reward: str = key(MISSING, "dotted path of f(completion, row) -> float, or of a batch function as TRL's")
     workers: int = key(8, "calls in progress at once; 1 suits a function that is not thread-safe", ge=1)
+
+
+@dataclass
+class PromptsConfig(Component):
+    _target_: str = "rlx.envs.prompts.PromptsEnv"
 
 
 @dataclass

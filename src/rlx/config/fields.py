@@ -18,6 +18,11 @@ def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limi
     return field(default=default, metadata=metadata)
 
 
+def changed(schema: Any, name: str, default: Any) -> Any:
+    """An inherited key with another default."""
+    return field(default=default, metadata=schema.__dataclass_fields__[name].metadata)
+
+
 @dataclass
 class Section:
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012

@@ -5,7 +5,7 @@ from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Any
 
-from rlx.config.schema import GROUPS, LOGGERS, Config, documented_keys
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.store import group_options, recipe_files
 
 _INTRODUCTION = """\
@@ -40,6 +40,7 @@ def help_text() -> str:
             f"Keys of {group}={', '.join(names)}": (options[names[0]], f"{group}.") for names in alike.values()
         }
     sections |= {f"Keys of logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
+    sections |= {f"Keys of each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
     for title, (schema, prefix) in sections.items():
         if keys := [_describe(name, entry) for name, entry in documented_keys(schema, prefix)]:
             lines += ["", title, *keys]
@@ -53,6 +54,7 @@ def _summary(recipe: Path) -> str:
 
 def _describe(name: str, entry: Field[Any]) -> str:
     default = entry.default if entry.default_factory is MISSING else entry.default_factory()
+    default = "..." if "\n" in str(default) else default
     setting = f"{name}={default if isinstance(default, str) else json.dumps(default, separators=(',', ':'))}"
     choices = f" ({', '.join(entry.metadata['choices'])})" if entry.metadata["choices"] else ""
     return f"  {setting:<42} {entry.metadata['description']}{choices}"

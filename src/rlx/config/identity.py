@@ -1,6 +1,7 @@
 """What a run learns, as opposed to how long it runs, where, and what it records. A resume compares this."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,19 +9,33 @@ from rlx.config.schema import Config, flatten, to_dict
 
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
-    *("generation.max_new_tokens", "generation.temperature", "generation.stop"),
+    *("generation.max_new_tokens", "generation.temperature", "generation.stop", "rewards."),
 )
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code"),
     *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
     *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
+    *(
+        "data.train",
+        "rewards.url",
+        "rewards.api_key_env",
+        "rewards.max_concurrent",
+        "rewards.retries",
+        "rewards.timeout",
+    ),
 )
 
 
 def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:
     """`contents` stands in for what the config only names, such as the data and the reward's code."""
-    keys = flatten(to_dict(config))
-    return {key: value for key, value in keys.items() if key.startswith(_LEARNED) and key not in _FREE} | contents
+    keys, learned = flatten(to_dict(config)), _LEARNED if config.algorithm.trains else (*_LEARNED, "validation.")
+    return {key: value for key, value in keys.items() if key.startswith(learned) and _kind(key) not in _FREE} | contents
+
+
+def _kind(key: str) -> str:
+    """A key of a source or of a named reward, without that name."""
+    key = re.sub(r"^data\.sources\.[^.]+\.(env\.)?", lambda match: match[1] or "data.", key)
+    return re.sub(r"^rewards\.[^.]+", "rewards", key)
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

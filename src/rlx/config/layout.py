@@ -1,8 +1,10 @@
 """Which device each training rank and each engine replica gets. A pure function of the config and the GPU count."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rlx.config.engines import GenerationConfig
+from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.errors import UserError
 
@@ -23,23 +25,34 @@ class Layout:
     def workers(self) -> list[Place]:
         return [place for replica in self.replicas for place in replica]
 
+    @property
+    def device(self) -> str:
+        return "cpu" if [*self.ranks, *self.workers][0].gpu is None else "cuda"
+
     def __str__(self) -> str:
         def describe(places: list[Place], noun: str) -> str:
             first, last = places[0].node, places[-1].node
             nodes = f"node {first}" if first == last else f"nodes {first}-{last}"
             return f"{len(places)} {noun}{'s' * (len(places) > 1)} on {nodes}"
 
-        devices = "CPUs" if self.ranks[0].gpu is None else "the same GPUs" if self.colocated else "separate GPUs"
-        engines = describe([places[0] for places in self.replicas], "engine")
-        return f"{describe(self.ranks, 'training rank')} and {engines}, on {devices}"
+        kinds = {"training rank": self.ranks, "engine": [places[0] for places in self.replicas]}
+        parts = [describe(places, noun) for noun, places in kinds.items() if places]
+        gpus = "GPUs" if len(parts) == 1 else "the same GPUs" if self.colocated else "separate GPUs"
+        return f"{' and '.join(parts)}, on {'CPUs' if self.device == 'cpu' else gpus}"
 
 
 def plan_layout(config: Config, gpus_per_node: int) -> Layout:
     """Raises UserError if what the config asks for cannot fit."""
-    colocated = config.cluster.colocate
-    if colocated is None:
-        colocated = not config.algorithm.max_staleness or config.cluster.nodes * gpus_per_node == 1
+    colocated, has_both = config.cluster.colocate, config.needs_ranks and config.algorithm.samples
+    if colocated is None or not has_both:
+        colocated = not config.algorithm.staleness or config.cluster.nodes * gpus_per_node == 1
+    if not config.algorithm.samples:
+        config = replace(config, generation=GenerationConfig())
+    if not config.needs_ranks:
+        config = replace(config, policy=PolicyConfig())
     layout = _on_gpus(config, gpus_per_node, colocated) if gpus_per_node else _on_cpus(config, colocated)
+    if not has_both:  # the one kind has all the devices to itself
+        layout = Layout(layout.ranks, [], False) if config.needs_ranks else Layout([], layout.replicas, False)
     check_ranks(config, len(layout.ranks))
     return layout
 

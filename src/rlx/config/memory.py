@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from rlx.config.algorithms import PpoConfig
 from rlx.config.layout import Layout
 from rlx.config.schema import Config
 
@@ -10,14 +11,14 @@ from rlx.config.schema import Config
 def memory_estimate(config: Config, layout: Layout) -> str:
     if not (size := _parameters(config.model.name)):
         return "unknown, since the model is not on the disk and its name tells no size"
-    policy, ranks = config.policy, len(layout.ranks)
+    policy, ranks = config.policy, max(len(layout.ranks), 1)
     training = size * policy.bytes_per_parameter(ranks, trained=not config.model.lora.rank)
-    training += size * policy.bytes_per_parameter(ranks, trained=False) * bool(config.algorithm.kl_coef)
+    training += size * policy.bytes_per_parameter(ranks, trained=False) * config.algorithm.frozen_models
+    training += size * policy.bytes_per_parameter(ranks, trained=True) * isinstance(config.algorithm, PpoConfig)
     engine = size * (4 if config.model.dtype == "float32" else 2) / config.generation.tensor_parallel
-    return (
-        f"about {training / 1e9:.1f} GB a training GPU and {engine / 1e9:.1f} GB a generating GPU for "
-        f"{size / 1e9:.3g}B parameters, before activations and the cache"
-    )
+    parts = [f"{training / 1e9:.1f} GB a training GPU"] * config.algorithm.trains
+    parts += [f"{engine / 1e9:.1f} GB a generating GPU"] * config.algorithm.samples
+    return f"about {' and '.join(parts)} for {size / 1e9:.3g}B parameters, before activations and the cache"
 
 
 def _parameters(name: str) -> float | None:

@@ -1,5 +1,7 @@
 """The names of the metrics, so that `checkpoint.metric` can be checked before the run. docs/metrics.md defines them."""
 
+from rlx.config.algorithms import AlgorithmConfig
+
 METRICS = (
     "step",
     "train/reward",
@@ -41,3 +43,23 @@ METRICS = (
     "time/trainer_idle_share",
     "time/engine_idle_share",
 )
+
+_SUPERVISED = (
+    *("step", "train/loss", "train/grad_norm", "train/lr", "train/epoch", "train/too_long_prompts", "val/loss"),
+    *("val/too_long_prompts", "tokens/trained", "tokens/computed", "time/step", "time/train", "time/validation"),
+)
+_PAIRS = ("train/accuracy", "train/margin", "val/accuracy", "val/margin")
+_OWN = {
+    "ppo": ("train/value_loss", "train/value_grad_norm", "train/explained_variance"),
+    "distill": ("train/teacher_kl", "val/teacher_kl"),
+    "dpo": _PAIRS,
+    "rm": _PAIRS,
+}
+
+
+def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
+    return (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+
+
+def best_end(metric: str) -> str:
+    return "min" if metric.endswith(("loss", "kl", "error")) else "max"

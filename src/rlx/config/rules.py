@@ -6,70 +6,38 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 
-from rlx.config.algorithms import GrpoConfig
-from rlx.config.clusters import SLURM_KEYS, ClusterConfig, RayConfig
+from rlx.config.algorithm_rules import algorithm_problems, reward_problems
+from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
-from rlx.config.metrics import METRICS
+from rlx.config.metrics import metrics_of
+from rlx.config.paths import folder_problems, is_checkpoint, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
-from rlx.config.sections import CheckpointConfig
 from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> Iterator[str]:
-    for rule in (_model, _data, _sampling, _policy, _engine, _layout, _logging):
+    sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
+    for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems):
         yield from rule(config)
-    yield from _algorithm(config.algorithm)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
         yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."
 
 
-def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
-    """Keys that nothing reads in this run, each with what it needs. Not errors: a switch may turn a feature off."""
-    algorithm, validates = config.algorithm, config.data.validation or config.data.validation_fraction
-    features = [
-        (algorithm.overlong_fraction, "algorithm.overlong_fraction", ["algorithm.overlong_penalty"]),
-        (algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]),
-        (algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]),
-        (algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]),
-        (algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]),
-        (not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]),
-        (config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]),
-        (config.cluster.image, "cluster.image", ["cluster.python"]),
-        (validates, "data.validation", [f"validation.{entry.name}" for entry in fields(config.validation)]),
-    ]
-    yield from ((key, needs) for is_on, needs, keys in features if not is_on for key in keys)
-
-
-def is_hub_id(name: str) -> bool:
-    """Whether a name that is not on the disk was meant for the hub."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.partition("/")[0]).exists()
-
-
-def missing_path(key: str, name: str) -> str:
-    path = Path(name).expanduser()
-    siblings = [str(sibling) for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
-    hint = suggest(str(path), siblings)
-    return f"{key}: {name} does not exist. {hint if hint.startswith('Did') else f'Paths start from {Path.cwd()}.'}"
-
-
 def _model(config: Config) -> Iterator[str]:
-    model = config.model  # which the job in cluster.after may have yet to write
-    for key, name in (("model.name", model.name), ("model.tokenizer", model.tokenizer)):
-        if name and not config.cluster.after and not Path(name).is_dir() and not is_hub_id(name):
-            yield f"{key}: {name} is a file. Name its folder." if Path(name).exists() else missing_path(key, name)
-    if Path(model.name).is_dir() and not Path(model.name, "config.json").exists():
-        yield f"model.name: {model.name} has no config.json. Name a model's folder, such as a run's model/."
+    model, may_come = config.model, bool(config.cluster.after)
+    if not is_checkpoint(model.name):
+        yield from model_problems("model.name", model.name, may_come=may_come)
+    yield from folder_problems("model.tokenizer", model.tokenizer, may_come=may_come)
     if model.chat_template and "{" not in model.chat_template and not Path(model.chat_template).is_file():
         yield missing_path("model.chat_template", model.chat_template)
     if not model.lora.rank and (model.lora.alpha or model.lora.targets):
         yield "model.lora.alpha and model.lora.targets need LoRA to be on. Set model.lora.rank, such as 16."
-    if model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
+    if config.algorithm.samples and model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
         yield (
             f"generation.max_new_tokens={config.generation.max_new_tokens} leaves no room for a prompt within "
             f"model.max_seq_len={model.max_seq_len}. Lower the first or raise the second."
@@ -78,10 +46,13 @@ def _model(config: Config) -> Iterator[str]:
 
 def _data(config: Config) -> Iterator[str]:
     data = config.data
-    if data.validation and data.validation_fraction:
-        yield "data.validation and data.validation_fraction are both set. Set the first to null or the second to 0."
-    if data.prompt_template is not None and "{prompt}" not in data.prompt_template:
-        yield "data.prompt_template has no {prompt} in it. Put that where the row's prompt should go."
+    for key, rows in {"data": data, **{f"data.sources.{name}": own for name, own in data.sources.items()}}.items():
+        if rows.validation and rows.validation_fraction:
+            yield f"{key}.validation and validation_fraction are both set. Set the first to null or the second to 0."
+        if rows.prompt_template is not None and "{prompt}" not in rows.prompt_template:
+            yield f"{key}.prompt_template has no {{prompt}} in it. Put that where the row's prompt should go."
+    if data.sources and (data.train or data.validation):
+        yield "data.sources takes the place of data.train and data.validation. Set those to null, or move them there."
 
 
 def _sampling(config: Config) -> Iterator[str]:
@@ -134,35 +105,6 @@ def _engine(config: Config) -> Iterator[str]:
                 yield f"generation.engine_args.{name}.{option} is rlx's to set. Use {generation.set_by[option]}."
 
 
-def _algorithm(algorithm: GrpoConfig) -> Iterator[str]:
-    compares = algorithm.baseline != "none" or algorithm.advantage_normalization == "group"
-    if algorithm.group_size == 1 and (compares or algorithm.dynamic_sampling):
-        yield (
-            "algorithm.group_size=1 leaves nothing to compare a reward with. Raise it, or set "
-            "algorithm.baseline=none and algorithm.advantage_normalization=batch, without dynamic sampling."
-        )
-    if algorithm.baseline == "none" and algorithm.advantage_normalization == "group":
-        yield "algorithm.baseline=none needs algorithm.advantage_normalization=batch or none."
-    if algorithm.minibatches > (episodes := algorithm.prompts_per_step * algorithm.group_size):
-        yield f"algorithm.minibatches={algorithm.minibatches} is more than the {episodes} episodes of a step. Lower it."
-    if algorithm.loss == "gspo" and algorithm.loss_normalization != "sequence":
-        yield "algorithm.loss=gspo has one ratio for each sequence. Set algorithm.loss_normalization=sequence."
-    if algorithm.loss == "gspo" and algorithm.correction == "sequence_mask":
-        yield "algorithm.importance_correction=sequence_mask needs token ratios. With gspo, use tis or icepop."
-    if algorithm.dual_clip and algorithm.loss in ("cispo", "reinforce"):
-        yield f"algorithm.dual_clip does not apply to algorithm.loss={algorithm.loss}. Set it to null."
-    low, high = algorithm.importance_bounds
-    if not low <= 1 <= high:
-        yield f"algorithm.importance_min and importance_max are {low} and {high}. Choose bounds on either side of 1."
-    if algorithm.correction == "none" and algorithm.max_staleness:
-        yield "algorithm.max_staleness above 0 trains on samples of older weights. Set algorithm.importance_correction."
-    elif algorithm.correction == "none" and (algorithm.importance_min, algorithm.importance_max) != (None, None):
-        yield "algorithm.importance_min and importance_max need algorithm.importance_correction. Set it, such as tis."
-    for name in ("reward_source_range", "reward_target_range"):
-        if (bounds := getattr(algorithm, name)) and bounds[0] >= bounds[1]:
-            yield f"algorithm.{name}={bounds} is empty. Write it as [low, high]."
-
-
 def _layout(config: Config) -> Iterator[str]:
     cluster, policy = config.cluster, config.policy
     if cluster._target_ == ClusterConfig._target_ and (cluster.nodes > 1 or cluster.address):
@@ -191,13 +133,13 @@ def _layout(config: Config) -> Iterator[str]:
 
 
 def _logging(config: Config) -> Iterator[str]:
-    metric = config.checkpoint.metric
-    if metric not in METRICS and not metric.startswith(("train/reward/", "val/reward/", "train/env/", "val/env/")):
-        yield f"checkpoint.metric={metric} is not a metric. {suggest(metric, METRICS)}"
-    validates = config.data.validation or config.data.validation_fraction
-    if metric.startswith("val/") and metric != CheckpointConfig.metric and not validates:
+    metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
+    named = config.algorithm.samples and metric.startswith(("train/reward/", "val/reward/", "train/env/", "val/env/"))
+    if metric not in known and not named:
+        yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
+    if metric.startswith("val/") and metric != config.algorithm.headline and not config.data.validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
-    if metric == "train/kl" and not config.algorithm.kl_coef:
+    if metric == "train/kl" and not getattr(config.algorithm, "kl_coef", 0):
         yield "checkpoint.metric=train/kl is measured only with a reference. Set algorithm.kl_coef, or another metric."
     if outside := [step for step in config.run.profile if not 1 <= step <= config.run.steps]:
         yield f"run.profile names step {outside[0]}, and the run has steps 1 to {config.run.steps}. Choose among those."

@@ -4,23 +4,35 @@ from collections.abc import Iterator
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
 from typing import Any
 
-from rlx.config import sections
-from rlx.config.algorithms import GrpoConfig
-from rlx.config.clusters import ClusterConfig, RayConfig, SlurmConfig
+from rlx.config import algorithms, sections
+from rlx.config.clusters import ClusterConfig, RayConfig, ServiceConfig, SlurmConfig
 from rlx.config.engines import GenerationConfig, SglangConfig, TrtllmConfig, VllmConfig
-from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, SudokuConfig, SweConfig, ToolsConfig
+from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, PromptsConfig, SudokuConfig, SweConfig, ToolsConfig
 from rlx.config.fields import MISSING, Component, Section, key
 from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
+from rlx.config.rewards import RewardConfig
 
 GROUPS: dict[str, dict[str, type[Component]]] = {
-    "algorithm": {"grpo": GrpoConfig},
+    "algorithm": {
+        schema.name: schema
+        for schema in (
+            algorithms.GrpoConfig,
+            algorithms.PpoConfig,
+            algorithms.DistillConfig,
+            algorithms.SftConfig,
+            algorithms.DpoConfig,
+            algorithms.RmConfig,
+            algorithms.EvalConfig,
+        )
+    },
     "policy": {"fsdp": PolicyConfig, "automodel": AutomodelConfig, "megatron": MegatronConfig},
     "generation": {"torch": GenerationConfig, "vllm": VllmConfig, "sglang": SglangConfig, "trtllm": TrtllmConfig},
     "env": {
         "math": MathConfig,
         "sudoku": SudokuConfig,
         "function": FunctionConfig,
+        "prompts": PromptsConfig,
         "tools": ToolsConfig,
         "swe": SweConfig,
         "gym": GymConfig,
@@ -29,6 +41,13 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
 }
 # Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
 LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig}
+
+# Mappings whose entries the user names, with the schema of an entry.
+NAMED: dict[str, type[Section]] = {
+    "data.sources": sections.SourceConfig,
+    "rewards": RewardConfig,
+    "cluster.services": ServiceConfig,
+}
 
 
 @dataclass
@@ -41,13 +60,23 @@ class Config(Section):
     validation: sections.ValidationConfig = field(default_factory=sections.ValidationConfig)
     checkpoint: sections.CheckpointConfig = field(default_factory=sections.CheckpointConfig)
     run: sections.RunConfig = field(default_factory=sections.RunConfig)
-    algorithm: GrpoConfig = MISSING
+    algorithm: algorithms.AlgorithmConfig = MISSING
     policy: PolicyConfig = MISSING
     generation: GenerationConfig = MISSING
     env: Component = MISSING
     cluster: ClusterConfig = MISSING
     logger: dict[str, Any] = field(default_factory=dict)
+    rewards: dict[str, Any] = key({}, "by name, parts of the reward beside the environment's own")
     dry_run: bool = key(False, "check everything that needs no model, print the plan, and start nothing")
+
+    @property
+    def group_size(self) -> int:
+        """Episodes for each task of a step."""
+        return getattr(self.algorithm, "group_size", self.validation.samples_per_prompt)
+
+    @property
+    def needs_ranks(self) -> bool:
+        return self.algorithm.trains or any(reward.is_reward_model for reward in self.rewards.values())
 
 
 def documented_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:

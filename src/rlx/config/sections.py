@@ -17,7 +17,7 @@ class LoraConfig(Section):
 
 @dataclass
 class ModelConfig(Section):
-    name: str = key(MISSING, "a Hugging Face hub id or a folder", min_length=1)
+    name: str = key(MISSING, "a Hugging Face hub id, a folder, or a run's checkpoint", min_length=1)
     dtype: str = key("auto", "of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16"))
     max_seq_len: int | None = key(None, "most tokens of prompt and answer together; null is the model's limit", ge=2)
     tokenizer: str | None = key(None, "a hub id or a folder; null is the model's own")
@@ -27,9 +27,13 @@ class ModelConfig(Section):
     trust_remote_code: bool = key(False, "run the Python code that comes with the model")
     lora: LoraConfig = field(default_factory=LoraConfig)
 
+    def companion(self, name: str) -> "ModelConfig":
+        """For another model of the run, such as a teacher."""
+        return ModelConfig(name, self.dtype, trust_remote_code=self.trust_remote_code)
+
 
 @dataclass
-class DataConfig(Section):
+class RowsConfig(Section):
     train: str | None = key(
         None, f"a file, a folder, a glob, ORG/NAME:CONFIG@SPLIT on the hub, or {GENERATED}[:FUNCTION]"
     )
@@ -39,7 +43,24 @@ class DataConfig(Section):
     answer_key: str | None = key(None, "the column with the answer; null tries the usual names")
     prompt_template: str | None = key(None, "text around the last user message, which replaces {prompt} in it")
     system_prompt: str | None = key(None, "a system message for prompts that have none")
+
+
+@dataclass
+class SourceConfig(RowsConfig):
+    """An entry of `data.sources`."""
+
+    weight: float = key(1.0, "its share of the tasks is this over the sum of all", gt=0)
+    env: Any = key(None, "its environment, as `kind` and that option's keys, or a _target_; null is the run's")
+
+
+@dataclass
+class DataConfig(RowsConfig):
     shuffle: bool = key(True, "a new order in each epoch; false keeps the order of the files")
+    sources: dict[str, Any] = key({}, "instead of data.train: several data sets, by name")
+
+    @property
+    def validates(self) -> bool:
+        return any(rows.validation or rows.validation_fraction for rows in [self, *self.sources.values()])
 
 
 @dataclass
@@ -81,13 +102,16 @@ class ValidationConfig(Section):
     top_p: float = key(1.0, "sample from the likeliest tokens that hold this much probability", gt=0, le=1)
     top_k: int | None = key(None, "sample from so many of the likeliest tokens", ge=1)
 
+    def places(self, tasks: int) -> range:
+        return range(min(tasks, self.max_prompts or tasks))
+
 
 @dataclass
 class CheckpointConfig(Section):
     every: int = key(10, "save every so many steps and at the end; 0 saves only when the run is stopped early", ge=0)
     keep_top_k: int | None = key(2, "keep the best so many, and the newest; null keeps all", ge=0)
-    metric: str = key("val/reward", "what ranks checkpoints; those without it rank last, newest first")
-    mode: str = key("max", "which end of the metric is best", choices=("max", "min"))
+    metric: str | None = key(None, "what ranks checkpoints; null is val/reward, or the algorithm's held-out loss")
+    mode: str | None = key(None, "which end is best; null is min for a loss or a KL, else max", choices=("max", "min"))
 
 
 @dataclass

@@ -1,20 +1,22 @@
-"""How an environment's keys name the services of a job: `{service.NAME}` stands for their URLs."""
+"""How the keys of an environment or a judge name the services of a job: `{service.NAME}` stands for their URLs."""
 
 import os
 import re
+from typing import TypeVar
 
-from rlx.config.fields import Component
 from rlx.config.schema import Config
 from rlx.config.secrets import map_texts
 from rlx.errors import UserError
+
+T = TypeVar("T")
 
 
 def service_variable(name: str) -> str:
     return f"RLX_SERVICE_{name.upper()}"
 
 
-def env_with_services(config: Config) -> Component:
-    """Only the environment that is built sees the addresses, so a resume on other nodes is no change."""
+def with_services(section: T, config: Config) -> T:
+    """Only what is built sees the addresses, so a resume on other nodes is no change."""
 
     def address(match: re.Match[str]) -> str:
         name = match[1]
@@ -23,8 +25,8 @@ def env_with_services(config: Config) -> Component:
         if config.cluster.submit and name in config.cluster.services:  # not yet in the job
             return match[0]
         raise UserError(
-            f"A key of env names {match[0]}, which nothing provides. Describe it in cluster.services under "
+            f"A key names {match[0]}, which nothing provides. Describe it in cluster.services under "
             f"cluster=slurm, or start it yourself and set {service_variable(name)} to its URL."
         )
 
-    return map_texts(config.env, lambda text: re.sub(r"\{service\.(\w+)\}", address, text))
+    return map_texts(section, lambda text: re.sub(r"\{service\.(\w+)\}", address, text))

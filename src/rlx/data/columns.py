@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
-from rlx.config.sections import DataConfig
+from rlx.config.sections import RowsConfig
 from rlx.errors import suggest
 from rlx.records import Message, Row
 
@@ -28,32 +28,25 @@ ANSWER_KEYS = (
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def is_header(config: DataConfig, names: list[str]) -> bool:
-    return _find(dict.fromkeys(names), [config.prompt_key] if config.prompt_key else PROMPT_KEYS) is not None
+def is_header(config: RowsConfig, names: list[str]) -> bool:
+    return find(dict.fromkeys(names), [config.prompt_key] if config.prompt_key else PROMPT_KEYS) is not None
 
 
-class Columns:
-    """Where one file keeps its prompts and answers, judged by its first row. Faults are raised as ValueError."""
+class WholeRows:
+    """How the rows of one file are read. This base is for environments whose rows are in a format of their own."""
 
-    def __init__(self, config: DataConfig, first: Row) -> None:
+    def __init__(self, config: RowsConfig, first: Row) -> None:
         self._config = config
-        prompt = _choose(first, "data.prompt_key", config.prompt_key, PROMPT_KEYS)
-        if prompt is None:
-            raise ValueError(f"no column looks like a prompt. Set data.prompt_key to one of: {', '.join(first)}.")
-        self._prompt = prompt
-        self._answer = _choose(first, "data.answer_key", config.answer_key, ANSWER_KEYS)
 
     def __str__(self) -> str:
-        found = {"prompt": self._prompt, "answer": self._answer}
-        return ", ".join(f"{role} in '{'.'.join(path)}'" for role, path in found.items() if path)
+        return "rows as they are"
 
     def read(self, row: Row) -> tuple[list[Message], str | None]:
-        messages = _messages(_get(row, self._prompt), self._prompt[-1])
-        answer = _get(row, self._answer) if self._answer else None
-        if messages[-1]["role"] == "assistant" and len(messages) > 1:  # a worked conversation: its end is the answer
-            reference = messages.pop()["content"]
-            answer = reference if answer is None else answer
-        return messages, _answer_text(answer)
+        """The prompt and the answer."""
+        return [], None
+
+    def continuations(self, row: Row) -> Sequence[list[Message]]:
+        return ()
 
     def dress(self, messages: list[Message]) -> list[Message]:
         """Apply the prompt template and the system prompt."""
@@ -65,27 +58,38 @@ class Columns:
         return messages
 
 
-class WholeRows:
-    """In place of Columns, for environments whose rows are in a format of their own."""
+class Columns(WholeRows):
+    """Where one file keeps its prompts and answers, judged by its first row. Faults are raised as ValueError."""
+
+    def __init__(self, config: RowsConfig, first: Row) -> None:
+        super().__init__(config, first)
+        prompt = choose(first, "data.prompt_key", config.prompt_key, PROMPT_KEYS)
+        if prompt is None:
+            raise ValueError(f"no column looks like a prompt. Set data.prompt_key to one of: {', '.join(first)}.")
+        self._prompt = prompt
+        self._answer = choose(first, "data.answer_key", config.answer_key, ANSWER_KEYS)
 
     def __str__(self) -> str:
-        return "rows as they are"
+        found = {"prompt": self._prompt, "answer": self._answer}
+        return ", ".join(f"{role} in '{'.'.join(path)}'" for role, path in found.items() if path)
 
     def read(self, row: Row) -> tuple[list[Message], str | None]:
-        return [], None
+        messages = as_messages(get(row, self._prompt), self._prompt[-1])
+        answer = get(row, self._answer) if self._answer else None
+        if messages[-1]["role"] == "assistant" and len(messages) > 1:  # a worked conversation: its end is the answer
+            reference = messages.pop()["content"]
+            answer = reference if answer is None else answer
+        return messages, _answer_text(answer)
 
-    def dress(self, messages: list[Message]) -> list[Message]:
-        return messages
 
-
-def _choose(row: Row, key: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, ...] | None:
-    path = _find(row, [chosen] if chosen else usual)
+def choose(row: Row, key: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, ...] | None:
+    path = find(row, [chosen] if chosen else usual)
     if chosen and path is None:
         raise ValueError(f"{key}={chosen} is not a column. {suggest(chosen, (name for name, _ in _paths(row)))}")
     return path
 
 
-def _find(row: Row, names: Sequence[str]) -> tuple[str, ...] | None:
+def find(row: Row, names: Sequence[str]) -> tuple[str, ...] | None:
     """The keys that lead to the first of these dotted names, in any case and with any separator between words."""
 
     def fold(name: str) -> str:
@@ -103,13 +107,13 @@ def _paths(row: Row, above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[s
             yield from _paths(value, (*above, name))
 
 
-def _get(value: Any, path: tuple[str, ...]) -> Any:
+def get(value: Any, path: tuple[str, ...]) -> Any:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
-def _messages(prompt: Any, column: str) -> list[Message]:
+def as_messages(prompt: Any, column: str) -> list[Message]:
     if isinstance(prompt, str) and prompt.startswith(('[{"role"', '[{"content"')):  # messages in a CSV cell
         prompt = json.loads(prompt)
     if isinstance(prompt, str) and prompt.strip():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlx.config.rules import is_hub_id, missing_path
+from rlx.config.paths import is_hub_id, missing_path
 from rlx.data.readers import Numbered, read_rows
 from rlx.errors import UserError, first_line, suggest
 
@@ -56,7 +56,7 @@ def hub_part(name: str, key: str) -> Part:
             f"{key}: {name} is not a file, and the Hugging Face hub did not supply it: {first_line(error)}\n"
             "Check the name and the connection, or download the data and name its file."
         ) from None
-    usual = ["train"] if key == "data.train" else ["validation", "test"]
+    usual = ["train"] if key.endswith(".train") else ["validation", "test"]
     split = match["split"] or next((split for split in usual if split in splits), usual[0])
     if split not in splits:
         raise UserError(f"{key}: {match['name']} has no split {split}. Name one after an @. {suggest(split, splits)}")

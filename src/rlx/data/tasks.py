@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 from xxhash import xxh3_64_digest
 
-from rlx.config.sections import DataConfig
+from rlx.config.sections import RowsConfig
 from rlx.data import text
 from rlx.data.columns import Columns, WholeRows
 from rlx.data.sources import Part
@@ -50,10 +50,20 @@ class TaskOwner(Protocol):
 
 
 class TaskSet:
-    def __init__(self, source: str, parts: Iterable[Part], config: DataConfig, env: TaskOwner) -> None:
-        self._source, self._env = source, env
+    def __init__(
+        self,
+        source: str,
+        parts: Iterable[Part],
+        config: RowsConfig,
+        env: TaskOwner,
+        reader: type[WholeRows] | None = None,
+        name: str | None = None,
+    ) -> None:
+        """With a `reader`, the tasks are not for `env` to play. `name` replaces the one that `env` gives them."""
+        self._source, self._env, self._reader, self._name = source, env, reader, name
+        self.envs: set[str] = set()
         self._spool = _Spool()
-        self._parts: list[tuple[int, str, Columns | WholeRows]] = []  # its first row's index, label and columns
+        self._parts: list[tuple[int, str, WholeRows]] = []  # its first row's index, label and columns
         self._content, prompts = hashlib.sha256(), bytearray()
         try:
             for part in parts:
@@ -67,18 +77,20 @@ class TaskSet:
         self._indices: NDArray[np.intp] | range = range(len(self.prompt_hashes))
         self.fingerprint = self._content.hexdigest()[:16]
 
-    def _add(self, part: Part, config: DataConfig, prompts: bytearray) -> None:
+    def _add(self, part: Part, config: RowsConfig, prompts: bytearray) -> None:
         spool = self._spool
-        columns: Columns | WholeRows | None = None
+        columns: WholeRows | None = None
         for number, row in part.rows:
             try:
                 if not isinstance(row, dict):
                     raise ValueError(f'a row must be an object, such as {{"prompt": ...}}, not {row!r:.40}.')
                 if columns is None:
-                    columns = Columns(config, row) if self._env.reads_prompts else WholeRows()
+                    columns = (self._reader or (Columns if self._env.reads_prompts else WholeRows))(config, row)
                     self._parts.append((len(spool.numbers), part.label, columns))
                 messages, answer = columns.read(row)
-                self._env.check(Task(self._source, "", messages, answer, row, f"{part.label} {number}"))
+                if not self._reader:
+                    self._env.check(task := Task(self._source, "", messages, answer, row, f"{part.label} {number}"))
+                    self.envs.add(self._name or self._env.name(task))
                 encoded = to_json(row, fallback=str, bytes_mode="base64")
                 if len(encoded) > text.MAX_ROW_CHARS and len(encoded.decode()) > text.MAX_ROW_CHARS:
                     raise ValueError(text.too_large())
@@ -101,8 +113,10 @@ class TaskSet:
         _, label, columns = self._parts[bisect.bisect(self._parts, index, key=lambda part: part[0]) - 1]
         messages, answer = columns.read(row)
         origin = f"{label} {self._spool.numbers[index]}"
-        task = Task(f"{self._source}:{index}", "", columns.dress(messages), answer, row, origin)
-        task.env = self._env.name(task)
+        task = Task(
+            f"{self._source}:{index}", "", columns.dress(messages), answer, row, origin, columns.continuations(row)
+        )
+        task.env = self._name or self._env.name(task)
         return task
 
     def select(self, mask: NDArray[np.bool_]) -> Self:

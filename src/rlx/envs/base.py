@@ -51,6 +51,10 @@ class Env(abc.ABC):
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
+    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
+        """Internal: a batch function that scores the task's whole group in the place of `play`, and its workers."""
+        return None
+
     async def start(self, run: RunContext) -> None:  # noqa: B027
         """Runs before the model loads."""
 

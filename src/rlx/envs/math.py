@@ -27,7 +27,10 @@ class MathEnv(Env):
 
     def check(self, task: Task) -> None:
         if task.answer is None:
-            raise ValueError("no answer, which grading as maths needs. Add one, or name its column in data.answer_key.")
+            raise ValueError(
+                "no answer, which grading as maths needs. Add one, name its column in data.answer_key, or choose "
+                "another env, such as function or prompts."
+            )
 
     def generate(self, split: str) -> Iterable[Row]:
         return word_problems(split)

@@ -60,6 +60,9 @@ class ToolsEnv(Env):
     def check(self, task: Task) -> None:
         self._grader.check(task)
 
+    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
+        return self._grader._batch_reward(task)
+
     def source_code(self) -> str:
         sources = [self._grader.source_code(), *(source_of(function.function) for function in self._functions)]
         return "\n".join(dict.fromkeys(filter(None, sources)))

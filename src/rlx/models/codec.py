@@ -26,6 +26,7 @@ class Codec:
         self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)
         self.max_seq_len = pretrained.context_length(model, config)
         self.has_experts = any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
+        self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
         self._vocabulary: int = config.get_text_config().vocab_size
         self._spell = speller(self.tokenizer, self._vocabulary)
         self._variables = {"strftime_now": (today or datetime.now()).strftime, **model.chat_template_kwargs}
@@ -88,6 +89,14 @@ class Codec:
         if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):
             raise UserError("A prompt became no tokens. Check model.tokenizer and model.chat_template.")
         return token_ids
+
+    def encode_answer(self, text: str) -> Ints:
+        """A written answer as the model would sample it, with the token that ends its turn."""
+        closing = self._encode(self._closing, add_special_tokens=False)
+        ends = [id for id in (*closing, self.tokenizer.eos_token_id, *sorted(self.eos_token_ids)) if id is not None]
+        if (end := next((id for id in ends if id in self.eos_token_ids), None)) is None:
+            raise UserError("The model has no token to end an answer. Set model.config_overrides.eos_token_id.")
+        return np.append(self._encode(text, add_special_tokens=False), np.int32(end))
 
     def encode_after(self, sampled: Ints, text: str) -> Ints:
         """The text that follows an answer. If the model ended its turn itself, the template's end mark is dropped."""

@@ -14,6 +14,22 @@ _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
+class Query:
+    """What is asked at each of some rows."""
+
+    targets: Tensor  # [rows] or [rows, k]: the tokens whose log-probabilities are wanted
+    temperature: float
+    likeliest: int = 0  # instead, [rows, 2, k]: so many ids, which float32 holds exactly, and their log-probabilities
+
+    def of_logits(self, logits: Tensor) -> Tensor:
+        logprobs = (logits / self.temperature).log_softmax(1)
+        if self.likeliest:
+            values, ids = logprobs.topk(min(self.likeliest, logprobs.shape[1]))
+            return torch.stack([ids.float(), values], 1)
+        return logprobs.gather(1, _as_columns(self.targets)).view(self.targets.shape)
+
+
+@dataclass(frozen=True)
 class Head:
     layer: nn.Linear
     scale: float = 1.0
@@ -32,21 +48,28 @@ class Head:
         logits = self._logits(hidden, self.layer.weight, self.layer.bias)
         return torch.cat(self.gathered(logits), 1) if self.group else logits
 
+    def read(self, hidden: Tensor, query: Query) -> Tensor:
+        if not query.likeliest:
+            return self.logprobs(hidden, query.targets, query.temperature)
+        rows = max(1, 16 * _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
+        return torch.cat([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
+
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """The log-probability of each row's target, with gradients."""
+        """The log-probability of each row's target or targets, with gradients."""
         first = self.group.rank() * len(self.layer.weight) if self.group else 0
-        return _Logprobs.apply(hidden, self.layer.weight, self.layer.bias, targets - first, temperature, self)
+        own = _as_columns(targets - first)
+        return _Logprobs.apply(hidden, self.layer.weight, self.layer.bias, own, temperature, self).view(targets.shape)
 
     def tiles(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Each tile's words and logits, the column of each row's target, and whether that lies in this tile."""
+        """Each tile's words and logits, the column of each target, and whether that lies in this tile."""
         width = max(256, _TILE_LOGITS[hidden.device.type] // max(len(hidden), 1) // 256 * 256)
         for start in range(0, len(weight), width):
             words = slice(start, start + width)
             logits = self._logits(hidden, weight[words], None if bias is None else bias[words])
             column = (targets - start).clamp(0, logits.shape[1] - 1)
-            yield words, logits, column[:, None], column == targets - start
+            yield words, logits, column, column == targets - start
 
     def gathered(self, tensor: Tensor) -> list[Tensor]:
         """As each rank of the group has it."""
@@ -62,21 +85,25 @@ class Head:
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
+def _as_columns(targets: Tensor) -> Tensor:
+    return targets[:, None] if targets.ndim == 1 else targets
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
     ) -> Tensor:
-        chosen = torch.zeros(len(hidden), device=hidden.device)
+        chosen = torch.zeros(targets.shape, device=hidden.device)
         # Updated in place: a small result kept from each tile would pin the heap between the tiles' large ones.
-        log_total = torch.full_like(chosen, -torch.inf)
+        log_total = chosen.new_full((len(hidden), 1), -torch.inf)
         for _, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             logits /= temperature
-            chosen += torch.where(inside, logits.gather(1, column)[:, 0], 0.0)
-            torch.logaddexp(log_total, logits.logsumexp(1), out=log_total)
+            chosen += torch.where(inside, logits.gather(1, column), 0.0)
+            torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True), out=log_total)
         if head.group:
-            parts = torch.stack(head.gathered(torch.stack([chosen, log_total])))
-            chosen, log_total = parts[:, 0].sum(0), parts[:, 1].logsumexp(0)
+            parts = torch.stack(head.gathered(torch.cat([chosen, log_total], 1)))
+            chosen, log_total = parts[..., :-1].sum(0), parts[..., -1:].logsumexp(0)
         ctx.save_for_backward(hidden, weight, bias, targets, log_total)
         ctx.head, ctx.temperature = head, temperature
         return chosen - log_total
@@ -88,12 +115,12 @@ class _Logprobs(torch.autograd.Function):
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        factor = gradient[:, None] * (-head.scale / temperature)
+        factor = gradient * (-head.scale / temperature)
         for words, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             slope = 1 - (logits / head.softcap).square() if head.softcap else None
             # d logprob / d logit = (1 at the target - softmax) / temperature
-            d_logits = logits.div_(temperature).sub_(log_total[:, None]).exp_()
-            d_logits.scatter_add_(1, column, -inside[:, None].float()).mul_(factor)
+            d_logits = logits.div_(temperature).sub_(log_total).exp_().mul_(factor.sum(1, keepdim=True))
+            d_logits.scatter_add_(1, column, -factor * inside)
             d_logits = (d_logits if slope is None else d_logits * slope).to(hidden.dtype)
             d_hidden += linear(d_logits, weight[words].to(hidden.dtype).T)
             if d_weight is not None:

@@ -85,3 +85,18 @@ def context_length(model: ModelConfig, config: Any) -> int:
             "model through model.config_overrides.max_position_embeddings."
         )
     return model.max_seq_len or limit or 2**31  # recurrent models have no limit
+
+
+def saved_as(config: Any, kind: str) -> bool:
+    """Whether the checkpoint's class ends so, as in ForMaskedLM."""
+    return any(name.endswith(kind) for name in config.architectures or ())
+
+
+def check_same_tokens(key: str, other: ModelConfig, tokenizer: Any) -> None:
+    """For a model that is to read the ids that the policy sampled."""
+    theirs, ours = load_tokenizer(other).get_vocab(), tokenizer.get_vocab()
+    if differing := [token for token, id in ours.items() if theirs.get(token) != id]:
+        raise UserError(
+            f"{key}={other.name} has another tokenizer than the policy: {len(differing)} of {len(ours)} tokens "
+            f"differ, such as {min(differing, key=ours.get)!r}. Choose a model of the policy's family."
+        )

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.causal_lm import CausalLM, probe_logits
+from rlx.models.base import Model
 from rlx.models.device import compute, compute_dtype
 from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
@@ -24,14 +24,14 @@ T = TypeVar("T")
 class AutomodelSharding(Sharding):
     """To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them."""
 
-    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> CausalLM:
+    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> Model:
         if self._device.type == "cpu":
             cpu_shims.for_automodel()
         self._root = module = self._from_pretrained(config).eval()
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
-        expected = probe_logits(module, self._device)
+        expected = self._kind.probe(module, self._device)
         module.forward = partial(_dispatch, module.forward)
         self._head = head = module.get_output_embeddings()
         split = self._config.tensor_parallel > 1 and "tp" in head.weight.device_mesh.mesh_dim_names

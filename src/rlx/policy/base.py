@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from rlx.models.causal_lm import CausalLM
+from rlx.models.base import Model
 from rlx.records import Batch, Sample, Scores
 
 # From the scores of whole samples to a term of the step's loss, and figures to be added up.
@@ -63,7 +63,7 @@ class PolicyBackend(Policy, Protocol):
     def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
         """Whole tensors under their Hugging Face names, in the dtype of the arithmetic. A larger one goes alone."""
 
-    def shareable_model(self) -> CausalLM | None:
+    def shareable_model(self) -> Model | None:
         """The model itself, if an engine in this process can sample from it as it is."""
 
     async def close(self) -> None: ...

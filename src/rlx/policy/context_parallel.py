@@ -28,7 +28,8 @@ class ContextParallel:
 
     def join(self, scores: Tensor, own: Tensor) -> Tensor:
         """All ranks' scores, of which this rank has those marked `own`. Only they carry a gradient here."""
-        mine = scores.new_zeros(len(own)).masked_scatter(own, scores)
+        own = own.view(-1, *[1] * (scores.ndim - 1))
+        mine = scores.new_zeros(len(own), *scores.shape[1:]).masked_scatter(own, scores)
         everyones = mine.detach().clone()
         dist.all_reduce(everyones, group=self.group)
         return torch.where(own, mine, everyones)

@@ -48,11 +48,12 @@ def in_buckets(named: Iterator[tuple[str, Tensor]], limit: int) -> Iterator[dict
 
 def _write(module: Any, adapters: Any, folder: Path) -> None:
     # Saving checks a generation config more strictly than loading did, and many published ones would fail.
-    generation, module.generation_config = module.generation_config, GenerationConfig()
+    generation, module.generation_config = getattr(module, "generation_config", None), GenerationConfig()
     try:
         # Not the module's own method, which Automodel replaces.
         PreTrainedModel.save_pretrained(module, folder, state_dict=lora.merged_state(module) if adapters else None)
-        generation.to_json_file(folder / "generation_config.json")
+        if generation:
+            generation.to_json_file(folder / "generation_config.json")
         if adapters:  # in a subfolder, or from_pretrained would load them instead of the merged weights
             adapters.save_pretrained(folder / "adapter", save_embedding_layers=False)
     except SafetensorError as error:

@@ -1,6 +1,7 @@
 """`policy=fsdp`: any transformers causal language model, with float32 weights, on one rank or sharded over many."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,22 @@ from torch.utils.checkpoint import checkpoint
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import UserError
-from rlx.models.causal_lm import CausalLM, decoder_layers, load_module
+from rlx.models.base import Model, decoder_layers
+from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, use_device
 from rlx.policy import lora
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import as_checkpoint, export, in_buckets
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.rounds import Tally, most
-from rlx.policy.scoring import FILLER, NextTokenScorer, Scorer
+from rlx.policy.scoring import NextTokenScorer, Scorer
 from rlx.policy.sharding import Sharding
 from rlx.policy.storage import Storage
-from rlx.records import Batch, Metrics, Sample, Scores
+from rlx.records import Batch, Metrics, Scores
 
 
 class FsdpPolicy:
+    kind: type[Model] = CausalLM
     sharding = Sharding  # what loads the model and spreads it over the ranks
 
     def __init__(
@@ -44,20 +47,25 @@ class FsdpPolicy:
         return Part(index, count, hidden_size, self._config.share_prefixes and self.model.takes_forests)
 
     def _load_model(self) -> None:
-        config, context = self._config, None
+        config = self._config
         torch.manual_seed(self._seed)  # for any weights that the checkpoint lacks
         if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_group):
-            self._sharding = self.sharding(config, self._device)
-            self.model, context = self._sharding.load(self._model_config, self._adapt), self._sharding.context
+            self._sharding = self.sharding(config, self._device, self.kind)
+            self.model = self._sharding.load(self._model_config, self._adapt)
         else:
-            self._adapt(module := load_module(self._model_config, self._device, torch.float32))
-            self.model = CausalLM(module, self._model_config)
-        self._scorer: Scorer = NextTokenScorer(self.model, config.micro_batch_tokens, config.share_prefixes, context)
+            self._adapt(module := self.kind.load(self._model_config, self._device, torch.float32))
+            self.model = self.kind(module, self._model_config)
+        self._scorer = self._make_scorer()
         if self._optim:
             self._optimizer = Optimizer(self.model.module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
             if config.activation_checkpointing:
                 _recompute_layers(self.model.module)
+
+    def _make_scorer(self) -> Scorer:
+        assert isinstance(self.model, CausalLM)
+        config, context = self._config, self._sharding.context if self._sharding else None
+        return NextTokenScorer(self.model, config.micro_batch_tokens, config.share_prefixes, context)
 
     def _adapt(self, module: Any) -> None:
         if self._optim and self._model_config.lora.rank:
@@ -77,21 +85,21 @@ class FsdpPolicy:
         if self._sharding:
             passes = await compute(most, passes)
         for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
-            samples, last = [batch.samples[index] for index in indices], number == len(passes) - 1
+            own, last = replace(batch, samples=[batch.samples[index] for index in indices]), number == len(passes) - 1
             # A call for each, so that an engine can work in between.
-            part = await compute(self._run_micro_batch, samples, passes[number], last, batch.temperature, loss)
+            part = await compute(self._run_micro_batch, own, passes[number], last, loss)
             tally.add(indices, part)
         if self._sharding:
             await compute(self._sharding.rest)
         return tally.scores()
 
-    def _run_micro_batch(
-        self, samples: Sequence[Sample], passes: int, last: bool, temperature: float, loss: Loss | None
-    ) -> Scores:
+    def _run_micro_batch(self, batch: Batch, passes: int, last: bool, loss: Loss | None) -> Scores:
+        samples = batch.samples
+
         def forward() -> tuple[list[Tensor], int, list[Tensor]]:
-            scores, tokens = self._scorer(samples, temperature) if samples else ([], 0)
+            scores, tokens = self._scorer(batch) if samples else ([], 0)
             missing = range(passes - self._scorer.passes(samples))
-            return scores, tokens, [self._scorer([FILLER], 1.0)[0][0] for _ in missing]
+            return scores, tokens, [self._scorer(Batch([self._scorer.filler]))[0][0] for _ in missing]
 
         sums: Metrics = {}
         with torch.set_grad_enabled(loss is not None):
@@ -116,7 +124,7 @@ class FsdpPolicy:
         while bucket := await compute(next, buckets, None):
             yield bucket
 
-    def shareable_model(self) -> CausalLM | None:
+    def shareable_model(self) -> Model | None:
         return self.model if self.model.dtype == torch.float32 else None
 
     async def save(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """How a token is scored. Another kind of model, or another kind of score, takes another scorer and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
-from rlx.models.head import Head
+from rlx.models.head import Query
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import pack
-from rlx.records import Ints, Sample, TokenSequence
+from rlx.records import Batch, Ints, Sample, TokenSequence
 
 _GPU_BUDGET = 8192
 _CPU_BYTES = 1800 * 10**6
@@ -23,13 +24,15 @@ FILLER = Sample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))],
 
 
 class Scorer(Protocol):
+    filler: Sample
+
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
 
     def passes(self, samples: Sequence[Sample]) -> int:
         """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
 
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
+    def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
         """The scores of each sample's trained tokens, and how many tokens the model ran over."""
 
 
@@ -50,36 +53,30 @@ class Packed:
     """A micro-batch as a forest: the inputs of this rank, and the way from their hidden states to scores."""
 
     def __init__(
-        self,
-        samples: Sequence[Sample],
-        share: bool,
-        multiple: int,
-        context: ContextParallel | None,
-        device: torch.device,
+        self, batch: Batch, share: bool, multiple: int, context: ContextParallel | None, device: torch.device
     ) -> None:
-        sequences = [sequence for sample in samples for sequence in _scored(sample)]
+        sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         forest = grow_forest([_context(sequence) for sequence in sequences], share)
-        self._samples, self._context, self.tokens = samples, context, len(forest)
+        self._samples, self._context, self.tokens = batch.samples, context, len(forest)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
         rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        targets = [sequence.token_ids[sequence.loss_mask] for sequence in sequences]
-        self._parents, self._targets = (
-            torch.tensor(np.concatenate(parts), device=device).long() for parts in (rows, targets)
-        )
+        self._parents, self._query = torch.tensor(np.concatenate(rows), device=device), query_of(batch, device)
         token_ids, positions, attend = forest_inputs(forest.padded(multiple), device)
         self._stretch = context.stretch(len(token_ids)) if context else slice(0, len(token_ids))
         self.token_ids, self.positions = token_ids[self._stretch], positions[self._stretch]
         self.attend = context.around(attend) if context else attend
 
-    def scores(self, hidden: Tensor, head: Head, temperature: float) -> list[Tensor]:
+    def scores(self, hidden: Tensor, read: Callable[[Tensor, Query], Tensor]) -> list[Tensor]:
         own = (self._stretch.start <= self._parents) & (self._parents < self._stretch.stop)
         rows = hidden.index_select(0, self._parents[own] - self._stretch.start)
-        logprobs = head.logprobs(rows, self._targets[own], temperature)
-        return _by_sample(self._context.join(logprobs, own) if self._context else logprobs, self._samples)
+        scores = read(rows, replace(self._query, targets=self._query.targets[own]))
+        return by_sample(self._context.join(scores, own) if self._context else scores, self._samples)
 
 
 class NextTokenScorer:
-    """The log-probability of each trained token, given the tokens before it."""
+    """What the model reads off the tokens before each trained one: its log-probability, or a value."""
+
+    filler = FILLER
 
     def __init__(self, model: CausalLM, budget: int | None, share: bool, context: ContextParallel | None) -> None:
         self._model, self._share, self._context = model, share and model.takes_forests, context
@@ -93,24 +90,34 @@ class NextTokenScorer:
     def split(self, samples: Sequence[Sample]) -> list[list[int]]:
         return self._splitter(samples)
 
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[list[Tensor], int]:
+    def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
         model = self._model
         if not model.takes_forests:
-            logprobs, tokens = self._plain(
-                [sequence for sample in samples for sequence in _scored(sample)], temperature
-            )
-            return _by_sample(logprobs, samples), tokens
-        packed = Packed(samples, self._share, model.stretches, self._context, model.device)
+            return self._plain(batch)
+        packed = Packed(batch, self._share, model.stretches, self._context, model.device)
         hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
-        return packed.scores(hidden, model.head, temperature), packed.tokens
+        return packed.scores(hidden, model.read), packed.tokens
 
-    def _plain(self, sequences: list[TokenSequence], temperature: float) -> tuple[Tensor, int]:
-        model, logprobs = self._model, []
-        for sequence in sequences:
-            logits, _ = model.plain(model.tensor(_context(sequence)), model.tensor(_rows(sequence)))
-            targets = model.tensor(sequence.token_ids[sequence.loss_mask])
-            logprobs.append(-torch.nn.functional.cross_entropy(logits / temperature, targets, reduction="none"))
-        return torch.cat(logprobs), sum(len(_context(sequence)) for sequence in sequences)
+    def _plain(self, batch: Batch) -> tuple[list[Tensor], int]:
+        model, query = self._model, query_of(batch, self._model.device)
+        sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
+        targets = query.targets.split([int(sequence.loss_mask.sum()) for sequence in sequences])
+        scores = [
+            model.read_plainly(model.tensor(_context(own)), model.tensor(_rows(own)), replace(query, targets=wanted))
+            for own, wanted in zip(sequences, targets, strict=True)
+        ]
+        return by_sample(torch.cat(scores), batch.samples), sum(len(_context(sequence)) for sequence in sequences)
+
+
+def query_of(batch: Batch, device: torch.device) -> Query:
+    """For the trained tokens of all its samples, in order."""
+
+    def targets(sample: Sample) -> Ints:
+        own = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
+        return own if sample.candidates is None else np.column_stack([own, sample.candidates])
+
+    joined = torch.tensor(np.concatenate(list(map(targets, batch.samples))), dtype=torch.int64, device=device)
+    return Query(joined, batch.temperature, batch.likeliest)
 
 
 def _automatic_budget(config: Any, device: torch.device) -> tuple[int, int]:
@@ -122,7 +129,7 @@ def _automatic_budget(config: Any, device: torch.device) -> tuple[int, int]:
     return budget, 4 * budget
 
 
-def _by_sample(scores: Tensor, samples: Sequence[Sample]) -> list[Tensor]:
+def by_sample(scores: Tensor, samples: Sequence[Sample]) -> list[Tensor]:
     return list(
         scores.split([sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences) for sample in samples])
     )

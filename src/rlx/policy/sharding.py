@@ -18,7 +18,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.causal_lm import CausalLM, Split, decoder_layers, load_module, probe_logits
+from rlx.models.base import Model, Split, decoder_layers
 from rlx.models.device import compute_dtype
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.parameters import Slot, replace, slots, whole
@@ -33,8 +33,8 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 class Sharding:
     """Neighbouring ranks split a matrix, then a sequence, then the batch: the most talkative are the closest."""
 
-    def __init__(self, config: PolicyConfig, device: torch.device) -> None:
-        self._config, self._device = config, device
+    def __init__(self, config: PolicyConfig, device: torch.device, kind: type[Model]) -> None:
+        self._config, self._device, self._kind = config, device, kind
         ranks, tensor, context = dist.get_world_size(), config.tensor_parallel, config.context_parallel
         self.part, self.parts = dist.get_rank() // (tensor * context), ranks // (tensor * context)
         shards = config.shard_size or ranks // tensor
@@ -48,7 +48,7 @@ class Sharding:
             )
             self.context = ContextParallel(mesh.get_group("context"))
 
-    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> CausalLM:
+    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> Model:
         """No rank holds more than its shards, twice, and one layer. `adapt` may add parameters, and freeze some."""
         offload = (
             CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if self._config.cpu_offload else OffloadPolicy()
@@ -77,12 +77,12 @@ class Sharding:
 
     def _checked(
         self, module: Any, config: ModelConfig, expected: Tensor, vocabulary: dist.ProcessGroup | None
-    ) -> CausalLM:
+    ) -> Model:
         stretches = self._config.context_parallel * (
             self._config.tensor_parallel if self._config.sequence_parallel else 1
         )
         with torch.no_grad():
-            model = self.run(lambda: CausalLM(module, config, Split(expected, vocabulary, stretches)))
+            model = self.run(lambda: self._kind(module, config, Split(expected, vocabulary, stretches)))
         self.rest()
         if model.obstacle and self._config.ranks_per_batch > 1:
             raise UserError(
@@ -101,7 +101,7 @@ class Sharding:
         self._root.reshard()
 
     def _read(self, config: ModelConfig, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
-        """A blank model, the sharded values for each of its parameters, and the probe's logits under those values.
+        """A blank model, the sharded values for each of its parameters, and the probe's outputs under those values.
 
         transformers knows every checkpoint's naming and reads only a rank's slices, so it loads a plainly sharded
         model. That one also tells what the model should compute once rlx has rearranged it.
@@ -117,19 +117,18 @@ class Sharding:
             # Its own way to do this cannot be told to use the CPU, and is missing for many families.
             with mock.patch.object(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
                 home = torch.device("cpu") if self._config.cpu_offload else self._device
-                source = load_module(config, home, torch.float32, distributed_config={"tp_size": 1})
+                source = self._kind.load(config, home, torch.float32, distributed_config={"tp_size": 1})
             with torch.device("meta"):
-                module = transformers.AutoModelForCausalLM.from_config(
-                    pretrained.load_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
-                ).eval()
+                auto, own = self._kind.blueprint(config)
+                module = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code).eval()
         source.to(home)  # transformers has put the shards on the mesh's device
-        module.generation_config = source.generation_config
+        module.generation_config = getattr(source, "generation_config", None)
         module._weight_conversions = getattr(source, "_weight_conversions", None)  # undone when it is saved
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")
                 model.get_submodule(owner)._buffers[leaf] = buffer.to(self._device)
-        expected = probe_logits(source, self._device)
+        expected = self._kind.probe(source, self._device)
         source.reshard()
 
         values = dict(source.named_parameters(remove_duplicate=False))

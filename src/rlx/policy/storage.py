@@ -1,6 +1,7 @@
 """A policy's state on the disk, in torch's distributed checkpoint format, which any layout of ranks can read."""
 
 import asyncio
+import pickle
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -42,6 +43,13 @@ class Storage:
             self._writing = None
             with _writing():
                 writing.result()
+
+    def names(self, folder: Path) -> set[str]:
+        """Of the tensors that are stored there."""
+        try:
+            return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise UserError(f"{folder} holds no weights that rlx can read: {first_line(error)}") from None
 
     def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:
         try:

@@ -1,22 +1,18 @@
 """Keeps as many groups in play as the scheduler allows, and hands them over a step at a time."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
-from rlx.data.order import Order
+from rlx.data.order import Order, TooLong
 from rlx.errors import UserError
 from rlx.process.together import cancel
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.episodes import Episodes
 from rlx.rollout.scheduler import Scheduler
-
-log = logging.getLogger(__name__)
-
-_MAX_TOO_LONG = 10_000  # in a row; a large file is not tokenized to its end to learn that nothing fits
 
 
 class Collector:
@@ -24,9 +20,9 @@ class Collector:
         self, config: Config, order: Order, episodes: Episodes, sampling: Sampling, keep: Callable[[Group], bool]
     ) -> None:
         self._config, self._order, self._episodes, self._sampling, self._keep = config, order, episodes, sampling, keep
-        self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.max_staleness)
+        self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.staleness)
         self._playing: set[asyncio.Task[None]] = set()
-        self._too_long: set[str] = set()  # since the last prompt that fitted
+        self._too_long = TooLong(order, "Raise model.max_seq_len to leave room for an answer, or shorten them.")
         self._failing: list[Group] = []  # at the end of the last step; a fixed reward lets such groups be trained
         self._restored: dict[int, Group] = {}  # by place: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
@@ -34,20 +30,15 @@ class Collector:
 
     def state(self) -> dict[str, Any]:
         """The ledger's position. A resume plays the groups beyond it again, except for those in the `backlog`."""
-        tasks = self._order.tasks
-        return {"train": {"cursor": self._scheduler.cursor, "tasks": len(tasks), "content": tasks.fingerprint}}
+        return self._order.state(self._scheduler.cursor)
 
     def backlog(self) -> dict[int, Group]:
         """A synchronous run keeps none: it resumes exactly only if a step's requests are batched as they were."""
-        return self._scheduler.backlog | self._restored if self._config.algorithm.max_staleness else {}
+        return self._scheduler.backlog | self._restored if self._config.algorithm.staleness else {}
 
     def restore(self, state: dict[str, Any], backlog: dict[int, Group]) -> None:
-        saved, tasks, algorithm = state["train"], self._order.tasks, self._config.algorithm
-        cursor = saved["cursor"]
-        if saved["content"] != tasks.fingerprint:
-            log.warning("The training data has changed, so a new epoch starts at its beginning.")
-            cursor = -(-cursor // saved["tasks"]) * len(tasks)
-        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.max_staleness, cursor)
+        algorithm = self._config.algorithm
+        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, self._order.cursor_of(state))
         self._restored = backlog
 
     async def next_groups(self, step: int) -> list[Group]:
@@ -80,7 +71,7 @@ class Collector:
 
     async def _play(self, place: int, epoch: int, task: Task) -> None:
         try:
-            size, seed = self._config.algorithm.group_size, self._config.run.seed
+            size, seed = self._config.group_size, self._config.run.seed
             group = await self._episodes.play_group(task, epoch, size, self._sampling, seed)
             if group.outcome == "trained" and not self._keep(group):
                 group = replace(group, outcome="filtered")
@@ -92,24 +83,17 @@ class Collector:
 
     def _finish(self, place: int, group: Group) -> None:
         self._scheduler.finish(place, group)
+        self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
-            self._too_long.clear()
             _failing(self._failing, self._scheduler.pending, self._config)
             _check_filtered(self._scheduler.pending, self._config)
-        else:
-            self._too_long.add(group.task.id)
-            if len(self._too_long) >= min(len(self._order.tasks), _MAX_TOO_LONG):
-                raise UserError(
-                    f"All of {len(self._too_long)} prompts are too long to leave room for an answer, such as "
-                    f"{group.task.origin}. Raise model.max_seq_len, or shorten the prompts."
-                )
 
 
 def _failing(earlier: list[Group], groups: list[Group], config: Config) -> list[Group]:
     """The latest groups in a row, after `earlier`, in which every episode failed. Raises if they are too many."""
     failing = list(earlier)
     for group in (group for group in groups if group.outcome != "too_long"):
-        failing = [*failing, group] if len(group.failures) == config.algorithm.group_size else []
+        failing = [*failing, group] if len(group.failures) == config.group_size else []
         if len(failing) >= config.rollout.max_failed_groups:
             raise UserError(
                 f"Every episode of {len(failing)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
@@ -121,6 +105,7 @@ def _failing(earlier: list[Group], groups: list[Group], config: Config) -> list[
 def _check_filtered(pending: list[Group], config: Config) -> None:
     """Replacing groups must not go on for ever."""
     algorithm = config.algorithm
+    assert isinstance(algorithm, GrpoConfig)
     filtered = sum(group.outcome == "filtered" for group in pending)
     if filtered > algorithm.max_filtered_batches * algorithm.prompts_per_step:
         raise UserError(

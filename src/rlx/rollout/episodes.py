@@ -27,10 +27,21 @@ from rlx.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 Play = Callable[[Task, Chat], Awaitable[float | Reward]]
+Grade = Callable[[Task, list[Trajectory]], Awaitable[list[Reward | Exception]]]  # the final rewards of a group
+Result = tuple[Trajectory | None, str | None]  # what there is to train on, and the cause if the episode failed
 
 
 class Episodes:
-    def __init__(self, play: Play, engine: Sampler, codec: Codec, endpoint: Endpoint, config: RolloutConfig) -> None:
+    def __init__(
+        self,
+        play: Play,
+        engine: Sampler,
+        codec: Codec,
+        endpoint: Endpoint,
+        config: RolloutConfig,
+        grade: Grade | None = None,
+    ) -> None:
+        self._grade = grade
         self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
         self._reported: set[tuple[type, str, int | None]] = set()
         self._playing: dict[Conversation, Task] = {}  # the oldest first
@@ -57,12 +68,28 @@ class Episodes:
             results = await gather(*(self._episode(task, sampling, seed) for seed in seeds))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
+        if self._grade:
+            results = await self._graded(self._grade, task, results)
         trajectories = [trajectory for trajectory, _ in results if trajectory]
         failures = [failure for _, failure in results if failure]
         return Group(task, epoch, "trained" if trajectories else "failed", trajectories, failures)
 
-    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> tuple[Trajectory | None, str | None]:
-        """The trajectory, if there is one to train on, and the cause, if the episode failed."""
+    async def _graded(self, grade: Grade, task: Task, results: list[Result]) -> list[Result]:
+        sound = {index: trajectory for index, (trajectory, failure) in enumerate(results) if trajectory and not failure}
+        rewards, results = await grade(task, list(sound.values())) if sound else [], list(results)
+        for (index, trajectory), reward in zip(sound.items(), rewards, strict=True):
+            if isinstance(reward, Reward):
+                results[index] = replace(trajectory, reward=reward), None
+            else:
+                fixed = self._fixed_reward(failure := self._report(task, reward))
+                results[index] = replace(trajectory, reward=fixed) if fixed else None, failure
+        return results
+
+    def _fixed_reward(self, failure: str) -> Reward | None:
+        value = self._config.failure_reward
+        return None if value is None else Reward(value, info={"failure": failure})
+
+    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> Result:
         # A retry is given the same answers: sampling anew would favour those that the grader survives.
         answered: dict[tuple[int, bytes], Completion] = {}
 
@@ -85,18 +112,18 @@ class Episodes:
             if trajectory:
                 break
         await self._engine.release(seed)
-        if failure and config.failure_reward is not None and conversation.transcript.turns:
-            trajectory = conversation.trajectory(Reward(config.failure_reward, info={"failure": failure}))
+        if failure and conversation.transcript.turns and (fixed := self._fixed_reward(failure)):
+            trajectory = conversation.trajectory(fixed)
         return trajectory, failure
 
-    async def _attempt(self, task: Task, conversation: Conversation) -> tuple[Trajectory | None, str | None]:
+    async def _attempt(self, task: Task, conversation: Conversation) -> Result:
         own = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
         self._playing[conversation] = task
         try:
             async with conversation.watchdog.watching():
                 reward = await self._play(own, Chat(conversation, self._endpoint))
             conversation.check()
-            return conversation.trajectory(_checked(reward)), None
+            return conversation.trajectory(checked_reward(reward)), None
         except (Exception, asyncio.CancelledError) as error:  # the latter also if it awaited something cancelled
             if isinstance(error, RunError) or ((running := asyncio.current_task()) and running.cancelling()):
                 raise
@@ -119,7 +146,7 @@ class Episodes:
         return f"{type(error).__name__}: {first_line(error)}"
 
 
-def _checked(reward: Any) -> Reward:
+def checked_reward(reward: Any) -> Reward:
     def number(value: Any) -> float:
         if not isinstance(value, SupportsFloat) or not math.isfinite(value):
             raise ValueError(f"the reward is {value!r:.80}. Return a finite number for every answer.")

@@ -45,10 +45,7 @@ class Transcript:
             raise ValueError("There are no messages to answer.")
 
         def render(count: int, *, for_answer: bool) -> str:
-            if codec.knows_tools:
-                return codec.render(plain[:count], tools, variables, for_answer=for_answer)
-            spelled = spell_out_tools(plain[:count], tools, codec.knows_system)
-            return codec.render(spelled, (), variables, for_answer=for_answer)
+            return rendered(codec, plain[:count], tools, variables, for_answer=for_answer)
 
         text = render(len(plain), for_answer=True)
         for turn in reversed(self.turns):
@@ -86,6 +83,20 @@ class Transcript:
             else:
                 chains.append([turn])
         return chains
+
+
+def rendered(
+    codec: Codec,
+    messages: list[Message],
+    tools: Sequence[Tool],
+    variables: Mapping[str, Any] | None = None,
+    *,
+    for_answer: bool,
+) -> str:
+    """Of plain messages and tools, whether or not the template knows tools."""
+    if codec.knows_tools:
+        return codec.render(messages, tools, variables, for_answer=for_answer)
+    return codec.render(spell_out_tools(messages, tools, codec.knows_system), (), variables, for_answer=for_answer)
 
 
 def sequence_of(chain: Sequence[Turn]) -> TokenSequence:

@@ -1,12 +1,14 @@
 """Who gets credit for what: from the groups of a step to one advantage for each trajectory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import stdev
 
-from rlx.algorithms.advantages import group_advantages
+from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
 from rlx.config.algorithms import GrpoConfig
-from rlx.records import Group, Trajectory
+from rlx.config.rewards import OWN
+from rlx.records import Group, Reward, Task, Trajectory
 
 
 @dataclass
@@ -18,32 +20,65 @@ class Credit:
     counted: bool = True  # in its group's baseline and in the loss
 
 
-def worth_training(config: GrpoConfig, group: Group) -> bool:
+_PENALTY = ""  # no part of the user's has this name
+
+Weigh = Callable[[Task], Mapping[str, float]]  # the weights of the parts of a task's reward, if it has any
+
+
+def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
     """Dynamic sampling looks at unshaped rewards: a length penalty would make an all-wrong group look useful."""
-    counted = [trajectory for trajectory in group.trajectories if _counts(config, trajectory)]
-    return not config.dynamic_sampling or differ([_scaled(config, trajectory) for trajectory in counted])
+    if not config.dynamic_sampling:
+        return True
+    rewards = [trajectory.reward for trajectory in group.trajectories if _counts(config, trajectory)]
+    if config.combine_rewards == "gdpo":
+        return any(decoupled_advantages(*_parts(config, rewards, weigh(group.task)), "mean", normalize=True))
+    return differ([_scaled(config, reward.value) for reward in rewards])
 
 
-def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int) -> list[Credit]:
+def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, weigh: Weigh) -> list[Credit]:
     credits: list[Credit] = []
     for group in (group for group in groups if group.outcome == "trained"):
-        counted = []
+        own = []
         for trajectory in group.trajectories:
             overlong = overlong_share(trajectory.generated_tokens, max_new_tokens, config.overlong_fraction)
-            reward = _scaled(config, trajectory) - config.overlong_penalty * overlong
-            credits.append(Credit(group, trajectory, reward, counted=_counts(config, trajectory)))
-            counted += credits[-1:] * credits[-1].counted
-        rewards = [credit.shaped_reward for credit in counted]
-        advantages = group_advantages(rewards, config.baseline, config.advantage_normalization == "group")
-        for credit, advantage in zip(counted, advantages, strict=True):
+            reward = _scaled(config, trajectory.reward.value) - config.overlong_penalty * overlong
+            own.append(Credit(group, trajectory, reward, counted=_counts(config, trajectory)))
+        counted = [credit for credit in own if credit.counted]
+        for credit, advantage in zip(counted, _advantages(config, counted, weigh(group.task)), strict=True):
             credit.advantage = advantage
+        credits += own
+    if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
+        # So that their size does not grow with the number of parts. Their mean is 0 already.
+        advantages = [credit.advantage for credit in credits if credit.counted]
+        deviation = stdev(advantages) if differ(advantages) else 1.0
+        for credit in credits:
+            credit.advantage /= deviation
     return credits
+
+
+def _advantages(config: GrpoConfig, group: list[Credit], weights: Mapping[str, float]) -> list[float]:
+    normalize = config.advantage_normalization == "group"
+    if config.combine_rewards == "sum":
+        return group_advantages([credit.shaped_reward for credit in group], config.baseline, normalize)
+    parts, weights = _parts(config, [credit.trajectory.reward for credit in group], weights)
+    for own, credit in zip(parts, group, strict=True):  # the length penalty is one more part
+        own[_PENALTY] = credit.shaped_reward - _scaled(config, credit.trajectory.reward.value)
+    return decoupled_advantages(parts, {**weights, _PENALTY: 1.0}, config.baseline, normalize)
+
+
+def _parts(
+    config: GrpoConfig, rewards: list[Reward], weights: Mapping[str, float]
+) -> tuple[list[dict[str, float]], Mapping[str, float]]:
+    """Without `rewards` in the config, the parts are the environment's components, or else its reward."""
+    parts = [reward.components or {OWN: reward.value} for reward in rewards]
+    scaled = [{name: _scaled(config, value) for name, value in own.items()} for own in parts]
+    return scaled, weights or {name: 1.0 for own in parts for name in own}
 
 
 def _counts(config: GrpoConfig, trajectory: Trajectory) -> bool:
     return not (config.mask_truncated and trajectory.truncated)
 
 
-def _scaled(config: GrpoConfig, trajectory: Trajectory) -> float:
-    reward, target = trajectory.reward.value, config.reward_target_range
+def _scaled(config: GrpoConfig, reward: float) -> float:
+    target = config.reward_target_range
     return rescale(reward, config.reward_source_range, target) if target else reward

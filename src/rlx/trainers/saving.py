@@ -29,7 +29,7 @@ class Weights(Protocol):
 
 class Saver:
     def __init__(
-        self, config: CheckpointConfig, folder: RunFolder, weights: Weights, took: Callable[[float], None]
+        self, config: CheckpointConfig, folder: RunFolder, weights: Mapping[str, Weights], took: Callable[[float], None]
     ) -> None:
         self._config, self._folder, self._weights, self._took = config, folder, weights, took
         self._writing: asyncio.Task[None] | None = None
@@ -40,9 +40,8 @@ class Saver:
         copied = asyncio.Event()
         self._writing = asyncio.create_task(self._write(copy.deepcopy(state), backlog, copied))
         waiting = asyncio.create_task(copied.wait())
-        await asyncio.wait(
-            [self._writing, waiting], return_when=asyncio.FIRST_COMPLETED
-        )  # ranks are watched for stalls
+        # The ranks are watched for stalls, which ends this wait.
+        await asyncio.wait([self._writing, waiting], return_when=asyncio.FIRST_COMPLETED)
         await cancel([waiting])
         await self.check()
 
@@ -67,9 +66,11 @@ class Saver:
         start, checkpoints = time.monotonic(), self._folder.checkpoints
 
         async def save_weights(folder: Path) -> None:
-            await self._weights.save(folder)
+            for name, weights in self._weights.items():
+                await weights.save(folder / name)
             copied.set()
-            await self._weights.saved()
+            for weights in self._weights.values():
+                await weights.saved()
 
         await checkpoints.save(state, save_weights)
         if backlog:  # afterwards, since a checkpoint is whole without it

@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from rlx.artifacts import files, health
+from rlx.artifacts import health
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.console import Progress
 from rlx.artifacts.loggers import LoggedRun, Logger
@@ -77,10 +76,11 @@ class Session:
             if self._stopper.signal:  # too late to stop this run, but a sweep must not go on to the next
                 raise Interrupted(self._stopper.signal)
 
-    async def restore(self, weights: Weights) -> None:
-        """Load the weights of the last checkpoint, and save them from now on."""
+    async def restore(self, weights: Mapping[str, Weights]) -> None:
+        """Load the weights of the last checkpoint, each from its subfolder, and save them from now on."""
         if self.step:
-            await weights.load(self._folder.checkpoints.weights(self.step))
+            for name, own in weights.items():
+                await own.load(self._folder.checkpoints.path(self.step) / name)
             self._folder.checkpoints.prune(self._config.checkpoint)  # a kill may have come before the last pruning
         self._saver = Saver(self._config.checkpoint, self._folder, weights, partial(self._stopper.measured, "save"))
 
@@ -140,13 +140,12 @@ class Session:
                 self._check_ranking()
         self._times, self._step_began = {}, time.monotonic()
 
-    async def finish(self, export: Callable[[Path], Awaitable[None]]) -> None:
+    async def finish(self, deliver: Callable[[], Awaitable[None]]) -> None:
         assert self._saver is not None
         self._progress.close()
         await self._saver.finish()
         async with self.saving_on_failure():
-            with files.new_folder(self._folder.model) as folder:
-                await export(folder)
+            await deliver()
         write_report(self._folder, str(self._config.run.name))
         self._folder.finish(self.step)
         log.info(summary(self._folder))
@@ -158,12 +157,13 @@ class Session:
 
     def _stamp(self) -> None:
         seconds = time.monotonic() - self._step_began
-        idle = self._times.get("time/rollout", 0.0) / seconds
-        self.state.metrics |= self._times | {"time/step": seconds, "time/trainer_idle_share": idle}
+        self.state.metrics |= self._times | {"time/step": seconds}
+        if {"time/rollout", "time/train"} <= self._times.keys():
+            self.state.metrics["time/trainer_idle_share"] = self._times["time/rollout"] / seconds
 
     def _check_ranking(self) -> None:
-        metric, data = self._config.checkpoint.metric, self._config.data
-        expected = not metric.startswith("val/") or data.validation or data.validation_fraction
+        metric = str(self._config.checkpoint.metric)
+        expected = not metric.startswith("val/") or self._config.data.validates
         if expected and self._config.checkpoint.keep_top_k and metric not in self.state.metrics:
             log.warning(
                 "Some checkpoints have no %s, and so rank last. Check checkpoint.metric, and that checkpoint.every "

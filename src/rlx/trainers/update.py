@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,30 +13,36 @@ from rlx.algorithms.advantages import whiten
 from rlx.algorithms.kl import kl_estimate
 from rlx.algorithms.losses import PolicyLoss, denominator
 from rlx.algorithms.schedules import lr_factor
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Metrics, Sample
+from rlx.records import Batch, Floats, Metrics, Sample, Scores
 from rlx.trainers.credit import Credit
 from rlx.trainers.gap import Probe, Tolerance, mean_gap
 
 _GAP_SAMPLES = 2  # scored if none of the current weights is trained on, so that the sampler gap is still known
 
 
-class Update:
+G = TypeVar("G", bound=GrpoConfig)
+
+
+def lr_share(config: Config, update: int, per_step: int) -> float:
+    """Of the peak rate, for the run's optimizer step of this number."""
+    optim, total = config.optim, config.run.steps * per_step
+    return lr_factor(update, total, optim.warmup_steps * per_step, optim.schedule, optim.min_lr_ratio)
+
+
+class Update(Generic[G]):
     """`step` counts the steps before this one, and so is the version of the weights that it starts from."""
 
     def __init__(
         self, config: Config, policy: Policy, reference: Policy | None, credits: Sequence[Credit], step: int
     ) -> None:
-        self._config, self._algorithm, self._step = config, config.algorithm, step
+        self._config, self._algorithm, self._step = config, cast(G, config.algorithm), step
         self._policy, self._reference = policy, reference
         self._credits = [credit for credit in credits if credit.trajectory.generated_tokens]
-        self._samples = [
-            Sample(trajectory.sequences, np.full_like(trajectory.logprobs, credit.advantage), trajectory.logprobs)
-            for credit in self._credits
-            for trajectory in [credit.trajectory]
-        ]
+        self._samples = list(map(self._sample, self._credits))
         self._counted = [index for index, credit in enumerate(self._credits) if credit.counted]
         self._old: dict[int, Floats] = {}  # by sample, its log-probabilities under the starting weights
         # A token's log-probability also depends on the cache of those before it, so all must be of these weights.
@@ -58,6 +65,10 @@ class Update:
             if self._probe:
                 await self._probe.close()
 
+    def _sample(self, credit: Credit) -> Sample:
+        trajectory = credit.trajectory
+        return Sample(trajectory.sequences, np.full_like(trajectory.logprobs, credit.advantage), trajectory.logprobs)
+
     async def _run(self) -> Metrics:
         algorithm = self._algorithm
         await self._finish_advantages()
@@ -69,33 +80,46 @@ class Update:
         if set(self._old).union(*later).isdisjoint(self._fresh):
             await self._score_old(self._fresh[:_GAP_SAMPLES])
 
-        rates = [self._lr(self._step * len(updates) + number, len(updates)) for number in range(len(updates))]
-        norms = [await self._optimize(indices, lr) for indices, lr in zip(updates, rates, strict=True)]
+        shares = [lr_share(self._config, self._step * len(updates) + n, len(updates)) for n in range(len(updates))]
+        norms = [await self._optimize(indices, share) for indices, share in zip(updates, shares, strict=True)]
         await self._measure_gap()
-        return self._metrics(rates[-1], fmean(norms))
+        return self._metrics(self._config.optim.lr * shares[-1], fmean(norms))
 
     async def _finish_advantages(self) -> None:
         """The parts of an advantage that vary by token or depend on the whole batch."""
-        algorithm, counted, samples = self._algorithm, self._counted, self._samples
-        advantages = [samples[index].advantages for index in counted]
-        if self._reference:
-            references = (await self._reference.score(self._batch(counted))).values
-            for index, reference in zip(counted, references, strict=True):
-                samples[index] = replace(samples[index], reference_logprobs=reference)
-            if algorithm.kl_in_reward:
-                await self._score_old(counted)
-                pairs = (
-                    map(torch.from_numpy, pair) for pair in zip(map(self._old.get, counted), references, strict=True)
-                )
-                kls = [kl_estimate(old, reference, algorithm.kl_estimator).numpy() for old, reference in pairs]
-                advantages = [row - algorithm.kl_coef * kl for row, kl in zip(advantages, kls, strict=True)]
-                self._sums["kl"] = algorithm.passes * sum(kl.sum().item() for kl in kls)
-        if algorithm.advantage_normalization == "batch":
+        plain = [self._samples[index].advantages for index in self._counted]
+        advantages = await self._by_token(plain, await self._kl_penalties())
+        if self._algorithm.advantage_normalization == "batch":
             advantages = whiten(advantages)
-        if algorithm.advantage_normalization == "batch" or (self._reference and algorithm.kl_in_reward):
-            for index, row in zip(counted, advantages, strict=True):
-                samples[index] = replace(samples[index], advantages=row)
+        if advantages is not plain:
+            self._amend(advantages=advantages)
+            for index, row in zip(self._counted, advantages, strict=True):
                 self._credits[index].advantage = float(row.mean())
+
+    async def _by_token(self, advantages: list[Floats], penalties: list[Floats] | None) -> list[Floats]:
+        return [row - own for row, own in zip(advantages, penalties, strict=True)] if penalties else advantages
+
+    async def _kl_penalties(self) -> list[Floats] | None:
+        """Scores the reference. Returns what its KL takes from each token's reward, if it goes there."""
+        algorithm, counted = self._algorithm, self._counted
+        if not self._reference:
+            return None
+        references = (await self._reference.score(self._batch(counted))).values
+        self._amend(reference_logprobs=references)
+        if not algorithm.kl_in_reward:
+            return None
+        await self._score_old(counted)
+        kls = [
+            kl_estimate(torch.from_numpy(self._old[index]), torch.from_numpy(own), algorithm.kl_estimator).numpy()
+            for index, own in zip(counted, references, strict=True)
+        ]
+        self._sums["kl"] = algorithm.passes * sum(kl.sum().item() for kl in kls)
+        return [algorithm.kl_coef * kl for kl in kls]
+
+    def _amend(self, **columns: Sequence[Any]) -> None:
+        """Set these fields of the counted samples."""
+        for place, index in enumerate(self._counted):
+            self._samples[index] = replace(self._samples[index], **{name: own[place] for name, own in columns.items()})
 
     def _with_gradient(self, indices: Sequence[int]) -> list[int]:
         kl_in_loss = self._reference and not self._algorithm.kl_in_reward
@@ -107,16 +131,19 @@ class Update:
             self._old.update(zip(missing, scores.values, strict=True))
             self._tokens_computed += scores.tokens_computed
 
-    async def _optimize(self, indices: Sequence[int], lr: float) -> float:
+    async def _optimize(self, indices: Sequence[int], lr_share: float) -> float:
         """One optimizer step, and its gradient norm. With nothing to train, momentum and weight decay rest too."""
         if not (active := self._with_gradient(indices)):
             return 0.0
-        scores = await self._policy.accumulate(self._batch(active), self._loss(indices))
+        scores = await self._accumulate(active, self._loss(indices))
         self._old = dict(zip(active, scores.values, strict=True)) | self._old
         self._tokens_computed += scores.tokens_computed
         self._sums.update(scores.sums)
         await self._measure_gap()
-        return await self._policy.step(lr)
+        return await self._policy.step(self._config.optim.lr * lr_share)
+
+    async def _accumulate(self, indices: Sequence[int], loss: PolicyLoss) -> Scores:
+        return await self._policy.accumulate(self._batch(indices), loss)
 
     async def _measure_gap(self) -> None:
         """Once, before the weights change."""
@@ -153,10 +180,6 @@ class Update:
             correction=algorithm.correction,
             importance_bounds=algorithm.importance_bounds,
         )
-
-    def _lr(self, update: int, per_step: int) -> float:
-        optim, total = self._config.optim, self._config.run.steps * per_step
-        return optim.lr * lr_factor(update, total, optim.warmup_steps * per_step, optim.schedule, optim.min_lr_ratio)
 
     def _metrics(self, lr: float, grad_norm: float) -> Metrics:
         algorithm, sums = self._algorithm, self._sums

@@ -47,7 +47,7 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
         print(f"\n{script}", end="")
         return
     if folder.is_finished(config.run.steps):
-        log.info("This run has finished; its model is in %s. Raise run.steps to go on.", folder.model)
+        log.info(folder.finished_note)
         return
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Work on a login node of the cluster; dry_run=true needs none.")

@@ -18,7 +18,7 @@ from rlx.generation.torch.history import Histories
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
-from rlx.models.causal_lm import CausalLM, load_module
+from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, compute_dtype, detached, free_memory, use_device
 from rlx.records import Completion, Request
 
@@ -42,7 +42,7 @@ class TorchEngine:
 
     def _load_model(self) -> CausalLM:
         dtype = compute_dtype(self._model_config, self._device)
-        return CausalLM(load_module(self._model_config, self._device, dtype), self._model_config)
+        return CausalLM(CausalLM.load(self._model_config, self._device, dtype), self._model_config)
 
     async def generate(self, request: Request) -> Completion:
         answer = Answer(request)

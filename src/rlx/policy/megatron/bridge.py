@@ -1,7 +1,7 @@
 """Any other family that Megatron-Bridge knows. Its layers are its own, so samples are packed plainly."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from rlx.policy.base import Extent
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
 from rlx.policy.megatron.settings import run_settings
+from rlx.policy.scoring import by_sample, query_of
 from rlx.policy.storage import Storage
-from rlx.records import Sample
+from rlx.records import Batch
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class BridgedModel:
         [self.module] = provider.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
         log.warning("This family loads through Megatron-Bridge, and is packed without prefix sharing, which is slower.")
 
-    def forward(self, samples: Sequence[Sample], temperature: float) -> Output:
-        sequences = [sequence for sample in samples for sequence in sample.sequences]
+    def forward(self, batch: Batch) -> Output:
+        sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
         lengths = [len(sequence.token_ids) for sequence in sequences]
         lengths[-1] += (padding := -sum(lengths) % self._multiple)
         token_ids, mask = (
@@ -69,11 +70,14 @@ class BridgedModel:
         )
 
         def scores(logits: Tensor) -> list[Tensor]:
-            own = logits[0, mask.roll(-1)].float() / temperature  # a sequence's first token is never trained
-            logprobs = -tensor_parallel.vocab_parallel_cross_entropy(own[:, None], token_ids[mask].long()[:, None])[
-                :, 0
-            ]
-            return list(logprobs.split([len(sample.advantages) for sample in samples]))
+            own = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
+            query = query_of(batch, self.device)
+            if query.likeliest or query.targets.ndim > 1:
+                found = query.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(own))
+            else:
+                entropy = tensor_parallel.vocab_parallel_cross_entropy
+                found = -entropy(own[:, None] / batch.temperature, query.targets[:, None])[:, 0]
+            return by_sample(found, batch.samples)
 
         return (
             self.module(token_ids.long()[None], positions[None], None, packed_seq_params=packing),

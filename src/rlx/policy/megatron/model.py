@@ -1,7 +1,7 @@
 """A rank's part of a model of the families that rlx maps itself."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +25,7 @@ from rlx.policy.megatron.mapping import Mapping
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
 from rlx.policy.megatron.source import Source
 from rlx.policy.scoring import Packed
-from rlx.records import Sample
+from rlx.records import Batch
 
 # What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
 Output = tuple[Tensor, Callable[[Tensor], list[Tensor]], int]
@@ -74,11 +74,11 @@ class MappedModel:
         mapped = self.mapped[parameter]
         return mapped.join([self.source.read(block) for block in mapped.blocks], parameter)
 
-    def forward(self, samples: Sequence[Sample], temperature: float) -> Output:
+    def forward(self, batch: Batch) -> Output:
         policy, module = self._policy, self.module
         context = ContextParallel(parallel_state.get_context_parallel_group()) if policy.context_parallel > 1 else None
         multiple = policy.context_parallel * policy.tensor_parallel * (16 if self.config.fp8 else 1)
-        packed = Packed(samples, self.shares_prefixes, multiple, context, self.device)
+        packed = Packed(batch, self.shares_prefixes, multiple, context, self.device)
         angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
         hidden = module.decoder(
             hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
@@ -95,7 +95,7 @@ class MappedModel:
             layer: Any = SimpleNamespace(
                 weight=(module.embedding.word_embeddings if tied else module.output_layer).weight, bias=None
             )
-            return packed.scores(hidden[:, 0], Head(layer, group=words), temperature)
+            return packed.scores(hidden[:, 0], Head(layer, group=words).read)
 
         return hidden, scores, packed.tokens
 

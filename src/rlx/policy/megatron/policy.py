@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ class MegatronPolicy:
         def forward(micro_batches: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
             indices = next(micro_batches)
             samples = [batch.samples[index] for index in indices]
-            output, score, tokens = self._model.forward(samples or [FILLER], batch.temperature)
+            output, score, tokens = self._model.forward(replace(batch, samples=samples or [FILLER]))
             progress.tick()
 
             def finish(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:

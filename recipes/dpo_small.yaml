@@ -1,0 +1,25 @@
+# DPO: a small model learns to prefer the right sum, in minutes on a CPU.
+defaults:
+  - override /algorithm: dpo
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: generated:rlx.examples.sums.pairs
+  validation: generated:rlx.examples.sums.pairs
+
+algorithm:
+  prompts_per_step: 16
+  sft_weight: 0.2
+
+optim:
+  lr: 1.0e-5
+
+run:
+  steps: 20
+  validate_every: 10
+
+checkpoint:
+  every: 10
+  keep_top_k: 1

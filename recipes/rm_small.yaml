@@ -1,0 +1,24 @@
+# A small reward model learns to tell right sums from wrong ones, in minutes on a CPU.
+defaults:
+  - override /algorithm: rm
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: generated:rlx.examples.sums.pairs
+  validation: generated:rlx.examples.sums.pairs
+
+algorithm:
+  prompts_per_step: 16
+
+optim:
+  lr: 1.0e-4
+
+run:
+  steps: 40
+  validate_every: 20
+
+checkpoint:
+  every: 20
+  keep_top_k: 1

@@ -1,0 +1,53 @@
+"""On-policy distillation: the student samples, and is pulled towards what a teacher would have said there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rlx.algorithms.losses import PolicyLoss, Terms, join
+from rlx.records import Sample
+
+_LEAST_REST = 1e-6  # float32 cannot tell a smaller remainder from none
+
+
+def top_k_kl(student: Tensor, teacher: Tensor, forward_share: float) -> Tensor:
+    """From log-probabilities [tokens, k] to [tokens].
+
+    All other tokens count as one more outcome. Renormalising instead would leave the student's mass on them unseen.
+    """
+
+    def with_rest(logprobs: Tensor) -> Tensor:
+        return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST).log()], 1)
+
+    student, teacher = with_rest(student), with_rest(teacher)
+    return ((teacher - student) * (forward_share * teacher.exp() - (1 - forward_share) * student.exp())).sum(1)
+
+
+@dataclass(frozen=True)
+class DistillLoss:
+    policy: PolicyLoss
+    forward_share: float
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        if samples[0].candidates is None:
+            return self._sampled(scores, samples)
+        loss, sums = self.policy([row[:, 0] for row in scores], samples)
+        teacher = join([sample.teacher_logprobs for sample in samples], loss.device)
+        kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_share)
+        by_sequence = self.policy.normalization == "sequence"
+        terms = [row.mean() if by_sequence else row.sum() for row in kl.split(list(map(len, scores)))]
+        loss = loss + torch.stack(terms).sum() / self.policy.denominator
+        return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
+
+    def _sampled(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL."""
+        taught, total = [], 0.0
+        for row, sample in zip(scores, samples, strict=True):
+            assert sample.teacher_logprobs is not None
+            old = row.detach().cpu().numpy() if sample.old_logprobs is None else sample.old_logprobs
+            taught.append(replace(sample, advantages=sample.advantages + sample.teacher_logprobs - old))
+            total += float((old - sample.teacher_logprobs).sum())
+        loss, sums = self.policy(scores, taught)
+        return loss, sums | {"teacher_kl": torch.tensor(total)}

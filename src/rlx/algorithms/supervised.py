@@ -1,0 +1,59 @@
+"""The losses on written answers. A pair is one sample, whose `advantages` are 1 where chosen and -1 where rejected."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from rlx.algorithms.losses import Terms, join
+from rlx.records import Sample
+
+
+@dataclass(frozen=True)
+class SftLoss:
+    tokens: int  # of the whole optimizer step, like the counts below
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        loss = -torch.cat(list(scores)).sum() / self.tokens
+        return loss, {"loss": loss.detach()}
+
+
+@dataclass(frozen=True)
+class DpoLoss:
+    pairs: int
+    chosen_tokens: int
+    beta: float
+    length_normalize: bool = False
+    sft_weight: float = 0.0
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        margins, likelihoods = [], []
+        for logprobs, sample in zip(scores, samples, strict=True):
+            ratios, chosen = logprobs - join([sample.reference_logprobs], logprobs.device), _chosen_tokens(sample)
+            total = torch.mean if self.length_normalize else torch.sum
+            margins.append(self.beta * (total(ratios[:chosen]) - total(ratios[chosen:])))
+            likelihoods.append(logprobs[:chosen].sum())
+        loss, sums = bradley_terry(torch.stack(margins), self.pairs)
+        loss = loss - self.sft_weight * torch.stack(likelihoods).sum() / self.chosen_tokens
+        return loss, sums | {"loss": loss.detach()}
+
+
+@dataclass(frozen=True)
+class RewardLoss:
+    pairs: int
+
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+        """Each sample has two scores."""
+        return bradley_terry(torch.stack([row[0] - row[1] for row in scores]), self.pairs)
+
+
+def bradley_terry(margins: Tensor, pairs: int) -> Terms:
+    loss, margins = -logsigmoid(margins).sum() / pairs, margins.detach()
+    right = (margins.sign() + 1) / 2  # a tie is a coin's toss, as all are before training
+    return loss, {"loss": loss.detach(), "accuracy": right.sum() / pairs, "margin": margins.sum() / pairs}
+
+
+def _chosen_tokens(sample: Sample) -> int:
+    return int((sample.advantages > 0).sum())

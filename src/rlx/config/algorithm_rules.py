@@ -1,0 +1,87 @@
+"""Impossible combinations among the keys of an algorithm and of the rewards."""
+
+import re
+from collections.abc import Iterator
+
+from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig
+from rlx.config.paths import model_problems
+from rlx.config.rewards import OWN
+from rlx.config.schema import Config
+
+
+def algorithm_problems(config: Config) -> Iterator[str]:
+    algorithm, may_come = config.algorithm, bool(config.cluster.after)
+    if isinstance(algorithm, GrpoConfig):
+        yield from _grpo(algorithm)
+    if isinstance(algorithm, PpoConfig):
+        yield from model_problems("algorithm.critic", algorithm.critic, may_come=may_come)
+        if algorithm.loss == "gspo":
+            yield "algorithm=ppo has an advantage for each token, and loss=gspo one ratio for all. Choose another loss."
+    if isinstance(algorithm, DistillConfig):
+        if not algorithm.teacher_names:
+            yield "algorithm=distill has no teacher. Set algorithm.teacher, or algorithm.teachers.ENV for each."
+        if algorithm.kl_in_reward:
+            yield "algorithm=distill keeps any KL to the starting model in the loss. Set algorithm.kl_in_reward=false."
+        yield from model_problems("algorithm.teacher", algorithm.teacher, may_come=may_come)
+        for env, name in algorithm.teachers.items():
+            if not isinstance(name, str):
+                yield f"algorithm.teachers.{env}={name} is no model. Give a hub id or a folder."
+            else:
+                yield from model_problems(f"algorithm.teachers.{env}", name, may_come=may_come)
+    if isinstance(algorithm, RmConfig):
+        if config.policy.package:
+            yield f"algorithm=rm needs a scalar head, which policy={config.policy.name} lacks. Choose policy=fsdp."
+        if config.model.lora.rank:
+            yield "algorithm=rm trains a new head with all the weights. Set model.lora.rank=0."
+    if isinstance(algorithm, EvalConfig):
+        samples = config.validation.samples_per_prompt
+        if outside := [k for k in algorithm.k if not 1 <= k <= samples]:
+            yield f"algorithm.k holds {outside[0]}. Each k lies from 1 to validation.samples_per_prompt={samples}."
+
+
+def reward_problems(config: Config) -> Iterator[str]:
+    for name, reward in config.rewards.items():
+        key = f"rewards.{name}"
+        if name == OWN and (reward.function or reward.model or reward.url):
+            yield f"{key} is the environment's own reward, and takes only a weight. Give yours another name."
+        if reward.function and (reward.model or reward.url):
+            yield f"{key} has a function and a model or url. Make an entry for each."
+        if reward.is_reward_model:
+            yield from model_problems(f"{key}.model", reward.model, may_come=bool(config.cluster.after))
+        if reward.url and not re.match(r"https?://[^/]|\{service\.", reward.url):
+            yield f"{key}.url={reward.url} is not a URL. Write it as http://HOST:PORT/v1."
+        if reward.url and not reward.model:
+            yield f"{key}.model is not set: the name that the judge has at its url."
+        if reward.url and "{completion}" not in reward.prompt:
+            yield f"{key}.prompt has no {{completion}} in it. Put that where the model's answer should go."
+
+
+def _grpo(algorithm: GrpoConfig) -> Iterator[str]:
+    compares = algorithm.baseline != "none" or algorithm.advantage_normalization == "group"
+    if algorithm.group_size == 1 and (compares or algorithm.dynamic_sampling):
+        yield (
+            "algorithm.group_size=1 leaves nothing to compare a reward with. Raise it, or set "
+            "algorithm.baseline=none and algorithm.advantage_normalization=batch, without dynamic sampling."
+        )
+    if algorithm.baseline == "none" and algorithm.advantage_normalization == "group":
+        yield "algorithm.baseline=none needs algorithm.advantage_normalization=batch or none."
+    if algorithm.baseline == "none" and algorithm.combine_rewards == "gdpo":
+        yield "algorithm.combine_rewards=gdpo compares rewards within a group. Set algorithm.baseline=mean."
+    if algorithm.minibatches > (episodes := algorithm.prompts_per_step * algorithm.group_size):
+        yield f"algorithm.minibatches={algorithm.minibatches} is more than the {episodes} episodes of a step. Lower it."
+    if algorithm.loss == "gspo" and algorithm.loss_normalization != "sequence":
+        yield "algorithm.loss=gspo has one ratio for each sequence. Set algorithm.loss_normalization=sequence."
+    if algorithm.loss == "gspo" and algorithm.correction == "sequence_mask":
+        yield "algorithm.importance_correction=sequence_mask needs token ratios. With gspo, use tis or icepop."
+    if algorithm.dual_clip and algorithm.loss in ("cispo", "reinforce"):
+        yield f"algorithm.dual_clip does not apply to algorithm.loss={algorithm.loss}. Set it to null."
+    low, high = algorithm.importance_bounds
+    if not low <= 1 <= high:
+        yield f"algorithm.importance_min and importance_max are {low} and {high}. Choose bounds on either side of 1."
+    if algorithm.correction == "none" and algorithm.max_staleness:
+        yield "algorithm.max_staleness above 0 trains on samples of older weights. Set algorithm.importance_correction."
+    elif algorithm.correction == "none" and (algorithm.importance_min, algorithm.importance_max) != (None, None):
+        yield "algorithm.importance_min and importance_max need algorithm.importance_correction. Set it, such as tis."
+    for name in ("reward_source_range", "reward_target_range"):
+        if (bounds := getattr(algorithm, name)) and bounds[0] >= bounds[1]:
+            yield f"algorithm.{name}={bounds} is empty. Write it as [low, high]."

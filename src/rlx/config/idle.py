@@ -1,0 +1,52 @@
+"""Keys that nothing reads in a run. They are not errors, since a switch may turn a feature of a recipe off."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from typing import Any
+
+from rlx.config.algorithms import AlgorithmConfig, DistillConfig, GrpoConfig
+from rlx.config.clusters import SLURM_KEYS
+from rlx.config.schema import Config
+
+Feature = tuple[Any, str, list[str]]  # whether it is on, what turns it on, and the keys that need it
+
+
+def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
+    """Each key or section, with what it needs."""
+    for is_on, needs, keys in (*_general(config), *_algorithm(config.algorithm), *_rewards(config)):
+        yield from ((key, needs) for key in keys if not is_on)
+
+
+def _general(config: Config) -> Iterator[Feature]:
+    algorithm, validation = config.algorithm, [f"validation.{entry.name}" for entry in fields(config.validation)]
+    sampling = [key for key in validation if key != "validation.max_prompts"]
+    yield algorithm.samples, "an algorithm that samples", ["generation", "rollout", "endpoint", "rewards", *sampling]
+    training = ["optim", "model.lora", "run.steps", "run.validate_every", "run.profile", "data.shuffle"]
+    yield algorithm.trains, "training", training
+    yield algorithm.trains, "training; set validation.temperature", ["generation.temperature"]
+    yield config.needs_ranks, "training or a reward model", ["policy"]
+    yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
+    yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]
+    yield config.cluster.image, "cluster.image", ["cluster.python"]
+    yield config.data.validates or not algorithm.trains, "data.validation", validation
+
+
+def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
+    if isinstance(algorithm, GrpoConfig):
+        yield algorithm.overlong_fraction, "algorithm.overlong_fraction", ["algorithm.overlong_penalty"]
+        yield algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]
+        yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
+        yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]
+        yield algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]
+    if isinstance(algorithm, DistillConfig):
+        yield algorithm.top_k, "algorithm.top_k", ["algorithm.forward_share"]
+        shaping = ["baseline", "combine_rewards", "overlong_fraction", "reward_target_range"]
+        yield algorithm.reward_weight, "algorithm.reward_weight", [f"algorithm.{name}" for name in shaping]
+
+
+def _rewards(config: Config) -> Iterator[Feature]:
+    for name, reward in config.rewards.items():
+        judge = [f"rewards.{name}.{key}" for key in ("prompt", "max_score", "request", "api_key_env")]
+        calls = [f"rewards.{name}.{key}" for key in ("max_concurrent", "retries", "timeout")]
+        yield reward.url, f"rewards.{name}.url", judge
+        yield reward.url or reward.function, "a function or a url", calls

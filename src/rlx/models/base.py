@@ -1,0 +1,93 @@
+"""What all kinds of model share: how they load, and the precision that they compute in."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlx.config.sections import ModelConfig
+from rlx.models import pretrained
+from rlx.models.device import compute_dtype
+from rlx.models.matmul import speed_up_linears
+from rlx.records import Ints
+
+
+@dataclass(frozen=True)
+class Split:
+    """What there is to know about a model that is spread over ranks."""
+
+    expected: Tensor | None = None  # the `probe` of the model as it was loaded
+    vocabulary: ProcessGroup | None = None  # ranks that split the head
+    stretches: int = 1  # equal parts that the tokens of a pass are cut into
+
+
+class Model:
+    """A transformers module, and the ways in which rlx runs it."""
+
+    obstacle: str | None = None  # why it cannot take a forest
+    takes_forests = False
+
+    def __init__(self, module: Any, config: ModelConfig, split: Split | None = None) -> None:
+        self.module, self.split = module, split or Split()
+        self.device: torch.device = module.device
+        self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
+        speed_up_linears(module)
+
+    @classmethod
+    def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
+        """transformers' auto class for this kind, and the config to give it."""
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+        """The module, always in eval mode: with dropout, the trainer would not score what was sampled."""
+        auto, own = cls.blueprint(config)
+        options |= {"config": own, "trust_remote_code": config.trust_remote_code, "dtype": dtype}
+        with pretrained.loading("model.name", config.name):
+            return auto.from_pretrained(
+                config.name, device_map=None if device.type == "cpu" else device, **options
+            ).eval()
+
+    @classmethod
+    @torch.no_grad()
+    def probe(cls, module: Any, device: torch.device) -> Tensor:
+        """The module's own outputs for `probe_tokens`, which rlx's way of running it must match."""
+        native = module.config._attn_implementation
+        module.set_attn_implementation("eager")  # the only one that never drops a softcap
+        outputs = cls._own_outputs(module, torch.tensor(probe_tokens(module), dtype=torch.int64, device=device))
+        module.set_attn_implementation(native)
+        return gathered(outputs).float()
+
+    @staticmethod
+    def _own_outputs(module: Any, token_ids: Tensor) -> Tensor:
+        return module(input_ids=token_ids, use_cache=False).logits
+
+    def tensor(self, integers: Any) -> Tensor:
+        return torch.tensor(integers, dtype=torch.int64, device=self.device)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != self.module.dtype)
+
+
+def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return [layer for child in module.children() for layer in decoder_layers(child)]
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """Some plans for tensor parallelism leave their outputs spread over the ranks."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def probe_tokens(module: Any) -> Ints:
+    """Three short sequences, of which two share a prefix."""
+    tokens = np.random.RandomState(0).randint(module.config.get_text_config().vocab_size, size=(3, 16))
+    tokens[1, :4] = tokens[0, :4]
+    return tokens.astype(np.int32)

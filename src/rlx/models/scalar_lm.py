@@ -1,0 +1,62 @@
+"""A language model that gives a number at each position: a critic, or a reward model."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.models import pretrained
+from rlx.models.causal_lm import CausalLM
+from rlx.models.head import Query
+
+SAVED_AS = "ForSequenceClassification"
+
+
+class ScalarLM(CausalLM):
+    """It is transformers' classifier with one label, so that other tools load what rlx exports."""
+
+    @classmethod
+    def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
+        own = pretrained.load_config(config)
+        if pretrained.saved_as(own, SAVED_AS) and own.num_labels != 1:
+            raise UserError(f"{config.name} has {own.num_labels} labels, and a reward is one number. Choose another.")
+        own.num_labels = 1
+        return transformers.AutoModelForSequenceClassification, own
+
+    @classmethod
+    def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+        logging = transformers.utils.logging
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()  # it would report the new head as missing
+        try:
+            module = super().load(config, device, dtype, **options)
+        finally:
+            logging.set_verbosity(verbosity)
+        if not isinstance(getattr(module, "score", None), torch.nn.Linear):
+            raise UserError(
+                f"{config.name} is a {type(module).__name__}, and rlx runs decoders with a linear `score` head. "
+                "Choose one, or call this model from a reward function."
+            )
+        return module
+
+    def read(self, hidden: Tensor, query: Query) -> Tensor:
+        head = self.module.score
+        bias = 0.0 if head.bias is None else head.bias.float()
+        return (hidden.float() * head.weight.float()).sum(1) + bias  # bfloat16 would round values coarsely
+
+    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> Tensor:
+        with self.precision():
+            hidden = self.module.base_model(input_ids=token_ids[None], use_cache=False)[0]
+        return self.read(hidden[0, rows], query)
+
+    @staticmethod
+    def _own_outputs(module: Any, token_ids: Tensor) -> Tensor:
+        """Hidden states, since a new head is zero. A row at a time, which needs no pad token."""
+        outputs = (module(input_ids=row[None], use_cache=False, output_hidden_states=True) for row in token_ids)
+        return torch.cat([output.hidden_states[-1] for output in outputs])
+
+    def _outputs(self, hidden: Tensor) -> Tensor:
+        return hidden.float()

@@ -1,0 +1,1 @@
+"""The parts of a reward beside the environment's own: functions, reward models and judges."""

@@ -1,0 +1,49 @@
+"""What a grader is, and how its calls are limited."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from rlx.config.rewards import RewardConfig
+from rlx.errors import RunError
+from rlx.process import progress
+from rlx.records import Reward, Task, Trajectory
+
+T = TypeVar("T")
+Verdict = Reward | Exception | None  # None where the grader does not apply
+
+_LONGEST_PAUSE = 30.0
+
+
+class Grader:
+    """Scores the episodes of a group once all have ended."""
+
+    def __init__(self, name: str, config: RewardConfig) -> None:
+        self.key, self.config = f"rewards.{name}", config
+        self._slots = asyncio.Semaphore(config.max_concurrent)  # each holder is bound by the timeout and the retries
+
+    async def grade(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
+        raise NotImplementedError
+
+    def source_code(self) -> str:
+        return ""
+
+    async def close(self) -> None:
+        pass
+
+    async def tried(self, attempt: Callable[[], Awaitable[T]], pause: float = 0.0) -> T | Exception:
+        """Its result, or its last error. The pause doubles, and keeps its slot, which spares an overloaded server."""
+        async with self._slots:
+            for number in range(1 + self.config.retries):
+                await asyncio.sleep(min(pause * (2**number - 1), _LONGEST_PAUSE))
+                try:
+                    return await attempt()
+                except RunError:
+                    raise
+                except Exception as error:
+                    failure = error
+                    if isinstance(error, TimeoutError):
+                        error.args = (f"{self.key} gave no verdict within its timeout of {self.config.timeout:g} s",)
+                finally:
+                    progress.tick()
+        return failure

@@ -1,0 +1,49 @@
+"""A reward model as a grader. It is a frozen policy on the training ranks."""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.models import pretrained
+from rlx.models.codec import Codec
+from rlx.records import Batch, Reward, Sample, Task, TokenSequence, Trajectory
+from rlx.rewards.base import Grader, Verdict
+from rlx.rollout.episodes import checked_reward
+from rlx.rollout.written import judged_sequence
+
+if TYPE_CHECKING:
+    from rlx.policy.base import Policy
+
+StartModel = Callable[[ModelConfig], Awaitable["Policy"]]
+
+
+class RewardModel(Grader):
+    async def start(self, policy: ModelConfig, today: datetime, start_model: StartModel) -> None:
+        model = policy.companion(str(self.config.model))
+        if not pretrained.saved_as(pretrained.load_config(model), "ForSequenceClassification"):
+            raise UserError(
+                f"{self.key}.model={model.name} has no reward head. Name the model/ of a run of algorithm=rm, or "
+                f"serve this one and set {self.key}.url to use it as a judge."
+            )
+        self._codec, self._policy = Codec(model, today), await start_model(model)
+
+    async def grade(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
+        sequences = [judged_sequence(self._codec, trajectory.messages) for trajectory in trajectories]
+        samples = [Sample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
+        scores = iter((await self._policy.score(Batch(samples))).values)
+        verdicts: list[Verdict] = []
+        for sequence in sequences:
+            try:
+                if not self._fits(sequence):
+                    raise ValueError(f"the episode is longer than the {self._codec.max_seq_len} tokens of {self.key}.")
+                verdicts.append(checked_reward(Reward(next(scores)[0])))
+            except ValueError as error:
+                verdicts.append(error)
+        return verdicts
+
+    def _fits(self, sequence: TokenSequence) -> bool:
+        return len(sequence.token_ids) - 1 <= self._codec.max_seq_len

@@ -1,0 +1,54 @@
+"""The one loop. An algorithm says what it starts, what a step is, and how it validates."""
+
+import abc
+from contextlib import AsyncExitStack
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from rlx.artifacts import files
+from rlx.artifacts.run_folder import RunFolder
+from rlx.cluster.base import Cluster
+from rlx.cluster.ranks import RankedPolicy
+from rlx.config.algorithms import AlgorithmConfig
+from rlx.models.codec import Codec
+from rlx.trainers.experiment import Experiment
+from rlx.trainers.session import Session, Validate
+
+A = TypeVar("A", bound=AlgorithmConfig)
+
+
+class Trainer(abc.ABC, Generic[A]):
+    _policy: RankedPolicy
+    _codec: Codec
+
+    def __init__(self, algorithm: A, *, experiment: Experiment, folder: RunFolder, cluster: Cluster) -> None:
+        self._algorithm, self._config, self._experiment = algorithm, experiment.config, experiment
+        self._folder, self._cluster = folder, cluster
+        self._today = datetime.fromisoformat(folder.manifest["created"])
+        self._validate: Validate | None = None
+
+    async def train(self, session: Session) -> None:
+        async with AsyncExitStack() as started:
+            started.push_async_callback(self._cluster.close)
+            started.push_async_callback(session.close)
+            await session.interruptible(self._cluster.start(self._config, self._folder.path))
+            await session.interruptible(self._start(session, started))
+            await session.conclude(self._validate)
+            while session.step < self._config.run.steps:
+                async with self._cluster.profiling(session.step + 1):
+                    await self._step(session)
+                    await session.conclude(self._validate)
+            await session.finish(self._deliver)
+
+    @abc.abstractmethod
+    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+        """Load the models, and call `session.restore`. Put what must be undone on `started`."""
+
+    @abc.abstractmethod
+    async def _step(self, session: Session) -> None:
+        """Do a step's work, and call `session.advance`."""
+
+    async def _deliver(self) -> None:
+        with files.new_folder(self._folder.model) as folder:
+            await self._policy.export(folder)
+            self._codec.tokenizer.save_pretrained(folder)

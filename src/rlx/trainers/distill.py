@@ -1,0 +1,96 @@
+"""`algorithm=distill`: the RL step, with a teacher's probabilities in the place of a reward."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlx.algorithms.distillation import DistillLoss, top_k_kl
+from rlx.algorithms.losses import PolicyLoss, join
+from rlx.config.algorithms import DistillConfig
+from rlx.errors import UserError
+from rlx.models import pretrained
+from rlx.policy.base import Policy
+from rlx.records import Batch, Group, Metrics, Sample, Scores
+from rlx.trainers.credit import Credit
+from rlx.trainers.rl import RLTrainer
+from rlx.trainers.saving import Weights
+from rlx.trainers.update import Update
+
+_VALIDATION_TOP_K = 64  # a greedy answer is no sample, so its own tokens cannot estimate a KL
+
+
+@dataclass(frozen=True)
+class Teachers:
+    config: DistillConfig
+    policies: Mapping[str, Policy]  # by the model's name
+
+    async def advise(self, batch: Batch, envs: Sequence[str]) -> list[Sample]:
+        """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.likeliest`."""
+        samples, names = list(batch.samples), [self.config.teachers.get(env) or self.config.teacher for env in envs]
+        for name, policy in self.policies.items():
+            indices = [index for index, own in enumerate(names) if own == name]
+            scores = await policy.score(replace(batch, samples=[samples[index] for index in indices]))
+            for index, row in zip(indices, scores.values, strict=True):
+                if batch.likeliest:
+                    samples[index] = replace(samples[index], candidates=row[:, 0].astype(np.int32))
+                samples[index] = replace(samples[index], teacher_logprobs=row[:, 1] if batch.likeliest else row)
+        return samples
+
+
+class DistillTrainer(RLTrainer[DistillConfig]):
+    async def _start_helpers(self) -> dict[str, Weights]:
+        models = {name: self._config.model.companion(name) for name in self._algorithm.teacher_names}
+        for name, model in models.items():
+            pretrained.check_same_tokens("algorithm.teacher", model, self._codec.tokenizer)
+            if (limit := pretrained.context_length(model, pretrained.load_config(model))) < self._codec.max_seq_len:
+                raise UserError(f"The teacher {name} reads {limit} tokens at most. Set model.max_seq_len={limit}.")
+        policies = {name: await self._cluster.start_policy(model, frozen=True) for name, model in models.items()}
+        self._teachers = Teachers(self._algorithm, policies)
+        return {}
+
+    def _update(self, credits: list[Credit], step: int) -> "DistillUpdate":
+        return DistillUpdate(self._teachers, self._config, self._policy, self._reference, credits, step)
+
+    async def _validation_metrics(self, groups: list[Group]) -> Metrics:
+        played = [(group.task.env, own) for group in groups for own in group.trajectories]
+        batch = Batch(
+            [Sample(own.sequences, own.logprobs, own.logprobs) for _, own in played],
+            self._config.generation.temperature,
+        )
+        samples = await self._teachers.advise(replace(batch, likeliest=_VALIDATION_TOP_K), [env for env, _ in played])
+        student = (await self._policy.score(replace(batch, samples=samples))).values
+        cpu, teacher = torch.device("cpu"), [sample.teacher_logprobs for sample in samples]
+        kl = top_k_kl(join(student, cpu)[:, 1:], join(teacher, cpu), forward_share=0.0)
+        return await super()._validation_metrics(groups) | {"val/teacher_kl": float(kl.mean())}
+
+
+class DistillUpdate(Update[DistillConfig]):
+    def __init__(self, teachers: Teachers, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._teachers = teachers
+
+    async def _finish_advantages(self) -> None:
+        await super()._finish_advantages()
+        self._amend(advantages=[self._algorithm.reward_weight * self._samples[i].advantages for i in self._counted])
+        for credit in self._credits:
+            credit.advantage *= self._algorithm.reward_weight
+        batch = replace(self._batch(self._counted), likeliest=self._algorithm.top_k or 0)
+        advised = await self._teachers.advise(batch, [self._credits[index].group.task.env for index in self._counted])
+        self._advised = dict(zip(self._counted, advised, strict=True))
+
+    def _with_gradient(self, indices: Sequence[int]) -> list[int]:
+        return list(indices)
+
+    async def _accumulate(self, indices: Sequence[int], loss: PolicyLoss) -> Scores:
+        samples = [replace(self._advised[index], old_logprobs=self._old.get(index)) for index in indices]
+        batch = Batch(samples, self._config.generation.temperature)
+        scores = await self._policy.accumulate(batch, DistillLoss(loss, self._algorithm.forward_share))
+        return replace(scores, values=[row[:, 0].copy() for row in scores.values]) if self._algorithm.top_k else scores
+
+    def _metrics(self, lr: float, grad_norm: float) -> Metrics:
+        metrics = super()._metrics(lr, grad_norm)
+        visits = max(metrics["tokens/trained"], 1) * self._algorithm.passes
+        return metrics | {"train/teacher_kl": self._sums["teacher_kl"] / visits}

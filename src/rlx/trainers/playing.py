@@ -1,0 +1,70 @@
+"""What the algorithms that play episodes share: the environment, its graders and the engines."""
+
+import abc
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import TypeVar
+
+from rlx.cluster.ranks import RankedPolicy
+from rlx.envs.base import RunContext
+from rlx.errors import RunError, users_code
+from rlx.models.codec import Codec
+from rlx.process import progress
+from rlx.process.together import gather
+from rlx.records import Group, Sampling
+from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.episodes import Episodes
+from rlx.trainers.base import A, Trainer
+from rlx.trainers.session import Session
+
+T = TypeVar("T")
+
+
+class PlayingTrainer(Trainer[A]):
+    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+        """The cheapest first, so that a mistake shows early."""
+        config, cluster, env, panel = self._config, self._cluster, self._experiment.env, self._experiment.panel
+        endpoint = Endpoint(config.endpoint, config.model.name)
+        for part in (endpoint, env, panel):
+            started.push_async_callback(part.close)
+        with users_code("The environment"):
+            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers()))
+        self._codec = Codec(config.model, self._today)
+
+        async def start_models() -> RankedPolicy | None:
+            await panel.start(config.model, self._today, partial(cluster.start_policy, frozen=True, scalar=True))
+            return await self._start_policies(session)
+
+        starting = asyncio.create_task(start_models())
+        _, self._engines = await gather(starting, cluster.start_engine(starting))
+        self._episodes = Episodes(env.play, self._engines, self._codec, endpoint, config.rollout, panel.grade)
+        generation, stop_ids = config.generation, self._codec.eos_token_ids
+        self._sampling = Sampling(
+            generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
+        )
+
+    @abc.abstractmethod
+    async def _start_policies(self, session: Session) -> RankedPolicy | None:
+        """Returns the one that the engines follow."""
+
+    async def _watch(self, rollouts: Callable[[int], Awaitable[T]], step: int) -> T:
+        """Episodes and other processes have limits of their own. This one ends the waits that those do not cover."""
+        seconds = self._config.cluster.stall_timeout + self._config.rollout.timeout
+
+        def report() -> RunError:
+            return RunError(
+                f"The run stalled: the trainer waited for rollouts, and nothing moved for {seconds:g} s "
+                f"(cluster.stall_timeout + rollout.timeout). {self._episodes.waits()}"
+            )
+
+        return await progress.unless_stalled(rollouts(step), seconds, report)
+
+    def _enter_in_ledger(self, groups: Sequence[Group], step: int, success: str = "trained") -> None:
+        self._folder.ledger.append(
+            {"step": step, "epoch": group.epoch, "task_id": group.task.id}
+            | {"outcome": success if group.outcome == "trained" else group.outcome}
+            | ({"origin": group.task.origin, "failures": group.failures} if group.failures else {})
+            for group in groups
+        )

@@ -1,0 +1,65 @@
+"""`algorithm=ppo`: the RL step, with advantages from a critic that learns beside the policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.algorithms.advantages import gae
+from rlx.algorithms.losses import ValueLoss
+from rlx.config.algorithms import PpoConfig
+from rlx.models import pretrained
+from rlx.policy.base import Policy
+from rlx.records import Floats, Metrics
+from rlx.trainers.credit import Credit
+from rlx.trainers.rl import RLTrainer
+from rlx.trainers.saving import Weights
+from rlx.trainers.update import Update
+
+
+class PpoTrainer(RLTrainer[PpoConfig]):
+    async def _start_helpers(self) -> dict[str, Weights]:
+        model = self._config.model
+        if name := self._algorithm.critic:
+            pretrained.check_same_tokens("algorithm.critic", model := model.companion(name), self._codec.tokenizer)
+        self._critic = await self._cluster.start_policy(model, scalar=True)
+        return {"critic": self._critic}
+
+    def _update(self, credits: list[Credit], step: int) -> "PpoUpdate":
+        return PpoUpdate(self._critic, self._config, self._policy, self._reference, credits, step)
+
+
+class PpoUpdate(Update[PpoConfig]):
+    def __init__(self, critic: Policy, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._critic, self._explained = critic, 0.0
+
+    async def _by_token(self, advantages: list[Floats], penalties: list[Floats] | None) -> list[Floats]:
+        """What the group's baseline left of an episode's reward comes with its last token."""
+        if not advantages:
+            return advantages
+        rewards = [-row for row in penalties] if penalties else [np.zeros_like(row) for row in advantages]
+        for row, own in zip(rewards, advantages, strict=True):
+            row[-1] += own[-1]
+        values, algorithm = (await self._critic.score(self._batch(self._counted))).values, self._algorithm
+        estimates = [gae(*pair, algorithm.gamma, algorithm.gae_lambda) for pair in zip(rewards, values, strict=True)]
+        advantages, returns = [own for own, _ in estimates], [own for _, own in estimates]
+        self._amend(returns=returns, old_values=values)
+        if spread := float(np.concatenate(returns).var()):
+            self._explained = 1 - float(np.concatenate(advantages).var()) / spread
+        return advantages
+
+    def _with_gradient(self, indices: Sequence[int]) -> list[int]:
+        return [] if self._step < self._algorithm.critic_warmup_steps else super()._with_gradient(indices)
+
+    async def _optimize(self, indices: Sequence[int], lr_share: float) -> float:
+        if indices:
+            loss = ValueLoss(sum(len(self._samples[index].advantages) for index in indices), self._algorithm.value_clip)
+            self._sums.update((await self._critic.accumulate(self._batch(indices), loss)).sums)
+            self._sums.update({"value_grad_norm": await self._critic.step(self._algorithm.critic_lr * lr_share)})
+        return await super()._optimize(indices, lr_share)
+
+    def _metrics(self, lr: float, grad_norm: float) -> Metrics:
+        updates = self._algorithm.minibatches * self._algorithm.passes
+        own = {f"train/{name}": self._sums[name] / updates for name in ("value_loss", "value_grad_norm")}
+        return super()._metrics(lr, grad_norm) | own | {"train/explained_variance": self._explained}

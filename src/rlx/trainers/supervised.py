@@ -1,0 +1,163 @@
+"""`algorithm=sft`, `dpo` and `rm`: steps over written answers, with no engine."""
+
+import abc
+import asyncio
+import itertools
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from rlx.algorithms.supervised import DpoLoss, RewardLoss, SftLoss
+from rlx.artifacts.checkpoints import POLICY
+from rlx.cluster.ranks import RankedPolicy
+from rlx.config.algorithms import DpoConfig, RmConfig, SftConfig, SupervisedConfig
+from rlx.data.mixture import Tasks
+from rlx.data.order import Order, TooLong
+from rlx.errors import UserError, first_line
+from rlx.models.codec import Codec
+from rlx.policy.base import Loss
+from rlx.records import Batch, Message, Metrics, Sample, Task, TokenSequence, Tool
+from rlx.rollout.written import judged_sequence, written_sequences
+from rlx.trainers.base import Trainer
+from rlx.trainers.session import Session
+from rlx.trainers.update import lr_share
+
+S = TypeVar("S", bound=SupervisedConfig)
+
+_REMEDY = "Raise model.max_seq_len, or shorten the rows."
+
+
+class SupervisedTrainer(Trainer[S]):
+    @abc.abstractmethod
+    def _loss(self, samples: Sequence[Sample]) -> Loss: ...
+
+    def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
+        return written_sequences(self._codec, [*prompt, *rest], len(prompt), tools)
+
+    async def _start_policies(self) -> RankedPolicy:
+        return await self._cluster.start_policy()
+
+    async def _with_references(self, samples: list[Sample]) -> list[Sample]:
+        return samples
+
+    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+        config, data = self._config, self._experiment.data
+        assert data.train is not None
+        self._codec, self._order = (
+            Codec(config.model, self._today),
+            Order(data.train, config.run.seed, config.data.shuffle),
+        )
+        self._cursor, self._too_long = self._order.cursor_of(session.state.data), TooLong(self._order, _REMEDY)
+        self._policy = await self._start_policies()
+        await session.restore({POLICY: self._policy})
+        self._held_out: list[Sample] = []
+        if data.validation:
+            self._validate = partial(self._validation, data.validation)
+
+    async def _step(self, session: Session) -> None:
+        samples, ledger = await session.interruptible(self._next_samples())
+        lr = self._config.optim.lr * lr_share(self._config, session.step, 1)
+        with session.timing("train"):
+            scores = await self._policy.accumulate(Batch(await self._with_references(samples)), self._loss(samples))
+            norm = await self._policy.step(lr)
+        self._cursor += len(ledger)
+        self._folder.ledger.append({"step": session.step + 1, **entry} for entry in ledger)
+        metrics = {f"train/{name}": value for name, value in scores.sums.items()} | {
+            "train/grad_norm": norm,
+            "train/lr": lr,
+            "train/epoch": ledger[-1]["epoch"],
+            "train/too_long_prompts": len(ledger) - len(samples),
+            "tokens/trained": sum(len(sample.advantages) for sample in samples),
+            "tokens/computed": scores.tokens_computed,
+        }
+        session.advance(metrics, self._order.state(self._cursor))
+
+    async def _next_samples(self) -> tuple[list[Sample], list[dict[str, Any]]]:
+        """A step's, and how each task from the cursor on ends."""
+        samples: list[Sample] = []
+        ledger: list[dict[str, Any]] = []
+        while len(samples) < self._algorithm.prompts_per_step:
+            epoch, task = self._order.at(self._cursor + len(ledger))
+            sample = await self._sample(task)
+            self._too_long.note(task, fits=sample is not None)
+            samples += [sample] if sample else []
+            ledger.append({"epoch": epoch, "task_id": task.id, "outcome": "trained" if sample else "too_long"})
+        return samples, ledger
+
+    async def _sample(self, task: Task) -> Sample | None:
+        """None if it is too long: cutting an answer short would teach the model not to end."""
+        await asyncio.sleep(0)  # so that a signal is heard
+        try:
+            tools = task.row.get("tools") or []
+            tools = json.loads(tools) if isinstance(tools, str) else tools
+            sides = [self._sequences(task.messages, rest, tools) for rest in task._continuations]
+        except (UserError, ValueError, KeyError, AttributeError) as error:
+            raise UserError(f"{task.origin}: its messages or tools cannot be rendered: {first_line(error)}") from None
+        sequences = list(itertools.chain(*sides))
+        if not all(map(self._fits, sequences)):
+            return None
+        counts = [sum(int(sequence.loss_mask.sum()) for sequence in side) for side in sides]
+        signs = np.repeat(np.array([1, -1], np.float32)[: len(sides)], counts)
+        return Sample(sequences, signs, np.zeros_like(signs))
+
+    def _fits(self, sequence: TokenSequence) -> bool:
+        return len(sequence.token_ids) <= self._codec.max_seq_len
+
+    async def _validation(self, tasks: Tasks, step: int) -> Metrics:
+        places, size = self._config.validation.places(len(tasks)), self._algorithm.prompts_per_step
+        if not self._held_out:
+            if not (fitting := [sample for place in places if (sample := await self._sample(tasks[place]))]):
+                raise UserError(f"Every validation row is too long. {_REMEDY}")
+            for start in range(0, len(fitting), size):
+                self._held_out += await self._with_references(fitting[start : start + size])
+        loss, sums = self._loss(self._held_out), Counter[str]()
+        for start in range(0, len(self._held_out), size):
+            samples = self._held_out[start : start + size]
+            scores = (await self._policy.score(Batch(samples))).values
+            sums.update(
+                {name: float(value) for name, value in loss(list(map(torch.tensor, scores)), samples)[1].items()}
+            )
+        skipped = len(places) - len(self._held_out)
+        return {f"val/{name}": value for name, value in sums.items()} | {"val/too_long_prompts": skipped}
+
+
+class SftTrainer(SupervisedTrainer[SftConfig]):
+    def _loss(self, samples: Sequence[Sample]) -> Loss:
+        return SftLoss(sum(len(sample.advantages) for sample in samples))
+
+    def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
+        if self._algorithm.train_on == "last":
+            prompt, rest = [*prompt, *rest[:-1]], rest[-1:]
+        return super()._sequences(prompt, rest, tools)
+
+
+class DpoTrainer(SupervisedTrainer[DpoConfig]):
+    def _loss(self, samples: Sequence[Sample]) -> Loss:
+        algorithm, chosen = self._algorithm, sum(int((sample.advantages > 0).sum()) for sample in samples)
+        return DpoLoss(len(samples), chosen, algorithm.beta, algorithm.length_normalize, algorithm.sft_weight)
+
+    async def _start_policies(self) -> RankedPolicy:
+        self._reference = await self._cluster.start_policy(frozen=True)
+        return await super()._start_policies()
+
+    async def _with_references(self, samples: list[Sample]) -> list[Sample]:
+        scores = (await self._reference.score(Batch(samples))).values
+        return [replace(sample, reference_logprobs=row) for sample, row in zip(samples, scores, strict=True)]
+
+
+class RmTrainer(SupervisedTrainer[RmConfig]):
+    def _loss(self, samples: Sequence[Sample]) -> Loss:
+        return RewardLoss(len(samples))
+
+    def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
+        return [judged_sequence(self._codec, [*prompt, *rest], tools)]
+
+    async def _start_policies(self) -> RankedPolicy:
+        return await self._cluster.start_policy(scalar=True)
