@@ -116,6 +116,13 @@ class TokenSequence:
 
     token_ids: Ints
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
+    sampled: NDArray[np.bool_] | None = None  # where `loss_mask` holds only some of those
+
+    def answers(self) -> list[slice]:
+        """Where each turn's sampled tokens lie."""
+        mask = self.loss_mask if self.sampled is None else self.sampled
+        edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
+        return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,6 +186,7 @@ class Sample:
 class Batch:
     samples: list[Sample]
     temperature: float = 1.0
+    seed: int = 0  # of any noise that scoring adds
     likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities
 
 

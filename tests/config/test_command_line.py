@@ -35,7 +35,8 @@ def composed(rlx, monkeypatch):
 
 @pytest.mark.parametrize("name", [path.stem for path in (ROOT / "recipes").glob("*.yaml")])
 def test_every_shipped_recipe_passes_a_dry_run_which_writes_nothing(rlx, name):
-    assert f"run         {name} in runs/{name}-" in rlx(f"+recipe={name}", "dry_run=true")
+    earlier_stage = ["model.name=org/model"] * name.startswith("sudoku_")
+    assert f"run         {name} in runs/{name}" in rlx(f"+recipe={name}", "dry_run=true", *earlier_stage)
     assert not list(Path().iterdir())
 
 
@@ -98,6 +99,25 @@ MISTAKES = {
     "cluster=ray cluster.nodes=2": "Give its HOST:PORT in cluster.address",
     "cluster=ray cluster.address=head": "is not HOST:PORT or auto",
     "algorithm=async_grpo cluster.gpus_per_node=4 policy.workers=4": "need 5 GPUs",
+    "rewards.a=1": "rewards.a takes keys",
+    "rewards.a.wieght=1": "Did you mean rewards.a.weight?",
+    "rewards.a.url=localhost": "is not a URL",
+    "rewards.a.url=http://host/v1": "rewards.a.model is not set",
+    "rewards.a.function=json.dumps": "It must take (completion, row)",
+    "rewards.a.model=./nowhere": "does not exist",
+    "rewards.a.weight=1 rewards.a.envs=[maths]": "Did you mean math?",
+    "data.sources.a.train=generated": "takes the place of data.train",
+    "data.sources.a.env.kind=sudokoo": "Did you mean sudoku?",
+    "data.sources.a.env.kind=sudoku data.sources.a.env.sise=4": "Did you mean data.sources.a.env.size?",
+    "model.masked=true": "choose just_grpo",
+    "algorithm=just_grpo generation.order=confidence": "exact only from left to right",
+    "algorithm=just_grpo generation.block_size=4 generation.steps_per_block=5": "above the 4 tokens of a block",
+    "algorithm=just_grpo model.block_causal=true": "Set generation.block_size",
+    "algorithm=just_grpo algorithm.loss_normalization=sequence": "must be a sum over tokens",
+    "algorithm=just_grpo policy=megatron": "trains under policy=fsdp",
+    "algorithm=just_grpo generation=vllm": "must be a fork",
+    "algorithm=just_grpo generation=trtllm": "decodes no masked model",
+    "algorithm=diffu_grpo generation=sglang generation.python=sh algorithm.max_staleness=1": "half-filled canvas",
     "env=function": "env.reward is not set",
     "env=function env.reward=score": "is not a dotted path",
     "env=function env.reward=nowhere.score": "no module nowhere",

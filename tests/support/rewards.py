@@ -56,3 +56,20 @@ async def stops_the_run_on_row_3(completion, row):
     with graded.open("a") as file:
         print(json.dumps(row), file=file)
     return vowels(completion, row)
+
+
+def batch_rank(prompts, completions, completion_ids, n, trainer_state, log_extra, **_):
+    """As TRL calls them. It needs the whole group, and a main thread."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    log_extra(
+        "seen", [[*own, trainer_state.global_step] for own in zip(prompts, map(len, completion_ids), strict=True)]
+    )
+    return [None if n[0] == 1 else sorted(completions).index(text) for text in completions]
+
+
+async def batch_length(completions):
+    return [len(completion[0]["content"]) for completion in completions]
+
+
+def batch_of_one(completions, **_):
+    return [1.0]

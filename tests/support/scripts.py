@@ -54,3 +54,7 @@ def weather(prompt, rng):
 
 def guess(prompt, rng):
     return str(rng.randint(1, 9))
+
+
+def boxes_one_or_two(prompt, rng):
+    return f"\\boxed{{{rng.randint(1, 2)}}}"

@@ -4,18 +4,17 @@ import abc
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlx.cluster import backends
 from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
 from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.cluster.replicas import Replicas
 from rlx.cluster.sync import WeightSync, choose_transport
-from rlx.config.build import build
 from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
 from rlx.config.policies import PolicyConfig, is_installed
@@ -27,7 +26,6 @@ from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
-_SCALAR_POLICY = "rlx.policy.scalar.ScalarPolicy"
 
 
 class Cluster(abc.ABC):
@@ -66,17 +64,15 @@ class Cluster(abc.ABC):
         self, model: ModelConfig | None = None, *, frozen: bool = False, scalar: bool = False
     ) -> RankedPolicy:
         """Of `model.name`, or of another model. The first call starts the ranks, which later policies share."""
-        config, backend = self._config, self._config.policy
-        if scalar:  # FSDP runs on the ranks of any backend
-            backend = replace(backend, _target_=_SCALAR_POLICY, own_arguments={})
-        elif model:
-            _check_policy(backend, model)
+        config = self._config
+        if model and not scalar:
+            _check_policy(config.policy, model)
         if not self._ranks.handles:
             await gather(*(self._start_rank(rank) for rank in range(len(self._layout.ranks))))
             if not self._embedded_policy:
                 await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
-        context = {"model": model or config.model, "optim": None if frozen else config.optim}
-        factory = partial(build, backend, **context, seed=config.run.seed, device=self.device)
+        context = {"model": model or config.model, "optim": None if frozen else config.optim, "seed": config.run.seed}
+        factory = backends.factory(config, config.policy, scalar=scalar, device=self.device, **context)
         return await RankedPolicy.start(self._ranks, factory)
 
     async def start_engine(self, starting: Awaitable[RankedPolicy | None]) -> Replicas:
@@ -88,7 +84,7 @@ class Cluster(abc.ABC):
             if (policy := await starting) and may_share:
                 shared = await policy.shareable_model()
         context = {"model": config.model, "device": self.device, "shared": shared, "colocated": layout.colocated}
-        factory, group_size = partial(build, config.generation, **context), config.group_size
+        factory, group_size = backends.factory(config, config.generation, scalar=False, **context), config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
             max_restarts=self.settings.max_restarts,

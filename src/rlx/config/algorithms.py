@@ -1,9 +1,11 @@
 """The `algorithm` group. Its presets, such as dapo, are files under conf/algorithm."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from rlx.config.fields import Component, changed, key
+
+Scoring = Literal["exact", "one_pass", "noised"]
 
 
 @dataclass
@@ -13,6 +15,7 @@ class AlgorithmConfig(Component):
     name: ClassVar[str]  # of the option
     samples: ClassVar[bool] = True  # whether it plays episodes, and so needs engines
     trains: ClassVar[bool] = True
+    scoring: ClassVar[Scoring | None] = None  # how it scores a masked model; None if it cannot take one
     headline: ClassVar[str] = "val/reward"  # its held-out metric
 
     @property
@@ -133,6 +136,21 @@ class DistillConfig(GrpoConfig):
 
 
 @dataclass
+class JustGrpoConfig(GrpoConfig):
+    _target_: str = "rlx.trainers.just_grpo.JustGrpoTrainer"
+    train_fraction: float = key(1.0, "train on this share of each block: the least likely tokens", gt=0, le=1)
+
+    name, scoring = "just_grpo", "exact"
+
+
+@dataclass
+class DiffuGrpoConfig(GrpoConfig):
+    prompt_mask: float = key(0.15, "chance that a token of the prompt is masked in the scoring pass", ge=0, lt=1)
+
+    name, scoring = "diffu_grpo", "one_pass"
+
+
+@dataclass
 class SupervisedConfig(AlgorithmConfig):
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 32)
 
@@ -145,7 +163,7 @@ class SftConfig(SupervisedConfig):
     _target_: str = "rlx.trainers.supervised.SftTrainer"
     train_on: str = key("all", "which of a conversation's assistant turns carry loss", choices=("all", "last"))
 
-    name, pairs = "sft", False
+    name, pairs, scoring = "sft", False, "noised"
 
 
 @dataclass
@@ -176,4 +194,4 @@ class EvalConfig(AlgorithmConfig):
     k: list[int] = key([], "for pass@k and cons@k; empty is 1 and validation.samples_per_prompt")
     confidence: float = key(0.95, "of the intervals", gt=0, lt=1)
 
-    name, trains = "eval", False
+    name, trains, scoring = "eval", False, "exact"

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
 from rlx.config.clusters import ClusterConfig
+from rlx.config.diffusion import is_masked
 from rlx.config.fields import Component
 from rlx.config.idle import idle_keys
 from rlx.config.metrics import best_end
@@ -77,6 +78,8 @@ def _complete(config: Config) -> None:
     for name in ("name", "tokenizer", "chat_template"):  # a recipe has no shell to do this
         if (path := getattr(config.model, name)) and path.startswith("~"):
             setattr(config.model, name, str(Path(path).expanduser()))
+    if config.model.masked is None:
+        config.model.masked = is_masked(config)
     checkpoint = config.checkpoint
     checkpoint.metric = checkpoint.metric or config.algorithm.headline
     checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)

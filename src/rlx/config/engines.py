@@ -15,6 +15,13 @@ class GenerationConfig(Component):
     top_p: float = key(1.0, "must be 1 for training; see validation.top_p", gt=0, le=1)
     top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)
     stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
+    order: str | None = key(
+        None,
+        "in which a masked model fills a block; null is left_to_right under just_grpo, else confidence",
+        choices=("left_to_right", "confidence"),
+    )
+    block_size: int | None = key(None, "a masked model fills so many tokens before the next; null is all", ge=1)
+    steps_per_block: int | None = key(None, "passes in which it fills a block; null is one for each token", ge=1)
     max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
     max_cached_tokens: int = key(131072, "tokens of history that generation=torch keeps between turns", ge=0)
     replicas: int | None = key(None, "engines; null is as many as fill the GPUs that generate", ge=1)

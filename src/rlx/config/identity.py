@@ -10,6 +10,7 @@ from rlx.config.schema import Config, flatten, to_dict
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
     *("generation.max_new_tokens", "generation.temperature", "generation.stop", "rewards."),
+    *("generation.order", "generation.block_size", "generation.steps_per_block"),
 )
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code"),

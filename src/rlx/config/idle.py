@@ -20,7 +20,10 @@ def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
 def _general(config: Config) -> Iterator[Feature]:
     algorithm, validation = config.algorithm, [f"validation.{entry.name}" for entry in fields(config.validation)]
     sampling = [key for key in validation if key != "validation.max_prompts"]
-    yield algorithm.samples, "an algorithm that samples", ["generation", "rollout", "endpoint", "rewards", *sampling]
+    yield algorithm.samples, "an algorithm that samples", ["rollout", "endpoint", "rewards", *sampling]
+    yield algorithm.samples or config.model.masked, "an algorithm that samples", ["generation"]
+    decoding = [f"generation.{name}" for name in ("order", "block_size", "steps_per_block")]
+    yield config.model.masked, "model.masked", ["model.mask_token", "model.block_causal", *decoding]
     training = ["optim", "model.lora", "run.steps", "run.validate_every", "run.profile", "data.shuffle"]
     yield algorithm.trains, "training", training
     yield algorithm.trains, "training; set validation.temperature", ["generation.temperature"]

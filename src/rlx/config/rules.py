@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
+from rlx.config.diffusion import diffusion_problems
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import metrics_of
@@ -22,7 +23,7 @@ from rlx.errors import UserError, suggest
 
 def problems(config: Config) -> Iterator[str]:
     sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
-    for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems):
+    for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
         yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."

@@ -24,6 +24,8 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
             algorithms.DpoConfig,
             algorithms.RmConfig,
             algorithms.EvalConfig,
+            algorithms.JustGrpoConfig,
+            algorithms.DiffuGrpoConfig,
         )
     },
     "policy": {"fsdp": PolicyConfig, "automodel": AutomodelConfig, "megatron": MegatronConfig},

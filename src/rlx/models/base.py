@@ -76,9 +76,15 @@ class Model:
 
 
 def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    if isinstance(module, GradientCheckpointingLayer):
-        return [module]
-    return [layer for child in module.children() for layer in decoder_layers(child)]
+    """A model that comes with its own code may only name their class."""
+
+    def marked(part: torch.nn.Module) -> list[torch.nn.Module]:
+        if isinstance(part, GradientCheckpointingLayer):
+            return [part]
+        return [layer for child in part.children() for layer in marked(child)]
+
+    named = getattr(module, "_no_split_modules", None) or ()
+    return marked(module) or [part for part in module.modules() if type(part).__name__ in named]
 
 
 def gathered(tensor: Tensor) -> Tensor:

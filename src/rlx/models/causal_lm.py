@@ -41,6 +41,10 @@ class CausalLM(Model):
         own = pretrained.load_config(config)
         if pretrained.saved_as(own, "ForSequenceClassification"):
             raise UserError(f"{config.name} is a reward model, and has no words to say. Name it in rewards.NAME.model.")
+        if pretrained.saved_as(own, "ForMaskedLM"):
+            raise UserError(
+                f"{config.name} predicts masked tokens. Set model.masked=true, under sft or eval, or choose algorithm=just_grpo or diffu_grpo."
+            )
         return transformers.AutoModelForCausalLM, own
 
     def hidden(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:

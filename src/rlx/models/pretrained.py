@@ -24,7 +24,7 @@ def loading(key: str, name: str) -> Iterator[Any]:
         if "trust_remote_code" in str(error):
             remedy = "It comes with its own code; set model.trust_remote_code=true if you trust that."
         elif Path(name).is_dir():
-            remedy = "The folder must hold a causal language model, as save_pretrained writes it."
+            remedy = "The folder must hold a language model, as save_pretrained writes it."
         else:
             remedy = "There is no such folder. For the hub, check the id, the connection and `hf auth login`."
         raise UserError(f"{key}={name} cannot be loaded: {first_line(error)}\n{remedy}") from None
@@ -68,7 +68,8 @@ def load_tokenizer(model: ModelConfig) -> Any:
 def eos_token_ids(model: ModelConfig, config: Any, tokenizer: Any) -> frozenset[int]:
     """Every id that ends an answer. Models keep them in three places, and chat models often have several."""
     with loading("model.name", model.name) as transformers:
-        declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+        own = tokenizer.sep_token_id if model.masked and tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        declared = [own, getattr(config.get_text_config(), "eos_token_id", None)]
         name = transformers.utils.GENERATION_CONFIG_NAME
         if transformers.utils.cached_file(
             model.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
@@ -79,6 +80,8 @@ def eos_token_ids(model: ModelConfig, config: Any, tokenizer: Any) -> frozenset[
 
 def context_length(model: ModelConfig, config: Any) -> int:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if limit and "roberta" in config.model_type:  # its positions begin after the pad token's id
+        limit -= config.pad_token_id + 1
     if limit and model.max_seq_len and model.max_seq_len > limit:
         raise UserError(
             f"model.max_seq_len={model.max_seq_len} is beyond the model's {limit} positions. Lower it, or extend the "

@@ -13,6 +13,7 @@ from rlx.errors import UserError, failed_write
 from rlx.models import pretrained
 from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
+from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import ScalarLM
 from rlx.policy import lora
 from rlx.policy.export import export
@@ -60,7 +61,8 @@ def _merged(checkpoint: Stored) -> Any:
 
 def _load(checkpoint: Stored) -> tuple[Any, Any]:
     model, storage = checkpoint.model, Storage(sharded=False)
-    kind: type[Model] = ScalarLM if "model.score.weight" in storage.names(checkpoint.weights) else CausalLM
+    is_scalar = "model.score.weight" in storage.names(checkpoint.weights)
+    kind: type[Model] = ScalarLM if is_scalar else MaskedLM if model.masked else CausalLM
     module = kind.load(model, _CPU, torch.float32)
     adapters = lora.add_adapters(module, model.lora) if model.lora.rank else None
     trained = {name: parameter.detach() for name, parameter in module.named_parameters() if parameter.requires_grad}

@@ -21,7 +21,7 @@ def add_adapters(module: Any, config: LoraConfig) -> Any:
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=config.targets or "all-linear",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if hasattr(module, "prepare_inputs_for_generation") else None,
     )
     linears = {
         name.rpartition(".")[2] for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)
@@ -34,7 +34,11 @@ def add_adapters(module: Any, config: LoraConfig) -> Any:
         wrapper = peft.get_peft_model(module, settings)
     except ValueError as error:
         raise UserError(f"model.lora cannot adapt this model: {first_line(error)} Set model.lora.targets.") from None
-    if tied[0].weight is tied[1].weight and tied != (module.get_input_embeddings(), module.get_output_embeddings()):
+    if (
+        tied[1]
+        and tied[0].weight is tied[1].weight
+        and tied != (module.get_input_embeddings(), module.get_output_embeddings())
+    ):
         raise UserError("model.lora.targets names the embedding or the head, which this model ties. Remove it.")
     return wrapper.eval()
 

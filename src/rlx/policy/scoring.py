@@ -40,7 +40,7 @@ class Splitter:
     """Cuts samples into micro-batches for a model with this transformers config, over so many ranks."""
 
     def __init__(self, config: Any, device: torch.device, budget: int | None, share: bool, ranks: int) -> None:
-        self._share, automatic = share, [ranks * size for size in _automatic_budget(config, device)]
+        self._share, automatic = share, [ranks * size for size in automatic_budget(config, device)]
         self._budget, self._limit = (budget, budget) if budget else automatic
 
     def __call__(self, samples: Sequence[Sample]) -> list[list[int]]:
@@ -120,7 +120,7 @@ def query_of(batch: Batch, device: torch.device) -> Query:
     return Query(joined, batch.temperature, batch.likeliest)
 
 
-def _automatic_budget(config: Any, device: torch.device) -> tuple[int, int]:
+def automatic_budget(config: Any, device: torch.device) -> tuple[int, int]:
     """Tokens in a micro-batch, and how far that may stretch to keep a tree whole. A GPU has no room to stretch."""
     if device.type != "cpu":
         return _GPU_BUDGET, _GPU_BUDGET

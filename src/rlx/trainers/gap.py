@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,6 +60,8 @@ class Tolerance:
         generation, dtype = config.generation, config.model.dtype
         if generation.max_logprob_error:
             return cls(generation.max_logprob_error, "generation.max_logprob_error")
+        if generation.package and config.algorithm.scoring == "one_pass":
+            return cls(math.inf, "an engine that reports other scores than the trainer's")
         if any(word in str(generation.own_engine_args).lower() for word in ("quant", "fp8", "fp4")):
             limit, basis = 0.2, "quantisation"
         elif dtype == "bfloat16" or (dtype == "auto" and on_gpus):

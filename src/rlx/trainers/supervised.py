@@ -31,7 +31,7 @@ from rlx.trainers.update import lr_share
 
 S = TypeVar("S", bound=SupervisedConfig)
 
-_REMEDY = "Raise model.max_seq_len, or shorten the rows."
+_REMEDY = "Raise model.max_seq_len, and for a masked model generation.max_new_tokens, or shorten the rows."
 
 
 class SupervisedTrainer(Trainer[S]):
@@ -65,7 +65,8 @@ class SupervisedTrainer(Trainer[S]):
         samples, ledger = await session.interruptible(self._next_samples())
         lr = self._config.optim.lr * lr_share(self._config, session.step, 1)
         with session.timing("train"):
-            scores = await self._policy.accumulate(Batch(await self._with_references(samples)), self._loss(samples))
+            batch = Batch(await self._with_references(samples), seed=session.step + 1)
+            scores = await self._policy.accumulate(batch, self._loss(samples))
             norm = await self._policy.step(lr)
         self._cursor += len(ledger)
         self._folder.ledger.append({"step": session.step + 1, **entry} for entry in ledger)
@@ -135,7 +136,20 @@ class SftTrainer(SupervisedTrainer[SftConfig]):
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
         if self._algorithm.train_on == "last":
             prompt, rest = [*prompt, *rest[:-1]], rest[-1:]
-        return super()._sequences(prompt, rest, tools)
+        sequences = super()._sequences(prompt, rest, tools)
+        if not self._config.model.masked:
+            return sequences
+        return [self._on_canvas(own, span) for own in sequences for span in own.answers()]
+
+    def _on_canvas(self, sequence: TokenSequence, answer: slice) -> TokenSequence:
+        """A masked model learns where to stop from the end marks that fill the rest of its canvas."""
+        end = min(answer.start + self._config.generation.max_new_tokens, self._codec.max_seq_len)
+        token_ids = np.pad(sequence.token_ids[: answer.stop], (0, max(end - answer.stop, 0)), "edge")
+        return TokenSequence(token_ids, np.arange(len(token_ids)) >= answer.start)
+
+    def _fits(self, sequence: TokenSequence) -> bool:
+        beyond = self._config.model.masked and sequence.loss_mask.sum() > self._config.generation.max_new_tokens
+        return not beyond and super()._fits(sequence)
 
 
 class DpoTrainer(SupervisedTrainer[DpoConfig]):

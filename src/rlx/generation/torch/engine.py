@@ -18,14 +18,17 @@ from rlx.generation.torch.history import Histories
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
+from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, compute_dtype, detached, free_memory, use_device
 from rlx.records import Completion, Request
 
 
 class TorchEngine:
+    kind: type[Model] = CausalLM
+
     def __init__(
-        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: CausalLM | None, **_: bool
+        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: Model | None, **_: bool
     ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
@@ -40,9 +43,9 @@ class TorchEngine:
         self.model = self.model or await compute(self._load_model)
         return Needs(collectives(self._device.type))
 
-    def _load_model(self) -> CausalLM:
+    def _load_model(self) -> Model:
         dtype = compute_dtype(self._model_config, self._device)
-        return CausalLM(CausalLM.load(self._model_config, self._device, dtype), self._model_config)
+        return self.kind(self.kind.load(self._model_config, self._device, dtype), self._model_config)
 
     async def generate(self, request: Request) -> Completion:
         answer = Answer(request)
@@ -83,8 +86,7 @@ class TorchEngine:
 
     async def _run(self) -> None:
         """Decode until no request is left. The caches go with the decoder, which leaves the memory to training."""
-        assert self.model is not None
-        decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
+        advance = self._new_decoding()
         running: list[Answer] = []
         try:
             while running or self._waiting:
@@ -93,7 +95,7 @@ class TorchEngine:
                         running.append(self._waiting.popleft())
                         running[-1].begin(self._version, self._histories.take(running[-1].request))
                     if running := [answer for answer in running if not answer.result.done()]:
-                        await compute(self._advance, decoder, running)
+                        await compute(advance, running)
                     for answer in running:
                         if answer.reason and not answer.result.done():
                             answer.result.set_result(answer.completion(answer.reason))
@@ -108,6 +110,12 @@ class TorchEngine:
                 if not answer.result.done():
                     answer.result.set_exception(failure)
             self._waiting.clear()
+
+    def _new_decoding(self) -> Callable[[list[Answer]], None]:
+        """What takes each of the running answers a step further."""
+        assert isinstance(self.model, CausalLM)
+        decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
+        return lambda answers: self._advance(decoder, answers)
 
     @torch.no_grad()
     def _advance(self, decoder: Decoder, answers: list[Answer]) -> None:

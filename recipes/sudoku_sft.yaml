@@ -1,0 +1,28 @@
+# A short warm start for a tiny masked model. First: python -m rlx.examples.sudoku models/sudoku
+defaults:
+  - override /algorithm: sft
+
+model:
+  name: models/sudoku
+
+data:
+  train: generated:rlx.examples.sudoku.grids
+  validation: generated:rlx.examples.sudoku.grids
+
+algorithm:
+  prompts_per_step: 64
+
+generation:
+  max_new_tokens: 17
+
+optim:
+  lr: 1.0e-3
+  warmup_steps: 20
+
+run:
+  dir: runs/sudoku_sft
+  steps: 500
+  validate_every: 100
+
+checkpoint:
+  every: 100

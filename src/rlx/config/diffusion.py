@@ -1,0 +1,104 @@
+"""What the sampler and the trainer of a masked model must agree on, and the combinations that cannot work."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, JustGrpoConfig, Scoring
+from rlx.config.paths import is_checkpoint
+from rlx.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Diffusion:
+    """An answer is written onto a canvas of masks, a block at a time, and a block in steps."""
+
+    scoring: Scoring
+    canvas: int
+    block_size: int
+    steps_per_block: int
+    by_confidence: bool = False
+    block_causal: bool = False
+    prompt_mask: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, config: Config) -> Self | None:
+        algorithm, generation = config.algorithm, config.generation
+        if not config.model.masked or not algorithm.scoring:
+            return None
+        size = min(generation.block_size or generation.max_new_tokens, generation.max_new_tokens)
+        return cls(
+            algorithm.scoring,
+            generation.max_new_tokens,
+            size,
+            generation.steps_per_block or size,
+            generation.order == "confidence" if generation.order else not isinstance(algorithm, JustGrpoConfig),
+            config.model.block_causal,
+            algorithm.prompt_mask if isinstance(algorithm, DiffuGrpoConfig) else 0.0,
+            config.run.seed,
+        )
+
+    def blocks(self, length: int) -> list[range]:
+        """Of a canvas of this length. The last may be shorter."""
+        return [range(length)[start : start + self.block_size] for start in range(0, length, self.block_size)]
+
+    def steps(self, block: range) -> list[range]:
+        """What each step fills from left to right, which is also how much it fills in any other order."""
+        count = math.ceil(self.steps_per_block * len(block) / self.block_size)
+        ends = [math.ceil(len(block) * step / count) for step in range(count + 1)]
+        return [block[ends[step] : ends[step + 1]] for step in range(count)]
+
+
+def is_masked(config: Config) -> bool:
+    """As far as that shows without a hub."""
+    if isinstance(config.algorithm, GrpoConfig) and config.algorithm.scoring:
+        return True
+    folder = Path(config.model.name)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is reported when it is loaded
+        if is_checkpoint(config.model.name):
+            return bool(json.loads((folder.resolve().parents[1] / "run.json").read_bytes())["identity"]["model.masked"])
+        return json.loads((folder / "config.json").read_bytes())["architectures"][0].endswith("ForMaskedLM")
+    return False
+
+
+def diffusion_problems(config: Config) -> Iterator[str]:
+    algorithm, policy = config.algorithm, config.policy
+    if not (diffusion := Diffusion.of(config)):
+        if config.model.masked:
+            yield f"algorithm={algorithm.name} needs next-token scores. For a masked model, choose just_grpo, diffu_grpo, sft or eval."
+        elif isinstance(algorithm, GrpoConfig) and algorithm.scoring:
+            yield f"algorithm={algorithm.name} is for masked models. Remove model.masked=false, or choose grpo."
+        return
+    if diffusion.steps_per_block > diffusion.block_size:
+        yield f"generation.steps_per_block is above the {diffusion.block_size} tokens of a block. Lower it."
+    if diffusion.block_causal and not config.generation.block_size:
+        yield "model.block_causal needs the size of the model's blocks. Set generation.block_size."
+    if algorithm.trains and (policy.package or policy.ranks_per_batch > 1):
+        yield "A masked model trains under policy=fsdp, without tensor or context parallelism. Use policy.workers."
+    if isinstance(algorithm, JustGrpoConfig) and diffusion.by_confidence:
+        yield "algorithm=just_grpo is exact only from left to right. Remove generation.order, or choose diffu_grpo."
+    if isinstance(algorithm, GrpoConfig):
+        if algorithm.loss_normalization == "sequence" or algorithm.correction == "sequence_mask":
+            yield (
+                "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
+                "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."
+            )
+    if algorithm.samples and config.generation.package:
+        yield from _fork_problems(config)
+
+
+def _fork_problems(config: Config) -> Iterator[str]:
+    generation, algorithm = config.generation, config.algorithm
+    if generation.name == "trtllm":
+        yield "generation=trtllm decodes no masked model. Choose torch, or a fork of vllm or sglang."
+    elif not generation.python:
+        yield f"For a masked model, generation={generation.name} must be a fork. Name its Python in generation.python."
+    if algorithm.staleness:
+        yield "A fork cannot go on with a half-filled canvas after a weight sync. Set algorithm.max_staleness=0."
+    elif isinstance(algorithm, DiffuGrpoConfig) and algorithm.correction != "none":
+        yield "A fork does not report diffu_grpo's one-pass scores. Set algorithm.importance_correction=none."

@@ -1,0 +1,151 @@
+import itertools
+import json
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+
+from rlx.data.mixture import interleaved
+from tests.support.rewards import has_a, vowels
+from tests.support.runs import assert_same_run, metrics, read_jsonl, write_jsonl
+
+HERE = "tests.support.rewards"
+
+
+def lines(step=1):
+    found = read_jsonl(f"run/rollouts/step_{step}.jsonl")
+    return [line | {"text": line["messages"][-1]["content"]} for line in found]
+
+
+def groups(step=1):
+    return [list(group) for _, group in itertools.groupby(lines(step), lambda line: line["group_id"])]
+
+
+@pytest.mark.parametrize("combine", ["sum", "gdpo"])
+def test_named_rewards_are_logged_apart_and_combined(rlx, small, combine):
+    named = [f"rewards.a.function={HERE}.has_a", "rewards.a.weight=0.5", "rewards.env.weight=3"]
+    rlx(*small, *named, f"algorithm.combine_rewards={combine}", "algorithm.group_size=8", "run.steps=1")
+
+    def normal(values):
+        return [(value - fmean(values)) / (stdev(values) + 1e-6) for value in values]
+
+    expected = []
+    for group in groups():
+        own, a = ([function(line["text"], {}) for line in group] for function in (vowels, has_a))
+        totals = [3 * x + 0.5 * y for x, y in zip(own, a, strict=True)]
+        assert [line["reward"] for line in group] == pytest.approx(totals)
+        expected += (
+            normal(totals)
+            if combine == "sum"
+            else [3 * x + 0.5 * y for x, y in zip(normal(own), normal(a), strict=True)]
+        )
+    expected = expected if combine == "sum" else normal(expected)
+    assert [line["advantage"] for line in lines()] == pytest.approx(expected, abs=1e-4)
+    assert metrics("run")[0]["train/reward/a"] == pytest.approx(fmean(has_a(line["text"], {}) for line in lines()))
+
+
+def test_batch_functions_are_called_as_trl_calls_them(rlx, small):
+    rlx(*small, f"env.reward={HERE}.batch_rank", "env.workers=1", "data.shuffle=false", "run.steps=2")
+    assert {line["reward"] for line in groups()[1]} == {0}  # None: it does not apply
+    for group in groups(2):
+        texts = sorted(line["text"] for line in group)
+        for line in group:
+            assert line["reward"] == texts.index(line["text"])
+            assert line["grader"] == {"seen": [line["messages"][0]["content"], line["generated_tokens"], 1]}
+
+
+def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, small):
+    data = f"data.train={write_jsonl('chat.jsonl', [{'prompt': [{'role': 'user', 'content': 'hi'}]}])}"
+    rlx(*small, data, f"rewards.length.function={HERE}.batch_length", "rewards.length.max_concurrent=1", "run.steps=1")
+    assert all(line["reward_components"]["length"] == len(line["text"]) for line in lines())
+    wrong = [f"env.reward={HERE}.batch_of_one", "env.workers=1", "rollout.max_failed_groups=1", "run.dir=other"]
+    assert "returned 1 rewards for 4 completions" in rlx(*small, *wrong, status=2)
+
+
+@pytest.fixture
+def judge(monkeypatch):
+    """It refuses every sixth request, and rates by the number of a's."""
+    seen, lock = Counter(), threading.Lock()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            with lock:
+                seen.update(requests=1, now=1)
+                seen["most"], refused = max(seen["most"], seen["now"]), seen["requests"] % 6 == 0
+            time.sleep(0.01)
+            row, _, text = body["messages"][0]["content"].partition("|")
+            reply = "No idea." if row == "1" else f"<think>3 or 4</think>Of 2 things... {text.count('a')}/10"
+            with lock:
+                seen["now"] -= 1
+            known = (self.path, self.headers["Authorization"], body["model"]) == (
+                "/v1/chat/completions",
+                "Bearer sesame-open",
+                "j",
+            )
+            self.send_response(429 if refused else 200 if known else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("JUDGE_KEY", "sesame-open")
+    monkeypatch.setattr("rlx.rewards.judge._PAUSE_SECONDS", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        keys = (
+            f"url=http://127.0.0.1:{server.server_port}/v1",
+            "model=j",
+            "prompt='{n}|{completion}'",
+            "max_concurrent=2",
+        )
+        yield [f"rewards.judge.{key}" for key in keys], seen
+        server.shutdown()
+
+
+def test_a_judge_is_retried_and_limited_and_its_silence_is_no_zero(rlx, small, judge):
+    arguments, seen = judge
+    rlx(*small, *arguments, "rewards.judge.api_key_env=JUDGE_KEY", "data.shuffle=false", "run.steps=1")
+    assert [line["reward_components"]["judge"] for line in lines()] == [
+        line["text"].count("a") / 10 for line in lines()
+    ]
+    assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["trained", "failed", "trained", "trained"]
+    assert seen["most"] == 2
+    assert not any("sesame" in path.read_text(errors="ignore") for path in Path("run").glob("*.*"))
+    assert "answered 401" in rlx(*small, *arguments, "run.dir=other", status=2)
+
+
+def test_sources_are_interleaved_evenly_from_any_place():
+    for weights in ([3, 1], [0.2, 0.7, 0.1], [1, 1, 1, 50], [5]):
+        counts = Counter()
+        for place in range(300):
+            source, before = interleaved(place, weights)
+            assert before == counts[source]
+            counts[source] += 1
+            assert all(abs(counts[n] - (place + 1) * weight / sum(weights)) <= 1.5 for n, weight in enumerate(weights))
+
+
+def test_a_mixture_keeps_its_weights_environments_and_epochs_through_a_resume(rlx, small):
+    few = ["train=val.jsonl", "env.kind=function", f"env.reward={HERE}.has_a", "prompt_template='{prompt}?'"]
+    many = ["train=train.jsonl", "weight=2", "validation_fraction=0.2"]
+    sources = [*(f"data.sources.few.{key}" for key in few), *(f"data.sources.many.{key}" for key in many)]
+    named = [f"rewards.extra.function={HERE}.zero", "rewards.extra.envs=[many]"]
+    arguments = [*small, "data.train=null", *sources, *named, "run.validate_every=2"]
+    rlx(*arguments, "run.steps=4", "run.dir=whole")
+    rlx(*arguments, "run.steps=2")
+    rlx(*arguments, "run.steps=4")
+    assert_same_run("run", "whole")
+    ended = Counter((entry["task_id"].partition("/")[0], entry["epoch"]) for entry in read_jsonl("run/ledger.jsonl"))
+    assert ended == {("few", 0): 3, ("few", 1): 1, ("many", 0): 8}
+    for line in lines():
+        assert line["reward"] == {"few": has_a, "many": vowels}[line["env"]](line["text"], {})
+        assert ("extra" in line["reward_components"]) == (line["env"] == "many")
+    assert {"train/env/few/reward", "val/env/many/reward"} < metrics("run")[-1].keys()
+    assert "data.sources.many.weight: 2.0 -> 3.0" in rlx(
+        *arguments, "data.sources.many.weight=3", "run.steps=5", status=2
+    )

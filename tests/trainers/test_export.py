@@ -1,0 +1,58 @@
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlx.export import main
+from tests.support.models import load_plain
+from tests.support.runs import weights
+from tests.support.stages import stage
+
+
+@pytest.fixture
+def export(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["export", *arguments])
+        try:
+            main()
+        except SystemExit as exit:
+            return exit.code, capsys.readouterr().err
+        return load_file(next(Path(arguments[arguments.index("--to") + 1]).glob("*.safetensors")))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "rank"), [("sft", "llama", 0), ("sft", "mixtral", 0), ("sft", "llama", 2), ("rm", "llama", 0)]
+)
+def test_a_checkpoint_and_the_mean_of_two(rlx, tiny, export, name, family, rank):
+    rlx(*stage(name, tiny, family), f"model.lora.rank={rank}", "checkpoint.every=2", "checkpoint.keep_top_k=null")
+    early, late = export("run/checkpoints/step_2", "--to", "early"), export("run", "--to", "late")
+    torch.testing.assert_close(late, weights("run"))
+    assert max((early[key] - late[key]).abs().max() for key in late) > 1e-4
+    mean = export("run/checkpoints/step_2", "run/checkpoints/step_4", "--to", "mean")
+    torch.testing.assert_close(mean, {key: (early[key] + late[key]) / 2 for key in late})
+    assert Path("mean/tokenizer.json").exists()
+
+
+def test_adapters_alone_and_mistakes(rlx, tiny, export):
+    rlx(*stage("sft", tiny), "model.lora.rank=2")
+    export("run", "--adapter", "--to", "adapter")
+    merged = peft.PeftModel.from_pretrained(load_plain(tiny()), "adapter").merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), load_plain("run/model").state_dict())
+    assert {tensor.dtype for tensor in export("run", "--dtype", "bfloat16", "--to", "half").values()} == {
+        torch.bfloat16
+    }
+    for arguments, message in {
+        "run --to half": "is not empty",
+        "nowhere --to new": "is no checkpoint",
+        "run run --adapter --to new": "takes one checkpoint",
+        "run --base ./gone --to new": "does not exist",
+        f"run --base {tiny('qwen3')} --to new": "belongs to another model",
+    }.items():
+        status, output = export(*arguments.split())
+        assert (status, message in output) == (2, True), output
+    assert not Path("new").exists()
