@@ -9,7 +9,7 @@ PYTEST := scripts/offline $(BIN)/python -m pytest
 comma := ,
 ENGINES := vllm sglang trtllm vllm-cpu sglang-cpu
 
-.PHONY: install run test test-systems test-all test-gpu test-setup lint bench gym $(ENGINES)
+.PHONY: install run test test-systems test-all test-gpu test-setup lint docs bench gym $(ENGINES)
 
 install: $(VENV)/.installed
 ifneq ($(EXTRAS),)
@@ -75,6 +75,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -c 'from rlx.config.help import reference; print(reference())' > docs/config.md
 
 bench: install
 	$(PIP) --editable ".[bench]"

@@ -59,7 +59,7 @@ def _find(path: Path, base: str | None) -> tuple[Path, ModelConfig]:
         raise UserError(f"{path} is no checkpoint of a model, and no run that has one. Name RUN/checkpoints/step_N.")
     read_versioned(path / "state.json")
     run = RunFolder(path.resolve().parents[1])
-    if not (saved := run.path / "config.yaml").exists():
+    if not (saved := run.config).exists():
         raise UserError(f"There is no {saved}, which names the model of {path}. Copy it there from the run's folder.")
     values = yaml.safe_load(saved.read_bytes())["model"]
     model = ModelConfig(**values | {"lora": LoraConfig(**values["lora"])})

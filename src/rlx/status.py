@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -15,6 +14,7 @@ from rich.text import Text
 from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
+from rlx.config.identity import differing_keys
 from rlx.config.schema import flatten
 from rlx.errors import RunError, UserError, exit_on_error
 
@@ -28,21 +28,16 @@ def main() -> None:
         if not runs:
             raise UserError(f"{root} is no run, and holds none. Name a run.dir, such as a folder under runs/.")
         configs, rows = zip(*map(_describe, runs), strict=True)
-    keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "run.name"))
-    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
-    best = f"best {' or '.join(dict.fromkeys(map(_ranked_by, configs)))}"
+    differing = differing_keys(configs)
+    best = f"best {' or '.join(dict.fromkeys(config['checkpoint.metric'] for config in configs))}"
     table = Table(*(differing or ["run"]), "state", "step", best, box=box.SIMPLE_HEAD, show_edge=False)
     for path, config, row in zip(runs, configs, rows, strict=True):
         table.add_row(*map(Text, [*([str(config.get(key)) for key in differing] or [path.name]), *row]))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-def _ranked_by(config: dict[str, Any]) -> str:
-    return config["checkpoint.metric"]
-
-
 def _is_run(path: Path) -> bool:
-    return ((path / "config.yaml").exists() and (path / "run.json").exists()) or bool(JobRecord(path).read())
+    return RunFolder(path).has_started or bool(JobRecord(path).read())
 
 
 def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
@@ -50,9 +45,9 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     if job and saved.exists() and saved.stat().st_mtime > (JobRecord(path).folder / "job.json").stat().st_mtime:
         job.pop("error", None)  # the run has started again since
         del job["config"]
-    config = flatten(job.get("config") or yaml.safe_load(saved.read_text()))
+    config = flatten(job["config"]) if job.get("config") else folder.saved_config
     metrics = list(folder.metrics)
-    name, sign = _ranked_by(config), -1 if config.get("checkpoint.mode") == "min" else 1
+    name, sign = config["checkpoint.metric"], -1 if config["checkpoint.mode"] == "min" else 1
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
     best = max((row for row in candidates if name in row), key=lambda row: sign * row[name], default=None)
     return config, [

@@ -30,9 +30,10 @@ def test_cons_needs_no_list_of_subsets():
 
 def test_intervals():
     assert interval([1] * 15 + [0] * 35, 0.95) == pytest.approx((0.1903, 0.4383), abs=1e-3)  # Agresti and Coull's
-    assert interval([0] * 30, 0.95) == pytest.approx((0, 0.135), abs=1e-3)
+    low, high = interval([0] * 30, 0.95)
+    assert (low, high) == pytest.approx((0, 0.135), abs=1e-3)
     rng = np.random.default_rng(0)
-    assert 0.93 < fmean(low < 3 < high for low, high in (interval(rng.normal(3, 2, 100), 0.95) for _ in range(500)))
+    assert fmean(low < 3 < high for low, high in (interval(rng.normal(3, 2, 100), 0.95) for _ in range(500))) > 0.93
 
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 1), (1, 0.95), (0.9, 0.5), (0.9, 0)])

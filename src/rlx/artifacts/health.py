@@ -14,14 +14,18 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
     def mean(name: str) -> float:
         return fmean([row[name] for row in recent if name in row] or [0.0])
 
-    if mean("train/groups_uniform") == 1 and not mean("train/grad_norm") and not mean("train/value_grad_norm"):
-        if mean("train/groups_all_wrong") == 1:
+    has_other_signal = "train/value_loss" in first or "train/teacher_kl" in first
+    if (uniform := mean("train/groups_uniform")) > 0.9 and not has_other_signal:
+        if mean("train/groups_all_wrong") > 0.9:
             advice = "Every answer is wrong: read the rollouts, and check the reward, the prompt and the token limit."
-        elif mean("train/groups_all_right") == 1:
+        elif mean("train/groups_all_right") > 0.9:
             advice = "Every answer is right: the model needs harder tasks."
         else:
             advice = "Check that the reward depends on the answer, or raise generation.temperature."
-        yield "uniform", f"The model cannot learn: all answers to a prompt get the same reward. {advice}"
+        effect = (
+            "cannot learn: all answers to a prompt" if uniform == 1 else "hardly learns: nearly all groups' answers"
+        )
+        yield "uniform", f"The model {effect} get the same reward. {advice}"
     elif "train/lr" in first and not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
     if mean("train/truncated") > 0.9:
@@ -33,5 +37,14 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         yield "entropy", "Entropy has collapsed, so the model no longer explores. Lower optim.lr, or add a KL term."
     if (gap := mean("train/logprob_error")) > 0.1:
         yield "gap", f"Sampler and trainer differ by {gap:.2f} in log-probability. Try model.dtype=float32."
+    elif gap > max(0.01, 3 * (start := first.get("train/logprob_error", gap))):
+        advice = "Lower optim.lr, and check the engine's precision and cache."
+        yield "growing", f"The gap between sampler and trainer has grown from {start:.2g} to {gap:.2g}. {advice}"
+    if (idle := mean("time/trainer_idle_share")) > 0.8 and mean("time/step") > 1:
+        if mean("time/engine_idle_share") > 0.5:
+            advice = "So are the engines, so the environment is slow: give it more workers, or raise"
+        else:
+            advice = "It waits for the engines: raise generation.max_batch_size, generation.replicas or"
+        yield "idle", f"The trainer is idle {idle:.0%} of the time. {advice} algorithm.max_staleness."
     if failed := sum(row.get("train/failed_episodes", 0) for row in recent):
         yield "failed", f"{failed:.0f} episodes failed. ledger.jsonl has the cause of each."

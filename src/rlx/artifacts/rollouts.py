@@ -1,6 +1,6 @@
 """Saved rollouts: a file for each step, with a line for each trajectory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,11 @@ class Rollouts:
         self.folder.mkdir(exist_ok=True)
         files.write_text(self._path(step, validation), map(files.json_line, lines))
 
+    def lines(self, step: int, *, validation: bool = False) -> Iterator[dict[str, Any]]:
+        return iter(files.Journal(self._path(step, validation)))
+
     def read(self, step: int, *, validation: bool = False) -> list[dict[str, Any]]:
-        return list(files.Journal(self._path(step, validation)))
+        return list(self.lines(step, validation=validation))
 
     def steps(self, *, validation: bool = False) -> list[int]:
         paths = self.folder.glob(self._path("[0-9]*", validation).name)

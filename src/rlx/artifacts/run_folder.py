@@ -19,7 +19,7 @@ from rlx.artifacts.checkpoints import Checkpoints, read_versioned, write_version
 from rlx.artifacts.provenance import provenance
 from rlx.artifacts.rollouts import Rollouts
 from rlx.config.identity import differences
-from rlx.config.schema import Config, to_dict
+from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
 from rlx.errors import UserError
@@ -41,6 +41,7 @@ def new_run_dir(name: str) -> Path:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
+        self.config = self.path / "config.yaml"
         self.model = self.path / "model"
         self.start_model = self.path / "start_model"  # where model.name is a checkpoint
         self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
@@ -54,6 +55,15 @@ class RunFolder:
     @property
     def manifest(self) -> dict[str, Any]:
         return read_versioned(self._manifest_path) if self._manifest_path.exists() else {}
+
+    @property
+    def has_started(self) -> bool:
+        return self._manifest_path.exists() and self.config.exists()
+
+    @property
+    def saved_config(self) -> dict[str, Any]:
+        """Of the latest start, by dotted key."""
+        return flatten(yaml.safe_load(self.config.read_bytes()))
 
     @property
     def finished_step(self) -> int | None:
@@ -133,9 +143,7 @@ class RunFolder:
         write_versioned(
             self._manifest_path, {"id": run_id, "created": created, "command": command, "identity": identity}
         )
-        files.write_text(
-            self.path / "config.yaml", yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True)
-        )
+        files.write_text(self.config, yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True))
         files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
         for folder in (self.path, self.checkpoints.folder, self.checkpoints.path(state.step), self.rollouts.folder):
             files.sweep_unfinished(folder)

@@ -70,7 +70,7 @@ def diffusion_problems(config: Config) -> Iterator[str]:
     algorithm, policy = config.algorithm, config.policy
     if not (diffusion := Diffusion.of(config)):
         if config.model.masked:
-            yield f"algorithm={algorithm.name} needs next-token scores. For a masked model, choose just_grpo, diffu_grpo, sft or eval."
+            yield f"algorithm={algorithm.name} takes no masked model: choose just_grpo, diffu_grpo, sft or eval."
         elif isinstance(algorithm, GrpoConfig) and algorithm.scoring:
             yield f"algorithm={algorithm.name} is for masked models. Remove model.masked=false, or choose grpo."
         return
@@ -82,12 +82,11 @@ def diffusion_problems(config: Config) -> Iterator[str]:
         yield "A masked model trains under policy=fsdp, without tensor or context parallelism. Use policy.workers."
     if isinstance(algorithm, JustGrpoConfig) and diffusion.by_confidence:
         yield "algorithm=just_grpo is exact only from left to right. Remove generation.order, or choose diffu_grpo."
-    if isinstance(algorithm, GrpoConfig):
-        if algorithm.loss_normalization == "sequence" or algorithm.correction == "sequence_mask":
-            yield (
-                "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
-                "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."
-            )
+    if isinstance(algorithm, GrpoConfig) and "sequence" in algorithm.loss_normalization + algorithm.correction:
+        yield (
+            "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
+            "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."
+        )
     if algorithm.samples and config.generation.package:
         yield from _fork_problems(config)
 

@@ -1,4 +1,4 @@
-"""The text of `--help`, made from the schemas and the recipes so that it cannot go out of date."""
+"""`--help` and the config reference, made from the schemas and the recipes so that they cannot go out of date."""
 
 import json
 from dataclasses import MISSING, Field
@@ -7,6 +7,8 @@ from typing import Any
 
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.store import group_options, recipe_files
+
+Keys = dict[str, Field[Any]]
 
 _INTRODUCTION = """\
 rlx trains language models with reinforcement learning.
@@ -22,29 +24,47 @@ Usage: python -m rlx [+recipe=NAME] [GROUP=OPTION ...] [KEY=VALUE ...] [-m]
 
 A recipe is a YAML file of the keys below; yours go in ./recipes. The command line wins over the recipe.
 --cfg job prints the composed config, and --hydra-help lists Hydra's own flags.
+Further commands, each with its own --help: python -m rlx.status, rlx.report, rlx.export and rlx.convert.
 """
 
 
 def help_text() -> str:
     lines = [_INTRODUCTION, "Recipes"]
-    lines += [f"  {name:<14} {_summary(path)}" for name, path in recipe_files().items()]
+    lines += [f"  {name:<18} {_summary(path)}" for name, path in recipe_files().items()]
     lines += ["", "Groups (the first option is the default)"]
     lines += [f"  {group:<14} {', '.join(group_options(group))}" for group in GROUPS]
     lines += [f"  {'logger':<14} null, {', '.join(LOGGERS)}, or a list of them"]
-    sections: dict[str, tuple[type, str]] = {"Keys": (Config, "")}
-    for group, options in GROUPS.items():
-        alike: dict[tuple[str, ...], list[str]] = {}  # options with the same keys are listed together
-        for name, schema in options.items():
-            alike.setdefault(tuple(_describe(*entry) for entry in documented_keys(schema)), []).append(name)
-        sections |= {
-            f"Keys of {group}={', '.join(names)}": (options[names[0]], f"{group}.") for names in alike.values()
-        }
-    sections |= {f"Keys of logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
-    sections |= {f"Keys of each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
-    for title, (schema, prefix) in sections.items():
-        if keys := [_describe(name, entry) for name, entry in documented_keys(schema, prefix)]:
-            lines += ["", title, *keys]
+    for title, keys in _sections().items():
+        lines += ["", title]
+        lines += [f"  {f'{name}={_default(entry)}':<42} {_meaning(entry)}" for name, entry in keys.items()]
     return "\n".join(lines)
+
+
+def reference() -> str:
+    """docs/config.md."""
+    lines = ["# Config reference", "", "`make docs` writes this page from the dataclasses in `src/rlx/config`."]
+    for title, keys in _sections().items():
+        lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [f"| `{name}` | `{_default(entry)}` | {_meaning(entry)} |" for name, entry in keys.items()]
+    return "\n".join(lines)
+
+
+def _sections() -> dict[str, Keys]:
+    sections = {"Keys of every run": dict(documented_keys(Config))}
+    for group, options in GROUPS.items():
+        (first, base), *others = ((name, dict(documented_keys(own, f"{group}."))) for name, own in options.items())
+        alike = [name for name, keys in others if keys == base]
+        sections[f"Keys of {group}={', '.join([first, *alike])}"] = base
+        for name, keys in others:
+            if keys.keys() >= base.keys() and issubclass(options[name], options[first]):
+                own = {key: entry for key, entry in keys.items() if entry is not base.get(key)}
+                sections[f"Keys of {group}={name}, beside those of {first}"] = own
+            else:
+                sections[f"Keys of {group}={name}"] = keys
+    named = {f"logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
+    named |= {f"each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
+    sections |= {f"Keys of {title}": dict(documented_keys(*own)) for title, own in named.items()}
+    return {title: keys for title, keys in sections.items() if keys}
 
 
 def _summary(recipe: Path) -> str:
@@ -52,9 +72,12 @@ def _summary(recipe: Path) -> str:
     return first.removeprefix("#").strip() if first.startswith("#") else ""
 
 
-def _describe(name: str, entry: Field[Any]) -> str:
+def _default(entry: Field[Any]) -> str:
     default = entry.default if entry.default_factory is MISSING else entry.default_factory()
-    default = "..." if "\n" in str(default) else default
-    setting = f"{name}={default if isinstance(default, str) else json.dumps(default, separators=(',', ':'))}"
-    choices = f" ({', '.join(entry.metadata['choices'])})" if entry.metadata["choices"] else ""
-    return f"  {setting:<42} {entry.metadata['description']}{choices}"
+    if isinstance(default, str):
+        return "..." if "\n" in default else default
+    return json.dumps(default, separators=(",", ":"))
+
+
+def _meaning(entry: Field[Any]) -> str:
+    return entry.metadata["description"] + (f" ({', '.join(own)})" if (own := entry.metadata["choices"]) else "")

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlx.config.schema import Config, flatten, to_dict
@@ -49,3 +49,9 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
         else:
             yield f"{key}: {old} -> {new}"
+
+
+def differing_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
+    """Among flat configs, apart from the keys that only name a run."""
+    keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "run.name"))
+    return [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]

@@ -71,7 +71,7 @@ class Painter:
         yield Reading(self._view(prompt, whole, weights > 0), places, weights[places])
 
     def _exact(self, prompt: Ints, whole: Ints, wanted: NDArray[np.bool_]) -> Iterator[Reading]:
-        """Each token as the left-to-right sampler saw it. Blocks that cannot see ahead take their steps side by side."""
+        """Each token as the left-to-right sampler saw it. Blocks that cannot see ahead step side by side."""
         diffusion, places = self.diffusion, np.arange(len(whole))
         by_block = [
             [(step, block.stop) for step in diffusion.steps(block) if wanted[step].any()]

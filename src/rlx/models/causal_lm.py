@@ -43,7 +43,8 @@ class CausalLM(Model):
             raise UserError(f"{config.name} is a reward model, and has no words to say. Name it in rewards.NAME.model.")
         if pretrained.saved_as(own, "ForMaskedLM"):
             raise UserError(
-                f"{config.name} predicts masked tokens. Set model.masked=true, under sft or eval, or choose algorithm=just_grpo or diffu_grpo."
+                f"{config.name} predicts masked tokens. Choose algorithm=just_grpo or diffu_grpo, or under sft or "
+                "eval set model.masked=true."
             )
         return transformers.AutoModelForCausalLM, own
 

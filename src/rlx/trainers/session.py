@@ -1,5 +1,6 @@
 """What surrounds the steps of any loop: resuming, recording, checkpoints, and stopping without loss."""
 
+import asyncio
 import logging
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from rlx.artifacts import health
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.console import Progress
 from rlx.artifacts.loggers import LoggedRun, Logger
-from rlx.artifacts.report import write_report
+from rlx.artifacts.report.page import write_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
@@ -26,6 +27,8 @@ from rlx.trainers.stopping import Stopper
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_REPORT_SECONDS = 30.0  # between refreshes, or as long as keeps them to a hundredth of the time
+
 Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
 
 
@@ -44,6 +47,7 @@ class Session:
         self._symptoms: set[str] = set()
         self._times: Metrics = {}
         self._step_began = time.monotonic()
+        self._report_due = self._step_began + _REPORT_SECONDS
 
     @property
     def step(self) -> int:
@@ -103,7 +107,7 @@ class Session:
             if self._saver and self.step and not isinstance(error, RankLostError):
                 await self._saver.begin(self.state, self.backlog())
                 await self._saver.finish()
-                write_report(self._folder, str(self._config.run.name))
+                await self._write_report()
             raise
 
     @contextmanager
@@ -138,6 +142,8 @@ class Session:
             if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
                 await saver.begin(state, self.backlog())
                 self._check_ranking()
+        if time.monotonic() >= self._report_due and self.step < run.steps:
+            await self._write_report()
         self._times, self._step_began = {}, time.monotonic()
 
     async def finish(self, deliver: Callable[[], Awaitable[None]]) -> None:
@@ -146,9 +152,17 @@ class Session:
         await self._saver.finish()
         async with self.saving_on_failure():
             await deliver()
-        write_report(self._folder, str(self._config.run.name))
         self._folder.finish(self.step)
+        await self._write_report()
         log.info(summary(self._folder))
+
+    async def _write_report(self) -> None:
+        start, name = time.monotonic(), str(self._config.run.name)
+        try:
+            await asyncio.to_thread(write_report, self._folder.report, name, {name: self._folder})
+        except OSError as error:  # it can be made again, and so must not cost the run
+            log.warning("The report was not written: %s. `python -m rlx.report` makes it.", error.strerror)
+        self._report_due = time.monotonic() + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))
 
     def _close_backlog(self) -> None:
         """A scheduler's signal hits the sandboxes too, so what ends after it may have a false reward."""

@@ -42,14 +42,19 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     tokens = sum(trajectory.generated_tokens for trajectory in trajectories)
     surprise = -sum(float(trajectory.logprobs.sum(dtype=float)) for trajectory in trajectories)
     staleness = [version - int(trajectory.versions.min(initial=version)) for trajectory in trained]
-    return episode_metrics("train", groups) | {
-        "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
-        "train/groups_all_right": fmean(min(group) >= 1 for group in rewards),
-        "train/groups_all_wrong": fmean(max(group) <= 0 for group in rewards),
-        "train/groups_uniform": fmean(not differ(group) for group in rewards),
-        "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),
-        "train/staleness_max": max(staleness),
-        "train/staleness_mean": fmean(staleness),
-        "train/epoch": groups[-1].epoch,
-        "tokens/generated": tokens,
-    }
+    compared = [group for group in rewards if len(group) > 1]
+    uniform = {"train/groups_uniform": fmean(not differ(group) for group in compared)} if compared else {}
+    return (
+        episode_metrics("train", groups)
+        | uniform
+        | {
+            "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
+            "train/groups_all_right": fmean(min(group) >= 1 for group in rewards),
+            "train/groups_all_wrong": fmean(max(group) <= 0 for group in rewards),
+            "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),
+            "train/staleness_max": max(staleness),
+            "train/staleness_mean": fmean(staleness),
+            "train/epoch": groups[-1].epoch,
+            "tokens/generated": tokens,
+        }
+    )

@@ -1,0 +1,116 @@
+"""What the page shows, cut down so that its size does not grow with a run's length or a sweep's width."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from rlx.artifacts import health
+from rlx.artifacts.run_folder import RunFolder
+from rlx.config.identity import differing_keys
+from rlx.records import Metrics
+
+_POINTS, _POINTS_IN_ALL = 400, 80_000  # of one curve, and of the page
+_ROLLOUT_BYTES = 3_000_000
+_STEPS = {False: 12, True: 6}  # whose rollouts are shown, by whether they are of validation
+_MESSAGE_CHARS, _MESSAGES = 3000, 40
+_WINDOW = 50  # steps at most that the warnings look at
+
+
+def content(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
+    configs = [folder.saved_config for folder in runs.values()]
+    keys = differing_keys(configs)
+    described = [
+        {"name": name, "settings": [str(config.get(key, "")) for key in keys], **_run(folder, config, len(runs))}
+        for (name, folder), config in zip(runs.items(), configs, strict=True)
+    ]
+    return {"keys": keys, "runs": described}
+
+
+def _run(folder: RunFolder, config: dict[str, Any], runs: int) -> dict[str, Any]:
+    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    rows = list(folder.metrics)
+    for row in rows:
+        for name, value in row.items():
+            if name != "step" and math.isfinite(value):
+                series[name].append((row["step"], value))
+    points = max(min(_POINTS, _POINTS_IN_ALL // runs // max(len(series), 1)), 2)
+    stage = "finished" if folder.is_finished(config["run.steps"]) else folder.manifest.get("error") or "not finished"
+    return {
+        "model": config["model.name"],
+        "progress": f"step {rows[-1]['step'] if rows else 0} of {config['run.steps']}, {stage}",
+        "headline": config["checkpoint.metric"],
+        "warnings": _warnings([row for row in rows if row["step"]]),
+        "curves": {name: _thinned(own, points) for name, own in series.items()},
+        "ends": {name: [own[0][1], own[-1][1]] for name, own in series.items() if name == config["checkpoint.metric"]},
+        "seconds": {name: sum(value for _, value in own) for name, own in series.items() if name.startswith("time/")},
+        "rollouts": list(_rollouts(folder, runs)),
+    }
+
+
+def _warnings(rows: list[Metrics]) -> list[str]:
+    window = min(max(health.WINDOW, len(rows) // 10), _WINDOW)
+    return [message for _, message in health.symptoms(rows[0], rows[-window:])] if rows else []
+
+
+def _thinned(series: Sequence[tuple[int, float]], points: int) -> dict[str, list[float]]:
+    """Means over equal stretches of steps."""
+    size = math.ceil(len(series) / points)
+    stretches = [series[start : start + size] for start in range(0, len(series), size)]
+    return {
+        "x": [stretch[-1][0] for stretch in stretches],
+        "y": [float(f"{fmean(value for _, value in stretch):.5g}") for stretch in stretches],
+    }
+
+
+def _rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
+    """Of evenly spaced steps, the first groups."""
+    chosen = [
+        (validation, step)
+        for validation, most in _STEPS.items()
+        for step in _spread(folder.rollouts.steps(validation=validation), max(most // runs, 2))
+    ]
+    for validation, step in chosen:
+        lines: list[dict[str, Any]] = []
+        room, whole = _ROLLOUT_BYTES // runs // len(chosen), True
+        for line in map(_shortened, folder.rollouts.lines(step, validation=validation)):
+            if (
+                room := room - len(json.dumps(line, ensure_ascii=False).replace("<", "<" * 6).encode(errors="replace"))
+            ) < 0:
+                lines, whole = [own for own in lines if own["group"] != line["group"]] or lines, False
+                break
+            lines.append(line)
+        yield {"title": f"{'validation' if validation else 'training'}, step {step}", "whole": whole, "lines": lines}
+
+
+def _spread(steps: list[int], most: int) -> list[int]:
+    """The newest first."""
+    return sorted({steps[round(n * (len(steps) - 1) / (most - 1))] for n in range(most)} if steps else (), reverse=True)
+
+
+def _shortened(line: dict[str, Any]) -> dict[str, Any]:
+    def said(message: dict[str, Any]) -> dict[str, Any]:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        shown = [_cut(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})") for call in calls]
+        return {"role": message["role"], "text": _cut(message["content"]), "calls": shown}
+
+    messages = list(map(said, line["messages"]))
+    if (surplus := len(messages) - _MESSAGES) > 0:
+        messages[_MESSAGES // 2 : -_MESSAGES // 2] = [
+            {"role": "", "text": f"[{surplus} messages left out]", "calls": []}
+        ]
+    facts = {name: line.get(name) for name in ("answer", "reward_components", "grader") if line.get(name)}
+    return {
+        **{name: line.get(name) for name in ("env", "reward", "advantage", "turns", "finish_reason")},
+        "group": line["group_id"],
+        "tokens": line["generated_tokens"],
+        "messages": messages,
+        "facts": _cut(json.dumps(facts, ensure_ascii=False)) if facts else "",
+    }
+
+
+def _cut(text: str) -> str:
+    half, surplus = _MESSAGE_CHARS // 2, len(text) - _MESSAGE_CHARS
+    return f"{text[:half]}\n[{surplus} characters left out]\n{text[-half:]}" if surplus > 0 else text

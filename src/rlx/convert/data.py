@@ -1,0 +1,173 @@
+"""The data sets, their prompts, the environment, and the length of the run, which depends on them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rlx.convert.recipe import Recipe
+from rlx.convert.source import Source
+
+# NeMo-RL's names, with where each lies on the hub, its usual split, and that split's rows.
+_KNOWN = {
+    "OpenMathInstruct-2": ("nvidia/OpenMathInstruct-2", "train_1M", 1_000_000),
+    "DAPOMath17K": ("BytedTsinghua-SIA/DAPO-Math-17k", "train", None),
+    "DAPOMathAIME2024": ("BytedTsinghua-SIA/AIME-2024", "train", None),
+    "DeepScaler": ("agentica-org/DeepScaleR-Preview-Dataset", "train", None),
+    "AIME2024": ("HuggingFaceH4/aime_2024", "train", None),
+    "AIME2026": ("MathArena/aime_2026", "train", None),
+    "gsm8k": ("openai/gsm8k:main", "train", 7473),
+}
+_OLD_PATHS = {
+    "train": ("train_jsonl_fpath", "train_data_path"),
+    "validation": ("validation_jsonl_fpath", "val_data_path"),
+}
+_PROCESSORS = (None, "math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor")
+_GYM_PLUMBING = re.compile(
+    r"port_range_.*|is_trajectory_collection|skip_venv_if_present|nemo_gym_log_dir|num_gpu_nodes"
+)
+_UNREACHED = 1_000_000  # NeMo-RL's way to say that epochs end the run
+
+
+@dataclass(frozen=True)
+class DataSet:
+    where: str
+    rows: int | None
+    keys: dict[str, Any]  # rlx's, for reading it
+    env: str
+    held_out: float
+    repeat: int
+
+
+def translate(source: Source, recipe: Recipe) -> None:
+    train, validation = (_data_sets(source, recipe, split) for split in ("train", "validation"))
+    if not train:
+        recipe.missing += ["Training data: the config has no data.train."] * (not recipe.missing)
+        return
+    _environment(source, recipe, {own.env for own in (*train, *validation)})
+    every, ends = source.take("grpo.val_period", 10), [source.take(f"grpo.val_at_{end}") for end in ("start", "end")]
+    validates = bool(every or any(ends)) and bool(validation or any(own.held_out for own in train))
+    recipe.set("data", shuffle=source.take("data.shuffle", True))
+    for number, own in enumerate(train):
+        section = "data" if len(train) == 1 else f"data.sources.set{number + 1}"
+        beside = validation[number] if validates and number < len(validation) else None
+        fraction = own.held_out * (validates and not beside)
+        recipe.set(section, train=own.where, validation=beside and beside.where, validation_fraction=fraction)
+        recipe.set(section, **{} if recipe.choices["env"] == "gym" else own.keys)  # Gym takes its rows as they are
+        if beside and beside.keys != own.keys:
+            recipe.leave("data.validation", beside.keys, "it is read with the keys and prompts of the training set.")
+    for own in validation[len(train) :] * validates:
+        recipe.leave("data.validation", own.where, "a source has one validation set. Use algorithm=eval for more.")
+    if len(train) > 1:
+        recipe.differences.append("The sources get equal shares, where NeMo-RL joins them. Set their `weight` keys.")
+    _validation(source, recipe, validation[0].repeat if validation else 1)
+    if validates:
+        recipe.set("run", validate_every=every)
+    else:
+        recipe.values = {key: value for key, value in recipe.values.items() if not key.startswith("validation.")}
+    _length(source, recipe, train)
+
+
+def _data_sets(source: Source, recipe: Recipe, split: str) -> list[DataSet]:
+    entries, shared = source.take(f"data.{split}", []), source.take("data.default", {})
+    if old := next(filter(None, [source.take(f"data.{name}") for name in _OLD_PATHS[split]]), None):
+        entries = {"data_path": old}
+    return [
+        found
+        for entry in (entries if isinstance(entries, list) else [entries])
+        if (
+            found := _data_set(
+                source, recipe, split, shared | {key: own for key, own in entry.items() if own is not None}
+            )
+        )
+    ]
+
+
+def _data_set(source: Source, recipe: Recipe, split: str, entry: dict[str, Any]) -> DataSet | None:
+    name, where, chosen, rows = (
+        entry.pop("dataset_name", None),
+        entry.pop("data_path", None),
+        entry.pop("split", None),
+        None,
+    )
+    if (processor := entry.pop("processor", None)) not in _PROCESSORS:
+        images = "vlm" in processor
+        recipe.missing.append(f"The data processor {processor}{': rlx trains on text only' * images}.")
+        return None
+    if name in _KNOWN:
+        hub, usual, count = _KNOWN[name]
+        where, rows = f"{hub}@{chosen or usual}", count if chosen in (None, usual) else None
+    elif name not in (None, "ResponseDataset", "NemoGymDataset"):
+        recipe.missing.append(f"The data set {name}. Save its rows as JSONL, and name that in data.{split}.data_path.")
+        return None
+    elif where and (file := source.file(where)) and file.suffix == ".jsonl":
+        with file.open("rb") as lines:
+            rows = sum(not line.isspace() for line in lines)
+    elif where and chosen:
+        where = f"{where}{':' + entry.pop('subset') if entry.get('subset') else ''}@{chosen}"
+    elif not where and split == "validation":
+        return None
+    keys = {"prompt_key": entry.pop("input_key", None), "answer_key": entry.pop("output_key", None)}
+    template, system = (
+        _text(source, recipe, key, entry.pop(key, None)) for key in ("prompt_file", "system_prompt_file")
+    )
+    keys |= {"prompt_template": template and template.format("{prompt}"), "system_prompt": system}
+    size = entry.pop("split_validation_size", 0)
+    env, repeat = entry.pop("env_name", "math"), entry.pop("repeat", 1)
+    for key in sorted(entry.keys() - {"seed", "download_dir"}):
+        recipe.leave(f"data.{split}.{key}", entry[key], "rlx has no such setting for a data set.")
+    return DataSet(where or "???", rows, keys, env, size if size < 1 else size / rows if rows else 0.01, repeat)
+
+
+def _text(source: Source, recipe: Recipe, key: str, name: str | None) -> str | None:
+    if name and not source.file(name):
+        recipe.missing.append(f"The file {name} of {key}. Convert from the root of NeMo-RL's checkout.")
+    return file.read_text(encoding="utf-8") if name and (file := source.file(name)) else None
+
+
+def _environment(source: Source, recipe: Recipe, names: set[str]) -> None:
+    blocks = source.peek("env", {})
+    for name in blocks.keys() - names - {"nemo_gym"}:
+        if isinstance(blocks[name], dict):  # that of an environment which no data set names
+            source.take(f"env.{name}")
+    if source.take("env.should_use_nemo_gym") or "nemo_gym" in names:
+        _gym(source, recipe)
+    elif names == {"reward_model"}:
+        recipe.choices["env"] = "prompts"
+        recipe.set("rewards.preference", model=source.take("env.reward_model")["model_name"])
+    elif names == {"math"}:
+        source.take("env.nemo_gym")
+        if (grader := source.take("env.math.math_verify_impl", "hf_math_verify")) != "hf_math_verify":
+            recipe.leave("env.math.math_verify_impl", grader, "rlx grades with math-verify, which gives 0 or 1.")
+    else:
+        recipe.missing.append(
+            f"The environment {', '.join(sorted(names - {'math'}))}. Write it as docs/environments.md shows."
+        )
+
+
+def _gym(source: Source, recipe: Recipe) -> None:
+    recipe.choices["env"], section = "gym", dict(source.take("env.nemo_gym", {}))
+    source.take("env.math")
+    paths = [path for path in section.pop("config_paths", []) if not path.endswith("vllm_model_for_training.yaml")]
+    if own := section.pop("policy_model", None):
+        recipe.leave("env.nemo_gym.policy_model", own, "rlx adds that server itself, in front of its own endpoint.")
+    venvs = section.pop("uv_venv_dir", None)
+    overrides = {name: value for name, value in section.items() if not _GYM_PLUMBING.fullmatch(name)}
+    recipe.set("env", configs=paths, overrides=overrides, venvs=venvs)
+    recipe.set("rollout", max_turns=1000)  # Gym's agents have limits of their own
+
+
+def _validation(source: Source, recipe: Recipe, repeat: int) -> None:
+    samples, most = source.take("grpo.val_num_generations_per_prompt", 1) * repeat, source.take("grpo.max_val_samples")
+    recipe.set("validation", max_prompts=most and max(most // repeat, 1))
+    recipe.set("validation", samples_per_prompt=samples if recipe.values.get("validation.temperature") else 1)
+
+
+def _length(source: Source, recipe: Recipe, train: list[DataSet]) -> None:
+    steps, epochs = source.take("grpo.max_num_steps", _UNREACHED), source.take("grpo.max_num_epochs", 1)
+    if all(own.rows for own in train):
+        tasks = sum((own.rows or 0) * own.repeat * (1 - own.held_out) for own in train)
+        steps = min(steps, max(int(epochs * (tasks // recipe.values["algorithm.prompts_per_step"])), 1))
+    else:
+        reason = "run.steps alone ends a run. Set it to at most epochs x rows / algorithm.prompts_per_step."
+        recipe.leave("grpo.max_num_epochs", epochs, reason)
+    recipe.set("run", steps=steps)

@@ -1,0 +1,162 @@
+"""The model, the optimizer and the training backend, from whichever backend block is enabled."""
+
+from rlx.convert.recipe import Recipe
+from rlx.convert.source import Source
+
+_MEGATRON, _DTENSOR = "policy.megatron_cfg", "policy.dtensor_cfg"
+
+
+def translate(source: Source, recipe: Recipe) -> None:
+    _model(source, recipe)
+    is_megatron = source.take(f"{_MEGATRON}.enabled", False)
+    if is_megatron == source.take(f"{_DTENSOR}.enabled", False):
+        recipe.missing.append(f"One backend: exactly one of {_MEGATRON}.enabled and {_DTENSOR}.enabled must be true.")
+    block, idle = (_MEGATRON, _DTENSOR) if is_megatron else (_DTENSOR, _MEGATRON)
+    source.take(idle)
+    (_megatron_optimizer if is_megatron else _torch_optimizer)(source, recipe)
+    has_lora = _lora(source, recipe, f"{block}.peft" if is_megatron else f"{block}.lora_cfg")
+
+    tensor = source.take(f"{block}.tensor_{'model_' * is_megatron}parallel_size", 1)
+    recipe.set(
+        "policy",
+        tensor_parallel=tensor,
+        sequence_parallel=source.take(f"{block}.sequence_parallel", False) and tensor > 1,
+        context_parallel=source.take(f"{block}.context_parallel_size", 1),
+        activation_checkpointing=source.take(f"{block}.activation_checkpointing", False),
+        cpu_offload=source.take(f"{_DTENSOR}.cpu_offload", False) and not is_megatron,
+    )
+    for packing in ("policy.dynamic_batching", "policy.sequence_packing"):
+        if source.peek(f"{packing}.enabled"):
+            recipe.set("policy", micro_batch_tokens=source.take(f"{packing}.train_mb_tokens"))
+    if is_megatron and has_lora:
+        recipe.leave(
+            f"{block}.enabled", True, "rlx trains LoRA under policy=fsdp, without pipeline or expert parallelism."
+        )
+    elif is_megatron:
+        _megatron(source, recipe)
+
+
+def _model(source: Source, recipe: Recipe) -> None:
+    name, tokenizer = source.take("policy.model_name", "???"), source.take("policy.tokenizer.name")
+    template, precision = source.take("policy.tokenizer.chat_template"), source.take("policy.precision", "bfloat16")
+    if precision not in ("bfloat16", "float32"):
+        recipe.leave("policy.precision", precision, "rlx computes in bfloat16 or float32.")
+    if "chat_template" in source.peek("policy.tokenizer", {}) and template is None:
+        template = "{% for message in messages %}{{ message.content }}{% endfor %}"  # what an explicit null means there
+    recipe.set(
+        "model",
+        name=name,
+        tokenizer=None if tokenizer == name else tokenizer,
+        dtype="float32" if precision == "float32" else "auto",
+        max_seq_len=source.take("policy.max_total_sequence_length"),
+        chat_template=None if template in ("default", f"{name}/chat_template.jinja") else template,
+        chat_template_kwargs=source.take("policy.tokenizer.chat_template_kwargs", {}),
+        config_overrides=source.take("policy.hf_config_overrides", {}),
+    )
+    if source.take("policy.is_vlm"):
+        recipe.missing.append("Images, audio and video (policy.is_vlm): rlx trains on text only.")
+    if source.take("policy.quant_cfg"):
+        recipe.missing.append(
+            "Quantisation-aware training (policy.quant_cfg). To train plainly, override it with null."
+        )
+
+
+def _lora(source: Source, recipe: Recipe, block: str) -> bool:
+    if not source.take(f"{block}.enabled"):
+        return False
+    names = [name.strip("*.") for name in source.take(f"{block}.target_modules", [])]
+    fused = {"linear_qkv": "q k v", "linear_proj": "o", "linear_fc1": "gate up", "linear_fc2": "down"}
+    targets = [own for name in names for own in [f"{part}_proj" for part in fused.get(name, "").split()] or [name]]
+    recipe.set("model.lora", rank=source.take(f"{block}.dim", 8), alpha=source.take(f"{block}.alpha"), targets=targets)
+    recipe.differences.append("LoRA's first matrix starts as peft draws it (Kaiming), where NeMo-RL's is Xavier.")
+    return True
+
+
+def _megatron(source: Source, recipe: Recipe) -> None:
+    recipe.choices["policy"] = "megatron"
+    recipe.set(
+        "policy",
+        pipeline_parallel=source.take(f"{_MEGATRON}.pipeline_model_parallel_size", 1),
+        expert_parallel=source.take(f"{_MEGATRON}.expert_model_parallel_size", 1),
+    )
+    options = {
+        name: source.take(f"{_MEGATRON}.{name}") for name in ("moe_flex_dispatcher_backend", "recompute_modules")
+    }
+    for name, usual in (("moe_token_dispatcher_type", "alltoall"), ("recompute_granularity", "full")):
+        options[name] = None if (value := source.take(f"{_MEGATRON}.{name}")) == usual else value
+    if source.take(f"{_MEGATRON}.fp8_cfg.enabled"):
+        options |= {name: source.take(f"{_MEGATRON}.fp8_cfg.{name}") for name in ("fp8", "fp8_recipe")}
+    recipe.set("policy.backend_args.megatron", **options)
+
+
+def _megatron_optimizer(source: Source, recipe: Recipe) -> None:
+    for idle in ("policy.optimizer", "policy.scheduler", "policy.max_grad_norm"):
+        source.take(idle)
+    optimizer, scheduler = f"{_MEGATRON}.optimizer", f"{_MEGATRON}.scheduler"
+    if (kind := source.take(f"{optimizer}.optimizer", "adam")) != "adam":
+        recipe.missing.append(f"The optimizer {kind}: rlx has AdamW only.")
+    lr, least = source.take(f"{optimizer}.lr"), source.take(f"{optimizer}.min_lr", 0)
+    decay = source.take(f"{optimizer}.weight_decay", 0.01)
+    recipe.set(
+        "optim",
+        lr=lr,
+        beta1=source.take(f"{optimizer}.adam_beta1", 0.9),
+        beta2=source.take(f"{optimizer}.adam_beta2", 0.999),
+        eps=source.take(f"{optimizer}.adam_eps", 1e-8),
+        weight_decay=source.take(f"{scheduler}.end_weight_decay", decay),
+        max_grad_norm=source.take(f"{optimizer}.clip_grad", source.peek("policy.max_grad_norm")) or None,
+        warmup_steps=source.take(f"{scheduler}.lr_warmup_iters", 0),
+    )
+    if (first := source.take(f"{scheduler}.start_weight_decay", decay)) != recipe.values["optim.weight_decay"]:
+        recipe.leave(f"{scheduler}.start_weight_decay", first, "rlx's weight decay is constant.")
+    if recipe.values["optim.weight_decay"]:
+        recipe.differences.append("Weight decay reaches biases and norms too, which Megatron's own optimizer spares.")
+    style, length = source.take(f"{scheduler}.lr_decay_style", "constant"), source.take(f"{scheduler}.lr_decay_iters")
+    if style in ("linear", "cosine"):
+        _decay(recipe, style, least / lr, length)
+    elif style != "constant":
+        recipe.leave(f"{scheduler}.lr_decay_style", style, "rlx's schedules are constant, linear and cosine.")
+    _note_warmup(recipe, source.take(f"{scheduler}.lr_warmup_init", 0))
+
+
+def _torch_optimizer(source: Source, recipe: Recipe) -> None:
+    if not (kind := source.take("policy.optimizer.name", "AdamW")).endswith(("AdamW", "FusedAdam")):
+        recipe.missing.append(f"The optimizer {kind}: rlx has AdamW only.")
+    lr, (beta1, beta2) = (
+        source.take(f"policy.optimizer.kwargs.{k}", v) for k, v in [("lr", 1e-3), ("betas", (0.9, 0.999))]
+    )
+    recipe.set(
+        "optim",
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        eps=source.take("policy.optimizer.kwargs.eps", 1e-8),
+        weight_decay=source.take("policy.optimizer.kwargs.weight_decay", 0.01),
+        max_grad_norm=source.take("policy.max_grad_norm") or None,
+    )
+    stages = source.take("policy.scheduler", [])
+    for stage in (stage for stage in (stages if isinstance(stages, list) else [stages]) if "name" in stage):
+        name, own = stage["name"].rpartition(".")[2], stage.get("kwargs", {})
+        start, end = own.get("start_factor", 1 / 3), own.get("end_factor", 1.0)
+        if name == "LinearLR" and start < end == 1:
+            recipe.set("optim", warmup_steps=own.get("total_iters", 5))
+            _note_warmup(recipe, start * lr)
+        elif name == "LinearLR" and end < start == 1:
+            _decay(recipe, "linear", end, own.get("total_iters"))
+        elif name == "CosineAnnealingLR":
+            _decay(recipe, "cosine", own.get("eta_min", 0) / lr, own.get("T_max"))
+        elif own.get("factor") != 1 and not start == end == 1:
+            recipe.leave("policy.scheduler", name, "rlx's schedules are a warm-up, then constant, linear or cosine.")
+
+
+def _decay(recipe: Recipe, style: str, floor: float, length: int | None) -> None:
+    recipe.set("optim", schedule=style, min_lr_ratio=round(floor, 6))
+    if length:
+        recipe.differences.append(f"The learning rate decays until run.steps, where NeMo-RL's takes {length} steps.")
+
+
+def _note_warmup(recipe: Recipe, first: float) -> None:
+    if steps := recipe.values["optim.warmup_steps"]:
+        recipe.differences.append(
+            f"The warm-up starts at 1/{steps} of the learning rate, where NeMo-RL's is at {first:g}."
+        )

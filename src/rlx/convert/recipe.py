@@ -1,0 +1,100 @@
+"""The recipe that a conversion builds, with all that the user must be told."""
+
+import logging
+import re
+import textwrap
+from collections import defaultdict
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+
+from rlx.config import overrides, store
+from rlx.config.check import Written, check
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
+from rlx.config.secrets import map_texts
+from rlx.convert.source import VARIABLE
+from rlx.errors import UserError
+
+_SECTIONS = ("model", "data", "env", "rewards", "algorithm", "generation", "validation", "rollout", "policy", "optim")
+_OF_THIS_MACHINE = re.compile("does not exist|not installed|is not set")
+
+
+class Recipe:
+    def __init__(self) -> None:
+        self.choices: dict[str, Any] = {group: next(iter(options)) for group, options in GROUPS.items()}
+        self.values: dict[str, Any] = {}  # by dotted key
+        self.missing: list[str] = []  # what rlx lacks, without which there is no recipe
+        self.differences: list[str] = []  # in the mathematics
+        self._left: dict[str, list[str]] = defaultdict(list)  # by reason, the keys that are not carried over
+
+    def set(self, section: str, **values: Any) -> None:
+        self.values |= {f"{section}.{name}": value for name, value in values.items()}
+
+    def leave(self, key: str, value: Any, reason: str) -> None:
+        self._left[reason].append(f"{key}={textwrap.shorten(str(value), 60, placeholder='...')}".replace(VARIABLE, "$"))
+
+    def text(self, title: str) -> str:
+        parts = [
+            yaml.dump(dict([item]), Dumper=_Dumper, sort_keys=False, width=1000) for item in self._tree("$").items()
+        ]
+        left = [f"{', '.join(keys)}: {reason}" for reason, keys in self._left.items()]
+        for heading, notes in (("Not carried over", left), ("Differences in the mathematics", self.differences)):
+            lines = [textwrap.fill(note, 120, initial_indent="# - ", subsequent_indent="#   ") for note in notes]
+            parts += ["\n".join([f"# {heading}", *lines, ""])] * bool(notes)
+        return f"# {title}\n" + "\n".join(parts)
+
+    def problems(self) -> list[str]:
+        """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""
+        tree, disabled = self._tree(""), logging.root.manager.disable
+        store.register_schemas()
+        written = {name: value for name, value in tree.items() if name != "defaults"}
+        ConfigStore.instance().store(group="recipe", name="converted", node=tree, package="_global_")
+        logging.disable(logging.WARNING)
+        try:
+            with overrides.plain_errors(), initialize_config_dir(str(store.CONF_DIR), version_base="1.3"):
+                check(compose("config", ["+recipe=converted"]), Written("converted", written, {}))
+        except UserError as error:
+            return [line.strip() for line in str(error).splitlines() if not _OF_THIS_MACHINE.search(line)]
+        finally:
+            logging.disable(disabled)
+        return []
+
+    def _tree(self, dollar: str) -> dict[str, Any]:
+        """Only what differs from the defaults."""
+        chosen = {group: option for group, option in self.choices.items() if option not in [*GROUPS.get(group, ())][:1]}
+        tree: dict[str, Any] = {"defaults": [{f"override /{group}": option} for group, option in chosen.items()]}
+        tree |= {name: {} for name in _SECTIONS}
+        for key, value in self.values.items():
+            if not self._is_default(key, value):
+                *parents, name = key.split(".")
+                section = tree
+                for parent in parents:
+                    section = section.setdefault(parent, {})
+                section[name] = map_texts(value, lambda text: text.replace("${", "\\${").replace(VARIABLE, dollar))
+        return {name: section for name, section in tree.items() if section}
+
+    def _is_default(self, key: str, value: Any) -> bool:
+        schemas: dict[str, type] = {f"{group}.": options[self.choices[group]] for group, options in GROUPS.items()}
+        schemas |= {"": Config} | {f"logger.{name}.": schema for name, schema in LOGGERS.items()}
+        schemas |= {match[0]: schema for name, schema in NAMED.items() if (match := re.match(rf"{name}\.[^.]+\.", key))}
+        for prefix, schema in schemas.items():
+            if entry := dict(documented_keys(schema, prefix)).get(key):
+                return bool(value == (entry.default_factory() if callable(entry.default_factory) else entry.default))
+        return value in (None, {})
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        quoted = "'" if re.fullmatch(r"[\d.:eE+-]+", data) else None  # OmegaConf reads more as numbers than PyYAML does
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else quoted)
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,0 +1,82 @@
+"""Checkpoints, loggers, and how the cluster is divided."""
+
+import math
+from pathlib import PurePosixPath
+
+from rlx.convert.recipe import Recipe
+from rlx.convert.source import VARIABLE, Source
+
+_METRICS = {
+    **dict.fromkeys(("val:accuracy", "val_reward", "val:total_reward/mean", None)),
+    **dict.fromkeys(("train:reward", "train:total_reward/mean"), "train/reward"),
+}
+
+
+def translate(source: Source, recipe: Recipe) -> None:
+    recipe.set("run", seed=source.take("grpo.seed", 42))
+    for part in (_checkpoints, _loggers, _cluster):
+        part(source, recipe)
+
+
+def _checkpoints(source: Source, recipe: Recipe) -> None:
+    at = "checkpointing"
+    name = PurePosixPath(source.take(f"{at}.checkpoint_dir", "")).name
+    if name and name != "???" and VARIABLE not in name:  # a fixed folder, so that the same command resumes, as there
+        recipe.set("run", dir=f"runs/{name}")
+    every, keep = source.take(f"{at}.save_period", 10), source.take(f"{at}.keep_top_k")
+    metric, highest = source.take(f"{at}.metric_name"), source.take(f"{at}.higher_is_better", True)
+    if not source.take(f"{at}.enabled", True):
+        recipe.set("checkpoint", every=0)
+    else:
+        recipe.set(
+            "checkpoint", every=every, keep_top_k=keep, metric=_METRICS.get(metric), mode=None if highest else "min"
+        )
+        if metric not in _METRICS:
+            recipe.leave(f"{at}.metric_name", metric, "checkpoints are ranked by val/reward. See docs/metrics.md.")
+    if deadline := source.take(f"{at}.checkpoint_must_save_by"):
+        days, hours, minutes, seconds = map(int, deadline.split(":"))
+        recipe.set("cluster", time=f"{24 * days + hours:02}:{minutes:02}:{seconds:02}")
+
+
+def _loggers(source: Source, recipe: Recipe) -> None:
+    loggers = [name for name in ("wandb", "tensorboard") if source.take(f"logger.{name}_enabled")]
+    if loggers:
+        recipe.choices["logger"] = loggers
+    if "wandb" in loggers:
+        recipe.set(
+            "logger.wandb", **{key: source.take(f"logger.wandb.{key}") for key in ("project", "entity", "group")}
+        )
+        recipe.set("run", name=source.take("logger.wandb.name"))
+
+
+def _cluster(source: Source, recipe: Recipe) -> None:
+    nodes, per_node = source.take("cluster.num_nodes", 1), source.take("cluster.gpus_per_node", 1)
+    recipe.choices["cluster"] = "slurm" if nodes > 1 else "local"
+    recipe.set("cluster", nodes=nodes, gpus_per_node=per_node)
+    span = _fit(recipe, "generation.tensor_parallel", per_node, "an engine stays within one node.")
+    recipe.values["generation.expert_parallel"] &= span > 1
+    at, ranks = "policy.generation.colocated", nodes * per_node
+    own_nodes, own_gpus = (
+        source.take(f"{at}.resources.num_nodes", 1),
+        source.take(f"{at}.resources.gpus_per_node", per_node),
+    )
+    colocated = source.take(f"{at}.enabled", True)
+    if colocated == bool(recipe.values["algorithm.max_staleness"]):
+        recipe.set("cluster", colocate=colocated)
+    if not colocated:
+        recipe.set("generation", replicas=max(own_nodes * own_gpus // span, 1))
+        ranks -= recipe.values["generation.replicas"] * span
+    sizes = [recipe.values.get(f"policy.{name}_parallel", 1) for name in ("tensor", "pipeline", "context")]
+    if 0 < (fitting := ranks - ranks % math.prod(sizes)) < ranks:  # teachers had nodes of their own
+        recipe.set("policy", workers=(ranks := fitting))
+    reason = "rlx also splits each expert by policy.tensor_parallel."
+    _fit(recipe, "policy.expert_parallel", max(ranks // (sizes[0] * sizes[1]), 1), reason)
+
+
+def _fit(recipe: Recipe, key: str, room: int, reason: str) -> int:
+    """Lower a size until it divides the room that there is."""
+    size = recipe.values.get(key, 1)
+    if (fitting := math.gcd(size, room)) != size:
+        recipe.leave(key, size, f"it is {fitting} here, since {reason}")
+        recipe.values[key] = fitting
+    return fitting

@@ -1,0 +1,38 @@
+"""`python -m rlx.report DIR...`: one page for any runs, or for the members of a sweep."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rlx.artifacts.report.page import write_report
+from rlx.artifacts.run_folder import RunFolder
+from rlx.errors import UserError, exit_on_error
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m rlx.report", description="Writes one HTML page about runs.")
+    parser.add_argument("folders", nargs="+", type=Path, help="each a run's folder, or one that holds several")
+    parser.add_argument("--to", type=Path, help="by default report.html, in the folder if there is only one")
+    options = parser.parse_args()
+    roots: list[Path] = options.folders
+    path = options.to or (roots[0] if len(roots) == 1 else Path()) / "report.html"
+    with exit_on_error():
+        runs = list(dict.fromkeys(run for root in roots for run in _runs(root)))
+        common = Path(os.path.commonpath([run.parent for run in runs]))
+        title = ", ".join(root.resolve().name for root in roots)
+        try:
+            write_report(path, title, {str(run.relative_to(common)): RunFolder(run) for run in runs})
+        except OSError as error:
+            raise UserError(f"{path} cannot be written: {error.strerror}. Name another file with --to.") from None
+    print(f"Wrote {path}.")
+
+
+def _runs(root: Path) -> list[Path]:
+    for candidates in ([root], sorted(root.glob("*/"))):
+        if runs := [path.resolve() for path in candidates if RunFolder(path).has_started]:
+            return runs
+    raise UserError(f"{root} is no run, and holds none that has started. Name a run.dir, such as a folder in runs/.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rlx.config.schema import flatten
+from rlx.convert.__main__ import main
+from tests.support.runs import metrics, write_jsonl
+
+BASE = """
+grpo: {num_prompts_per_step: 4, num_generations_per_prompt: 4, max_num_steps: 50, max_num_epochs: 2, seed: 7,
+       use_leave_one_out_baseline: false, val_period: 5,
+       adv_estimator: {name: grpo, use_leave_one_out_baseline: "${grpo.use_leave_one_out_baseline}"},
+       reward_shaping: {enabled: false, overlong_buffer_length: 8, max_response_length: 32},
+       async_grpo: {enabled: false, max_trajectory_age_steps: 2}}
+loss_fn: {reference_policy_kl_penalty: 0, ratio_clip_max: 0.28}
+checkpointing: {checkpoint_dir: results/trial, keep_top_k: 2, checkpoint_must_save_by: "01:03:45:00"}
+policy:
+  model_name: org/model
+  tokenizer: {name: "${policy.model_name}"}
+  max_total_sequence_length: 64
+  train_global_batch_size: 8
+  max_grad_norm: 1.0
+  sequence_packing: {enabled: true, train_mb_tokens: "${mul:${policy.max_total_sequence_length}, 4}"}
+  dtensor_cfg: {enabled: true, tensor_parallel_size: 1}
+  optimizer: {name: torch.optim.AdamW, kwargs: {lr: 3e-4, weight_decay: 0}}
+  scheduler: [{name: torch.optim.lr_scheduler.LinearLR, kwargs: {start_factor: 0.1, total_iters: 3}}, {milestones: [3]}]
+  megatron_cfg: {enabled: false, tensor_model_parallel_size: 2, optimizer: {lr: 1e-5, weight_decay: 0, clip_grad: 0.5}}
+  generation:
+    backend: vllm
+    max_new_tokens: 32
+    colocated: {enabled: true, resources: {num_nodes: 1}}
+    vllm_cfg: {tensor_parallel_size: 1, gpu_memory_utilization: 0.6}
+    sglang_cfg: {tp_size: 4}
+data:
+  train: {dataset_name: ResponseDataset, data_path: sums.jsonl, input_key: q, output_key: a}
+  default: {prompt_file: prompts/sum.txt, env_name: math}
+env: {math: {num_workers: 8}}
+cluster: {gpus_per_node: 8, num_nodes: 1}
+"""
+
+
+@pytest.fixture
+def convert(monkeypatch, capsys):
+    for path, text in {"nemo/configs/base.yaml": BASE, "nemo/prompts/sum.txt": "{} box{{}}"}.items():
+        Path(path).parent.mkdir(parents=True)
+        Path(path).write_text(text)
+    write_jsonl("sums.jsonl", [{"q": f"{n}+1", "a": n + 1} for n in range(9)])
+
+    def run(*overrides, child="", status=0):
+        Path("nemo/configs/child.yaml").write_text(f"defaults: base.yaml\n{child}")
+        monkeypatch.setattr(sys, "argv", ["convert", "nemo/configs/child.yaml", *overrides])
+        capsys.readouterr()
+        try:
+            main()
+            found = 0
+        except SystemExit as exit:
+            found = exit.code
+        run.text, errors = capsys.readouterr()
+        assert found == status, errors
+        return errors if status else flatten(yaml.safe_load(run.text))
+
+    return run
+
+
+def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
+    assert convert() == {
+        "defaults": [{"override /generation": "vllm"}],
+        "model.name": "org/model",
+        "model.max_seq_len": 64,
+        "generation.max_new_tokens": 32,
+        "data.train": "sums.jsonl",
+        "data.prompt_key": "q",
+        "data.answer_key": "a",
+        "data.prompt_template": "{prompt} box{}",
+        "algorithm.prompts_per_step": 4,
+        "algorithm.group_size": 4,
+        "algorithm.minibatches": 2,
+        "algorithm.clip_high": 0.28,
+        "policy.micro_batch_tokens": 256,
+        "optim.lr": 3e-4,
+        "optim.warmup_steps": 3,
+        "run.steps": 4,
+        "run.seed": 7,
+        "run.dir": "runs/trial",
+        "cluster.time": "27:45:00",
+        "cluster.gpus_per_node": 8,
+    }
+    Path("recipes").mkdir()
+    Path("recipes/moved.yaml").write_text(convert.text)
+    rlx("+recipe=moved", f"model.name={tiny()}", "generation=torch", "cluster.gpus_per_node=0", "env.workers=1")
+    assert len(metrics("runs/trial")) == 4
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "policy.dtensor_cfg.enabled=false policy.megatron_cfg.enabled=true policy.optimizer=None",
+            {"optim.lr": 1e-5, "optim.max_grad_norm": 0.5, "policy.tensor_parallel": 2, "optim.warmup_steps": None},
+        ),
+        ("policy.generation.backend=sglang", {"generation.tensor_parallel": 4}),
+        ("grpo.use_leave_one_out_baseline=true", {"algorithm.baseline": "leave_one_out"}),
+        ("~grpo.adv_estimator", {"algorithm.baseline": "leave_one_out"}),  # its twin is not what NeMo-RL reads
+        ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
+        (
+            "+loss_fn.sequence_level_importance_ratios=true",
+            {"algorithm.loss": "gspo", "algorithm.loss_normalization": "sequence"},
+        ),
+        ("policy.max_total_sequence_length=32", {"generation.max_new_tokens": 31, "policy.micro_batch_tokens": 128}),
+        ("policy.model_name='${oc.env:MODELS}/m'", {"model.name": "${oc.env:MODELS}/m"}),
+        (
+            "grpo.async_grpo.enabled=true policy.generation.colocated.enabled=false cluster.num_nodes=4 "
+            "++loss_fn.use_importance_sampling_correction=true +loss_fn.truncated_importance_sampling_type=icepop",
+            {"algorithm.max_staleness": 2, "generation.replicas": 8, "algorithm.importance_correction": "icepop"},
+        ),
+    ],
+)
+def test_values_come_from_what_is_enabled(convert, overrides, expected):
+    recipe = convert(*overrides.split())
+    assert {key: recipe.get(key) for key in expected} == expected
+
+
+def test_the_older_dialect_and_gyms_section(convert):
+    child = """
+data: {_override_: true, train_jsonl_fpath: "???", validation_jsonl_fpath: val.jsonl}
+checkpointing: {metric_name: val_reward}
+env:
+  should_use_nemo_gym: true
+  nemo_gym:
+    config_paths: [responses_api_models/vllm_model/configs/vllm_model_for_training.yaml, judge.yaml]
+    port_range_low: 5000
+    judge: {resources_servers: {judge: {limit: "${policy.max_total_sequence_length}"}}}
+"""
+    assert convert(child=child)["data.train"] == "???"
+    recipe = convert("data.train_jsonl_fpath=train.jsonl", child=child)
+    assert {key: value for key, value in recipe.items() if key.startswith(("env", "data"))} == {
+        "data.train": "train.jsonl",
+        "data.validation": "val.jsonl",
+        "env.configs": ["judge.yaml"],
+        "env.overrides.judge.resources_servers.judge.limit": 64,
+    }
+
+
+def test_nothing_that_changes_training_is_dropped_silently(convert):
+    convert(
+        "+grpo.advantage_clip_high=5",
+        "+grpo.new_trick=3",
+        "+policy.generation.top_p=0.9",
+        "+grpo.overlong_filtering=true",
+    )
+    notes = [
+        "advantage_clip_high=5: rlx does not clamp",
+        "new_trick=3: rlx has no such",
+        "top_p=0.9",
+        "group's baseline too",
+    ]
+    assert all(note in convert.text for note in notes)
+    assert "num_workers" not in convert.text
+    convert("--all")
+    assert "num_workers" in convert.text
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("+policy.is_vlm=true", "text only"),
+        ("data.default.env_name=chess", "The environment chess"),
+        ("data.train.dataset_name=Secret", "The data set Secret"),
+        ("data.default.prompt_file=gone.txt", "The file gone.txt"),
+        ("policy.optimizer.name=torch.optim.SGD", "AdamW only"),
+        ("policy.megatron_cfg.enabled=true", "exactly one of"),
+        ("policy.dtensor_cfg.tensor_parallel_size=16", "needs changes before it runs"),
+        ("grpo.sead=1", "has no grpo.sead"),
+        ("grpo.seed=${nowhere}", "grpo.seed cannot be resolved"),
+        ("grpo.num_prompts_per_step=many", "not of the kind"),
+        ("~grpo", "no grpo section"),
+        ("grpo", "cannot be read"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(convert, override, message):
+    assert message in convert(override, status=2)
