@@ -61,7 +61,9 @@ def _sections() -> dict[str, Keys]:
                 sections[f"Keys of {group}={name}, beside those of {first}"] = own
             else:
                 sections[f"Keys of {group}={name}"] = keys
-    named = {f"logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
+    named: dict[str, tuple[type, str]] = {
+        f"logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()
+    }
     named |= {f"each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
     sections |= {f"Keys of {title}": dict(documented_keys(*own)) for title, own in named.items()}
     return {title: keys for title, keys in sections.items() if keys}

@@ -55,7 +55,7 @@ _NEUTRAL_NAMES = (
     r"num_val_generations_per_prompt|invalid_tool_call_strategy|grpo\.penalize_\w+|activation_checkpointing_enabled",
     r"policy\.(lr|min_lr|weight_decay|tensor_model_parallel_size)|num_prompts_per_dataloader|custom_dataloader",
 )
-_OFF = (None, False, "", "None", "none", "constant", [])
+_OFF: tuple[object, ...] = (None, False, "", "None", "none", "constant", [])
 
 
 def account_for(source: Source, recipe: Recipe, list_all: bool) -> None:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import VARIABLE, Source
 
-_METRICS = {
+_METRICS: dict[str | None, str | None] = {
     **dict.fromkeys(("val:accuracy", "val_reward", "val:total_reward/mean", None)),
     **dict.fromkeys(("train:reward", "train:total_reward/mean"), "train/reward"),
 }
