@@ -24,7 +24,8 @@ optim:
   lr: 3.0e-5
 
 run:
-  steps: 20
+  steps: 12
+  validate_every: 0
 
 checkpoint:
-  keep_top_k: 1
+  every: 12

@@ -17,9 +17,8 @@ optim:
   lr: 1.0e-5
 
 run:
-  steps: 20
-  validate_every: 10
+  steps: 12
+  validate_every: 0
 
 checkpoint:
-  every: 10
-  keep_top_k: 1
+  every: 12

@@ -23,7 +23,8 @@ optim:
   lr: 1.0e-5
 
 run:
-  steps: 20
+  steps: 14
+  validate_every: 0
 
 checkpoint:
-  keep_top_k: 1
+  every: 14

@@ -16,9 +16,8 @@ optim:
   lr: 1.0e-4
 
 run:
-  steps: 40
-  validate_every: 20
+  steps: 24
+  validate_every: 0
 
 checkpoint:
-  every: 20
-  keep_top_k: 1
+  every: 24

@@ -1,4 +1,4 @@
-# SFT: a small model learns to show its sum and stop, in a minute or two on a CPU.
+# SFT: a small model learns to show its sum and stop, in minutes on a CPU.
 defaults:
   - override /algorithm: sft
 

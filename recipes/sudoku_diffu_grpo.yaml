@@ -11,17 +11,22 @@ data:
   validation: generated:rlx.examples.sudoku.grids
 
 algorithm:
-  prompts_per_step: 16
+  prompts_per_step: 32
   group_size: 8
+  prompt_mask: 0.0  # the prompt is nothing but the given cells
 
 generation:
   max_new_tokens: 17
+  steps_per_block: 2  # few passes, for speed
+  temperature: 0.5
+  max_batch_size: 256
 
 optim:
-  lr: 2.0e-4
+  lr: 7.0e-5
+  warmup_steps: 5
 
 run:
-  steps: 300
+  steps: 250
   validate_every: 50
 
 checkpoint:

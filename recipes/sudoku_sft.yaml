@@ -21,8 +21,8 @@ optim:
 
 run:
   dir: runs/sudoku_sft
-  steps: 500
-  validate_every: 100
+  steps: 100
+  validate_every: 50
 
 checkpoint:
-  every: 100
+  every: 50

@@ -44,7 +44,8 @@ def translate(source: Source, recipe: Recipe) -> None:
         recipe.missing += ["Training data: the config has no data.train."] * (not recipe.missing)
         return
     _environment(source, recipe, {own.env for own in (*train, *validation)})
-    every, ends = source.take("grpo.val_period", 10), [source.take(f"grpo.val_at_{end}") for end in ("start", "end")]
+    every = max(source.take("grpo.val_period", 10), 0)
+    ends = [source.take(f"grpo.val_at_{end}") for end in ("start", "end")]
     validates = bool(every or any(ends)) and bool(validation or any(own.held_out for own in train))
     recipe.set("data", shuffle=source.take("data.shuffle", True))
     for number, own in enumerate(train):

@@ -6,6 +6,7 @@ from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
 _NEUTRAL = "these affect only speed, memory, logging or plumbing, or NeMo-RL does not read them either."
+_QUANTISATION = "rlx has no such control over quantisation."
 _UNKNOWN = "rlx has no such setting."
 
 # Patterns for the ends of keys. The first that fits decides.
@@ -26,9 +27,8 @@ _REASONS = {
     r"dtensor_cfg\.expert_parallel_size": "expert parallelism needs policy=megatron.",
     r"dropout|exclude_modules": "rlx's LoRA has no dropout or exclusions. List what to adapt in model.lora.targets.",
     r"exp_avg(_sq)?_dtype|store_param_remainders": "the optimizer's state is float32.",
-    r"fp8_param|is_mx|quantization_ignored_layer_kws|num_.*_in_bf16|first_last_layers_bf16|quant_cfg|real_quant.*": (
-        "rlx has no such control over quantisation."
-    ),
+    r"fp8_param|is_mx|quantization_ignored\w+|num_.*_in_bf16|first_last_layers_bf16|quant_cfg": _QUANTISATION,
+    r"real_quant(_ignore)?": _QUANTISATION,
     r"use_multiple_dataloader|data\.prompt\..*": "see data.sources and data.prompt_template in docs/data.md.",
     r"(mlflow|swanlab)_enabled": "rlx logs to W&B and TensorBoard.",
     r"env_vars\..*": "export variables where you start rlx.",
@@ -49,7 +49,7 @@ _NEUTRAL_NAMES = (
     r"moe_token_dispatcher_type|moe_flex_dispatcher_backend|recompute_\w+|(expert|pipeline)_\w*parallel_size",
     r"attention_backend|defer_fp32_logits|track_moe_metrics|train_iters|override_opt_param_scheduler|cp_normalize",
     r"calculate_per_token_loss|do_not_average_loss|mtp_(detach_heads|use_repeated_layer)|disable_modelopt_layer_spec",
-    r"dropout_position|lora_[AB]_init\w*|match_all_linear|use_triton|quant_(calib\w+|sequence_length)|use_fastokens",
+    r"dropout_position|lora_[AB]_init\w*|match_all_linear|use_triton|quant_(calib\w+|sequence_length)|use_fastokens|freeze_vision_\w+",
     r"should_\w+|skip_reference_policy_logprobs_calculation|calculate_advantages_on_gpu|debug_payload_metrics",
     r"use_best_at_k|best_at_k_\w+|(use_)?combined_training\w*|dynamic_sampling_oversample_ratio|zero_variance_prompt_filtering",
     r"num_val_generations_per_prompt|invalid_tool_call_strategy|grpo\.penalize_\w+|activation_checkpointing_enabled",

@@ -30,6 +30,7 @@ def write_model(folder: Path) -> None:
         vocab_size=len(words), pad_token_id=5, max_position_embeddings=40, initializer_range=0.08, **sizes
     )
     torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
     transformers.BertForMaskedLM(config).save_pretrained(folder)
 
 

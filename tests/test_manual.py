@@ -1,0 +1,94 @@
+"""The manual's commands run, its links lead somewhere, and its config reference is current."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlx import export, report
+from rlx.config.help import reference
+from rlx.examples.sudoku import write_model
+from tests.support.runs import ROOT, metrics, write_jsonl
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page, module="rlx"):
+    lines = [line for block in blocks(page, "bash") for line in block.replace("\\\n", " ").splitlines()]
+    return [shlex.split(line, comments=True)[3:] for line in lines if line.startswith(f"python -m {module} ")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
+    for name in ("F", "problems.jsonl"):
+        write_jsonl(name, [{"problem": "1 + 1", "answer": 2}])
+    Path("recipes").mkdir()
+    Path("recipes/mine.yaml").write_text(blocks(ROOT / "docs/recipes.md", "yaml")[0])
+    for block in (*blocks(page, "python"), *blocks(ROOT / "docs/environments.md", "python")):
+        if named := re.match(r"# (\w+)\.py", block):
+            Path(f"{named[1]}.py").write_text(block)
+            monkeypatch.delitem(sys.modules, named[1], raising=False)
+    for line in (line for block in blocks(page, "bash") for line in block.splitlines() if line.startswith("echo ")):
+        subprocess.run(line, shell=True, check=True)
+    Path("models").mkdir()
+    earlier = ["models/sudoku", *(f"runs/{name}/model" for name in ("sudoku_sft", "sft", "grpo"))]
+    for path in map(Path, earlier):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(tiny())
+    for arguments in commands(page):
+        elsewhere = [
+            re.sub(r"\.venvs/fork/.*", sys.executable, own) for own in arguments if not own.startswith("run.dir")
+        ]
+        assert re.search("^logger |^Usage", rlx(*elsewhere, "dry_run=true"), re.MULTILINE)
+
+
+def test_the_chain_of_stages_runs_and_is_exported_and_reported(rlx, chatty, monkeypatch):
+    for number, arguments in enumerate(commands(ROOT / "docs/stages.md")):
+        smaller = (
+            [f"model.name={chatty}", "algorithm.prompts_per_step=1"]
+            if number == 0
+            else ["run.steps=1", "env.workers=1"]
+        )
+        rlx(*arguments, *smaller, "validation.max_prompts=4", "checkpoint.keep_top_k=null")
+    assert metrics("runs/eval")[-1]["val/length"] == metrics("runs/grpo")[-1]["val/length"]
+    for page, module in (("stages", export), ("report", report)):
+        for arguments in commands(ROOT / f"docs/{page}.md", module.__name__):
+            monkeypatch.setattr(sys, "argv", [page, *arguments])
+            module.main()
+    assert all(
+        map(Path.exists, map(Path, ["exported/config.json", "mean/config.json", "both.html", "runs/report.html"]))
+    )
+
+
+@pytest.mark.matrix
+def test_the_diffusion_and_evaluation_recipes_run(rlx, chatty):
+    write_model(Path("models/sudoku"))
+    for arguments in commands(ROOT / "docs/diffusion.md")[:3]:
+        assert "Finished 2 steps" in rlx(*arguments, "run.steps=2", "validation.max_prompts=8")
+    data = write_jsonl("aime.jsonl", [{"id": 60, "problem": "1 + 1", "solution": "It is 2.", "answer": "002"}])
+    smaller = [f"model.name={chatty}", "model.max_seq_len=256", "generation.max_new_tokens=4"]
+    assert "val/cons@16" in rlx("+recipe=eval_aime", f"data.validation={data}", *smaller)
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[2:])
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "docs/config.md").read_text() == reference() + "\n", "run `make docs`"
