@@ -26,7 +26,7 @@ optim:
   warmup_steps: 5
 
 run:
-  steps: 250
+  steps: 500
   validate_every: 50
 
 checkpoint:

@@ -125,6 +125,12 @@ class TokenSequence:
         return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
+def first_answer(messages: Sequence[Message], turns: int) -> int:
+    """Where the model's own turns begin; a prompt may hold worked examples."""
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return answers[-min(turns, len(answers))]
+
+
 @dataclass(frozen=True, slots=True)
 class Trajectory:
     """One scored episode. It has a sequence for each branch of its history."""
@@ -143,9 +149,7 @@ class Trajectory:
 
     @property
     def first_answer(self) -> int:
-        """Where the model's own turns begin among the messages; a prompt may hold worked examples."""
-        answers = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
-        return answers[-min(self.turns, len(answers))]
+        return first_answer(self.messages, self.turns)
 
     @property
     def truncated(self) -> bool:

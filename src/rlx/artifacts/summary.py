@@ -4,6 +4,7 @@ from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.run_folder import RunFolder
+from rlx.records import first_answer
 
 _COUNTS = {
     "train/too_long_prompts": "prompts were skipped as too long",
@@ -62,14 +63,8 @@ def _pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[di
     return next((pair for pair in pairs if (pair[1]["reward"] - pair[0]["reward"]) * trend > 0), pairs[0])
 
 
-def _first_answer(line: dict[str, Any]) -> int:
-    """Where the model's own turns begin; a prompt may hold worked examples."""
-    answers = [index for index, message in enumerate(line["messages"]) if message["role"] == "assistant"]
-    return answers[-min(line["turns"], len(answers))]
-
-
 def _prompt(line: dict[str, Any]) -> str:
-    return _text(line["messages"][_first_answer(line) - 1]["content"])
+    return _text(line["messages"][first_answer(line["messages"], line["turns"]) - 1]["content"])
 
 
 def _answer(line: dict[str, Any]) -> str:
@@ -79,7 +74,7 @@ def _answer(line: dict[str, Any]) -> str:
         ]
         return " ".join([message["content"], *calls])
 
-    return _text(" | ".join(map(said, line["messages"][_first_answer(line) :])))
+    return _text(" | ".join(map(said, line["messages"][first_answer(line["messages"], line["turns"]) :])))
 
 
 def _text(text: str) -> str:
