@@ -15,6 +15,7 @@ algorithm:
   group_size: 8
 
 generation:
+  order: left_to_right  # also under algorithm=eval
   max_new_tokens: 17
   steps_per_block: 2  # few passes, for speed
   temperature: 0.5

@@ -23,6 +23,7 @@ algorithm:
   train_fraction: 0.25
 
 generation:
+  order: left_to_right  # also under algorithm=eval
   max_new_tokens: 128
   block_size: 32
 

@@ -71,6 +71,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else ""
 
 
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def failed_write(error: BaseException) -> OSError:
     """For libraries that hide why a write failed. The cause is nearly always a full disk."""
     return error if isinstance(error, OSError) else OSError(errno.ENOSPC, f"a write failed ({first_line(error)})")

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from rlx.artifacts.report.page import write_report
-from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.errors import UserError, exit_on_error
 
 
@@ -23,14 +23,15 @@ def main() -> None:
         try:
             write_report(path, title, {str(run.relative_to(common)): RunFolder(run) for run in runs})
         except OSError as error:
-            raise UserError(f"{path} cannot be written: {error.strerror}. Name another file with --to.") from None
+            raise UserError(
+                f"{error.filename or path}: {error.strerror}. Check that, or write elsewhere with --to."
+            ) from None
     print(f"Wrote {path}.")
 
 
 def _runs(root: Path) -> list[Path]:
-    for candidates in ([root], sorted(root.glob("*/"))):
-        if runs := [path.resolve() for path in candidates if RunFolder(path).has_started]:
-            return runs
+    if runs := find_runs(root, lambda path: RunFolder(path).has_started):
+        return [run.resolve() for run in runs]
     raise UserError(f"{root} is no run, and holds none that has started. Name a run.dir, such as a folder in runs/.")
 
 

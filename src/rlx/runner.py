@@ -1,7 +1,6 @@
 """Runs a checked config. It instantiates what the config names, and knows no backend itself."""
 
 import asyncio
-import errno
 import itertools
 import logging
 import time
@@ -11,11 +10,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build, check_own_class, locate
 from rlx.config.paths import is_checkpoint
 from rlx.config.schema import GROUPS, Config
-from rlx.errors import Interrupted, RankLostError, RunError, first_line
+from rlx.errors import Interrupted, RankLostError, RunError, first_line, is_disk_full
 from rlx.export import export
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
@@ -65,7 +65,7 @@ def run(config: Config, command: str, seconds: float | None) -> None:
             with _noting_failure(folder):
                 _train_through_faults(experiment, folder, command, stopper)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_disk_full(error):
             raise
         raise RunError(
             f"Cannot write to {folder.path}: {error.strerror}. Earlier checkpoints are intact. "
@@ -80,6 +80,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
     except Exception as error:
         if folder.manifest and not isinstance(error, Interrupted):
             folder.fail(first_line(error))
+            refresh_report(folder)
         raise
 
 
@@ -106,9 +107,10 @@ def _train_through_faults(
 def _with_model(experiment: Experiment, folder: RunFolder) -> Experiment:
     """Engines and policies load only Hugging Face's format, so a checkpoint is exported first."""
     config = experiment.config
-    if not is_checkpoint(config.model.name):
+    if is_checkpoint(config.model.name) and not (folder.start_model.exists() and folder.checkpoints.steps()):
+        export([Path(config.model.name)], folder.start_model)
+    if not folder.start_model.exists():
         return experiment
-    export([Path(config.model.name)], folder.start_model)
     return replace(experiment, config=replace(config, model=replace(config.model, name=str(folder.start_model))))
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
 from rlx.config.identity import differing_keys
@@ -24,8 +24,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a run's folder, or one that holds several")
     root = parser.parse_args().folder
     with exit_on_error():
-        runs = [root] if _is_run(root) else [path for path in sorted(root.glob("*/")) if _is_run(path)]
-        if not runs:
+        if not (runs := find_runs(root, _is_run)):
             raise UserError(f"{root} is no run, and holds none. Name a run.dir, such as a folder under runs/.")
         configs, rows = zip(*map(_describe, runs), strict=True)
     differing = differing_keys(configs)

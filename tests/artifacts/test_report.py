@@ -66,9 +66,14 @@ def test_a_long_run_gives_a_small_page(rlx, small, report):
 def test_the_page_is_kept_current(rlx, small, monkeypatch):
     seen = []
     monkeypatch.setattr("rlx.trainers.session._REPORT_SECONDS", 0)
-    monkeypatch.setattr("rlx.trainers.session.write_report", lambda *_: seen.append(len(metrics("run"))))
+    monkeypatch.setattr("rlx.trainers.session.refresh_report", lambda *_: seen.append(len(metrics("run"))))
     rlx(*small)
     assert seen[0] < seen[-1] == 3
+
+
+def test_a_failed_run_says_so(rlx, small):
+    rlx(*small, "env.reward=tests.support.rewards.always_raises", status=2)
+    assert "The run failed: Every episode of 8 groups" in Path("run/report.html").read_text()
 
 
 def test_a_folder_without_runs_is_refused(report, capsys):

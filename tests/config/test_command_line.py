@@ -109,6 +109,8 @@ MISTAKES = {
     "data.sources.a.train=generated": "takes the place of data.train",
     "data.sources.a.env.kind=sudokoo": "Did you mean sudoku?",
     "data.sources.a.env.kind=sudoku data.sources.a.env.sise=4": "Did you mean data.sources.a.env.size?",
+    "algorithm.combine_rewards=gdpo": "Name them under rewards",
+    "algorithm=eval run.accept_changes=true": "cannot mix settings",
     "model.masked=true": "choose just_grpo",
     "algorithm=just_grpo generation.order=confidence": "exact only from left to right",
     "algorithm=just_grpo generation.block_size=4 generation.steps_per_block=5": "above the 4 tokens of a block",

@@ -12,9 +12,9 @@ import pytest
 from rlx import Reply, RunContext, Task
 from rlx.envs.function import FunctionEnv
 from rlx.envs.math import MathEnv
-from rlx.envs.pool import KillablePool
 from rlx.envs.sudoku import SudokuEnv
 from rlx.envs.word_problems import word_problems
+from rlx.process.pool import KillablePool
 from tests.support.workers import Sleeper
 
 

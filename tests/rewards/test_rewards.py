@@ -79,7 +79,7 @@ def judge(monkeypatch):
                 seen["most"], refused = max(seen["most"], seen["now"]), seen["requests"] % 6 == 0
             time.sleep(0.01)
             row, _, text = body["messages"][0]["content"].partition("|")
-            reply = "No idea." if row == "1" else f"<think>3 or 4</think>Of 2 things... {text.count('a')}/10"
+            reply = "No idea." if row == "1" else f"<think>3 or 4</think>Of 2 things... **{text.count('a')}** / 10.0"
             with lock:
                 seen["now"] -= 1
             known = (self.path, self.headers["Authorization"], body["model"]) == (
@@ -117,6 +117,9 @@ def test_a_judge_is_retried_and_limited_and_its_silence_is_no_zero(rlx, small, j
     assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["trained", "failed", "trained", "trained"]
     assert seen["most"] == 2
     assert not any("sesame" in path.read_text(errors="ignore") for path in Path("run").glob("*.*"))
+    assert "Did you mean prompt?" in rlx(
+        *small, *arguments, "rewards.judge.prompt='{promt}{completion}'", "run.dir=b", status=2
+    )
     assert "answered 401" in rlx(*small, *arguments, "run.dir=other", status=2)
 
 

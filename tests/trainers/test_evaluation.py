@@ -62,9 +62,7 @@ def test_a_checkpoint_scores_what_its_run_validated(rlx, small):
 
 
 def test_an_evaluation_in_which_everything_fails_has_no_result(rlx, evaluation):
-    assert "Every validation episode failed" in rlx(
-        *evaluation, "env.reward=tests.support.rewards.always_raises", status=2
-    )
+    assert "8 groups in a row failed" in rlx(*evaluation, "env.reward=tests.support.rewards.always_raises", status=2)
     assert not Path("run/results.json").exists()
 
 

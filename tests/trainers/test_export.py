@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -56,3 +57,12 @@ def test_adapters_alone_and_mistakes(rlx, tiny, export):
         status, output = export(*arguments.split())
         assert (status, message in output) == (2, True), output
     assert not Path("new").exists()
+
+
+def test_a_run_from_a_checkpoint_resumes_after_that_is_pruned(rlx, tiny):
+    rlx(*stage("sft", tiny), "run.dir=first")
+    arguments = [*stage("dpo", tiny), "model.name=first/checkpoints/step_4"]
+    rlx(*arguments, "run.steps=1")
+    shutil.rmtree("first/checkpoints")
+    assert "from step 1" in rlx(*arguments, "run.steps=2")
+    assert "does not exist" in rlx(*arguments, "run.dir=other", status=2)

@@ -88,7 +88,7 @@ LAYOUTS = {
     "sft": [
         {"prompt": "q\n\nr", "completion": "ab"},
         {"instruction": "q", "input": "r", "output": "ab"},
-        {"messages": said("q\n\nr", "ab"), "answer": 3},
+        {"messages": said("q\n\nr", "ab"), "answer": 3, "question": "other"},
         {"prompt": said("q\n\nr"), "completion": said("", "ab")[1:]},
         {"conversations": [{"from": "human", "value": "q\n\nr"}, {"from": "gpt", "value": "ab"}]},
     ],
@@ -118,6 +118,7 @@ def test_the_usual_layouts_of_a_row_mean_the_same(rlx, tiny, name):
         ("sft", {"prompt": "q"}, "no assistant turn"),
         ("sft", {"prompt": "q", "completion": " "}, "'completion' is empty"),
         ("sft", {"text": "q"}, "Set data.prompt_key"),
+        ("sft", {"prompt": "q", "completion": "a", "tools": [{"type": "function"}]}, "not in OpenAI's form"),
         ("dpo", {"prompt": "q", "chosen": "a"}, "needs the columns chosen and rejected"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "no prompt"),
         ("dpo", {"chosen": said("q", "a"), "rejected": said("r", "a")}, "begin differently"),

@@ -87,7 +87,11 @@ class Journal:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._path.exists():
             with self._path.open("rb") as file:
-                yield from (json.loads(line) for line in file if line.endswith(b"\n"))  # a kill may tear the last
+                for number, line in enumerate(file, 1):
+                    try:
+                        yield from [json.loads(line)] if line.endswith(b"\n") else []  # a kill may tear the last
+                    except ValueError:
+                        raise UserError(f"{self._path}, line {number} is damaged. Remove that line.") from None
 
     def cut(self, last_step: int) -> None:
         write_text(self._path, (json_line(entry) for entry in self if entry["step"] <= last_step))

@@ -28,7 +28,7 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         yield "uniform", f"The model {effect} get the same reward. {advice}"
     elif "train/lr" in first and not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
-    if mean("train/truncated") > 0.9:
+    if mean("train/truncated") > 0.5:
         message = f"{mean('train/truncated'):.0%} of answers are truncated at a limit"
         if not mean("tokens/trained"):
             message = f"The model cannot learn: {message}, and algorithm.mask_truncated leaves those out"

@@ -1,11 +1,12 @@
 """Saved rollouts: a file for each step, with a line for each trajectory."""
 
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rlx.artifacts import files
-from rlx.records import Group, Trajectory
+from rlx.records import Group, Message, Trajectory
 
 
 def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training: float | None) -> dict[str, Any]:
@@ -29,6 +30,12 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
             for sequence in trajectory.sequences
         ]
     return line
+
+
+def calls_of(message: Message) -> list[str]:
+    """Its tool calls, for people to read."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
 
 
 class Rollouts:

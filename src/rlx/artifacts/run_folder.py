@@ -7,7 +7,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from rlx.artifacts.checkpoints import Checkpoints, read_versioned, write_version
 from rlx.artifacts.provenance import provenance
 from rlx.artifacts.rollouts import Rollouts
 from rlx.config.identity import differences
+from rlx.config.paths import START_MODEL
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _OWN_NAMES = (
     *("config.yaml", "metrics.jsonl", "ledger.jsonl", "results.json", "report.html"),
-    *("rollouts", "checkpoints", "model", "start_model"),
+    *("rollouts", "checkpoints", "model", START_MODEL),
 )
 
 
@@ -38,12 +39,19 @@ def new_run_dir(name: str) -> Path:
     return Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
+def find_runs(root: Path, is_run: Callable[[Path], bool], depth: int = 2) -> list[Path]:
+    """The folder itself, or the runs in it and in its sweeps."""
+    if is_run(root):
+        return [root]
+    return [run for folder in sorted(root.glob("*/")) for run in find_runs(folder, is_run, depth - 1)] if depth else []
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.config = self.path / "config.yaml"
         self.model = self.path / "model"
-        self.start_model = self.path / "start_model"  # where model.name is a checkpoint
+        self.start_model = self.path / START_MODEL  # where model.name is a checkpoint
         self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
         self.report = self.path / "report.html"
         self.metrics = files.Journal(self.path / "metrics.jsonl")
@@ -138,6 +146,8 @@ class RunFolder:
         state, earlier = self.checkpoints.newest(), self.manifest
         if earlier and not state.step:
             log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
+        if earlier.get("identity", {}).get("model.name") != identity["model.name"]:
+            files.remove_folder(self.start_model)
         run_id = earlier["id"] if earlier.get("identity") == identity or state.step else secrets.token_hex(8)
         created = earlier.get("created") or time.strftime("%Y-%m-%dT%H:%M:%S")
         write_versioned(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
+from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.records import first_answer
 
@@ -69,10 +70,7 @@ def _prompt(line: dict[str, Any]) -> str:
 
 def _answer(line: dict[str, Any]) -> str:
     def said(message: dict[str, Any]) -> str:
-        calls = [
-            f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())
-        ]
-        return " ".join([message["content"], *calls])
+        return " ".join([message["content"], *calls_of(message)])
 
     return _text(" | ".join(map(said, line["messages"][first_answer(line["messages"], line["turns"]) :])))
 

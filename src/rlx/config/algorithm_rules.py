@@ -13,6 +13,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     algorithm, may_come = config.algorithm, bool(config.cluster.after)
     if isinstance(algorithm, GrpoConfig):
         yield from _grpo(algorithm)
+        if algorithm.combine_rewards == "gdpo" and not config.rewards:
+            yield "algorithm.combine_rewards=gdpo needs parts. Name them under rewards, as in rewards.NAME.weight=1."
     if isinstance(algorithm, PpoConfig):
         yield from model_problems("algorithm.critic", algorithm.critic, may_come=may_come)
         if algorithm.loss == "gspo":
@@ -34,6 +36,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
         if config.model.lora.rank:
             yield "algorithm=rm trains a new head with all the weights. Set model.lora.rank=0."
     if isinstance(algorithm, EvalConfig):
+        if config.run.accept_changes:
+            yield "An evaluation's results cannot mix settings. Remove run.accept_changes, and name a new run.dir."
         samples = config.validation.samples_per_prompt
         if outside := [k for k in algorithm.k if not 1 <= k <= samples]:
             yield f"algorithm.k holds {outside[0]}. Each k lies from 1 to validation.samples_per_prompt={samples}."

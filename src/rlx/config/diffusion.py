@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, JustGrpoConfig, Scoring
-from rlx.config.paths import is_checkpoint
+from rlx.config.paths import is_checkpoint, kept_start_model
 from rlx.config.schema import Config
 
 
@@ -56,11 +56,11 @@ class Diffusion:
 
 def is_masked(config: Config) -> bool:
     """As far as that shows without a hub."""
-    if isinstance(config.algorithm, GrpoConfig) and config.algorithm.scoring:
+    if config.model.mask_token or (isinstance(config.algorithm, GrpoConfig) and config.algorithm.scoring):
         return True
-    folder = Path(config.model.name)
+    folder = kept_start_model(config.model.name, config.run.dir) or Path(config.model.name)
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is reported when it is loaded
-        if is_checkpoint(config.model.name):
+        if is_checkpoint(str(folder)):
             return bool(json.loads((folder.resolve().parents[1] / "run.json").read_bytes())["identity"]["model.masked"])
         return json.loads((folder / "config.json").read_bytes())["architectures"][0].endswith("ForMaskedLM")
     return False

@@ -1,10 +1,14 @@
 """Names of files and models, as far as they can be judged without a hub."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rlx.errors import suggest
+
+START_MODEL = "start_model"  # in a run's folder
 
 
 def is_hub_id(name: str) -> bool:
@@ -21,6 +25,16 @@ def missing_path(key: str, name: str) -> str:
 
 def is_checkpoint(name: str) -> bool:
     return Path(name, "state.json").is_file()
+
+
+def kept_start_model(name: str, run_dir: str | None) -> Path | None:
+    """The export that a run made of the checkpoint `name`, which may have been pruned since."""
+    folder = Path(run_dir or "").expanduser()
+    if run_dir and not Path(name).exists() and (folder / START_MODEL).is_dir():
+        with suppress(OSError, ValueError, KeyError):  # a damaged run.json is reported when the run resumes
+            if json.loads((folder / "run.json").read_bytes())["identity"]["model.name"] == name:
+                return folder / START_MODEL
+    return None
 
 
 def folder_problems(key: str, name: str | None, *, may_come: bool = False) -> Iterator[str]:

@@ -14,7 +14,7 @@ from rlx.config.diffusion import diffusion_problems
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.metrics import metrics_of
-from rlx.config.paths import folder_problems, is_checkpoint, missing_path, model_problems
+from rlx.config.paths import folder_problems, is_checkpoint, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.config.slurm import slurm_problems
@@ -31,7 +31,7 @@ def problems(config: Config) -> Iterator[str]:
 
 def _model(config: Config) -> Iterator[str]:
     model, may_come = config.model, bool(config.cluster.after)
-    if not is_checkpoint(model.name):
+    if not is_checkpoint(model.name) and not kept_start_model(model.name, config.run.dir):
         yield from model_problems("model.name", model.name, may_come=may_come)
     yield from folder_problems("model.tokenizer", model.tokenizer, may_come=may_come)
     if model.chat_template and "{" not in model.chat_template and not Path(model.chat_template).is_file():

@@ -25,7 +25,7 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = key({}, "variables for the chat template, such as enable_thinking")
     config_overrides: dict[str, Any] = key({}, "values that replace those in the model's config.json")
     trust_remote_code: bool = key(False, "run the Python code that comes with the model")
-    masked: bool | None = key(None, "it predicts masked tokens; null is yes for a diffusion algorithm or a masked LM")
+    masked: bool | None = key(None, "it predicts masked tokens; null goes by the algorithm, mask_token and config.json")
     mask_token: str | None = key(None, "of a masked model, as text or an id; null is the tokenizer's or the config's")
     block_causal: bool = key(False, "a masked model's block sees only itself and what comes before it")
     lora: LoraConfig = field(default_factory=LoraConfig)

@@ -29,10 +29,11 @@ def _advantages(source: Source, recipe: Recipe) -> None:
         _distillation(source, recipe)
     elif name == "reinforce_plus_plus":
         recipe.set("algorithm", baseline="mean" if minus else "none", advantage_normalization="batch")
-    elif name in ("grpo", "gdpo"):
+    elif name == "gdpo":
+        recipe.missing.append("The names of GDPO's components. Convert with name=grpo, then see docs/rewards.md.")
+    elif name == "grpo":
         recipe.set(
             "algorithm",
-            combine_rewards="gdpo" if name == "gdpo" else "sum",
             baseline="leave_one_out" if leave_out else "mean",
             advantage_normalization="group" if normalize else "none",
         )
@@ -107,6 +108,8 @@ def _correction(source: Source, recipe: Recipe) -> None:
     at = "loss_fn.truncated_importance_sampling"
     kind, low, high = (source.take(f"{at}_{name}") for name in ("type", "ratio_min", "ratio"))
     if source.take("loss_fn.use_importance_sampling_correction"):
+        if high and not kind:
+            recipe.leave(f"{at}_ratio", high, "without a type, NeMo-RL does not truncate either.")
         correction, bounds = (_CORRECTIONS[kind], (low, high)) if kind else ("tis", (None, _UNBOUNDED))
         recipe.set("algorithm", importance_correction=correction, importance_min=bounds[0], importance_max=bounds[1])
     elif recipe.values["algorithm.max_staleness"]:

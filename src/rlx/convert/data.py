@@ -47,6 +47,9 @@ def translate(source: Source, recipe: Recipe) -> None:
     every = max(source.take("grpo.val_period", 10), 0)
     ends = [source.take(f"grpo.val_at_{end}") for end in ("start", "end")]
     validates = bool(every or any(ends)) and bool(validation or any(own.held_out for own in train))
+    context = recipe.values["model.max_seq_len"] or 0
+    if (longest := source.take("data.max_input_seq_length", context)) < context:
+        recipe.leave("data.max_input_seq_length", longest, "rlx skips only prompts that fill model.max_seq_len.")
     recipe.set("data", shuffle=source.take("data.shuffle", True))
     for number, own in enumerate(train):
         section = "data" if len(train) == 1 else f"data.sources.set{number + 1}"
@@ -103,16 +106,22 @@ def _data_set(source: Source, recipe: Recipe, split: str, entry: dict[str, Any])
     elif where and (file := source.file(where)) and file.suffix == ".jsonl":
         with file.open("rb") as lines:
             rows = sum(not line.isspace() for line in lines)
-    elif where and chosen:
-        where = f"{where}{':' + entry.pop('subset') if entry.get('subset') else ''}@{chosen}"
+    elif where:
+        where += (f":{entry.pop('subset')}" if entry.get("subset") else "") + (f"@{chosen}" if chosen else "")
     elif not where and split == "validation":
         return None
     keys = {"prompt_key": entry.pop("input_key", None), "answer_key": entry.pop("output_key", None)}
+    if name == "ResponseDataset" and not all(keys.values()):
+        recipe.differences.append("rlx finds the columns by their usual names, where NeMo-RL takes input and output.")
     template, system = (
         _text(source, recipe, key, entry.pop(key, None)) for key in ("prompt_file", "system_prompt_file")
     )
-    keys |= {"prompt_template": template and template.format("{prompt}"), "system_prompt": system}
-    size = entry.pop("split_validation_size", 0)
+    try:
+        keys |= {"prompt_template": template and template.format("{prompt}"), "system_prompt": system}
+    except (IndexError, KeyError, ValueError):
+        recipe.missing.append("A prompt_file that has one {} for the prompt, and all other braces doubled.")
+    if (size := entry.pop("split_validation_size", 0)) >= 1 and not rows:
+        recipe.leave(f"data.{split}.split_validation_size", size, "1% is held out. Set data.validation_fraction.")
     env, repeat = entry.pop("env_name", "math"), entry.pop("repeat", 1)
     for key in sorted(entry.keys() - {"seed", "download_dir"}):
         recipe.leave(f"data.{split}.{key}", entry[key], "rlx has no such setting for a data set.")
@@ -148,6 +157,8 @@ def _environment(source: Source, recipe: Recipe, names: set[str]) -> None:
 def _gym(source: Source, recipe: Recipe) -> None:
     recipe.choices["env"], section = "gym", dict(source.take("env.nemo_gym", {}))
     source.take("env.math")
+    if not source.take("env.should_mask_flagged_samples", True):
+        recipe.leave("env.should_mask_flagged_samples", False, "an episode that Gym flags counts as failed.")
     paths = [path for path in section.pop("config_paths", []) if not path.endswith("vllm_model_for_training.yaml")]
     if own := section.pop("policy_model", None):
         recipe.leave("env.nemo_gym.policy_model", own, "rlx adds that server itself, in front of its own endpoint.")

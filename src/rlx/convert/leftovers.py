@@ -14,7 +14,7 @@ _REASONS = {
     r"seq_logprob_error_threshold": "no answer is dropped for its gap. Nearest is importance_correction=sequence_mask.",
     r"advantage_clip_(low|high)": "rlx does not clamp advantages.",
     r"(invalid_tool_call|malformed_thinking)_advantage|reward_penalties\..*": "write such penalties under `rewards`.",
-    r"reward_weights": "give each component's weight by name, in rewards.NAME.weight.",
+    r"reward_weights": "weigh each component by name, in rewards.NAME.weight.",
     r"positive_example_nll_weight": "rlx adds no SFT term to a policy loss.",
     r"stop_at_validation_.*": "a run ends only at run.steps.",
     r"stop_token_ids": "an answer ends at each of the model's end-of-sequence ids, and at generation.stop.",
@@ -43,13 +43,13 @@ _NEUTRAL_BLOCKS = (
 )
 _NEUTRAL_NAMES = (
     r"\w*(batch_size|chunk_size|num_workers|fusion|_fused_\w+|offload\w*|cuda_graph\w+|memory\w*|clear_cache\w+)",
-    r"make_sequence_length_divisible_by|refit_buffer_size_gb|max_input_seq_length|max_rollout_turns|val_start_at",
+    r"make_sequence_length_divisible_by|refit_buffer_size_gb|max_rollout_turns|val_start_at",
     r"_v2|_override_|converter_type|pipeline_dtype|params_dtype|bf16|sgd_momentum|use_(distributed|precision_aware)_optimizer",
     r"moe_(grouped_gemm|enable_deepep|hybridep\w+|per_layer_logging|shared_expert_overlap|router_(dtype|enable_expert_bias))",
     r"moe_token_dispatcher_type|moe_flex_dispatcher_backend|recompute_\w+|(expert|pipeline)_\w*parallel_size",
     r"attention_backend|defer_fp32_logits|track_moe_metrics|train_iters|override_opt_param_scheduler|cp_normalize",
     r"calculate_per_token_loss|do_not_average_loss|mtp_(detach_heads|use_repeated_layer)|disable_modelopt_layer_spec",
-    r"dropout_position|lora_[AB]_init\w*|match_all_linear|use_triton|quant_(calib\w+|sequence_length)|use_fastokens|freeze_vision_\w+",
+    r"dropout_position|lora_B_init\w*|match_all_linear|use_triton|quant_(calib\w+|sequence_length)|use_fastokens|freeze_vision_\w+",
     r"should_\w+|skip_reference_policy_logprobs_calculation|calculate_advantages_on_gpu|debug_payload_metrics",
     r"use_best_at_k|best_at_k_\w+|(use_)?combined_training\w*|dynamic_sampling_oversample_ratio|zero_variance_prompt_filtering",
     r"num_val_generations_per_prompt|invalid_tool_call_strategy|grpo\.penalize_\w+|activation_checkpointing_enabled",
@@ -60,7 +60,8 @@ _OFF: tuple[object, ...] = (None, False, "", "None", "none", "constant", [])
 
 def account_for(source: Source, recipe: Recipe, list_all: bool) -> None:
     for key, value in source.unread():
-        if value not in _OFF and ((reason := _reason(key)) != _NEUTRAL or list_all):
+        off = (None,) if re.search(r"_advantage$|advantage_clip", key) and not isinstance(value, bool) else _OFF
+        if value not in off and ((reason := _reason(key)) != _NEUTRAL or list_all):
             recipe.leave(key, value, reason)
 
 

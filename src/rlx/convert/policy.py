@@ -68,7 +68,8 @@ def _lora(source: Source, recipe: Recipe, block: str) -> bool:
     fused = {"linear_qkv": "q k v", "linear_proj": "o", "linear_fc1": "gate up", "linear_fc2": "down"}
     targets = [own for name in names for own in [f"{part}_proj" for part in fused.get(name, "").split()] or [name]]
     recipe.set("model.lora", rank=source.take(f"{block}.dim", 8), alpha=source.take(f"{block}.alpha"), targets=targets)
-    recipe.differences.append("LoRA's first matrix starts as peft draws it (Kaiming), where NeMo-RL's is Xavier.")
+    start = source.take(f"{block}.lora_A_init", source.take(f"{block}.lora_A_init_method", "xavier"))
+    recipe.differences.append(f"LoRA's first matrix starts as peft draws it (Kaiming), where NeMo-RL's is {start}.")
     return True
 
 
@@ -135,7 +136,8 @@ def _torch_optimizer(source: Source, recipe: Recipe) -> None:
         max_grad_norm=source.take("policy.max_grad_norm") or None,
     )
     stages = source.take("policy.scheduler", [])
-    for stage in (stage for stage in (stages if isinstance(stages, list) else [stages]) if "name" in stage):
+    stages = stages if isinstance(stages, list) else [stages]
+    for stage in (stage for stage in stages if "name" in stage):
         name, own = stage["name"].rpartition(".")[2], stage.get("kwargs", {})
         start, end = own.get("start_factor", 1 / 3), own.get("end_factor", 1.0)
         if name == "LinearLR" and start < end == 1:
@@ -147,6 +149,9 @@ def _torch_optimizer(source: Source, recipe: Recipe) -> None:
             _decay(recipe, "cosine", own.get("eta_min", 0) / lr, own.get("T_max"))
         elif own.get("factor") != 1 and not start == end == 1:
             recipe.leave("policy.scheduler", name, "rlx's schedules are a warm-up, then constant, linear or cosine.")
+    for ends in (stage["milestones"] for stage in stages if stage.get("milestones")):
+        if ends != [recipe.values.get("optim.warmup_steps")]:
+            recipe.leave("policy.scheduler.milestones", ends, "rlx's schedule changes only where its warm-up ends.")
 
 
 def _decay(recipe: Recipe, style: str, floor: float, length: int | None) -> None:

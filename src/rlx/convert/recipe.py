@@ -18,7 +18,7 @@ from rlx.convert.source import VARIABLE
 from rlx.errors import UserError
 
 _SECTIONS = ("model", "data", "env", "rewards", "algorithm", "generation", "validation", "rollout", "policy", "optim")
-_OF_THIS_MACHINE = re.compile("does not exist|not installed|is not set")
+_OF_THIS_MACHINE = re.compile("does not exist|not installed")
 
 
 class Recipe:
@@ -47,7 +47,10 @@ class Recipe:
 
     def problems(self) -> list[str]:
         """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""
-        tree, disabled = self._tree(""), logging.root.manager.disable
+        tree, disabled = (
+            map_texts(self._tree(""), lambda text: text.replace("???", "to/come")),
+            logging.root.manager.disable,
+        )
         store.register_schemas()
         written = {name: value for name, value in tree.items() if name != "defaults"}
         ConfigStore.instance().store(group="recipe", name="converted", node=tree, package="_global_")

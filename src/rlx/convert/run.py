@@ -9,6 +9,7 @@ from rlx.convert.source import VARIABLE, Source
 _METRICS: dict[str | None, str | None] = {
     **dict.fromkeys(("val:accuracy", "val_reward", "val:total_reward/mean", None)),
     **dict.fromkeys(("train:reward", "train:total_reward/mean"), "train/reward"),
+    "train:loss": "train/loss",
 }
 
 
@@ -25,12 +26,14 @@ def _checkpoints(source: Source, recipe: Recipe) -> None:
         recipe.set("run", dir=f"runs/{name}")
     every, keep = source.take(f"{at}.save_period", 10), source.take(f"{at}.keep_top_k")
     metric, highest = source.take(f"{at}.metric_name"), source.take(f"{at}.higher_is_better", True)
+    is_unusual = metric and metric in _METRICS and highest == (metric == "train:loss")
+    mode = ("max" if highest else "min") if is_unusual else None
+    if source.take(f"{at}.pretrained_checkpoint.path"):
+        recipe.missing.append("Loading Megatron's own checkpoints. Convert that one, and name it in policy.model_name.")
     if not source.take(f"{at}.enabled", True):
         recipe.set("checkpoint", every=0)
     else:
-        recipe.set(
-            "checkpoint", every=every, keep_top_k=keep, metric=_METRICS.get(metric), mode=None if highest else "min"
-        )
+        recipe.set("checkpoint", every=every, keep_top_k=keep, metric=_METRICS.get(metric), mode=mode)
         if metric not in _METRICS:
             recipe.leave(f"{at}.metric_name", metric, "checkpoints are ranked by val/reward. See docs/metrics.md.")
     if deadline := source.take(f"{at}.checkpoint_must_save_by"):

@@ -56,6 +56,8 @@ class Source:
         """The key, and all below it, is accounted for from now on."""
         self._read.add(key)
         self.last_key = key
+        if self.peek(key) == MISSING and not re.search(r"(name|path|dir)$", key):
+            raise UserError(f"{key} is mandatory, or rests on a key that is. Give the value as an override.")
         return self.peek(key, default)
 
     def unread(self) -> Iterator[tuple[str, Any]]:

@@ -41,7 +41,10 @@ def load_data(
     if not config.sources:
         data = Data(*load(config, env, None))
     else:
-        loaded = {name: load(_inherit(own, config), (owners or {})[name], name) for name, own in config.sources.items()}
+        sources = {name: _inherit(own, config) for name, own in config.sources.items()}
+        if evaluating and config.validates:  # the others have only training data
+            sources = {name: own for name, own in sources.items() if own.validation or own.validation_fraction}
+        loaded = {name: load(own, (owners or {})[name], name) for name, own in sources.items()}
         weights = {name: own.weight for name, own in config.sources.items()}
         train, validation = ({name: own for name, sets in loaded.items() if (own := sets[n])} for n in range(2))
         whole = len(train) == len(loaded)

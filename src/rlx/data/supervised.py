@@ -1,6 +1,8 @@
 """Rows that hold what the model should say: demonstrations, and pairs of a chosen and a rejected answer."""
 
-from collections.abc import Sequence
+import itertools
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlx.config.sections import RowsConfig
@@ -20,7 +22,9 @@ class Written(WholeRows):
         return ", ".join(f"{role} in '{'.'.join(path)}'" for role, path in self._columns.items() if path)
 
     def read(self, row: Row) -> tuple[list[Message], None]:
-        return self._parts(row)[0], None
+        prompt, rests = self._parts(row)
+        _check_tools(row.get("tools") or [], itertools.chain(prompt, *rests))
+        return prompt, None
 
     def continuations(self, row: Row) -> Sequence[list[Message]]:
         return self._parts(row)[1]
@@ -43,7 +47,7 @@ class Demonstrations(Written):
     def __init__(self, config: RowsConfig, first: Row) -> None:
         super().__init__(config, first)
         completion = choose(first, "data.answer_key", config.answer_key, _COMPLETION_KEYS)
-        usual = PROMPT_KEYS if completion else ("messages", "conversations", *PROMPT_KEYS)
+        usual = PROMPT_KEYS if config.answer_key else ("messages", "conversations", *PROMPT_KEYS)
         if not (prompt := choose(first, "data.prompt_key", config.prompt_key, usual)):
             raise ValueError(
                 f"no column holds messages or a prompt. Set data.prompt_key to one of: {', '.join(first)}."
@@ -85,6 +89,18 @@ class Pairs(Written):
         if not (prompt := self._prompt(row)):
             raise ValueError("no prompt. Add that column, or write chosen and rejected as whole conversations.")
         return prompt, [chosen, rejected]
+
+
+def _check_tools(tools: Any, messages: Iterable[Message]) -> None:
+    try:
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        for entry in (*calls, *(json.loads(tools) if isinstance(tools, str) else tools)):
+            function = entry.get("function", entry)
+            name, arguments = function["name"], function.get("arguments") or {}
+            if not isinstance(json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments, dict):
+                raise ValueError(f"the arguments of {name} are no object")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"a tool or a call is not in OpenAI's form ({error!r}). Fix or remove the row.") from None
 
 
 def _ranked(row: Row) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import bisect
 import copy
-import errno
 import hashlib
 import io
 import os
@@ -21,7 +20,7 @@ from rlx.config.sections import RowsConfig
 from rlx.data import text
 from rlx.data.columns import Columns, WholeRows
 from rlx.data.sources import Part
-from rlx.errors import UserError
+from rlx.errors import UserError, is_disk_full
 from rlx.records import Row, Task
 
 
@@ -70,7 +69,7 @@ class TaskSet:
                 self._add(part, config, prompts)
             self._spool.file.flush()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_disk_full(error):
                 raise
             raise UserError(f"Cannot index the data: {error.strerror}. Set TMPDIR to a folder with room.") from None
         self.prompt_hashes = np.frombuffer(prompts, np.uint64)

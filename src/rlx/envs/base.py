@@ -69,3 +69,7 @@ def source_of(*definitions: Any) -> str:
     return "\n".join(
         ast.unparse(ast.parse(Path(path).read_bytes())) for path in dict.fromkeys(paths) if path.endswith(".py")
     )
+
+
+def joined_sources(sources: Iterable[str]) -> str:
+    return "\n".join(dict.fromkeys(filter(None, sources)))

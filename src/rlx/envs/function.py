@@ -7,8 +7,8 @@ import sys
 
 from rlx.config.build import locate
 from rlx.envs.base import Env, source_of
-from rlx.envs.calls import call
 from rlx.errors import UserError
+from rlx.process.calls import call
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math_grader import MathGrader
-from rlx.envs.pool import KillablePool
 from rlx.envs.word_problems import word_problems
+from rlx.process.pool import KillablePool
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
-from rlx.envs.base import Env, RunContext
+from rlx.envs.base import Env, RunContext, joined_sources
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
 
@@ -21,7 +21,7 @@ class MixtureEnv(Env):
         return self._by_source[task.env]._batch_reward(task)
 
     def source_code(self) -> str:
-        return "\n".join(dict.fromkeys(filter(None, (env.source_code() for env in self._distinct))))
+        return joined_sources(env.source_code() for env in self._distinct)
 
     async def start(self, run: RunContext) -> None:
         for env in self._distinct:

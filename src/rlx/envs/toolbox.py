@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic.errors import PydanticUserError
 
-from rlx.envs.calls import call
 from rlx.errors import RunError, UserError, first_line
+from rlx.process.calls import call
 from rlx.records import Message, Reply, Row, Tool, ToolCall
 from rlx.rollout.chat import Chat
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlx.config.build import locate
 from rlx.config.envs import SandboxConfig
-from rlx.envs.base import Env, RunContext, source_of
+from rlx.envs.base import Env, RunContext, joined_sources, source_of
 from rlx.envs.function import FunctionEnv
 from rlx.envs.math import MathEnv
 from rlx.envs.toolbox import Function, ToolFailureError, use_tools
@@ -65,7 +65,7 @@ class ToolsEnv(Env):
 
     def source_code(self) -> str:
         sources = [self._grader.source_code(), *(source_of(function.function) for function in self._functions)]
-        return "\n".join(dict.fromkeys(filter(None, sources)))
+        return joined_sources(sources)
 
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:

@@ -51,7 +51,7 @@ class Head:
     def read(self, hidden: Tensor, query: Query) -> Tensor:
         if not query.likeliest:
             return self.logprobs(hidden, query.targets, query.temperature)
-        rows = max(1, 16 * _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
+        rows = max(128, _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
         return torch.cat([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:

@@ -98,8 +98,8 @@ def saved_as(config: Any, kind: str) -> bool:
 def check_same_tokens(key: str, other: ModelConfig, tokenizer: Any) -> None:
     """For a model that is to read the ids that the policy sampled."""
     theirs, ours = load_tokenizer(other).get_vocab(), tokenizer.get_vocab()
-    if differing := [token for token, id in ours.items() if theirs.get(token) != id]:
+    if differing := {token for token, _ in ours.items() ^ theirs.items()}:
         raise UserError(
-            f"{key}={other.name} has another tokenizer than the policy: {len(differing)} of {len(ours)} tokens "
-            f"differ, such as {min(differing, key=ours.get)!r}. Choose a model of the policy's family."
+            f"{key}={other.name} has another tokenizer than the policy: {len(differing)} tokens "
+            f"differ, such as {min(differing)!r}. Choose a model of the policy's family."
         )

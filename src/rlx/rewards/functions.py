@@ -12,10 +12,10 @@ from typing import Any
 
 from rlx.config.build import locate
 from rlx.config.rewards import RewardConfig
-from rlx.envs.calls import call
 from rlx.envs.function import RewardFunction
-from rlx.envs.pool import KillablePool
 from rlx.errors import first_line
+from rlx.process.calls import call
+from rlx.process.pool import KillablePool
 from rlx.process.together import gather
 from rlx.records import Reward, Task, Trajectory
 from rlx.rewards.base import Grader, Verdict

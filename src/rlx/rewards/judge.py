@@ -9,14 +9,15 @@ import aiohttp
 
 from rlx.config.rewards import RewardConfig
 from rlx.config.secrets import concealed
-from rlx.errors import UserError
+from rlx.errors import UserError, suggest
 from rlx.process.together import gather
 from rlx.records import Message, Reward, Task, Trajectory
 from rlx.rewards.base import Grader, Verdict
 from rlx.rollout.tool_calls import split_reasoning
 
 _PAUSE_SECONDS = 0.5
-_RATING = re.compile(r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*\d+)?")
+_FIELD = re.compile(r"(?<!\\boxed)\{([A-Za-z_]\w*)\}")
+_RATING = re.compile(r"((?<!\d)-?\d+(?:\.\d+)?)(?:\W*(?:/|out of)\W*\d+(?:\.\d+)?)?")
 
 
 class Judge(Grader):
@@ -42,9 +43,9 @@ class Judge(Grader):
         """In one pass, so that braces in the model's own text stay text."""
         prompt, answers = trajectory.messages[: trajectory.first_answer], trajectory.messages[trajectory.first_answer :]
         values = task.row | {"prompt": _text(prompt), "completion": _text(answers), "answer": task.answer}
-        if "{answer}" in self.config.prompt and task.answer is None:
-            raise UserError(f"{self.key}.prompt has {{answer}}, and {task.origin} has none. Set data.answer_key.")
-        return re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), self.config.prompt)
+        for name in (name for name in _FIELD.findall(self.config.prompt) if values.get(name) is None):
+            raise UserError(f"{self.key}.prompt has {{{name}}}, and {task.origin} has none. {suggest(name, values)}")
+        return _FIELD.sub(lambda match: str(values[match[1]]), self.config.prompt)
 
     async def _ask(self, question: str) -> Reward:
         config = self.config
@@ -59,7 +60,10 @@ class Judge(Grader):
             if response.status in (401, 403, 404):
                 raise UserError(f"No try can help, since {cause}\nCheck its url, model and api_key_env.")
             raise RuntimeError(cause)
-        reply = json.loads(text)["choices"][0]["message"]["content"] or ""
+        choice = json.loads(text)["choices"][0]
+        if choice.get("finish_reason") == "length":  # its last number is then no rating
+            raise ValueError(f"the judge of {self.key} was cut off. Raise {self.key}.request.max_tokens.")
+        reply = choice["message"]["content"] or ""
         ratings = _RATING.findall(split_reasoning(reply)[1])
         if not ratings or not 0 <= float(ratings[-1]) <= config.max_score:
             raise ValueError(

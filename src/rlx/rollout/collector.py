@@ -47,7 +47,7 @@ class Collector:
         self._start_groups()
         while self._error is None:
             if groups := self._scheduler.take():
-                self._failing = _failing(self._failing, groups, self._config)
+                self._failing = self._still_failing(groups)
                 return groups
             self._changed.clear()
             await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
@@ -85,16 +85,19 @@ class Collector:
         self._scheduler.finish(place, group)
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
-            _failing(self._failing, self._scheduler.pending, self._config)
+            self._still_failing(self._scheduler.pending)
             _check_filtered(self._scheduler.pending, self._config)
 
+    def _still_failing(self, groups: list[Group]) -> list[Group]:
+        return failing_groups(self._failing, groups, self._config.group_size, self._config.rollout.max_failed_groups)
 
-def _failing(earlier: list[Group], groups: list[Group], config: Config) -> list[Group]:
+
+def failing_groups(earlier: list[Group], groups: list[Group], size: int, limit: int) -> list[Group]:
     """The latest groups in a row, after `earlier`, in which every episode failed. Raises if they are too many."""
     failing = list(earlier)
     for group in (group for group in groups if group.outcome != "too_long"):
-        failing = [*failing, group] if len(group.failures) == config.group_size else []
-        if len(failing) >= config.rollout.max_failed_groups:
+        failing = [*failing, group] if len(group.failures) == size else []
+        if len(failing) >= limit:
             raise UserError(
                 f"Every episode of {len(failing)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
                 f"which is shown in full above. The last was on {group.task.origin}: {group.failures[-1]}"

@@ -7,7 +7,6 @@ from statistics import stdev
 from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.rewards import OWN
 from rlx.records import Group, Reward, Task, Trajectory
 
 
@@ -22,7 +21,7 @@ class Credit:
 
 _PENALTY = ""  # no part of the user's has this name
 
-Weigh = Callable[[Task], Mapping[str, float]]  # the weights of the parts of a task's reward, if it has any
+Weigh = Callable[[Task], Mapping[str, float]]  # the weights of the parts of a task's reward
 
 
 def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
@@ -31,7 +30,8 @@ def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
         return True
     rewards = [trajectory.reward for trajectory in group.trajectories if _counts(config, trajectory)]
     if config.combine_rewards == "gdpo":
-        return any(decoupled_advantages(*_parts(config, rewards, weigh(group.task)), "mean", normalize=True))
+        weights = weigh(group.task)
+        return any(decoupled_advantages(_parts(config, rewards, weights), weights, "mean", normalize=True))
     return differ([_scaled(config, reward.value) for reward in rewards])
 
 
@@ -60,19 +60,16 @@ def _advantages(config: GrpoConfig, group: list[Credit], weights: Mapping[str, f
     normalize = config.advantage_normalization == "group"
     if config.combine_rewards == "sum":
         return group_advantages([credit.shaped_reward for credit in group], config.baseline, normalize)
-    parts, weights = _parts(config, [credit.trajectory.reward for credit in group], weights)
+    parts = _parts(config, [credit.trajectory.reward for credit in group], weights)
     for own, credit in zip(parts, group, strict=True):  # the length penalty is one more part
         own[_PENALTY] = credit.shaped_reward - _scaled(config, credit.trajectory.reward.value)
     return decoupled_advantages(parts, {**weights, _PENALTY: 1.0}, config.baseline, normalize)
 
 
-def _parts(
-    config: GrpoConfig, rewards: list[Reward], weights: Mapping[str, float]
-) -> tuple[list[dict[str, float]], Mapping[str, float]]:
-    """Without `rewards` in the config, the parts are the environment's components, or else its reward."""
-    parts = [reward.components or {OWN: reward.value} for reward in rewards]
-    scaled = [{name: _scaled(config, value) for name, value in own.items()} for own in parts]
-    return scaled, weights or {name: 1.0 for own in parts for name in own}
+def _parts(config: GrpoConfig, rewards: list[Reward], weights: Mapping[str, float]) -> list[dict[str, float]]:
+    """The fixed reward of a failed episode stands for each of its parts."""
+    parts = [reward.components or dict.fromkeys(weights, reward.value) for reward in rewards]
+    return [{name: _scaled(config, value) for name, value in own.items()} for own in parts]
 
 
 def _counts(config: GrpoConfig, trajectory: Trajectory) -> bool:

@@ -10,6 +10,7 @@ from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
 from rlx.artifacts.checkpoints import write_versioned
 from rlx.config.algorithms import EvalConfig
 from rlx.records import Group, Metrics
+from rlx.rollout.collector import failing_groups
 from rlx.trainers import validation
 from rlx.trainers.playing import PlayingTrainer
 from rlx.trainers.session import Session
@@ -23,6 +24,7 @@ class Evaluator(PlayingTrainer[EvalConfig]):
     async def _start(self, session: Session, started: AsyncExitStack) -> None:
         await super()._start(session, started)
         self._figures: dict[str, list[float]] = defaultdict(list)  # by metric, for each prompt
+        self._failing: list[Group] = []
         self._counts = Counter({name: int(session.state.metrics.get(name, 0)) for name in _COUNTS})
         for step in range(1, session.step + 1):
             self._add(self._folder.rollouts.read(step, validation=True))
@@ -43,12 +45,13 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         session.advance(self._metrics() | {"tokens/generated": sum(line["generated_tokens"] for line in lines)}, {})
 
     async def _play(self, step: int) -> list[Group]:
-        tasks, size = self._experiment.data.train, self._algorithm.prompts_per_step
+        config, tasks, size = self._config, self._experiment.data.train, self._algorithm.prompts_per_step
         assert tasks is not None
-        places = self._config.validation.places(len(tasks))[step * size :][:size]
-        groups = await validation.play(self._config, (tasks[place] for place in places), self._episodes, self._sampling)
-        hopeless = not self._figures and step + 1 == self._config.run.steps
-        if hopeless or sum(group.outcome == "failed" for group in groups) >= self._config.rollout.max_failed_groups:
+        places = config.validation.places(len(tasks))[step * size :][:size]
+        chosen = (tasks[place] for place in places)
+        groups = await validation.play(config, chosen, self._episodes, self._sampling, self._failing)
+        self._failing = failing_groups(self._failing, groups, config.group_size, config.rollout.max_failed_groups)
+        if not self._figures and step + 1 == config.run.steps:
             validation.require_any(groups)
         return groups
 

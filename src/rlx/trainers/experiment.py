@@ -19,7 +19,7 @@ from rlx.config.sections import GENERATED
 from rlx.config.services import with_services
 from rlx.data.loading import Data, load_data
 from rlx.data.supervised import Demonstrations, Pairs
-from rlx.envs.base import Env
+from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
 from rlx.rewards.panel import Panel
@@ -52,8 +52,8 @@ class Experiment:
         """Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
-        code = dict.fromkeys(filter(None, [self.env.source_code(), *self.panel.source_code()]))
-        contents = {"data.train": f"{len(train)} rows, content {train.fingerprint}", "reward code": "\n".join(code)}
+        code = joined_sources([self.env.source_code(), *self.panel.source_code()])
+        contents = {"data.train": f"{len(train)} rows, content {train.fingerprint}", "reward code": code}
         if (template := self.config.model.chat_template) and "{" not in template:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
         return concealed(identity(self.config, contents))

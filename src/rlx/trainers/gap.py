@@ -31,7 +31,7 @@ class Probe:
         self._sampling = asyncio.create_task(sampler.generate(self._request))
 
     async def samples(self) -> list[Sample]:
-        """None if the engines are in trouble. That shows again outside the update, where the run can save first."""
+        """Empty if the engines are in trouble. That shows again outside the update, where the run can save first."""
         try:
             completion, prompt = await asyncio.wait_for(self._sampling, _PROBE_SECONDS), self._request.prompt_ids
         except (TimeoutError, RunError) as error:

@@ -13,7 +13,7 @@ from rlx.artifacts import health
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.console import Progress
 from rlx.artifacts.loggers import LoggedRun, Logger
-from rlx.artifacts.report.page import write_report
+from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
@@ -157,11 +157,8 @@ class Session:
         log.info(summary(self._folder))
 
     async def _write_report(self) -> None:
-        start, name = time.monotonic(), str(self._config.run.name)
-        try:
-            await asyncio.to_thread(write_report, self._folder.report, name, {name: self._folder})
-        except OSError as error:  # it can be made again, and so must not cost the run
-            log.warning("The report was not written: %s. `python -m rlx.report` makes it.", error.strerror)
+        start = time.monotonic()
+        await asyncio.to_thread(refresh_report, self._folder)
         self._report_due = time.monotonic() + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))
 
     def _close_backlog(self) -> None:

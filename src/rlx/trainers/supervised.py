@@ -20,7 +20,7 @@ from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import DpoConfig, RmConfig, SftConfig, SupervisedConfig
 from rlx.data.mixture import Tasks
 from rlx.data.order import Order, TooLong
-from rlx.errors import UserError, first_line
+from rlx.errors import UserError
 from rlx.models.codec import Codec
 from rlx.policy.base import Loss
 from rlx.records import Batch, Message, Metrics, Sample, Task, TokenSequence, Tool
@@ -99,8 +99,8 @@ class SupervisedTrainer(Trainer[S]):
             tools = task.row.get("tools") or []
             tools = json.loads(tools) if isinstance(tools, str) else tools
             sides = [self._sequences(task.messages, rest, tools) for rest in task._continuations]
-        except (UserError, ValueError, KeyError, AttributeError) as error:
-            raise UserError(f"{task.origin}: its messages or tools cannot be rendered: {first_line(error)}") from None
+        except (UserError, ValueError) as error:
+            raise UserError(f"{task.origin}: {error}") from None
         sequences = list(itertools.chain(*sides))
         if not all(map(self._fits, sequences)):
             return None

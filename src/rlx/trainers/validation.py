@@ -1,5 +1,6 @@
 """Validation: the same environment and engine as training, with its own sampling."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.process.together import gather
 from rlx.records import Group, Sampling, Task
+from rlx.rollout.collector import failing_groups
 from rlx.rollout.episodes import Episodes
 from rlx.seeds import derive_seed
 
@@ -23,11 +25,23 @@ async def validate(
     return groups
 
 
-async def play(config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling) -> list[Group]:
+async def play(
+    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: Sequence[Group] = ()
+) -> list[Group]:
+    """All at once, and looked at in order, so that a dead grader shows early. `earlier` are those just before."""
     own = config.validation
     sampling = replace(sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
     seed = derive_seed(config.run.seed, "validation")  # the same at every step, so that only the weights differ
-    return await gather(*(episodes.play_group(task, 0, own.samples_per_prompt, sampling, seed) for task in tasks))
+    playing = [
+        asyncio.create_task(episodes.play_group(task, 0, own.samples_per_prompt, sampling, seed)) for task in tasks
+    ]
+
+    async def watch() -> None:
+        failing = list(earlier)
+        for task in playing:
+            failing = failing_groups(failing, [await task], own.samples_per_prompt, config.rollout.max_failed_groups)
+
+    return (await gather(*playing, watch()))[:-1]
 
 
 def lines_of(config: Config, groups: Sequence[Group]) -> list[dict[str, Any]]:

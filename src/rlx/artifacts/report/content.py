@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rlx.artifacts import health
+from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.identity import differing_keys
 from rlx.records import Metrics
@@ -37,14 +38,16 @@ def _run(folder: RunFolder, config: dict[str, Any], runs: int) -> dict[str, Any]
             if name != "step" and math.isfinite(value):
                 series[name].append((row["step"], value))
     points = max(min(_POINTS, _POINTS_IN_ALL // runs // max(len(series), 1)), 2)
-    stage = "finished" if folder.is_finished(config["run.steps"]) else folder.manifest.get("error") or "not finished"
+    error, headline = folder.manifest.get("error"), [value for _, value in series.get(config["checkpoint.metric"], ())]
+    stage = "finished" if folder.is_finished(config["run.steps"]) else "failed" if error else "not finished"
     return {
         "model": config["model.name"],
         "progress": f"step {rows[-1]['step'] if rows else 0} of {config['run.steps']}, {stage}",
         "headline": config["checkpoint.metric"],
-        "warnings": _warnings([row for row in rows if row["step"]]),
+        "warnings": [f"The run failed: {error}"] * bool(error) + _warnings([row for row in rows if row["step"]]),
         "curves": {name: _thinned(own, points) for name, own in series.items()},
-        "ends": {name: [own[0][1], own[-1][1]] for name, own in series.items() if name == config["checkpoint.metric"]},
+        "ends": headline[:1] * ("val/prompts" not in series) + headline[1:][-1:]
+        or headline,  # an evaluation's rows add up
         "seconds": {name: sum(value for _, value in own) for name, own in series.items() if name.startswith("time/")},
         "rollouts": list(_rollouts(folder, runs)),
     }
@@ -75,7 +78,8 @@ def _rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
     for validation, step in chosen:
         lines: list[dict[str, Any]] = []
         room, whole = _ROLLOUT_BYTES // runs // len(chosen), True
-        for line in map(_shortened, folder.rollouts.lines(step, validation=validation)):
+        chars = min(_MESSAGE_CHARS, room // 50)  # so that some fit, however many runs share the page
+        for line in (_shortened(own, chars) for own in folder.rollouts.lines(step, validation=validation)):
             if (
                 room := room - len(json.dumps(line, ensure_ascii=False).replace("<", "<" * 6).encode(errors="replace"))
             ) < 0:
@@ -90,11 +94,10 @@ def _spread(steps: list[int], most: int) -> list[int]:
     return sorted({steps[round(n * (len(steps) - 1) / (most - 1))] for n in range(most)} if steps else (), reverse=True)
 
 
-def _shortened(line: dict[str, Any]) -> dict[str, Any]:
+def _shortened(line: dict[str, Any], chars: int) -> dict[str, Any]:
     def said(message: dict[str, Any]) -> dict[str, Any]:
-        calls = [call["function"] for call in message.get("tool_calls", ())]
-        shown = [_cut(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})") for call in calls]
-        return {"role": message["role"], "text": _cut(message["content"]), "calls": shown}
+        shown = [_cut(call, chars) for call in calls_of(message)]
+        return {"role": message["role"], "text": _cut(message["content"], chars), "calls": shown}
 
     messages = list(map(said, line["messages"]))
     if (surplus := len(messages) - _MESSAGES) > 0:
@@ -107,10 +110,10 @@ def _shortened(line: dict[str, Any]) -> dict[str, Any]:
         "group": line["group_id"],
         "tokens": line["generated_tokens"],
         "messages": messages,
-        "facts": _cut(json.dumps(facts, ensure_ascii=False)) if facts else "",
+        "facts": _cut(json.dumps(facts, ensure_ascii=False), chars) if facts else "",
     }
 
 
-def _cut(text: str) -> str:
-    half, surplus = _MESSAGE_CHARS // 2, len(text) - _MESSAGE_CHARS
+def _cut(text: str, chars: int) -> str:
+    half, surplus = max(chars // 2, 1), len(text) - chars
     return f"{text[:half]}\n[{surplus} characters left out]\n{text[-half:]}" if surplus > 0 else text

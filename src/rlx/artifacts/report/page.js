@@ -32,14 +32,13 @@ function showRuns() {
   runs.forEach((run, index) => {
     const swatch = element("span", "swatch");
     swatch.style.background = colour(index);
-    const ends = run.ends[run.headline];
-    const result = ends ? `${run.headline} ${ends.map(number).join(" \u2192 ")}` : "";
+    const result = run.ends.length ? `${run.headline} ${run.ends.map(number).join(" \u2192 ")}` : "";
     const settings = keys.length ? run.settings : [run.model];
     $("runs").append(row("td", [element("span", "", swatch, run.name), ...settings, run.progress, result]));
     const who = runs.length > 1 ? `${run.name}: ` : "";
     $("warnings").append(...run.warnings.map((text) => element("p", "warning", who + text)));
   });
-  if (!$("warnings").children.length) {
+  if (!$("warnings").children.length && runs.every((run) => "time/train" in run.curves)) {
     $("warnings").append(element("p", "healthy", "The latest steps show none of the usual failures."));
   }
 }

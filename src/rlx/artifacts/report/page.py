@@ -2,15 +2,27 @@
 
 import importlib.util
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 from rlx.artifacts import files
 from rlx.artifacts.report.content import content
 from rlx.artifacts.run_folder import RunFolder
-from rlx.errors import UserError
+from rlx.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
 
 _HERE = Path(__file__).parent
+
+
+def refresh_report(folder: RunFolder) -> None:
+    """A run's own. It can be made again, and so must not cost the run."""
+    try:
+        name = folder.saved_config["run.name"]
+        write_report(folder.report, name, {name: folder})
+    except (OSError, UserError) as error:
+        log.warning("The report was not written: %s. `python -m rlx.report` makes it.", first_line(error))
 
 
 def write_report(path: Path, title: str, runs: Mapping[str, RunFolder]) -> None:
