@@ -11,7 +11,7 @@ model:
 
 env:
   size: 6
-  puzzles: 5000
+  puzzles: 2000
 
 data:
   train: generated

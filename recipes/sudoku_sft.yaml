@@ -4,6 +4,7 @@ defaults:
 
 model:
   name: models/sudoku
+  masked: true
 
 data:
   train: generated:rlx.examples.sudoku.grids

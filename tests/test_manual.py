@@ -28,7 +28,7 @@ def commands(page, module="rlx"):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
     for name in ("F", "problems.jsonl"):
-        write_jsonl(name, [{"problem": "1 + 1", "answer": 2}])
+        write_jsonl(name, [{"problem": f"{n} + 1", "answer": n + 1} for n in range(3)])
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text(blocks(ROOT / "docs/recipes.md", "yaml")[0])
     for block in (*blocks(page, "python"), *blocks(ROOT / "docs/environments.md", "python")):
@@ -43,10 +43,8 @@ def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(tiny())
     for arguments in commands(page):
-        elsewhere = [
-            re.sub(r"\.venvs/fork/.*", sys.executable, own) for own in arguments if not own.startswith("run.dir")
-        ]
-        assert re.search("^logger |^Usage", rlx(*elsewhere, "dry_run=true"), re.MULTILINE)
+        elsewhere = [re.sub(r"\.venvs/fork/.*", sys.executable, own) for own in arguments]
+        assert re.search("^logger |^Usage", rlx(*elsewhere, "run.dir=new", "dry_run=true"), re.MULTILINE)
 
 
 def test_the_chain_of_stages_runs_and_is_exported_and_reported(rlx, chatty, monkeypatch):

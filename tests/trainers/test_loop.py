@@ -62,8 +62,8 @@ def test_the_run_folder(rlx, small):
 def test_model_text_stays_text_in_the_report(rlx, small):
     rlx(*small, "data.train=" + write_jsonl("html.jsonl", [{"prompt": "<script>alert(1)</script>"}]))
     report = Path("run/report.html").read_text()
-    assert "&lt;script&gt;alert(1)" in report
-    assert "<script" not in report
+    assert "\\u003cscript>alert(1)" in report
+    assert "<script>alert" not in report
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

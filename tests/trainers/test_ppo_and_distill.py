@@ -80,6 +80,7 @@ def test_each_source_learns_from_its_own_teacher(rlx, tiny, top_k, family):
         "data.train=null",
         "data.validation=null",
         "generation.temperature=0.8",
+        "model.max_seq_len=99",
     ]
     rlx(*arguments, *sources, *settings, "run.steps=1", "run.save_tokens=true")
     student, teachers = (

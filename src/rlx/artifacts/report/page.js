@@ -5,7 +5,7 @@ const MAIN = {
   "train/reward": "Reward", "val/reward": "Held-out reward", "val/loss": "Held-out loss",
   "val/accuracy": "Held-out accuracy", "val/teacher_kl": "Held-out KL to the teacher", "train/length": "Length",
   "train/truncated": "Truncated", "train/entropy": "Entropy", "train/kl": "KL to the start",
-  "train/logprob_error": "Sampler gap", "train/groups_uniform": "Groups without signal", "train/loss": "Loss",
+  "train/logprob_error": "Sampler gap", "train/groups_uniform": "Equal rewards", "train/loss": "Loss",
   "train/value_loss": "Value loss", "train/grad_norm": "Gradient norm", "time/step": "Seconds a step",
 };
 const PHASES = { rollout: "waiting for rollouts", train: "training", sync: "weight sync", validation: "validation" };
