@@ -35,7 +35,7 @@ def main() -> None:
     if not sys.argv[1:] or {"-h", "--help"} & set(sys.argv):
         print(help_text())
         return
-    arguments = [f"+{argument}" if argument.startswith("recipe=") else argument for argument in sys.argv[1:]]
+    arguments = list(map(overrides.as_hydra_takes, sys.argv[1:]))
     # Hydra's parser cannot take overrides on both sides of a flag.
     sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit

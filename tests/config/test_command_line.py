@@ -53,6 +53,7 @@ MISTAKES = {
     "algoritm=dapo": "Did you mean algorithm?",
     "algorithm=dapoo": "Did you mean dapo?",
     "generation=other": "Choose from: torch, vllm",
+    "algorithm=null": "A group takes the name of an option",
     "logger=wanb": "Did you mean wandb?",
     "optim.lr=fast": "optim.lr: Value 'fast'",
     "optim.lr=-1": "optim.lr=-1.0: the value should be greater than or equal to 0",
@@ -220,6 +221,12 @@ def test_precedence_is_command_line_then_recipe_then_its_base_then_preset(compos
         assert (config.run.steps, config.run.seed, config.optim.lr, config.algorithm.clip_high) == (2, 5, 1e-5, 0.28)
     config = composed("optim.lr=3e-6", "algorithm=gspo", "+recipe=team/mine")
     assert (config.optim.lr, config.algorithm.loss, config.algorithm.prompts_per_step) == (3e-6, "gspo", 6)
+
+
+def test_a_recipes_logger_can_be_turned_off(composed):
+    recipe("mine", "defaults: [quickstart, override /logger: [wandb]]\nlogger: {wandb: {project: p}}")
+    assert composed("+recipe=mine").logger["wandb"].project == "p"
+    assert composed("+recipe=mine", "logger=null").logger == {}
 
 
 def test_a_users_recipe_replaces_a_shipped_one(composed):

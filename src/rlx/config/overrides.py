@@ -21,6 +21,11 @@ def parse(arguments: Sequence[str]) -> list[Override]:
     return OverridesParser.create().parse_overrides(list(arguments))
 
 
+def as_hydra_takes(argument: str) -> str:
+    """Two spellings that are natural, and that Hydra refuses."""
+    return f"+{argument}" if argument.startswith("recipe=") else "logger=[]" if argument == "logger=null" else argument
+
+
 def write(key: str, path: Path) -> str:
     """An override that sets `key` to a path, whatever characters that holds."""
     plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
@@ -67,6 +72,10 @@ def plain_errors() -> Iterator[None]:
         raise UserError(f"{group}={option} is not an option. {suggest(option, known)}") from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error)) from None
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):
+            raise
+        raise UserError("A group takes the name of an option, as in algorithm=dapo. --help lists them.") from None
 
 
 def _explain(error: Exception) -> str:
