@@ -103,6 +103,8 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
         ("policy.generation.backend=sglang", {"generation.tensor_parallel": 4}),
         ("grpo.use_leave_one_out_baseline=true", {"algorithm.baseline": "leave_one_out"}),
         ("~grpo.adv_estimator", {"algorithm.baseline": "leave_one_out"}),  # its twin is not what NeMo-RL reads
+        ("grpo.adv_estimator.name=gdpo", {"algorithm.combine_rewards": "gdpo", "rewards.components.weight": 1}),
+        ("policy.model_name=null", {"model.name": "???"}),
         ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
         (
             "+loss_fn.sequence_level_importance_ratios=true",

@@ -26,8 +26,14 @@ def groups(step=1):
 
 
 @pytest.mark.parametrize("combine", ["sum", "gdpo"])
-def test_named_rewards_are_logged_apart_and_combined(rlx, small, combine):
-    named = [f"rewards.a.function={HERE}.has_a", "rewards.a.weight=0.5", "rewards.env.weight=3"]
+@pytest.mark.parametrize(
+    "named",
+    [
+        [f"rewards.a.function={HERE}.has_a", "rewards.a.weight=0.5", "rewards.env.weight=3"],
+        [f"env.reward={HERE}.in_parts", "rewards.a.weight=0.5", "rewards.components.weight=3", "rewards.env.weight=0"],
+    ],
+)
+def test_named_rewards_are_logged_apart_and_combined(rlx, small, combine, named):
     rlx(*small, *named, f"algorithm.combine_rewards={combine}", "algorithm.group_size=8", "run.steps=1")
 
     def normal(values):

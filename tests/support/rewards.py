@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+from rlx import Reward
+
 
 def vowels(completion, row):
     return sum(character in "aeiou" for character in completion) / 8
@@ -73,3 +75,7 @@ async def batch_length(completions):
 
 def batch_of_one(completions, **_):
     return [1.0]
+
+
+def in_parts(completion, row):
+    return Reward(len(completion), {"vowels": vowels(completion, row), "a": has_a(completion, row)})

@@ -34,7 +34,9 @@ def test_the_held_out_metric_improves(rlx, tiny, name, overrides, gain):
     assert all(f"`{metric}`" in (ROOT / "docs/metrics.md").read_text() for metric in found)
 
 
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.matrix] * (n in ("rm", "distill"))) for n in STAGES]
+)
 def test_a_killed_run_resumes_exactly(rlx, child, tiny, name):
     arguments = [*stage(name, tiny), "checkpoint.every=2", "run.validate_every=2", "optim.schedule=cosine"]
     rlx(*arguments, "run.dir=whole")

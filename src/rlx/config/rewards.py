@@ -6,6 +6,7 @@ from typing import Any
 from rlx.config.fields import Section, key
 
 OWN = "env"  # the name of the part that the environment itself returns
+COMPONENTS = "components"  # stands for each component of that which has no entry of its own
 
 _PROMPT = """\
 Rate how well the response serves the request, from 0 (useless) to 10 (perfect).

@@ -29,9 +29,10 @@ def _advantages(source: Source, recipe: Recipe) -> None:
         _distillation(source, recipe)
     elif name == "reinforce_plus_plus":
         recipe.set("algorithm", baseline="mean" if minus else "none", advantage_normalization="batch")
-    elif name == "gdpo":
-        recipe.missing.append("The names of GDPO's components. Convert with name=grpo, then see docs/rewards.md.")
-    elif name == "grpo":
+    elif name in ("grpo", "gdpo"):
+        if name == "gdpo":
+            recipe.set("algorithm", combine_rewards="gdpo")
+            recipe.set("rewards", env={"weight": 0.0}, components={"weight": 1.0})
         recipe.set(
             "algorithm",
             baseline="leave_one_out" if leave_out else "mean",

@@ -70,7 +70,7 @@ class Recipe:
         tree: dict[str, Any] = {"defaults": [{f"override /{group}": option} for group, option in chosen.items()]}
         tree |= {name: {} for name in _SECTIONS}
         for key, value in self.values.items():
-            if not self._is_default(key, value):
+            if value == "???" or not self._is_default(key, value):
                 *parents, name = key.split(".")
                 section = tree
                 for parent in parents:

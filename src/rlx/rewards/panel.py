@@ -1,10 +1,10 @@
 """Puts a group before its graders, and adds their verdicts up."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from rlx.config.rewards import OWN, RewardConfig
+from rlx.config.rewards import COMPONENTS, OWN, RewardConfig
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 from rlx.config.services import with_services
@@ -27,9 +27,11 @@ class Panel:
         self._graders = {name: grader for name in self._rewards if (grader := self._grader(name))}
         self._batch_rewards: dict[tuple[str, int], Grader] = {}  # those that environments name
 
-    def weights(self, task: Task) -> dict[str, float]:
-        """By component. Empty if the environment's own reward is all there is."""
+    def weights(self, task: Task, parts: Iterable[str]) -> dict[str, float]:
+        """For a reward that has these parts. Empty if the environment's own reward is all there is."""
         named = {name: own.weight for name, own in self._rewards.items() if self._applies(name, task)}
+        if (weight := named.pop(COMPONENTS, None)) is not None:  # a grader's own figures have its name and a slash
+            named = {name: weight for name in sorted(parts) if name != OWN and "/" not in name} | named
         return {OWN: 1.0} | named if self._rewards else {}
 
     def source_code(self) -> list[str]:
@@ -68,10 +70,10 @@ class Panel:
                 info |= {prefix + part: value for part, value in verdict.info.items()}
         if not self._rewards:
             return Reward(components.pop(OWN, 0.0), components, info)
-        for name in self._rewards.keys() - self._graders.keys() - components.keys() - {OWN}:
+        for name in self._rewards.keys() - self._graders.keys() - components.keys() - {OWN, COMPONENTS}:
             if self._applies(name, task):
                 log.warning("rewards.%s has no function, model or url, and %s gives no such component.", name, task.env)
-        weights = self.weights(task)
+        weights = self.weights(task, components)
         return Reward(sum(weight * components.get(name, 0.0) for name, weight in weights.items()), components, info)
 
     def _applies(self, name: str, task: Task) -> bool:

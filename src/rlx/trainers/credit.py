@@ -1,6 +1,6 @@
 """Who gets credit for what: from the groups of a step to one advantage for each trajectory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import stdev
 
@@ -21,7 +21,7 @@ class Credit:
 
 _PENALTY = ""  # no part of the user's has this name
 
-Weigh = Callable[[Task], Mapping[str, float]]  # the weights of the parts of a task's reward
+Weigh = Callable[[Task, Iterable[str]], Mapping[str, float]]  # the weights of the parts of a task's reward
 
 
 def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
@@ -30,7 +30,7 @@ def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
         return True
     rewards = [trajectory.reward for trajectory in group.trajectories if _counts(config, trajectory)]
     if config.combine_rewards == "gdpo":
-        weights = weigh(group.task)
+        weights = _weights(weigh, group)
         return any(decoupled_advantages(_parts(config, rewards, weights), weights, "mean", normalize=True))
     return differ([_scaled(config, reward.value) for reward in rewards])
 
@@ -44,7 +44,7 @@ def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: i
             reward = _scaled(config, trajectory.reward.value) - config.overlong_penalty * overlong
             own.append(Credit(group, trajectory, reward, counted=_counts(config, trajectory)))
         counted = [credit for credit in own if credit.counted]
-        for credit, advantage in zip(counted, _advantages(config, counted, weigh(group.task)), strict=True):
+        for credit, advantage in zip(counted, _advantages(config, counted, _weights(weigh, group)), strict=True):
             credit.advantage = advantage
         credits += own
     if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
@@ -54,6 +54,10 @@ def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: i
         for credit in credits:
             credit.advantage /= deviation
     return credits
+
+
+def _weights(weigh: Weigh, group: Group) -> Mapping[str, float]:
+    return weigh(group.task, {name for trajectory in group.trajectories for name in trajectory.reward.components})
 
 
 def _advantages(config: GrpoConfig, group: list[Credit], weights: Mapping[str, float]) -> list[float]:

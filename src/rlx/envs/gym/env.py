@@ -99,7 +99,7 @@ class GymEnv(Env):
             raise RuntimeError(f"Gym marked the reward as not valid: {result.get('failure_reason')}")
         verdict = {name: value for name, value in result.items() if name not in {*row, "response", "reward"}}
         info = {name: value for name, value in verdict.items() if value is not None and name != "mask_sample"}
-        return Reward(result.get("reward"), info=info)
+        return Reward(result.get("reward"), info.pop("reward_components", {}), info)
 
     async def close(self) -> None:
         if self._fleet:
