@@ -22,6 +22,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def on_device(device):
+    """The argument that puts a run there."""
+    return f"cluster.gpus_per_node={int(device == 'cuda')}"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny random model of this family."""

@@ -11,7 +11,7 @@ import yaml
 from huggingface_hub import snapshot_download
 from limit import matrix_rate, needed_operations
 from trainers import Command, Run, measure, rlx, trl
-from workloads import GROUP_SIZE, LR, WORKLOADS, load_gsm8k, rows
+from workloads import GROUP_SIZE, LR, WORKLOADS, Workload, load_gsm8k, rows
 
 from rlx.config.store import recipe_files
 from rlx.envs.word_problems import word_problems
@@ -24,9 +24,9 @@ def write(path: Path, lines: Iterable[dict[str, str]]) -> Path:
     return path
 
 
-def speed(name: str, model: str, data: Path, steps: int, pairs: int) -> None:
+def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pairs: int) -> None:
     """TRL has no turns, so a workload with several is set against rlx with its sharing off."""
-    workload, rate = WORKLOADS[name], matrix_rate()
+    rate = matrix_rate()
     sizes = [f"algorithm.prompts_per_step={workload.prompts_per_step}", f"algorithm.group_size={GROUP_SIZE}"]
     sizes += [f"generation.max_new_tokens={workload.new_tokens}", f"optim.lr={LR}", f"run.steps={steps}"]
     ours = [f"model.name={model}", f"data.train={data}", "data.shuffle=false", *sizes, "policy.workers=1"]
@@ -92,9 +92,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--steps", type=int, default=3, help="in each run; the first is not timed")
     parser.add_argument("--pairs", type=int, default=3, help="runs of each trainer on each workload")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies prompts and new tokens, for a GPU")
     options = parser.parse_args()
-    if options.steps < 2 or options.pairs < 1:
-        parser.error("there must be at least 2 steps and 1 pair")
+    if options.steps < 2 or min(options.pairs, options.scale) < 1:
+        parser.error("there must be at least 2 steps, 1 pair and a scale of 1")
     try:
         gsm8k = load_gsm8k(options.gsm8k) if options.workloads != ["reward"] else []
     except OSError as error:
@@ -107,13 +108,9 @@ def main() -> None:
             if name == "reward":
                 time_to_reward(model, Path(folder), options.pairs)
             else:
-                speed(
-                    name,
-                    model,
-                    write(Path(folder, f"{name}.jsonl"), rows(WORKLOADS[name], gsm8k)),
-                    options.steps,
-                    options.pairs,
-                )
+                workload = WORKLOADS[name].scaled(options.scale)
+                data = write(Path(folder, f"{name}.jsonl"), rows(workload, gsm8k))
+                speed(name, workload, model, data, options.steps, options.pairs)
 
 
 if __name__ == "__main__":

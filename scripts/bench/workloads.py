@@ -23,6 +23,10 @@ class Workload:
     trl_micro_batches: tuple[int, ...]  # TRL's fastest, and then smaller ones, which take less memory
     turns: int = 1
 
+    def scaled(self, factor: int) -> "Workload":
+        sizes = tuple(size * factor for size in self.trl_micro_batches)
+        return Workload(self.examples, self.prompts_per_step * factor, self.new_tokens * factor, sizes, self.turns)
+
 
 WORKLOADS = {
     "short": Workload(0, 4, 64, (8, 4)),

@@ -28,6 +28,7 @@ LAYOUTS = {
     "ep2": (2, EP),
     "copies2": (2, {"shard_size": 1}),
     "offload": (2, {"cpu_offload": True}),
+    "offload1": (1, {"cpu_offload": True}),
     "recompute": (2, SP | {"activation_checkpointing": True}),
     "selective": (2, {"backend_args": {"megatron": {"recompute_granularity": "selective"}}}),
     "dp2-tp2": (4, TP),
@@ -137,11 +138,16 @@ def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "family", "layout"),
-    [case.values for case in CASES if not any(mark.name == "matrix" for mark in case.marks)],
+    [
+        *(case.values for case in CASES if not any(mark.name == "matrix" for mark in case.marks)),
+        *cases("fsdp", "llama", "one offload1"),
+        *cases("megatron", "qwen3 qwen3_moe", "one"),
+        *cases("automodel", "llama qwen3", "one"),
+    ],
 )
 def test_the_same_on_gpus(start, tiny, backend, family, layout):
     world, policy = start(backend, layout, tiny(family), "cuda", **OBSERVED)
-    samples = random_samples(np.random.default_rng(0), 10)
+    samples = random_samples(np.random.default_rng(0), 10, branch=80)
     assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 5e-3) < 5e-3  # as TF32 allows
 
 

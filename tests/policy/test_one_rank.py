@@ -51,6 +51,15 @@ def test_the_gradient_is_the_plain_one_whatever_the_budget(tiny, device, family,
     assert ("takes the plain path" in caplog.text) == (family in PLAIN_FAMILIES)
 
 
+@pytest.mark.parametrize(("family", "recompute"), [("llama", True), ("gemma2", False), ("gpt_oss", False)])
+def test_so_it_is_for_forests_of_many_blocks(tiny, device, family, recompute):
+    """On a GPU, heads of this width go through FlexAttention."""
+    folder = tiny(family, head_dim=16, max_position_embeddings=2048)
+    policy = start(folder, device, activation_checkpointing=recompute)
+    for count in (2, 5):
+        assert_plain_gradient(policy, load_plain(folder), random_samples(np.random.default_rng(0), count, branch=200))
+
+
 def test_a_model_that_ignores_positions_is_found_out_by_its_logits(tiny, caplog):
     start(tiny("bart"))
     assert "logits are not those of a plain pass" in caplog.text

@@ -58,3 +58,16 @@ def test_gym_megatron_vllm_async_and_ray_together(rlx, tmp_path):
 )
 def test_what_does_not_fit_is_refused_in_a_dry_run(rlx, small, tiny, family, mistake, message):
     assert message in rlx(*small, f"model.name={tiny(family)}", *mistake.split(), "dry_run=true", status=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    ["policy=fsdp", "policy.cpu_offload=true", "policy=megatron", "policy=automodel", "cluster.weight_sync=files"],
+)
+def test_a_run_on_one_gpu_stops_and_resumes(rlx, small, tiny, settings):
+    """All but the first and the last have a process for the policy and one for the engine, joined by CUDA IPC."""
+    arguments = [*small, f"model.name={tiny(**SIZES)}", "cluster.gpus_per_node=1", "algorithm.kl_coef=0.01", settings]
+    rlx(*arguments, "checkpoint.every=3")
+    assert "from step 3" in rlx(*arguments, "run.steps=6")
+    assert_agrees_after_real_updates(tiny(**SIZES), limit=0.06)

@@ -21,13 +21,8 @@ REWARD = "env.reward=tests.support.rewards."
     "overrides",
     ["", "algorithm.max_staleness=2", "model.lora.rank=4", "model.dtype=bfloat16", "algorithm=reinforce_pp"],
 )
-def test_a_toy_task_is_learnt(rlx, small, device, overrides):
-    sizes = [
-        "run.steps=20",
-        "algorithm.group_size=8",
-        "optim.lr=1e-2",
-        f"cluster.gpus_per_node={int(device == 'cuda')}",
-    ]
+def test_a_toy_task_is_learnt(rlx, small, on_device, overrides):
+    sizes = ["run.steps=20", "algorithm.group_size=8", "optim.lr=1e-2", on_device]
     rlx(*small, *sizes, "data.validation=val.jsonl", *overrides.split())
     rows = metrics("run")
     assert fmean(row["train/reward"] for row in rows[-3:]) > rows[1]["train/reward"] + 0.3
