@@ -11,7 +11,7 @@ from rlx.errors import RankLostError, RunError
 from rlx.models.base import Model
 from rlx.policy.base import Loss, Part, PolicyBackend
 from rlx.policy.packing import balance
-from rlx.policy.rounds import Tally
+from rlx.policy.tally import Tally
 from rlx.process.together import collective, gather
 from rlx.process.worker import Handle, WorkerDiedError
 from rlx.records import Batch, Scores

@@ -19,7 +19,7 @@ from rlx.artifacts import files
 from rlx.cluster import rendezvous
 from rlx.errors import failed_write
 from rlx.generation.base import Parcel
-from rlx.models.device import detached
+from rlx.process.calls import call
 
 Bucket = dict[str, Tensor]
 
@@ -223,7 +223,7 @@ class Broadcast(Sender):
         return _BroadcastParcel(Contents.of(bucket), self._address, self._store.port, self._token, self._receivers)
 
     async def send(self) -> None:
-        await detached(self._broadcast, self._flat)
+        await call(self._broadcast, self._flat)
 
     def rest(self) -> None:
         self._flat = None

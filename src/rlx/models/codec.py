@@ -25,7 +25,7 @@ class Codec:
         self.tokenizer = pretrained.load_tokenizer(model)
         self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)
         self.max_seq_len = pretrained.context_length(model, config)
-        self.has_experts = any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
+        self.has_experts = pretrained.has_experts(config)
         self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
         self._vocabulary: int = config.get_text_config().vocab_size
         self._spell = speller(self.tokenizer, self._vocabulary)

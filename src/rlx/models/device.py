@@ -5,9 +5,8 @@ import ctypes
 import functools
 import os
 import platform
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -33,21 +32,6 @@ async def compute(function: Callable[..., T], *args: Any) -> T:
         ) from None
     finally:
         progress.tick()
-
-
-async def detached(function: Callable[..., T], *args: Any) -> T:
-    """For a wait on a peer that may die. It has a thread of its own, which a cancelled caller simply leaves."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function(*args))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:

@@ -90,6 +90,10 @@ def context_length(model: ModelConfig, config: Any) -> int:
     return model.max_seq_len or limit or 2**31  # recurrent models have no limit
 
 
+def has_experts(config: Any) -> bool:
+    return any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
+
+
 def saved_as(config: Any, kind: str) -> bool:
     """Whether the checkpoint's class ends so, as in ForMaskedLM."""
     return any(name.endswith(kind) for name in config.architectures or ())

@@ -21,10 +21,10 @@ from rlx.policy import lora
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import as_checkpoint, export, in_buckets
 from rlx.policy.optimizer import Optimizer
-from rlx.policy.rounds import Tally, most
 from rlx.policy.scoring import NextTokenScorer, Scorer
 from rlx.policy.sharding import Sharding
 from rlx.policy.storage import Storage
+from rlx.policy.tally import Tally, most
 from rlx.records import Batch, Metrics, Scores
 
 

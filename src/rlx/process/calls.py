@@ -1,4 +1,4 @@
-"""Calls the user's functions, plain or async, without letting a plain one hold up the event loop."""
+"""Calls a function that may never return, such as the user's, or a wait on a peer. The event loop stays free."""
 
 import asyncio
 import concurrent.futures
@@ -9,6 +9,7 @@ from typing import Any
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A plain function gets a thread of its own, which a cancelled caller simply leaves."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     # Not asyncio.to_thread: there, a call that never returns would fill the pool and keep the process alive.

@@ -14,6 +14,7 @@ from rlx.rollout.collector import failing_groups
 from rlx.trainers import validation
 from rlx.trainers.playing import PlayingTrainer
 from rlx.trainers.session import Session
+from rlx.trainers.statistics import figures_of, means
 
 Line = dict[str, Any]  # a saved rollout
 
@@ -62,7 +63,7 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         for group in groups.values():
             scores = _scores(group, self._algorithm.k or sorted({1, self._config.validation.samples_per_prompt}))
             by_env = {f"env/{group[0]['env']}/{name}": value for name, value in scores.items()}
-            for name, value in (scores | by_env | _description(group)).items():
+            for name, value in (scores | by_env | means(map(_figures, group))).items():
                 self._figures[f"val/{name}"].append(value)
 
     def _metrics(self) -> Metrics:
@@ -88,16 +89,6 @@ def _scores(group: list[Line], ks: list[int]) -> Metrics:
     )
 
 
-def _description(group: list[Line]) -> Metrics:
-    values = defaultdict(list)
-    for line in group:
-        own = {
-            "length": line["generated_tokens"],
-            "turns": line["turns"],
-            "truncated": line["finish_reason"] == "length",
-        }
-        for name, value in (
-            own | {f"reward/{part}": value for part, value in line["reward_components"].items()}
-        ).items():
-            values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}
+def _figures(line: Line) -> Metrics:
+    truncated = line["finish_reason"] == "length"
+    return figures_of(line["reward_components"], line["generated_tokens"], line["turns"], truncated)

@@ -1,7 +1,7 @@
 """Metrics that describe rollouts."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from rlx.algorithms.rewards import differ
@@ -19,16 +19,28 @@ def episode_metrics(prefix: str, groups: Sequence[Group]) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def _describe(groups: Sequence[Group]) -> Metrics:
+def figures_of(components: Mapping[str, float], length: int, turns: int, truncated: bool) -> Metrics:
+    """Of one episode, beside its reward."""
+    rewards = {f"reward/{name}": value for name, value in components.items()}
+    return rewards | {"length": length, "turns": turns, "truncated": truncated}
+
+
+def means(rows: Iterable[Metrics]) -> Metrics:
+    """Each over the rows that have it."""
     values = defaultdict(list)
-    for trajectory in (trajectory for group in groups for trajectory in group.trajectories):
-        values["reward"].append(trajectory.reward.value)
-        for name, value in trajectory.reward.components.items():
-            values[f"reward/{name}"].append(value)
-        values["length"].append(trajectory.generated_tokens)
-        values["turns"].append(trajectory.turns)
-        values["truncated"].append(trajectory.truncated)
-    return {name: fmean(each) for name, each in values.items()} | {
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: fmean(each) for name, each in values.items()}
+
+
+def _describe(groups: Sequence[Group]) -> Metrics:
+    episodes = (
+        {"reward": own.reward.value} | figures_of(own.reward.components, own.generated_tokens, own.turns, own.truncated)
+        for group in groups
+        for own in group.trajectories
+    )
+    return means(episodes) | {
         "too_long_prompts": sum(group.outcome == "too_long" for group in groups),
         "failed_episodes": sum(len(group.failures) for group in groups),
     }

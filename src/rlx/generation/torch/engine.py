@@ -20,7 +20,8 @@ from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
 from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
-from rlx.models.device import compute, compute_dtype, detached, free_memory, use_device
+from rlx.models.device import compute, compute_dtype, free_memory, use_device
+from rlx.process.calls import call
 from rlx.records import Completion, Request
 
 
@@ -70,7 +71,7 @@ class TorchEngine:
         await compute(self._replace_weights, lambda old: old.new_empty(old.shape))
 
     async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
-        bucket = await detached(delivery.parcels[0].open, self._device, delivery.receiver)
+        bucket = await call(delivery.parcels[0].open, self._device, delivery.receiver)
         return [await compute(self._copy_weights, bucket)]
 
     async def resume(self, version: int) -> None:
@@ -91,6 +92,8 @@ class TorchEngine:
         try:
             while running or self._waiting:
                 async with self._weights:
+                    if running and all(answer.result.done() for answer in running):
+                        advance = self._new_decoding()  # all were aborted, so a sleep may have moved the weights
                     while self._waiting and len(running) < self._config.max_batch_size:
                         running.append(self._waiting.popleft())
                         running[-1].begin(self._version, self._histories.take(running[-1].request))

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -76,32 +77,48 @@ class Continuation:
         return torch.cat(outputs, 2)
 
 
+class Shape(NamedTuple):
+    """Of a decode step. The answers of a prompt are its seats."""
+
+    prompts: int
+    prompt_tokens: int
+    seats: int
+    answers: int
+    answer_tokens: int
+
+
 class DecodeStep:
     """One new token of each answer: to its prompt in one product, to its own tokens in another."""
 
     def __init__(
-        self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer], rounded: Callable[[int], int] = int
+        self,
+        model: CausalLM,
+        prompts: Cache[PromptKey],
+        answers: Cache[Answer],
+        enlarged: Callable[[Shape], Shape] = lambda shape: shape,
     ) -> None:
-        """`rounded` enlarges each size, so that many steps have one shape. Spare rows write to spare slots."""
+        """`enlarged` lets many steps have one shape. Spare rows write to spare slots."""
         self._prompts, self._answers = prompts, answers
         lengths = [len(token_bytes) // 4 for _, token_bytes in prompts.slots]
-        # The answers of a prompt are its seats. Empty seats repeat answer 0, and their results are never read.
-        rows, taken = np.zeros((rounded(len(answers.slots)), 5), np.int64), Counter[int]()
+        used, taken = np.zeros((5, len(answers.slots)), np.int64), Counter[int]()
         for answer, slot in answers.slots.items():
             prompt, offset = prompts.slots[answer.prompt_key], len(answer.token_ids) - 1
-            rows[slot] = answer.token_ids[-1], lengths[prompt] + offset, offset, prompt, taken[prompt]
+            used[:, slot] = answer.token_ids[-1], lengths[prompt] + offset, offset, prompt, taken[prompt]
             taken[prompt] += 1
-        seated = np.zeros((rounded(len(lengths)), 1 + rounded(max(taken.values()))), np.int64)
+        needed = Shape(len(lengths), max(lengths), max(taken.values()), len(answers.slots), int(used[2].max()) + 1)
+        self.shape = shape = enlarged(needed)
+        # Empty seats repeat answer 0, and their results are never read.
+        seated = np.zeros((shape.prompts, 1 + shape.seats), np.int64)
         seated[: len(lengths), 0] = lengths
-        seated[rows[: len(answers.slots), 3], 1 + rows[: len(answers.slots), 4]] = range(len(answers.slots))
+        seated[used[3], 1 + used[4]] = range(needed.answers)
+        rows = np.pad(used, ((0, 0), (0, shape.answers - needed.answers)))
 
-        self.inputs = model.tensor(np.ascontiguousarray(rows.T)), model.tensor(seated)  # the rest are views of these
+        self.inputs = model.tensor(rows), model.tensor(seated)  # the rest are views of these
         self.token_ids, self.positions, self._offsets, self._prompt_of, self._seat_of = self.inputs[0]
         self._prompt_lengths, self._seated = self.inputs[1][:, 0], self.inputs[1][:, 1:]
-        self._slots = torch.arange(len(rows), device=model.device)
-        self._prompt_size = len(seated), rounded(max(lengths))
-        self._answer_size = len(rows), rounded(int(rows[:, 2].max()) + 1)
-        self.shape = self._prompt_size, self._answer_size, seated.shape
+        self._slots = torch.arange(shape.answers, device=model.device)
+        self._prompt_size = shape.prompts, shape.prompt_tokens
+        self._answer_size = shape.answers, shape.answer_tokens
         self._model = model
 
     def run(self) -> Tensor:

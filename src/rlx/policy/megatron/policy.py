@@ -16,8 +16,8 @@ from rlx.models.device import compute, use_device
 from rlx.policy import cpu_shims
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import in_buckets
-from rlx.policy.rounds import Tally, most
 from rlx.policy.scoring import FILLER, Splitter
+from rlx.policy.tally import Tally, most
 from rlx.process import progress
 from rlx.records import Batch, Scores
 
