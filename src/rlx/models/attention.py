@@ -39,6 +39,11 @@ def attend_part(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: LayerOptions
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, with the log of their total weight for `join_parts`."""
+    fusable = query.is_cpu and key.shape == value.shape and all(part.stride(-1) == 1 for part in (query, key, value))
+    if fusable and not (options.softcap or torch.is_grad_enabled()):  # the kernel's log weight has no gradient
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, log_weight = kernel(query, key, value, attn_mask=bias, scale=options.scale)
+        return output, log_weight[..., None]
     scores = (query @ key.mT).float() * options.scale
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap

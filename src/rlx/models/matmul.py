@@ -1,4 +1,4 @@
-"""Float32 matrix products through oneDNN, which on some x86 processors is twice as fast as torch's default."""
+"""Float32 matrix products through oneDNN, where that is faster than torch's default."""
 
 import platform
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 _FEW_ROWS = 64
+# The default leaves AMD's AVX-512 unused. Without those units it is the faster for many rows, as it transposes nothing.
+_ONEDNN_FOR_MANY_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -15,9 +17,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not _suits(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
     if len(inputs) > _FEW_ROWS:
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(_dense(inputs), weight, bias, "none", [], "")
     # oneDNN repacks its second operand on each call, so that should be the small one.
-    output = torch.ops.mkldnn._linear_pointwise(weight, inputs.contiguous(), None, "none", [], "").T.contiguous()
+    output = _dense(torch.ops.mkldnn._linear_pointwise(weight, _dense(inputs), None, "none", [], "").T)
     return output if bias is None else output.add_(bias)
 
 
@@ -29,7 +31,13 @@ def speed_up_linears(model: nn.Module) -> None:
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
     exact = inputs.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _HAS_ONEDNN and type(inputs) is Tensor and inputs.is_cpu and exact and inputs.numel() > 0
+    faster = _HAS_ONEDNN and (_ONEDNN_FOR_MANY_ROWS or inputs.numel() <= _FEW_ROWS * inputs.shape[-1])
+    return faster and type(inputs) is Tensor and inputs.is_cpu and exact and inputs.numel() > 0
+
+
+def _dense(matrix: Tensor) -> Tensor:
+    """With a third axis, since torch transposes a plain matrix on one thread."""
+    return matrix if matrix.is_contiguous() else matrix[None].contiguous()[0]
 
 
 class _Linear(nn.Linear):
