@@ -12,6 +12,8 @@ from rlx.report import main
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 HOSTILE = "</script><img src=x onerror='document.title=1'><!--<script> {{ 7 * 7 }} \u2028 \ud83d"
+ALL_IN_VIEW_ARE_DRAWN = """() => [...document.querySelectorAll("#curves .plot")].every(
+    (node) => node.plot || node.getBoundingClientRect().top > innerHeight)"""
 
 
 @pytest.fixture
@@ -36,12 +38,19 @@ def browse():
             page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request.url))
             start = time.monotonic()
             page.goto(Path(path).absolute().as_uri())
-            page.wait_for_selector("#curves .scatterlayer path")
+            page.wait_for_function(ALL_IN_VIEW_ARE_DRAWN)
             print(f"{Path(path).stat().st_size / 1e6:.1f} MB, opened in {time.monotonic() - start:.2f} s")
             look(page)
             assert not trouble
 
     return visit
+
+
+def marks(page, chart, kind, column):
+    """What each of a chart's marks of this kind draws."""
+    script = """(node, [kind, column]) => node.plot.renderers.filter((own) => own.glyph.type === kind)
+        .map((own) => Array.from(own.data_source.data[column]))"""
+    return page.locator(chart).first.evaluate(script, [kind, column])
 
 
 def lengthen(folder, steps):
@@ -113,7 +122,7 @@ def test_a_sweep_in_a_browser(rlx, small, report, browse):
     def look(page):
         assert page.locator("#runs th").all_inner_texts() == ["run", "optim.lr", "state", "result"]
         assert "optim.lr=0: The model cannot learn" in page.inner_text("#warnings")
-        drawn = page.evaluate("document.querySelector('#curves .plot').data.map(trace => trace.y)")
+        drawn = marks(page, "#curves .plot", "Line", "y")
         assert drawn[0] == pytest.approx([row["train/reward"] for row in metrics("run/optim.lr=0")], rel=1e-4)
         assert len(drawn) == 2
         page.wait_for_selector("pre.call")
@@ -132,7 +141,9 @@ def test_a_sweep_in_a_browser(rlx, small, report, browse):
         expected = [line for line in read_jsonl("run/optim.lr=0/rollouts/step_1.jsonl") if line["reward"] >= 0.1]
         assert page.locator(".rollout").count() == len(expected)
         page.locator("#time").scroll_into_view_if_needed()
-        page.wait_for_selector("#time .bars path")
+        page.wait_for_function("() => document.getElementById('time').plot !== undefined")
+        waited = sum(row["time/rollout"] for row in metrics("run/optim.lr=0"))
+        assert marks(page, "#time", "HBar", "right")[0][0] == pytest.approx(waited)
 
     browse("run/report.html", look)
 

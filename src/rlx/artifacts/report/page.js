@@ -10,13 +10,12 @@ const MAIN = {
 };
 const PHASES = { rollout: "waiting for rollouts", train: "training", sync: "weight sync", validation: "validation" };
 const COLOURS = ["#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#dc2626", "#475569"];
-const OPTIONS = { displayModeBar: false, responsive: true };
+const PHASE_COLOURS = ["#93c5fd", "#1e40af", "#f59e0b", "#cbd5e1"];
 const MOST_SHOWN = 500;
 
 const $ = (id) => document.getElementById(id);
 const colour = (index) => COLOURS[index % COLOURS.length];
 const number = (value) => String(Number(value.toPrecision(3)));
-const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;"); // Plotly reads some HTML
 
 function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -25,16 +24,20 @@ function element(tag, className, ...children) {
   return node;
 }
 
+function swatched(fill, text) {
+  const swatch = element("span", "swatch");
+  swatch.style.background = fill;
+  return element("span", "", swatch, text);
+}
+
 function showRuns() {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   const columns = keys.length ? keys : ["model"];
   $("runs").append(row("th", ["run", ...columns, "state", "result"]));
   runs.forEach((run, index) => {
-    const swatch = element("span", "swatch");
-    swatch.style.background = colour(index);
     const result = run.ends.length ? `${run.headline} ${run.ends.map(number).join(" \u2192 ")}` : "";
     const settings = keys.length ? run.settings : [run.model];
-    $("runs").append(row("td", [element("span", "", swatch, run.name), ...settings, run.progress, result]));
+    $("runs").append(row("td", [swatched(colour(index), run.name), ...settings, run.progress, result]));
     const who = runs.length > 1 ? `${run.name}: ` : "";
     $("warnings").append(...run.warnings.map((text) => element("p", "warning", who + text)));
   });
@@ -52,21 +55,38 @@ const observer = new IntersectionObserver((entries) => {
   }
 }, { rootMargin: "200px" });
 
-function chart(node, traces, layout) {
-  const shared = { margin: { l: 45, r: 10, t: 8, b: 22 }, showlegend: false, font: { size: 11 } };
-  drawers.set(node, () => Plotly.newPlot(node, traces, { ...shared, ...layout }, OPTIONS));
+// `paint` adds the marks, and returns their tooltips. Dragging zooms, and a double click undoes it.
+function chart(node, options, paint) {
+  drawers.set(node, async () => {
+    const shared = { sizing_mode: "stretch_both", tools: "box_zoom", toolbar_location: null, outline_line_color: null };
+    const plot = Bokeh.Plotting.figure({ ...shared, ...options });
+    plot.add_tools(new Bokeh.HoverTool({ tooltips: paint(plot) }));
+    for (const axis of [...plot.xaxes, ...plot.yaxes]) {
+      axis.setv({ axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null });
+    }
+    const view = await Bokeh.Plotting.show(plot, node);
+    node.addEventListener("dblclick", () => view.reset());
+    node.plot = plot;
+  });
   observer.observe(node);
   return node;
 }
 
 function curve(metric) {
-  const traces = runs.flatMap(({ curves, name }, index) => metric in curves ? [{
-    ...curves[metric], name: escaped(name), mode: curves[metric].x.length > 30 ? "lines" : "lines+markers",
-    line: { color: colour(index), width: 1.5 }, marker: { size: 4 },
-  }] : []);
+  const paint = (plot) => {
+    runs.forEach(({ curves, name }, index) => {
+      if (!(metric in curves)) return;
+      const marks = { source: new Bokeh.ColumnDataSource({ data: curves[metric] }), color: colour(index) };
+      plot.line({ field: "x" }, { field: "y" }, { ...marks, line_width: 1.5 }).name = name;
+      if (curves[metric].x.length > 30) return;
+      plot.scatter({ field: "x" }, { field: "y" }, { ...marks, size: 3 }).name = name;
+    });
+    plot.xaxis.ticker = new Bokeh.BasicTicker({ min_interval: 1, desired_num_ticks: 4 });
+    plot.yaxes[0].ticker.desired_num_ticks = 4;
+    return [["run", "$name"], ["step", "@x"], ["value", "@y"]];
+  };
   const caption = element("figcaption", "", MAIN[metric] ?? "", element("span", "quiet", metric));
-  const layout = { yaxis: { exponentformat: "e", zeroline: false }, xaxis: { zeroline: false } };
-  return element("figure", "", caption, chart(element("div", "plot"), traces, layout));
+  return element("figure", "", caption, chart(element("div", "plot"), {}, paint));
 }
 
 function showCurves() {
@@ -76,14 +96,25 @@ function showCurves() {
 }
 
 function showTime() {
-  const traces = Object.entries(PHASES).map(([phase, name], index) => ({
-    type: "bar", orientation: "h", name, marker: { color: ["#93c5fd", "#1e40af", "#f59e0b", "#cbd5e1"][index] },
-    y: runs.map((run) => escaped(run.name)), x: runs.map((run) => run.seconds[`time/${phase}`] ?? 0),
-  })).filter((trace) => trace.x.some(Boolean));
-  $("time").style.height = `${80 + 26 * runs.length}px`;
-  chart($("time"), traces, {
-    barmode: "stack", showlegend: true, legend: { orientation: "h", traceorder: "normal", y: 1, yanchor: "bottom" },
-    xaxis: { ticksuffix: " s" }, yaxis: { type: "category", automargin: true, autorange: "reversed" },
+  const phases = Object.keys(PHASES).filter((phase) => runs.some((run) => run.seconds[`time/${phase}`]));
+  const fill = (phase) => PHASE_COLOURS[Object.keys(PHASES).indexOf(phase)];
+  const y = runs.map((run) => run.name);
+  $("phases").append(...phases.map((phase) => swatched(fill(phase), PHASES[phase])));
+  $("time").style.height = `${40 + 26 * runs.length}px`;
+  chart($("time"), { y_range: new Bokeh.FactorRange({ factors: [...y].reverse() }) }, (plot) => {
+    let left = y.map(() => 0);
+    for (const phase of phases) {
+      const seconds = runs.map((run) => run.seconds[`time/${phase}`] ?? 0);
+      const right = left.map((start, index) => start + seconds[index]);
+      const source = new Bokeh.ColumnDataSource({ data: { y, left, right, seconds } });
+      const bars = { y: { field: "y" }, left: { field: "left" }, right: { field: "right" }, height: 0.8 };
+      plot.hbar({ ...bars, source, color: fill(phase) }).name = PHASES[phase];
+      left = right;
+    }
+    plot.x_range.start = 0;
+    plot.ygrid.visible = false;
+    plot.xaxis.formatter = new Bokeh.PrintfTickFormatter({ format: "%f s" });
+    return [["phase", "$name"], ["seconds", "@seconds{0.0}"]];
   });
 }
 

@@ -1,4 +1,4 @@
-"""Puts the data, the script and Plotly into one file."""
+"""Puts the data, the script and BokehJS into one file."""
 
 import importlib.util
 import json
@@ -28,10 +28,12 @@ def refresh_report(folder: RunFolder) -> None:
 def write_report(path: Path, title: str, runs: Mapping[str, RunFolder]) -> None:
     import jinja2
 
-    if not (plotly := importlib.util.find_spec("plotly")) or not plotly.origin:  # only its script is needed
-        raise UserError("The report needs Plotly, which is not installed. Run: pip install plotly")
+    if not (bokeh := importlib.util.find_spec("bokeh")) or not bokeh.origin:  # only its scripts are needed
+        raise UserError("The report needs Bokeh, which is not installed. Run: pip install bokeh")
+    scripts = Path(bokeh.origin).parent / "server/static/js"
     parts = {
-        "library": Path(plotly.origin).parent / "package_data/plotly.min.js",
+        "library": scripts / "bokeh.min.js",
+        "library_api": scripts / "bokeh-api.min.js",
         **{name: _HERE / f"page.{name}" for name in ("js", "css", "html")},
     }
     texts = {name: part.read_text(encoding="utf-8") for name, part in parts.items()}
