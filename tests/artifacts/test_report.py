@@ -13,7 +13,7 @@ from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 HOSTILE = "</script><img src=x onerror='document.title=1'><!--<script> {{ 7 * 7 }} \u2028 \ud83d"
 ALL_IN_VIEW_ARE_DRAWN = """() => [...document.querySelectorAll("#curves .plot")].every(
-    (node) => node.plot || node.getBoundingClientRect().top > innerHeight)"""
+    (node) => node.plot?.document.is_idle || node.getBoundingClientRect().top > innerHeight)"""
 
 
 @pytest.fixture

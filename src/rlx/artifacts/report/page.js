@@ -81,7 +81,7 @@ function curve(metric) {
       if (curves[metric].x.length > 30) return;
       plot.scatter({ field: "x" }, { field: "y" }, { ...marks, size: 3 }).name = name;
     });
-    plot.xaxis.ticker = new Bokeh.BasicTicker({ min_interval: 1, desired_num_ticks: 4 });
+    plot.xaxes[0].ticker.setv({ min_interval: 1, desired_num_ticks: 4 });
     plot.yaxes[0].ticker.desired_num_ticks = 4;
     return [["run", "$name"], ["step", "@x"], ["value", "@y"]];
   };
@@ -111,7 +111,7 @@ function showTime() {
       plot.hbar({ ...bars, source, color: fill(phase) }).name = PHASES[phase];
       left = right;
     }
-    plot.x_range.start = 0;
+    plot.x_range.range_padding = 0;
     plot.ygrid.visible = false;
     plot.xaxis.formatter = new Bokeh.PrintfTickFormatter({ format: "%f s" });
     return [["phase", "$name"], ["seconds", "@seconds{0.0}"]];
