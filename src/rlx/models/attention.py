@@ -39,8 +39,7 @@ def attend_part(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: LayerOptions
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, with the log of their total weight for `join_parts`."""
-    fusable = query.is_cpu and key.shape == value.shape and all(part.stride(-1) == 1 for part in (query, key, value))
-    if fusable and not (options.softcap or torch.is_grad_enabled()):  # the kernel's log weight has no gradient
+    if fits_cpu_kernel(query, key, value, options) and not torch.is_grad_enabled():  # its log weight has no gradient
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         output, log_weight = kernel(query, key, value, attn_mask=bias, scale=options.scale)
         return output, log_weight[..., None]
@@ -52,6 +51,11 @@ def attend_part(
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)
     return (weights.to(value.dtype) @ value) / total, peak + total.log()
+
+
+def fits_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> bool:
+    dense = all(part.stride(-1) == 1 for part in (query, key, value))
+    return query.is_cpu and dense and key.shape == value.shape and not options.softcap
 
 
 def join_parts(parts: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:

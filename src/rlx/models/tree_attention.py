@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlx.models.attention import LayerOptions, attend_masked
+from rlx.models.attention import LayerOptions, attend_masked, attend_part, bias_of, fits_cpu_kernel
 from rlx.models.flex_attention import BLOCK, SMALLEST_DIM, FlexTreeAttention
 from rlx.models.forest import Forest
 
@@ -36,16 +36,16 @@ class TreeAttention:
         # The probe at a model's start is too short to be worth compiling for.
         if self._flex and len(self._ends) > BLOCK and min(key.shape[-1], value.shape[-1]) >= SMALLEST_DIM:
             return self._flex(query, key, value, options)
+        if fits_cpu_kernel(query, key, value, options) and options.sinks is None:
+            return _FusedBlockwise.apply(query, key, value, self, options)
         return _Blockwise.apply(query, key, value, options.sinks, self, options)
 
-    def attend_block(
-        self, rows: slice, columns: Tensor, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions
-    ) -> Tensor:
+    def visible(self, rows: slice, columns: Tensor, window: int | None) -> Tensor:
         nodes = self._nodes[rows, None]
         visible = (columns <= nodes) & (nodes < self._ends[columns])
-        if options.window:
-            visible &= self._positions[rows, None] - self._positions[columns] < options.window
-        return attend_masked(query, key, value, visible, options)
+        if window:
+            visible &= self._positions[rows, None] - self._positions[columns] < window
+        return visible
 
 
 def forest_inputs(forest: Forest, device: torch.device) -> tuple[Tensor, Tensor, TreeAttention]:
@@ -72,7 +72,7 @@ class _Blockwise(torch.autograd.Function):
         output = value.new_empty(*query.shape[:-1], value.shape[-1])
         for rows, columns in tree.blocks:
             inputs = query[:, :, rows], key.index_select(1, columns), value.index_select(1, columns)
-            output[:, :, rows] = tree.attend_block(rows, columns, *inputs, options)
+            output[:, :, rows] = attend_masked(*inputs, tree.visible(rows, columns, options.window), options)
         return output
 
     @staticmethod
@@ -85,13 +85,51 @@ class _Blockwise(torch.autograd.Function):
         options = replace(ctx.options, sinks=extra[0]) if extra else ctx.options
         for rows, columns in ctx.tree.blocks:
             block = query[:, :, rows], key.index_select(1, columns), value.index_select(1, columns)
-            inputs = [tensor.detach().requires_grad_() for tensor in block]
+            queries, keys, values = (tensor.detach().requires_grad_() for tensor in block)
             with torch.enable_grad():
-                output = ctx.tree.attend_block(rows, columns, *inputs, options)
-            parts = torch.autograd.grad(output, inputs + extra, gradient[:, :, rows])
+                output = attend_masked(queries, keys, values, ctx.tree.visible(rows, columns, options.window), options)
+            parts = torch.autograd.grad(output, [queries, keys, values, *extra], gradient[:, :, rows])
             d_query[:, :, rows] = parts[0]
             d_key.index_add_(1, columns, parts[1].float())
             d_value.index_add_(1, columns, parts[2].float())
             if d_sinks is not None:
                 d_sinks += parts[3]
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None
+
+
+class _FusedBlockwise(torch.autograd.Function):
+    """Keeps the CPU kernel's log weights, so that the backward pass need not attend a second time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: TreeAttention, options: LayerOptions
+    ) -> Tensor:
+        # Tokens first, as the next layer keeps it, so that both share one copy.
+        output = torch.empty_permuted(query.shape, (2, 0, 1, 3), dtype=value.dtype)
+        log_weight = torch.empty(*query.shape[:-1], 1)
+        for rows, columns in tree.blocks:
+            keys, values = (_for_each_head(tensor, columns, query) for tensor in (key, value))
+            bias = bias_of(tree.visible(rows, columns, options.window))
+            output[:, :, rows], log_weight[:, :, rows] = attend_part(query[:, :, rows], keys, values, bias, options)
+        ctx.save_for_backward(query, key, value, output, log_weight[..., 0])
+        ctx.tree, ctx.options = tree, options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_weight = ctx.saved_tensors
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        d_query = torch.empty_like(query)
+        d_key, d_value = (torch.zeros(tensor.shape) for tensor in (key, value))
+        for rows, columns in ctx.tree.blocks:
+            keys, values = (_for_each_head(tensor, columns, query) for tensor in (key, value))
+            block = gradient[:, :, rows], query[:, :, rows], keys, values, output[:, :, rows], log_weight[:, :, rows]
+            bias = bias_of(ctx.tree.visible(rows, columns, ctx.options.window))
+            d_query[:, :, rows], d_keys, d_values = kernel(*block, 0.0, False, attn_mask=bias, scale=ctx.options.scale)
+            d_key.index_add_(1, columns, d_keys.sum(1, dtype=torch.float32))
+            d_value.index_add_(1, columns, d_values.sum(1, dtype=torch.float32))
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
+
+
+def _for_each_head(tensor: Tensor, columns: Tensor, query: Tensor) -> Tensor:
+    return tensor.index_select(1, columns)[:, None].expand(-1, query.shape[1], -1, -1)
