@@ -32,10 +32,10 @@ def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, m
         ]
 
 
-@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [1, 5, 200])
-def test_fast_linear_layers_equal_torchs(monkeypatch, rows, avx512):
-    monkeypatch.setattr("rlx.models.matmul._ONEDNN_FOR_MANY_ROWS", avx512)
+def test_fast_linear_layers_equal_torchs(monkeypatch, rows, onednn):
+    monkeypatch.setattr("rlx.models.matmul._ONEDNN_FOR_MANY_ROWS", onednn)
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Linear(96, 80), torch.nn.ReLU(inplace=True), torch.nn.Linear(80, 3, bias=False)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 _HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch.backends.mkldnn.is_available()
 _FEW_ROWS = 64
-# The default leaves AMD's AVX-512 unused. Without those units it is the faster for many rows, as it transposes nothing.
-_ONEDNN_FOR_MANY_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# The default leaves AMD's AVX-512 unused. On other processors it is the faster for many rows, as it transposes nothing.
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_ONEDNN_FOR_MANY_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
