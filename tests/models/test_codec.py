@@ -70,3 +70,14 @@ def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
     assert codec._spell.__name__ == "by_table"
     for token_ids in (np.append(rng.integers(258, size=30), 5).astype(np.int32) for _ in range(200)):
         assert codec.decode(token_ids) == codec.tokenizer.decode(token_ids.tolist(), clean_up_tokenization_spaces=False)
+    assert codec.decode(np.array([], np.int32)) == ""
+
+
+def test_a_repeated_rendering_follows_every_change_to_its_input(tiny):
+    template = "{{ messages[0].content }} {{ mood }} {{ add_generation_prompt }}"
+    codec, messages = Codec(ModelConfig(name=tiny(), chat_template=template)), [{"role": "user", "content": "a"}]
+    assert codec.render(messages) == codec.render(messages) == "a  True"
+    messages[0]["content"] = "b"
+    assert codec.render(messages) == "b  True"
+    assert codec.render(messages, variables={"mood": "calm"}) == "b calm True"
+    assert codec.render(messages, variables={"mood": "calm"}, for_answer=False) == "b calm False"

@@ -1,3 +1,4 @@
+import gc
 import gzip
 import json
 import shutil
@@ -28,6 +29,11 @@ def test_a_toy_task_is_learnt(rlx, small, on_device, overrides):
     assert fmean(row["train/reward"] for row in rows[-3:]) > rows[1]["train/reward"] + 0.3
     assert rows[-1]["val/reward"] > rows[0]["val/reward"] + 0.3
     assert max(row["train/staleness_max"] for row in rows[1:]) == (2 if "staleness" in overrides else 0)
+
+
+def test_a_run_leaves_no_objects_hidden_from_the_collector(rlx, small):
+    rlx(*small, "run.steps=1")
+    assert gc.get_freeze_count() == 0
 
 
 def test_the_run_folder(rlx, small):

@@ -34,6 +34,7 @@ class Codec:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
         self._reserved = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
         self.encode = functools.lru_cache(maxsize=256)(self._encode_prompt)  # the samples of a group share a prompt
+        self._last_rendered = "", ""  # and ask for it one after another
 
         parameters = {"type": "object", "properties": {}, "required": []}
         tool = {"type": "function", "function": {"name": _PROBE, "description": "?", "parameters": parameters}}
@@ -56,14 +57,19 @@ class Codec:
             return "\n\n".join(message["content"] for message in messages)
         variables = {name: value for name, value in (variables or {}).items() if name not in self._reserved}
         options = {"tools": list(tools) or None, **self._variables, **variables, "add_generation_prompt": for_answer}
+        key, last = repr((messages, options)), self._last_rendered
+        if key == last[0]:
+            return last[1]
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"The chat template failed on messages with the roles {roles}: {first_line(error)}\n"
                 "Change the prompts, data.system_prompt or model.chat_template."
             ) from None
+        self._last_rendered = key, text
+        return text
 
     def _try(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         """Empty if the template refuses, which is how it says that it lacks a feature."""

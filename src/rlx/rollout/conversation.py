@@ -91,10 +91,15 @@ class Conversation:
         cut_off = any(completion.finish_reason == "length" for completion in completions)
         return Trajectory(
             sequences=list(map(sequence_of, chains)),
-            logprobs=np.concatenate([completion.logprobs for completion in completions]),
-            versions=np.concatenate([completion.versions for completion in completions]),
+            logprobs=_joined([completion.logprobs for completion in completions]),
+            versions=_joined([completion.versions for completion in completions]),
             messages=[*last.prompt.messages, last.reply.message],
             turns=len(completions),
             finish_reason="length" if self._refused or cut_off else "stop",
             reward=reward,
         )
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    """A lone array is not copied: in a large step the copies come to hundreds of megabytes."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,6 +1,7 @@
 """The one loop. An algorithm says what it starts, what a step is, and how it validates."""
 
 import abc
+import gc
 from contextlib import AsyncExitStack
 from datetime import datetime
 from typing import Generic, TypeVar
@@ -33,6 +34,10 @@ class Trainer(abc.ABC, Generic[A]):
             started.push_async_callback(session.close)
             await session.interruptible(self._cluster.start(self._config, self._folder.path))
             await session.interruptible(self._start(session, started))
+            # A large step sets off several full collections, each of which would walk all of torch and transformers.
+            gc.collect()
+            gc.freeze()
+            started.callback(gc.unfreeze)
             await session.conclude(self._validate)
             while session.step < self._config.run.steps:
                 async with self._cluster.profiling(session.step + 1):
