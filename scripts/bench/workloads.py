@@ -20,7 +20,7 @@ class Workload:
     examples: int  # worked examples before the question
     prompts_per_step: int
     new_tokens: int
-    trl_micro_batches: tuple[int, ...]  # TRL's fastest, and then smaller ones, which take less memory
+    trl_micro_batches: tuple[int, ...]  # the one that is paired, and then smaller ones, which take less memory
     turns: int = 1
 
     def scaled(self, factor: int) -> "Workload":
