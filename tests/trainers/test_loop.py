@@ -32,8 +32,9 @@ def test_a_toy_task_is_learnt(rlx, small, on_device, overrides):
 
 
 def test_a_run_leaves_no_objects_hidden_from_the_collector(rlx, small):
+    older = []
     rlx(*small, "run.steps=1")
-    assert gc.get_freeze_count() == 0
+    assert any(tracked is older for tracked in gc.get_objects())  # which leaves out frozen objects
 
 
 def test_the_run_folder(rlx, small):
