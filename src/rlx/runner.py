@@ -17,6 +17,7 @@ from rlx.config.paths import is_checkpoint
 from rlx.config.schema import GROUPS, Config
 from rlx.errors import Interrupted, RankLostError, RunError, first_line, is_disk_full
 from rlx.export import export
+from rlx.process.limits import raise_open_file_limit
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
 from rlx.trainers.stopping import Stopper
@@ -56,6 +57,7 @@ def run(config: Config, command: str, seconds: float | None) -> None:
     print(experiment.plan(), flush=True)
     if config.dry_run:
         return
+    raise_open_file_limit()
     folder = RunFolder(Path(str(config.run.dir)))
     try:
         with folder.lock():

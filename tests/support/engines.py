@@ -21,6 +21,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import UserError
+from rlx.generation.base import Placement
 from rlx.process.link import Child
 from rlx.process.worker import Embedded
 from rlx.records import Request, Sampling
@@ -102,7 +103,8 @@ class Rig:
         span, place = self.config.tensor_parallel, Place(0, None)
         self._layout, self._ranks = Layout([place], [[place] * span], True), Ranks()
         node = Node(Machine.here(LOOPBACK, list(map(str, range(span)))), Child.spawn)
-        factory = partial(build, self.config, model=self._models[0], device=self.device, shared=None, colocated=True)
+        context = {"device": self.device, "shared": None, "placement": Placement(True, True, 0.4)}
+        factory = partial(build, self.config, model=self._models[0], **context)
         options = {"patience": 120, "python": self._python, "gpus": range(span * (self.device == "cuda"))}
         self.engines = Replicas([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:

@@ -21,6 +21,7 @@ from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 from rlx.errors import RankLostError, UserError
+from rlx.generation.base import Placement
 from rlx.models import pretrained
 from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
@@ -83,7 +84,8 @@ class Cluster(abc.ABC):
             may_share = self._embedded_engine and not config.algorithm.staleness and self.settings.weight_sync == "auto"
             if (policy := await starting) and may_share:
                 shared = await policy.shareable_model()
-        context = {"model": config.model, "device": self.device, "shared": shared, "colocated": layout.colocated}
+        placement = Placement(layout.colocated, self._takes_turns, 0.4 if layout.colocated else 0.85)
+        context = {"model": config.model, "device": self.device, "shared": shared, "placement": placement}
         factory, group_size = backends.factory(config, config.generation, scalar=False, **context), config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],

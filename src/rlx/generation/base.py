@@ -37,6 +37,15 @@ class Needs:
     checkpoint: bool = False  # whether it takes weights only as a whole checkpoint
 
 
+@dataclass(frozen=True)
+class Placement:
+    """How an engine shares its devices with the training ranks."""
+
+    colocated: bool = False  # whether a training rank is on them too
+    sleeps: bool = False  # whether it gives up their memory while the policy trains
+    memory_share: float = 0.85  # of each GPU's memory, for its weights and its cache
+
+
 class Sampler(Protocol):
     """What episodes need of an engine, or of several."""
 
@@ -48,10 +57,9 @@ class Sampler(Protocol):
 
 
 class Engine(Sampler, Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=, colocated=)`.
+    """Built as `Class(config.generation, model=, device=, shared=, placement=)`.
 
     `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
-    `colocated` says that it must leave room on its devices for a training rank.
     """
 
     async def start(self) -> Needs: ...

@@ -20,7 +20,7 @@ import torch
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, first_line
-from rlx.generation.base import Delivery, Needs, collectives
+from rlx.generation.base import Delivery, Needs, Placement, collectives
 from rlx.generation.draft import Draft
 from rlx.generation.receiving import address
 from rlx.models import pretrained
@@ -39,12 +39,14 @@ _MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
 class OutsideEngine(abc.ABC):
     """It has a process to itself. A subclass translates the abstract calls, and keeps no state about requests."""
 
-    def __init__(self, config: GenerationConfig, *, model: ModelConfig, device: str, colocated: bool, **_: Any) -> None:
-        self.config, self.model, self.device = config, model, device
+    def __init__(
+        self, config: GenerationConfig, *, model: ModelConfig, device: str, placement: Placement, **_: Any
+    ) -> None:
+        self.config, self.model, self.device, self.placement = config, model, device, placement
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
-        self.shares_gpus = colocated and device == "cuda"
+        self.shares_gpus = placement.colocated and device == "cuda"
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
-        self.memory_share = 0.4 if colocated else 0.85
+        self.memory_share = placement.memory_share
         self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
         self._legs: dict[str, asyncio.Task[Leg]] = {}
         self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it

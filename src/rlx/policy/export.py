@@ -12,7 +12,9 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlx.errors import failed_write
+from rlx.models.base import Model
 from rlx.policy import lora
+from rlx.policy.base import Extent
 from rlx.policy.parameters import Slot, replaced, slots, whole
 
 
@@ -26,6 +28,12 @@ def export(module: Any, adapters: Any, device: torch.device, folder: Path) -> No
     with replaced(slots(module), gather):
         if writes:
             _write(module, adapters, folder)
+
+
+def named_weights(model: Model, device: torch.device, extent: Extent) -> Iterator[tuple[str, Tensor]]:
+    """The whole tensors that an engine is sent, in the dtype of the arithmetic."""
+    named = lora.plain_weights(model.module, device, model.dtype, extent != "trained")
+    return as_checkpoint(model.module, named) if extent == "checkpoint" else named
 
 
 def as_checkpoint(module: Any, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -19,7 +19,7 @@ from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, use_device
 from rlx.policy import lora
 from rlx.policy.base import Extent, Loss, Part
-from rlx.policy.export import as_checkpoint, export, in_buckets
+from rlx.policy.export import export, in_buckets, named_weights
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.scoring import NextTokenScorer, Scorer
 from rlx.policy.sharding import Sharding
@@ -117,10 +117,7 @@ class FsdpPolicy:
         return await compute(self._optimizer.step, lr)
 
     async def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
-        named = lora.plain_weights(self.model.module, self._device, self.model.dtype, extent != "trained")
-        if extent == "checkpoint":
-            named = as_checkpoint(self.model.module, named)
-        buckets = in_buckets(named, bucket_bytes)
+        buckets = in_buckets(named_weights(self.model, self._device, extent), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 

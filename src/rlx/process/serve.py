@@ -12,6 +12,7 @@ from typing import Any
 
 from rlx.errors import RunError
 from rlx.process import progress
+from rlx.process.limits import raise_open_file_limit
 from rlx.process.link import Channel, Stream
 
 CREATE, CANCEL, PULSE = "<create>", "<cancel>", "<pulse>"
@@ -64,6 +65,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in (signal.SIGTERM, signal.SIGUSR2):  # a scheduler signals the whole job, and the parent has to save
         signal.signal(number, signal.SIG_IGN)
+    raise_open_file_limit()
     sys.path.append(os.getcwd())  # noqa: PTH109  # last, so that a user's file hides no library
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)

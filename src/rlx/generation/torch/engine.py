@@ -29,7 +29,7 @@ class TorchEngine:
     kind: type[Model] = CausalLM
 
     def __init__(
-        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: Model | None, **_: bool
+        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: Model | None, **_: object
     ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
