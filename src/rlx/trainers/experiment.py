@@ -12,7 +12,7 @@ from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
 from rlx.config.identity import identity
 from rlx.config.layout import plan_layout
-from rlx.config.memory import memory_estimate
+from rlx.config.memory.estimate import memory_estimate
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
 from rlx.config.sections import GENERATED

@@ -1,0 +1,172 @@
+"""The sizes of a model that decide how much memory it takes, read from its config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+# Families that normalise each head of the queries and keys, and those with a norm after each block as well as before.
+_QK_NORM = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3", "olmoe", "exaone4", "apertus")
+_FOUR_NORMS = ("gemma2", "gemma3", "gemma4")
+# Families whose MLP has two matrices. Nearly all newer ones have a third, the gate.
+_UNGATED = (
+    *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "mpt"),
+    *("bert", "roberta", "xlm-roberta", "distilbert", "nemotron", "nemotron_h", "apertus"),
+)
+# A config.json leaves out tie_word_embeddings where it has the family's default.
+_TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "gemma", "cohere", "bert", "roberta")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A decoder as a stack of equal layers. A hybrid's recurrent layers count as attention, except in the cache."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int  # hidden units that one token passes through in a layer, over all the experts that it is sent to
+    vocabulary: int
+    parameters: int
+    attention_layers: int  # those whose cache grows with the sequence
+    expert_parameters: int = 0  # the part of `parameters` that is in routed experts
+    experts_per_token: int = 0
+    latent_cache: int = 0  # numbers for each token and layer, where attention caches a latent for all heads
+    context_length: int | None = None
+    tied: bool = False
+    gated: bool = True
+    qk_norm: bool = False
+    norms: int = 2  # in each layer, over the hidden state
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], parameters: int | None = None) -> Self | None:
+        """From a config.json, or None if that names no hidden size, depth or vocabulary.
+
+        `parameters` is the true count, where the weights are at hand. Otherwise the count follows from the sizes.
+        """
+        text = {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+        family = str(text.get("model_type", ""))
+        hidden = _size(text, "hidden_size", "n_embd", "d_model", "dim")
+        kinds = _layer_kinds(text)
+        layers = _size(text, "num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(kinds)
+        vocabulary = _size(text, "vocab_size")
+        if not (hidden and layers and vocabulary):
+            return None
+        heads = _size(text, "num_attention_heads", "n_head", "n_heads") or 1
+        dense_width = _size(text, "intermediate_size", "n_inner", "ffn_dim", "mlp_hidden_size") or 4 * hidden
+        gated = family not in _UNGATED
+        per_unit = hidden * (3 if gated else 2)  # parameters for each hidden unit of an MLP
+
+        experts = _size(text, "num_experts", "num_local_experts", "n_routed_experts")
+        active = _size(text, "num_experts_per_tok", "experts_per_token", "top_k_experts") if experts else 0
+        expert_width = _size(text, "moe_intermediate_size") or dense_width
+        shared_width = _size(text, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+        shared_width = shared_width or _size(text, "n_shared_experts") * expert_width
+        sparse_layers, dense_layers = _mlp_layers(text, layers, has_experts=experts > 1)
+        dense_units = dense_layers * dense_width + sparse_layers * shared_width
+
+        latent = _size(text, "kv_lora_rank")
+        kv_heads = _size(text, "num_key_value_heads", "n_kv_heads", "num_kv_heads") or heads
+        shape = cls(
+            layers=layers,
+            hidden=hidden,
+            heads=heads,
+            kv_heads=1 if text.get("multi_query") and not text.get("new_decoder_architecture") else kv_heads,
+            head_dim=_size(text, "v_head_dim", "head_dim") or hidden // heads,
+            mlp_width=(dense_units + sparse_layers * active * expert_width) // layers,
+            vocabulary=vocabulary,
+            parameters=0,
+            attention_layers=sum(kind in ("full_attention", "attention", "*") for kind in kinds) if kinds else layers,
+            expert_parameters=sparse_layers * experts * expert_width * per_unit,
+            experts_per_token=active,
+            latent_cache=latent and latent + _size(text, "qk_rope_head_dim"),
+            context_length=_size(text, "max_position_embeddings", "n_positions", "max_sequence_length") or None,
+            tied=bool(text.get("tie_word_embeddings", family.startswith(_TIED_BY_DEFAULT))),
+            gated=gated,
+            qk_norm=family.startswith(_QK_NORM) or bool(text.get("use_qk_norm")),
+            norms=4 if family.startswith(_FOUR_NORMS) else 2,
+        )
+        mixers = layers - (sparse_layers + dense_layers if "hybrid_override_pattern" in text else 0)
+        counted = shape.embedding_parameters + shape.expert_parameters + dense_units * per_unit
+        counted += mixers * _attention_parameters(text, shape) + sparse_layers * experts * hidden
+        total = parameters or counted
+        return replace(shape, parameters=total, expert_parameters=min(shape.expert_parameters, total))
+
+    @classmethod
+    def typical(cls, parameters: float, active: float | None = None) -> Self:
+        """A model of today's usual proportions with so many parameters, of which `active` work on each token."""
+        active = min(active or parameters, parameters)
+        # About 12 x hidden^2 parameters in a layer, and a layer for each 100 of the hidden size.
+        hidden = max(round((active * 100 / 12) ** (1 / 3) / 128), 1) * 128
+        layers, heads = max(hidden // 110, 1), hidden // 128
+        return cls(
+            layers=layers,
+            hidden=hidden,
+            heads=heads,
+            kv_heads=min(max(heads // 4, 1), 8),
+            head_dim=128,
+            mlp_width=3 * hidden,
+            vocabulary=min(128_000, int(active / 4 / hidden)),
+            parameters=int(parameters),
+            attention_layers=layers,
+            expert_parameters=int(parameters - active),
+        )
+
+    @property
+    def embedding_parameters(self) -> int:
+        """Of the embedding and the output head together."""
+        return self.vocabulary * self.hidden * (1 if self.tied else 2)
+
+    @property
+    def layer_parameters(self) -> int:
+        return max(self.parameters - self.embedding_parameters, 0) // self.layers
+
+    def cache_bytes_per_token(self, dtype_bytes: int, tensor_parallel: int = 1) -> int:
+        """Keys and values on each device of an engine. Layers with a sliding window are left out."""
+        numbers = self.latent_cache or 2 * max(self.kv_heads // tensor_parallel, 1) * self.head_dim
+        return self.attention_layers * numbers * dtype_bytes
+
+
+def _size(config: Mapping[str, Any], *names: str) -> int:
+    """The value under the first of these names that has one, or 0. Of a value for each layer, the largest."""
+    for name in names:
+        value = config.get(name)
+        if isinstance(value, list) and value and all(isinstance(entry, int) for entry in value):
+            value = max(value)
+        if isinstance(value, int) and value > 0:
+            return value
+    return 0
+
+
+def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
+    """What each layer is, or nothing if the config does not say and so all have full attention."""
+    for name in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
+        if config.get(name):
+            return list(config[name])
+    layers = _size(config, "num_hidden_layers")
+    if interval := _size(config, "full_attention_interval", "attn_layer_period", "sliding_window_pattern"):
+        return ["other" if (index + 1) % interval else "attention" for index in range(layers)]
+    return []
+
+
+def _mlp_layers(config: Mapping[str, Any], layers: int, has_experts: bool) -> tuple[int, int]:
+    """How many layers have experts, and how many have a dense MLP."""
+    if pattern := config.get("hybrid_override_pattern"):  # Nemotron-H: a layer is either a mixer or an MLP
+        return pattern.count("E"), pattern.count("-")
+    if not has_experts:
+        return 0, layers
+    candidates = layers - _size(config, "first_k_dense_replace") - len(config.get("mlp_only_layers") or ())
+    step = _size(config, "decoder_sparse_step", "expert_layer_period", "interleave_moe_layer_step") or 1
+    sparse = max(candidates, 0) // step
+    return sparse, layers - sparse
+
+
+def _attention_parameters(config: Mapping[str, Any], shape: ModelShape) -> int:
+    """Of one layer."""
+    hidden, values = shape.hidden, shape.heads * shape.head_dim
+    if not shape.latent_cache:
+        return 2 * hidden * (values + shape.kv_heads * shape.head_dim)
+    keys = shape.heads * _size(config, "qk_nope_head_dim")
+    queries, query_rank = keys + shape.heads * _size(config, "qk_rope_head_dim"), _size(config, "q_lora_rank")
+    to_queries = query_rank * (hidden + queries) if query_rank else hidden * queries
+    return to_queries + hidden * shape.latent_cache + _size(config, "kv_lora_rank") * (keys + values) + values * hidden

@@ -1,0 +1,182 @@
+"""The bytes that one model takes on one training rank. tests/rehearsal holds these figures to a traced pass."""
+
+import bisect
+from dataclasses import dataclass
+
+from rlx.config.memory.shape import ModelShape
+from rlx.config.policies import MegatronConfig, PolicyConfig
+
+_TILE_LOGITS = 2**26  # as in models/head.py, on a GPU
+_MOST_TOKENS = 2**24
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """One model on one of `ranks` training ranks. Every figure is in bytes."""
+
+    shape: ModelShape
+    policy: PolicyConfig
+    ranks: int
+    dtype_bytes: int = 2  # of the arithmetic
+    lora_rank: int = 0
+    trained: bool = True  # false for a reference, a teacher or a reward model
+
+    @property
+    def weights(self) -> int:
+        """Megatron keeps them in the dtype of the arithmetic, and the other backends in float32."""
+        if self._is_megatron:
+            return self.dtype_bytes * self._held_parameters
+        return 4 * (self._held_parameters + self._adapter_parameters // self._shards)
+
+    @property
+    def gradients(self) -> int:
+        return 4 * self._trained_parameters
+
+    @property
+    def optimizer(self) -> int:
+        """AdamW's two moments. Megatron adds float32 weights, and spreads all three over every rank."""
+        if self._is_megatron and self.trained:
+            return (8 if self.dtype_bytes == 4 else 12) * self.shape.parameters // self.ranks
+        return 8 * self._trained_parameters
+
+    @property
+    def state(self) -> int:
+        """Weights, gradients and optimizer on the device, during a step."""
+        return 0 if self.policy.cpu_offload else self.weights + self.gradients + self.optimizer
+
+    @property
+    def resting(self) -> int:
+        """What stays on the device between steps. Only Megatron keeps the memory of its gradients."""
+        return self.state if self._is_megatron or self.policy.cpu_offload else self.weights + self.optimizer
+
+    @property
+    def host_state(self) -> int:
+        """What `policy.cpu_offload` keeps in host memory."""
+        return self.weights + self.gradients + self.optimizer if self.policy.cpu_offload else 0
+
+    @property
+    def host_checkpoint(self) -> int:
+        """The copy from which a checkpoint is written in the background. A lone rank writes without one."""
+        if self._is_megatron:
+            return 12 * self.shape.parameters // self.ranks if self.trained else 0
+        return 12 * self._trained_parameters if self._is_sharded else 0
+
+    @property
+    def host_export(self) -> int:
+        """The whole model in float32, which the first rank gathers to write it."""
+        return 4 * self.shape.parameters if self.trained else 0
+
+    def working(self, tokens: int, recompute: bool) -> int:
+        """The most that a micro-batch of so many tokens takes beyond `state`: activations, and weights in transit."""
+        shape, policy = self.shape, self.policy
+        tokens = -(-tokens // policy.context_parallel)
+        layer = tokens * self._layer_bytes_per_token + self._cast_layer
+        stream = tokens * shape.hidden * self._stream_bytes // self._sequence_shards
+        logits = min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
+        if not self.trained:
+            return self._gathered + max(layer // 2, 10 * logits) + 2 * stream
+        # The first stage of a pipeline has its share of the layers, but holds a micro-batch for each stage.
+        kept = shape.layers * (stream if recompute else layer)
+        head_gradient = 0 if self.lora_rank else self._stream_bytes * self._head_parameters
+        in_head = 12 * logits + tokens * shape.hidden * 16
+        in_layer = (layer if recompute else 0) + layer // 4 + self._reduced(self._layer_parameters)
+        at_the_end = self._reduced(self._embedding_parameters) + 2 * stream
+        return self._gathered + max(kept + head_gradient + max(in_head, in_layer), at_the_end)
+
+    def most_tokens(self, free: float, recompute: bool) -> int:
+        """The largest micro-batch whose `working` memory is within `free`. 0 if there is none."""
+        return bisect.bisect_right(range(1, _MOST_TOKENS), free, key=lambda tokens: self.working(tokens, recompute))
+
+    @property
+    def _is_megatron(self) -> bool:
+        return isinstance(self.policy, MegatronConfig)
+
+    @property
+    def _is_sharded(self) -> bool:
+        """Whether FSDP2 wraps the model."""
+        return not self._is_megatron and (self.ranks > 1 or self.policy.needs_group)
+
+    @property
+    def _autocasts(self) -> bool:
+        """A lone rank computes from float32 weights under autocast, which leaves the residual stream in float32."""
+        return self.dtype_bytes < 4 and not self._is_megatron and not self._is_sharded
+
+    @property
+    def _stream_bytes(self) -> int:
+        return 4 if self._autocasts else self.dtype_bytes
+
+    @property
+    def _shards(self) -> int:
+        return self.policy.shard_size * self.policy.tensor_parallel if self.policy.shard_size else self.ranks
+
+    @property
+    def _sequence_shards(self) -> int:
+        is_split = self.policy.sequence_parallel or (self._is_megatron and self.shape.expert_parameters)
+        return self.policy.tensor_parallel if is_split else 1
+
+    @property
+    def _held_parameters(self) -> int:
+        shape, policy = self.shape, self.policy
+        if not self._is_megatron:
+            return shape.parameters // self._shards
+        in_layers = shape.layers * shape.layer_parameters - shape.expert_parameters
+        in_layers += shape.expert_parameters // policy.expert_parallel
+        ends = self._embedding_parameters if policy.pipeline_parallel == 1 else self._head_parameters
+        return in_layers // (policy.tensor_parallel * policy.pipeline_parallel) + ends
+
+    @property
+    def _adapter_parameters(self) -> int:
+        """With an adapter on every linear layer."""
+        shape = self.shape
+        attention = 4 * shape.hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+        mlp = (3 if shape.gated else 2) * (shape.hidden + shape.mlp_width)
+        return self.lora_rank * shape.layers * (attention + mlp) if self.trained else 0
+
+    @property
+    def _trained_parameters(self) -> int:
+        if not self.trained:
+            return 0
+        return self._adapter_parameters // self._shards if self.lora_rank else self._held_parameters
+
+    @property
+    def _layer_parameters(self) -> int:
+        return self.shape.layer_parameters // self.policy.tensor_parallel
+
+    @property
+    def _embedding_parameters(self) -> int:
+        return self.shape.embedding_parameters // self.policy.tensor_parallel
+
+    @property
+    def _head_parameters(self) -> int:
+        return self.shape.vocabulary * self.shape.hidden // self.policy.tensor_parallel
+
+    @property
+    def _cast_layer(self) -> int:
+        """Autocast's copy of a layer's weights, which is kept for the backward pass."""
+        return self.dtype_bytes * self._layer_parameters if self._autocasts else 0
+
+    @property
+    def _gathered(self) -> int:
+        """FSDP2 holds the embedding and the head whole throughout a pass, with one layer and the next."""
+        return self.dtype_bytes * (self._embedding_parameters + 2 * self._layer_parameters) if self._is_sharded else 0
+
+    def _reduced(self, parameters: int) -> int:
+        """The whole gradients of so many parameters, on their way into the accumulated ones."""
+        if self.lora_rank or self._is_megatron:
+            return 0
+        return (self.dtype_bytes + 4) * parameters if self._is_sharded else 4 * parameters
+
+    @property
+    def _layer_bytes_per_token(self) -> int:
+        """What one layer keeps for its backward pass."""
+        shape, width = self.shape, self.dtype_bytes
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        # A norm keeps its input in float32, and its result before the scale.
+        whole = shape.norms * shape.hidden * (4 + self._stream_bytes)
+        # The matrices of a block share their input, unless autocast makes a copy for each.
+        whole += shape.hidden * width * (5 if self._autocasts else 2)
+        whole += shape.experts_per_token * shape.hidden * 2 * width  # each expert's input and output
+        split = (3 * queries + 2 * keys) * width + (4 if shape.gated else 2) * shape.mlp_width * width
+        if shape.qk_norm:
+            split += (queries + keys) * (4 + width)
+        return whole // self._sequence_shards + split // self.policy.tensor_parallel
