@@ -27,6 +27,10 @@ class RankLostError(RunError):
     """A training rank has died or stalled, and its part of the weights with it. The last checkpoint has them."""
 
 
+class DeviceMemoryError(UserError):
+    """An allocation failed on the device, which may be the CPU. Whoever can go on with less memory catches this."""
+
+
 class Interrupted(Exception):
     """The run stopped early and can be resumed."""
 

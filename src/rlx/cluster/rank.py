@@ -73,6 +73,10 @@ class Rank:
     def shareable_model(self, policy: int) -> Model | None:
         return self._policies[policy].shareable_model()
 
+    def gpu_memory(self) -> tuple[int, int]:
+        """The free and the total bytes of this rank's GPU."""
+        return torch.cuda.mem_get_info()
+
     async def free_memory(self) -> None:
         await compute(free_memory, self._device)
 
@@ -89,8 +93,8 @@ class Rank:
             self._sender.close()
         self._sender = factory() if factory else None
 
-    def begin_sync(self, policy: int, bucket_bytes: int, extent: Extent) -> None:
-        self._buckets = self._policies[policy].weights(bucket_bytes, extent)
+    def begin_sync(self, policy: int, bucket_bytes: int, extent: Extent, every_rank: bool = True) -> None:
+        self._buckets = self._policies[policy].weights(bucket_bytes, extent, every_rank)
 
     async def next_parcel(self) -> tuple[Parcel | None, dict[str, int]] | None:
         """None after the last. Every rank helps to gather a bucket, and those with a sender pack it."""

@@ -2,9 +2,11 @@
 
 import asyncio
 import ctypes
+import errno
 import functools
 import os
 import platform
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -12,26 +14,42 @@ from typing import Any, TypeVar
 import torch
 
 from rlx.config.sections import ModelConfig
-from rlx.errors import UserError, first_line
+from rlx.errors import DeviceMemoryError, first_line
 from rlx.process import progress
 
 T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# Only torch's caching allocator has an exception class for it. These are the words of torch's CPU allocator, of C++,
+# of CUDA itself (also as Triton and NCCL pass them on) and of cuBLAS.
+_FAILED_ALLOCATION = ("DefaultCPUAllocator:", "std::bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 async def compute(function: Callable[..., T], *args: Any) -> T:
     """Calls run one after another. A second thread would bring a second team of OpenMP threads, and slow both."""
     try:
         return await asyncio.get_running_loop().run_in_executor(_thread(), function, *args)
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"The device ran out of memory in {function.__qualname__}: {first_line(error)}\n"
-            "For training, lower policy.micro_batch_tokens, or set policy.activation_checkpointing=true or "
-            "model.lora.rank. For sampling, lower generation.max_batch_size."
-        ) from None
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # they hold the tensors of the call, whose memory a retry needs
+        if isinstance(error, DeviceMemoryError):
+            raise
+        name = getattr(function, "__qualname__", repr(function))
+        raise DeviceMemoryError(f"The device ran out of memory in {name}: {first_line(error)}") from None
     finally:
         progress.tick()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether this error, or the one that it was raised from, is a failed allocation on a GPU or on the CPU."""
+    if isinstance(error, DeviceMemoryError | torch.OutOfMemoryError | MemoryError):
+        return True
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    if isinstance(error, RuntimeError) and any(words in str(error) for words in _FAILED_ALLOCATION):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:

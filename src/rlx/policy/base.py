@@ -60,8 +60,12 @@ class PolicyBackend(Policy, Protocol):
 
     async def start(self) -> Part: ...
 
-    def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
-        """Whole tensors under their Hugging Face names, in the dtype of the arithmetic. A larger one goes alone."""
+    def weights(self, bucket_bytes: int, extent: Extent, every_rank: bool = True) -> AsyncIterator[dict[str, Tensor]]:
+        """Whole tensors under their Hugging Face names, in the dtype that a loaded model has them in.
+
+        One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first
+        may give tensors on the meta device.
+        """
 
     def shareable_model(self) -> Model | None:
         """The model itself, if an engine in this process can sample from it as it is."""

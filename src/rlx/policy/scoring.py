@@ -60,17 +60,22 @@ class Packed:
         self._samples, self._context, self.tokens = batch.samples, context, len(forest)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
         rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
-        self._parents, self._query = torch.tensor(np.concatenate(rows), device=device), query_of(batch, device)
+        parents = np.concatenate(rows)
         token_ids, positions, attend = forest_inputs(forest.padded(multiple), device)
-        self._stretch = context.stretch(len(token_ids)) if context else slice(0, len(token_ids))
-        self.token_ids, self.positions = token_ids[self._stretch], positions[self._stretch]
+        local = context.stretch(len(token_ids)) if context else slice(0, len(token_ids))
+        self.token_ids, self.positions = token_ids[local], positions[local]
         self.attend = context.around(attend) if context else attend
+        # Chosen on the host, since indexing by a mask on the device would wait for the device.
+        is_local = (local.start <= parents) & (parents < local.stop)
+        self._is_local = torch.tensor(is_local, device=device) if context else None
+        self._parents = torch.tensor(parents[is_local] - local.start, device=device)
+        self._query = query_of(batch, device, is_local)
 
     def scores(self, hidden: Tensor, read: Callable[[Tensor, Query], Tensor]) -> list[Tensor]:
-        own = (self._stretch.start <= self._parents) & (self._parents < self._stretch.stop)
-        rows = hidden.index_select(0, self._parents[own] - self._stretch.start)
-        scores = read(rows, replace(self._query, targets=self._query.targets[own]))
-        return by_sample(self._context.join(scores, own) if self._context else scores, self._samples)
+        scores = read(hidden.index_select(0, self._parents), self._query)
+        if self._context and self._is_local is not None:
+            scores = self._context.join(scores, self._is_local)
+        return by_sample(scores, self._samples)
 
 
 class NextTokenScorer:
@@ -109,14 +114,14 @@ class NextTokenScorer:
         return by_sample(torch.cat(scores), batch.samples), sum(len(_context(sequence)) for sequence in sequences)
 
 
-def query_of(batch: Batch, device: torch.device) -> Query:
-    """For the trained tokens of all its samples, in order."""
+def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = slice(None)) -> Query:
+    """The query for the trained tokens of all the samples, in order, or for the chosen ones among those tokens."""
 
     def targets(sample: Sample) -> Ints:
         own = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
         return own if sample.candidates is None else np.column_stack([own, sample.candidates])
 
-    joined = torch.tensor(np.concatenate(list(map(targets, batch.samples))), dtype=torch.int64, device=device)
+    joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
     return Query(joined, batch.temperature, batch.likeliest)
 
 

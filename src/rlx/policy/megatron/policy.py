@@ -113,7 +113,9 @@ class MegatronPolicy:
     async def step(self, lr: float) -> float:
         return await compute(self._optimizer.step, lr)
 
-    async def weights(self, bucket_bytes: int, extent: Extent) -> AsyncIterator[dict[str, Tensor]]:
+    async def weights(
+        self, bucket_bytes: int, extent: Extent, every_rank: bool = True
+    ) -> AsyncIterator[dict[str, Tensor]]:
         buckets = in_buckets(self._weights.stream(extent), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
