@@ -41,6 +41,7 @@ class ClusterConfig(Component):
 
     nodes: int = key(1, "machines", ge=1)
     gpus_per_node: int | None = key(None, "null is all that there are; 0 uses the CPU", ge=0)
+    gpu_memory_gb: float | None = key(None, "memory of each GPU, such as 80; a run that cannot fit is refused", gt=0)
     address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
     colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
     weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))

@@ -30,6 +30,7 @@ def _general(config: Config) -> Iterator[Feature]:
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]
+    yield config.cluster.gpus_per_node != 0, "GPUs", ["cluster.gpu_memory_gb"]
     yield config.cluster.image, "cluster.image", ["cluster.python"]
     yield config.data.validates or not algorithm.trains, "data.validation", validation
 

@@ -1,8 +1,6 @@
 """What no single key can show: impossible combinations, and things that are not there."""
 
-import contextlib
 import importlib.util
-import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,6 +11,8 @@ from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
+from rlx.config.memory.dry_run import memory_report
+from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import metrics_of
 from rlx.config.paths import folder_problems, is_checkpoint, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
@@ -21,7 +21,14 @@ from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
 
 
-def problems(config: Config) -> Iterator[str]:
+def problems(config: Config) -> list[str]:
+    """Memory is judged last, since an estimate for a config with mistakes in it would mislead."""
+    if mistakes := list(_mistakes(config)):
+        return mistakes
+    return memory_report(config).problems if config.cluster.gpu_memory_gb else []
+
+
+def _mistakes(config: Config) -> Iterator[str]:
     sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
@@ -80,9 +87,9 @@ def _policy(config: Config) -> Iterator[str]:
     for name, options in policy.backend_args.items():
         if name not in defaults.backend_args or not isinstance(options, dict | None):
             yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
-    if (path := Path(config.model.name, "config.json")).is_file():  # a hub model is checked when the run starts
-        with contextlib.suppress(ValueError):  # and a damaged file when it is loaded
-            yield from policy.misfits(json.loads(path.read_bytes()) | config.model.config_overrides)
+    # A model whose config is not at hand is checked when the run starts.
+    if (policy.package or policy.tensor_parallel > 1) and (model := read_config(config.model)):
+        yield from policy.misfits(model | (model.get("text_config") or {}))
 
 
 def _engine(config: Config) -> Iterator[str]:

@@ -6,16 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from rlx.artifacts.run_folder import RunFolder
-from rlx.config.algorithms import DistillConfig, GrpoConfig, SupervisedConfig
+from rlx.config.algorithms import DistillConfig, SupervisedConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
 from rlx.config.identity import identity
-from rlx.config.layout import plan_layout
-from rlx.config.memory.estimate import memory_estimate
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
-from rlx.config.sections import GENERATED
 from rlx.config.services import with_services
 from rlx.data.loading import Data, load_data
 from rlx.data.supervised import Demonstrations, Pairs
@@ -23,6 +19,7 @@ from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
 from rlx.rewards.panel import Panel
+from rlx.trainers.plan import plan_text
 
 
 @dataclass(frozen=True)
@@ -59,54 +56,7 @@ class Experiment:
         return concealed(identity(self.config, contents))
 
     def plan(self) -> str:
-        config, algorithm = self.config, self.config.algorithm
-        resumed = RunFolder(Path(str(config.run.dir))).checkpoints.newest().step
-        lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
-        answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
-        used = {
-            "env": algorithm.samples,
-            "policy": config.needs_ranks,
-            "generation": algorithm.samples,
-            "cluster": True,
-        }
-        lines = {
-            "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
-            "model": f"{config.model.name} (dtype {config.model.dtype}{lora})",
-            **self._data(),
-            "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers * algorithm.samples}",
-            "algorithm": self._algorithm(),
-            "rewards": ", ".join(f"{name} x {own.weight:g}" for name, own in config.rewards.items()),
-            **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
-            **self._layout(),
-            "logger": ", ".join(config.logger) or "none",
-        }
-        return concealed("\n".join(f"{name:<11} {text}" for name, text in lines.items() if text))
-
-    def _algorithm(self) -> str:
-        algorithm = self.config.algorithm
-        parts = [algorithm.name, *[f"lr {self.config.optim.lr:g}"] * algorithm.trains]
-        if isinstance(algorithm, GrpoConfig):
-            parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
-            parts += [f"staleness {algorithm.max_staleness}"]
-        return ", ".join(parts)
-
-    def _data(self) -> dict[str, str]:
-        config, data, unread = self.config.data, self.data, "on the hub, and not read in a dry run"
-        train = "data.sources" if config.sources else config.train or GENERATED
-        validation = config.validation or (train if config.sources else f"held out of {train}")
-        first = f"the first {limit} of " if (limit := self.config.validation.max_prompts) else ""
-        if not self.config.algorithm.trains:
-            return {"evaluate": f"{first}{validation if config.validates else train}: {data.train or unread}"}
-        return {
-            "train": f"{train}: {data.train or unread}",
-            "validation": f"{first}{validation}: {data.validation or unread}" if config.validates else "none",
-        }
-
-    def _layout(self) -> dict[str, str]:
-        if (gpus := self.config.cluster.gpus_per_node) is None:  # known only once the run has its nodes
-            return {}
-        layout = plan_layout(self.config, gpus)
-        return {"layout": str(layout)} | ({"memory": memory_estimate(self.config, layout)} if gpus else {})
+        return plan_text(self.config, self.data)
 
 
 def _environments(config: Config) -> tuple[Env, dict[str, Env]]:

@@ -74,3 +74,14 @@ def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int
     """
     beside, alone = (engine_share(total, trainer) * total - engine.weights for trainer in (resting, 0))
     return resting > 0 and beside < max(min(engine.cache(tokens), alone / 2), 0)
+
+
+def share_for_training(memory: RankMemory, engine: EngineMemory, total: float, state: float, longest: int) -> float:
+    """The bytes to leave for a micro-batch on a GPU that samples and trains at the same time.
+
+    The trainer and the engine's cache get half of what is spare each, unless the longest sample needs more than that
+    or an ample micro-batch needs less.
+    """
+    spare = engine_share(total, state) * total - engine.weights
+    needed = memory.working(longest, recompute=memory.policy.activation_checkpointing is not False)
+    return max(needed, min(memory.working(_AMPLE_TOKENS, recompute=False), spare / 2))

@@ -1,31 +1,124 @@
-"""A rough figure for the memory that a run's weights and optimizer take on each GPU, without loading the model."""
+"""The memory of a whole run: what each kind of GPU and a node's host hold, and how the run would fit itself."""
 
-import re
-from pathlib import Path
+from collections import Counter
+from dataclasses import dataclass
 
-from rlx.config.algorithms import PpoConfig
+from rlx.config.algorithms import DistillConfig, DpoConfig, GrpoConfig, PpoConfig
 from rlx.config.layout import Layout
+from rlx.config.memory.choices import (
+    PROCESS_BYTES,
+    EngineMemory,
+    MicroBatch,
+    choose_micro_batch,
+    engine_share,
+    must_offload,
+    share_for_training,
+)
+from rlx.config.memory.lookup import FoundModel, find_model
+from rlx.config.memory.training import RankMemory
 from rlx.config.schema import Config
+from rlx.config.sections import ModelConfig
+
+_USUAL_PROMPT = 1024  # tokens, where model.max_seq_len does not bound a sample
 
 
-def memory_estimate(config: Config, layout: Layout) -> str:
-    if not (size := _parameters(config.model.name)):
-        return "unknown, since the model is not on the disk and its name tells no size"
-    policy, ranks = config.policy, max(len(layout.ranks), 1)
-    training = size * policy.bytes_per_parameter(ranks, trained=not config.model.lora.rank)
-    training += size * policy.bytes_per_parameter(ranks, trained=False) * config.algorithm.frozen_models
-    training += size * policy.bytes_per_parameter(ranks, trained=True) * isinstance(config.algorithm, PpoConfig)
-    engine = size * (4 if config.model.dtype == "float32" else 2) / config.generation.tensor_parallel
-    parts = [f"{training / 1e9:.1f} GB a training GPU"] * config.algorithm.trains
-    parts += [f"{engine / 1e9:.1f} GB a generating GPU"] * config.algorithm.samples
-    return f"about {' and '.join(parts)} for {size / 1e9:.3g}B parameters, before activations and the cache"
+@dataclass(frozen=True)
+class RunMemory:
+    """Figures are in bytes, and for one GPU unless they say otherwise."""
+
+    total: float  # that a GPU has
+    model: FoundModel
+    is_rough: bool  # whether the sizes of any of the run's models are a guess
+    left_out: list[str]  # models beside the policy whose size is unknown
+    longest: int  # tokens in the longest sample
+
+    models: list[RankMemory]  # on a training rank, with the policy first if it trains
+    overhead: float  # on a training GPU: the processes themselves, and an engine that samples meanwhile
+    micro_batch: MicroBatch | None  # of the first of `models`
+
+    engine: EngineMemory | None
+    engine_share: float
+    offloads: bool  # whether the training ranks move to host memory while the engines sample
+    host: int  # on the node that needs the most
+
+    @property
+    def state(self) -> int:
+        return sum(model.state for model in self.models)
+
+    def working(self, tokens: int, recompute: bool) -> int:
+        """The models take turns, so the largest pass counts."""
+        return max(model.working(tokens, recompute) for model in self.models)
 
 
-def _parameters(name: str) -> float | None:
-    folder = Path(name)
-    if stored := sum(path.stat().st_size for path in folder.glob("*.safetensors")):
-        dtype = re.search(r'dtype": "\D+(\d+)', (folder / "config.json").read_text(errors="replace"))
-        return 8 * stored / (int(dtype[1]) if dtype else 16)
-    if match := re.search(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)([bm])(?![a-z])", folder.name.lower()):
-        return int(match[1] or 1) * float(match[2]) * {"b": 1e9, "m": 1e6}[match[3]]
-    return None
+def estimate(config: Config, layout: Layout, gpu_bytes: float) -> RunMemory | None:
+    """For GPUs with so many bytes each. None if nothing on this machine tells the model's size."""
+    if not (found := find_model(config.model)):
+        return None
+    policy, generation = config.policy, config.generation
+    dtype_bytes, longest = 4 if config.model.dtype == "float32" else 2, longest_sample(config)
+    if not config.model.max_seq_len:
+        longest = min(longest, found.shape.context_length or longest)
+
+    models, left_out, is_rough = [], [], found.is_rough
+    for model, trained in _models_on_ranks(config):
+        if other := found if model is config.model else find_model(model):
+            models.append(RankMemory(other.shape, policy, len(layout.ranks), dtype_bytes, model.lora.rank, trained))
+            is_rough |= other.is_rough
+        else:
+            left_out.append(model.name)
+    state, resting = sum(model.state for model in models), sum(model.resting for model in models)
+
+    engine = EngineMemory(found.shape, dtype_bytes, generation.tensor_parallel) if layout.replicas else None
+    overhead, share, offloads = float(PROCESS_BYTES), engine_share(gpu_bytes, None), False
+    if engine and models and layout.colocated:
+        if generation.package or len(layout.ranks) > 1:  # otherwise the engine is in the rank's process
+            overhead += PROCESS_BYTES
+        if config.algorithm.staleness:
+            share = engine_share(gpu_bytes, state + share_for_training(models[0], engine, gpu_bytes, state, longest))
+            overhead += share * gpu_bytes
+        else:
+            offloads = must_offload(engine, gpu_bytes, resting, generation.max_batch_size * longest)
+            share = engine_share(gpu_bytes, 0 if offloads else resting)
+
+    micro_batch, host = None, 0
+    if models:
+        free = gpu_bytes - overhead - state
+        micro_batch = choose_micro_batch(
+            models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
+        )
+        per_rank = sum(model.host_state + model.host_checkpoint for model in models) + (resting if offloads else 0)
+        host = max(Counter(place.node for place in layout.ranks).values()) * per_rank + models[0].host_export
+    return RunMemory(
+        total=gpu_bytes,
+        model=found,
+        is_rough=is_rough,
+        left_out=left_out,
+        longest=longest,
+        models=models,
+        overhead=overhead,
+        micro_batch=micro_batch,
+        engine=engine,
+        engine_share=share,
+        offloads=offloads,
+        host=host,
+    )
+
+
+def longest_sample(config: Config) -> int:
+    """The tokens to plan for. A model's own context limit is no guide, since it is often far beyond any sample."""
+    answer = config.generation.max_new_tokens if config.algorithm.samples else _USUAL_PROMPT
+    return config.model.max_seq_len or _USUAL_PROMPT + answer
+
+
+def _models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
+    """Each model that the training ranks hold, and whether it is trained."""
+    algorithm, model = config.algorithm, config.model
+    models = [(model, True)] if algorithm.trains else []
+    if isinstance(algorithm, PpoConfig):
+        models.append((model.companion(algorithm.critic) if algorithm.critic else model, True))
+    if isinstance(algorithm, DpoConfig) or (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef):
+        models.append((model, False))
+    frozen = [str(reward.model) for reward in config.rewards.values() if reward.is_reward_model]
+    if isinstance(algorithm, DistillConfig):
+        frozen += algorithm.teacher_names
+    return models + [(model.companion(name), False) for name in frozen]

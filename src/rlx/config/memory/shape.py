@@ -14,11 +14,20 @@ _UNGATED = (
 )
 # A config.json leaves out tie_word_embeddings where it has the family's default.
 _TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "gemma", "cohere", "bert", "roberta")
+_MAMBA = ("mamba", "mamba2", "falcon_mamba")
+_ONE_BLOCK_A_LAYER = (*_MAMBA, "nemotron_h")  # a layer either mixes tokens or is an MLP
+_RECURRENT = ("linear_attention", "mamba", "conv", "M")  # kinds of layer, as configs name them
+# Keys which say that every n-th layer has full attention, with the kind of the layers in between.
+_ATTENTION_INTERVALS = {
+    "full_attention_interval": "linear_attention",
+    "attn_layer_period": "mamba",
+    "sliding_window_pattern": "sliding_attention",
+}
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A decoder as a stack of equal layers. A hybrid's recurrent layers count as attention, except in the cache."""
+    """A decoder as a stack of equal layers. For activations, a hybrid's recurrent layers count as attention."""
 
     layers: int
     hidden: int
@@ -62,7 +71,7 @@ class ModelShape:
         expert_width = _size(text, "moe_intermediate_size") or dense_width
         shared_width = _size(text, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
         shared_width = shared_width or _size(text, "n_shared_experts") * expert_width
-        sparse_layers, dense_layers = _mlp_layers(text, layers, has_experts=experts > 1)
+        sparse_layers, dense_layers = _mlp_layers(text, kinds, layers, has_experts=experts > 1)
         dense_units = dense_layers * dense_width + sparse_layers * shared_width
 
         latent = _size(text, "kv_lora_rank")
@@ -73,7 +82,7 @@ class ModelShape:
             heads=heads,
             kv_heads=1 if text.get("multi_query") and not text.get("new_decoder_architecture") else kv_heads,
             head_dim=_size(text, "v_head_dim", "head_dim") or hidden // heads,
-            mlp_width=(dense_units + sparse_layers * active * expert_width) // layers,
+            mlp_width=(dense_units + sparse_layers * active * expert_width) // layers or 2 * hidden,
             vocabulary=vocabulary,
             parameters=0,
             attention_layers=sum(kind in ("full_attention", "attention", "*") for kind in kinds) if kinds else layers,
@@ -86,9 +95,11 @@ class ModelShape:
             qk_norm=family.startswith(_QK_NORM) or bool(text.get("use_qk_norm")),
             norms=4 if family.startswith(_FOUR_NORMS) else 2,
         )
-        mixers = layers - (sparse_layers + dense_layers if "hybrid_override_pattern" in text else 0)
+        recurrent = sum(kind in _RECURRENT for kind in kinds)
+        attending = layers - recurrent - (sparse_layers + dense_layers if family in _ONE_BLOCK_A_LAYER else 0)
         counted = shape.embedding_parameters + shape.expert_parameters + dense_units * per_unit
-        counted += mixers * _attention_parameters(text, shape) + sparse_layers * experts * hidden
+        counted += attending * _attention_parameters(text, shape) + recurrent * _recurrent_parameters(text, hidden)
+        counted += sparse_layers * experts * hidden  # the routers
         total = parameters or counted
         return replace(shape, parameters=total, expert_parameters=min(shape.expert_parameters, total))
 
@@ -144,15 +155,18 @@ def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
         if config.get(name):
             return list(config[name])
     layers = _size(config, "num_hidden_layers")
-    if interval := _size(config, "full_attention_interval", "attn_layer_period", "sliding_window_pattern"):
-        return ["other" if (index + 1) % interval else "attention" for index in range(layers)]
+    if config.get("model_type") in _MAMBA:
+        return ["mamba"] * layers
+    for name, between in _ATTENTION_INTERVALS.items():
+        if interval := _size(config, name):
+            return [between if (index + 1) % interval else "attention" for index in range(layers)]
     return []
 
 
-def _mlp_layers(config: Mapping[str, Any], layers: int, has_experts: bool) -> tuple[int, int]:
+def _mlp_layers(config: Mapping[str, Any], kinds: list[str], layers: int, has_experts: bool) -> tuple[int, int]:
     """How many layers have experts, and how many have a dense MLP."""
-    if pattern := config.get("hybrid_override_pattern"):  # Nemotron-H: a layer is either a mixer or an MLP
-        return pattern.count("E"), pattern.count("-")
+    if config.get("model_type") in _ONE_BLOCK_A_LAYER:
+        return sum(kind in ("E", "moe") for kind in kinds), sum(kind in ("-", "mlp") for kind in kinds)
     if not has_experts:
         return 0, layers
     candidates = layers - _size(config, "first_k_dense_replace") - len(config.get("mlp_only_layers") or ())
@@ -170,3 +184,12 @@ def _attention_parameters(config: Mapping[str, Any], shape: ModelShape) -> int:
     queries, query_rank = keys + shape.heads * _size(config, "qk_rope_head_dim"), _size(config, "q_lora_rank")
     to_queries = query_rank * (hidden + queries) if query_rank else hidden * queries
     return to_queries + hidden * shape.latent_cache + _size(config, "kv_lora_rank") * (keys + values) + values * hidden
+
+
+def _recurrent_parameters(config: Mapping[str, Any], hidden: int) -> int:
+    """Of one Mamba, linear-attention or convolution layer: nearly all are in the matrices into and out of it."""
+    if values := _size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim"):
+        return hidden * (3 * values + 2 * _size(config, "linear_num_key_heads") * _size(config, "linear_key_head_dim"))
+    inner = _size(config, "mamba_num_heads") * _size(config, "mamba_head_dim")
+    inner = inner or _size(config, "mamba_expand", "expand") * hidden
+    return 3 * hidden * inner if inner else 4 * hidden * hidden

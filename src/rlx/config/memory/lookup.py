@@ -1,0 +1,106 @@
+"""What this machine knows of a model without loading it, and without a network."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from safetensors import SafetensorError, safe_open
+
+from rlx.config.memory.shape import ModelShape
+from rlx.config.paths import START_MODEL, is_checkpoint, is_hub_id
+from rlx.config.sections import ModelConfig
+
+_UNITS = {"b": 1e9, "m": 1e6}
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    shape: ModelShape
+    is_rough: bool = False  # only its number of parameters is known, and the other sizes are typical ones
+    is_quantized: bool = False
+
+
+def find_model(model: ModelConfig) -> FoundModel | None:
+    """By its config.json if that is at hand, or else roughly by the size in its name. None if neither tells."""
+    name = _start_model(model.name)
+    config, parameters = read_config(model), None
+    is_quantized = bool(config and config.get("quantization_config"))
+    # Quantised tensors are packed, and overrides may change the sizes, so in both cases the files would mislead.
+    if config and not is_quantized and not model.config_overrides:
+        shape = ModelShape.of(config)
+        parameters = _stored_parameters(name, tied=bool(shape and shape.tied))
+    if config and (shape := ModelShape.of(config, parameters)):
+        return FoundModel(shape, is_quantized=is_quantized)
+    shape = ModelShape.typical(parameters) if parameters else _shape_by_name(name)
+    return FoundModel(shape, is_rough=True) if shape else None
+
+
+def read_config(model: ModelConfig) -> dict[str, Any] | None:
+    """Its config.json with the overrides, from a folder, a checkpoint's run or the Hugging Face cache."""
+    config = _read_json(_file(_start_model(model.name), "config.json"))
+    return None if config is None else config | model.config_overrides
+
+
+def _start_model(name: str) -> str:
+    """A checkpoint holds no config.json. It has the sizes of the model that its run started from."""
+    if not is_checkpoint(name):
+        return name
+    run = Path(name).resolve().parents[1]
+    if (run / START_MODEL).is_dir():
+        return str(run / START_MODEL)
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # a damaged run is reported when it is exported
+        return yaml.safe_load((run / "config.yaml").read_bytes())["model"]["name"]
+    return name
+
+
+def _file(name: str, filename: str) -> Path | None:
+    if not is_hub_id(name):
+        return Path(name, filename) if Path(name, filename).is_file() else None
+    from huggingface_hub import try_to_load_from_cache  # slow to import, and most checks need no hub model
+
+    with suppress(ValueError):  # an id that the hub does not allow is reported when the model is loaded
+        if isinstance(cached := try_to_load_from_cache(name, filename), str):
+            return Path(cached)
+    return None
+
+
+def _read_json(path: Path | None) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):  # a damaged file is reported when the model is loaded
+        if path and isinstance(values := json.loads(path.read_bytes()), dict):
+            return values
+    return None
+
+
+def _stored_parameters(name: str, tied: bool) -> int | None:
+    """From the headers of its safetensors files, if all of them are at hand."""
+    index = _read_json(_file(name, "model.safetensors.index.json")) or {}
+    total = 0
+    for filename in set(index.get("weight_map", {}).values()) or {"model.safetensors"}:
+        if not (path := _file(name, filename)):
+            return None
+        try:
+            with safe_open(path, "numpy") as file:
+                sizes = {key: math.prod(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError):  # a damaged file is reported when the model is loaded
+            return None
+        if tied:  # some checkpoints store the shared matrix twice
+            sizes.pop("lm_head.weight", None)
+        total += sum(sizes.values())
+    return total
+
+
+def _shape_by_name(name: str) -> ModelShape | None:
+    """Reads sizes such as 1.5B, 135M, 8x7B and 30B-A3B."""
+    name = Path(name).name.lower()
+    if not (size := re.search(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)([bm])(?![a-z])", name)):
+        return None
+    each = float(size[2]) * _UNITS[size[3]]
+    if size[1]:  # the experts share a fifth or so of each one's size, and two of them work on a token
+        return ModelShape.typical(each * (0.2 + 0.8 * int(size[1])), active=1.8 * each)
+    active = re.search(r"(?<![a-z\d])a(\d+(?:\.\d+)?)([bm])(?![a-z])", name)
+    return ModelShape.typical(each, active and float(active[1]) * _UNITS[active[2]]) if each else None

@@ -1,0 +1,142 @@
+"""The plan that a run prints before it starts. A dry run adds what it could not check."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlx.artifacts.run_folder import RunFolder
+from rlx.config.algorithms import DistillConfig, GrpoConfig, PpoConfig
+from rlx.config.layout import plan_layout
+from rlx.config.memory.dry_run import memory_report
+from rlx.config.paths import is_hub_id
+from rlx.config.schema import Config
+from rlx.config.secrets import concealed
+from rlx.config.sections import GENERATED
+from rlx.data.loading import Data
+from rlx.data.mixture import Mixture
+
+_LABEL_WIDTH = 12
+
+
+def plan_text(config: Config, data: Data) -> str:
+    algorithm, gpus, memory = config.algorithm, config.cluster.gpus_per_node, memory_report(config)
+    resumed = RunFolder(Path(str(config.run.dir))).checkpoints.newest().step
+    lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
+    answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
+    used = {"env": algorithm.samples, "policy": config.needs_ranks, "generation": algorithm.samples, "cluster": True}
+    entries = {
+        "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
+        "model": f"{config.model.name} (dtype {config.model.dtype}{lora})",
+        **_data(config, data),
+        "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
+        "length": _epochs(config, data),
+        "algorithm": _algorithm(config),
+        "rewards": ", ".join(f"{name} x {reward.weight:g}" for name, reward in config.rewards.items()),
+        **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
+        **_containers(config),
+        "layout": "" if gpus is None else str(plan_layout(config, gpus)),  # otherwise known once the run has its nodes
+        "memory": "\n".join(memory.lines),
+        "logger": ", ".join(config.logger) or "none",
+        "unchecked": "\n".join([*_unchecked(config, data), *memory.unchecked]) if config.dry_run else "",
+    }
+    indent = "\n" + " " * _LABEL_WIDTH
+    lines = [label.ljust(_LABEL_WIDTH) + indent.join(text.split("\n")) for label, text in entries.items() if text]
+    return concealed("\n".join(lines))
+
+
+def _algorithm(config: Config) -> str:
+    algorithm = config.algorithm
+    parts = [algorithm.name]
+    if algorithm.trains:
+        parts.append(f"lr {config.optim.lr:g}")
+    if isinstance(algorithm, GrpoConfig):
+        parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
+        parts += [f"staleness {algorithm.max_staleness}"]
+    return ", ".join(parts)
+
+
+def _data(config: Config, data: Data) -> dict[str, str]:
+    rows, unread = config.data, "on the hub, and not read in a dry run"
+    train = "data.sources" if rows.sources else rows.train or GENERATED
+    validation = rows.validation or (train if rows.sources else f"held out of {train}")
+    first = f"the first {limit} of " if (limit := config.validation.max_prompts) else ""
+    if not config.algorithm.trains:
+        return {"evaluate": f"{first}{validation if rows.validates else train}: {data.train or unread}"}
+    return {
+        "train": f"{train}: {data.train or unread}",
+        "validation": f"{first}{validation}: {data.validation or unread}" if rows.validates else "none",
+    }
+
+
+def _epochs(config: Config, data: Data) -> str:
+    """How often the run goes through its training data. Each source of a mixture has epochs of its own."""
+    if not config.algorithm.trains or not (tasks := data.train):
+        return ""
+
+    def times(prompts: float, rows: int) -> str:
+        epochs = prompts / rows
+        count = f"{epochs:,.0f}" if epochs >= 10 else f"{epochs:.2g}"
+        return f"{count} {'epoch' if count == '1' else 'epochs'} of {rows:,} rows"
+
+    prompts = config.run.steps * config.algorithm.prompts_per_step
+    more = ", and more for the groups that are replaced" if getattr(config.algorithm, "dynamic_sampling", False) else ""
+    if not isinstance(tasks, Mixture):
+        return times(prompts, len(tasks)) + more
+    sources = zip(config.data.sources, tasks.sets, tasks.weights, strict=True)
+    shares = [f"{times(prompts * weight / sum(tasks.weights), len(rows))} ({name})" for name, rows, weight in sources]
+    return ", ".join(shares) + more
+
+
+def _containers(config: Config) -> dict[str, str]:
+    cluster = config.cluster
+    if not cluster.submit:
+        return {}
+    services = []
+    for name, service in cluster.service_configs.items():
+        image = f", in {service.image}" if service.image else ""
+        mounts = f" with {', '.join(service.mounts)}" if service.mounts else ""
+        services.append(f"{name} on port {service.port} ({service.where} node){image}{mounts}")
+    return {
+        "image": f"{cluster.image}, with {cluster.python}" if cluster.image else "none; the job runs on the nodes",
+        "mounts": ", ".join(["the working and the run folder", *cluster.mounts]) if cluster.image else "",
+        "services": "\n".join(services),
+    }
+
+
+def _unchecked(config: Config, data: Data) -> Iterator[str]:
+    """What only the hub or the target machine can tell."""
+    cluster, policy = config.cluster, config.policy
+    for key, name in _named_models(config).items():
+        if is_hub_id(name):
+            yield f"{key}={name}, which is on the hub"
+        elif not Path(name).exists() and cluster.after:
+            yield f"{key}={name}, which an earlier job has yet to write"
+    if not data.train or (config.algorithm.trains and config.data.validates and not data.validation):
+        yield "the rows of the data on the hub"
+    yield "the chat template, and the lengths of the prompts in tokens"
+    if config.needs_ranks and policy.package:
+        options = f", and takes policy.backend_args.{policy.name}" if policy.own_backend_args else ""
+        yield f"that policy={policy.name} is installed where the run starts{options}"
+    if config.algorithm.samples and config.generation.package:
+        yield f"that generation={config.generation.name} is installed where the run starts"
+    for name, reward in config.rewards.items():
+        if reward.url:
+            yield f"that the judge at rewards.{name}.url answers"
+    if cluster.address:
+        yield f"that a Ray with these nodes answers at {cluster.address}"
+    if cluster.submit:
+        yield "that Slurm takes the job, and that its nodes have the host memory"
+        images = [cluster.image, *(service.image for service in cluster.service_configs.values())]
+        for image in dict.fromkeys(filter(None, images)):
+            yield f"the image {image} and its mounts"
+
+
+def _named_models(config: Config) -> dict[str, str]:
+    algorithm = config.algorithm
+    names = {"model.name": config.model.name, "model.tokenizer": config.model.tokenizer}
+    names |= {f"rewards.{name}.model": reward.model for name, reward in config.rewards.items() if not reward.url}
+    if isinstance(algorithm, PpoConfig):
+        names["algorithm.critic"] = algorithm.critic
+    if isinstance(algorithm, DistillConfig):
+        names["algorithm.teacher"] = algorithm.teacher
+        names |= {f"algorithm.teachers.{env}": teacher for env, teacher in algorithm.teachers.items()}
+    return {key: name for key, name in names.items() if name}

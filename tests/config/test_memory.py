@@ -1,0 +1,222 @@
+"""The dry run's estimate of memory. tests/rehearsal holds its activations to a traced training pass."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+import torch
+import transformers
+
+from rlx.config.memory.choices import GIB, EngineMemory, choose_micro_batch, engine_share, must_offload
+from rlx.config.memory.lookup import find_model
+from rlx.config.memory.shape import ModelShape
+from rlx.config.memory.training import RankMemory
+from rlx.config.policies import MegatronConfig, PolicyConfig
+from rlx.config.sections import ModelConfig
+from tests.support.published import CONFIGS, PARAMETERS
+
+EIGHT_B = ModelShape.of(CONFIGS["Qwen/Qwen3-8B"])
+NODE = ("cluster.gpus_per_node=8", "cluster.gpu_memory_gb=80")
+LONG_CONTEXT = "model.config_overrides.max_position_embeddings=1048576"
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """A Hugging Face cache that holds the config.json of each published model, and no weights."""
+    for name, config in CONFIGS.items():
+        repo, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "0" * 40
+        for path, text in {"refs/main": commit, f"snapshots/{commit}/config.json": json.dumps(config)}.items():
+            (repo / path).parent.mkdir(parents=True)
+            (repo / path).write_text(text)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+@pytest.fixture
+def dry(rlx, hub_cache):
+    def run(*arguments, status=0):
+        return rlx("+recipe=grpo_math", "model.name=Qwen/Qwen3-8B", "dry_run=true", *arguments, status=status)
+
+    return run
+
+
+def figure(pattern, output):
+    return float(re.search(pattern.replace("#", r"([\d.,]+)"), output)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_parameters_of_published_models(name):
+    assert ModelShape.of(CONFIGS[name]).parameters / 1e9 == pytest.approx(PARAMETERS[name], rel=0.005)
+
+
+EXACT = ("gpt2", "gemma2", "phi", "mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3")
+APPROXIMATE = ("gemma3", "qwen3_next", "nemotron_h", "mamba2")
+
+
+@pytest.mark.parametrize("family", EXACT + APPROXIMATE)
+def test_the_parameters_of_each_kind_of_family_are_those_that_transformers_builds(family):
+    config = transformers.AutoConfig.for_model(family)
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert ModelShape.of(config.to_dict()).parameters == pytest.approx(built, rel=0.01 if family in EXACT else 0.1)
+
+
+def test_the_cache_is_what_transformers_keeps(tiny):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny("qwen3"), dtype=torch.bfloat16)
+    layers = model(torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values.layers
+    kept = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+    assert EngineMemory(ModelShape.of(model.config.to_dict())).cache(5) == kept
+
+
+def test_a_folder_and_a_checkpoint_are_counted_by_their_files(tiny):
+    Path("run/checkpoints/step_1").mkdir(parents=True)
+    Path("run/checkpoints/step_1/state.json").touch()
+    Path("run/config.yaml").write_text(f"model: {{name: {tiny('gpt2')}}}")
+    built = transformers.AutoModelForCausalLM.from_pretrained(tiny("gpt2")).num_parameters()
+    for name in (str(tiny("gpt2")), "run/checkpoints/step_1"):
+        found = find_model(ModelConfig(name))
+        assert (found.shape.parameters, found.is_rough) == (built, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("a/SmolLM2-135M-Instruct", 0.135), ("a/Qwen2.5-1.5B", 1.5), ("a/Mixtral-8x7B-v0.1", 46.7), ("a/Q3-30B-A3B", 30)],
+)
+def test_without_a_config_the_name_gives_a_rough_size(name, billions):
+    found = find_model(ModelConfig(name))
+    assert found.is_rough
+    assert found.shape.parameters / 1e9 == pytest.approx(billions, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("policy", "ranks", "options", "bytes_per_parameter"),
+    [
+        (PolicyConfig(), 1, {}, 16),
+        (PolicyConfig(), 8, {}, 2),
+        (PolicyConfig(shard_size=4, tensor_parallel=2), 64, {}, 2),
+        (PolicyConfig(), 8, {"trained": False}, 0.5),
+        (PolicyConfig(), 1, {"lora_rank": 16}, 4 + 16 * 43.6e6 / 8.19e9),  # peft counts 43.6M in these adapters
+        (PolicyConfig(cpu_offload=True), 8, {}, 0),
+        (MegatronConfig(tensor_parallel=2, pipeline_parallel=2), 16, {}, 6 / 4 + 12 / 16),
+    ],
+)
+def test_the_state_on_a_rank(policy, ranks, options, bytes_per_parameter):
+    state = RankMemory(EIGHT_B, policy, ranks, **options).state
+    assert state / EIGHT_B.parameters == pytest.approx(bytes_per_parameter, rel=0.002)
+
+
+def test_recomputation_is_chosen_only_where_the_longest_sample_needs_it():
+    memory, free = RankMemory(EIGHT_B, PolicyConfig(), 8), 60 * GIB
+    short, long = (choose_micro_batch(memory, free, longest) for longest in (2048, 32768))
+    assert (short.recompute, long.recompute) == (False, True)
+    for batch, longest in ((short, 2048), (long, 32768)):
+        assert max(batch.tokens, longest) <= batch.limit
+        assert 0.8 * free < memory.working(batch.limit, batch.recompute) < free
+    kept = choose_micro_batch(memory, free, 32768, recompute=False, tokens=100_000)
+    assert (kept.tokens, kept.limit, kept.recompute) == (100_000, short.limit, False)
+    assert choose_micro_batch(memory, GIB, 2048).limit == 0
+
+
+def test_a_trainer_leaves_the_gpu_only_if_the_engine_needs_the_room():
+    engine, total = EngineMemory(EIGHT_B), 80 * GIB
+    assert not must_offload(engine, total, resting=12 * GIB, tokens=10**7)
+    assert not must_offload(engine, total, resting=45 * GIB, tokens=10**4)
+    assert must_offload(engine, total, resting=45 * GIB, tokens=10**6)
+    assert must_offload(engine, total, resting=60 * GIB, tokens=1)
+    assert engine.weights < engine_share(total, 45 * GIB) * total < total - 45 * GIB
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpus"),
+    [(name, 1) for name in ("grpo_math", "grpo_sudoku", "grpo_swe", "eval_aime")]
+    + [(name, 8) for name in ("sudoku_llada", "grpo_gym_8b", "grpo_swe_30b")],
+)
+def test_every_gpu_recipe_fits_80_gb(rlx, hub_cache, recipe, gpus):
+    node = (f"cluster.gpus_per_node={gpus}", "cluster.gpu_memory_gb=80")
+    output = rlx(f"+recipe={recipe}", "dry_run=true", *node, *(["env.puzzles=20"] if "sudoku" in recipe else []))
+    assert "by its config.json" in output
+    assert recipe == "eval_aime" or figure("training  # GiB", output) < 79.2
+    assert figure("holds # of those", output) >= 4
+
+
+def test_the_estimate_grows_with_the_longest_sample_until_the_run_is_refused(dry):
+    node = (*NODE, LONG_CONTEXT, "policy.activation_checkpointing=true")
+    short, long = (dry(*node, f"model.max_seq_len={tokens}") for tokens in (18000, 65536))
+    assert figure("activations #", long) > 2 * figure("activations #", short)
+    assert figure("# GiB of cache", long) == pytest.approx(65536 * 36 * 2 * 8 * 128 * 2 / GIB, abs=0.01)
+    refusal = dry(*node, "model.max_seq_len=262144", status=2)
+    assert "a lower model.max_seq_len; a larger policy.context_parallel" in refusal
+    assert "training  " in dry(*node, "model.max_seq_len=262144", "policy.context_parallel=4")
+
+
+def test_a_huge_context_limit_alone_refuses_nothing(dry):
+    assert "samples of up to 1,536 tokens (assumed)" in dry(*NODE, LONG_CONTEXT)
+
+
+@pytest.mark.parametrize("name", ["Qwen/Qwen2.5-72B", "uncached/Qwen2.5-72B"])
+def test_a_model_that_is_too_large_for_its_engine_is_refused(dry, name):
+    large = (f"model.name={name}", "generation=vllm", "cluster=slurm", "cluster.nodes=8", *NODE)
+    refusal = dry(*large, status=2)
+    assert "Sampling does not fit" in refusal
+    assert "a larger generation.tensor_parallel" in refusal
+    assert "Training" not in refusal
+    assert figure("sampling  weights #", dry(*large, "generation.tensor_parallel=4")) == pytest.approx(33.7, abs=0.3)
+
+
+@pytest.mark.parametrize("remedy", ["model.lora.rank=16", "policy.cpu_offload=true", "cluster.gpus_per_node=4"])
+def test_each_remedy_that_a_refusal_names_helps(dry, remedy):
+    alone = ("cluster.gpus_per_node=1", "cluster.gpu_memory_gb=80")
+    assert remedy.partition("=")[0] in dry(*alone, status=2)
+    assert figure("training  # GiB", dry(*alone, remedy)) < 79.2
+
+
+def test_a_real_run_is_refused_too(rlx, hub_cache):
+    assert "Training does not fit" in rlx(
+        "+recipe=grpo_math", "cluster.gpus_per_node=1", "cluster.gpu_memory_gb=16", status=2
+    )
+    assert not Path("runs").exists()
+
+
+def test_what_rests_on_an_assumption_is_shown_and_not_refused(dry):
+    for known, unknown in (("gpus_per_node=1", "gpu_memory_gb"), ("gpu_memory_gb=80", "gpus_per_node")):
+        output = dry(f"cluster.{known}")
+        assert "Training does not fit" in output
+        assert f"whether the run fits its GPUs: set cluster.{unknown}" in output
+    assert "its name tells no size" in dry(*NODE, "model.name=org/model")
+
+
+def test_the_models_beside_the_policy_are_counted(dry):
+    weights = 4 * 8.19e9 / 8 / GIB
+    for arguments, others in (
+        (["algorithm.kl_coef=0.1"], weights),
+        (["algorithm=ppo"], 4 * weights),
+        (["algorithm=distill", "algorithm.teacher=Qwen/Qwen2.5-72B"], weights * 72.7 / 8.19),
+        (["rewards.a.model=Qwen/Qwen3-0.6B"], weights * 0.596 / 8.19),
+    ):
+        assert figure("other models #", dry(*NODE, *arguments)) == pytest.approx(others, abs=0.1)
+    assert "the memory of org/model, whose size is unknown" in dry(*NODE, "rewards.a.model=org/model")
+
+
+def test_host_memory_counts_checkpoints_the_export_and_a_trainer_that_makes_room(dry):
+    assert figure("host      #", dry(*NODE)) == pytest.approx((12 + 4) * 8.19e9 / GIB, abs=0.1)
+    output = dry("cluster.gpus_per_node=2", "cluster.gpu_memory_gb=80", "generation=vllm")
+    assert "move to host memory" in output
+    assert figure("host      #", output) == pytest.approx((12 + 4 + 12) * 8.19e9 / GIB, abs=0.1)
+
+
+def test_an_engine_that_samples_during_training_shares_the_gpu_with_it(dry):
+    together = ("algorithm=async_grpo", "generation=vllm", "cluster.colocate=true", "cluster.gpu_memory_gb=80")
+    output = dry(*together, "cluster.gpus_per_node=8")
+    assert 20 < figure("engine and overhead #", output) < figure("training  # GiB", output) < 79.2
+    assert "cluster.colocate=false" in dry(*together, "cluster.gpus_per_node=2", status=2)
+
+
+def test_the_estimate_imports_no_torch(hub_cache):
+    command = [sys.executable, "-X", "importtime", "-m", "rlx", "+recipe=grpo_math", "dry_run=true", *NODE]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "by its config.json" in result.stdout
+    assert not {"torch", "transformers"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

@@ -1,0 +1,45 @@
+"""What the plan tells before a run starts."""
+
+from tests.support.runs import write_jsonl
+
+QUICK = ("+recipe=quickstart", "dry_run=true")
+
+
+def rows(name, count):
+    return write_jsonl(name, [{"prompt": f"{name} {n}", "answer": n} for n in range(count)])
+
+
+def unchecked(output):
+    return output.partition("\nunchecked")[2].partition("#!/bin/bash")[0]
+
+
+def test_the_length_in_epochs(rlx):
+    steps = ("run.steps=500", "algorithm.prompts_per_step=128")
+    assert "320 epochs of 200 rows" in rlx(*QUICK, f"data.train={rows('a.jsonl', 200)}", *steps)
+    sources = ["data.sources.a.train=a.jsonl", f"data.sources.b.train={rows('b.jsonl', 50)}", "data.sources.b.weight=3"]
+    output = rlx(*QUICK, "data.train=null", "data.validation=null", *sources, *steps)
+    assert "80 epochs of 200 rows (a), 960 epochs of 50 rows (b)" in output
+
+
+def test_the_images_and_the_mounts(rlx):
+    output = rlx("+recipe=grpo_gym_8b", "dry_run=true", "cluster.image=/rlx.sqsh", "cluster.mounts=[/data:/data]")
+    assert "image       /rlx.sqsh" in output
+    assert "mounts      the working and the run folder, /data:/data" in output
+    assert "services    sandbox on port 6000" in output
+    assert "the image /rlx.sqsh" in unchecked(output)
+
+
+def test_a_dry_run_lists_what_it_could_not_check(rlx, small):
+    listed = unchecked(rlx("+recipe=grpo_math", "dry_run=true", "policy=megatron", "rewards.a.model=org/judge"))
+    for item in (
+        "model.name=Qwen/",
+        "rewards.a.model=org/judge",
+        "data on the hub",
+        "policy=megatron",
+        "gpu_memory_gb",
+    ):
+        assert item in listed
+    local = unchecked(rlx(*small, "dry_run=true"))
+    assert "chat template" in local
+    assert "hub" not in local
+    assert "GPU" not in local
