@@ -52,12 +52,13 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
     log_to_console()
     try:
         with nullcontext() if in_sweep else exit_on_error():  # a sweep goes on to its other members
-            config = check(composed, overrides.written_by(own))
+            member = sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))) if in_sweep else ""
+            config = check(composed, overrides.written_by(own), member)
             if in_sweep:
                 root = Path(job.sweep.dir)
                 if (record := root / "multirun.yaml").exists() and concealed(text := record.read_text()) != text:
                     record.write_text(concealed(text))  # Hydra's own, with the overrides as they were typed
-                sweep.place(config, root, sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))))
+                sweep.place(config, root, member)
             else:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
                 config.run.dir = str(root)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from rlx.artifacts import files
 from rlx.artifacts.checkpoints import POLICY, read_versioned
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.paths import is_checkpoint, model_problems
+from rlx.config.schema import documented_keys, flatten
 from rlx.config.sections import LoraConfig, ModelConfig
+from rlx.config.upgrades import earlier_values, read_config, set_key
 from rlx.errors import RunError, UserError, exit_on_error
 
 
@@ -61,8 +61,11 @@ def _find(path: Path, base: str | None) -> tuple[Path, ModelConfig]:
     run = RunFolder(path.resolve().parents[1])
     if not (saved := run.config).exists():
         raise UserError(f"There is no {saved}, which names the model of {path}. Copy it there from the run's folder.")
-    values = yaml.safe_load(saved.read_bytes())["model"]
+    values = read_config(saved)["model"]
     model = ModelConfig(**values | {"lora": LoraConfig(**values["lora"])})
+    lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(values, "model.").keys()
+    for key, value in earlier_values(lacking).items():
+        set_key(model, key.removeprefix("model."), value)
     model = replace(model, name=base or (str(run.start_model) if run.start_model.exists() else model.name))
     for problem in model_problems(f"The model.name of {saved}", model.name):
         raise UserError(f"{problem}\nWork where the run did, or give that model to `python -m rlx.export --base`.")

@@ -16,6 +16,7 @@ from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
 from rlx.config.identity import differing_keys
 from rlx.config.schema import flatten
+from rlx.config.upgrades import with_current_paths
 from rlx.errors import RunError, UserError, exit_on_error
 
 
@@ -44,7 +45,7 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     if job and saved.exists() and saved.stat().st_mtime > (JobRecord(path).folder / "job.json").stat().st_mtime:
         job.pop("error", None)  # the run has started again since
         del job["config"]
-    config = flatten(job["config"]) if job.get("config") else folder.saved_config
+    config = flatten(with_current_paths(job["config"])) if job.get("config") else folder.saved_config
     metrics = list(folder.metrics)
     name, sign = config["checkpoint.metric"], -1 if config["checkpoint.mode"] == "min" else 1
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up

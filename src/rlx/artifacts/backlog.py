@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from rlx.artifacts import files
+from rlx.config.identity import differences
 from rlx.errors import UserError, first_line
 from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
 
@@ -49,7 +50,7 @@ def read_backlog(path: Path, identity: dict[str, Any], at: Callable[[int], tuple
             f"{path} is damaged: {first_line(error)}. Remove it, and its groups are played again."
         ) from None
     content = json.loads(arrays["json"].tobytes())
-    if content["identity"] != identity:
+    if any(differences(content["identity"], identity)):
         return {}
 
     def trajectory(saved: dict[str, Any]) -> Trajectory:

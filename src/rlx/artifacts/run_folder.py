@@ -23,6 +23,7 @@ from rlx.config.paths import START_MODEL
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
+from rlx.config.upgrades import config_version, read_config
 from rlx.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class RunFolder:
     @property
     def saved_config(self) -> dict[str, Any]:
         """Of the latest start, by dotted key."""
-        return flatten(yaml.safe_load(self.config.read_bytes()))
+        return flatten(read_config(self.config))
 
     @property
     def finished_step(self) -> int | None:
@@ -148,11 +149,15 @@ class RunFolder:
             log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
         if earlier.get("identity", {}).get("model.name") != identity["model.name"]:
             files.remove_folder(self.start_model)
-        run_id = earlier["id"] if earlier.get("identity") == identity or state.step else secrets.token_hex(8)
-        created = earlier.get("created") or time.strftime("%Y-%m-%dT%H:%M:%S")
-        write_versioned(
-            self._manifest_path, {"id": run_id, "created": created, "command": command, "identity": identity}
-        )
+        is_same_run = earlier and (state.step or not any(differences(earlier["identity"], identity)))
+        manifest = {
+            "id": earlier["id"] if is_same_run else secrets.token_hex(8),
+            "created": earlier.get("created") or time.strftime("%Y-%m-%dT%H:%M:%S"),
+            "config_version": earlier.get("config_version", 0) if state.step else config_version(),
+            "command": command,
+            "identity": identity,
+        }
+        write_versioned(self._manifest_path, manifest)
         files.write_text(self.config, yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True))
         files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
         for folder in (self.path, self.checkpoints.folder, self.checkpoints.path(state.step), self.rollouts.folder):

@@ -20,6 +20,7 @@ from rlx.config.metrics import best_end
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten
 from rlx.config.slurm import apply_site
 from rlx.config.store import preset_values
+from rlx.config.upgrades import keep_defaults, with_current_paths
 from rlx.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,14 @@ class Written:
     command_line: dict[str, Any]  # by dotted key; a group's name stands for its choice
 
 
-def check(composed: DictConfig, written: Written) -> Config:
+def check(composed: DictConfig, written: Written, member: str = "") -> Config:
+    """In a sweep, `member` is the name of this run's folder within run.dir."""
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
     values.pop("hydra", None)
+    values = with_current_paths(values)
 
     problems: list[str] = []
     given = flatten(written.recipe).keys() | written.command_line.keys()
@@ -60,6 +63,9 @@ def check(composed: DictConfig, written: Written) -> Config:
     values["logger"] = _loggers(values["logger"], composed, written, problems)
 
     if config := cast(Config, _validate(Config, values, "", problems)):
+        if config.run.dir:
+            folder = Path(config.run.dir, member).expanduser()
+            keep_defaults(config, folder, flatten(written.command_line), flatten(written.recipe))
         _complete(config)
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))

@@ -1,11 +1,14 @@
 """What a run learns, as opposed to how long it runs, where, and what it records. A resume compares this."""
 
+import ast
 import difflib
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlx.config.schema import Config, flatten, to_dict
+from rlx.config.fields import Component
+from rlx.config.history import FIRST_RELEASE_OPTIONS
+from rlx.config.schema import GROUPS, Config, flatten, to_dict
+from rlx.config.upgrades import earlier_values, generic_key, with_current_paths
 
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
@@ -29,20 +32,34 @@ _FREE = (
 
 def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:
     """`contents` stands in for what the config only names, such as the data and the reward's code."""
-    keys, learned = flatten(to_dict(config)), _LEARNED if config.algorithm.trains else (*_LEARNED, "validation.")
-    return {key: value for key, value in keys.items() if key.startswith(learned) and _kind(key) not in _FREE} | contents
+    keys = flatten(to_dict(config))
+    compared = {key: value for key, value in keys.items() if is_compared(key, trains=config.algorithm.trains)}
+    components = {"algorithm": config.algorithm, "env": config.env}
+    components |= {f"data.sources.{name}.env": source.env for name, source in config.data.sources.items() if source.env}
+    for key, component in components.items():
+        if option := _option_name(key.rpartition(".")[2], component):
+            del compared[f"{key}._target_"]
+            compared[key] = option
+    return compared | contents
 
 
-def _kind(key: str) -> str:
-    """A key of a source or of a named reward, without that name."""
-    key = re.sub(r"^data\.sources\.[^.]+\.(env\.)?", lambda match: match[1] or "data.", key)
-    return re.sub(r"^rewards\.[^.]+", "rewards", key)
+def is_compared(key: str, *, trains: bool) -> bool:
+    return key.startswith(_LEARNED if trains else (*_LEARNED, "validation.")) and generic_key(key) not in _FREE
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def _option_name(group: str, component: Component) -> str | None:
+    """The name of the built-in option that has this class, or None for a class of the user's."""
+    options = {name: schema for name, schema in GROUPS[group].items() if schema._target_ == component._target_}
+    chosen = [name for name, schema in options.items() if type(component) is schema]  # options may share a class
+    return next(iter(chosen or options), None)
+
+
+def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """The lines that show how an identity differs from one that this or any earlier rlx stored."""
+    before = earlier_values(now) | with_current_paths(_with_option_names(stored))
     for key in sorted(before.keys() | now.keys()):
         old, new = before.get(key), now.get(key)
-        if old == new:
+        if old == new or (key == "reward code" and _is_same_code(old or "", new or "")):
             continue
         if isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
             changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
@@ -51,7 +68,28 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             yield f"{key}: {old} -> {new}"
 
 
+def _with_option_names(stored: dict[str, Any]) -> dict[str, Any]:
+    """The first release stored class paths, and diffu_grpo had the same one as grpo."""
+    named = dict(stored)
+    for key, value in stored.items():
+        if generic_key(key) in ("algorithm._target_", "env._target_") and value in FIRST_RELEASE_OPTIONS:
+            del named[key]
+            named[key.removesuffix("._target_")] = FIRST_RELEASE_OPTIONS[value]
+    if named.get("algorithm") == "grpo" and "algorithm.prompt_mask" in named:
+        named["algorithm"] = "diffu_grpo"
+    return named
+
+
+def _is_same_code(first: str, second: str) -> bool:
+    """The stored text comes from `ast.unparse`, whose quotes and brackets differ between versions of Python."""
+    try:
+        return ast.dump(ast.parse(first)) == ast.dump(ast.parse(second))
+    except SyntaxError:  # an environment's `source_code` may return any text
+        return False
+
+
 def differing_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
     """Among flat configs, apart from the keys that only name a run."""
     keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "run.name"))
-    return [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
+    earlier = earlier_values(keys)
+    return [key for key in keys if len({repr(config.get(key, earlier.get(key))) for config in configs}) > 1]

@@ -32,7 +32,7 @@ def members(sweep: Sequence[Override]) -> dict[str, Config]:
     for arguments in BasicSweeper.split_arguments(list(sweep), max_batch_size=None)[0]:
         if (name := member_name(arguments, sweep)) in configs:
             raise UserError(f"The sweep holds {name} twice. Remove one.")
-        configs[name] = check(compose("config", list(arguments)), written_by(arguments))
+        configs[name] = check(compose("config", list(arguments)), written_by(arguments), name)
     return configs
 
 

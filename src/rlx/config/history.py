@@ -1,0 +1,60 @@
+"""How the config has changed since the first release, and so what a stored run gets in place of today's values.
+
+Append one line to CHANGES for each new key, changed default or moved class. Never remove or reorder a line: a run
+records how many there were when it began. tests/config/test_history.py fails until the line is there.
+
+A key of a named reward is written without the name (`rewards.timeout`). A source's keys are written as `data.KEY`,
+and those of its environment as `env.KEY`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Added:
+    """A new key. A run that began before it gets `earlier`, the value under which rlx behaves as it did then."""
+
+    key: str
+    default: Any
+    earlier: Any
+
+
+@dataclass(frozen=True)
+class Changed:
+    """A new default, in a schema, a preset or a shipped recipe. A run that began with `earlier` keeps that."""
+
+    key: str
+    default: Any
+    earlier: Any
+    in_recipe: bool = False  # whether a shipped recipe sets the new value; any other recipe's value is the user's
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A built-in class has a new path. The old one stands in each stored config.yaml, and in copies of those."""
+
+    earlier: str
+    path: str
+
+
+CHANGES: list[Added | Changed | Moved] = []
+
+# Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.
+FIRST_RELEASE_OPTIONS = {
+    "rlx.trainers.rl.RLTrainer": "grpo",
+    "rlx.trainers.ppo.PpoTrainer": "ppo",
+    "rlx.trainers.distill.DistillTrainer": "distill",
+    "rlx.trainers.just_grpo.JustGrpoTrainer": "just_grpo",
+    "rlx.trainers.supervised.SftTrainer": "sft",
+    "rlx.trainers.supervised.DpoTrainer": "dpo",
+    "rlx.trainers.supervised.RmTrainer": "rm",
+    "rlx.trainers.evaluation.Evaluator": "eval",
+    "rlx.envs.math.MathEnv": "math",
+    "rlx.envs.sudoku.SudokuEnv": "sudoku",
+    "rlx.envs.function.FunctionEnv": "function",
+    "rlx.envs.prompts.PromptsEnv": "prompts",
+    "rlx.envs.tools.ToolsEnv": "tools",
+    "rlx.envs.swe.env.SweEnv": "swe",
+    "rlx.envs.gym.env.GymEnv": "gym",
+}

@@ -1,0 +1,113 @@
+"""Reads what an earlier rlx stored as today's rlx means it, by the lines of `history.CHANGES`."""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlx.config.history import CHANGES, Added, Changed, Moved
+from rlx.config.schema import Config, flatten, to_dict
+from rlx.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+
+def config_version() -> int:
+    """What a run that begins now records in its run.json. A run without one has version 0."""
+    return len(CHANGES)
+
+
+def generic_key(key: str) -> str:
+    """The key without the name of the source or the reward that it belongs to."""
+    key = re.sub(r"^data\.sources\.[^.]+\.(env\.)?", lambda match: match[1] or "data.", key)
+    return re.sub(r"^rewards\.[^.]+", "rewards", key)
+
+
+def with_current_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config, nested or flat, in which each `_target_` names where that class is today."""
+    current = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            value = with_current_paths(value)
+        elif str(key).endswith("_target_"):
+            for change in CHANGES:
+                if isinstance(change, Moved) and value == change.earlier:
+                    value = change.path
+        current[key] = value
+    return current
+
+
+def earlier_values(keys: Iterable[str]) -> dict[str, Any]:
+    """For those of these keys that the first release lacked, the value that a run which lacks them has."""
+    added = {change.key: change.earlier for change in CHANGES if isinstance(change, Added)}
+    return {key: copy.deepcopy(added[generic_key(key)]) for key in keys if generic_key(key) in added}
+
+
+def is_kept(key: str, stored: Any, today: Any, *, version: int, in_recipe: bool) -> bool:
+    """Whether a run of this version stored an earlier default of the key, where rlx now fills in a later one."""
+    changes = [
+        change for change in CHANGES[version:] if isinstance(change, Added | Changed) and change.key == generic_key(key)
+    ]
+    later_defaults = [
+        change.default for change in changes if not in_recipe or (isinstance(change, Changed) and change.in_recipe)
+    ]
+    return today in later_defaults and stored in [change.earlier for change in changes]
+
+
+def keep_defaults(config: Config, folder: Path, command_line: Collection[str], recipe: Collection[str]) -> None:
+    """Put the defaults that the run in `folder` began with in the place of today's. What the user set stays."""
+    if not (run := _resumable_run(folder)):
+        return
+    version, stored = run
+    today = flatten(to_dict(config))
+    stored = earlier_values(today) | stored
+    kept = {
+        key: stored[key]
+        for key, value in today.items()
+        if key not in command_line
+        and stored.get(key, value) != value
+        and is_kept(key, stored[key], value, version=version, in_recipe=key in recipe)
+    }
+    for key, value in kept.items():
+        set_key(config, key, value)
+    if kept:
+        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in kept.items())
+        log.info("The run keeps the defaults that it began with, unless the command line sets them: %s.", settings)
+
+
+def set_key(section: Any, key: str, value: Any) -> None:
+    """Set a dotted key, through dataclasses and mappings."""
+    name, _, rest = key.partition(".")
+    values = section if isinstance(section, dict) else vars(section)
+    if rest:
+        set_key(values[name], rest, value)
+    else:
+        values[name] = value
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A run's config.yaml, with today's class paths."""
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is damaged: it holds no config. Restore it from a copy.")
+    return with_current_paths(values)
+
+
+def _resumable_run(folder: Path) -> tuple[int, dict[str, Any]] | None:
+    """The run's version and its flat config. A run that has saved nothing starts again, with today's defaults."""
+    try:
+        manifest = json.loads((folder / "run.json").read_bytes())
+    except (OSError, ValueError):  # there is no run; or its file is damaged, which the check of the resume reports
+        return None
+    has_saved = any(folder.glob("checkpoints/step_*/state.json")) or "finished_step" in manifest
+    if not has_saved or not (folder / "config.yaml").exists():
+        return None
+    return manifest.get("config_version", 0), flatten(read_config(folder / "config.yaml"))
