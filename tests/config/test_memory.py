@@ -208,6 +208,14 @@ def test_host_memory_counts_checkpoints_the_export_and_a_trainer_that_makes_room
     assert figure("host      #", output) == pytest.approx((12 + 4 + 12) * 8.19e9 / GIB, abs=0.1)
 
 
+def test_a_reward_model_stays_on_the_gpu_while_the_trainer_makes_room(dry):
+    pair = ("cluster.gpus_per_node=2", "cluster.gpu_memory_gb=80", "generation=vllm")
+    without, beside = dry(*pair), dry(*pair, "rewards.a.model=Qwen/Qwen2.5-1.5B-Instruct")
+    assert figure("host      #", beside) == figure("host      #", without)
+    lost = figure("#% of the GPU", without) - figure("#% of the GPU", beside)
+    assert lost == pytest.approx(100 * 4 * 1.54e9 / 2 / (79.2 * GIB), abs=1)
+
+
 def test_an_engine_that_samples_during_training_shares_the_gpu_with_it(dry):
     together = ("algorithm=async_grpo", "generation=vllm", "cluster.colocate=true", "cluster.gpu_memory_gb=80")
     output = dry(*together, "cluster.gpus_per_node=8")

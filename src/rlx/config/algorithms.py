@@ -22,11 +22,6 @@ class AlgorithmConfig(Component):
     def staleness(self) -> int:
         return 0
 
-    @property
-    def frozen_models(self) -> int:
-        """How many the ranks hold beside the trained one."""
-        return 0
-
 
 @dataclass
 class GrpoConfig(AlgorithmConfig):
@@ -79,10 +74,6 @@ class GrpoConfig(AlgorithmConfig):
         return self.max_staleness
 
     @property
-    def frozen_models(self) -> int:
-        return int(self.kl_coef > 0)
-
-    @property
     def correction(self) -> str:
         if self.importance_correction != "auto":
             return self.importance_correction
@@ -130,10 +121,6 @@ class DistillConfig(GrpoConfig):
     def teacher_names(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [self.teacher, *self.teachers.values()])))
 
-    @property
-    def frozen_models(self) -> int:
-        return super().frozen_models + len(self.teacher_names)
-
 
 @dataclass
 class JustGrpoConfig(GrpoConfig):
@@ -174,10 +161,6 @@ class DpoConfig(SupervisedConfig):
     sft_weight: float = key(0.0, "weight of the SFT loss on the chosen answers", ge=0)
 
     name = "dpo"
-
-    @property
-    def frozen_models(self) -> int:
-        return 1
 
 
 @dataclass

@@ -66,13 +66,14 @@ def engine_share(total: float, trainer: float | None) -> float:
     return max(_MOST_ENGINE_SHARE - taken / total, _LEAST_ENGINE_SHARE)
 
 
-def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int) -> bool:
+def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int, staying: float = 0) -> bool:
     """Whether a trainer that holds `resting` bytes should move to host memory while the engine on its GPU samples.
 
     `tokens` is the most that the engine would cache at once. Moving takes time at every step, so the trainer stays
-    if the engine has room for those, or for half of what it could cache with the GPU to itself.
+    if the engine has room for those, or for half of what it could cache once the trainer has left. `staying` bytes
+    remain on the GPU either way.
     """
-    beside, alone = (engine_share(total, trainer) * total - engine.weights for trainer in (resting, 0))
+    beside, alone = (engine_share(total, trainer) * total - engine.weights for trainer in (staying + resting, staying))
     return resting > 0 and beside < max(min(engine.cache(tokens), alone / 2), 0)
 
 

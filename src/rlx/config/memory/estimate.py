@@ -50,8 +50,11 @@ class RunMemory:
         return max(model.working(tokens, recompute) for model in self.models)
 
 
-def estimate(config: Config, layout: Layout, gpu_bytes: float) -> RunMemory | None:
-    """For GPUs with so many bytes each. None if nothing on this machine tells the model's size."""
+def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool = True) -> RunMemory | None:
+    """For GPUs with so many bytes each. None if nothing on this machine tells the model's size.
+
+    `can_offload` says whether the training backend is able to move to host memory while the engines sample.
+    """
     if not (found := find_model(config.model)):
         return None
     policy, generation = config.policy, config.generation
@@ -59,14 +62,21 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float) -> RunMemory | No
     if not config.model.max_seq_len:
         longest = min(longest, found.shape.context_length or longest)
 
-    models, left_out, is_rough = [], [], found.is_rough
-    for model, trained in _models_on_ranks(config):
-        if other := found if model is config.model else find_model(model):
-            models.append(RankMemory(other.shape, policy, len(layout.ranks), dtype_bytes, model.lora.rank, trained))
-            is_rough |= other.is_rough
-        else:
-            left_out.append(model.name)
+    on_ranks = models_on_ranks(config)
+    sizes = {model.name: find_model(model) for model, _ in on_ranks if model is not config.model}
+    sizes[config.model.name] = found
+
+    def on_a_rank(models: list[tuple[ModelConfig, bool]]) -> list[RankMemory]:
+        return [
+            RankMemory(size.shape, policy, len(layout.ranks), dtype_bytes, model.lora.rank, trained)
+            for model, trained in models
+            if (size := sizes[model.name])
+        ]
+
+    models = on_a_rank(on_ranks)
     state, resting = sum(model.state for model in models), sum(model.resting for model in models)
+    # Reward models score episodes while the engines sample, so they never leave the GPU.
+    staying = sum(model.resting for model in on_a_rank(_reward_models(config)))
 
     engine = EngineMemory(found.shape, dtype_bytes, generation.tensor_parallel) if layout.replicas else None
     overhead, share, offloads = float(PROCESS_BYTES), engine_share(gpu_bytes, None), False
@@ -77,8 +87,9 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float) -> RunMemory | No
             share = engine_share(gpu_bytes, state + share_for_training(models[0], engine, gpu_bytes, state, longest))
             overhead += share * gpu_bytes
         else:
-            offloads = must_offload(engine, gpu_bytes, resting, generation.max_batch_size * longest)
-            share = engine_share(gpu_bytes, 0 if offloads else resting)
+            cached_tokens = generation.max_batch_size * longest
+            offloads = can_offload and must_offload(engine, gpu_bytes, resting - staying, cached_tokens, staying)
+            share = engine_share(gpu_bytes, staying if offloads else resting)
 
     micro_batch, host = None, 0
     if models:
@@ -86,13 +97,14 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float) -> RunMemory | No
         micro_batch = choose_micro_batch(
             models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
         )
-        per_rank = sum(model.host_state + model.host_checkpoint for model in models) + (resting if offloads else 0)
+        per_rank = sum(model.host_state + model.host_checkpoint for model in models)
+        per_rank += resting - staying if offloads else 0
         host = max(Counter(place.node for place in layout.ranks).values()) * per_rank + models[0].host_export
     return RunMemory(
         total=gpu_bytes,
         model=found,
-        is_rough=is_rough,
-        left_out=left_out,
+        is_rough=any(size.is_rough for size in sizes.values() if size),
+        left_out=[name for name, size in sizes.items() if not size],
         longest=longest,
         models=models,
         overhead=overhead,
@@ -110,7 +122,7 @@ def longest_sample(config: Config) -> int:
     return config.model.max_seq_len or _USUAL_PROMPT + answer
 
 
-def _models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
+def models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
     """Each model that the training ranks hold, and whether it is trained."""
     algorithm, model = config.algorithm, config.model
     models = [(model, True)] if algorithm.trains else []
@@ -118,7 +130,11 @@ def _models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
         models.append((model.companion(algorithm.critic) if algorithm.critic else model, True))
     if isinstance(algorithm, DpoConfig) or (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef):
         models.append((model, False))
-    frozen = [str(reward.model) for reward in config.rewards.values() if reward.is_reward_model]
     if isinstance(algorithm, DistillConfig):
-        frozen += algorithm.teacher_names
-    return models + [(model.companion(name), False) for name in frozen]
+        models += [(model.companion(name), False) for name in algorithm.teacher_names]
+    return models + _reward_models(config)
+
+
+def _reward_models(config: Config) -> list[tuple[ModelConfig, bool]]:
+    names = [str(reward.model) for reward in config.rewards.values() if reward.is_reward_model]
+    return [(config.model.companion(name), False) for name in names]
