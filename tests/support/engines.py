@@ -39,6 +39,7 @@ SIZES = {
     "initializer_range": 0.07,
 }
 DOUBLES = os.pathsep.join(str(ROOT / folder) for folder in ("src", ".", "tests/doubles"))  # as a PYTHONPATH
+PRETENDED_GPUS = ["5", "3"]  # of the double, in no order and not from 0, as a scheduler may give them
 
 
 def gap(model, request, completion):
@@ -67,13 +68,21 @@ def installed(config, device):
         raise
 
 
+def visible_gpus():
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return visible.split(",")
+    return list(map(str, range(torch.cuda.device_count())))
+
+
 class Rig:
     def __init__(self, name, folders, scratch, device="cpu", max_seq_len=None, **settings):
         self.config, self.device, self._scratch = GROUPS["generation"][name](**settings), device, scratch
+        if device == "cuda" and torch.cuda.device_count() < self.config.tensor_parallel:
+            pytest.skip(f"needs {self.config.tensor_parallel} GPUs")
         self.is_double = name == "trtllm" and device == "cpu"
         self._python = sys.executable if self.is_double else installed(self.config, device)
         self._runner, self.version = asyncio.Runner(), 0
-        dtype = "bfloat16" if device == "cuda" and name != "torch" else "float32"  # their kernels have no float32
+        dtype = "bfloat16" if device == "cuda" else "float32"
         self.tolerance = 1e-4 if dtype == "float32" else 0.2
         self._models = [ModelConfig(name=folder, dtype=dtype, max_seq_len=max_seq_len) for folder in folders]
         try:
@@ -102,13 +111,15 @@ class Rig:
     async def _start(self):
         span, place = self.config.tensor_parallel, Place(0, None)
         self._layout, self._ranks = Layout([place], [[place] * span], True), Ranks()
-        node = Node(Machine.here(LOOPBACK, list(map(str, range(span)))), Child.spawn)
-        context = {"device": self.device, "shared": None, "placement": Placement(True, True, 0.4)}
+        gpus = PRETENDED_GPUS[:span] if self.is_double else visible_gpus()[:span] if self.device == "cuda" else []
+        node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
+        context = {"device": self.device, "shared": None, "placement": Placement(True, True, 0.2)}
         factory = partial(build, self.config, model=self._models[0], **context)
-        options = {"patience": 120, "python": self._python, "gpus": range(span * (self.device == "cuda"))}
+        options = {"patience": 120, "python": self._python, "gpus": range(len(gpus))}
         self.engines = Replicas([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", DOUBLES if self.is_double else "")
+            if self._python:  # a virtualenv of its own, which is lent rlx
+                patch.setenv("PYTHONPATH", str(ROOT / "tests/doubles") if self.is_double else "")
             patch.setenv("PMI_RANK", "0")  # as under srun
             self._needs = await self.engines.start()
         self._ranks.handles[0] = Embedded("rank", Rank(0, 1, self.device))

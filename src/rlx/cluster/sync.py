@@ -16,6 +16,8 @@ from rlx.process.worker import Handle, WorkerDiedError
 
 log = logging.getLogger(__name__)
 
+_SMALLEST_BUCKET_BYTES, _CPU_BUCKET_BYTES, _LARGEST_BUCKET_BYTES = 64 * 2**20, 256 * 2**20, 2 * 2**30
+
 
 def choose_transport(wanted: str, layout: Layout, embedded: bool = False, theirs: str | None = None) -> str:
     """`theirs` is the engines' library for collectives, once that is known."""
@@ -35,12 +37,23 @@ def choose_transport(wanted: str, layout: Layout, embedded: bool = False, theirs
     return "direct" if embedded else next(name for name in ("shared", "collective", "files") if name not in obstacles)
 
 
+def bucket_bytes(free: int, total: int) -> int:
+    """The size of a bucket for a GPU with so many bytes. Larger buckets take fewer round trips.
+
+    A sender holds a bucket twice, and so does an engine. Both must fit into what is free on a GPU that they share, and
+    an engine with GPUs of its own has only the part of them that its weights and cache leave.
+    """
+    return max(min(free // 8, total // 64, _LARGEST_BUCKET_BYTES), _SMALLEST_BUCKET_BYTES)
+
+
 class WeightSync:
     def __init__(
-        self, policy: RankedPolicy, layout: Layout, needs: Needs, transport: str, folder: Path, bucket_mb: float
+        self, policy: RankedPolicy, layout: Layout, needs: Needs, transport: str, folder: Path, bucket_mb: float | None
     ) -> None:
+        if needs.obstacle:
+            raise UserError(needs.obstacle)
         self._policy, self._ranks, self._transport, self._folder = policy, policy.ranks, transport, folder
-        self._bucket_bytes, self._as_checkpoint = int(bucket_mb * 2**20), needs.checkpoint
+        self._bucket_mb, self._device, self._as_checkpoint = bucket_mb, layout.device, needs.checkpoint
         # For each worker of each engine, the rank that sends to it.
         self._sources = [
             [layout.ranks.index(place) if transport == "shared" else 0 for place in places]
@@ -52,19 +65,28 @@ class WeightSync:
     async def send(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
         async with self._ranks.turn:  # so that no optimizer step falls between two buckets
             connected, self._connected = self._connected, {}  # a failure leaves the senders unusable
+            sources = {rank for index in engines for rank in self._sources[index]}
             if connected != engines:
-                sources = {rank for index in engines for rank in self._sources[index]}
                 sender = self._sender(len(engines) * self._span)
                 await self._ranks.call_each(
                     "set_sender", [(sender if rank in sources else None,) for rank in sorted(self._ranks.handles)]
                 )
             extent = "checkpoint" if self._as_checkpoint else "all" if frozen_too else "trained"
-            await self._ranks.call("begin_sync", self._policy.number, self._bucket_bytes, extent)
+            await self._ranks.call(
+                "begin_sync", self._policy.number, await self._bucket_bytes(), extent, sources != {0}
+            )
             first = True
             while (packed := await self._ranks.call("next_parcel"))[0]:
                 await self._deliver(engines, packed, first)
                 first = False
             self._connected = dict(engines)
+
+    async def _bucket_bytes(self) -> int:
+        if self._bucket_mb is not None:
+            return int(self._bucket_mb * 2**20)
+        if self._device == "cpu":
+            return _CPU_BUCKET_BYTES
+        return min(bucket_bytes(free, total) for free, total in await self._ranks.call("gpu_memory"))
 
     def _sender(self, receivers: int) -> Callable[[], transports.Sender]:
         if self._transport == "collective":

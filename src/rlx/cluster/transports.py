@@ -1,6 +1,6 @@
 """How a bucket of weights travels. A rank packs it, and an engine opens the small parcel that names it."""
 
-import itertools
+import math
 import mmap
 import os
 import secrets
@@ -23,6 +23,8 @@ from rlx.process.calls import call
 
 Bucket = dict[str, Tensor]
 
+_ALIGNMENT = 16  # bytes; a tensor must begin at a multiple of the size of its elements
+
 
 class Sender:
     """A parcel holds until the next is packed."""
@@ -42,27 +44,33 @@ class Sender:
 
 @dataclass(frozen=True)
 class Contents:
-    """How the tensors of a bucket, which have one dtype, lie end to end."""
+    """Where the tensors of a bucket lie in one buffer of bytes. Each keeps its own dtype."""
 
-    dtype: torch.dtype
-    shapes: dict[str, torch.Size]
+    entries: dict[str, tuple[int, torch.dtype, torch.Size]]  # by name: the first byte, the dtype and the shape
+    nbytes: int
 
     @classmethod
     def of(cls, bucket: Bucket) -> Self:
-        return cls(next(iter(bucket.values())).dtype, {name: tensor.shape for name, tensor in bucket.items()})
+        entries, start = {}, 0
+        for name, tensor in bucket.items():
+            entries[name] = start, tensor.dtype, tensor.shape
+            start += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+        return cls(entries, start)
 
-    @property
-    def size(self) -> int:
-        return sum(shape.numel() for shape in self.shapes.values())
+    def split(self, buffer: Tensor) -> Bucket:
+        """The tensors, as views of the buffer."""
+        return {
+            name: buffer[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+            for name, (start, dtype, shape) in self.entries.items()
+        }
 
-    def split(self, flat: Tensor) -> Bucket:
-        ends = itertools.accumulate(shape.numel() for shape in self.shapes.values())
-        shapes = zip(self.shapes.items(), ends, strict=True)
-        return {name: flat[end - shape.numel() : end].view(shape) for (name, shape), end in shapes}
+    def fill(self, buffer: Tensor, bucket: Bucket) -> None:
+        for name, view in self.split(buffer).items():
+            view.copy_(bucket[name])
 
 
-def _joined(bucket: Bucket, into: Tensor | None = None) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in bucket.values()], out=into)
+def _device_of(bucket: Bucket) -> torch.device:
+    return next(iter(bucket.values())).device
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ class _MemoryParcel:
 
     def open(self, device: torch.device, receiver: int) -> Bucket:
         with self.path.open("r+b") as file:
-            return self.contents.split(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self.contents.dtype))
+            return self.contents.split(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8))
 
 
 @dataclass(frozen=True)
@@ -109,11 +117,11 @@ class Shared(Sender):
         self._descriptor: int | None = None
 
     def pack(self, bucket: Bucket) -> Parcel:
-        contents, device = Contents.of(bucket), next(iter(bucket.values())).device
-        if self._buffer is None or len(self._buffer) < contents.size:
+        contents, device = Contents.of(bucket), _device_of(bucket)
+        if self._buffer is None or len(self._buffer) < contents.nbytes:
             self.close()
             self._buffer = self._allocate(contents, device)
-        _joined(bucket, self._buffer[: contents.size])
+        contents.fill(self._buffer, bucket)
         if device.type == "cpu":
             return _MemoryParcel(contents, Path(f"/proc/{os.getpid()}/fd/{self._descriptor}"))
         torch.cuda.synchronize()  # the engine's stream does not wait for ours
@@ -132,11 +140,11 @@ class Shared(Sender):
 
     def _allocate(self, contents: Contents, device: torch.device) -> Tensor:
         if device.type != "cpu":
-            return torch.empty(contents.size, dtype=contents.dtype, device=device)
+            return torch.empty(contents.nbytes, dtype=torch.uint8, device=device)
         # Without a name, unlike a file in /dev/shm, so a kill leaves nothing behind.
         self._descriptor = os.memfd_create("rlx-weights")
-        os.ftruncate(self._descriptor, contents.size * contents.dtype.itemsize)
-        return torch.frombuffer(mmap.mmap(self._descriptor, 0), dtype=contents.dtype)
+        os.ftruncate(self._descriptor, contents.nbytes)
+        return torch.frombuffer(mmap.mmap(self._descriptor, 0), dtype=torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -204,7 +212,7 @@ class _BroadcastParcel:
                     left.abort()
             store = rendezvous.join_store(self.address, self.port)
             group = self._joined[self.token, receiver] = _Group(store, 1 + receiver, 1 + self.receivers, device)
-        flat = torch.empty(self.contents.size, dtype=self.contents.dtype, device=device)
+        flat = torch.empty(self.contents.nbytes, dtype=torch.uint8, device=device)
         group.broadcast(flat)
         return self.contents.split(flat)
 
@@ -219,8 +227,11 @@ class Broadcast(Sender):
         self._flat: Tensor | None = None
 
     def pack(self, bucket: Bucket) -> Parcel:
-        self._flat = _joined(bucket)
-        return _BroadcastParcel(Contents.of(bucket), self._address, self._store.port, self._token, self._receivers)
+        self.rest()  # so that two buffers are never held at once
+        contents = Contents.of(bucket)
+        self._flat = torch.empty(contents.nbytes, dtype=torch.uint8, device=_device_of(bucket))
+        contents.fill(self._flat, bucket)
+        return _BroadcastParcel(contents, self._address, self._store.port, self._token, self._receivers)
 
     async def send(self) -> None:
         await call(self._broadcast, self._flat)

@@ -35,6 +35,7 @@ class Needs:
 
     collectives: str  # the library that it would broadcast with
     checkpoint: bool = False  # whether it takes weights only as a whole checkpoint
+    obstacle: str | None = None  # if it can sample from this model but not update it: why, and the remedy
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Placement:
 
     colocated: bool = False  # whether a training rank is on them too
     sleeps: bool = False  # whether it gives up their memory while the policy trains
-    memory_share: float = 0.85  # of each GPU's memory, for its weights and its cache
+    memory_share: float = 0.85  # of each GPU's total memory, for its weights and its cache
 
 
 class Sampler(Protocol):

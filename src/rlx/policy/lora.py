@@ -1,6 +1,6 @@
 """LoRA through peft. Everything outside the policy sees plain weights with the adapters merged in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def add_adapters(module: Any, config: LoraConfig) -> Any:
 
 
 def plain_weights(
-    module: Any, device: torch.device, dtype: torch.dtype, frozen_too: bool
+    module: Any, device: torch.device, dtype_of: Callable[[str], torch.dtype], frozen_too: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Those that training changes, whole, under the names of a model without adapters. Any model will do."""
     merged = set()
@@ -55,15 +55,28 @@ def plain_weights(
                 # A new tensor: merging in place could not be undone exactly.
                 weight = getattr(layer.get_base_layer(), parameter) + layer.get_delta_weight("default")
             merged.add(name := f"{_plain_name(name)}.{parameter}")
-            yield name, weight.to(dtype)
+            yield name, weight.to(dtype_of(name))
     for name, tensor in module.named_parameters():
-        if (frozen_too or tensor.requires_grad) and "lora_" not in name and _plain_name(name) not in merged:
-            yield _plain_name(name), whole(tensor, device, dtype)
+        plain_name = _plain_name(name)
+        if (frozen_too or tensor.requires_grad) and "lora_" not in name and plain_name not in merged:
+            yield plain_name, whole(tensor, device, dtype_of(plain_name))
+
+
+def plain_buffers(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The buffers that a checkpoint holds, such as a router's bias, under the names of a model without adapters."""
+    persistent = module.state_dict().keys()
+    for name, buffer in module.named_buffers():
+        if name in persistent:
+            yield _plain_name(name), whole(buffer, device)
+
+
+def plain_shapes(module: Any) -> dict[str, torch.Size]:
+    return {_plain_name(name): tensor.shape for name, tensor in module.named_parameters() if "lora_" not in name}
 
 
 def merged_state(module: Any) -> dict[str, Tensor]:
     frozen = {_plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
-    return frozen | dict(plain_weights(module, torch.device("cpu"), torch.float32, frozen_too=False))
+    return frozen | dict(plain_weights(module, torch.device("cpu"), lambda _: torch.float32, frozen_too=False))
 
 
 def _plain_name(name: str) -> str:

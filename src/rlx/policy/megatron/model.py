@@ -1,12 +1,10 @@
 """A rank's part of a model of the families that rlx maps itself."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -20,6 +18,7 @@ from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
 from rlx.models.head import Head
 from rlx.policy.context_parallel import ContextParallel
+from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.layers import Attention, Norm, Tree
 from rlx.policy.megatron.mapping import Mapping
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
@@ -99,27 +98,11 @@ class MappedModel:
 
         return hidden, scores, packed.tokens
 
-    def whole(self, value: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """transformers' tensors one by one, on every rank, from what `value` gives for each rank's parameters."""
-        own = {
-            (block.name, block.offset): (parameter, index)
-            for parameter, mapped in self.mapped.items()
-            for index, block in enumerate(mapped.blocks)
-        }
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, list(own))
-        senders = {key: rank for rank, keys in enumerate(everyones) for key in keys}  # one of those that have a copy
-        by_name = defaultdict(list)
-        for key, place in own.items():
-            by_name[key[0]].append((*place, senders[key] == dist.get_rank()))
-        for name, shape in self.shapes.items():
-            tensor = torch.zeros(shape, dtype=dtype, device=self.device)
-            for parameter, index, sends in by_name[name]:
-                mapped, values = self.mapped[parameter], value(parameter)  # which all its copies may have to join in
-                if sends:
-                    tensor[mapped.blocks[index].slices] = mapped.split(values)[index]
-            dist.all_reduce(tensor)
-            yield name, tensor
+    def whole(
+        self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        """transformers' tensors one by one, from what `value` gives for each rank's parameters. See `assemble`."""
+        return assemble(self.mapped, self.shapes, value, dtype, self.device, every_rank)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         """As in transformers, looking the pad token up gives it no gradient."""

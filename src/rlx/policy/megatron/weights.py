@@ -30,8 +30,8 @@ class MappedWeights:
             for parameter in model.mapped:
                 optimizer.put(parameter, MASTER, model.stored(parameter))
 
-    def stream(self, extent: Extent) -> Iterator[tuple[str, Tensor]]:
-        named = self._model.whole(Tensor.detach, self._model.dtype)
+    def stream(self, extent: Extent, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
+        named = self._model.whole(Tensor.detach, self._model.dtype, every_rank)
         return as_checkpoint(self._model.blank, named) if extent == "checkpoint" else named
 
     def save(self, folder: Path) -> None:
@@ -43,7 +43,8 @@ class MappedWeights:
     def export(self, folder: Path) -> None:
         """The first rank writes a file at a time."""
         model, files = self._model, dict[str, str]()
-        named = as_checkpoint(model.blank, model.whole(partial(self._optimizer.gather, kind=MASTER), torch.float32))
+        masters = model.whole(partial(self._optimizer.gather, kind=MASTER), torch.float32, every_rank=False)
+        named = as_checkpoint(model.blank, masters)
         if dist.get_rank():
             for _ in named:
                 pass

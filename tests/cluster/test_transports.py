@@ -1,0 +1,111 @@
+"""Buckets of several dtypes arrive bit for bit in another process, by each transport."""
+
+import asyncio
+from functools import partial
+
+import pytest
+import torch
+
+from rlx.cluster import rendezvous, transports
+from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.sync import bucket_bytes
+from rlx.generation.base import checksums
+from rlx.generation.receiving import address
+from rlx.process.link import Child
+from tests.support.engines import visible_gpus
+from tests.support.receiver import Receiver
+
+GIB = 2**30
+
+
+def mixed_bucket(seed, rows, device):
+    """No size is a multiple of the next tensor's element, and one tensor is not contiguous."""
+    torch.manual_seed(seed)
+    bucket = {
+        "flags": torch.rand(3) < 0.5,
+        "weight": torch.randn(rows, 7).bfloat16(),
+        "bias": torch.randn(5),
+        "transposed": torch.randn(3, 5).half().T,
+        "counter": torch.tensor(2**40 + seed),
+        "empty": torch.empty(0, 4),
+    }
+    return {name: tensor.to(device) for name, tensor in bucket.items()}
+
+
+@pytest.fixture
+def receive_elsewhere(device):
+    """Has another process open a parcel, on the sender's GPU or on the one with this number."""
+    runner, workers = asyncio.Runner(), {}
+    node = Node(Machine.here(LOOPBACK, visible_gpus() if device == "cuda" else []), Child.spawn)
+
+    async def receive(sender, bucket, gpu):
+        if gpu not in workers:
+            workers[gpu] = await node.start("receiver", Receiver, patience=120, gpus=[gpu] * (device == "cuda"))
+        receiving = workers[gpu].call("receive", address(sender.pack(bucket), 0), device)
+        return (await asyncio.gather(receiving, sender.send()))[0]
+
+    yield lambda sender, bucket, gpu=0: runner.run(receive(sender, bucket, gpu))
+    for worker in workers.values():
+        runner.run(worker.close())
+    runner.close()
+
+
+def test_mixed_buckets_arrive_whole(receive_elsewhere, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", Machine.here(LOOPBACK, []).interface)
+    senders = [transports.Shared(), transports.Files(tmp_path)]
+    if device == "cpu":  # NCCL refuses two ranks on one GPU
+        senders.append(transports.Broadcast(LOOPBACK, 1))
+    for sender in senders:
+        assert_delivers(sender, receive_elsewhere, device)
+    assert not list(tmp_path.iterdir())
+
+
+def assert_delivers(sender, receive, device):
+    for seed, rows in enumerate([1001, 3, 300_001, 11]):  # the sender's buffer is reused, outgrown and given up
+        bucket = mixed_bucket(seed, rows, device)
+        received, sums = receive(sender, bucket)
+        torch.testing.assert_close(received, {name: tensor.cpu() for name, tensor in bucket.items()}, rtol=0, atol=0)
+        assert sums == checksums(bucket) == checksums(received)
+        if seed == 2:
+            sender.rest()
+    sender.close()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_broadcast_reaches_another_gpu(receive_elsewhere, device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each of the two ranks")
+    assert_delivers(transports.Broadcast(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
+    sender, bucket = transports.Shared(), mixed_bucket(0, 1_000_000, device)
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        receive_elsewhere(sender, bucket)
+    assert torch.cuda.memory_allocated() >= before + bucket["weight"].nbytes
+    sender.rest()
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+def test_a_standalone_nccl_group_of_one_broadcasts_and_aborts():
+    """All that one GPU can show of the group: it is built without a default group, takes bytes, and can be left."""
+    bucket = mixed_bucket(0, 1001, "cuda")
+    contents, device = transports.Contents.of(bucket), torch.device("cuda")
+    contents.fill(buffer := torch.empty(contents.nbytes, dtype=torch.uint8, device=device), bucket)
+    for _ in range(2):  # as after an engine's restart
+        group = transports._Group(rendezvous.open_store(LOOPBACK), 0, 1, device)
+        group.broadcast(buffer)
+        group.abort()
+    torch.testing.assert_close(contents.split(buffer), bucket, rtol=0, atol=0)
+
+
+def test_a_bucket_is_large_on_a_large_gpu_and_small_on_a_full_one():
+    assert bucket_bytes(free=40 * GIB, total=80 * GIB) == 1.25 * GIB
+    assert bucket_bytes(free=150 * GIB, total=180 * GIB) == 2 * GIB
+    assert bucket_bytes(free=2 * GIB, total=80 * GIB) == 0.25 * GIB
+    assert bucket_bytes(free=0, total=80 * GIB) == 64 * 2**20

@@ -1,0 +1,135 @@
+"""What a policy sends to an engine: its checkpoint's names and values, in the dtypes of a loaded model."""
+
+import asyncio
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlx.cluster.rank import Rank
+from rlx.cluster.ranks import RankedPolicy, Ranks
+from rlx.cluster.sync import WeightSync
+from rlx.config.build import build
+from rlx.config.layout import Layout, Place
+from rlx.config.policies import PolicyConfig
+from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
+from rlx.generation.base import Needs, checksums
+from rlx.process.worker import Embedded
+from tests.support.checkpoints import FAMILIES, load_stored, save_checkpoint
+from tests.support.policies import World, group
+
+
+class Recorder:
+    """An engine that keeps what it is sent."""
+
+    def __init__(self):
+        self.received = {}
+
+    def load_weights(self, delivery):
+        bucket = delivery.parcels[0].open(torch.device("cpu"), delivery.receiver)
+        assert not bucket.keys() & self.received.keys()
+        self.received |= {name: tensor.clone() for name, tensor in bucket.items()}
+        return [checksums(bucket)]
+
+
+async def sent_by(policy, checkpoint=True, colocated=False):
+    """What each engine gets: one beside each rank, or a single one that the first rank serves."""
+    places = [Place(rank, None) for rank in range(len(policy.ranks.handles))]
+    layout = Layout(places, [[place] for place in (places if colocated else places[:1])], colocated)
+    recorders = [Recorder() for _ in layout.replicas]
+    sync = WeightSync(policy, layout, Needs("", checkpoint), "shared", Path.cwd(), 0.02)
+    await sync.send({index: Embedded("engine", recorder) for index, recorder in enumerate(recorders)}, True)
+    return [recorder.received for recorder in recorders]
+
+
+def sent_by_one_rank(folder, checkpoint=True, **model):
+    async def main():
+        ranks = Ranks()
+        ranks.handles[0] = Embedded("rank", Rank(0, 1, "cpu"))
+        context = {"model": ModelConfig(name=folder, **model), "optim": OptimConfig(), "seed": 0, "device": "cpu"}
+        [sent] = await sent_by(await RankedPolicy.start(ranks, partial(build, PolicyConfig(), **context)), checkpoint)
+        await ranks.close()
+        return sent
+
+    return asyncio.run(main())
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return cache(lambda family: save_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+def assert_is_checkpoint(sent, folder, dtype=torch.float32, in_float32=("e_score_correction_bias",)):
+    expected = {
+        name: tensor if name.endswith(in_float32) else tensor.to(dtype)
+        for name, tensor in load_file(Path(folder, "model.safetensors")).items()
+    }
+    assert sent.keys() == expected.keys()
+    torch.testing.assert_close(sent, expected, rtol=0, atol=0)  # which compares the dtypes too
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_rank_sends_the_checkpoint(stored, family):
+    in_float32 = ("e_score_correction_bias", *["mlp.gate.weight"] * (family == "ernie4_5_moe"))
+    assert_is_checkpoint(sent_by_one_rank(stored(family), dtype="bfloat16"), stored(family), torch.bfloat16, in_float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "target"), [("glm4_moe", "q_proj"), ("nemotron_h", "v_proj"), ("hrm_text", "v_proj")]
+)
+def test_new_adapters_leave_the_checkpoint_as_it_is(stored, family, target):
+    assert_is_checkpoint(sent_by_one_rank(stored(family), lora=LoraConfig(rank=2, targets=[target])), stored(family))
+
+
+def test_the_embedded_engine_is_sent_the_dtypes_that_transformers_loads(stored):
+    """This fails if transformers drops `_keep_in_fp32_modules_strict`, or changes its meaning."""
+    loaded = dict(load_stored(stored("ernie4_5_moe"), torch.bfloat16).named_parameters())
+    assert {tensor.dtype for tensor in loaded.values()} == {torch.bfloat16, torch.float32}
+    sent = sent_by_one_rank(stored("ernie4_5_moe"), checkpoint=False, dtype="bfloat16")
+    torch.testing.assert_close(sent, loaded, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def world():
+    started = {}
+
+    def start(backend, ranks):
+        if (backend, ranks) not in started:
+            started[backend, ranks] = World(ranks)
+        return started[backend, ranks]
+
+    yield start
+    for ranks in started.values():
+        ranks.close()
+
+
+def case(backend, family, mark, ranks=2, **layout):
+    marks = [pytest.mark.xdist_group(f"weights-{backend}"), *([getattr(pytest.mark, mark)] if mark else [])]
+    return pytest.param(backend, family, ranks, layout, marks=marks, id="-".join([backend, family, *layout]))
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "ranks", "layout"),
+    [
+        case("fsdp", "glm4_moe", None),
+        case("fsdp", "nemotron_h", None),
+        case("fsdp", "glm4_moe", "matrix", cpu_offload=True),
+        case("fsdp", "glm4_moe", "matrix", tensor_parallel=2),
+        *(case("fsdp", family, "matrix") for family in ("deepseek_v3", "minimax_m2", "gpt_oss", "llama")),
+        case("automodel", "glm4_moe", "system"),
+        *(case("automodel", family, "matrix") for family in ("nemotron_h", "deepseek_v3", "llama")),
+        case("megatron", "qwen3_moe", "system", expert_parallel=2),
+        case("megatron", "llama", "system", pipeline_parallel=2),
+        case("megatron", "llama", "matrix", tensor_parallel=2),
+        case("megatron", "qwen3_moe", "matrix", ranks=4, tensor_parallel=2, expert_parallel=2),
+    ],
+)
+def test_several_ranks_send_the_checkpoint(world, stored, backend, family, ranks, layout):
+    ranks = world(backend, ranks)
+    policy = ranks.policy(stored(family), backend, model={"dtype": "bfloat16"}, **layout)
+    ranks.step(policy, group([5, 6, 7], [[8, 9], [10]]), lr=0.0)  # a pass must leave nothing rounded or renamed
+    for colocated in (False, True):
+        for sent in ranks.run(sent_by(policy, colocated=colocated)):
+            assert_is_checkpoint(sent, stored(family), torch.bfloat16)
