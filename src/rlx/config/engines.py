@@ -41,6 +41,8 @@ class GenerationConfig(Component):
     variables: ClassVar[dict[str, str]] = {}  # that it sets for itself, and that the ranks must share with it
     max_temperature: ClassVar[float] = float("inf")
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
+    # As MODULE:NAME, the classes and tables that name the engine's options. "" is for those at the top.
+    option_sources: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     @property
     def own_engine_args(self) -> dict[str, Any]:
@@ -55,6 +57,7 @@ class VllmConfig(GenerationConfig):
     _target_: str = "rlx.generation.vllm.engine.VllmEngine"
 
     name, package, max_temperature = "vllm", "vllm", 2.0
+    option_sources: ClassVar[dict[str, tuple[str, ...]]] = {"": ("vllm.engine.arg_utils:AsyncEngineArgs",)}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model": "model.name",
         "tokenizer": "model.tokenizer",
@@ -73,6 +76,9 @@ class SglangConfig(GenerationConfig):
     _target_: str = "rlx.generation.sglang.engine.SglangEngine"
 
     name = package = "sglang"
+    option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
+        "": ("sglang.srt.server_args:ServerArgs", "sglang.srt.server_args:RENAMED_KWARGS")
+    }
     variables: ClassVar[dict[str, str]] = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model_path": "model.name",
@@ -92,6 +98,11 @@ class TrtllmConfig(GenerationConfig):
     _target_: str = "rlx.generation.trtllm.engine.TrtllmEngine"
 
     name, package, runs_on_cpu = "trtllm", "tensorrt_llm", False
+    option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
+        "": ("tensorrt_llm:AsyncLLM", "tensorrt_llm.llmapi.llm_args:TorchLlmArgs"),
+        "kv_cache_config": ("tensorrt_llm.llmapi.llm_args:KvCacheConfig",),
+        "cuda_graph_config": ("tensorrt_llm.llmapi.llm_args:CudaGraphConfig",),
+    }
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model": "model.name",
         "tokenizer": "model.tokenizer",
