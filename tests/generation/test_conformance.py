@@ -22,12 +22,12 @@ def case(name, family="llama", span=1, device="cpu", mark=None, **settings):
 
 CASES = [
     case("torch"),
-    case("trtllm", "qwen3_moe", 2, expert_parallel=True),
+    case("trtllm", "qwen3_moe", 2, mark="system", expert_parallel=True),
     case("trtllm", mark="matrix"),
     case("vllm", "qwen3", 2, mark="system"),
     *(case("vllm", *layout, mark="matrix") for layout in [("llama", 1), ("llama", 2), ("qwen3", 1)]),
     *(case("sglang", *layout, mark="matrix") for layout in [("llama", 1), ("qwen3", 2)]),
-    case("torch", device="cuda", mark="gpu"),
+    *(case("torch", family, device="cuda", mark="gpu") for family in ("llama", "qwen3")),
     *(
         case(name, family, device="cuda", mark="gpu")
         for name in ("vllm", "sglang", "trtllm")
@@ -81,7 +81,8 @@ def test_an_update_takes_effect_although_the_prompt_is_cached(rig, transport):
 
 def test_temperature_0_is_greedy_and_seeds_differ_otherwise(rig):
     [greedy] = rig.run(rig.generate(Request(PROMPT, Sampling(1, 0.0), 0)))
-    assert greedy.token_ids[0] == rig.plain[0](torch.tensor(PROMPT)[None].long()).logits[0, -1].argmax()
+    logits = rig.plain[0](torch.tensor(PROMPT)[None].long()).logits[0, -1]
+    assert logits[greedy.token_ids[0]] > logits.max() - rig.tolerance  # rounding may decide a near tie
     completions = rig.run(rig.generate(*(Request(PROMPT, Sampling(20), seed) for seed in range(8))))
     assert len({tuple(completion.token_ids) for completion in completions}) == 8
 

@@ -59,7 +59,7 @@ def test_the_gym_recipe_trains_with_no_other_change(rlx, choose, tmp_path, engin
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
+@pytest.mark.parametrize("engine", [system("trtllm"), matrix("vllm"), matrix("sglang")])
 def test_lora_on_some_projections_reaches_the_engine(rlx, small, choose, tiny, engine):
     model, lora = tiny(**SIZES), ["model.lora.rank=2", "model.lora.targets=[q_proj,v_proj]", "optim.lr=1e-2"]
     rlx(*small, *choose(engine), f"model.name={model}", *lora, "run.steps=4")
@@ -85,7 +85,12 @@ def test_an_engine_whose_inner_process_dies_is_restarted_and_none_outlives_the_d
 
 @pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
 def test_an_engine_that_cannot_start_shows_its_own_error(rlx, small, choose, tiny, engine):
-    wrong = f"generation.engine_args.{engine}.no_such_option=1"
+    fraction = {
+        "trtllm": "kv_cache_config.free_gpu_memory_fraction",
+        "vllm": "gpu_memory_utilization",
+        "sglang": "mem_fraction_static",
+    }
+    wrong = f"generation.engine_args.{engine}.{fraction[engine]}=-7"
     assert f"generation={engine} did not start" in rlx(
         *small, *choose(engine), f"model.name={tiny(**SIZES)}", wrong, status=2
     )

@@ -44,9 +44,7 @@ class OutsideEngine(abc.ABC):
     ) -> None:
         self.config, self.model, self.device, self.placement = config, model, device, placement
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
-        self.shares_gpus = placement.colocated and device == "cuda"
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
-        self.memory_share = placement.memory_share
         self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
         self._legs: dict[str, asyncio.Task[Leg]] = {}
         self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it
@@ -90,6 +88,10 @@ class OutsideEngine(abc.ABC):
     @abc.abstractmethod
     async def close(self) -> None: ...
 
+    async def update_obstacle(self) -> str | None:
+        """Why the launched engine cannot take new weights, and the remedy. A run that sends none may still use it."""
+        return None
+
     async def start(self) -> Needs:
         if os.getpgrp() == os.getpid():
             end_with_this_process()
@@ -109,7 +111,7 @@ class OutsideEngine(abc.ABC):
                 f"above. Check generation.engine_args.{name}, that it supports this model{gpu}."
             ) from None
         self._running.set()
-        return Needs(collectives(self.device), checkpoint=True)
+        return Needs(collectives(self.device), checkpoint=True, obstacle=await self._explained(self.update_obstacle()))
 
     async def generate(self, request: Request) -> Completion:
         draft = Draft(request)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
 
+_removers: list[subprocess.Popen[bytes]] = []  # each waits until its pipe closes, so none may be collected
+
 
 @functools.cache
 def end_with_this_process() -> subprocess.Popen[bytes]:
@@ -22,6 +24,15 @@ def short_tmp() -> str:
 
 def ray_scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="rlx-", dir=short_tmp(), ignore_cleanup_errors=True)
+
+
+def scratch_of_this_process() -> Path:
+    """A folder for Ray that is removed when this process ends, even if its whole group is killed."""
+    folder = tempfile.mkdtemp(prefix="rlx-", dir=short_tmp())
+    # The second attempt is for files that the dying processes wrote during the first.
+    script = 'read _; rm -rf -- "$0" 2>/dev/null; sleep 1; rm -rf -- "$0"'
+    _removers.append(subprocess.Popen(["sh", "-c", script, folder], stdin=subprocess.PIPE, start_new_session=True))
+    return Path(folder)
 
 
 def quiet_ray(home: Path) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A double of TensorRT-LLM, which cannot run without a GPU. It samples from a real model, and has the real one's traps.
 
+As in the real one, the workers are actors of a Ray that the engine starts. Only their GPUs are pretended.
 api.json lists the real signatures, as read in the published source. Whatever it lacks is refused here.
 """
 
@@ -12,3 +13,4 @@ from tensorrt_llm.llm import AsyncLLM
 from tensorrt_llm.sampling import SamplingParams
 
 __all__ = ["AsyncLLM", "SamplingParams"]
+__version__ = "double"

@@ -7,9 +7,8 @@ SPEC = json.loads(Path(__file__).with_name("api.json").read_text())
 API = SPEC["api"]
 
 
-def bind(params, args, kwargs):
-    """The arguments by name, with the documented defaults. Raises TypeError as the real signature would."""
-    signature = inspect.Signature(
+def signature(params):
+    return inspect.Signature(
         inspect.Parameter(
             param["name"],
             getattr(inspect.Parameter, param["kind"]),
@@ -17,7 +16,11 @@ def bind(params, args, kwargs):
         )
         for param in params
     )
-    bound = signature.bind(*args, **kwargs)
+
+
+def bind(params, args, kwargs):
+    """The arguments by name, with the documented defaults. Raises TypeError as the real signature would."""
+    bound = signature(params).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
 
@@ -46,8 +49,9 @@ def _checked(method, params):
 
 
 class Fields:
-    def __init_subclass__(cls, name):
-        cls._fields = API[name]["fields"]
+    def __init_subclass__(cls, name, inherited=()):
+        cls._fields = [*inherited, *API[name]["fields"]]
+        cls.__signature__ = signature(cls._fields)
 
     def __init__(self, **kwargs):
         vars(self).update(bind(self._fields, (), kwargs))

@@ -16,6 +16,7 @@ import aiohttp
 import torch
 
 from rlx.errors import RunError
+from rlx.generation import gpu_memory
 from rlx.generation.outside import Leg, OutsideEngine
 from rlx.records import Sampling
 
@@ -32,14 +33,16 @@ class SglangEngine(OutsideEngine):
         variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_HOST_IP": "127.0.0.1"}
         if self.device == "cpu":
             variables["SGLANG_USE_CPU_ENGINE"] = "1"
+        if self.placement.colocated:  # training ranks leave unequal amounts of memory free, which it would refuse
+            variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+        private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
+        arguments = self._arguments() | self.config.own_engine_args | private
         command = [sys.executable, "-P", "-m", "rlx.generation.sglang.server"]
         self._server = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.PIPE, env=variables | dict(os.environ)
         )
         assert self._server.stdin is not None
-        # Not on the command line, which all users can read.
-        private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
-        self._server.stdin.write(json.dumps(self._arguments() | self.config.own_engine_args | private).encode())
+        self._server.stdin.write(json.dumps(arguments).encode())  # not on the command line, which all users can read
         self._server.stdin.close()
         self._http = aiohttp.ClientSession(
             f"http://127.0.0.1:{port}",
@@ -54,10 +57,9 @@ class SglangEngine(OutsideEngine):
 
     def _arguments(self) -> dict[str, Any]:
         config, model = self.config, self.model
-        on_gpus = {"mem_fraction_static": self.memory_share, "enable_memory_saver": self.shares_gpus}
         on_cpus = {"device": "cpu", "attention_backend": "torch_native", "max_total_tokens": 2**15}
         return {
-            **(on_gpus if self.device == "cuda" else on_cpus),
+            **(self._gpu_arguments() if self.device == "cuda" else on_cpus),
             "model_path": model.name,
             "tokenizer_path": model.tokenizer,
             "dtype": self.dtype,
@@ -70,6 +72,13 @@ class SglangEngine(OutsideEngine):
             "custom_weight_loader": [_LOADER],
             "log_level": "warning",
         }
+
+    def _gpu_arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"enable_memory_saver": self.placement.sleeps}
+        if "mem_fraction_static" not in self.config.own_engine_args:
+            # Its fraction is for weights and cache, and is of the memory that is free before it loads the weights.
+            arguments["mem_fraction_static"] = gpu_memory.fraction_of_free(self.placement.memory_share)
+        return arguments
 
     async def _is_up(self) -> bool:
         try:

@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,35 @@ from torch import Tensor
 
 from rlx.generation.receiving import digest, receive
 
+_waiting: dict[str, Tensor] = {}  # see _load_in_pairs
+
 
 def load(model: Any, named: list[tuple[str, Tensor]]) -> None:
     """An empty message asks for the digest. An error is answered too, since raising it would end the server."""
     [(name, carrier)] = named
     message, reply = json.loads(name)
+    answer: Any
     try:
-        answer: Any = receive(message, carrier.device, model.load_weights) if message else digest(model)
+        if message:
+            answer = receive(message, carrier.device, partial(_load_in_pairs, model))
+        else:
+            if _waiting:  # of a family that has no such partners
+                model.load_weights([(name, _waiting.pop(name)) for name in list(_waiting)])
+            answer = digest(model)
     except Exception:
         answer = traceback.format_exc()
     Path(reply).write_text(json.dumps(answer))
+
+
+def _load_in_pairs(model: Any, pairs: list[tuple[str, Tensor]]) -> None:
+    """Holds a latent attention's query projection back until its partner has come.
+
+    SGLang fuses the two, and several of its families drop both in silence unless one call brings them together.
+    """
+    _waiting.update(pairs)
+    ready = [name for name in _waiting if name.replace(".q_a_proj.", ".kv_a_proj_with_mqa.") in _waiting]
+    if ready:
+        model.load_weights([(name, _waiting.pop(name)) for name in ready])
 
 
 if __name__ == "__main__":

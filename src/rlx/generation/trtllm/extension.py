@@ -1,5 +1,6 @@
 """Methods that TensorRT-LLM mixes into each of its workers. Their names must be none of the worker's own."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,16 +12,40 @@ from rlx.generation.receiving import digest, receive
 
 
 class Extension(WorkerExtension):  # type: ignore[misc]
-    """Its own update takes CUDA IPC handles only. Hooks that some versions lack are called where they exist."""
+    """Updates weights by the steps of the base class's `update_weights`, which takes CUDA IPC handles only."""
+
+    def rlx_update_obstacle(self) -> str | None:
+        model = self.engine.model_engine.model
+        if not loads_in_buckets(type(model)):
+            return (
+                f"generation=trtllm cannot update the weights of {type(model).__name__}, which TensorRT-LLM loads only "
+                "as a whole. Use generation=vllm or sglang. `make check-trtllm` lists the families that it can update."
+            )
+        if any("_orig_mod" in name for name, _ in model.named_parameters()):
+            return (
+                "generation=trtllm cannot update a model under torch.compile, whose renamed weights TensorRT-LLM "
+                "would skip. Remove generation.engine_args.trtllm.torch_compile_config."
+            )
+        return None
+
+    def rlx_keep_constants(self) -> None:
+        """A sleep discards all parameters, and some small ones, such as the cache's scales, are in no checkpoint."""
+        with _between_passes(self.engine) as engine:
+            vectors = ((name, tensor) for name, tensor in engine.model.named_parameters() if tensor.ndim <= 1)
+            self._rlx_constants = {name: tensor.detach().to("cpu", copy=True) for name, tensor in vectors}
+
+    def rlx_restore_constants(self) -> None:
+        with _between_passes(self.engine) as engine:
+            for name, values in self._rlx_constants.items():
+                engine.model.get_parameter(name).data.copy_(values)
 
     def rlx_begin(self) -> None:
         with _between_passes(self.engine) as engine:
-            if hasattr(self, "begin_weight_update"):  # which also undoes torch.compile
-                self.begin_weight_update()
-                return
-            _hook(engine.model_loader, "begin_update_weights")
-            for module in _loaded(engine.model):
-                _hook(module, "pre_reload_weights")
+            engine.model_loader.begin_update_weights()
+            for module in engine.model.modules():
+                # Only some kinds of module have this hook, and a module of another pipeline stage has no weights.
+                if hasattr(module, "pre_reload_weights") and not getattr(module, "_weights_removed", False):
+                    module.pre_reload_weights()
 
     def rlx_receive(self, messages: list[str]) -> dict[str, int]:
         with _between_passes(self.engine) as engine:
@@ -32,15 +57,15 @@ class Extension(WorkerExtension):  # type: ignore[misc]
 
     def rlx_end(self) -> int:
         with _between_passes(self.engine) as engine:
-            if hasattr(self, "finalize_weight_update"):
-                self.finalize_weight_update()
-            else:
-                _hook(engine.model_loader, "finalize_update_weights")
-                for module in _loaded(engine.model):
-                    _hook(module, "process_weights_after_loading")
-                    _hook(module, "post_load_weights")
-            _hook(self, "finish_weight_update")
-            return digest(engine.model)
+            self.finalize_weight_update()
+            found = digest(engine.model)
+        torch.cuda.empty_cache()  # the cache is about to need the memory that the buckets took
+        return found
+
+
+def loads_in_buckets(model_class: Any) -> bool:
+    """The test that TensorRT-LLM's loader makes before it takes a part of a checkpoint."""
+    return "allow_partial_loading" in inspect.getfullargspec(model_class.load_weights).args
 
 
 @contextmanager
@@ -52,19 +77,10 @@ def _between_passes(executor: Any) -> Iterator[Any]:
         try:
             yield engine
         except Exception:
-            _hook(engine.model_loader, "abort_update_weights")
+            engine.model_loader.abort_update_weights()
             raise
         stream.synchronize()
 
 
 def _device(engine: Any) -> torch.device:
     return next(engine.model.parameters()).device
-
-
-def _loaded(model: Any) -> list[Any]:
-    return [module for module in model.modules() if not getattr(module, "_weights_removed", False)]
-
-
-def _hook(owner: Any, name: str) -> None:
-    if hasattr(owner, name):
-        getattr(owner, name)()

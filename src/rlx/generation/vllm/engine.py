@@ -20,8 +20,9 @@ class VllmEngine(OutsideEngine):
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        config, model = self.config, self.model
-        on_gpus = {"gpu_memory_utilization": self.memory_share, "enable_sleep_mode": self.shares_gpus}
+        config, model, placement = self.config, self.model, self.placement
+        # Its share is of the GPU's total memory, as rlx's is.
+        on_gpus = {"gpu_memory_utilization": placement.memory_share, "enable_sleep_mode": placement.sleeps}
         on_cpus = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "block_size": 32}
         arguments = {
             **(on_gpus if self.device == "cuda" else on_cpus),

@@ -1,0 +1,3 @@
+from tensorrt_llm.llmapi.result import RequestOutput
+
+__all__ = ["RequestOutput"]
