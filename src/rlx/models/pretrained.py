@@ -70,10 +70,11 @@ def eos_token_ids(model: ModelConfig, config: Any, tokenizer: Any) -> frozenset[
     with loading("model.name", model.name) as transformers:
         own = tokenizer.sep_token_id if model.masked and tokenizer.eos_token_id is None else tokenizer.eos_token_id
         declared = [own, getattr(config.get_text_config(), "eos_token_id", None)]
-        name = transformers.utils.GENERATION_CONFIG_NAME
-        if transformers.utils.cached_file(
-            model.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-        ):
+        try:
+            transformers.utils.cached_file(model.name, transformers.utils.GENERATION_CONFIG_NAME)
+        except OSError:
+            pass  # the file is optional, whereas one that cannot be parsed is an error
+        else:
             declared.append(transformers.GenerationConfig.from_pretrained(model.name).eos_token_id)
     return frozenset(id for ids in declared for id in (ids if isinstance(ids, list) else [ids]) if id is not None)
 

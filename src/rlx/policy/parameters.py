@@ -12,12 +12,12 @@ Slot = tuple[nn.Module, str]  # a parameter's owner, and its name there
 
 def slots(module: nn.Module, without: Collection[nn.Module] = ()) -> list[Slot]:
     """Of the module and all below it, except for the subtrees `without`."""
-    own = [(module, name) for name, parameter in module._parameters.items() if parameter is not None]
-    return own + [slot for child in module.children() if child not in without for slot in slots(child, without)]
+    direct = [(module, name) for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]
+    return direct + [slot for child in module.children() if child not in without for slot in slots(child, without)]
 
 
 def replace(places: list[Slot], convert: Callable[[Slot, Tensor], Tensor]) -> list[Any]:
-    """Returns what was there before."""
+    """Returns what was there before. torch has no public way to put a plain tensor in a parameter's place."""
     before: list[Any] = [owner._parameters[name] for owner, name in places]
     converted: dict[int, Any] = {}
     for (owner, name), tensor in zip(places, before, strict=True):

@@ -25,6 +25,7 @@ from rlx.policy.parameters import Slot, replace, slots, whole
 from rlx.policy.tensor_parallel import TensorParallel
 
 T = TypeVar("T")
+_CPU = torch.device("cpu")
 
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no loss changes scores in place
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice on its own layouts
@@ -116,30 +117,26 @@ class Sharding:
         with pretrained.loading("model.name", config.name) as transformers:
             # Its own way to do this cannot be told to use the CPU, and is missing for many families.
             with mock.patch.object(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
-                home = torch.device("cpu") if self._config.cpu_offload else self._device
-                source = self._kind.load(config, home, torch.float32, distributed_config={"tp_size": 1})
+                # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
+                source = self._kind.load(config, _CPU, torch.float32, distributed_config={"tp_size": 1})
             with torch.device("meta"):
                 auto, own = self._kind.blueprint(config)
                 module = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code).eval()
-        source.to(home)  # transformers has put the shards on the mesh's device
+        source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
         module.generation_config = getattr(source, "generation_config", None)
         module._weight_conversions = getattr(source, "_weight_conversions", None)  # undone when it is saved
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")
-                model.get_submodule(owner)._buffers[leaf] = buffer.to(self._device)
+                setattr(model.get_submodule(owner), leaf, buffer.to(self._device))
         expected = self._kind.probe(source, self._device)
         source.reshard()
 
         values = dict(source.named_parameters(remove_duplicate=False))
-        names = {
-            (owner, leaf): f"{name}.{leaf}".lstrip(".")
-            for name, owner in module.named_modules()
-            for leaf in owner._parameters
-        }
         blanks = {value: nn.Parameter(torch.zeros(()).expand(value.shape)) for value in values.values()}
-        for slot in slots(module):  # tied exactly where the loaded model is
-            slot[0]._parameters[slot[1]] = blanks[values[names[slot]]]
+        for name in dict(module.named_parameters(remove_duplicate=False)):  # tied exactly where the loaded model is
+            owner, _, leaf = name.rpartition(".")
+            setattr(module.get_submodule(owner), leaf, blanks[values[name]])
         del source
         gc.collect()  # so that each value's memory goes when it has been used
         return module, {blank: value.detach() for value, blank in blanks.items()}, expected

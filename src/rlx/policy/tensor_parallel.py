@@ -20,6 +20,7 @@ from rlx.errors import UserError
 from rlx.policy.parameters import Slot, replaced, slots
 
 _WHOLE = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+_EXPERTS = ("moe_tp_experts", "ep_dispatch_experts")
 _TOKENS = 1  # the axis, in [1, tokens, hidden]
 
 
@@ -32,7 +33,8 @@ class TensorParallel:
         self._partial: set[Slot] = set()
         self._added: set[Slot] = set()  # biases, which every rank adds to its partial sum
         names = {part: re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, part in module.named_modules()}
-        styles = {part: module.tp_plan[name] for part, name in names.items() if name in module.tp_plan}
+        plan = _plan(module)
+        styles = {part: plan[name] for part, name in names.items() if name in plan}
         for layer in layers:
             blocks = [block for block in layer.children() if styles.keys() & set(block.modules())]
             if not blocks:
@@ -83,9 +85,9 @@ class TensorParallel:
             split = [layer for name, layer in linears.items() if "lora_B" not in name]
             self._axes.update(((layer, "weight"), 1) for layer in split)
             self._added.update((layer, "bias") for layer in split)
-        elif style == "moe_tp_experts" and linears:
+        elif style in _EXPERTS and linears:
             raise UserError("policy.tensor_parallel cannot split experts that have LoRA. Set model.lora.targets.")
-        elif style == "moe_tp_experts":  # each rank keeps some experts whole
+        elif style in _EXPERTS:  # each rank keeps some experts whole
             self._axes.update((slot, 0) for slot in slots(part))
             part.num_experts, part._is_expert_parallel = part.num_experts // self._size, True
             part.forward = partial(self._own_experts, part.num_experts, part.forward)
@@ -127,6 +129,12 @@ class TensorParallel:
             f"policy.tensor_parallel={self._size} cannot split {type(module).__name__}: {reason}. "
             "Set it to 1; policy.workers shards any model."
         )
+
+
+def _plan(module: Any) -> dict[str, str]:
+    """The style of each part that is split. Later releases of transformers name the experts in a plan of their own."""
+    expert_plan = getattr(module, "ep_plan", None) or {}
+    return module.tp_plan | {name: style for name, style in expert_plan.items() if style in _EXPERTS}
 
 
 def _wrap(
