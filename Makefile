@@ -1,31 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
+PINS ?=
 GSM8K ?= openai/gsm8k
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint $(VENV)/constraints.txt
 PYTEST := scripts/offline $(BIN)/python -m pytest
 comma := ,
 ENGINES := vllm sglang trtllm vllm-cpu sglang-cpu
 
-.PHONY: install run doctor gpu-kit test test-systems test-all test-gpu test-setup lint docs bench gym $(ENGINES)
+.PHONY: install run doctor gpu-kit test test-systems test-wheel test-all test-gpu test-setup test-model lint docs bench
+.PHONY: gym check-trtllm $(ENGINES)
 
 install: $(VENV)/.installed
 ifneq ($(EXTRAS),)
 	$(PIP) --editable ".[dev$(comma)$(EXTRAS)]"
 endif
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# PINS=gpu or PINS=ci overrules the choice of versions that scripts/pins makes for this machine.
+$(VENV)/.installed: pyproject.toml constraints.txt constraints-gpu.txt $(if $(PINS),FORCE)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlx needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	scripts/pins $(or $(PINS),auto) $(BIN)/python > $(VENV)/constraints.new
+	mv $(VENV)/constraints.new $(VENV)/constraints.txt
 	@echo "Installing rlx and its dependencies into $(VENV), which takes a few minutes the first time."
 	$(PIP) --editable ".[dev]"
 	touch $@
 
 gym: .venvs/gym/.installed
 
-.venvs/gym/.installed: scripts/build-gym
+# GYM_PACKAGES=... adds packages, also to a virtualenv that is already built.
+.venvs/gym/.installed: scripts/build-gym $(if $(GYM_PACKAGES),FORCE)
 	scripts/build-gym .venvs/gym
 	touch $@
 
@@ -37,6 +43,14 @@ $(ENGINES:%=.venvs/%/.installed): .venvs/%/.installed: scripts/build-engine $(if
 	touch $@
 
 FORCE:
+
+# Holds rlx's calls against the real TensorRT-LLM in .venvs/trtllm. It needs no GPU.
+check-trtllm: trtllm
+	PYTHONPATH=src/rlx/process/elsewhere scripts/with-cuda-stubs .venvs/trtllm/bin/python -m rlx.generation.trtllm.check
+
+.venvs/resolved/.installed: scripts/resolve-pins constraints-gpu.txt $(VENV)/.installed .venvs/sglang-cpu/.installed
+	scripts/resolve-pins $(BIN)/uv $(@D)
+	touch $@
 
 # mini-swe-agent and the official openai client, which tests train through the endpoint.
 .venvs/agents/.installed:
@@ -55,21 +69,27 @@ doctor: install
 	$(BIN)/python -m rlx.doctor $(ARGS)
 
 gpu-kit: install
-	$(BIN)/python scripts/gpu-kit/pack.py dist/gpu-kit
+	$(PIP) --editable ".[bench]"
+	$(BIN)/python scripts/gpu-kit/pack.py dist/gpu-kit $(ARGS)
 
 test: install
 	$(PYTEST) --numprocesses 2 -m "not system and not matrix and not gpu"
 
 # The tests run without a network, so the model and the outside systems that they use are fetched first.
-test-setup: install gym vllm-cpu sglang-cpu .venvs/agents/.installed .venvs/apptainer/.installed
+test-setup: install test-model gym vllm-cpu sglang-cpu $(patsubst %,.venvs/%/.installed,agents apptainer resolved)
 	$(PIP) --editable ".[dev,megatron,automodel,bench]"
+
+test-model: install
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet \
 		--include "*.json" --include "*.safetensors" --include "*.txt"
 
 test-systems: test-setup
 	$(PYTEST) --numprocesses 2 -m "system and not matrix"
 
-test-all: test-setup
+test-wheel: install test-model
+	scripts/test-wheel $(VENV)
+
+test-all: test-setup test-wheel
 	$(PYTEST) --numprocesses 2 -m "not gpu"
 
 test-gpu: install

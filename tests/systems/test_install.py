@@ -1,6 +1,7 @@
 """rlx works when it is installed away from its checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,3 +41,14 @@ def test_the_quickstart_runs_from_an_installed_copy(tmp_path, source):
     call(sys.executable, "-m", "rlx", "+recipe=quickstart", "algorithm=dr_grpo", "run.dir=run", *sizes, env=environment)
     assert [row["step"] for row in metrics("run")] == [0, 1]
     assert Path("run/report.html").exists()
+
+
+def test_every_way_of_installing_brings_the_nccl_of_the_engines():
+    """Otherwise weights travel through files. `make test-setup` has resolved each against the package index."""
+
+    def nccl(path):
+        return re.search(r"^nvidia-nccl\S+", path.read_text(), re.MULTILINE)[0]
+
+    names = ["make-install", "pip-install", "vllm", "sglang", "trtllm"]
+    found = {name: nccl(ROOT / f".venvs/resolved/{name}.txt") for name in names}
+    assert found == dict.fromkeys(names, nccl(ROOT / "constraints-gpu.txt"))
