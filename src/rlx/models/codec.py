@@ -12,6 +12,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.spelling import speller
+from rlx.models.template_date import with_date
 from rlx.records import Ints, Message, Tool
 
 _PROBE = "rlx_probe"
@@ -29,7 +30,7 @@ class Codec:
         self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
         self._vocabulary: int = config.get_text_config().vocab_size
         self._spell = speller(self.tokenizer, self._vocabulary)
-        self._variables = {"strftime_now": (today or datetime.now()).strftime, **model.chat_template_kwargs}
+        self._today, self._variables = today or datetime.now(), model.chat_template_kwargs
         if model.chat_template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
         self._reserved = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
@@ -60,6 +61,8 @@ class Codec:
         key, last = repr((messages, options)), self._last_rendered
         if key == last[0]:
             return last[1]
+        template = self.tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
+        options["chat_template"] = with_date(template, self._today)
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError) as error:
