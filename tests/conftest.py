@@ -3,17 +3,21 @@ import itertools
 import logging
 import os
 import signal
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 
 import pytest
 import torch
 
+import rlx as package
 from tests.support.chat_models import save_chat_model
 from tests.support.models import save_model
 from tests.support.runs import ROOT, Child, Result, call_main, write_jsonl
 
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), str(ROOT)])  # so that children run this checkout
+# Children run the same copy of rlx as the tests do, with the same libraries.
+_PATHS = [str(Path(package.__file__).parents[1]), str(ROOT), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,6 +8,7 @@ from rlx.models.attention import LayerOptions
 from rlx.models.flex_attention import BLOCK, FlexTreeAttention, padded_length
 from rlx.models.forest import grow_forest
 from rlx.models.tree_attention import TreeAttention
+from tests.support.models import relative_error
 
 
 def long_forest(seed):
@@ -41,24 +42,26 @@ def test_the_listed_blocks_cover_each_visible_pair_and_full_ones_hide_none(seed,
         assert torch.equal(partial | full, blocks.any(2)) and torch.equal(full, blocks.all(2))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
     "options", [{}, {"window": 50, "softcap": 2.0, "sinks": torch.arange(4.0)}], ids=["plain", "all"]
 )
 def test_it_computes_what_the_blockwise_attention_does(device, options):
     forest, generator = long_forest(0), torch.Generator().manual_seed(0)
     tree = [torch.tensor(array, device=device) for array in (forest.ends, forest.positions)]
-    shapes = [(2, 2, len(forest), 16), (2, len(forest), 16), (2, len(forest), 16)]
-    inputs = [torch.randn(shape, generator=generator).to(device).requires_grad_(device == "cuda") for shape in shapes]
+    dim, dtype, tolerance = (128, torch.bfloat16, 1e-2) if device == "cuda" else (16, torch.float32, 1e-5)
+    shapes = [(2, 2, len(forest), dim), (2, len(forest), dim), (2, len(forest), dim)]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+    inputs = [tensor.requires_grad_(device == "cuda") for tensor in inputs]  # a CPU has no backward kernel
     options = LayerOptions(
-        0.3, **{name: value.to(device) if name == "sinks" else value for name, value in options.items()}
+        dim**-0.5, **{name: value.to(device) if name == "sinks" else value for name, value in options.items()}
     )
-    results = [attend(*inputs, options) for attend in (FlexTreeAttention(*tree), TreeAttention(*tree, block=128))]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    found = FlexTreeAttention(*tree)(*inputs, options).float()
+    expected = TreeAttention(*tree, block=128)(*(tensor.float() for tensor in inputs), options)
+    assert relative_error(found.detach(), expected.detach()) < tolerance
     if device == "cuda":
-        torch.testing.assert_close(
-            *(torch.autograd.grad(r.square().sum(), inputs) for r in results), atol=1e-3, rtol=1e-3
-        )
+        gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in (found, expected))
+        assert max(map(relative_error, *gradients)) < 2 * tolerance
 
 
 def test_lengths_fall_into_few_sizes():

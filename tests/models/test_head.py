@@ -32,6 +32,25 @@ def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, m
         ]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("softcap", "columns"), [(None, 1), (30.0, 3)])
+def test_the_compiled_head_in_bfloat16_is_near_float32_at_a_real_size(softcap, columns):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(1024, 151_936, bias=False, device="cuda")
+    layer.weight.data = (10 * layer.weight.data).bfloat16().float()
+    for rows, temperature in ((600, 1.0), (777, 0.7)):
+        hidden = torch.randn(rows, 1024, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        targets = torch.randint(151_936, (rows, columns), device="cuda")
+        logits = layer(hidden.float())
+        logits = softcap * (logits / softcap).tanh() if softcap else logits
+        expected = (logits / temperature).log_softmax(-1).gather(1, targets)
+        found, weights = Head(layer, softcap=softcap).logprobs(hidden, targets, temperature), torch.randn_like(expected)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+        gradients = (torch.autograd.grad(output, [hidden, layer.weight], weights) for output in (found, expected))
+        for ours, plain in zip(*gradients, strict=True):
+            assert (ours - plain).norm() < 1e-2 * plain.norm()
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [1, 5, 200])
 def test_fast_linear_layers_equal_torchs(monkeypatch, rows, onednn):

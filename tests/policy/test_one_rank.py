@@ -12,6 +12,7 @@ from rlx.config.build import build
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
 from rlx.errors import RunError, UserError
+from rlx.models.causal_lm import CausalLM
 from rlx.records import Batch
 from tests.support.forests import random_samples
 from tests.support.models import (
@@ -63,6 +64,21 @@ def test_so_it_is_for_forests_of_many_blocks(tiny, device, family, recompute):
 def test_a_model_that_ignores_positions_is_found_out_by_its_logits(tiny, caplog):
     start(tiny("bart"))
     assert "logits are not those of a plain pass" in caplog.text
+
+
+def test_a_faint_leak_between_sequences_is_found_out_in_bfloat16_too(tiny):
+    module = load_plain(tiny()).bfloat16()
+    module.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 1e-3 * hidden.cumsum(1))
+    assert "keep its sequences apart" in CausalLM(module, ModelConfig(tiny(), dtype="bfloat16")).obstacle
+
+
+def test_a_fault_of_the_gpu_is_not_taken_for_one_of_the_model(tiny, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED")
+
+    monkeypatch.setattr(CausalLM, "hidden", fail)
+    with pytest.raises(RuntimeError, match="CUBLAS"):
+        start(tiny())
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "bloom"])

@@ -43,7 +43,8 @@ def attend_part(
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         output, log_weight = kernel(query, key, value, attn_mask=bias, scale=options.scale)
         return output, log_weight[..., None]
-    scores = (query @ key.mT).float() * options.scale
+    # Never in bfloat16: Qwen2's keys have biases so large that rounded scores are off by a tenth.
+    scores = query.float() @ key.float().mT * options.scale
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     scores = scores + bias

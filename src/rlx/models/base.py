@@ -15,6 +15,7 @@ from rlx.config.sections import ModelConfig
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.models.matmul import speed_up_linears
+from rlx.models.precision import Float32Arithmetic
 from rlx.records import Ints
 
 
@@ -60,7 +61,8 @@ class Model:
         """The module's own outputs for `probe_tokens`, which rlx's way of running it must match."""
         native = module.config._attn_implementation
         module.set_attn_implementation("eager")  # the only one that never drops a softcap
-        outputs = cls._own_outputs(module, torch.tensor(probe_tokens(module), dtype=torch.int64, device=device))
+        with Float32Arithmetic():  # in bfloat16, eager attention's own rounding would be taken for rlx's fault
+            outputs = cls._own_outputs(module, torch.tensor(probe_tokens(module), dtype=torch.int64, device=device))
         module.set_attn_implementation(native)
         return gathered(outputs).float()
 

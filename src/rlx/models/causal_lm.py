@@ -14,8 +14,10 @@ from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.attention import IMPLEMENTATION, Attend
 from rlx.models.base import Model, Split, gathered, probe_tokens
+from rlx.models.device import is_out_of_memory
 from rlx.models.forest import Forest, grow_forest
 from rlx.models.head import Head, Query
+from rlx.models.precision import Float32Arithmetic, keep_activations_in
 from rlx.models.tree_attention import TreeAttention, forest_inputs
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class CausalLM(Model):
                 type(module).__name__,
                 self.obstacle,
             )
+        elif self.dtype != torch.float32:
+            keep_activations_in(self.dtype, module)
 
     @classmethod
     def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
@@ -81,25 +85,61 @@ class CausalLM(Model):
     @torch.no_grad()
     def _try_forest(self) -> str | None:
         """Switch to rlx's attention if a small forest gives the model's own logits. Otherwise say what went wrong."""
-        forest, native = grow_forest(list(probe_tokens(self.module))), self.module.config._attn_implementation
-        dtype, self.dtype = self.dtype, self.module.dtype  # as exact as the weights allow
+        native = self.module.config._attn_implementation
+        dtype, self.dtype = self.dtype, self.module.dtype  # without autocast
         try:
             expected = self.probe(self.module, self.device) if self.split.expected is None else self.split.expected
             self.module.set_attn_implementation(IMPLEMENTATION)
-            found = self._outputs(self.hidden(*self.inputs_of(forest)))[self.tensor(np.stack(forest.paths))]
-            errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)  # a pad token's may be 0
-            # The median, since in bfloat16 a router may send the odd token to another expert.
-            if errors.median(dim=1).values.max() < (1e-4 if self.dtype == torch.float32 else 5e-2):
-                return None
-            obstacle = "under a tree mask its logits are not those of a plain pass"
-        except torch.OutOfMemoryError:
-            raise
+            obstacle = self._compare_forest(expected)
         except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+            if _is_device_fault(error):  # which says nothing about the model
+                raise
             obstacle = f"it does not run under a tree mask ({first_line(error)})"
         finally:
             self.dtype = dtype
-        self.module.set_attn_implementation(native)
+        if obstacle:
+            self.module.set_attn_implementation(native)
         return obstacle
+
+    def _compare_forest(self, expected: Tensor) -> str | None:
+        forest = grow_forest(list(probe_tokens(self.module)))
+        token_ids, positions, tree = self.inputs_of(forest)
+        paths, attended = self.tensor(np.stack(forest.paths)), []
+
+        def attend(*arguments: Any) -> Tensor:
+            attended.append(True)
+            return tree(*arguments)
+
+        def outputs(token_ids: Tensor) -> Tensor:
+            with Float32Arithmetic():
+                hidden = self.hidden(token_ids, positions, attend)
+            return self._outputs(hidden)[paths]
+
+        found, is_exact = outputs(token_ids), self.dtype == torch.float32
+        if not attended:
+            return "it has no attention that rlx can replace"
+        # A weak recurrence could hide within the tolerance below, so the last tree is also run after other tokens.
+        last = max(range(len(paths)), key=lambda index: forest.paths[index][-1])
+        before = self.tensor(np.setdiff1d(np.arange(len(forest)), forest.paths[last]))
+        changed = outputs(token_ids.index_put((before,), token_ids[before].flip(0)))
+        rounding = 1e-2 if pretrained.has_experts(self.module.config) and not is_exact else 1e-4
+        if _typical_error(changed[last], found[last]) >= rounding:
+            return "a mask does not keep its sequences apart"
+        if _typical_error(found, expected) < (1e-4 if is_exact else 5e-2):
+            return None
+        return "under a tree mask its logits are not those of a plain pass"
+
+
+def _typical_error(found: Tensor, expected: Tensor) -> float:
+    """The worst sequence's median over its tokens, since rounding may send the odd token to another expert."""
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)  # a pad token's may be 0
+    return float(errors.median(dim=-1).values.max())
+
+
+def _is_device_fault(error: Exception) -> bool:
+    """Whether the GPU, its libraries or its memory failed. cuBLAS and cuDNN raise plain RuntimeErrors."""
+    kinds = torch.AcceleratorError | torch.distributed.DistError
+    return isinstance(error, kinds) or is_out_of_memory(error) or str(error).startswith(("CUDA", "cuDNN"))
 
 
 def _obstacle(module: Any, max_seq_len: int) -> str | None:
@@ -107,14 +147,12 @@ def _obstacle(module: Any, max_seq_len: int) -> str | None:
     config = module.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = getattr(config, "rope_parameters", None) or {}
-    if layers or module._is_stateful:
-        return f"a mask cannot keep sequences apart in its {', '.join(sorted(layers)) or 'recurrent'} layers"
+    if layers:
+        return f"a mask cannot keep sequences apart in its {', '.join(sorted(layers))} layers"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "index_topk", None):
         return "its attention is chunked or sparse"
     if rope.get("rope_type") == "longrope" and max_seq_len > (short := rope.get("original_max_position_embeddings", 0)):
         return f"its positions depend on the longest sequence, unless model.max_seq_len is at most {short}"
-    if not module._can_set_attn_implementation():
-        return "its attention cannot be replaced"
     if not isinstance(module.get_output_embeddings() or getattr(module, "score", None), torch.nn.Linear):
         return "its output head is not a plain linear layer"
     return None

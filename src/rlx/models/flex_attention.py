@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from rlx.models.attention import LayerOptions
+from rlx.models.compilation import compiled
 
 BLOCK = 128
 SMALLEST_DIM = 16  # of a head, for the kernel
@@ -31,20 +32,28 @@ class FlexTreeAttention:
         self.mask = functools.cache(self._mask)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        padding = (0, 0, 0, len(self._ends) - self._tokens)
-        inputs = (pad(tensor, padding)[None].contiguous() for tensor in (query.flatten(0, 1), key, value))
-        kernel: Any = _compiled() if query.is_cuda else flex_attention
-        output, log_weight = kernel(
+        inputs = map(self._padded, (query.flatten(0, 1), key, value))
+        kernel: Any = compiled(flex_attention, dynamic=False) if query.is_cuda else flex_attention
+        output, auxiliary = kernel(
             *inputs,
             _capped(options.softcap),
             self.mask(options.window),
             options.scale,
             enable_gqa=True,
-            return_lse=True,
+            return_aux=AuxRequest(lse=options.sinks is not None),
         )
         if options.sinks is not None:
-            output = (output * torch.sigmoid(log_weight - options.sinks.float()[:, None])[..., None]).to(value.dtype)
+            share = torch.sigmoid(auxiliary.lse - options.sinks.float()[:, None])  # of the weight, beside the sink's
+            output = (output * share[..., None]).to(value.dtype)
         return output[0, :, : self._tokens].unflatten(0, query.shape[:2])
+
+    def _padded(self, tensor: Tensor) -> Tensor:
+        """[heads, tokens, dim] to [1, heads, padded tokens, dim], in the one layout that the kernel is compiled for.
+
+        Tokens come first in memory, as in the layers around it, so the output needs no copy.
+        """
+        padding = (0, 0, 0, 0, 0, len(self._ends) - self._tokens)
+        return pad(tensor.transpose(0, 1), padding).contiguous()[None].transpose(1, 2)
 
     def _mask(self, window: int | None) -> BlockMask:
         ends, positions = self._ends, self._positions
@@ -76,10 +85,3 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _capped(softcap: float | None) -> Callable[..., Tensor] | None:
     return (lambda score, *_: (score / softcap).tanh() * softcap) if softcap else None
-
-
-@functools.cache
-def _compiled() -> Any:
-    # Past this limit torch would fall back to a dense kernel. Each length compiles with and without gradients.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 128)
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)

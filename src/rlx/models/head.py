@@ -1,6 +1,6 @@
 """The output head. For training it works through the vocabulary in tiles, so that no logits outlive their tile."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlx.models.compilation import compiled
 from rlx.models.matmul import linear
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
+_WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,13 @@ class Head:
         return everyones
 
     def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        logits = linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)).float()
+        weight = weight.to(hidden.dtype)
+        if hidden.is_cuda and hidden.dtype != torch.float32:  # bfloat16 would round a logit of 20 to an eighth
+            logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
+            if bias is not None:
+                logits += bias.to(hidden.dtype)
+        else:
+            logits = linear(hidden, weight, None if bias is None else bias.to(hidden.dtype)).float()
         if self.scale != 1:
             logits *= self.scale
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
@@ -87,6 +95,34 @@ class Head:
 
 def _as_columns(targets: Tensor) -> Tensor:
     return targets[:, None] if targets.ndim == 1 else targets
+
+
+def _log_total(logits: Tensor, temperature: float) -> Tensor:
+    return (logits / temperature).logsumexp(1, keepdim=True)
+
+
+def _logit_gradient(
+    logits: Tensor,
+    log_total: Tensor,
+    factor: Tensor,
+    column: Tensor,
+    inside: Tensor,
+    temperature: float,
+    softcap: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The gradient of a tile's logits: the softmax less 1 at each target, times that target's `factor`."""
+    d_logits = (logits / temperature).sub_(log_total).exp_().mul_(factor.sum(1, keepdim=True))
+    d_logits.scatter_add_(1, column, -factor * inside)
+    if softcap:
+        d_logits *= 1 - (logits / softcap).square()
+    return d_logits.to(dtype)
+
+
+def _fused(function: Callable[..., Tensor], hidden: Tensor, weight: Tensor) -> Callable[..., Tensor]:
+    """On a GPU, each unfused operation on the logits takes about as long as the product that made them."""
+    is_large = hidden.is_cuda and len(hidden) * len(weight) >= _WORTH_COMPILING
+    return compiled(function, dynamic=True) if is_large else function
 
 
 class _Logprobs(torch.autograd.Function):
@@ -97,10 +133,10 @@ class _Logprobs(torch.autograd.Function):
         chosen = torch.zeros(targets.shape, device=hidden.device)
         # Updated in place: a small result kept from each tile would pin the heap between the tiles' large ones.
         log_total = chosen.new_full((len(hidden), 1), -torch.inf)
+        tile_log_total = _fused(_log_total, hidden, weight)
         for _, logits, column, inside in head.tiles(hidden, weight, bias, targets):
-            logits /= temperature
-            chosen += torch.where(inside, logits.gather(1, column), 0.0)
-            torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True), out=log_total)
+            chosen += torch.where(inside, logits.gather(1, column) / temperature, 0.0)
+            torch.logaddexp(log_total, tile_log_total(logits, temperature), out=log_total)
         if head.group:
             parts = torch.stack(head.gathered(torch.cat([chosen, log_total], 1)))
             chosen, log_total = parts[..., :-1].sum(0), parts[..., -1:].logsumexp(0)
@@ -116,12 +152,9 @@ class _Logprobs(torch.autograd.Function):
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = gradient * (-head.scale / temperature)
+        tile_gradient = _fused(_logit_gradient, hidden, weight)
         for words, logits, column, inside in head.tiles(hidden, weight, bias, targets):
-            slope = 1 - (logits / head.softcap).square() if head.softcap else None
-            # d logprob / d logit = (1 at the target - softmax) / temperature
-            d_logits = logits.div_(temperature).sub_(log_total).exp_().mul_(factor.sum(1, keepdim=True))
-            d_logits.scatter_add_(1, column, -factor * inside)
-            d_logits = (d_logits if slope is None else d_logits * slope).to(hidden.dtype)
+            d_logits = tile_gradient(logits, log_total, factor, column, inside, temperature, head.softcap, hidden.dtype)
             d_hidden += linear(d_logits, weight[words].to(hidden.dtype).T)
             if d_weight is not None:
                 d_weight[words] = linear(d_logits.T, hidden.T)
