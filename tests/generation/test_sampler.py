@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
+from rlx.errors import RunError
 from rlx.generation.torch.sampler import sample
 from rlx.records import Sampling
 
@@ -29,3 +30,30 @@ def test_tokens_and_logprobs_follow_the_sampling_distribution(probabilities, set
 def test_greedy_rows_mix_with_sampled_ones():
     logits = torch.tensor([[0.0, 1.0]] * 2)
     assert sample(logits, [Sampling(1, 0.0), Sampling(1, 1.0)], [0.0, 0.0])[0] == [1, 0]
+
+
+@pytest.mark.parametrize("vocabulary", [1000, 1024])
+def test_each_row_draws_by_its_own_settings_as_one_running_sum_would(device, vocabulary):
+    torch.manual_seed(0)
+    logits, uniforms = 2 * torch.randn(60, vocabulary), [0.0, 1 - 2**-53, *torch.rand(58, dtype=torch.float64).tolist()]
+    logits[:, -200:], logits[:, :130] = -torch.inf, -torch.inf  # whole blocks without weight, at both ends
+    settings = [
+        Sampling(1),
+        Sampling(1, 0.7, top_k=50),
+        Sampling(1, 1.3, top_p=0.8),
+        Sampling(1, top_p=0.9, top_k=9),
+    ] * 15
+    tokens, logprobs = sample(logits.to(device), settings, uniforms)
+    for row, setting, uniform, token, logprob in zip(logits, settings, uniforms, tokens, logprobs, strict=True):
+        weights, order = (row.double() / setting.temperature).softmax(0).sort(descending=True)
+        weights = weights[: setting.top_k] / weights[: setting.top_k].sum()
+        kept = weights[weights.cumsum(0) - weights < setting.top_p] if setting.top_p < 1 else weights
+        expected = torch.zeros(vocabulary, dtype=torch.float64).index_put((order[: len(kept)],), kept / kept.sum())
+        assert expected[:token].sum() - 1e-6 <= uniform <= expected[: token + 1].sum() + 1e-6
+        assert logprob == pytest.approx(float(expected[token].log()), abs=1e-4)
+
+
+@pytest.mark.parametrize("setting", [Sampling(1), Sampling(1, 0.0), Sampling(1, top_p=0.5)])
+def test_logits_that_are_not_finite_are_refused(device, setting):
+    with pytest.raises(RunError, match="not finite"):
+        sample(torch.tensor([[0.0, 1.0], [torch.nan, 1.0]], device=device), [setting] * 2, [0.5] * 2)

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from rlx.cluster.transports import DirectParcel
 from rlx.config.build import build
@@ -13,15 +14,15 @@ from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
 from rlx.generation.base import Delivery
-from rlx.generation.torch import graphs
+from rlx.generation.torch.decoder import SharedPromptDecoder
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, gap, mixed_requests
 from tests.support.models import FAMILIES, load_plain
 
 
 @asynccontextmanager
-async def engine_of(folder, device="cpu", **settings):
-    model = ModelConfig(name=folder, dtype="float32")
+async def engine_of(folder, device="cpu", dtype="float32", **settings):
+    model = ModelConfig(name=folder, dtype=dtype)
     factory = partial(build, GenerationConfig(**settings), model=model, device=device, shared=None)
     engine = factory()
     try:
@@ -93,7 +94,8 @@ def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tin
             embedding = engine.model.module.get_input_embeddings()
             embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
             histories = await asyncio.gather(*(episode(engine, number) for number in range(5)))
-            assert sum(seen) == sum(len(history) - 1 for history in histories)
+            if device == "cpu":  # a GPU's graphs have spare rows, and their replays call no hook
+                assert sum(seen) == sum(len(history) - 1 for history in histories)
 
             async def cost(number, prompt):
                 seen.clear()
@@ -135,17 +137,43 @@ def test_a_fault_of_the_engine_reaches_every_caller(tiny):
     assert [type(result) for result in asyncio.run(main())] == [RunError, RunError]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_recorded_step_serves_later_ones_of_its_shape(tiny, monkeypatch, family):
-    """As on a GPU, but a replay runs the recorded step's Python again, on the inputs that were copied into it."""
-    replays = []
+def running_out_of_memory_above(monkeypatch, answers):
+    """Memory runs out in the middle of an answer, as it does when the cache grows."""
+    next_logits = SharedPromptDecoder.next_logits
 
-    def record(self, run):
-        return lambda: replays.append(run) or run()
+    def limited(self, running):
+        logits = next_logits(self, running)
+        if len(running) > answers and any(len(answer.token_ids) > 2 for answer in running):
+            torch.empty(2**50)
+        return logits
 
-    monkeypatch.setattr(graphs, "suits", lambda model: True)
-    monkeypatch.setattr(graphs.Graphs, "_record", record)
-    requests, plain = mixed_requests(), load_plain(tiny(family))
-    for request, completion in zip(requests, run(tiny(family), requests, max_batch_size=7), strict=True):
-        assert gap(plain, request, completion).max() < 1e-4
-    assert len(replays) > 2 * len(set(replays)) > 0
+    monkeypatch.setattr(SharedPromptDecoder, "next_logits", limited)
+
+
+def test_out_of_memory_it_goes_on_with_fewer_answers_and_draws_the_same(tiny, monkeypatch, caplog):
+    expected = run(tiny(), requests := mixed_requests())
+    running_out_of_memory_above(monkeypatch, 3)
+    for found, plain in zip(run(tiny(), requests, max_batch_size=64), expected, strict=True):
+        assert found.token_ids.tolist() == plain.token_ids.tolist()
+        np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=1e-4)
+    assert "The engine ran out of memory" in caplog.text
+
+
+def test_out_of_memory_with_one_answer_it_names_the_remedy(tiny, monkeypatch):
+    running_out_of_memory_above(monkeypatch, 0)
+    with pytest.raises(RunError, match=r"(?s)with a single answer.*generation\.max_new_tokens"):
+        run(tiny(), mixed_requests())
+
+
+@pytest.mark.gpu
+def test_so_it_does_when_a_gpu_is_really_full(tiny, caplog):
+    folder = tiny(head_dim=128, num_attention_heads=16, num_key_value_heads=16)  # 32 KB of cache for each token
+    requests = [Request(PROMPT, Sampling(300), seed) for seed in range(64)]  # 1 GB in all
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 0.8e9) / torch.cuda.mem_get_info()[1])
+    try:
+        completions = run(folder, requests, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "The engine ran out of memory" in caplog.text
+    assert gap(load_plain(folder), requests[-1], completions[-1]).max() < 1e-3

@@ -17,6 +17,12 @@ class Answer(Draft):
         self.past: tuple[History, int] | None = None  # until its prefill: its episode's, and how much of it applies
         self.history: History | None = None  # once finished: for its episode's next turn
 
+    def restart(self) -> None:
+        """Forget all that has been drawn."""
+        super().__init__(self.request)
+        self.random.seed(self.request.seed)
+        self.past = self.history = None
+
     def begin(self, version: int, past: tuple[History, int] | None) -> None:
         self.past = past
         self.prompt_key = (version, self.request.prompt_ids.tobytes())

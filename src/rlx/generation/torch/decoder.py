@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.generation.torch import graphs
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.cache import Cache
+from rlx.generation.torch.graphs import GpuDecoding
 from rlx.generation.torch.history import History, Span
 from rlx.generation.torch.patterns import Continuation, DecodeStep, Prefill, PromptKey
 from rlx.models.causal_lm import CausalLM
@@ -30,9 +30,10 @@ class Decoder(Protocol):
 class SharedPromptDecoder:
     def __init__(self, model: CausalLM) -> None:
         self._model = model
-        self._prompts: Cache[PromptKey] = Cache()
-        self._answers: Cache[Answer] = Cache()
-        self._graphs = graphs.Graphs(model, self._prompts, self._answers) if graphs.suits(model) else None
+        on_gpu = _is_gpu(model.device)
+        self._prompts: Cache[PromptKey] = Cache(moves_rarely=on_gpu)
+        self._answers: Cache[Answer] = Cache(moves_rarely=on_gpu)
+        self._gpu = GpuDecoding(model, self._prompts, self._answers) if on_gpu else None
         self._prompt_ends: dict[PromptKey, Tensor] = {}  # the hidden state from which first tokens are drawn
         self._prompt_spans: dict[PromptKey, Span] = {}  # copied once for all the histories of a prompt
 
@@ -50,9 +51,12 @@ class SharedPromptDecoder:
             answer.past = None
 
         self._answers.assign(answer for answer in answers if answer.token_ids)
-        states = dict(zip(self._answers.slots, self._decode(), strict=False)) if self._answers.slots else {}
-        rows = [states[answer] if answer.token_ids else self._prompt_ends[answer.prompt_key] for answer in answers]
-        return self._model.head.logits(torch.stack(rows))
+        slots = self._answers.slots
+        states = [self._decode()[: len(slots)]] if slots else []
+        beginners = [answer for answer in answers if not answer.token_ids]
+        states += [self._prompt_ends[answer.prompt_key][None] for answer in beginners]
+        rows = slots | {answer: len(slots) + index for index, answer in enumerate(beginners)}
+        return self._model.head.logits(torch.cat(states)[self._model.tensor([rows[answer] for answer in answers])])
 
     def history(self, answer: Answer) -> History:
         prompt, seen = answer.request.prompt_ids, answer.token_ids[:-1]
@@ -67,7 +71,14 @@ class SharedPromptDecoder:
 
     def _decode(self) -> Tensor:
         """A row for each answer, and perhaps spare ones after them."""
-        return self._graphs.decode() if self._graphs else DecodeStep(self._model, self._prompts, self._answers).run()
+        if self._gpu:
+            return self._gpu.decode()
+        step = DecodeStep(self._model, self._prompts, self._answers)
+        return self._model.hidden(step.token_ids, step.positions, step)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _chunks(prompts: dict[PromptKey, Ints]) -> Iterator[dict[PromptKey, Ints]]:

@@ -1,6 +1,7 @@
 """`generation=torch`: continuous batching over the transformers model itself, on a CPU or a GPU."""
 
 import asyncio
+import logging
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
-from rlx.errors import RunError
+from rlx.errors import DeviceMemoryError, RunError
 from rlx.generation.base import Delivery, Needs, checksums, collectives
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
@@ -24,6 +25,8 @@ from rlx.models.device import compute, compute_dtype, free_memory, use_device
 from rlx.process.calls import call
 from rlx.records import Completion, Request
 
+log = logging.getLogger(__name__)
+
 
 class TorchEngine:
     kind: type[Model] = CausalLM
@@ -35,6 +38,7 @@ class TorchEngine:
         self.model = shared
         self._version = 0
         self._histories = Histories(config.max_cached_tokens)
+        self._batch_size = config.max_batch_size  # lowered when memory runs out
         self._waiting: deque[Answer] = deque()
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
@@ -94,11 +98,15 @@ class TorchEngine:
                 async with self._weights:
                     if running and all(answer.result.done() for answer in running):
                         advance = self._new_decoding()  # all were aborted, so a sleep may have moved the weights
-                    while self._waiting and len(running) < self._config.max_batch_size:
+                    while self._waiting and len(running) < self._batch_size:
                         running.append(self._waiting.popleft())
                         running[-1].begin(self._version, self._histories.take(running[-1].request))
                     if running := [answer for answer in running if not answer.result.done()]:
-                        await compute(advance, running)
+                        try:
+                            await compute(advance, running)
+                        except DeviceMemoryError as error:
+                            self._use_less_memory(running, error)
+                            advance, running = self._new_decoding(), []
                     for answer in running:
                         if answer.reason and not answer.result.done():
                             answer.result.set_result(answer.completion(answer.reason))
@@ -113,6 +121,24 @@ class TorchEngine:
                 if not answer.result.done():
                     answer.result.set_exception(failure)
             self._waiting.clear()
+
+    def _use_less_memory(self, running: list[Answer], error: DeviceMemoryError) -> None:
+        """Halve the batch and the kept histories. The answers begin again, and their seeds give the same draws."""
+        if len(running) == 1 and not self._histories.max_tokens:
+            raise DeviceMemoryError(
+                f"The engine ran out of memory with a single answer: {error}\nLower model.max_seq_len or "
+                "generation.max_new_tokens, or spread the model with generation=vllm and generation.tensor_parallel."
+            )
+        self._histories = Histories(self._histories.max_tokens // 2 if len(running) > 1 else 0)
+        self._batch_size = max(len(running) // 2, 1)
+        log.warning(
+            "The engine ran out of memory with %d answers. It goes on with generation.max_batch_size=%d and "
+            "generation.max_cached_tokens=%d.",
+            *(len(running), self._batch_size, self._histories.max_tokens),
+        )
+        for answer in reversed(running):
+            answer.restart()
+            self._waiting.appendleft(answer)
 
     def _new_decoding(self) -> Callable[[list[Answer]], None]:
         """What takes each of the running answers a step further."""

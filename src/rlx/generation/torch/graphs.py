@@ -1,86 +1,94 @@
-"""Decode steps as CUDA graphs. On a GPU, launching a step's thousand small kernels takes longer than running them."""
+"""Decode steps on a GPU, as CUDA graphs. Launching hundreds of small kernels takes longer than running them."""
 
-import operator
+import functools
+import itertools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlx.generation.torch.answer import Answer
-from rlx.generation.torch.cache import Cache
-from rlx.generation.torch.patterns import DecodeStep, PromptKey, Shape
+from rlx.generation.torch.cache import Cache, rounded
+from rlx.generation.torch.patterns import PromptKey, decode_rows
+from rlx.models.attention import LayerOptions
 from rlx.models.causal_lm import CausalLM
 from rlx.models.pretrained import has_experts
 
 Replay = Callable[[], Tensor]
 
-_FEWEST_TOKENS = 256
-_CHEAP_TOKENS = 32_768  # reading so many from the cache takes little of a step
+_FREE_ROWS = 128  # up to here a matrix product takes as long as reading its weights, whatever its rows
 
 
-def rounded(size: int) -> int:
-    """Up to a power of two, or beyond 256 to a quarter of one, which wastes less of the cache."""
-    unit = 1 << ((size - 1).bit_length() - (3 if size > 256 else 0))
-    return -(-size // unit) * unit
-
-
-def tokens_read(shape: Shape) -> int:
-    return shape.prompts * shape.prompt_tokens + shape.answers * shape.answer_tokens
-
-
-def suits(model: CausalLM) -> bool:
+def can_record(model: CausalLM) -> bool:
     """Routing to experts, and positions that depend on the length, read values back from the device."""
     config = model.module.config.get_text_config()
     rope = str(getattr(config, "rope_parameters", None))
-    return model.device.type == "cuda" and not (has_experts(config) or "dynamic" in rope or "longrope" in rope)
+    return not (has_experts(config) or "dynamic" in rope or "longrope" in rope)
 
 
-class Graphs:
+class GpuDecoding:
+    """The kernel reads each answer's length on the device, so a graph depends only on its rows and on the caches."""
+
     def __init__(self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer]) -> None:
-        self._model, self._caches = model, (prompts, answers)
-        self._recorded: dict[Shape, tuple[DecodeStep, Replay]] = {}
-        self._last: Shape | None = None
+        self._model, self._prompts, self._answers = model, prompts, answers
+        self._records = can_record(model)
+        self._graphs: dict[int, tuple[Tensor, Replay]] = {}  # by rows: the inputs that it reads, and its replay
         self._moves = 0
-        self._pool = None
 
     def decode(self) -> Tensor:
-        """A shape runs plainly first, which warms its kernels and grows the caches. Then it is recorded."""
-        self._forget_if_moved()
-        step = DecodeStep(self._model, *self._caches, self._enlarged)
-        if step.shape not in self._recorded:
-            if self._last != step.shape:
-                output = step.run()
-                self._forget_if_moved()
-                self._last = step.shape
-                return output
-            self._recorded[step.shape] = step, self._record(step.run)
-        recorded, replay = self._recorded[step.shape]
-        for old, new in zip(recorded.inputs, step.inputs, strict=True):
-            old.copy_(new)
-        return replay()
+        """The hidden state of each slot of the answers' cache, and perhaps spare rows after them."""
+        inputs = np.array(decode_rows(self._prompts, self._answers), np.int64).T
+        _, _, offsets, _ = inputs
+        answers = len(offsets)
+        self._answers.reserve(self._prompts, (answers, int(offsets.max()) + 1))
+        if not self._records:
+            return self._run(self._model.tensor(np.ascontiguousarray(inputs)))
 
-    def _forget_if_moved(self) -> None:
-        """The graphs point at the caches' old memory."""
-        if self._moves != (moves := sum(cache.moves for cache in self._caches)):
-            self._recorded, self._pool, self._moves, self._last = {}, None, moves, None
+        if self._moves != (moves := self._prompts.moves + self._answers.moves):
+            self._graphs, self._moves = {}, moves  # they point at the caches' old memory
+        rows = rounded(max(answers, _FREE_ROWS), _FREE_ROWS * 2)
+        padded = np.zeros((len(inputs), rows), np.int64)  # the kernel skips a row at position 0
+        padded[:, :answers] = inputs
+        if rows in self._graphs:
+            recorded_inputs, replay = self._graphs[rows]
+            recorded_inputs.copy_(torch.from_numpy(padded))
+            return replay()
+        step = functools.partial(self._run, recorded_inputs := self._model.tensor(padded))
+        output = step()  # which also compiles the kernels, since recording cannot
+        self._graphs[rows] = recorded_inputs, record(step)
+        return output
 
-    def _enlarged(self, needed: Shape) -> Shape:
-        """Recording costs as much as a dozen replays, so a larger graph serves until it wastes too much."""
-        prompts, prompt_tokens, seats, answers, answer_tokens = map(rounded, needed)
-        snug = Shape(prompts, prompt_tokens, seats, answers, max(answer_tokens, _FEWEST_TOKENS))
-        limit = max(2 * tokens_read(snug), _CHEAP_TOKENS)
-        large_enough = (shape for shape in self._recorded if all(map(operator.ge, shape, needed)))
-        return next((shape for shape in large_enough if tokens_read(shape) <= limit), snug)
+    def _run(self, inputs: Tensor) -> Tensor:
+        from rlx.generation.torch.decode_kernel import decode_attention  # only a GPU's torch comes with Triton
 
-    def _record(self, run: Replay) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        # Another thread may be receiving weights. One pool serves all, since each result is used at once.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            output = run()
-        self._pool = graph.pool()  # type: ignore[assignment]
+        (token_ids, positions, offsets, prompt_slots), layers = inputs, itertools.count()
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+            layer = next(layers)
+            caches = self._prompts.whole(layer), self._answers.whole(layer)
+            return decode_attention(query, key, value, *caches, positions, offsets, prompt_slots, options)
 
-        return replay
+        return self._model.hidden(token_ids, positions, attend)
+
+
+def record(step: Replay) -> Replay:
+    """Not through torch.cuda.graph, which first hands all cached memory back to the driver."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_recording_stream()):
+        graph.capture_begin(capture_error_mode="thread_local")  # another thread may be receiving weights
+        try:
+            output = step()
+        finally:
+            graph.capture_end()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+@functools.cache
+def _recording_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

@@ -26,7 +26,7 @@ class Histories:
     """An episode is served only its own history. Sharing more would make results depend on timing."""
 
     def __init__(self, max_tokens: int) -> None:
-        self._room = self._max_tokens = max_tokens
+        self._room = self.max_tokens = max_tokens
         self._kept: dict[int | None, History] = {}
 
     def has_room(self, request: Request, generated: int) -> bool:
@@ -52,4 +52,4 @@ class Histories:
         return history
 
     def clear(self) -> None:
-        self._kept, self._room = {}, self._max_tokens
+        self._kept, self._room = {}, self.max_tokens

@@ -2,8 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -77,54 +76,36 @@ class Continuation:
         return torch.cat(outputs, 2)
 
 
-class Shape(NamedTuple):
-    """Of a decode step. The answers of a prompt are its seats."""
-
-    prompts: int
-    prompt_tokens: int
-    seats: int
-    answers: int
-    answer_tokens: int
+def decode_rows(prompts: Cache[PromptKey], answers: Cache[Answer]) -> list[tuple[int, int, int, int]]:
+    """For each slot of `answers`: its newest token, that token's position, its offset there, and its prompt's slot."""
+    rows = []
+    for answer in answers.slots:
+        offset = len(answer.token_ids) - 1
+        position = len(answer.request.prompt_ids) + offset
+        rows.append((answer.token_ids[-1], position, offset, prompts.slots[answer.prompt_key]))
+    return rows
 
 
 class DecodeStep:
-    """One new token of each answer: to its prompt in one product, to its own tokens in another."""
+    """On a CPU, one new token of each answer: to its prompt in one product, to its own tokens in another."""
 
-    def __init__(
-        self,
-        model: CausalLM,
-        prompts: Cache[PromptKey],
-        answers: Cache[Answer],
-        enlarged: Callable[[Shape], Shape] = lambda shape: shape,
-    ) -> None:
-        """`enlarged` lets many steps have one shape. Spare rows write to spare slots."""
+    def __init__(self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer]) -> None:
         self._prompts, self._answers = prompts, answers
-        lengths = [len(token_bytes) // 4 for _, token_bytes in prompts.slots]
-        used, taken = np.zeros((5, len(answers.slots)), np.int64), Counter[int]()
-        for answer, slot in answers.slots.items():
-            prompt, offset = prompts.slots[answer.prompt_key], len(answer.token_ids) - 1
-            used[:, slot] = answer.token_ids[-1], lengths[prompt] + offset, offset, prompt, taken[prompt]
+        rows, lengths = decode_rows(prompts, answers), [len(token_bytes) // 4 for _, token_bytes in prompts.slots]
+        seats, taken = [], Counter[int]()  # the answers of a prompt are its seats
+        for *_, prompt in rows:
+            seats.append(taken[prompt])
             taken[prompt] += 1
-        needed = Shape(len(lengths), max(lengths), max(taken.values()), len(answers.slots), int(used[2].max()) + 1)
-        self.shape = shape = enlarged(needed)
         # Empty seats repeat answer 0, and their results are never read.
-        seated = np.zeros((shape.prompts, 1 + shape.seats), np.int64)
-        seated[: len(lengths), 0] = lengths
-        seated[used[3], 1 + used[4]] = range(needed.answers)
-        rows = np.pad(used, ((0, 0), (0, shape.answers - needed.answers)))
+        seated = np.zeros((len(lengths), max(taken.values())), np.int64)
+        seated[[prompt for *_, prompt in rows], seats] = range(len(rows))
 
-        self.inputs = model.tensor(rows), model.tensor(seated)  # the rest are views of these
-        self.token_ids, self.positions, self._offsets, self._prompt_of, self._seat_of = self.inputs[0]
-        self._prompt_lengths, self._seated = self.inputs[1][:, 0], self.inputs[1][:, 1:]
-        self._slots = torch.arange(shape.answers, device=model.device)
-        self._prompt_size = shape.prompts, shape.prompt_tokens
-        self._answer_size = shape.answers, shape.answer_tokens
-        self._model = model
-
-    def run(self) -> Tensor:
-        """The hidden states. All that varies between steps of one shape is read from `inputs`, on the device."""
+        self.token_ids, self.positions, self._offsets, self._prompt_of = model.tensor(rows).T.contiguous()
+        self._prompt_lengths, self._seated, self._seat_of = map(model.tensor, (lengths, seated, seats))
+        self._slots = torch.arange(len(rows), device=model.device)
+        self._prompt_size = len(lengths), max(lengths)
+        self._answer_size = len(rows), int(self._offsets.max()) + 1
         self._layers, self._biases = itertools.count(), dict[int | None, tuple[Tensor, Tensor]]()
-        return self._model.hidden(self.token_ids, self.positions, self)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         layer, (kv_heads, repeats, _, _) = next(self._layers), query.shape

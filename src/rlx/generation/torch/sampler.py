@@ -1,37 +1,66 @@
 """Draws one token for each row of logits."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlx.errors import RunError
 from rlx.records import Sampling
 
+_BLOCK = 128  # tokens; the usual vocabularies are padded to a multiple of it
+
 
 def sample(logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
     """The tokens, and their log-probabilities after temperature and truncation. Greedy rows report those at 1."""
-    device = logits.device
-    temperatures = torch.tensor([setting.temperature for setting in settings], device=device)[:, None]
-    logits = logits / torch.where(temperatures > 0, temperatures, 1.0)
-    for row, setting in enumerate(settings):
-        if setting.top_k or setting.top_p < 1:
-            logits[row] = _truncate(logits[row], setting)
-    logprobs = logits.log_softmax(-1)
-    # A search in the cumulative distribution takes one random number a token, which each request supplies.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
+    device, temperatures = logits.device, [setting.temperature for setting in settings]
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits = logits / torch.tensor([temperature or 1.0 for temperature in temperatures], device=device)[:, None]
+    if any(setting.top_k or setting.top_p < 1 for setting in settings):
+        logits = _truncated(logits, settings)
+    probabilities = logits.softmax(-1)
+    tokens = _invert(probabilities, torch.tensor(uniforms, dtype=torch.float64, device=device)[:, None])
+    if not all(temperatures):
+        is_greedy = torch.tensor([not temperature for temperature in temperatures], device=device)[:, None]
+        tokens = torch.where(is_greedy, logits.argmax(-1, keepdim=True), tokens)
+    logprobs = probabilities.gather(1, tokens)[:, 0].log().tolist()
+    if not all(map(math.isfinite, logprobs)):
         raise RunError("The model's logits are not finite. Lower optim.lr, or set model.dtype=float32.")
-    draws = torch.tensor(uniforms, dtype=torch.float64, device=device)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, draws, right=True).clamp_(max=logits.shape[1] - 1)
-    if not all(setting.temperature for setting in settings):
-        tokens = torch.where(temperatures > 0, tokens, logits.argmax(-1, keepdim=True))
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    return tokens[:, 0].tolist(), logprobs
 
 
-def _truncate(logits: Tensor, setting: Sampling) -> Tensor:
-    ranked = logits.topk(min(setting.top_k or len(logits), len(logits))).values
-    if setting.top_p < 1:
-        probabilities = ranked.softmax(0)
-        ranked = ranked[probabilities.cumsum(0) - probabilities < setting.top_p]
-    return logits.masked_fill(logits < ranked[-1], -torch.inf)
+def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """The token at which each row's cumulative distribution passes its random number, as [rows, 1].
+
+    It finds a block and then a token in it, since one running sum over the vocabulary takes a GPU longer than the
+    model does.
+    """
+    vocabulary = probabilities.shape[1]
+    padded = pad(probabilities, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probabilities
+    blocks = padded.unflatten(1, (-1, _BLOCK))
+    block, uniforms = _search(blocks.sum(2), uniforms)
+    offset, _ = _search(blocks.take_along_dim(block[:, :, None], 1)[:, 0], uniforms)
+    return (block * _BLOCK + offset).clamp_(max=vocabulary - 1)
+
+
+def _search(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's column that holds its random number, and where in that column it lies, which is uniform again."""
+    cumulative = pad(weights.double().cumsum(1), (1, 0))
+    draws = uniforms.clamp(0, 1 - 1e-12) * cumulative[:, -1:]  # below the total, so never in a column without weight
+    column = (torch.searchsorted(cumulative, draws, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    return column, (draws - cumulative.gather(1, column)) / weights.gather(1, column)
+
+
+def _truncated(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
+    """The logits with minus infinity outside each row's top-k and top-p."""
+    device, vocabulary = logits.device, logits.shape[1]
+    top_ks = [min(setting.top_k or vocabulary, vocabulary) for setting in settings]
+    ranked = logits.topk(max(top_ks)).values
+    kept = torch.arange(max(top_ks), device=device) < torch.tensor(top_ks, device=device)[:, None]
+    top_ps = torch.tensor([setting.top_p for setting in settings], device=device)[:, None]
+    probabilities = ranked.masked_fill(~kept, -torch.inf).softmax(1)
+    kept &= (probabilities.cumsum(1) - probabilities < top_ps) | (top_ps == 1)
+    lowest = ranked.masked_fill(~kept, torch.inf).amin(1, keepdim=True)
+    return logits.masked_fill(logits < lowest, -torch.inf)

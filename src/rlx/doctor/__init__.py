@@ -1,0 +1,1 @@
+"""`python -m rlx.doctor`: qualifies a machine, with no network and no downloaded model."""

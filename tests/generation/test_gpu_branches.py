@@ -1,0 +1,122 @@
+"""Sampling and training as a GPU does them: in bfloat16, with real head sizes. A CPU rehearses the same branches."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from rlx.doctor.toy import add_large_biases
+from rlx.generation.torch import graphs
+from rlx.models import attention
+from rlx.records import Batch, Request, Sampling
+from tests.generation.test_torch_engine import engine_of, generate
+from tests.policy.test_one_rank import start
+from tests.support.engines import PROMPT, gap, mixed_requests
+from tests.support.gpu_branches import take_gpu_branches
+from tests.support.models import TREE_FAMILIES, gradient, load_plain, relative_error
+from tests.support.policies import group, plain_backward, weighted_sum
+from tests.support.runs import metrics
+
+EXPERTS = ("qwen3_moe", "mixtral", "gpt_oss")  # rounding sends the odd token to another expert
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """Gains an entry for each replay of a graph."""
+    if device == "cpu":
+        return take_gpu_branches(monkeypatch)
+    seen, record = [], graphs.record
+
+    def counting(step):
+        replay = record(step)
+        return lambda: seen.append(step) or replay()
+
+    monkeypatch.setattr(graphs, "record", counting)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def wide(tiny):
+    """A family with heads of 64, and weights that bfloat16 holds exactly."""
+
+    def folder(family):
+        sizes = {"n_embd": 256} if family == "gpt2" else {"hidden_size": 256, "head_dim": 64, "intermediate_size": 128}
+        load_plain(path := tiny(family, initializer_range=0.04, **sizes)).bfloat16().float().save_pretrained(path)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="module")
+def qwen_like(tiny):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+    folder = tiny("qwen2", initializer_range=0.06, rope_theta=1e6, **sizes)
+    model = load_plain(folder)
+    torch.manual_seed(0)
+    add_large_biases(model.model.layers[0].self_attn)
+    model.bfloat16().float().save_pretrained(folder)
+    return folder
+
+
+def sample(folder, device, requests, dtype="bfloat16", **settings):
+    async def main():
+        async with engine_of(folder, device, dtype, **settings) as engine:
+            assert engine.model.takes_forests
+            return await generate(engine, requests)
+
+    return asyncio.run(main())
+
+
+def mean_gap(folder, requests, completions):
+    plain = load_plain(folder)
+    return np.concatenate([gap(plain, *pair) for pair in zip(requests, completions, strict=True)]).mean()
+
+
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_each_family_samples_what_float32_would(wide, device, replays, family):
+    requests = mixed_requests()
+    assert mean_gap(wide(family), requests, sample(wide(family), device, requests, max_batch_size=7)) < 0.02
+    assert bool(replays) == (family not in EXPERTS)
+
+
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_each_family_has_the_gradient_of_float32(wide, device, replays, family):
+    """The forest is long enough for FlexAttention on a GPU."""
+    policy, plain = start(wide(family), device, model={"dtype": "bfloat16"}), load_plain(wide(family))
+    rng = np.random.default_rng(0)
+    samples = group(rng.integers(4, 40, 90), rng.integers(4, 40, (4, 40)))
+    found = asyncio.run(policy.accumulate(Batch(samples), weighted_sum))
+    assert np.abs(np.concatenate(found.values) - plain_backward(plain, samples).numpy()).mean() < 0.02
+    assert relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < (0.15 if family in EXPERTS else 0.05)
+    assert found.tokens_computed < 90 + 4 * 40
+
+
+def test_graphs_are_recorded_anew_only_when_the_cache_moves_or_the_batch_changes_size(tiny, device, replays):
+    lengths = [300, 280, *[3] * 130]
+    requests = [Request(PROMPT[: 5 + seed % 3], Sampling(length), seed) for seed, length in enumerate(lengths)]
+    completions = sample(tiny(), device, requests, "float32", max_batch_size=200)
+    assert mean_gap(tiny(), requests[:4], completions[:4]) < 1e-5
+    assert len(set(replays)) == 3  # 256 rows, 128 rows, and 128 rows with a longer cache
+    assert len(replays) == 299 - 3
+
+
+def test_large_key_biases_keep_the_shared_prefixes_and_the_gap_small(rlx, small, on_device, replays, qwen_like):
+    sizes = ["generation.max_new_tokens=24", "algorithm.group_size=8", "optim.lr=1e-5", "model.dtype=bfloat16"]
+    assert "plain path" not in rlx(*small, f"model.name={qwen_like}", on_device, *sizes)
+    print(f"gaps: {[round(row['train/logprob_error'], 4) for row in metrics('run')]}")
+    for row in metrics("run"):
+        assert row["train/logprob_error"] < 0.02
+        assert row["tokens/computed"] < row["tokens/generated"] + 3 * 20  # each of the three prompts once
+    assert replays
+
+
+def test_scores_are_not_rounded_to_bfloat16(device, monkeypatch):
+    monkeypatch.setattr(attention, "fits_cpu_kernel", lambda *_: False)
+    torch.manual_seed(0)
+    query = (torch.randn(8, 2, 6, 128) + 3.5 * torch.randn(1, 2, 6, 128)).to(device, torch.bfloat16)
+    key = (torch.randn(8, 2, 300, 128) + 27 * torch.randn(1, 2, 1, 128)).to(device, torch.bfloat16)
+    value = torch.randn(8, 2, 300, 128).to(device, torch.bfloat16)
+    bias, options = torch.zeros(1, 300, device=device), attention.LayerOptions(128**-0.5)
+    exact = (query.double() @ key.double().mT * options.scale).softmax(-1) @ value.double()
+    assert relative_error(attention.attend_part(query, key, value, bias, options)[0], exact) < 0.01
