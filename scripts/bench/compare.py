@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
+import random_model
 import yaml
 from huggingface_hub import snapshot_download
 from limit import matrix_rate, needed_operations
@@ -17,6 +19,7 @@ from rlx.config.store import recipe_files
 from rlx.envs.word_problems import word_problems
 
 GAIN, VALIDATE_EVERY, MOST_STEPS = 0.3, 5, 40
+LONG_SEQUENCE, LONG_SEQUENCES_PER_STEP = 16_384, 4
 
 
 def write(path: Path, lines: Iterable[dict[str, str]]) -> Path:
@@ -30,6 +33,7 @@ def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pai
     sizes = [f"algorithm.prompts_per_step={workload.prompts_per_step}", f"algorithm.group_size={GROUP_SIZE}"]
     sizes += [f"generation.max_new_tokens={workload.new_tokens}", f"optim.lr={LR}", f"run.steps={steps}"]
     ours = [f"model.name={model}", f"data.train={data}", "data.shuffle=false", *sizes, "policy.workers=1"]
+    ours += [f"generation.max_batch_size={workload.prompts_per_step * GROUP_SIZE}"]  # TRL samples all at once too
     ours += ["env._target_=workloads.Conversation", f"env.turns={workload.turns}"]
     same = {"model": model, "data": data, "steps": steps, "lr": LR, "new_tokens": workload.new_tokens}
     others: dict[str, Command] = {
@@ -49,12 +53,28 @@ def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pai
     for _ in range(pairs):
         run = measure(rlx(*ours))
         share = needed_operations(model, run) / run.total("time/step") / rate
-        show("rlx", run, f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s")
+        alone = run.total("tokens/trained") / run.total("time/train")
+        show("rlx", run, f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s; the trainer alone {alone:.0f} tokens/s")
         ratios.append(run.speed / show(rival, measure(others[rival])).speed)
     for who in frugal:
         show(who, measure(others[who]))
     print(
         f"{name:<6} rlx is {median(ratios):.2f} times as fast (median of {[round(r, 2) for r in ratios]})", flush=True
+    )
+
+
+def trainer_alone(model: str, folder: Path, steps: int) -> None:
+    """Long sequences that share nothing, with recomputation, which is how prime-rl measures its trainer."""
+    lines = (
+        {"prompt": random_model.text(8, -1 - index), "completion": random_model.text(LONG_SEQUENCE - 12, index)}
+        for index in range(LONG_SEQUENCES_PER_STEP * steps)
+    )
+    sizes = [f"algorithm.prompts_per_step={LONG_SEQUENCES_PER_STEP}", f"policy.micro_batch_tokens={LONG_SEQUENCE}"]
+    settings = ["algorithm=sft", "policy.activation_checkpointing=true", "policy.workers=1", f"run.steps={steps}"]
+    run = measure(rlx(f"model.name={model}", f"data.train={write(folder / 'trainer.jsonl', lines)}", *sizes, *settings))
+    rate = run.total("tokens/trained") / run.total("time/train")
+    print(
+        f"trainer rlx {rate:.0f} tokens/s on sequences of {LONG_SEQUENCE:,} tokens  {run.peak_gb:4.1f} GB", flush=True
     )
 
 
@@ -85,31 +105,49 @@ def time_to_reward(model: str, folder: Path, pairs: int) -> None:
     print(f"reward rlx is {median(ratios):.2f} times as soon (median of {[round(r, 2) for r in ratios]})", flush=True)
 
 
-def main() -> None:
-    parser, names = argparse.ArgumentParser(description=__doc__), [*WORKLOADS, "reward"]
+def parse() -> argparse.Namespace:
+    parser, usual = argparse.ArgumentParser(description=__doc__), ["short", "long", "turns", "reward"]
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a JSONL file of GSM8K rows, or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--random-model", action="store_true", help="instead: Qwen3-0.6B's shape, on random text")
+    parser.add_argument("--layers", type=int, default=random_model.LAYERS, help="of the random model")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "reward", "trainer"], default=usual)
     parser.add_argument("--steps", type=int, default=3, help="in each run; the first is not timed")
     parser.add_argument("--pairs", type=int, default=3, help="runs of each trainer on each workload")
     parser.add_argument("--scale", type=int, default=1, help="multiplies prompts and new tokens, for a GPU")
     options = parser.parse_args()
-    if options.steps < 2 or min(options.pairs, options.scale) < 1:
-        parser.error("there must be at least 2 steps, 1 pair and a scale of 1")
+    if options.steps < 2 or min(options.pairs, options.scale, options.layers) < 1:
+        parser.error("there must be at least 2 steps, 1 pair, 1 layer and a scale of 1")
+    if "reward" in options.workloads and options.random_model:
+        parser.error("a random model cannot learn the workload reward. Name the others in --workloads.")
+    if "trainer" in options.workloads and not options.random_model:
+        parser.error("the workload trainer is written in the random model's words. Add --random-model.")
+    return options
+
+
+def model_and_problems(options: argparse.Namespace, folder: Path) -> tuple[str, list[dict[str, str]]]:
+    if options.random_model:
+        return random_model.write_model(folder / "model", options.layers), random_model.problems(1000)
     try:
         gsm8k = load_gsm8k(options.gsm8k) if options.workloads != ["reward"] else []
     except OSError as error:
-        parser.error(f"{options.gsm8k} is not a file, and the hub did not supply it ({error}). Give GSM8K=FILE.")
+        sys.exit(f"{options.gsm8k} is not a file, and the hub did not supply it ({error}). Give GSM8K=FILE.")
     local, wanted = Path(options.model), ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-    model = str(local.resolve()) if local.is_dir() else snapshot_download(options.model, allow_patterns=wanted)
+    return str(local.resolve()) if local.is_dir() else snapshot_download(options.model, allow_patterns=wanted), gsm8k
 
+
+def main() -> None:
+    options = parse()
     with tempfile.TemporaryDirectory() as folder:
+        model, problems = model_and_problems(options, Path(folder))
         for name in options.workloads:
             if name == "reward":
                 time_to_reward(model, Path(folder), options.pairs)
+            elif name == "trainer":
+                trainer_alone(model, Path(folder), options.steps)
             else:
                 workload = WORKLOADS[name].scaled(options.scale)
-                data = write(Path(folder, f"{name}.jsonl"), rows(workload, gsm8k))
+                data = write(Path(folder, f"{name}.jsonl"), rows(workload, problems))
                 speed(name, workload, model, data, options.steps, options.pairs)
 
 

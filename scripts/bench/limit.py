@@ -17,6 +17,8 @@ def matrix_rate() -> float:
         start = time.perf_counter()
         multiply(matrix, matrix)[0, 0].item()
         best = min(best, time.perf_counter() - start)
+    del matrix
+    torch.cuda.empty_cache()  # the trainers need the GPU to themselves
     return 2 * size**3 / best
 
 

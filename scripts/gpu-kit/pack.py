@@ -1,0 +1,81 @@
+"""Packs a folder that proves rlx on a GPU node with no network: this checkout, and the wheels that the node lacks."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import distribution
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).resolve().parents[2]
+LIMIT_MB = 48
+# What the node must have, with all that these need in turn. transformers is brought, since rlx needs a recent one.
+ON_THE_NODE = ("torch", "peft", "pyarrow", "aiohttp", "rich", "psutil", "pytest")
+BROUGHT = ("rlx", "transformers", "typing-extensions", "trl", "pytest-timeout", "pytest-xdist")
+# Only the scripts of the one are used, in the report. The other's requirements differ with its build.
+WITHOUT_REQUIREMENTS = ("bokeh", "torch")
+PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64")
+
+
+def with_requirements(names: tuple[str, ...], python: str) -> set[str]:
+    """These installed packages, and all that they need under that Python."""
+    markers = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in found:
+            found.add(name)
+            needs = map(Requirement, [] if name in WITHOUT_REQUIREMENTS else distribution(name).requires or [])
+            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate(markers)]
+    return found
+
+
+def fetch_wheels(folder: Path, python: str) -> None:
+    """In the versions of this virtualenv, which are those that the tests ran with."""
+    present = with_requirements(ON_THE_NODE, python) | {"jinja2", "markupsafe", "mpmath", "sympy"}  # torch's
+    wanted = with_requirements(BROUGHT, python) - present | set(BROUGHT)
+    pure, compiled = [], []
+    for package in map(distribution, sorted(wanted - {"rlx"})):
+        is_pure = "py3-none-any" in (package.read_text("WHEEL") or "")
+        (pure if is_pure else compiled).append(f"{package.name}=={package.version}")
+    pip, target = [sys.executable, "-m", "pip", "--quiet"], [f"--platform={platform}" for platform in PLATFORMS]
+    # `wheel` also builds those that are published as source only.
+    subprocess.run([*pip, "wheel", "--no-deps", f"--wheel-dir={folder}", *pure], check=True)
+    options = ["--no-deps", "--only-binary=:all:", f"--python-version={python}", *target, f"--dest={folder}"]
+    subprocess.run([*pip, "download", *options, *compiled], check=True)
+
+
+def copy_checkout(folder: Path) -> None:
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.run(listing, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a new folder, or an earlier kit, which is replaced")
+    parser.add_argument("--python", default="3.12", help="the node's version of Python")
+    options = parser.parse_args()
+    if options.folder.exists() and not all((options.folder / name).exists() for name in ("wheels", "rlx", "run")):
+        parser.error(f"{options.folder} exists and is no kit. Name a new folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        kit = Path(scratch, "kit")
+        fetch_wheels(kit / "wheels", options.python)
+        copy_checkout(kit / "rlx")
+        shutil.copy(Path(__file__).with_name("run"), kit / "run")
+        megabytes = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file()) / 1e6
+        if megabytes >= LIMIT_MB:
+            sys.exit(f"error: the kit has {megabytes:.1f} MB, and must stay under {LIMIT_MB}. Look for large files.")
+        if options.folder.exists():
+            shutil.rmtree(options.folder)
+        shutil.copytree(kit, options.folder)
+    print(f"{options.folder} has {megabytes:.1f} MB. On the node: ./run doctor, ./run test and ./run bench.")
+
+
+if __name__ == "__main__":
+    main()
