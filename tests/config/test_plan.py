@@ -1,5 +1,8 @@
 """What the plan tells before a run starts."""
 
+import sys
+
+from rlx.config import engine_options
 from tests.support.runs import write_jsonl
 
 QUICK = ("+recipe=quickstart", "dry_run=true")
@@ -27,6 +30,14 @@ def test_the_images_and_the_mounts(rlx):
     assert "mounts      the working and the run folder, /data:/data" in output
     assert "services    sandbox on port 6000" in output
     assert "the image /rlx.sqsh" in unchecked(output)
+
+
+def test_an_engines_options_are_checked_where_it_is_installed_and_listed_where_it_is_not(rlx, monkeypatch):
+    arguments = (*QUICK, "generation=vllm", "generation.engine_args.vllm.gpu_memory_utilisation=0.5")
+    without_vllm = rlx(*arguments, f"generation.python={sys.executable}")
+    assert "the names in generation.engine_args.vllm" in unchecked(without_vllm)
+    monkeypatch.setattr(engine_options, "_option_names", lambda python, sources: {"": ["gpu_memory_utilization"]})
+    assert "Did you mean gpu_memory_utilization?" in rlx(*arguments, f"generation.python={sys.executable}", status=2)
 
 
 def test_a_dry_run_lists_what_it_could_not_check(rlx, small):

@@ -45,7 +45,9 @@ class ClusterConfig(Component):
     address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
     colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
     weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
-    sync_bucket_mb: float = key(256.0, "weights on their way at one time; a larger tensor goes alone", gt=0)
+    sync_bucket_mb: float | None = key(
+        None, "weights on their way at one time; a larger tensor goes alone; null suits the GPUs' memory", gt=0
+    )
     max_restarts: int = key(3, "of dead engines, and again of the run for a dead training rank", ge=0)
     stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
     time: str | None = key(None, "save and stop before this much time has passed, as Slurm writes it: 04:00:00")
@@ -55,7 +57,9 @@ class ClusterConfig(Component):
     partition: str | None = key(None, "Slurm: the partition")
     partitions: dict[str, Any] = key({}, "Slurm: the site's partitions, each with its time limit")
     qos: str | None = key(None, "Slurm: the quality of service")
-    cpus_per_node: int | None = key(None, "Slurm: null is 4 for each GPU, and at least 2", ge=1)
+    cpus_per_node: int | None = key(
+        None, "Slurm: null is the job's share of the node, going by its GPUs; 2 without GPUs", ge=1
+    )
     image: str | None = key(None, "Slurm: a container image for Pyxis; null runs on the nodes themselves")
     mounts: list[str] = key([], "Slurm: for that image, as SOURCE:TARGET, besides the working and the run folder")
     python: str = key("python", "Slurm: the interpreter inside that image")

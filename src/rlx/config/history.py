@@ -38,7 +38,10 @@ class Moved:
     path: str
 
 
-CHANGES: list[Added | Changed | Moved] = []
+CHANGES: list[Added | Changed | Moved] = [
+    Added("cluster.gpu_memory_gb", default=None, earlier=None),
+    Changed("cluster.sync_bucket_mb", default=None, earlier=256.0),
+]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.
 FIRST_RELEASE_OPTIONS = {

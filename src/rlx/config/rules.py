@@ -9,6 +9,7 @@ from pathlib import Path
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
+from rlx.config.engine_options import check_engine_options
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
@@ -22,10 +23,14 @@ from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> list[str]:
-    """Memory is judged last, since an estimate for a config with mistakes in it would mislead."""
-    if mistakes := list(_mistakes(config)):
-        return mistakes
-    return memory_report(config).problems if config.cluster.gpu_memory_gb else []
+    """The slow checks come last, and so does memory: an estimate for a config with mistakes would mislead."""
+    if found := list(_mistakes(config)):
+        return found
+    if config.algorithm.samples and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
+        found += check_engine_options(config.generation).problems
+    if config.cluster.gpu_memory_gb:
+        found += memory_report(config).problems
+    return found
 
 
 def _mistakes(config: Config) -> Iterator[str]:

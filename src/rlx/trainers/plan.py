@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import DistillConfig, GrpoConfig, PpoConfig
+from rlx.config.engine_options import check_engine_options
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.paths import is_hub_id
@@ -118,6 +119,8 @@ def _unchecked(config: Config, data: Data) -> Iterator[str]:
         yield f"that policy={policy.name} is installed where the run starts{options}"
     if config.algorithm.samples and config.generation.package:
         yield f"that generation={config.generation.name} is installed where the run starts"
+        if option_names := check_engine_options(config.generation).unchecked:
+            yield option_names
     for name, reward in config.rewards.items():
         if reward.url:
             yield f"that the judge at rewards.{name}.url answers"
