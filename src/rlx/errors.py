@@ -30,6 +30,14 @@ class RankLostError(RunError):
 class DeviceMemoryError(UserError):
     """An allocation failed on the device, which may be the CPU. Whoever can go on with less memory catches this."""
 
+    # A policy adds what it was working on.
+    tokens = 0  # in its largest micro-batch so far
+    divisible = False  # whether the micro-batch that failed can be split
+
+
+class RetryFromCheckpoint(RankLostError):
+    """Ranks ran out of memory in the middle of a collective pass. They start again, with smaller micro-batches."""
+
 
 class Interrupted(Exception):
     """The run stopped early and can be resumed."""

@@ -1,7 +1,7 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -173,7 +173,7 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """The unit of a loss, which packing never splits. A policy reads `sequences` and `candidates`, a loss the rest."""
+    """An episode or a pair, as a loss sees it. A policy reads `sequences` and `candidates`, and a loss the rest."""
 
     sequences: list[TokenSequence]
     advantages: Floats  # [trained tokens], like all below; in supervised data 1, or -1 in a rejected answer
@@ -184,6 +184,26 @@ class Sample:
     old_values: Floats | None = None
     candidates: Ints | None = None  # [trained tokens, k]: scored too, so that a token's scores are [1 + k]
     teacher_logprobs: Floats | None = None  # of the candidates, if there are any
+    episode_tokens: int | None = None  # if this is a piece of an episode, the trained tokens of the whole
+
+    @property
+    def trained_in_episode(self) -> int:
+        return self.episode_tokens or len(self.advantages)
+
+    def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
+        """The fields that have a row for each trained token, at these tokens."""
+        values = {entry.name: getattr(self, entry.name) for entry in fields(Sample)}
+        return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray)}
+
+
+@dataclass(frozen=True, slots=True)
+class MicroBatching:
+    """How a policy works through a batch. It decides the memory that this takes, and not the result."""
+
+    tokens: int  # to aim at in one forward pass
+    limit: int  # how far a pass may exceed that, where a cut would have a long prefix computed twice
+    recompute: bool = False  # whether each layer is computed again in the backward pass
+    recompute_above: int | None = None  # it is also recomputed in a batch with a sample of more tokens than this
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +212,7 @@ class Batch:
     temperature: float = 1.0
     seed: int = 0  # of any noise that scoring adds
     likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities
+    micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
 
 
 @dataclass(frozen=True, slots=True)

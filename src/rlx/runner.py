@@ -1,7 +1,6 @@
 """Runs a checked config. It instantiates what the config names, and knows no backend itself."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build, check_own_class, locate
 from rlx.config.paths import is_checkpoint
 from rlx.config.schema import GROUPS, Config
-from rlx.errors import Interrupted, RankLostError, RunError, first_line, is_disk_full
+from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, first_line, is_disk_full
 from rlx.export import export
 from rlx.process.limits import raise_open_file_limit
 from rlx.trainers.experiment import Experiment
@@ -90,13 +89,16 @@ def _train_through_faults(
     experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper]
 ) -> None:
     """A lost rank is met by a resume, which is the one way back that every other stop takes too."""
-    limit = experiment.config.cluster.max_restarts
-    for restart in itertools.count(1):
+    limit, restart = experiment.config.cluster.max_restarts, 0
+    while True:
         folder.begin(experiment.config, experiment.identity(), command)
         try:
             asyncio.run(_train(_with_model(experiment, folder), folder, stopper()))
             return
+        except RetryFromCheckpoint as error:  # no fault, and it can recur only while there is something to shrink
+            log.warning("%s\nAll ranks go back to step %d for that.", error, folder.checkpoints.newest().step)
         except RankLostError as error:
+            restart += 1
             if restart > limit:
                 raise RunError(
                     f"{error}\nThe cluster.max_restarts={limit} restarts are used up. To resume:\n  {command}"

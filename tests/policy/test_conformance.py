@@ -1,18 +1,20 @@
 """What every policy must do under every layout: give the results of a plain computation, one sequence at a time."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.distributed.checkpoint import FileSystemReader, load
 
+from rlx.config.policies import is_installed
+from rlx.config.schema import GROUPS
 from rlx.config.sections import LoraConfig, OptimConfig
 from rlx.errors import UserError
 from rlx.records import Batch
 from tests.support.forests import random_samples
-from tests.support.models import FAMILIES, TREE_FAMILIES, load_plain, relative_error, save_model
-from tests.support.policies import World, group, plain_backward
+from tests.support.models import FAMILIES, TREE_FAMILIES, gradient, load_plain, relative_error, save_model
+from tests.support.policies import TooLargeLoss, World, first_moment, group, plain_backward, weighted_sum
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -91,8 +93,12 @@ def start(worlds):
     def policy(backend, layout, folder, device="cpu", **settings):
         ranks, keys = LAYOUTS[layout]
         if device == "cuda" and torch.cuda.device_count() < ranks:
-            pytest.skip("needs more GPUs")
-        if (key := (backend, ranks, device)) not in worlds:  # a backend's shims stay in its processes
+            pytest.skip(f"the layout {layout} needs {ranks} GPUs, and this machine has {torch.cuda.device_count()}")
+        package = getattr(GROUPS["policy"].get(backend), "package", None)
+        if device == "cuda" and package and not is_installed(package):
+            pytest.skip(f"policy={backend} needs {package}, which is not installed")
+        processes = "fsdp" if backend == "sharded_alone" else backend  # a backend's shims stay in its processes
+        if (key := (processes, ranks, device)) not in worlds:
             worlds[key] = World(ranks, device)
         return worlds[key], worlds[key].policy(folder, backend, **settings, **keys)
 
@@ -102,13 +108,6 @@ def start(worlds):
         worlds.pop(key).close()
 
 
-def first_moment(folder, plain):
-    """From a checkpoint. With beta1 = 0 it is the last gradient."""
-    moments = {f"optimizer.{name}.exp_avg": torch.empty_like(parameter) for name, parameter in plain.named_parameters()}
-    load(moments, storage_reader=FileSystemReader(folder), no_dist=True)
-    return torch.cat([tensor.flatten() for tensor in moments.values()])
-
-
 def gradient_error(world, policy, plain, samples, folder, tolerance=1e-4):
     scores, norm = world.step(policy, samples)
     world.save(policy, folder)
@@ -116,9 +115,8 @@ def gradient_error(world, policy, plain, samples, folder, tolerance=1e-4):
     torch.testing.assert_close(
         torch.from_numpy(np.concatenate(scores.values)), expected, atol=tolerance, rtol=tolerance
     )
-    gradient = torch.cat([(0 * p if p.grad is None else p.grad).flatten() for p in plain.parameters()])
-    assert norm == pytest.approx(float(gradient.norm()), rel=tolerance)
-    return relative_error(first_moment(folder, plain), gradient)
+    assert norm == pytest.approx(float(gradient(plain).norm()), rel=tolerance)
+    return relative_error(first_moment(folder, plain), gradient(plain))
 
 
 OBSERVED = {"optim": OptimConfig(beta1=0.0, max_grad_norm=None), "micro_batch_tokens": 60}
@@ -135,20 +133,50 @@ def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, 
     torch.testing.assert_close(torch.from_numpy(scored), plain_backward(plain, batches[0]), atol=1e-4, rtol=1e-4)
 
 
+def real_heads(family):
+    """Overrides that give a tiny model heads of 64 numbers, and weights small enough for that width."""
+    heads = {"n_head": 4} if family == "bloom" else {"head_dim": 64}
+    return {"hidden_size": 256, "initializer_range": 0.05, **heads}
+
+
+def assert_near_float32(world, policy, folder, family):
+    samples, plain = random_samples(np.random.default_rng(0), 10, branch=80), load_plain(folder)
+    scores, _ = world.step(policy, samples)
+    world.save(policy, "saved")
+    gap = (torch.from_numpy(np.concatenate(scores.values)) - plain_backward(plain, samples, 0.7)).abs().mean()
+    error = relative_error(first_moment("saved", plain), gradient(plain))
+    print(f"{family}: log-probabilities differ by {gap:.1e}, and the gradient by {error:.1e}")
+    assert gap < 0.03
+    assert error < (0.15 if "moe" in family else 0.05)  # rounding sends the odd token to another expert
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "family", "layout"),
     [
         *(case.values for case in CASES if not any(mark.name == "matrix" for mark in case.marks)),
         *cases("fsdp", "llama", "one offload1"),
+        *cases("fsdp", "qwen2 qwen3_moe", "one"),
+        *cases("sharded_alone", "qwen3", "one"),
         *cases("megatron", "qwen3 qwen3_moe", "one"),
         *cases("automodel", "llama qwen3", "one"),
     ],
 )
 def test_the_same_on_gpus(start, tiny, backend, family, layout):
-    world, policy = start(backend, layout, tiny(family), "cuda", **OBSERVED)
-    samples = random_samples(np.random.default_rng(0), 10, branch=80)
-    assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 5e-3) < 5e-3  # as TF32 allows
+    folder = tiny(family, **real_heads(family))
+    world, policy = start(
+        backend, layout, folder, "cuda", model={"dtype": "bfloat16"}, optim=OBSERVED["optim"], micro_batch_tokens=400
+    )
+    assert_near_float32(world, policy, folder, family)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_tolerances_of_the_gpu_tests_suit_bfloat16(start, tiny, family):
+    folder = tiny(family, **real_heads(family))
+    world, policy = start(
+        "fsdp", "one", folder, model={"dtype": "bfloat16"}, optim=OBSERVED["optim"], micro_batch_tokens=400
+    )
+    assert_near_float32(world, policy, folder, family)
 
 
 @pytest.mark.parametrize(
@@ -246,3 +274,77 @@ def test_a_checkpoint_moves_between_layouts_and_backends(start, tiny, route, ran
 def test_a_model_that_cannot_be_split_is_refused(start, tiny, family, layout, message):
     with pytest.raises(UserError, match=message):
         start("fsdp", layout, tiny(family))
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"), [*cases("fsdp", "llama", "one"), *cases("megatron", "llama", "one", "system")]
+)
+def test_a_lone_rank_retries_with_less_and_counts_no_gradient_twice(start, tiny, backend, family, layout):
+    world, policy = start(backend, layout, tiny(family), optim=OBSERVED["optim"])
+    first, second = (random_samples(np.random.default_rng(seed), 10) for seed in range(2))
+    world.run(policy.accumulate(Batch(first, 0.7), weighted_sum))
+    world.run(policy.accumulate(Batch(second, 0.7), TooLargeLoss(sequences=4)))
+    world.run(policy.step(0.0))
+    world.save(policy, "saved")
+    plain_backward(plain := load_plain(tiny(family)), first + second, 0.7)
+    assert relative_error(first_moment("saved", plain), gradient(plain)) < 1e-4
+    assert policy.fit.current.tokens < 200
+
+    with pytest.raises(UserError, match="nothing left to shrink"):
+        world.run(policy.accumulate(Batch(second, 0.7), TooLargeLoss(sequences=0)))
+    assert policy.fit.current.recompute
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout", "device", "model"),
+    [
+        ("fsdp", "one", "cpu", {}),
+        ("fsdp", "dp2", "cpu", {"lora": LoraConfig(rank=3)}),  # whose shards are uneven
+        ("fsdp", "tp2", "cpu", {"dtype": "bfloat16"}),
+        pytest.param("megatron", "dp2", "cpu", {"dtype": "bfloat16"}, marks=pytest.mark.system),
+        pytest.param("megatron", "pp2", "cpu", {}, marks=pytest.mark.system),
+        pytest.param("automodel", "dp2", "cpu", {}, marks=pytest.mark.system),
+        *(
+            pytest.param(backend, "one", "cuda", {"dtype": "bfloat16", **lora}, marks=pytest.mark.gpu)
+            for backend, lora in [
+                ("fsdp", {}),
+                ("sharded_alone", {}),
+                ("sharded_alone", {"lora": LoraConfig(rank=3)}),
+                ("megatron", {}),
+            ]
+        ),
+    ],
+)
+def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start, tiny, backend, layout, device, model):
+    folder = Path("model").absolute()  # in bfloat16 as published ones are, so that a CPU does not just map the file
+    load_plain(tiny("qwen3", **real_heads("qwen3"))).bfloat16().save_pretrained(folder)
+    world, staying = start(backend, layout, str(folder), device, model=model, optim=OptimConfig(eps=1e-4))
+    _, moving = start(backend, layout, str(folder), device, model=model, optim=OptimConfig(eps=1e-4))
+    _, reference = start(backend, layout, str(folder), device, model=model, frozen=True)
+    parameters, ranks = load_plain(folder).num_parameters(), LAYOUTS[layout][0]
+    close = partial(torch.testing.assert_close, rtol=0, atol=0 if device == "cpu" else 1e-4)  # a GPU adds in any order
+
+    batch = Batch(random_samples(np.random.default_rng(9), 6))
+    scores = world.run(reference.score(batch)).values
+    for step in range(2):
+        samples = random_samples(np.random.default_rng(step), 6)
+        norms = [world.step(policy, samples, lr=1e-4)[1] for policy in (moving, staying)]
+        assert norms[0] == pytest.approx(norms[1], rel=0 if device == "cpu" else 1e-2)
+        sent = world.ask_first_rank("weights", moving.number)
+        before = world.ask_first_rank("allocated") if device == "cuda" else None
+
+        freed = [world.run(policy.offload()) for policy in (moving, reference)]
+        assert freed[0] >= (4 if "lora" in model else 12) * parameters / ranks * 0.9
+        assert freed[1] >= 2 * parameters / ranks * 0.9
+        if before:
+            assert before - world.ask_first_rank("allocated") >= sum(freed)
+        np.testing.assert_equal(world.ask_first_rank("weights", moving.number), sent)
+        close(world.exported(moving, f"moving{step}"), world.exported(staying, f"staying{step}"))
+        world.save(moving, f"saved{step}")
+        world.run(moving.restore())
+        close(world.run(reference.score(batch)).values, scores)  # which brings it back by itself
+
+    world.run(moving.load(Path("saved1").absolute()))
+    for policy in (moving, staying):
+        world.step(policy, samples, lr=1e-4)
+    close(world.exported(moving, "moving"), world.exported(staying, "staying"))

@@ -1,16 +1,19 @@
 """A loss and its plain gradient, and training ranks that many tests can share."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch.distributed.checkpoint import FileSystemReader, load
 
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.cluster.rank import Rank
 from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.config.build import build
+from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.process.link import Child
@@ -34,11 +37,48 @@ def plain_backward(model, samples, temperature=1.0):
     return torch.cat(scores).detach()
 
 
+def first_moment(folder, plain):
+    """From a checkpoint. With beta1 = 0 it is the last gradient."""
+    moments = {f"optimizer.{name}.exp_avg": torch.empty_like(parameter) for name, parameter in plain.named_parameters()}
+    load(moments, storage_reader=FileSystemReader(folder), no_dist=True)
+    return torch.cat([tensor.flatten() for tensor in moments.values()])
+
+
+@dataclass(frozen=True)
+class TooLargeLoss:
+    """`weighted_sum`, but memory runs out in a micro-batch of more than so many sequences."""
+
+    sequences: int
+
+    splittable = True
+
+    def __call__(self, scores, samples):
+        if sum(len(sample.sequences) for sample in samples) > self.sequences:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return weighted_sum(scores, samples)
+
+
 def group(prompt, answers):
     sequences = [np.array([*prompt, *answer], np.int32) for answer in answers]
     masks = [np.arange(len(sequence)) >= len(prompt) for sequence in sequences]
     ones = [np.ones(len(answer), np.float32) for answer in answers]
     return [Sample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
+
+
+class InspectedRank(Rank):
+    def allocated(self):
+        return torch.cuda.memory_allocated()
+
+    async def weights(self, policy):
+        """What an engine would be sent."""
+        buckets = self._policies[policy].weights(2**20, "all")
+        return {name: tensor.float().cpu().clone().numpy() async for bucket in buckets for name, tensor in bucket.items()}
+
+
+class ShardedAlone(PolicyConfig):
+    """Has FSDP2 wrap the model on a single rank too, which is how its CUDA path is tested on one GPU."""
+
+    needs_group = True
 
 
 class World:
@@ -49,13 +89,15 @@ class World:
         self.run, self._ranks, self.policies = self._runner.run, Ranks(), 0
         self.run(self._start())
 
-    def policy(self, folder, backend="fsdp", model=None, optim=None, **settings):
+    def policy(self, folder, backend="fsdp", model=None, optim=None, frozen=False, **settings):
         model = ModelConfig(name=folder, **{"dtype": "float32", **(model or {})})
         self.policies += 1
-        context = {"model": model, "optim": optim or OptimConfig(), "seed": 0, "device": self._device}
-        return self.run(
-            RankedPolicy.start(self._ranks, partial(build, GROUPS["policy"][backend](**settings), **context))
-        )
+        context = {"model": model, "optim": None if frozen else optim or OptimConfig(), "seed": 0}
+        config = (ShardedAlone if backend == "sharded_alone" else GROUPS["policy"][backend])(**settings)
+        return self.run(RankedPolicy.start(self._ranks, partial(build, config, device=self._device, **context)))
+
+    def ask_first_rank(self, method, *args):
+        return self.run(self._ranks.call(method, *args))[0]
 
     def step(self, policy, samples, lr=0.0):
         scores = self.run(policy.accumulate(Batch(samples, 0.7), weighted_sum))
@@ -77,7 +119,7 @@ class World:
         node = Node(Machine.here(LOOPBACK, list(map(str, range(self._size)))), Child.spawn)
 
         async def start(rank):
-            factory, gpus = partial(Rank, rank, self._size, self._device), [rank] * (self._device == "cuda")
+            factory, gpus = partial(InspectedRank, rank, self._size, self._device), [rank] * (self._device == "cuda")
             self._ranks.handles[rank] = await node.start(f"rank {rank}", factory, patience=60, gpus=gpus)
 
         await asyncio.gather(*map(start, range(self._size)))

@@ -30,14 +30,19 @@ class DistillLoss:
     policy: PolicyLoss
     forward_share: float
 
+    @property
+    def splittable(self) -> bool:
+        return self.policy.splittable
+
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
         if samples[0].candidates is None:
             return self._sampled(scores, samples)
         loss, sums = self.policy([row[:, 0] for row in scores], samples)
         teacher = join([sample.teacher_logprobs for sample in samples], loss.device)
         kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_share)
-        by_sequence = self.policy.normalization == "sequence"
-        terms = [row.mean() if by_sequence else row.sum() for row in kl.split(list(map(len, scores)))]
+        terms = [row.sum() for row in kl.split(list(map(len, scores)))]
+        if self.policy.normalization == "sequence":
+            terms = [term / sample.trained_in_episode for term, sample in zip(terms, samples, strict=True)]
         loss = loss + torch.stack(terms).sum() / self.policy.denominator
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 

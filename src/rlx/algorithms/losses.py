@@ -43,6 +43,11 @@ class PolicyLoss:
     correction: str = "none"
     importance_bounds: tuple[float, float] = (0.0, 2.0)
 
+    @property
+    def splittable(self) -> bool:
+        """GSPO's ratio and the sequence mask depend on the scores of a whole episode."""
+        return self.kind != "gspo" and self.correction != "sequence_mask"
+
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
         """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
         logprobs = torch.cat(list(scores))
@@ -53,7 +58,7 @@ class PolicyLoss:
         def sequence_sum(values: Tensor) -> Tensor:
             return torch.cat([row.sum().expand(len(row)) for row in values.split(lengths)])
 
-        length = sequence_sum(torch.ones_like(logprobs))
+        length = joined([np.full(len(sample.advantages), sample.trained_in_episode, np.float32) for sample in samples])
         advantages = joined([sample.advantages for sample in samples])
         known = samples[0].old_logprobs is not None
         old = joined([sample.old_logprobs for sample in samples]) if known else logprobs.detach()
@@ -95,6 +100,8 @@ class PolicyLoss:
 class ValueLoss:
     tokens: int  # of the whole optimizer step
     clip: float | None
+
+    splittable = True
 
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
         values = torch.cat(list(scores))

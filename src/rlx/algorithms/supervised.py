@@ -15,6 +15,8 @@ from rlx.records import Sample
 class SftLoss:
     tokens: int  # of the whole optimizer step, like the counts below
 
+    splittable = True
+
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
         loss = -torch.cat(list(scores)).sum() / self.tokens
         return loss, {"loss": loss.detach()}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class RunState:
     metrics: Metrics = field(default_factory=lambda: {"step": 0})  # of that step
     recorded: bool = False  # whether they are in metrics.jsonl; if not, the step has yet to be validated
     data: dict[str, Any] = field(default_factory=dict)  # the cursor of each source
+    micro_batches: dict[str, Any] = field(default_factory=dict)  # what the run chose, and for which machine and keys
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._start = folder / "start.json"  # the state at step 0, if the run had to go back there with less memory
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", path.parent.name) for path in self.folder.glob("*/state.json"))
@@ -55,7 +57,15 @@ class Checkpoints:
 
     def newest(self) -> RunState:
         """Where the run goes on: at its last checkpoint, or else at its beginning."""
-        return self.state(steps[-1]) if (steps := self.steps()) else RunState()
+        if steps := self.steps():
+            return self.state(steps[-1])
+        return RunState(**read_versioned(self._start)) if self._start.exists() else RunState()
+
+    def keep_micro_batches(self, micro_batches: dict[str, Any]) -> None:
+        """Have the run go on from `newest` with these."""
+        state = replace(self.newest(), micro_batches=micro_batches)
+        self.folder.mkdir(exist_ok=True)
+        write_versioned(self.path(state.step) / "state.json" if state.step else self._start, asdict(state))
 
     async def save(self, state: RunState, save_weights: Callable[[Path], Awaitable[None]]) -> None:
         if state.step in self.steps():  # the weights of a step never change

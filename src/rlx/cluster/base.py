@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.cluster import backends
+from rlx.cluster.fitting import Fit, circumstances
 from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
 from rlx.cluster.rank import Rank
@@ -42,8 +43,9 @@ class Cluster(abc.ABC):
     async def allocate(self, folder: Path) -> list[Node]:
         """`cluster.nodes` nodes that have equally many GPUs and see `folder`. Put what must be undone on `started`."""
 
-    async def start(self, config: Config, folder: Path) -> None:
-        self._config, self._folder = config, folder.absolute()
+    async def start(self, config: Config, folder: Path, micro_batches: dict[str, Any]) -> None:
+        """`micro_batches` is from the state of the run, and is kept up to date here."""
+        self._config, self._folder, self._micro_batches = config, folder.absolute(), micro_batches
         if config.algorithm.trains:
             _check_policy(config.policy, config.model)
         self._nodes = await self.allocate(self._folder)
@@ -72,9 +74,11 @@ class Cluster(abc.ABC):
             await gather(*(self._start_rank(rank) for rank in range(len(self._layout.ranks))))
             if not self._embedded_policy:
                 await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
+            await self._plan_memory()
         context = {"model": model or config.model, "optim": None if frozen else config.optim, "seed": config.run.seed}
         factory = backends.factory(config, config.policy, scalar=scalar, device=self.device, **context)
-        return await RankedPolicy.start(self._ranks, factory)
+        fit = Fit(_role(model, frozen, scalar), self._micro_batches["models"], not frozen)
+        return await RankedPolicy.start(self._ranks, factory, fit)
 
     async def start_engine(self, starting: Awaitable[RankedPolicy | None]) -> Replicas:
         """Replicas that sample from this policy, if there is one. They load while it does, unless in its way."""
@@ -136,6 +140,12 @@ class Cluster(abc.ABC):
     async def close(self) -> None:
         await self.started.aclose()
 
+    async def _plan_memory(self) -> None:
+        """Once the ranks are up, and before any model is loaded."""
+        total = min(total for _, total in await self._ranks.call("gpu_memory")) if self.device == "cuda" else None
+        if self._micro_batches.get("chosen_for") != (now := circumstances(self._config, self._layout, total)):
+            self._micro_batches.update(chosen_for=now, models={})
+
     async def _start_rank(self, rank: int) -> None:
         name, places = f"training rank {rank}", self._layout.ranks
         factory = partial(Rank, rank, len(places), self.device)
@@ -172,6 +182,15 @@ class Cluster(abc.ABC):
                     f"policy.workers and generation.replicas put {count} processes on a node with {cores} cores and no "
                     f"GPU, which takes at most {_MAX_PROCESSES_PER_CORE * cores}. Lower them, or add nodes."
                 )
+
+
+def _role(model: ModelConfig | None, frozen: bool, scalar: bool) -> str:
+    """What messages and checkpoints call a model of the run."""
+    if model is None:
+        return "reference" if frozen else "policy"
+    if not frozen:
+        return "critic"
+    return f"reward model {model.name}" if scalar else f"teacher {model.name}"
 
 
 def _check_policy(policy: PolicyConfig, model: ModelConfig) -> None:

@@ -58,6 +58,15 @@ class Rank:
     async def step(self, policy: int, lr: float) -> float:
         return await self._policies[policy].step(lr)
 
+    async def discard_gradients(self, policy: int) -> None:
+        await self._policies[policy].discard_gradients()
+
+    async def offload(self, policy: int) -> int:
+        return await self._policies[policy].offload()
+
+    async def restore(self, policy: int) -> None:
+        await self._policies[policy].restore()
+
     async def save(self, policy: int, folder: Path) -> None:
         await self._policies[policy].save(folder)
 

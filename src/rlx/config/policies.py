@@ -25,9 +25,13 @@ class PolicyConfig(Component):
         None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
     )
     cpu_offload: bool = key(False, "keep weights, gradients and optimizer in host memory")
-    micro_batch_tokens: int | None = key(None, "tokens in one forward pass; null suits the model and the device", ge=1)
+    micro_batch_tokens: int | None = key(
+        None, "tokens in one forward pass; null suits the model and the free memory", ge=1
+    )
     share_prefixes: bool = key(True, "compute a prefix once for all the samples that begin with it")
-    activation_checkpointing: bool = key(False, "recompute each layer in the backward pass, to save memory")
+    activation_checkpointing: bool | None = key(
+        None, "recompute each layer in the backward pass, to save memory; null does where it is needed"
+    )
     backend_args: dict[str, Any] = key({"megatron": {}, "automodel": {}}, "under each backend's name, its own options")
 
     name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it

@@ -8,9 +8,10 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from rlx.models.base import Model
-from rlx.records import Batch, Sample, Scores
+from rlx.records import Batch, MicroBatching, Sample, Scores
 
-# From the scores of whole samples to a term of the step's loss, and figures to be added up.
+# From the scores of samples to a term of the step's loss, and figures to be added up. The samples are whole episodes,
+# unless the loss has a true attribute `splittable`: then the sequences of a long one may come in separate calls.
 Loss = Callable[[Sequence[Tensor], Sequence[Sample]], tuple[Tensor, dict[str, Tensor]]]
 # Which weights: those that training changes, all of them, or all as a checkpoint names and splits them.
 Extent = Literal["trained", "all", "checkpoint"]
@@ -43,12 +44,15 @@ class Policy(Protocol):
 
 @dataclass(frozen=True)
 class Part:
-    """Which of the parts of a batch a rank works on, and what the driver must know to make them equally costly."""
+    """Which of the parts of a batch a rank works on, and what else the driver must know of its backend."""
 
     index: int
     count: int
     hidden_size: int
     shares_prefixes: bool
+    micro_batching: MicroBatching  # from the config, or else what suits the model on a usual device of this kind
+    can_retry: bool  # whether `discard_gradients` makes it usable again after a pass that failed halfway
+    can_offload: bool
 
 
 class PolicyBackend(Policy, Protocol):
@@ -66,6 +70,18 @@ class PolicyBackend(Policy, Protocol):
         One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first
         may give tensors on the meta device.
         """
+
+    async def discard_gradients(self) -> None:
+        """Forget all that has been accumulated since the last step."""
+
+    async def offload(self) -> int:
+        """Move to host memory between two steps, and return the bytes that this frees on the device.
+
+        `weights`, `save` and `export` work from there. Any other call brings the policy back.
+        """
+
+    async def restore(self) -> None:
+        """Come back to the device."""
 
     def shareable_model(self) -> Model | None:
         """The model itself, if an engine in this process can sample from it as it is."""

@@ -1,31 +1,33 @@
 """`policy=fsdp`: any transformers causal language model, with float32 weights, on one rank or sharded over many."""
 
+import gc
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
-from rlx.errors import UserError
-from rlx.models.base import Model, decoder_layers
+from rlx.errors import DeviceMemoryError, UserError
+from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
-from rlx.models.device import compute, use_device
-from rlx.policy import lora
+from rlx.models.device import compute, free_memory, use_device
+from rlx.policy import lora, parameters
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import export, in_buckets, named_weights
+from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
-from rlx.policy.scoring import NextTokenScorer, Scorer
+from rlx.policy.recomputation import Recomputation
+from rlx.policy.scoring import NextTokenScorer, Scorer, default_micro_batching
 from rlx.policy.sharding import Sharding
+from rlx.policy.splitting import describe_failure
 from rlx.policy.storage import Storage
 from rlx.policy.tally import Tally, most
-from rlx.records import Batch, Metrics, Scores
+from rlx.records import Batch, Metrics, Sample, Scores
 
 
 class FsdpPolicy:
@@ -39,12 +41,21 @@ class FsdpPolicy:
         self._device = use_device(device)
         self._adapters: Any = None
         self._sharding: Sharding | None = None
+        self._host = HostMemory(self._device)
+        self._device_parameters: list[Tensor] = []  # while the module has views of their copies in host memory
 
     async def start(self) -> Part:
         await compute(self._load_model)
         index, count = (self._sharding.part, self._sharding.parts) if self._sharding else (0, 1)
-        hidden_size = self.model.module.config.get_text_config().hidden_size
-        return Part(index, count, hidden_size, self._config.share_prefixes and self.model.takes_forests)
+        return Part(
+            index,
+            count,
+            hidden_size=self.model.module.config.get_text_config().hidden_size,
+            shares_prefixes=self._config.share_prefixes and self.model.takes_forests,
+            micro_batching=self._micro_batching,
+            can_retry=self._sharding is None,  # FSDP2 is left in the middle of its pass
+            can_offload=True,
+        )
 
     def _load_model(self) -> None:
         config = self._config
@@ -56,16 +67,21 @@ class FsdpPolicy:
             self._adapt(module := self.kind.load(self._model_config, self._device, torch.float32))
             self.model = self.kind(module, self._model_config)
         self._scorer = self._make_scorer()
+        module = self.model.module
+        self._micro_batching = default_micro_batching(config, module.config.get_text_config(), self._device)
+        self._recomputation = Recomputation(module)
         if self._optim:
-            self._optimizer = Optimizer(self.model.module, self._optim)
+            self._optimizer = Optimizer(module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
-            if config.activation_checkpointing:
-                _recompute_layers(self.model.module)
+            if config.activation_checkpointing and not self._recomputation.layers:
+                raise UserError(
+                    f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
+                )
 
     def _make_scorer(self) -> Scorer:
         assert isinstance(self.model, CausalLM)
-        config, context = self._config, self._sharding.context if self._sharding else None
-        return NextTokenScorer(self.model, config.micro_batch_tokens, config.share_prefixes, context)
+        context = self._sharding.context if self._sharding else None
+        return NextTokenScorer(self.model, self._config.share_prefixes, context)
 
     def _adapt(self, module: Any) -> None:
         if self._optim and self._model_config.lora.rank:
@@ -79,16 +95,22 @@ class FsdpPolicy:
         return await self._run(batch, loss)
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
-        tally = Tally(len(batch.samples))
-        split = self._scorer.split(batch.samples)
+        await self.restore()
+        micro_batching, tally = batch.micro_batching or self._micro_batching, Tally(len(batch.samples))
+        self._recomputation.switch(micro_batching.recompute)
+        split = self._scorer.split(batch.samples, micro_batching)
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
             passes = await compute(most, passes)
+        begun: list[list[Sample]] = []
         for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
-            own, last = replace(batch, samples=[batch.samples[index] for index in indices]), number == len(passes) - 1
-            # A call for each, so that an engine can work in between.
-            part = await compute(self._run_micro_batch, own, passes[number], last, loss)
-            tally.add(indices, part)
+            begun.append([batch.samples[index] for index in indices])
+            micro_batch, last = replace(batch, samples=begun[-1]), number == len(passes) - 1
+            try:  # a call for each, so that an engine can work in between
+                tally.add(indices, await compute(self._run_micro_batch, micro_batch, passes[number], last, loss))
+            except DeviceMemoryError as error:
+                describe_failure(error, begun, self._scorer.tokens, loss)
+                raise
         if self._sharding:
             await compute(self._sharding.rest)
         return tally.scores()
@@ -114,7 +136,40 @@ class FsdpPolicy:
         return Scores([row.detach().cpu().numpy() for row in scores], tokens, sums)
 
     async def step(self, lr: float) -> float:
+        await self.restore()
         return await compute(self._optimizer.step, lr)
+
+    async def discard_gradients(self) -> None:
+        await compute(self._optimizer.discard_gradients)
+        await compute(gc.collect)  # a pass that was broken off may leave its activations in reference cycles
+        await compute(free_memory, self._device)
+
+    async def offload(self) -> int:
+        return 0 if self._config.cpu_offload or self._host.is_offloaded else await compute(self._offload)
+
+    def _offload(self) -> int:
+        """The module is left as it is under `policy.cpu_offload`, from where it can be sent, saved and exported."""
+        module = self.model.module
+        if self._optim:
+            frozen = [parameter for parameter in module.parameters() if not parameter.requires_grad]
+            freed = self._host.offload(self._optimizer.tensors(), frozen)
+        else:
+            freed = self._host.offload([], module.parameters())
+        if self._host.is_offloaded:
+            self._device_parameters = parameters.replace(
+                parameters.slots(module),
+                lambda _, tensor: nn.Parameter(self._host.readable(tensor), tensor.requires_grad),
+            )
+        return freed
+
+    async def restore(self) -> None:
+        if self._host.is_offloaded:
+            await compute(self._restore)
+
+    def _restore(self) -> None:
+        self._host.restore()
+        for (owner, name), parameter in zip(parameters.slots(self.model.module), self._device_parameters, strict=True):
+            owner._parameters[name] = parameter  # type: ignore[assignment]
 
     async def weights(
         self, bucket_bytes: int, extent: Extent, every_rank: bool = True
@@ -127,33 +182,19 @@ class FsdpPolicy:
         return self.model if self.model.dtype == torch.float32 else None
 
     async def save(self, folder: Path) -> None:
-        await compute(lambda: self._storage.save(self._optimizer.state(), folder))
+        await compute(lambda: self._storage.save(self._optimizer.state(self._host.readable), folder))
 
     async def saved(self) -> None:
         await self._storage.saved()
 
     async def load(self, folder: Path) -> None:
+        await self.restore()
         await compute(lambda: self._storage.load(self._optimizer.state(), folder))
 
     async def export(self, folder: Path) -> None:
         await compute(export, self.model.module, self._adapters, self._device, folder)
 
     async def close(self) -> None:
-        for name in ("model", "_scorer", "_optimizer", "_adapters"):  # a sweep's next member needs the memory
+        held = ("model", "_scorer", "_optimizer", "_adapters", "_recomputation", "_host", "_device_parameters")
+        for name in held:  # a sweep's next member needs the memory
             vars(self).pop(name, None)
-
-
-def _recompute_layers(module: Any) -> None:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
-    if not (layers := decoder_layers(module)):
-        raise UserError(
-            f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
-        )
-
-    def forward(plain: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return plain(*args, **kwargs)
-        return checkpoint(partial(plain, **kwargs), *args, use_reentrant=False)
-
-    for layer in layers:
-        layer.forward = partial(forward, layer.forward)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,7 @@ from rlx.models.head import Query
 from rlx.models.masked_lm import MaskedLM
 from rlx.policy.base import Loss
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.policy.scoring import automatic_budget
-from rlx.records import Batch, Ints, Sample, Scores
+from rlx.records import Batch, Ints, MicroBatching, Sample, Scores
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,22 +29,24 @@ class Pass(Sample):
 
 
 class MaskedScorer:
-    def __init__(self, model: MaskedLM, budget: int | None) -> None:
+    def __init__(self, model: MaskedLM) -> None:
         self._model, token = model, np.full(1, model.mask_id == 0, np.int32)  # any but the mask, which has no score
-        self._budget = budget or automatic_budget(model.module.config.get_text_config(), model.device)[0]
         reading = Reading(View(token, 0), np.zeros(1, np.intp))
         self.filler: Sample = Pass([], *np.zeros((2, 1), np.float32), reading=reading, targets=token)
 
     def passes(self, samples: Sequence[Sample]) -> int:
         return min(len(samples), 1)
 
-    def split(self, samples: Sequence[Any]) -> list[list[int]]:
+    def tokens(self, samples: Sequence[Any]) -> int:
+        return sum(len(sample.reading.view.token_ids) for sample in samples)
+
+    def split(self, samples: Sequence[Any], micro_batching: MicroBatching) -> list[list[int]]:
         def length(index: int) -> int:
             return len(samples[index].reading.view.token_ids)
 
         batches = []
         for tokens, group in itertools.groupby(sorted(range(len(samples)), key=length), length):
-            indices, size = list(group), max(1, self._budget // tokens)
+            indices, size = list(group), max(1, micro_batching.tokens // tokens)
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
 
@@ -70,7 +71,7 @@ class MaskedPolicy(FsdpPolicy):
 
     def _make_scorer(self) -> MaskedScorer:
         self._painter = self.model.painter(self._diffusion)
-        return MaskedScorer(self.model, self._config.micro_batch_tokens)
+        return MaskedScorer(self.model)
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
         """The loss is a sum over tokens, so those of the passes add up to the samples'."""
@@ -83,7 +84,6 @@ class MaskedPolicy(FsdpPolicy):
 
     def _passes(self, sample: Sample, seed: int) -> Iterator[tuple[NDArray[np.intp], Pass]]:
         """Each with the indices of its tokens among the sample's trained ones."""
-        columns = {entry.name: getattr(sample, entry.name) for entry in fields(Sample) if entry.name != "sequences"}
         before = 0
         for sequence in sample.sequences:
             token_ids, index_of = sequence.token_ids, before + np.cumsum(sequence.loss_mask) - 1
@@ -93,5 +93,5 @@ class MaskedPolicy(FsdpPolicy):
                     token_ids[: span.start], token_ids[span], sequence.loss_mask[span], seed
                 ):
                     indices = index_of[span][reading.places]
-                    own: dict[str, Any] = {name: None if row is None else row[indices] for name, row in columns.items()}
-                    yield indices, Pass([], **own, reading=reading, targets=token_ids[span][reading.places])
+                    targets = token_ids[span][reading.places]
+                    yield indices, Pass([], **sample.columns(indices), reading=reading, targets=targets)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.distributed.tensor import DTensor
 from rlx.config.sections import OptimConfig
 from rlx.errors import RunError
 from rlx.policy.parameters import local
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -28,6 +31,11 @@ class Optimizer:
             weight_decay=config.weight_decay,
             fused=True,
         )
+        # The moments exist from the start, so that the first step has no more room than any later one, and state that
+        # cannot fit fails before anything is sampled.
+        for parameter in self.parameters.values():
+            moments = {name: torch.zeros_like(parameter) for name in MOMENTS}
+            self._adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
 
     def step(self, lr: float) -> float:
         gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
@@ -40,16 +48,22 @@ class Optimizer:
         self._adamw.zero_grad()
         return norm
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        """The trained weights and their moments themselves. Hyperparameters come from the config, also on a resume."""
-        # torch's get_state_dict creates missing moments by taking a step, which would shift the bias correction.
-        for parameter in self.parameters.values():
-            if not self._adamw.state[parameter]:
-                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-                self._adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+    def discard_gradients(self) -> None:
+        self._adamw.zero_grad()
+
+    def tensors(self) -> list[Tensor]:
+        """The trained weights and their moments."""
+        moments = [state[name] for state in self._adamw.state.values() for name in MOMENTS]
+        return [*self.parameters.values(), *moments]
+
+    def state(self, read: Callable[[Tensor], Tensor] = Tensor.detach) -> dict[str, dict[str, Any]]:
+        """The trained weights and their moments, not copied. Hyperparameters come from the config, also on a resume."""
         return {
-            "model": {name: parameter.detach() for name, parameter in self.parameters.items()},
-            "optimizer": {name: self._adamw.state[parameter] for name, parameter in self.parameters.items()},
+            "model": {name: read(parameter) for name, parameter in self.parameters.items()},
+            "optimizer": {
+                name: {key: read(tensor) for key, tensor in self._adamw.state[parameter].items()}
+                for name, parameter in self.parameters.items()
+            },
         }
 
 

@@ -64,13 +64,17 @@ def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_siz
     return [order[start:end] for start, end in itertools.pairwise([*cuts_within(high)[:-1], len(order)])]
 
 
+def distinct_tokens(sequences: Sequence[Ints], share: bool) -> int:
+    """How many tokens a pass over these sequences runs over."""
+    ordered = sorted(sequences, key=lambda sequence: sequence.tobytes())
+    return sum(map(len, ordered)) - (sum(map(common_prefix, ordered, ordered[1:])) if share else 0)
+
+
 def _line_up(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list[int], list[int], list[int]]:
     """The units in an order that puts kin side by side, their tokens, and how many of those the one before brings."""
     order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
     sizes, overlaps = [], []
     for place, index in enumerate(order):
-        sequences = sorted(units[index], key=lambda sequence: sequence.tobytes())
-        repeated = sum(map(common_prefix, sequences, sequences[1:])) if share else 0
-        sizes.append(sum(map(len, sequences)) - repeated)
+        sizes.append(distinct_tokens(units[index], share))
         overlaps.append(common_prefix(units[order[place - 1]][0], units[index][0]) if share and place else 0)
     return order, sizes, overlaps

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlx.config.policies import PolicyConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
 from rlx.models.head import Query
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.context_parallel import ContextParallel
-from rlx.policy.packing import pack
-from rlx.records import Batch, Ints, Sample, TokenSequence
+from rlx.policy.packing import distinct_tokens, pack
+from rlx.records import Batch, Ints, MicroBatching, Sample, TokenSequence
 
-_GPU_BUDGET = 8192
+_GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
 
 # A rank with less to do than the others passes this through the model, since they need its shards.
@@ -26,8 +27,11 @@ FILLER = Sample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))],
 class Scorer(Protocol):
     filler: Sample
 
-    def split(self, samples: Sequence[Sample]) -> list[list[int]]:
+    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
+
+    def tokens(self, samples: Sequence[Sample]) -> int:
+        """The size of a micro-batch, as `split` counts it."""
 
     def passes(self, samples: Sequence[Sample]) -> int:
         """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
@@ -37,16 +41,19 @@ class Scorer(Protocol):
 
 
 class Splitter:
-    """Cuts samples into micro-batches for a model with this transformers config, over so many ranks."""
+    """Cuts samples into micro-batches for a model that reads each token after those before it."""
 
-    def __init__(self, config: Any, device: torch.device, budget: int | None, share: bool, ranks: int) -> None:
-        self._share, automatic = share, [ranks * size for size in automatic_budget(config, device)]
-        self._budget, self._limit = (budget, budget) if budget else automatic
+    def __init__(self, share: bool) -> None:
+        self._share = share
 
-    def __call__(self, samples: Sequence[Sample]) -> list[list[int]]:
-        units = {index: unit for index, sample in enumerate(samples) if (unit := list(map(_context, _scored(sample))))}
-        indices, batches = list(units), pack(list(units.values()), self._budget, self._share, self._limit)
-        return [[indices[place] for place in batch] for batch in batches]
+    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
+        units = {index: unit for index, sample in enumerate(samples) if (unit := contexts(sample))}
+        indices = list(units)
+        batches = pack(list(units.values()), micro_batching.tokens, self._share, micro_batching.limit)
+        return [[indices[position] for position in batch] for batch in batches]
+
+    def tokens(self, samples: Sequence[Sample]) -> int:
+        return distinct_tokens([context for sample in samples for context in contexts(sample)], self._share)
 
 
 class Packed:
@@ -83,17 +90,19 @@ class NextTokenScorer:
 
     filler = FILLER
 
-    def __init__(self, model: CausalLM, budget: int | None, share: bool, context: ContextParallel | None) -> None:
+    def __init__(self, model: CausalLM, share: bool, context: ContextParallel | None) -> None:
         self._model, self._share, self._context = model, share and model.takes_forests, context
-        ranks = context.group.size() if context else 1
-        self._splitter = Splitter(model.module.config.get_text_config(), model.device, budget, self._share, ranks)
+        self._splitter = Splitter(self._share)
 
     def passes(self, samples: Sequence[Sample]) -> int:
         sequences = sum(len(_scored(sample)) for sample in samples)
         return min(sequences, 1) if self._model.takes_forests else sequences
 
-    def split(self, samples: Sequence[Sample]) -> list[list[int]]:
-        return self._splitter(samples)
+    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
+        return self._splitter.split(samples, micro_batching)
+
+    def tokens(self, samples: Sequence[Sample]) -> int:
+        return self._splitter.tokens(samples)
 
     def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
         model = self._model
@@ -125,13 +134,22 @@ def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = sl
     return Query(joined, batch.temperature, batch.likeliest)
 
 
-def automatic_budget(config: Any, device: torch.device) -> tuple[int, int]:
-    """Tokens in a micro-batch, and how far that may stretch to keep a tree whole. A GPU has no room to stretch."""
+def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:
+    """For a model with this transformers config. It ignores free memory, so that a run on a CPU is reproducible."""
+    recompute = bool(policy.activation_checkpointing)
+    if tokens := policy.micro_batch_tokens:
+        return MicroBatching(tokens, tokens, recompute)
     if device.type != "cpu":
-        return _GPU_BUDGET, _GPU_BUDGET
-    bytes_per_token = 100 * config.hidden_size * config.num_hidden_layers  # of activations, for a usual decoder
-    budget = min(max(_CPU_BYTES // bytes_per_token, 512), 4 * _GPU_BUDGET)
-    return budget, 4 * budget
+        tokens = _GPU_BUDGET * policy.context_parallel
+        return MicroBatching(tokens, tokens, recompute)
+    bytes_per_token = 100 * model.hidden_size * model.num_hidden_layers  # of activations, for a usual decoder
+    tokens = min(max(_CPU_BYTES // bytes_per_token, 512), 4 * _GPU_BUDGET) * policy.context_parallel
+    return MicroBatching(tokens, 4 * tokens, recompute)
+
+
+def contexts(sample: Sample) -> list[Ints]:
+    """What the model must read to score the sample."""
+    return [_context(sequence) for sequence in _scored(sample)]
 
 
 def by_sample(scores: Tensor, samples: Sequence[Sample]) -> list[Tensor]:

@@ -32,7 +32,8 @@ class Trainer(abc.ABC, Generic[A]):
         async with AsyncExitStack() as started:
             started.push_async_callback(self._cluster.close)
             started.push_async_callback(session.close)
-            await session.interruptible(self._cluster.start(self._config, self._folder.path))
+            micro_batches = session.state.micro_batches
+            await session.interruptible(self._cluster.start(self._config, self._folder.path, micro_batches))
             await session.interruptible(self._start(session, started))
             # A large step sets off several full collections, each of which would walk all of torch and transformers.
             gc.collect()

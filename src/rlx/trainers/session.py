@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from rlx.artifacts import health
-from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.console import Progress
 from rlx.artifacts.loggers import LoggedRun, Logger
 from rlx.artifacts.report.page import refresh_report
@@ -19,7 +19,7 @@ from rlx.artifacts.summary import summary
 from rlx.config.build import build
 from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import concealed
-from rlx.errors import Interrupted, RankLostError
+from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint
 from rlx.records import Group, Metrics
 from rlx.trainers.saving import Saver, Weights
 from rlx.trainers.stopping import Stopper
@@ -74,6 +74,8 @@ class Session:
                 log.info("Stopped %s after step %d. To resume:\n  %s", cause, self.step, manifest["command"])
                 raise
             except RankLostError as error:
+                if isinstance(error, RetryFromCheckpoint):
+                    self._folder.checkpoints.keep_micro_batches(self.state.micro_batches)
                 if not self._stopper.signal:
                     raise
                 log.warning("%s", error)  # and no restart, since the run was told to stop
@@ -118,7 +120,8 @@ class Session:
 
     def advance(self, metrics: Metrics, data: dict[str, Any]) -> None:
         """The weights have taken a step, with these metrics, and the data stands here."""
-        self.state = RunState(self.step + 1, {"step": self.step + 1, **metrics}, recorded=False, data=data)
+        step = self.step + 1
+        self.state = replace(self.state, step=step, metrics={"step": step, **metrics}, recorded=False, data=data)
         self._stamp()
 
     async def conclude(self, validate: Validate | None) -> None:

@@ -9,6 +9,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from rlx.config.sections import OptimConfig
+from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import finite
 
 MASTER, MOMENTS = "master", ("exp_avg", "exp_avg_sq")
@@ -17,7 +18,8 @@ MASTER, MOMENTS = "master", ("exp_avg", "exp_avg_sq")
 class DistributedAdamW:
     """Each rank with a copy of a parameter keeps a stretch of its float32 values and moments, perhaps empty."""
 
-    def __init__(self, module: Any, config: Any, optim: OptimConfig) -> None:
+    def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory) -> None:
+        self._host = host
         self._weight_decay, self.steps = optim.weight_decay, 0
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.module = DistributedDataParallel(config, buffers, module)
@@ -37,6 +39,7 @@ class DistributedAdamW:
             parameter: part for part in self._parts for buffer in part.buffers for parameter in buffer.params
         }
         self.module.zero_grad_buffer()
+        self._state()  # creates the moments, so that the first step has no more room than any later one
 
     def step(self, lr: float) -> float:
         finalize_model_grads([self.module])  # only now, so that several batches may accumulate
@@ -44,9 +47,21 @@ class DistributedAdamW:
             group.update(lr=lr, weight_decay=self._weight_decay)  # Megatron would spare norms and biases
         norm = finite(float(self.chain.step()[1]))
         self.steps += 1
+        self.discard_gradients()
+        return norm
+
+    def discard_gradients(self) -> None:
         self.module.zero_grad_buffer()
         self.chain.zero_grad()
-        return norm
+
+    def offload(self) -> int:
+        """Returns the bytes that this frees. Between steps the gradients are zero, and need no copy."""
+        gradients = [parameter.main_grad for parameter in self._owners]
+        return self._host.offload([*self._owners, *self._state()], zeros=gradients)
+
+    def readable(self, parameter: Tensor) -> Tensor:
+        """Its values, also while it is offloaded."""
+        return self._host.readable(parameter)
 
     def copies(self, parameter: Tensor) -> dist.ProcessGroup:
         return self._owners[parameter].data_parallel_group
@@ -55,7 +70,7 @@ class DistributedAdamW:
         """All its `copies` ask together."""
         whole = torch.zeros(parameter.numel(), device=parameter.device)
         if own := self._stretch(parameter):
-            whole[own[0]] = own[1][kind]
+            whole[own[0]] = self.readable(own[1][kind])
         dist.all_reduce(whole, group=self.copies(parameter))
         return whole.view(parameter.shape)
 
@@ -73,6 +88,11 @@ class DistributedAdamW:
                 group["step"] = steps
             for state in part.optimizer.state.values():
                 state["step"] = torch.tensor(float(steps))
+
+    def _state(self) -> list[Tensor]:
+        """This rank's float32 weights and moments."""
+        shards = [shard[1] for parameter in self._owners if (shard := self._stretch(parameter))]
+        return [shard[kind] for shard in shards for kind in (MASTER, *MOMENTS)]
 
     def _stretch(self, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:
         part = self._owners[parameter]

@@ -1,5 +1,6 @@
 """One rank of `policy=megatron`. Megatron is imported only once the process has been prepared for it."""
 
+import gc
 import warnings
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
@@ -7,19 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlx.config.policies import MEGATRON_FAMILIES, PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.errors import DeviceMemoryError
 from rlx.models import pretrained
-from rlx.models.device import compute, use_device
+from rlx.models.device import compute, free_memory, use_device
 from rlx.policy import cpu_shims
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import in_buckets
-from rlx.policy.scoring import FILLER, Splitter
+from rlx.policy.offload import HostMemory
+from rlx.policy.scoring import FILLER, Splitter, default_micro_batching
+from rlx.policy.splitting import describe_failure
 from rlx.policy.tally import Tally, most
 from rlx.process import progress
-from rlx.records import Batch, Scores
+from rlx.records import Batch, Sample, Scores
+
+_RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
 class MegatronPolicy:
@@ -28,6 +35,7 @@ class MegatronPolicy:
     ) -> None:
         self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
         self._device = use_device(device)
+        self._host = HostMemory(self._device)
 
     async def start(self) -> Part:
         return await compute(self._start)
@@ -40,14 +48,19 @@ class MegatronPolicy:
 
         config, hub = self._config, pretrained.load_config(self._model_config).get_text_config()
         _arrange(config, self._seed)
-        self._load(hub.model_type in MEGATRON_FAMILIES)
-        share = self._model.shares_prefixes
-        self._split = Splitter(hub, self._device, config.micro_batch_tokens, share, config.context_parallel)
+        self._load(mapped := hub.model_type in MEGATRON_FAMILIES)
+        share, settings = self._model.shares_prefixes, self._model.config
+        self._splitter, self._micro_batching = Splitter(share), default_micro_batching(config, hub, self._device)
+        self._configured_recomputation = {name: getattr(settings, name) for name in _RECOMPUTE_LAYERS}
         return Part(
             parallel_state.get_data_parallel_rank(),
             parallel_state.get_data_parallel_world_size(),
-            hub.hidden_size,
-            share,
+            hidden_size=hub.hidden_size,
+            shares_prefixes=share,
+            micro_batching=self._micro_batching,
+            can_retry=dist.get_world_size() == 1,
+            # Megatron-Bridge reads the weights on the device to send and save them, and fp8 ones are no plain tensors.
+            can_offload=mapped and not settings.fp8_param,
         )
 
     def _load(self, mapped: bool) -> None:
@@ -64,24 +77,44 @@ class MegatronPolicy:
             kinds = BridgedModel, BridgedWeights
         self._model = kinds[0](self._config, self._model_config, self._device)
         if self._optim:
-            self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim)
+            self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim, self._host)
             self._weights = kinds[1](self._model, self._optimizer)
 
     async def score(self, batch: Batch) -> Scores:
-        return await compute(self._run, batch, None)
+        return await self._run(batch, None)
 
     async def accumulate(self, batch: Batch, loss: Loss) -> Scores:
-        return await compute(self._run, batch, loss)
+        return await self._run(batch, loss)
 
-    def _run(self, batch: Batch, loss: Loss | None) -> Scores:
+    async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
+        await self.restore()
+        begun: list[list[Sample]] = []
+        try:
+            return await compute(self._run_pipeline, batch, loss, begun)
+        except DeviceMemoryError as error:
+            describe_failure(error, begun, self._splitter.tokens, loss, in_flight=self._config.pipeline_parallel)
+            raise
+
+    def _switch_recomputation(self, on: bool) -> None:
+        """Megatron looks these settings up in each pass. A user's own way to recompute whole layers is kept."""
+        configured = self._configured_recomputation
+        for name, value in (
+            _RECOMPUTE_LAYERS if on and configured["recompute_granularity"] != "full" else configured
+        ).items():
+            setattr(self._model.config, name, value)
+
+    def _run_pipeline(self, batch: Batch, loss: Loss | None, begun: list[list[Sample]]) -> Scores:
+        """Each micro-batch is added to `begun` as it enters the model."""
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
-        split, tally = self._split(batch.samples), Tally(len(batch.samples))
+        micro_batching, tally = batch.micro_batching or self._micro_batching, Tally(len(batch.samples))
+        self._switch_recomputation(micro_batching.recompute and loss is not None)
+        split = self._splitter.split(batch.samples, micro_batching)
         split += [[]] * (most([len(split)])[0] - len(split))  # experts on other ranks wait for this one's tokens
 
         def forward(micro_batches: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
             indices = next(micro_batches)
-            samples = [batch.samples[index] for index in indices]
+            begun.append(samples := [batch.samples[index] for index in indices])
             output, score, tokens = self._model.forward(replace(batch, samples=samples or [FILLER]))
             progress.tick()
 
@@ -111,7 +144,21 @@ class MegatronPolicy:
         return tally.scores()
 
     async def step(self, lr: float) -> float:
+        await self.restore()
         return await compute(self._optimizer.step, lr)
+
+    async def discard_gradients(self) -> None:
+        await compute(self._optimizer.discard_gradients)
+        await compute(gc.collect)  # a pass that was broken off may leave its activations in reference cycles
+        await compute(free_memory, self._device)
+
+    async def offload(self) -> int:
+        if self._optim:
+            return await compute(self._optimizer.offload)
+        return await compute(self._host.offload, [], self._model.module.parameters())
+
+    async def restore(self) -> None:
+        await compute(self._host.restore)
 
     async def weights(
         self, bucket_bytes: int, extent: Extent, every_rank: bool = True
@@ -130,6 +177,7 @@ class MegatronPolicy:
         await self._weights.storage.saved()
 
     async def load(self, folder: Path) -> None:
+        await self.restore()
         await compute(self._weights.load, folder)
 
     async def export(self, folder: Path) -> None:

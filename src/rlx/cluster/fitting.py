@@ -1,0 +1,94 @@
+"""A run's micro-batches: chosen at the start, saved with each checkpoint, and shrunk when memory runs out."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from rlx.config.layout import Layout
+from rlx.config.memory.choices import MicroBatch
+from rlx.config.policies import PolicyConfig
+from rlx.config.schema import Config
+from rlx.errors import DeviceMemoryError, UserError
+from rlx.records import MicroBatching
+
+log = logging.getLogger(__name__)
+
+LESS_STATE = (
+    "more training GPUs (policy.workers, cluster.nodes); policy.cpu_offload=true or model.lora.rank=16 under "
+    "policy=fsdp; a larger policy.tensor_parallel or pipeline_parallel under policy=megatron; a smaller model"
+)
+_LONGEST_STRETCH = 2  # on a GPU, how many times its usual size a micro-batch may have to keep a shared prefix whole
+_DECIDING_KEYS = (
+    *("name", "micro_batch_tokens", "activation_checkpointing", "share_prefixes", "cpu_offload", "shard_size"),
+    *("tensor_parallel", "sequence_parallel", "context_parallel", "pipeline_parallel", "expert_parallel"),
+)
+
+
+def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict[str, Any]:
+    """What a choice of micro-batches was made for. A resume keeps the choice only if all of this is the same."""
+    return {
+        "gpu_bytes": gpu_bytes,
+        "ranks": len(layout.ranks),
+        "shared_with_running_engine": layout.colocated and bool(config.algorithm.staleness),
+        "model.name": config.model.name,
+        "model.dtype": config.model.dtype,
+        "model.max_seq_len": config.model.max_seq_len,
+        "model.lora.rank": config.model.lora.rank,
+        **{f"policy.{key}": getattr(config.policy, key) for key in _DECIDING_KEYS},
+    }
+
+
+def from_estimate(choice: MicroBatch, policy: PolicyConfig) -> MicroBatching:
+    """What the user set is kept exactly. What was left open may give way to a long sample."""
+    stretched = max(choice.tokens, min(choice.limit, _LONGEST_STRETCH * choice.tokens))
+    may_recompute = policy.activation_checkpointing is None and not choice.recompute
+    return MicroBatching(
+        tokens=choice.tokens,
+        limit=policy.micro_batch_tokens or stretched,
+        recompute=choice.recompute,
+        recompute_above=choice.limit if may_recompute else None,
+    )
+
+
+class Fit:
+    """The micro-batching of one model. It lives under the model's name in `saved`, which is part of the run's state."""
+
+    def __init__(self, name: str, saved: dict[str, Any], trained: bool, chosen: MicroBatching | None = None) -> None:
+        self.name, self._saved, self._trained, self._chosen = name, saved, trained, chosen
+
+    @property
+    def current(self) -> MicroBatching:
+        return MicroBatching(**self._saved[self.name])
+
+    def begin(self, default: MicroBatching) -> None:
+        """Take what was saved, or else what was chosen for this machine, or else the backend's default."""
+        origin = ", as before" if self.name in self._saved else ""
+        self._saved.setdefault(self.name, asdict(self._chosen or default))
+        log.info("The %s takes %s%s.", self.name, self._describe(), origin)
+
+    def shrink(self, error: DeviceMemoryError, trains: bool) -> str:
+        """Go on with less than what failed, and return a message that says so. Raises if nothing is left to shrink."""
+        current = self.current
+        if error.divisible and (half := min(error.tokens, current.limit) // 2):
+            tokens = min(current.tokens, half)
+            smaller = replace(current, tokens=tokens, limit=tokens)
+        elif trains and not current.recompute:
+            smaller = replace(current, recompute=True, recompute_above=None)
+        else:
+            recomputed = ", although its layers are recomputed" if trains else ""
+            raise UserError(
+                f"{error}\nThe {self.name} has nothing left to shrink: its micro-batch of {error.tokens:,} tokens "
+                f"cannot be split{recomputed}. What would help: a lower model.max_seq_len or "
+                f"generation.max_new_tokens; a larger policy.context_parallel; {LESS_STATE}."
+            ) from None
+        self._saved[self.name] = asdict(smaller)
+        return f"{error}\nThe {self.name} goes on with {self._describe()}."
+
+    def _describe(self) -> str:
+        current = self.current
+        size = f"micro-batches of {current.tokens:,} tokens"
+        if self._trained and current.recompute:
+            return f"{size}, with recomputation"
+        if self._trained and current.recompute_above is not None:
+            return f"{size}, with recomputation for samples of more than {current.recompute_above:,}"
+        return size
