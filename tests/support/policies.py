@@ -72,7 +72,9 @@ class InspectedRank(Rank):
     async def weights(self, policy):
         """What an engine would be sent."""
         buckets = self._policies[policy].weights(2**20, "all")
-        return {name: tensor.float().cpu().clone().numpy() async for bucket in buckets for name, tensor in bucket.items()}
+        return {
+            name: tensor.float().cpu().clone().numpy() async for bucket in buckets for name, tensor in bucket.items()
+        }
 
 
 class ShardedAlone(PolicyConfig):

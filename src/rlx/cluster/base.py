@@ -1,6 +1,8 @@
 """What every cluster does: it places policies and engines on its nodes, and keeps the engines' weights current."""
 
 import abc
+import asyncio
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.cluster import backends
-from rlx.cluster.fitting import Fit, circumstances
+from rlx.cluster.fitting import Fit, circumstances, from_estimate
 from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
 from rlx.cluster.rank import Rank
@@ -18,16 +20,23 @@ from rlx.cluster.replicas import Replicas
 from rlx.cluster.sync import WeightSync, choose_transport
 from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
+from rlx.config.memory.choices import GIB
+from rlx.config.memory.estimate import RunMemory, estimate, models_on_ranks
 from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 from rlx.errors import RankLostError, UserError
 from rlx.generation.base import Placement
-from rlx.models import pretrained
+from rlx.models import download, pretrained
+from rlx.process import calls
 from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
+from rlx.records import MicroBatching
+
+log = logging.getLogger(__name__)
 
 _MAX_PROCESSES_PER_CORE = 4
+_COLOCATED_SHARE = 0.4  # of a device's memory for an engine beside a rank, where nothing is known to derive it from
 
 
 class Cluster(abc.ABC):
@@ -60,6 +69,14 @@ class Cluster(abc.ABC):
             choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
         # A synchronous run does one thing at a time, so a device that serves both is wholly each one's in turn.
         self._takes_turns = layout.colocated and not config.algorithm.staleness
+        self._fetched: dict[str, ModelConfig] = {}  # by the repr of the model as the config names it
+        self._fetching = asyncio.Lock()
+        self._free_bytes: int | None = None  # on the fullest GPU of a rank, before any model was loaded
+        self._gpu_bytes: int | None = None
+        self._micro_batching: MicroBatching | None = None
+        self._movable: list[RankedPolicy] = []  # the models that are not needed while the engines sample
+        self._offloads = False
+        self._version = 0  # of the weights that the engines have
         self._ranks = Ranks()
         self.started.push_async_callback(self._ranks.close)
 
@@ -71,14 +88,16 @@ class Cluster(abc.ABC):
         if model and not scalar:
             _check_policy(config.policy, model)
         if not self._ranks.handles:
-            await gather(*(self._start_rank(rank) for rank in range(len(self._layout.ranks))))
-            if not self._embedded_policy:
-                await self._ranks.connect(self._nodes[self._layout.ranks[0].node].machine.address)
-            await self._plan_memory()
-        context = {"model": model or config.model, "optim": None if frozen else config.optim, "seed": config.run.seed}
-        factory = backends.factory(config, config.policy, scalar=scalar, device=self.device, **context)
-        fit = Fit(_role(model, frozen, scalar), self._micro_batches["models"], not frozen)
-        return await RankedPolicy.start(self._ranks, factory, fit)
+            await self._start_ranks()
+        context = {"optim": None if frozen else config.optim, "seed": config.run.seed, "device": self.device}
+        factory = await self._with_model(
+            backends.factory(config, config.policy, scalar=scalar, **context), model or config.model
+        )
+        fit = Fit(_role(model, frozen, scalar), self._micro_batches["models"], not frozen, self._micro_batching)
+        policy = await RankedPolicy.start(self._ranks, factory, fit)
+        if not (frozen and scalar):  # a reward model scores episodes while the engines sample
+            self._movable.append(policy)
+        return policy
 
     async def start_engine(self, starting: Awaitable[RankedPolicy | None]) -> Replicas:
         """Replicas that sample from this policy, if there is one. They load while it does, unless in its way."""
@@ -88,9 +107,12 @@ class Cluster(abc.ABC):
             may_share = self._embedded_engine and not config.algorithm.staleness and self.settings.weight_sync == "auto"
             if (policy := await starting) and may_share:
                 shared = await policy.shareable_model()
-        placement = Placement(layout.colocated, self._takes_turns, 0.4 if layout.colocated else 0.85)
-        context = {"model": config.model, "device": self.device, "shared": shared, "placement": placement}
-        factory, group_size = backends.factory(config, config.generation, scalar=False, **context), config.group_size
+        placement = await self._make_room_for_engines(shares_model=shared is not None)
+        context = {"device": self.device, "shared": shared, "placement": placement}
+        factory = await self._with_model(
+            backends.factory(config, config.generation, scalar=False, **context), config.model
+        )
+        group_size = config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
             max_restarts=self.settings.max_restarts,
@@ -110,12 +132,25 @@ class Cluster(abc.ABC):
         """Engines give up the devices that the policy is about to need, until `sync_weights`."""
         if self._takes_turns:
             await self._replicas.sleep()
+        if self._offloads:
+            for policy in self._movable:
+                await policy.restore()
 
     async def sync_weights(self, version: int) -> None:
         """Returns once the engines sample from the policy's present weights."""
-        if self._takes_turns and self.device == "cuda":
-            await self._ranks.call("free_memory")
+        if self._takes_turns:
+            await self._clear_for_sampling()
         await self._replicas.update(version)
+        self._version = version
+
+    @asynccontextmanager
+    async def scoring_between_steps(self) -> AsyncIterator[None]:
+        """For scoring with the policy or a teacher outside an update. No episode may be playing."""
+        if self._offloads:
+            await self.clear_for_training()
+        yield
+        if self._offloads:
+            await self.sync_weights(self._version)
 
     @asynccontextmanager
     async def profiling(self, step: int) -> AsyncIterator[None]:
@@ -140,11 +175,63 @@ class Cluster(abc.ABC):
     async def close(self) -> None:
         await self.started.aclose()
 
-    async def _plan_memory(self) -> None:
-        """Once the ranks are up, and before any model is loaded."""
-        total = min(total for _, total in await self._ranks.call("gpu_memory")) if self.device == "cuda" else None
-        if self._micro_batches.get("chosen_for") != (now := circumstances(self._config, self._layout, total)):
+    async def _start_ranks(self) -> None:
+        """Fetch all that they will load, start them, and choose the micro-batch from the memory that they find."""
+        config, layout = self._config, self._layout
+        for model, _ in models_on_ranks(config):
+            await self._fetch(model)
+        await gather(*(self._start_rank(rank) for rank in range(len(layout.ranks))))
+        if not self._embedded_policy:
+            await self._ranks.connect(self._nodes[layout.ranks[0].node].machine.address)
+        self._free_bytes, self._gpu_bytes = await self._measure_gpus()
+        if (memory := self._estimate()) and memory.micro_batch:
+            self._micro_batching = from_estimate(memory.micro_batch, config.policy)
+        if self._micro_batches.get("chosen_for") != (now := circumstances(config, layout, self._gpu_bytes)):
             self._micro_batches.update(chosen_for=now, models={})
+
+    async def _measure_gpus(self) -> tuple[int, int] | tuple[None, None]:
+        """The least free and total bytes of a rank's GPU. A CPU is not asked, so that a run on it is reproducible."""
+        if self.device != "cuda":
+            return None, None
+        await self._ranks.call("free_memory")  # of a sweep's earlier members
+        free, total = zip(*await self._ranks.call("gpu_memory"), strict=True)
+        return min(free), min(total)
+
+    def _estimate(self, can_offload: bool = True) -> RunMemory | None:
+        """The dry run's estimate, for the memory that is really free."""
+        return estimate(self._config, self._layout, self._free_bytes, can_offload) if self._free_bytes else None
+
+    async def _make_room_for_engines(self, shares_model: bool) -> Placement:
+        """Decide how the engines share the ranks' devices, and leave them that. On GPUs, the policies have started."""
+        if not self._layout.colocated:
+            return Placement()
+        share = _COLOCATED_SHARE
+        can_offload = not shares_model and all(policy.can_offload for policy in self._movable)
+        if (memory := self._estimate(can_offload)) and self._gpu_bytes:
+            share, self._offloads = memory.engine_share * memory.total / self._gpu_bytes, memory.offloads
+        if freed := await self._clear_for_sampling():
+            log.info(
+                "While the engines sample, each training rank moves %.1f GiB to host memory to make room for them. "
+                "That adds to time/sync and time/train; GPUs of their own (cluster.colocate=false) would spare it.",
+                freed / GIB,
+            )
+        return Placement(True, self._takes_turns, share)
+
+    async def _clear_for_sampling(self) -> int:
+        """The ranks give up what they can spare of their devices. Returns the bytes that one moves to host memory."""
+        freed = [await policy.offload() for policy in self._movable] if self._offloads else []
+        if self.device == "cuda":
+            await self._ranks.call("free_memory")
+        return sum(freed)
+
+    async def _fetch(self, model: ModelConfig) -> ModelConfig:
+        async with self._fetching:
+            if repr(model) not in self._fetched:
+                self._fetched[repr(model)] = await calls.call(download.fetch, model)
+        return self._fetched[repr(model)]
+
+    async def _with_model(self, factory: Callable[..., Any], model: ModelConfig) -> Callable[[], Any]:
+        return partial(download.build_with_model, factory, await self._fetch(model), model)
 
     async def _start_rank(self, rank: int) -> None:
         name, places = f"training rank {rank}", self._layout.ranks

@@ -53,11 +53,6 @@ class PolicyConfig(Component):
     def own_backend_args(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
-    def bytes_per_parameter(self, ranks: int, trained: bool) -> float:
-        """On each of so many ranks: float32 weights, and if they are trained, gradients and two moments."""
-        shards = self.shard_size * self.tensor_parallel if self.shard_size else ranks
-        return 0.0 if self.cpu_offload else (16 if trained else 4) / shards
-
     def misfits(self, model: dict[str, Any]) -> Iterator[str]:
         """Where the layout does not divide the model of this config.json."""
         heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
@@ -81,11 +76,6 @@ class MegatronConfig(PolicyConfig):
 
     name, package, has_lora = "megatron", "megatron.core", False
     lacks = ("shard_size", "cpu_offload")
-
-    def bytes_per_parameter(self, ranks: int, trained: bool) -> float:
-        """bfloat16 weights and float32 gradients in each copy of the model, and one optimizer over all ranks."""
-        shards = self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
-        return 6 / shards + 12 / ranks if trained else 2 / shards
 
     def misfits(self, model: dict[str, Any]) -> Iterator[str]:
         yield from super().misfits(model)

@@ -16,6 +16,7 @@ from rlx.errors import DeviceMemoryError, UserError
 from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, free_memory, use_device
+from rlx.models.download import hub_id
 from rlx.policy import lora, parameters
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import export, in_buckets, named_weights
@@ -42,7 +43,7 @@ class FsdpPolicy:
         self._adapters: Any = None
         self._sharding: Sharding | None = None
         self._host = HostMemory(self._device)
-        self._device_parameters: list[Tensor] = []  # while the module has views of their copies in host memory
+        self._device_parameters: dict[parameters.Slot, Tensor] = {}  # while the module has views of host memory
 
     async def start(self) -> Part:
         await compute(self._load_model)
@@ -86,6 +87,7 @@ class FsdpPolicy:
     def _adapt(self, module: Any) -> None:
         if self._optim and self._model_config.lora.rank:
             torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
+            module.name_or_path = hub_id(self._model_config.name)  # which peft records as the adapters' base model
             self._adapters = lora.add_adapters(module, self._model_config.lora)
 
     async def score(self, batch: Batch) -> Scores:
@@ -156,10 +158,11 @@ class FsdpPolicy:
         else:
             freed = self._host.offload([], module.parameters())
         if self._host.is_offloaded:
-            self._device_parameters = parameters.replace(
-                parameters.slots(module),
-                lambda _, tensor: nn.Parameter(self._host.readable(tensor), tensor.requires_grad),
+            slots = parameters.slots(module)
+            before = parameters.replace(
+                slots, lambda _, tensor: nn.Parameter(self._host.readable(tensor), tensor.requires_grad)
             )
+            self._device_parameters = dict(zip(slots, before, strict=True))
         return freed
 
     async def restore(self) -> None:
@@ -168,8 +171,7 @@ class FsdpPolicy:
 
     def _restore(self) -> None:
         self._host.restore()
-        for (owner, name), parameter in zip(parameters.slots(self.model.module), self._device_parameters, strict=True):
-            owner._parameters[name] = parameter  # type: ignore[assignment]
+        parameters.replace(parameters.slots(self.model.module), lambda slot, _: self._device_parameters[slot])
 
     async def weights(
         self, bucket_bytes: int, extent: Extent, every_rank: bool = True

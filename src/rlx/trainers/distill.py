@@ -60,8 +60,10 @@ class DistillTrainer(RLTrainer[DistillConfig]):
             [Sample(own.sequences, own.logprobs, own.logprobs) for _, own in played],
             self._config.generation.temperature,
         )
-        samples = await self._teachers.advise(replace(batch, likeliest=_VALIDATION_TOP_K), [env for env, _ in played])
-        student = (await self._policy.score(replace(batch, samples=samples))).values
+        envs = [env for env, _ in played]
+        async with self._cluster.scoring_between_steps():
+            samples = await self._teachers.advise(replace(batch, likeliest=_VALIDATION_TOP_K), envs)
+            student = (await self._policy.score(replace(batch, samples=samples))).values
         cpu, teacher = torch.device("cpu"), [sample.teacher_logprobs for sample in samples]
         kl = top_k_kl(join(student, cpu)[:, 1:], join(teacher, cpu), forward_share=0.0)
         return await super()._validation_metrics(groups) | {"val/teacher_kl": float(kl.mean())}

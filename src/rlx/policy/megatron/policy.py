@@ -163,7 +163,7 @@ class MegatronPolicy:
     async def weights(
         self, bucket_bytes: int, extent: Extent, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        buckets = in_buckets(self._weights.stream(extent), bucket_bytes)
+        buckets = in_buckets(self._weights.stream(extent, every_rank), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 

@@ -31,7 +31,7 @@ class MappedWeights:
                 optimizer.put(parameter, MASTER, model.stored(parameter))
 
     def stream(self, extent: Extent, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
-        named = self._model.whole(Tensor.detach, self._model.dtype, every_rank)
+        named = self._model.whole(self._optimizer.readable, self._model.dtype, every_rank)
         return as_checkpoint(self._model.blank, named) if extent == "checkpoint" else named
 
     def save(self, folder: Path) -> None:

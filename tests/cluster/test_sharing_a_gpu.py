@@ -1,0 +1,91 @@
+"""How ranks and engines divide a GPU's memory. A CPU stands in for a GPU of a given size."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from rlx.cluster.base import Cluster
+from rlx.generation.torch.engine import TorchEngine
+from rlx.policy.offload import HostMemory
+from tests.support.runs import assert_same_run, metrics
+from tests.support.stages import stage
+
+GIB = 2**30
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Runs take their device for a GPU with so many free bytes, of 80 GiB. Returns what the engines are told."""
+    placements, real = [], TorchEngine.__init__
+
+    def start_engine(self, *args, placement, **kwargs):
+        placements.append(placement)
+        real(self, *args, placement=placement, **kwargs)
+
+    def with_free(size):
+        async def measure(_):
+            return size, 80 * GIB
+
+        monkeypatch.setattr(Cluster, "_measure_gpus", measure)
+        monkeypatch.setattr(TorchEngine, "__init__", start_engine)
+        return placements
+
+    return with_free
+
+
+def chosen(step):
+    return json.loads(Path(f"run/checkpoints/step_{step}/state.json").read_text())["micro_batches"]["models"]["policy"]
+
+
+def test_the_choice_follows_free_memory_and_a_resume_keeps_it(rlx, small, gpu):
+    placements = gpu(79 * GIB)
+    output = rlx(*small, "run.steps=1")
+    assert "The policy takes micro-batches of 16,384 tokens" in output
+    assert "host memory" not in output
+    assert 0.8 < placements[-1].memory_share < 0.85
+    first = chosen(1)
+
+    gpu(GIB * 3 // 2 + 30 * 2**20)  # another program has taken nearly all
+    rlx(*small, "run.steps=2")
+    assert chosen(2) == first
+    assert placements[-1].memory_share < 0.02
+
+    rlx(*small, "run.steps=3", "policy.activation_checkpointing=false")
+    assert chosen(3)["tokens"] < first["tokens"]
+    assert chosen(3)["recompute_above"] is None
+
+
+@pytest.mark.parametrize("name", ["distill", pytest.param("ppo", marks=pytest.mark.matrix)])
+def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same_run(
+    rlx, tiny, gpu, monkeypatch, device, on_device, name
+):
+    run = [*stage(name, tiny), on_device, "model.dtype=bfloat16", "cluster.weight_sync=shared", "run.steps=2"]
+    run += ["algorithm.kl_coef=0.1", "checkpoint.every=1", "run.validate_every=1"]
+    if device == "cpu":
+        gpu(79 * GIB)
+    rlx(*run, "run.dir=staying")
+
+    hosts, real_offload, real_generate = set(), HostMemory.offload, TorchEngine.generate
+
+    def offload(self, *args, **kwargs):
+        if freed := real_offload(self, *args, **kwargs):
+            hosts.add(self)
+        return freed
+
+    async def generate(self, request):
+        assert hosts
+        assert all(host.is_offloaded for host in hosts)
+        return await real_generate(self, request)
+
+    monkeypatch.setattr("rlx.config.memory.estimate.must_offload", lambda *_: True)
+    monkeypatch.setattr(HostMemory, "offload", offload)
+    monkeypatch.setattr(TorchEngine, "generate", generate)
+    assert "to host memory" in rlx(*run)
+    if device == "cpu":
+        assert_same_run("run", "staying")
+    else:  # where sums are taken in any order, and only the first step samples the same
+        assert len(hosts) == 3
+        found, expected = metrics("run"), metrics("staying")
+        assert found[1]["train/grad_norm"] == pytest.approx(expected[1]["train/grad_norm"], rel=2e-2)
+        assert found[2]["train/logprob_error"] < 0.06
