@@ -7,6 +7,8 @@ from typing import Any, Self
 # Families that normalise each head of the queries and keys, and those with a norm after each block as well as before.
 _QK_NORM = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3", "olmoe", "exaone4", "apertus")
 _FOUR_NORMS = ("gemma2", "gemma3", "gemma4")
+# Families whose norms rlx cannot fuse, since they scale by 1 + weight.
+_UNFUSED_NORMS = ("gemma", "qwen3_next", "qwen3_5")
 # Families whose MLP has two matrices. Nearly all newer ones have a third, the gate.
 _UNGATED = (
     *("gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "mpt"),
@@ -46,6 +48,7 @@ class ModelShape:
     gated: bool = True
     qk_norm: bool = False
     norms: int = 2  # in each layer, over the hidden state
+    fused_norms: bool = True
 
     @classmethod
     def of(cls, config: Mapping[str, Any], parameters: int | None = None) -> Self | None:
@@ -94,6 +97,7 @@ class ModelShape:
             gated=gated,
             qk_norm=family.startswith(_QK_NORM) or bool(text.get("use_qk_norm")),
             norms=4 if family.startswith(_FOUR_NORMS) else 2,
+            fused_norms=not family.startswith(_UNFUSED_NORMS),
         )
         recurrent = sum(kind in _RECURRENT for kind in kinds)
         attending = layers - recurrent - (sparse_layers + dense_layers if family in _ONE_BLOCK_A_LAYER else 0)

@@ -69,19 +69,29 @@ class RankMemory:
     def working(self, tokens: int, recompute: bool) -> int:
         """The most that a micro-batch of so many tokens takes beyond `state`: activations, and weights in transit."""
         shape, policy = self.shape, self.policy
+        activations = self._layer_activations(tokens)
         tokens = -(-tokens // policy.context_parallel)
-        layer = tokens * self._layer_bytes_per_token + self._cast_layer
-        stream = tokens * shape.hidden * self._stream_bytes // self._sequence_shards
-        logits = min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
-        if not self.trained:
-            return self._gathered + max(layer // 2, 10 * logits) + 2 * stream
+        stream = tokens * shape.hidden * self.dtype_bytes // self._sequence_shards  # a layer's input
+        # The head holds a tile of float32 logits, the next one, and their gradient.
+        tiles = 10 * min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
+        # FSDP2 gathers the embedding and the head into a buffer, and copies them out of that.
+        at_the_start = self.dtype_bytes * self._embedding_parameters if self._is_sharded else 0
+        if not self.trained:  # autocast keeps its copies of the weights even without gradients
+            forward = shape.layers * self._cast_layer + max(activations * 3 // 5, tiles) + stream
+            return self._gathered + max(at_the_start, forward)
+
+        layer = activations + self._cast_layer
         # The first stage of a pipeline has its share of the layers, but holds a micro-batch for each stage.
         kept = shape.layers * (stream if recompute else layer)
-        head_gradient = 0 if self.lora_rank else self._stream_bytes * self._head_parameters
-        in_head = 12 * logits + tokens * shape.hidden * 16
-        in_layer = (layer if recompute else 0) + layer // 4 + self._reduced(self._layer_parameters)
-        at_the_end = self._reduced(self._embedding_parameters) + 2 * stream
-        return self._gathered + max(kept + head_gradient + max(in_head, in_layer), at_the_end)
+        head_gradient = 0 if self.lora_rank else (4 if self._autocasts else self.dtype_bytes) * self._head_parameters
+        # A backward pass peaks in the head, in the last layer, or at its end.
+        in_head = tiles + tokens * shape.hidden * (8 + 4 * self.dtype_bytes)
+        in_flight, reduced = activations * 2 // 5, self._reduced(self._layer_parameters)
+        in_layer = layer + in_flight + reduced if recompute else max(in_flight, reduced - layer)
+        # A tied matrix gets a gradient from the head and one from the embedding, and their sum is a third.
+        at_the_end = max(self._reduced(self._embedding_parameters), 3 * head_gradient if shape.tied else 0)
+        backward = kept + head_gradient + max(in_head, in_layer)
+        return max(self._gathered + max(at_the_start, backward), at_the_end + 2 * stream)
 
     def most_tokens(self, free: float, recompute: bool) -> int:
         """The largest micro-batch whose `working` memory is within `free`. 0 if there is none."""
@@ -98,12 +108,8 @@ class RankMemory:
 
     @property
     def _autocasts(self) -> bool:
-        """A lone rank computes from float32 weights under autocast, which leaves the residual stream in float32."""
+        """A lone rank computes from float32 weights under autocast."""
         return self.dtype_bytes < 4 and not self._is_megatron and not self._is_sharded
-
-    @property
-    def _stream_bytes(self) -> int:
-        return 4 if self._autocasts else self.dtype_bytes
 
     @property
     def _shards(self) -> int:
@@ -166,17 +172,19 @@ class RankMemory:
             return 0
         return (self.dtype_bytes + 4) * parameters if self._is_sharded else 4 * parameters
 
-    @property
-    def _layer_bytes_per_token(self) -> int:
-        """What one layer keeps for its backward pass."""
-        shape, width = self.shape, self.dtype_bytes
+    def _layer_activations(self, tokens: int) -> int:
+        """What one layer keeps for the backward pass of a micro-batch."""
+        shape, policy, width = self.shape, self.policy, self.dtype_bytes
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        # A norm keeps its input in float32, and its result before the scale.
-        whole = shape.norms * shape.hidden * (4 + self._stream_bytes)
-        # The matrices of a block share their input, unless autocast makes a copy for each.
-        whole += shape.hidden * width * (5 if self._autocasts else 2)
-        whole += shape.experts_per_token * shape.hidden * 2 * width  # each expert's input and output
-        split = (3 * queries + 2 * keys) * width + (4 if shape.gated else 2) * shape.mlp_width * width
-        if shape.qk_norm:
-            split += (queries + keys) * (4 + width)
-        return whole // self._sequence_shards + split // self.policy.tensor_parallel
+        # A fused norm keeps its input. Any other keeps that in float32, and its result before the scale too.
+        norm = width if self._is_megatron or (shape.fused_norms and width < 4) else 8
+        # For each token: what every rank of a tensor-parallel group holds whole, and what they split.
+        whole = shape.norms * shape.hidden * norm + 2 * shape.hidden * width
+        whole += shape.experts_per_token * 2 * shape.hidden * width  # each expert's input and output
+        split = (4 if shape.gated else 2) * shape.mlp_width * width + ((queries + keys) * norm if shape.qk_norm else 0)
+        if self.lora_rank and self.trained and self._autocasts:  # each adapter keeps a copy of its input
+            whole += (3 * shape.hidden + queries) * width
+        per_token = whole // self._sequence_shards + split // policy.tensor_parallel
+        # Attention keeps its queries, keys, values and output, for a number of tokens padded to a power of two.
+        attention = (1 << (tokens - 1).bit_length()) * 2 * (queries + keys) * width // policy.tensor_parallel
+        return (tokens * per_token + attention) // policy.context_parallel
