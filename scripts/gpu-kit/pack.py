@@ -13,32 +13,43 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT_MB = 48
-# What the node must have, with all that these need in turn. transformers is brought, since rlx needs a recent one.
-ON_THE_NODE = ("torch", "peft", "pyarrow", "aiohttp", "rich", "psutil", "pytest")
-BROUGHT = ("rlx", "transformers", "typing-extensions", "trl", "pytest-timeout", "pytest-xdist")
-# Only the scripts of the one are used, in the report. The other's requirements differ with its build.
-WITHOUT_REQUIREMENTS = ("bokeh", "torch")
+# What the node must have: the packages that `run` looks for, and those that come with torch and transformers 5.
+ON_THE_NODE = {
+    *("torch", "peft", "pyarrow", "aiohttp", "rich", "psutil", "pytest", "accelerate", "filelock", "fsspec", "jinja2"),
+    *(
+        "huggingface-hub",
+        "numpy",
+        "packaging",
+        "pyyaml",
+        "regex",
+        "safetensors",
+        "sympy",
+        "tokenizers",
+        "tqdm",
+        "typer",
+    ),
+}
+NEEDED = ("rlx", "trl", "pytest-timeout", "pytest-xdist")
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64")
 
 
-def with_requirements(names: tuple[str, ...], python: str) -> set[str]:
-    """These installed packages, and all that they need under that Python."""
+def missing_packages(python: str) -> list[str]:
+    """All that the kit needs under that Python, and that the node may lack or have in another version."""
     markers = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
-    found, waiting = set(), list(names)
+    found, waiting = set(), list(NEEDED)
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
+        if (name := canonicalize_name(waiting.pop())) not in found | ON_THE_NODE:
             found.add(name)
-            needs = map(Requirement, [] if name in WITHOUT_REQUIREMENTS else distribution(name).requires or [])
+            # The report copies Bokeh's scripts, and never imports it.
+            needs = map(Requirement, [] if name == "bokeh" else distribution(name).requires or [])
             waiting += [need.name for need in needs if not need.marker or need.marker.evaluate(markers)]
-    return found
+    return sorted(found - {"rlx"})
 
 
 def fetch_wheels(folder: Path, python: str) -> None:
     """In the versions of this virtualenv, which are those that the tests ran with."""
-    present = with_requirements(ON_THE_NODE, python) | {"jinja2", "markupsafe", "mpmath", "sympy"}  # torch's
-    wanted = with_requirements(BROUGHT, python) - present | set(BROUGHT)
     pure, compiled = [], []
-    for package in map(distribution, sorted(wanted - {"rlx"})):
+    for package in map(distribution, missing_packages(python)):
         is_pure = "py3-none-any" in (package.read_text("WHEEL") or "")
         (pure if is_pure else compiled).append(f"{package.name}=={package.version}")
     pip, target = [sys.executable, "-m", "pip", "--quiet"], [f"--platform={platform}" for platform in PLATFORMS]

@@ -1,13 +1,14 @@
 from functools import partial
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support import faults
 from tests.support.runs import metrics
 
 
 def test_tensorboard_shows_each_step_once_after_a_kill(rlx, child, small):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     arguments = [*small, "logger=tensorboard", "run.steps=5", "checkpoint.every=2"]
     child(*arguments, prepare=partial(faults.die_in_save, 2)).result()
     rlx(*arguments)
