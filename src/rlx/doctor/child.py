@@ -19,6 +19,7 @@ from rlx.errors import RunError
 from rlx.process.link import Launch
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "TRTLLM_NO_USAGE_STATS": "1"}
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the model is tiny, and checks run side by side
 _OUTPUT_KEPT = 6000  # characters
 
 
@@ -32,7 +33,7 @@ def in_child(
             process = subprocess.Popen(
                 [python or sys.executable, "-P", "-m", __spec__.name, str(answer), check, *arguments],
                 cwd=folder,
-                env=Launch(check, python, _OFFLINE).environment(),
+                env=Launch(check, python, _OFFLINE | _ONE_THREAD).environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
