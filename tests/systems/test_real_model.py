@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from rlx.generation.torch import graphs
+from tests.support.gpu_branches import take_gpu_branches
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,3 +65,18 @@ def test_grpo_tools_learns():
 def test_the_quickstart_learns_with_a_part_swapped(swap):
     rows = run("+recipe=quickstart", swap, "checkpoint.every=0")
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
+
+
+@pytest.mark.system
+def test_the_maths_recipe_trains_in_bfloat16_through_the_gpus_branches(rlx, monkeypatch):
+    replays = take_gpu_branches(monkeypatch)
+    model = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "model.dtype=bfloat16", "cluster.gpus_per_node=0"]
+    sizes = ["algorithm.prompts_per_step=1", "algorithm.group_size=4", "generation.max_new_tokens=8", "run.steps=2"]
+    data = ["data.train=generated", "data.validation_fraction=0"]
+    vowels = "rewards.vowels.function=tests.support.rewards.vowels"  # so that answers this short differ in reward
+    monkeypatch.setattr(graphs, "_FREE_ROWS", 4)  # spare rows are not free on a CPU
+    assert "plain path" not in rlx("+recipe=grpo_math", *model, *sizes, *data, vowels, "run.dir=run")
+    assert replays
+    for row in metrics("run"):
+        assert row["train/grad_norm"] > 0
+        assert row["train/logprob_error"] < 0.06

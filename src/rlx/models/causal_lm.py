@@ -12,7 +12,7 @@ from torch import Tensor
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.attention import IMPLEMENTATION, Attend
+from rlx.models.attention import IMPLEMENTATION, Attend, LayerOptions
 from rlx.models.base import Model, Split, gathered, probe_tokens
 from rlx.models.device import is_out_of_memory
 from rlx.models.forest import Forest, grow_forest
@@ -106,9 +106,9 @@ class CausalLM(Model):
         token_ids, positions, tree = self.inputs_of(forest)
         paths, attended = self.tensor(np.stack(forest.paths)), []
 
-        def attend(*arguments: Any) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
             attended.append(True)
-            return tree(*arguments)
+            return tree(query, key, value, options)
 
         def outputs(token_ids: Tensor) -> Tensor:
             with Float32Arithmetic():

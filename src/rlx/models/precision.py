@@ -20,7 +20,8 @@ def keep_activations_in(dtype: torch.dtype, module: Any) -> None:
     """
     module.get_input_embeddings().register_forward_hook(lambda _layer, _inputs, output: output.to(dtype))
     for layer in module.modules():
-        if _is_plain_rms_norm(type(layer)) and layer.weight.ndim == 1:
+        kind: Any = type(layer)
+        if _is_plain_rms_norm(kind) and layer.weight.ndim == 1:
             layer.forward = functools.partial(_fused_rms_norm, layer, layer.forward)
 
 

@@ -4,6 +4,6 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def add_one(number: tl.tensor) -> None:
     tl.store(number, tl.load(number) + 1)

@@ -58,7 +58,7 @@ def _padded(size: int) -> int:
     return max(triton.next_power_of_2(size), _SMALLEST_SIDE)
 
 
-@triton.jit(do_not_specialize=["prompt_room", "answer_room"])
+@triton.jit(do_not_specialize=["prompt_room", "answer_room"])  # type: ignore[untyped-decorator]
 def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
@@ -140,7 +140,7 @@ def _decode_attention(
     tl.store(answer_values + (answer_start + offset) * VALUE_DIM + value_dims, new_value, in_value & (position > 0))
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     if SOFTCAP > 0:
         scores = (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1) * SOFTCAP  # tanh, which Triton's language lacks

@@ -1,6 +1,7 @@
 """Decode steps on a GPU, as CUDA graphs. Launching hundreds of small kernels takes longer than running them."""
 
 import functools
+import gc
 import itertools
 from collections.abc import Callable
 
@@ -47,7 +48,7 @@ class GpuDecoding:
 
         if self._moves != (moves := self._prompts.moves + self._answers.moves):
             self._graphs, self._moves = {}, moves  # they point at the caches' old memory
-        rows = rounded(max(answers, _FREE_ROWS), _FREE_ROWS * 2)
+        rows = rounded(max(answers, _FREE_ROWS), fine_above=256)
         padded = np.zeros((len(inputs), rows), np.int64)  # the kernel skips a row at position 0
         padded[:, :answers] = inputs
         if rows in self._graphs:
@@ -77,10 +78,12 @@ def record(step: Replay) -> Replay:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_recording_stream()):
         graph.capture_begin(capture_error_mode="thread_local")  # another thread may be receiving weights
+        gc.disable()  # freeing an earlier graph would break the recording
         try:
             output = step()
         finally:
             graph.capture_end()
+            gc.enable()
 
     def replay() -> Tensor:
         graph.replay()
