@@ -1,6 +1,9 @@
 """Copies of the metrics for outside tools. metrics.jsonl is the record, whichever of these is on."""
 
+import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,6 +11,8 @@ from typing import Any, Protocol
 from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.errors import UserError, first_line
 from rlx.records import Metrics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,24 @@ class Logger(Protocol):
     def log(self, metrics: Metrics) -> None: ...
 
     def close(self, failed: bool) -> None: ...
+
+
+class _Failures:
+    """Turns the errors of an outside tool into warnings, one for each kind: a copy is not worth the run."""
+
+    def __init__(self, tool: str) -> None:
+        self._tool = tool
+        self._reported: set[type] = set()
+
+    @contextmanager
+    def as_warnings(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if type(error) not in self._reported:
+                self._reported.add(type(error))
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                log.warning("%s failed, and may lack some steps; metrics.jsonl has them all. %s", self._tool, cause)
 
 
 class WandbLogger:
@@ -51,13 +74,18 @@ class WandbLogger:
             raise UserError(
                 f"W&B did not start: {first_line(error)}\nRun `wandb login`, or set logger.wandb.offline=true."
             ) from None
+        self._failures, self._first_new_step = _Failures("W&B"), 0
+        with self._failures.as_warnings():  # read once, since that is a round trip to W&B's process
+            self._first_new_step = self._run.step
 
     def log(self, metrics: Metrics) -> None:
-        if metrics["step"] >= self._run.step:  # W&B has any steps that are run again after a kill
-            self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
+        if metrics["step"] >= self._first_new_step:  # W&B has any steps that are run again after a kill
+            with self._failures.as_warnings():
+                self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        with self._failures.as_warnings():
+            self._run.finish(exit_code=int(failed))
 
 
 class TensorBoardLogger:
@@ -65,12 +93,15 @@ class TensorBoardLogger:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step)
+        self._failures = _Failures("TensorBoard")
 
     def log(self, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            if name != "step":
-                self._writer.add_scalar(name, value, int(metrics["step"]))
-        self._writer.flush()
+        with self._failures.as_warnings():
+            for name, value in metrics.items():
+                if name != "step":
+                    self._writer.add_scalar(name, value, int(metrics["step"]))
+            self._writer.flush()
 
     def close(self, failed: bool) -> None:
-        self._writer.close()
+        with self._failures.as_warnings():
+            self._writer.close()
