@@ -21,6 +21,8 @@ from rlx.process.offspring import quiet_ray, short_tmp
 
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 _JOIN_SECONDS = 300
+_POLL_SECONDS = 0.5
+_REFUSALS = 6  # in a row, after which the head counts as gone
 
 
 def main(frozen: Frozen, addresses: list[str]) -> None:
@@ -33,10 +35,21 @@ def main(frozen: Frozen, addresses: list[str]) -> None:
             ray, log = stack.enter_context(_ray_node(addresses[number], config.cluster.gpus_per_node or 0, not number))
         if not number:
             runner.run(config, command, float(os.environ[DEADLINE]) - time.time() if DEADLINE in os.environ else None)
-        while number and _head_listens():  # the run's end ends the head
-            if ray.poll() is not None:
-                raise RunError(f"Ray has ended on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
-            time.sleep(0.5)
+        else:
+            wait_for_the_run(ray, log)
+
+
+def wait_for_the_run(ray: subprocess.Popen[bytes], log: Path) -> None:
+    """Returns once the first node refuses connections to Ray's head, which ends with the run.
+
+    Any other failure to connect says nothing about the run. If it lasts, Ray ends on this node, and so does the wait.
+    """
+    refusals = 0
+    while refusals < _REFUSALS:
+        refusals = refusals + 1 if isinstance(_connect_to_head(), ConnectionRefusedError) else 0
+        if not refusals and ray.poll() is not None:
+            raise RunError(f"Ray has ended on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
+        time.sleep(_POLL_SECONDS)
 
 
 def _shield_descendants(*, stop: bool) -> None:
@@ -78,7 +91,7 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
     ]
     deadline = time.monotonic() + _JOIN_SECONDS
-    while not is_head and not _head_listens() and time.monotonic() < deadline:
+    while not is_head and _connect_to_head() and time.monotonic() < deadline:
         time.sleep(0.2)
     with tempfile.TemporaryDirectory(prefix="rlx-") as home, (log := Path(home, "ray.log")).open("wb") as output:
         variables = os.environ | quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"}
@@ -94,13 +107,14 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
             shutil.rmtree(shared, ignore_errors=True)
 
 
-def _head_listens() -> bool:
+def _connect_to_head() -> OSError | None:
+    """Returns the error, if it fails."""
     host, _, port = os.environ[HEAD].rpartition(":")
     try:
         socket.create_connection((host, int(port)), timeout=60).close()
-    except OSError:
-        return False
-    return True
+    except OSError as error:
+        return error
+    return None
 
 
 if __name__ == "__main__":

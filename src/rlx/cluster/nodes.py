@@ -27,6 +27,15 @@ _PASSED_ON = (
     "SGLANG_",
     "TLLM_",
     "TRTLLM_",
+    "CUDA_",  # apart from CUDA_VISIBLE_DEVICES, which each process is given anew
+    "CUBLAS_",
+    "CUDNN_",
+    "TRITON_",
+    "NVTE_",
+    "NVSHMEM_",
+    "FI_",
+    "OFI_",
+    "UCX_",
 )
 
 
