@@ -1,5 +1,6 @@
 import asyncio
 import json
+import resource
 
 import aiohttp
 import pytest
@@ -163,3 +164,22 @@ def test_bad_requests_are_refused_with_the_reason_and_the_episode_goes_on(chatty
 def test_a_fault_of_the_engine_ends_the_run_although_the_agent_swallows_it(chatty):
     with pytest.raises(RunError, match="the engine is gone"):
         Stage(chatty, [RunError("the engine is gone")]).group(agent(post))
+
+
+def test_episodes_beyond_the_limit_on_open_files_wait_without_timing_out(chatty, monkeypatch, caplog):
+    playing, most = set(), []
+
+    async def play(task, chat):
+        address, again = await asyncio.gather(chat.address(), chat.address())
+        playing.add(address.api_key)
+        most.append(len(playing))
+        with chat.waiting():
+            await asyncio.sleep(0.6)  # the last of three rounds waits for longer than its timeout
+            assert (await post(again))[0] == 200
+        playing.remove(address.api_key)
+        return 0
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
+    group = Stage(chatty, ["hi"] * 6, timeout=1).group(play, size=6)
+    assert (len(group.trajectories), group.failures, max(most)) == (6, [], 2)
+    assert caplog.text.count("The hard limit of 16 open files allows 2 agent episodes") == 1

@@ -1,10 +1,12 @@
 """The real NeMo Gym, which `make gym` installs."""
 
 import asyncio
+import itertools
 import os
 import signal
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,11 @@ import yaml
 
 from rlx.examples import gym
 from rlx.process.service import Service
+from tests.support.crowd import limit_open_files
 from tests.support.runs import ROOT, assert_gone, checkpoints, metrics, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.system
+matrix = pytest.mark.matrix
 
 VENV = ROOT / ".venvs/gym"
 COUNTER, MATHS = "example_session_state_mgmt_simple_agent", "math_with_judge_simple_agent"
@@ -51,7 +55,7 @@ def test_maths_and_a_multi_step_tool_task_train_together_256_episodes_at_a_time(
     "victim",
     [
         "example_session_state_mgmt_resources_server",
-        *(pytest.param(name, marks=pytest.mark.matrix) for name in (COUNTER, "policy_model", "rlx")),
+        *(pytest.param(name, marks=matrix) for name in (COUNTER, "policy_model", "rlx")),
     ],
 )
 def test_a_kill_in_the_middle_of_a_step_ends_the_run_and_leaves_no_process(child, scripted, victim):
@@ -66,6 +70,69 @@ def test_a_kill_in_the_middle_of_a_step_ends_the_run_and_leaves_no_process(child
         assert (result.status, checkpoints("run")) == (1, [len(metrics("run"))])
         assert f"The Gym server {victim} ended with status 137" in result.output
         assert not any(row["train/failed_episodes"] for row in metrics("run"))
+
+
+def crowd_rows(count):
+    """Short rows, since Gym's cost goes by their length. One in eight calls tools, and the last is another agent's."""
+    counter, *_, maths = itertools.islice(gym.tasks("train"), 4)
+    parameters = counter["responses_create_params"]
+    with_tools = parameters | {"input": parameters["input"][-1:]}
+    rows = [
+        counter | {"responses_create_params": {"input": f"Say {n} or 0."} if n % 8 else with_tools}
+        for n in range(count - 1)
+    ]
+    return write_jsonl("crowd.jsonl", [*rows, maths])
+
+
+def play_a_crowd(child, model, episodes, at_once, *arguments, hard_limit=None):
+    """Evaluates with a soft limit of 1,024 open files. No answer comes until `at_once` episodes are asking for one."""
+    engine = ["generation._target_=tests.support.crowd.CrowdEngine", f"generation.crowd={at_once}"]
+    sizes = ["validation.samples_per_prompt=16", "validation.temperature=1", "validation.max_prompts=null"]
+    sizes.append(f"data.train={crowd_rows(episodes // 16)}")
+    run = child(
+        *("+recipe=grpo_gym", "algorithm=eval", "algorithm.prompts_per_step=256", f"model.name={model}", *engine),
+        *(*sizes, "data.validation=null", "generation.max_new_tokens=400", "rollout.retries=0", "run.dir=run"),
+        *arguments,
+        prepare=partial(limit_open_files, 1024, hard_limit),
+    )
+    run.wait_until(lambda: metrics("run"), seconds=1500)
+    result = run.result()
+    assert result.status == 0, result.output
+    [row], lines = metrics("run"), read_jsonl("run/rollouts/val_step_1.jsonl")
+    assert (len(lines), row["val/failed_episodes"]) == (episodes, 0)
+    assert {(line["env"], line["turns"]) for line in lines} == {(COUNTER, 3), (COUNTER, 1), (MATHS, 1)}
+    assert int(Path("most_at_once").read_text()) == at_once
+    for log in Path("run/gym").glob("*.log"):  # Gym's advice on ulimit, at its start, has the same words
+        assert all("Found ulimit" in line for line in log.read_text().splitlines() if "Too many open files" in line)
+    print(f"{episodes} episodes, {at_once} at once, in {row['time/rollout']:.0f} s")
+    return result.output
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("episodes", [1056, pytest.param(4096, marks=matrix)])  # Gym's own default stops at 1,024
+def test_all_episodes_play_at_once_under_a_soft_limit_of_1024_open_files(child, chatty, episodes):
+    assert "wait their turn" not in play_a_crowd(child, chatty, episodes, episodes)
+
+
+@matrix
+@pytest.mark.timeout(1800)
+def test_4096_episodes_take_turns_under_a_hard_limit_of_1024_open_files(child, chatty):
+    output = play_a_crowd(child, chatty, 4096, 192, hard_limit=1024)
+    assert output.count("The hard limit of 1024 open files allows 192 agent episodes") == 1
+
+
+@matrix
+def test_episodes_take_turns_where_gym_is_told_to_limit_its_connections(child, chatty):
+    output = play_a_crowd(child, chatty, 64, 8, "+env.overrides.global_aiohttp_connector_limit_per_host=8")
+    assert output.count("Gym lets 8 model calls through at a time") == 1
+
+
+def test_the_dry_run_refuses_a_config_that_gym_lacks(rlx):
+    dry = ["+recipe=grpo_gym", "dry_run=true"]
+    typo = f"env.configs=[{COUNTER_CONFIG.replace('mgmt.yaml', 'mgnt.yaml')}]"
+    assert f"Did you mean {COUNTER_CONFIG}" in rlx(*dry, typo, status=2)
+    Path("own.yaml").touch()
+    rlx(*dry, f"env.configs=[own.yaml,{COUNTER_CONFIG}]")
 
 
 OWN_SERVER = """

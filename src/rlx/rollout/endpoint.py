@@ -6,6 +6,7 @@ URL, or in the request's metadata. There is no other key, so nothing outlives it
 
 import asyncio
 import json
+import resource
 import secrets
 import socket
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
+from rlx.rollout.slots import Slots
 
 if TYPE_CHECKING:  # imported on first use, since most runs have no agents
     from aiohttp import web
@@ -24,6 +26,9 @@ if TYPE_CHECKING:  # imported on first use, since most runs have no agents
 _METADATA_KEY = "rlx_episode"
 # The wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again.
 _OUT_OF_ROOM = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
+# An episode holds two sockets in this process, and up to four in a server of Gym, which inherits the same limit.
+_FILES_PER_EPISODE = 4
+_OTHER_FILES = 256  # for the links to ranks and engines, the libraries and the run's records
 
 
 class _RefusalError(Exception):
@@ -40,6 +45,7 @@ class Endpoint:
         self._starting = asyncio.Lock()
         self._runner: web.AppRunner | None = None
         self._origin = ""
+        self._slots = _slots_within_open_file_limit()
 
     async def base_url(self) -> str:
         """Starts listening, on the first call."""
@@ -49,6 +55,10 @@ class Endpoint:
 
     async def admit(self, conversation: Conversation) -> Address:
         base_url = await self.base_url()
+        if conversation not in self._keys:
+            await self._slots.acquire(conversation.watchdog.paused)
+            if conversation in self._keys:  # it asked twice at once, and needs only one slot
+                self._slots.release()
         key = self._keys.setdefault(conversation, f"rlx-{secrets.token_hex(16)}")
         self._episodes[key] = conversation
         return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
@@ -57,6 +67,7 @@ class Endpoint:
         """The episode is over: its key is void, and what it still asks for is not sampled."""
         if key := self._keys.pop(conversation, None):
             del self._episodes[key]
+            self._slots.release()
             for task in self._answering.pop(key, ()):
                 task.cancel()
 
@@ -145,6 +156,17 @@ class Endpoint:
         return completion_body(
             chat, turn, conversation.transcript.codec, self._model, f"chatcmpl-{secrets.token_hex(8)}"
         )
+
+
+def _slots_within_open_file_limit() -> Slots:
+    """The run has raised the soft limit as far as the hard one allows."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    count = max(1, (limit - min(_OTHER_FILES, limit // 2)) // _FILES_PER_EPISODE)
+    return Slots(
+        count,
+        f"The hard limit of {limit} open files allows {count} agent episodes at a time, so the others wait their "
+        f"turn. To play more at once, raise it (`ulimit -Hn`) by {_FILES_PER_EPISODE} for each further episode.",
+    )
 
 
 def _parse(body: Any) -> ChatRequest:

@@ -1,14 +1,17 @@
 """An episode is one POST of its row to a Gym agent, which answers with the reward."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlx.envs.base import Env, RunContext
 from rlx.envs.gym import launch
+from rlx.envs.gym.dry_run import check_configs
 from rlx.errors import UserError, suggest
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
+from rlx.rollout.slots import Slots
 
 if TYPE_CHECKING:  # it imports aiohttp, which a dry run does not need
     from rlx.envs.gym.fleet import Fleet
@@ -31,6 +34,8 @@ class GymEnv(Env):
     ) -> None:
         if not configs and not url:
             raise UserError("env=gym needs env.configs, the Gym configs to start, or env.url, a Gym that is running.")
+        if not url:
+            check_configs(python, configs)
         self._configs, self._overrides, self._agent = list(configs), dict(overrides or {}), agent
         self._url, self._python, self._venvs, self._start_timeout = url, python, venvs, start_timeout
         self._named: dict[str | None, str] = {}  # the agents that rows ask for, and a file that does
@@ -66,6 +71,11 @@ class GymEnv(Env):
                 f"{fleet.waiting_for()}. Read its log, or allow more time."
             ) from None
         self._agents = {server.name: server.url for server in fleet.servers if server.kind == launch.AGENT}
+        self._slots = Slots(
+            fleet.connection_limit or sys.maxsize,
+            f"Gym lets {fleet.connection_limit} model calls through at a time, so further episodes wait their turn. "
+            f"To play more at once, set {launch.CONNECTION_LIMIT} to 0 in Gym's config.",
+        )
         if len(self._agents) == 1:
             self._agent = self._agent or next(iter(self._agents))
         for name, origin in self._named.items():
@@ -74,6 +84,13 @@ class GymEnv(Env):
                 raise UserError(f"{origin} {wanted}. {suggest(name or '', self._agents)}")
 
     async def play(self, task: Task, chat: Chat) -> Reward:
+        await self._slots.acquire(chat.waiting)  # in a queue inside Gym, the episode would time out
+        try:
+            return await self._play(task, chat)
+        finally:
+            self._slots.release()
+
+    async def _play(self, task: Task, chat: Chat) -> Reward:
         fleet, parameters = self._fleet, task.row[_PARAMETERS]
         assert fleet is not None
         metadata = (parameters.get("metadata") or {}) | dict((await chat.address()).metadata)

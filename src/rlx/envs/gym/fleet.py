@@ -24,13 +24,15 @@ _HEALTH_SECONDS = 3.0
 class Fleet:
     def __init__(self) -> None:
         # Without cookies, which would mix up the episodes' sessions; without a time limit, as episodes have theirs.
+        # No connection is kept, or the idle ones to each agent would add up beyond the limit on open files.
         self.http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),
         )
         self.servers: list[Server] = []
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says which, and how
+        self.connection_limit = 0  # of Gym's servers among themselves; 0 is none
         self._services: list[Service] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._waiting_for = "its config"
@@ -40,6 +42,7 @@ class Fleet:
     ) -> None:
         logs.mkdir(exist_ok=True)
         config, self.servers = await launch.resolve(python, configs, overrides, base_url, logs)
+        self.connection_limit = int(config[launch.CONNECTION_LIMIT])
         log.info("Starting %d Gym servers, with their logs in %s.", len(self.servers), logs)
         for server in self.servers:
             self._services.append(await launch.start_server(server, config, python, venvs, logs))
@@ -57,6 +60,7 @@ class Fleet:
                 f"The Gym at {url} calls the model at {expected}, but rlx listens at {base_url}. "
                 f"Set endpoint.port={_port(expected)}, and endpoint.host if Gym runs on another machine."
             )
+        self.connection_limit = int(config.get(launch.CONNECTION_LIMIT, launch.DEFAULT_CONNECTION_LIMIT))
         await self._until_ready("the head server", f"{url}/readyz")
         instances = await self._get_json(f"{url}/server_instances")
         self.servers = [Server(found["config_path"], found["server_type"], found["url"]) for found in instances]

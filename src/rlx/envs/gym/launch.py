@@ -17,6 +17,8 @@ from rlx.errors import UserError
 from rlx.process.service import Service
 
 AGENT = "responses_api_agents"
+# Gym's limit on the requests that one server has open to another, and its default there; 0 is no limit.
+CONNECTION_LIMIT, DEFAULT_CONNECTION_LIMIT = "global_aiohttp_connector_limit_per_host", 1024
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model.yaml"
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,13 +39,18 @@ class Server:
     script: str = ""
 
 
-def find_python(chosen: str | None) -> str:
+def installed_python(chosen: str | None) -> str | None:
     candidates = [chosen] if chosen else list(map(str, built_pythons("gym")))
-    if python := next(filter(None, map(shutil.which, candidates)), None):
-        return str(Path(python).absolute())
+    python = next(filter(None, map(shutil.which, candidates)), None)
+    return python and str(Path(python).absolute())
+
+
+def find_python(chosen: str | None) -> str:
+    if python := installed_python(chosen):
+        return python
     raise UserError(
-        f"NeMo Gym is not installed: there is no {candidates[0]}. Run `make gym` in rlx's checkout, or set env.python "
-        "to an interpreter that has nemo-gym, or env.url to a Gym that is running."
+        f"NeMo Gym is not installed: there is no {chosen or built_pythons('gym')[0]}. Run `make gym` in rlx's "
+        "checkout, or set env.python to an interpreter that has nemo-gym, or env.url to a Gym that is running."
     )
 
 
@@ -61,7 +68,7 @@ async def resolve(
     }
     script = str(Path(__file__).with_name("resolve.py"))
     pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = await asyncio.create_subprocess_exec(python, "-P", script, env=_variables(), **pipes)
+    process = await asyncio.create_subprocess_exec(python, "-P", script, env=gym_variables(), **pipes)
     try:
         output, errors = await process.communicate(json.dumps(settings).encode())
     finally:
@@ -76,7 +83,8 @@ async def resolve(
     resolved = json.loads(output.splitlines()[-1])
     # Environment servers only relay /run to an agent, and rlx calls the agent.
     servers = [Server(**server) for server in resolved["servers"] if server["kind"] != "environment_servers"]
-    return resolved["config"], servers
+    # The scheduler bounds the episodes already, and all their model calls go to one host: rlx's endpoint.
+    return {CONNECTION_LIMIT: 0, **resolved["config"]}, servers
 
 
 async def start_server(server: Server, config: dict[str, Any], python: str, venvs: str | None, logs: Path) -> Service:
@@ -85,7 +93,7 @@ async def start_server(server: Server, config: dict[str, Any], python: str, venv
         raise UserError(f"Gym's server {server.name} has no {Path(*Path(server.script).parts[-3:])}, here or in Gym.")
     own = [*([Path(venvs, *folder.parts[-2:], ".venv").absolute()] if venvs else []), folder / ".venv"]
     python = next((str(venv / "bin/python") for venv in own if (venv / "bin/python").exists()), python)
-    variables = _variables() | {
+    variables = gym_variables() | {
         "NEMO_GYM_CONFIG_DICT": json.dumps(config),
         "NEMO_GYM_CONFIG_PATH": server.name,
         "PYTHONPATH": os.pathsep.join([str(folder), str(folder.parents[1])]),
@@ -94,5 +102,5 @@ async def start_server(server: Server, config: dict[str, Any], python: str, venv
     return await Service.start(server.name, [python, server.script], folder, variables, logs / f"{server.name}.log")
 
 
-def _variables() -> dict[str, str]:
+def gym_variables() -> dict[str, str]:
     return _QUIET | {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -1,0 +1,27 @@
+"""A limit on the episodes that are in progress, where the limit is not one that the user chose."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+log = logging.getLogger(__name__)
+
+
+class Slots:
+    """Episodes beyond `count` wait in turn. The first that must wait logs `warning`."""
+
+    def __init__(self, count: int, warning: str) -> None:
+        self._free, self._warning = asyncio.Semaphore(count), warning
+        self._has_warned = False
+
+    async def acquire(self, waiting: Callable[[], AbstractContextManager[None]]) -> None:
+        """`waiting` stops the episode's clock. The wait ends as others end, and each of those has a time limit."""
+        if self._free.locked() and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s", self._warning)
+        with waiting():
+            await self._free.acquire()
+
+    def release(self) -> None:
+        self._free.release()
