@@ -41,7 +41,7 @@ def recipe_names(overrides: Sequence[Override]) -> list[str]:
     """The recipes that these overrides name, as one, as a list or as a sweep."""
     names: list[Any] = []
     for override in (override for override in overrides if override.key_or_group == "recipe"):
-        if isinstance(pattern := override._value, Glob):
+        if isinstance(pattern := override.value(), Glob):
             names += pattern.filter(list(recipe_files()))
         else:
             for value in override.sweep_iterator() if override.is_sweep_override() else [override.value()]:
