@@ -1,5 +1,6 @@
 # Asynchronous maths with a Python sandbox in NeMo Gym: an 8B model on 8 + 8 nodes. Not yet run at this scale.
-# Replace data.train with your own rows, and build Gym with: make gym GYM_PACKAGES=nemo-skills
+# Replace data.train with your own rows, and build Gym with the package that its ns_tools server requires:
+#   make gym GYM_PACKAGES='nemo-skills-tools @ git+https://github.com/NVIDIA-NeMo/Skills.git@da85a881d972e6fec847b90cf553a0bf9bf10638#subdirectory=tools'
 defaults:
   - override /algorithm: async_grpo
   - override /generation: vllm
@@ -35,6 +36,9 @@ cluster:
   services:
     sandbox:  # where ns_tools looks by default: port 6000 of the node that Gym runs on
       image: nemo-skills-sandbox.sqsh
-      command: /start-with-nginx.sh
+      # With these variables, the script would wait for a copy of itself on every node of the job, and then fail.
+      command: env -u SLURM_JOB_NODELIST -u SLURM_JOB_ID /start-with-nginx.sh
       port: 6000
       health: /health
+      variables:
+        SANDBOX_WORKER_BASE_PORT: 6001  # its default lies among the ports of outgoing connections

@@ -6,11 +6,10 @@ partitions:  # with their time limits
   interactive: 00:30:00
 qos: normal
 gpus_per_node: 8
-cpus_per_node: 64
+gpu_memory_gb: 80  # of each GPU; a run that cannot fit is refused before it is queued
 image: /shared/images/rlx.sqsh  # built from the Dockerfile
 mounts: [/shared/huggingface:/huggingface]
 setup:
   - export HF_HOME=/huggingface
 sbatch:
-  exclusive: true
-  mem: 0
+  constraint: h100

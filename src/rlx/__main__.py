@@ -22,6 +22,7 @@ from omegaconf import DictConfig
 from rlx import runner
 from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import new_run_dir
+from rlx.cluster.slurm.job import JobRecord
 from rlx.config import overrides, store, sweep
 from rlx.config.check import check
 from rlx.config.help import help_text
@@ -62,6 +63,8 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
             else:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
                 config.run.dir = str(root)
+            if not config.cluster.submit and not config.dry_run:
+                JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
             runner.launch(
                 config, shlex.join([_python(), "-m", "rlx", *concealed(repeat), overrides.write("run.dir", root)])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlx import status
+from rlx.cluster.slurm import resources, submit
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen
 
@@ -44,6 +45,58 @@ def test_the_site_fills_what_the_user_leaves(dry):
     assert [path.name for path in Path().iterdir()] == ["sites"]
 
 
+# As `sinfo` prints them: the partition, with a star for the default one, the cores, the memory and the GPUs.
+NODES = """\
+batch*|128|2000000|gpu:h100:8(S:0-1)
+mixed|64|512000|gpu:a100:2(S:0),gpu:a100_3g.40gb:2(S:1),shard:16
+mixed|96|1024000|gpu:8
+mixed|32|64000|(null)"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("gpus_per_node=8", "--exclusive --mem=0"),
+        ("gpus_per_node=2", "--cpus-per-task=32 --mem=500000M"),
+        ("gpus_per_node=2 partition=mixed", "--cpus-per-task=24 --mem=256000M"),
+        ("gpus_per_node=8 partition=mixed", "--exclusive --mem=0"),
+        ("gpus_per_node=8 cpus_per_node=64", "--exclusive --mem=0 --cpus-per-task=64"),
+        ("gpus_per_node=8 sbatch.exclusive=false", "--cpus-per-task=32 --mem=0"),
+        ("gpus_per_node=2 sbatch.exclusive=true", "--exclusive --mem=0"),
+        ("gpus_per_node=8 sbatch.mem_per_gpu=9G", "--exclusive --mem-per-gpu=9G"),
+        ("gpus_per_node=2 sbatch.mem=false", "--cpus-per-task=32"),
+        ("gpus_per_node=0", "--cpus-per-task=2"),
+    ],
+)
+def test_a_job_asks_for_its_gpus_share_of_the_node(rlx, monkeypatch, arguments, expected):
+    monkeypatch.setattr(submit.shutil, "which", lambda name: name)
+    monkeypatch.setattr(resources, "slurm", lambda *_: NODES)
+    output = rlx(
+        "+recipe=quickstart", "cluster=slurm", "dry_run=true", *(f"cluster.{key}" for key in arguments.split())
+    )
+    asked = [option for option in directives(output) if option.startswith(("--mem", "--cpus", "--exclusive"))]
+    assert sorted(asked) == sorted(expected.split())
+
+
+def test_each_nodes_task_gets_the_cores_that_every_node_has():
+    assert [resources.allocated_cores(text) for text in ("2", "128(x16)", "128(x15),96")] == [2, 128, 96]
+
+
+def test_the_script_shows_the_images_and_their_mounts(dry):
+    service = {"command": "serve", "port": 6000, "image": "box.sqsh", "mounts": "[/a:/b]"}
+    output = dry(
+        *("cluster.image=rlx.sqsh", "cluster.mounts=['/my data:/data']", "run.dir=/shared/run"),
+        *(f"cluster.services.box.{key}={value}" for key, value in service.items()),
+    )
+    script = output[output.index("#!/bin/bash") :]
+    [export] = [shlex.split(line)[1] for line in script.splitlines() if line.startswith("export RLX_CONTAINER")]
+    image, mounts, _ = shlex.split(export.partition("=")[2])
+    assert image == "--container-image=rlx.sqsh"
+    expected = {"/shared/run:/shared/run", f"{Path.cwd()}:{Path.cwd()}", "/my data:/data"}
+    assert set(mounts.removeprefix("--container-mounts=").split(",")) == expected
+    assert "--container-image=box.sqsh --container-mounts=/a:/b" in script
+
+
 def test_each_member_of_a_sweep_has_its_own_allocation(dry):
     assert [option for option in directives(dry("-m", "cluster.nodes=1,2")) if "--nodes" in option] == [
         "--nodes=1",
@@ -51,9 +104,10 @@ def test_each_member_of_a_sweep_has_its_own_allocation(dry):
     ]
 
 
-def test_the_memory_estimate(dry):
-    output = dry("model.name=org/Model-8B-Instruct", "algorithm.kl_coef=0.1")
-    assert "about 20.0 GB a training GPU and 16.0 GB a generating GPU for 8B parameters" in output
+def test_a_run_that_cannot_fit_the_sites_gpus_is_refused(dry):
+    dry("model.name=org/Model-72B")
+    Path("sites/default.yaml").write_text(f"{SITE}gpu_memory_gb: 80")
+    assert "Sampling does not fit" in dry("model.name=org/Model-72B", status=2)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def play_a_crowd(child, model, episodes, at_once, *arguments, hard_limit=None):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("episodes", [1056, pytest.param(4096, marks=matrix)])  # Gym's own default stops at 1,024
 def test_all_episodes_play_at_once_under_a_soft_limit_of_1024_open_files(child, chatty, episodes):
-    assert "wait their turn" not in play_a_crowd(child, chatty, episodes, episodes)
+    assert "wait their turn" not in play_a_crowd(child, chatty, episodes, episodes, "rollout.timeout=1500")
 
 
 @matrix

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
+from tests.support.crowd import limit_open_files
 from tests.support.runs import (
     ROOT,
     assert_each_task_once,
@@ -113,6 +116,53 @@ def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit
     assert len({weights(member)["model.norm.weight"].sum().item() for member in Path("run").glob("*/")}) == 4
     assert len(re.findall(r"0\.00[12] +[12] +finished +2/2 +\d\.\d+ at step", status("run"))) == 4
     assert len(submit(*sweep[:-1], "run.seed=2,3")) == 2
+
+
+@system
+@pytest.mark.parametrize(("gpus", "cores", "memory"), [(1, 4, "4000M"), (2, 8, "0")])
+def test_a_job_gets_its_gpus_share_of_the_node(rlx, small, gpus, cores, memory):
+    """The service runs before the run would look for a GPU, and shows what a step of the job is given."""
+    service = ["cluster.services.show.port=1", "cluster.services.show.command='env; ulimit -Sn; ulimit -Hn'"]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit_open_files(1024)
+    try:
+        output = rlx(*small, "cluster=slurm", f"cluster.gpus_per_node={gpus}", "cluster.sbatch.hold=true", *service)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    [job] = re.findall(r"Submitted job (\d+)", output)
+    assert f"in use by job {job}" in rlx(*small, status=2)
+    subprocess.run(["scontrol", "release", job], check=True)
+    ended(job)
+    assert subprocess.check_output(["squeue", "-h", "-t", "all", "-j", job, "-o", "%m"], text=True).strip() == memory
+    shown = next(Path("run/slurm").glob("show-*.log")).read_text()
+    assert f"SLURM_JOB_CPUS_PER_NODE={cores}\n" in shown
+    assert f"\n{limits[1]}\n{limits[1]}\n" in shown
+
+
+@system
+def test_the_sandbox_of_the_gym_recipe_does_not_see_the_jobs_other_nodes(submit, small):
+    """NeMo-Skills' script takes these two variables to mean that a copy of it starts on every node."""
+    sandbox = yaml.safe_load((ROOT / "recipes/grpo_gym_8b.yaml").read_text())["cluster"]["services"]["sandbox"]
+    command = sandbox["command"].replace("/start-with-nginx.sh", "env")
+    [job] = submit(
+        *small, "cluster.nodes=2", "cluster.services.box.port=1", f"cluster.services.box.command='{command}'"
+    )
+    ended(job)
+    names = {line.partition("=")[0] for line in Path("run/slurm/box-n1.log").read_text().splitlines()}
+    assert names & {"SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOB_NODELIST"} == {"SLURM_PROCID"}
+
+
+@matrix
+def test_each_nodes_task_starts_in_the_container_that_the_script_shows(submit, small, monkeypatch):
+    """There is no Pyxis here, so a wrapper around srun writes down its options instead of starting the task."""
+    Path("bin").mkdir()
+    Path("bin/srun").write_text(f"#!/bin/sh\nprintf '%s\\n' \"$@\" >{Path.cwd()}/options\nexit 1\n")
+    Path("bin/srun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    [job] = submit(*small, "cluster.image=rlx.sqsh", "cluster.mounts=['/my data:/data']")
+    ended(job)
+    mounts = f"--container-mounts={Path.cwd()}:{Path.cwd()},{Path.cwd()}/run:{Path.cwd()}/run,/my data:/data"
+    assert {"--container-image=rlx.sqsh", mounts, "--cpus-per-task=2"} < set(Path("options").read_text().splitlines())
 
 
 @system

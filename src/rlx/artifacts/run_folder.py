@@ -1,5 +1,6 @@
 """The folder of a run: who may write to it, whether it may be resumed, and what lies where."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -10,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
@@ -32,6 +33,17 @@ _OWN_NAMES = (
     *("config.yaml", "metrics.jsonl", "ledger.jsonl", "results.json", "report.html"),
     *("rollouts", "checkpoints", "model", START_MODEL),
 )
+
+
+def flock(file: IO[str], operation: int) -> bool:
+    """Lock the file. Returns False where the file system has no locks, as Lustre without its `flock` option."""
+    try:
+        fcntl.flock(file, operation)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def new_run_dir(name: str) -> Path:
@@ -90,7 +102,7 @@ class RunFolder:
     def is_in_use(self) -> bool:
         try:
             with (self.path / ".lock").open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except (BlockingIOError, FileNotFoundError) as error:
             return isinstance(error, BlockingIOError)
         return False
@@ -127,19 +139,29 @@ class RunFolder:
             raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
         with file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 file.seek(0)
                 raise UserError(
                     f"{self.path} is in use by another process ({file.read()}). Stop that, or name another run.dir."
                 ) from None
             except OSError as error:
-                raise UserError(
-                    f"run.dir={self.path} cannot be locked: {error.strerror}. Use a file system that has flock."
-                ) from None
+                raise UserError(f"run.dir={self.path} cannot be locked: {error.strerror}. Name another.") from None
+            if not is_locked:
+                self._rely_on_slurm()
             file.truncate(0)
             print(f"pid {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
             yield
+
+    def _rely_on_slurm(self) -> None:
+        """A run is not submitted while its job is active, so the job that it recorded last is alone in the folder."""
+        record, job = self.path / "slurm/job.json", os.environ.get("SLURM_JOB_ID")
+        if not (job and record.exists() and read_versioned(record).get("id") == job):
+            raise UserError(
+                f"run.dir={self.path} is on a file system without flock, where only the run's latest Slurm job may "
+                "write. Submit it with cluster=slurm, or name a folder on another file system."
+            )
+        log.warning("The file system of %s has no flock, so only the id of job %s guards the run.", self.path, job)
 
     def begin(self, config: Config, identity: dict[str, Any], command: str) -> None:
         """Record this start, and drop whatever was written after the last checkpoint. Call it under the lock."""

@@ -12,7 +12,7 @@ from rlx.config.secrets import REFERENCE, SECRET_NAME, concealed
 from rlx.config.store import SHIPPED
 from rlx.errors import UserError, suggest
 
-_SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "time"} - {"site", "after"})
+_SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
 _OWN_OPTIONS = {
     **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
     **dict.fromkeys(("gpus-per-node", "gpus", "gpus-per-task"), "cluster.gpus_per_node"),

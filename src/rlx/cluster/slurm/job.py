@@ -2,6 +2,7 @@
 
 import fcntl
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,12 +11,16 @@ from typing import Any
 
 from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
+from rlx.artifacts.run_folder import flock
+from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed, revealed
 from rlx.errors import UserError
 
 # The variables by which the supervisor tells the nodes' tasks the address of Ray, and the time to be done by.
 HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
+# The variable by which the job script tells the supervisor the options of srun for the container.
+CONTAINER = "RLX_CONTAINER"
 
 
 class JobRecord:
@@ -27,11 +32,15 @@ class JobRecord:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A submission holds this for seconds, and its job waits for that."""
+        """A submission holds this for seconds, and its job waits for that.
+
+        Where the file system has no locks, two submissions at one moment may both queue a job. Only the job that is
+        recorded last may then use the run's folder.
+        """
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX)
+                flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX)
             except OSError as error:
                 raise UserError(
                     f"run.dir={self.folder.parent} cannot be written and locked: {error.strerror}. Name another."
@@ -46,6 +55,11 @@ class JobRecord:
 
     def update(self, **content: Any) -> None:
         self.write(**self.read() | content)
+
+    def refuse_if_active(self) -> None:
+        """For a run that starts outside Slurm. Some file systems lock only within a node, so the lock cannot tell."""
+        if (job := self.read().get("id")) and shutil.which("squeue") and is_active(job_field(job, "%T")):
+            raise UserError(f"{self.folder.parent} is in use by job {job}. Cancel that, or name another run.dir.")
 
 
 @dataclass(frozen=True)

@@ -3,27 +3,27 @@
 import re
 import shlex
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rlx.cluster.slurm.job import Frozen
+from rlx.cluster.slurm.commands import in_container
+from rlx.cluster.slurm.job import CONTAINER, Frozen
+from rlx.cluster.slurm.resources import NodeKind, resource_options
 from rlx.config.clusters import ClusterConfig
 from rlx.config.schema import Config
 from rlx.config.secrets import REFERENCE, concealed
 from rlx.errors import UserError
 
 
-def cpus_per_node(cluster: ClusterConfig) -> int:
-    return cluster.cpus_per_node or max(2, 4 * (cluster.gpus_per_node or 0))
-
-
-def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None) -> str:
+def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, kinds: Sequence[NodeKind]) -> str:
+    """`kinds` are the nodes that the job may get. There are none for a job without GPUs, or where there is no Slurm."""
     cluster = concealed(config.cluster)
     time = cluster.time or cluster.partitions.get(cluster.partition or "")
     options = {
         "job-name": config.run.name,
         "nodes": cluster.nodes + sum(service.where == "own" for service in cluster.service_configs.values()),
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus_per_node(cluster),
+        **resource_options(cluster, kinds),
         "gpus-per-node": None if "gpu" in str(cluster.sbatch.get("gres")) else cluster.gpus_per_node or None,
         "time": time,
         "account": cluster.account,
@@ -45,10 +45,28 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None) ->
             *(re.sub(REFERENCE, r"${\1}", line) for line in cluster.setup),
             f"cd {shlex.quote(str(frozen.work))}",
             f"export SUBMITIT_EXECUTOR=slurm PYTHONPATH={shlex.quote(str(frozen.source))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            *_container_lines(cluster, Path(str(config.run.dir))),
             f"exec {shlex.join([sys.executable, '-u', '-P', '-m', 'submitit.core._submit', str(frozen.folder)])}",
             "",
         ]
     )
+
+
+def _container_lines(cluster: ClusterConfig, run: Path) -> Iterator[str]:
+    """The script itself runs outside any container, and starts each step in one."""
+    if cluster.image:
+        folders = sorted({_mountable(run), _mountable(Path.cwd())})
+        mounts = [*(f"{folder}:{folder}" for folder in folders), *cluster.mounts]
+        yield "# Each node's task starts with these options of srun."
+        yield f"export {CONTAINER}={shlex.quote(shlex.join(in_container(cluster.image, mounts, ['PYTHONPATH'])))}"
+    for name, service in cluster.service_configs.items():
+        if options := in_container(service.image, service.mounts, list(service.variables)):
+            yield f"# The service {name} starts with {shlex.join(options)!r}."
+
+
+def _mountable(folder: Path) -> Path:
+    """A list of mounts has no way to quote a comma, which the folder of a sweep's member may hold."""
+    return next(path for path in (folder, *folder.parents) if not {",", ":"} & set(str(path)))
 
 
 def _directive(name: str, value: object) -> str:

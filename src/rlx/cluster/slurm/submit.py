@@ -17,6 +17,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen, JobRecord
+from rlx.cluster.slurm.resources import node_kinds
 from rlx.cluster.slurm.script import job_script
 from rlx.cluster.slurm.supervisor import supervise
 from rlx.config.schema import Config, to_dict
@@ -42,14 +43,18 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
     folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
     config, record = replace(config, run=replace(config.run, dir=str(folder.path))), JobRecord(folder.path)
     frozen = Frozen(record.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-    script = job_script(config, frozen, record.folder, _awaited(config))
+    has_slurm = shutil.which("sbatch")
+    kinds = node_kinds(config.cluster) if has_slurm and config.cluster.gpus_per_node else []
+    script = job_script(config, frozen, record.folder, _awaited(config), kinds)
     if config.dry_run:
         print(f"\n{script}", end="")
+        if config.cluster.gpus_per_node and not has_slurm:
+            print("# There is no Slurm here. A submission fits the cores and the memory to the partition's nodes.")
         return
     if folder.is_finished(config.run.steps):
         log.info(folder.finished_note)
         return
-    if not shutil.which("sbatch"):
+    if not has_slurm:
         raise UserError("There is no sbatch here. Work on a login node of the cluster; dry_run=true needs none.")
     if trial:
         try:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import secrets
+import shlex
 import signal
 import socket
 import sys
@@ -13,12 +14,14 @@ from pathlib import Path
 
 from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import RunFolder
-from rlx.cluster.slurm.commands import in_container, job_field, slurm
-from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen, JobRecord
-from rlx.cluster.slurm.script import cpus_per_node
+from rlx.cluster.slurm.commands import job_field, slurm
+from rlx.cluster.slurm.job import CONTAINER, DEADLINE, HEAD, Frozen, JobRecord
+from rlx.cluster.slurm.resources import allocated_cores
 from rlx.cluster.slurm.services import Services
 from rlx.config.clusters import slurm_seconds
+from rlx.config.secrets import revealed
 from rlx.errors import RunError, exit_on_error, first_line
+from rlx.process.limits import raise_open_file_limit
 from rlx.process.together import cancel
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,7 @@ _SAVE_SECONDS = 600
 def supervise(frozen: Frozen) -> None:
     """It ends by SystemExit: submitit would save a result, and trips over those of earlier allocations."""
     log_to_console()
+    raise_open_file_limit()  # srun hands it on to the services and to Ray
     supervisor = _Supervisor(frozen)
     with exit_on_error():
         try:
@@ -112,8 +116,8 @@ class _Supervisor:
         variables |= {HEAD: head, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
             variables[DEADLINE] = f"{time.time() + left - _REQUEUE_SECONDS}"
-        shared = {self._folder.path, *(link.readlink().parent for link in frozen.work.iterdir() if link.is_symlink())}
-        mounts = [*(f"{folder}:{folder}" for folder in sorted(set(map(_mountable, shared)))), *cluster.mounts]
+        cores = cluster.cpus_per_node or allocated_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"])
+        container = revealed(shlex.split(os.environ[CONTAINER])) if cluster.image else []
         command = [
             *(
                 "srun",
@@ -122,19 +126,14 @@ class _Supervisor:
                 "--mpi=none",
                 f"--nodelist={','.join(hosts)}",
             ),
-            *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--cpus-per-task={cpus_per_node(cluster)}"),
-            *in_container(cluster.image, mounts, ["PYTHONPATH"]),
+            *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--cpus-per-task={cores}"),
+            *container,
             *(cluster.python if cluster.image else sys.executable, "-u", "-P", "-m", "rlx.node", str(frozen.folder)),
             *hosts.values(),
         ]
         return await asyncio.create_subprocess_exec(
             *command, env=os.environ | variables, stdin=asyncio.subprocess.DEVNULL
         )
-
-
-def _mountable(folder: Path) -> Path:
-    """A list of mounts has no way to quote a comma, which the folder of a sweep's member may hold."""
-    return next(path for path in (folder, *folder.parents) if not {",", ":"} & set(str(path)))
 
 
 def _address(node: str) -> str:
