@@ -1,10 +1,10 @@
 """PyTorch stand-ins for the compiled CPU kernels that the official wheel leaves out.
 
-Enough for dense causal decoders. No speculative decoding, ALiBi, sinks or soft caps.
+Enough for causal decoders, dense or with SiLU experts. No speculative decoding, ALiBi, sinks or soft caps.
 """
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 _KERNELS = {}
 
@@ -161,3 +161,22 @@ def cpu_attention_with_kv_cache(
             mask = (age >= 0) & (age < window) if window > 0 else age >= 0
         o = scaled_dot_product_attention(q[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True)
         out[a:b] = o[0].transpose(0, 1)
+
+
+@kernel
+def prepack_moe_weight(weight, out, _isa):
+    out.copy_(weight)
+
+
+@kernel
+def cpu_fused_moe(out, hidden, gate_up, down, gate_up_bias, down_bias, weights, experts, unweighted, activation, _isa):
+    """`weights` and `experts` are [token, choice]. The matrices are [expert, output, input]."""
+    assert gate_up_bias is None and down_bias is None and activation == "silu" and not unweighted, "unsupported experts"
+    total = torch.zeros_like(hidden)
+    for expert in experts.unique().tolist():
+        tokens, choices = (experts == expert).nonzero(as_tuple=True)
+        gate, up = (hidden[tokens] @ gate_up[expert].T).chunk(2, -1)
+        total.index_add_(
+            0, tokens, (silu(gate) * up) @ down[expert].T * weights[tokens, choices, None].to(hidden.dtype)
+        )
+    out.copy_(total)
