@@ -9,3 +9,12 @@ class Sleeper:
         (pids / str(os.getpid())).touch()
         time.sleep(seconds)
         return True
+
+
+class NoException(BaseException):
+    """As torch's CheckpointException is."""
+
+
+class Failing:
+    def work(self):
+        raise NoException("a key is missing")

@@ -37,7 +37,9 @@ async def _serve(connection: socket.socket) -> None:
             else:
                 result = await invoke(target, method, args)
             channel.send(call_id, result, None)
-        except Exception as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # torch's CheckpointException is no Exception, and needs an answer too
             if not isinstance(error, RunError) and type(error) is not OSError:  # the parent may lack other classes
                 error = RuntimeError(f"in process {os.getpid()}:\n{traceback.format_exc()}")
             channel.send(call_id, None, error)
