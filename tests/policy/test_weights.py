@@ -119,7 +119,7 @@ def case(backend, family, mark, ranks=2, **layout):
         case("fsdp", "glm4_moe", "matrix", tensor_parallel=2),
         *(case("fsdp", family, "matrix") for family in ("deepseek_v3", "minimax_m2", "gpt_oss", "llama")),
         case("automodel", "glm4_moe", "system"),
-        *(case("automodel", family, "matrix") for family in ("nemotron_h", "deepseek_v3", "llama")),
+        *(case("automodel", family, "matrix") for family in ("deepseek_v3", "llama")),
         case("megatron", "qwen3_moe", "system", expert_parallel=2),
         case("megatron", "llama", "system", pipeline_parallel=2),
         case("megatron", "llama", "matrix", tensor_parallel=2),

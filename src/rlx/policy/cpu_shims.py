@@ -41,7 +41,6 @@ def for_megatron() -> None:
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # its small fusions gain nothing here
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
 
     cuda = _torch.cuda
     cuda.current_device, cuda.synchronize, cuda.is_current_stream_capturing = (
@@ -55,7 +54,6 @@ def for_megatron() -> None:
     cuda.manual_seed = torch.default_generator.manual_seed
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     rotary_pos_embedding.torch = _TorchOnCpu()
-    vars(moe_utils).setdefault("te_general_gemm", None)
     for name in ("tensor", "zeros", "ones", "empty"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     _torch.Tensor.cuda = lambda tensor, *_, **__: tensor

@@ -46,7 +46,7 @@ def assemble(
         else:
             tensor = torch.empty(shape, dtype=dtype, device="meta")
             if supplied:
-                joined = torch.cat([values.flatten() for values in supplied.values()]).to(dtype)
+                joined = torch.cat([values.flatten() for values in supplied.values()]).to(device, dtype)
                 _exchange([dist.P2POp(dist.isend, joined, 0)])
         yield name, tensor
 

@@ -8,6 +8,7 @@ from megatron.core.transformer import TransformerConfig
 
 from rlx.config.policies import PolicyConfig, is_installed
 from rlx.errors import UserError, first_line, suggest
+from rlx.policy.megatron.experts import prepare_experts
 
 
 def has_transformer_engine(device: torch.device) -> bool:
@@ -51,7 +52,7 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
         "moe_token_dispatcher_type": "alltoall",
         "moe_router_load_balancing_type": "none",
         "moe_router_dtype": "fp32",
-        "moe_grouped_gemm": experts and has_transformer_engine(device),
+        **(prepare_experts(device, has_transformer_engine(device)) if experts else {}),
         **(recompute if policy.activation_checkpointing else {}),
     }
     return defaults | own | layout
