@@ -1,6 +1,7 @@
 """Buckets of several dtypes arrive bit for bit in another process, by each transport."""
 
 import asyncio
+import re
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from rlx.cluster import rendezvous, transports
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.cluster.sync import bucket_bytes
-from rlx.generation.base import checksums
+from rlx.generation.base import checksums, collectives
 from rlx.generation.receiving import address
 from rlx.process.link import Child
 from tests.support.engines import visible_gpus
@@ -102,6 +103,11 @@ def test_a_standalone_nccl_group_of_one_broadcasts_and_aborts():
         group.broadcast(buffer)
         group.abort()
     torch.testing.assert_close(contents.split(buffer), bucket, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_the_version_of_nccl_is_read():
+    assert re.fullmatch(r"NCCL 2\.\d\d\.\d+", collectives("cuda"))
 
 
 def test_a_bucket_is_large_on_a_large_gpu_and_small_on_a_full_one():

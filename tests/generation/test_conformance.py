@@ -127,7 +127,8 @@ def test_aborted_requests_make_room(rig):
         await asyncio.sleep(0.3)
         for task in endless:
             task.cancel()
-        return await asyncio.wait_for(rig.generate(Request(PROMPT, Sampling(3), 0)), 10)
+        seconds = 120 if rig.device == "cuda" else 10  # where a kernel may have to be compiled first
+        return await asyncio.wait_for(rig.generate(Request(PROMPT, Sampling(3), 0)), seconds)
 
     assert len(rig.run(main())[0].token_ids) == 3
 

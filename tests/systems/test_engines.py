@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from rlx.config.schema import GROUPS
+from rlx.records import Request, Sampling
 from tests.support.chat_models import save_chat_model
-from tests.support.engines import DOUBLES, SIZES, installed
+from tests.support.checkpoints import load_stored, save_checkpoint
+from tests.support.engines import DOUBLES, PROMPT, SIZES, Rig, gap, installed
 from tests.support.runs import (
     assert_agrees_after_real_updates,
     assert_each_task_once,
@@ -85,15 +87,27 @@ def test_an_engine_whose_inner_process_dies_is_restarted_and_none_outlives_the_d
 
 @pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
 def test_an_engine_that_cannot_start_shows_its_own_error(rlx, small, choose, tiny, engine):
-    fraction = {
-        "trtllm": "kv_cache_config.free_gpu_memory_fraction",
-        "vllm": "gpu_memory_utilization",
-        "sglang": "mem_fraction_static",
-    }
-    wrong = f"generation.engine_args.{engine}.{fraction[engine]}=-7"
+    wrong = f"generation.engine_args.{engine}.no_such_option=1"
     assert f"generation={engine} did not start" in rlx(
         *small, *choose(engine), f"model.name={tiny(**SIZES)}", wrong, status=2
     )
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.matrix
+def test_a_routers_bias_reaches_the_real_vllm(tmp_path):
+    """The second model has other biases. A CPU frees no memory in a sleep, so only that shows what arrives."""
+    sizes = SIZES | {"moe_intermediate_size": 32}  # on a CPU, vLLM pads smaller experts, and cannot reload those
+    folders = [save_checkpoint(tmp_path / str(seed), "glm4_moe", seed, **sizes) for seed in range(2)]
+    rig, request = Rig("vllm", folders, tmp_path, max_seq_len=128), Request(PROMPT, Sampling(20), 0)
+    try:
+        for model in (1, 0):
+            rig.run(rig.engines.sleep())
+            rig.run(rig.update(model))
+            [completion] = rig.run(rig.generate(request))
+            assert gap(load_stored(folders[model]), request, completion).max() < rig.tolerance
+    finally:
+        rig.close()
 
 
 @pytest.mark.gpu

@@ -69,12 +69,22 @@ def test_the_workers_have_the_users_home_and_are_lent_rlx(rig):
         assert worker["variables"].items() >= NO_REPORTS.items()
 
 
-def test_its_ray_listens_on_loopback_and_keeps_its_token_off_command_lines(rig):
+def test_its_ray_listens_on_loopback_and_answers_only_to_its_token(rig):
     processes = [rig.process, *rig.process.children(recursive=True)]
     sockets = [entry for process in processes if process.is_running() for entry in process.net_connections()]
     assert {entry.laddr.ip.removeprefix("::ffff:") for entry in sockets if entry.status == "LISTEN"} == {"127.0.0.1"}
-    token = rig.workers[0]["variables"]["RAY_AUTH_TOKEN"]
-    assert not [process for process in processes if process.is_running() and token in " ".join(process.cmdline())]
+    variables = rig.workers[0]["variables"]
+    assert Path(variables["RAY_AUTH_TOKEN_PATH"]).read_text() not in str(variables)  # which pass a command line
+    assert Path(variables["RAY_AUTH_TOKEN_PATH"]).parent.stat().st_mode & 0o077 == 0
+
+    def answers(token_path):
+        command = [Path(sys.executable).with_name("ray"), "health-check", "--address", rig.workers[0]["address"]]
+        client = variables | {"RAY_AUTH_TOKEN_PATH": str(token_path)}
+        return subprocess.run(command, env=client, capture_output=True, check=False).returncode == 0
+
+    Path("other").write_text("0" * 64)
+    assert answers(variables["RAY_AUTH_TOKEN_PATH"])
+    assert not answers("other")
 
 
 def test_a_request_that_is_aborted_before_its_first_token_goes_on_under_the_new_weights(rig):

@@ -27,7 +27,10 @@ def choose_transport(wanted: str, layout: Layout, embedded: bool = False, theirs
     if device == "cuda" and layout.ranks[0] in layout.workers:
         obstacles["collective"] = "engines on other GPUs than the policy's"
     elif theirs and theirs != (ours := collectives(device)):
-        obstacles["collective"] = f"one version at both ends, and the policy has {ours} and the engines {theirs}"
+        obstacles["collective"] = (
+            f"one version at both ends, and the policy has {ours} and the engines {theirs} "
+            "(docs/install.md lists the versions that agree)"
+        )
     if wanted in obstacles:
         raise UserError(f"cluster.weight_sync={wanted} needs {obstacles[wanted]}. Set it to auto.")
     if wanted != "auto":

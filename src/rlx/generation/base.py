@@ -1,5 +1,7 @@
 """What an engine is. Its calls are async and carry plain records, so it may live in another process."""
 
+import ctypes
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -84,11 +86,25 @@ class Engine(Sampler, Protocol):
 
 
 def collectives(device: str) -> str:
+    """The library with which this process would broadcast, and its version."""
     import torch
 
     if device == "cuda":
-        return "NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
+        return "NCCL " + ".".join(map(str, _nccl_version()))
     return f"gloo of torch {torch.__version__.partition('+')[0]}"
+
+
+def _nccl_version() -> tuple[int, ...]:
+    """Of the library that torch has loaded, which need not be the one that it was compiled with."""
+    import torch
+
+    try:
+        library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+    except OSError:  # this build of torch has NCCL linked in
+        return tuple(torch.cuda.nccl.version()[:3])
+    code = ctypes.c_int()
+    library.ncclGetVersion(ctypes.byref(code))
+    return code.value // 10000, code.value // 100 % 100, code.value % 100
 
 
 def checksums(tensors: "Mapping[str, Tensor]") -> dict[str, int]:

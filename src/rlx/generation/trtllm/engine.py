@@ -29,6 +29,9 @@ class TrtllmEngine(OutsideEngine):
             raise UserError("generation=trtllm takes GPUs by number only. Put no UUIDs in CUDA_VISIBLE_DEVICES.")
         scratch = scratch_of_this_process()
         variables = private_ray(scratch) | _VARIABLES | {"RAY_TMPDIR": str(scratch)}
+        # Ray shows the workers' variables on a command line while it starts them, so the token goes into a file.
+        (scratch / "token").write_text(variables.pop("RAY_AUTH_TOKEN"))
+        variables["RAY_AUTH_TOKEN_PATH"] = str(scratch / "token")
         # Ray starts an idle Python for each CPU that it counts, and each of TensorRT-LLM's workers reserves one.
         variables["RAY_OVERRIDE_RESOURCES"] = json.dumps({"CPU": self.config.tensor_parallel})
         os.environ.update(variables | {"HOME": variables["RLX_HOME"]})
