@@ -10,8 +10,8 @@ import torch
 from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from rlx.config.sections import LoraConfig, OptimConfig
-from rlx.errors import UserError
-from rlx.records import Batch
+from rlx.errors import DeviceMemoryError, UserError
+from rlx.records import Batch, MicroBatching
 from tests.support.forests import random_samples
 from tests.support.models import FAMILIES, TREE_FAMILIES, gradient, load_plain, relative_error, save_model
 from tests.support.policies import TooLargeLoss, World, first_moment, group, plain_backward, weighted_sum
@@ -293,6 +293,19 @@ def test_a_lone_rank_retries_with_less_and_counts_no_gradient_twice(start, tiny,
     with pytest.raises(UserError, match="nothing left to shrink"):
         world.run(policy.accumulate(Batch(second, 0.7), TooLargeLoss(sequences=0)))
     assert policy.fit.current.recompute
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"), [*cases("fsdp", "llama", "dp2"), *cases("megatron", "llama", "one", "system")]
+)
+def test_recomputation_is_switched_between_batches(start, tiny, backend, family, layout):
+    world, policy = start(backend, layout, tiny(family), **OBSERVED)
+    samples = random_samples(np.random.default_rng(0), 6)
+    batches = [Batch(samples, micro_batching=MicroBatching(1000, 1000, on)) for on in (False, True, False)]
+    assert [world.ask_first_rank("count_mlp_calls", policy.number, batch) for batch in batches] == [2, 4, 2]
+    policy.fit.shrink(DeviceMemoryError("A lone sample does not fit."), trains=True)
+    assert policy.fit.current.recompute
+    assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved") < 1e-4
 
 
 @pytest.mark.parametrize(

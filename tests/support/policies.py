@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.distributed.checkpoint import FileSystemReader, load
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.cluster.rank import Rank
@@ -68,6 +69,14 @@ def group(prompt, answers):
 class InspectedRank(Rank):
     def allocated(self):
         return torch.cuda.memory_allocated()
+
+    async def count_mlp_calls(self, policy, batch):
+        """In one pass with gradients, which are then discarded."""
+        names = []
+        with register_module_forward_pre_hook(lambda module, _: names.append(type(module).__name__)):
+            await self.accumulate(policy, batch, weighted_sum)
+        await self.discard_gradients(policy)
+        return sum(name.endswith("MLP") for name in names)
 
     async def weights(self, policy):
         """What an engine would be sent."""

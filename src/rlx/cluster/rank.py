@@ -14,6 +14,7 @@ from rlx.cluster.transports import Sender
 from rlx.generation.base import Parcel, checksums
 from rlx.models.base import Model
 from rlx.models.device import compute, free_memory
+from rlx.models.gpu_check import require_working_gpu
 from rlx.policy.base import Extent, Loss, Part, PolicyBackend
 from rlx.records import Batch, Scores
 
@@ -22,6 +23,8 @@ class Rank:
     """A policy is named by its number, in the order of the starts."""
 
     def __init__(self, rank: int, ranks: int, device: str) -> None:
+        if device == "cuda":  # before the process group or a look at its memory fails with a less helpful message
+            require_working_gpu()
         self._rank, self._ranks, self._device = rank, ranks, device
         self._policies: list[PolicyBackend] = []
         self._sender: Sender | None = None

@@ -15,6 +15,7 @@ import torch
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import DeviceMemoryError, first_line
+from rlx.models.gpu_check import require_working_gpu
 from rlx.process import progress
 
 T = TypeVar("T")
@@ -81,4 +82,6 @@ def use_device(name: str) -> torch.device:
         if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each large tensor faults its pages in anew
             for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
                 ctypes.CDLL(None).mallopt(option, value)
+    elif name == "cuda":
+        require_working_gpu()
     return torch.device(name)
