@@ -59,7 +59,9 @@ def _download_settings(key: str, name: str, essential: str, with_code: bool) -> 
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
         except LocalEntryNotFoundError:
             # The hub is out of reach. A cache that transformers filled lacks the files that it never reads.
-            return Path(huggingface_hub.hf_hub_download(name, essential, local_files_only=True)).parent
+            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, essential), str):
+                return Path(cached).parent
+            raise
 
 
 def _download_weights(name: str, folder: Path) -> None:
