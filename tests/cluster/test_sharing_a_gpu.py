@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 
 from rlx.cluster.base import Cluster
 from rlx.generation.torch.engine import TorchEngine
 from rlx.policy.offload import HostMemory
+from tests.support.models import load_plain, make_tokenizer
 from tests.support.runs import assert_same_run, metrics
 from tests.support.stages import stage
 
@@ -34,6 +36,18 @@ def gpu(monkeypatch):
     return with_free
 
 
+@pytest.fixture
+def in_bfloat16(tiny):
+    """As `tiny`, but stored as published models are. A CPU would just map a float32 file, and have nothing to move."""
+
+    def folder(family, **overrides):
+        load_plain(tiny(family, **overrides)).bfloat16().save_pretrained(family)
+        make_tokenizer().save_pretrained(family)
+        return family
+
+    return folder
+
+
 def chosen(step):
     return json.loads(Path(f"run/checkpoints/step_{step}/state.json").read_text())["micro_batches"]["models"]["policy"]
 
@@ -58,10 +72,14 @@ def test_the_choice_follows_free_memory_and_a_resume_keeps_it(rlx, small, gpu):
 
 @pytest.mark.parametrize("name", ["distill", pytest.param("ppo", marks=pytest.mark.matrix)])
 def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same_run(
-    rlx, tiny, gpu, monkeypatch, device, on_device, name
+    rlx, tiny, in_bfloat16, gpu, monkeypatch, device, on_device, name
 ):
-    run = [*stage(name, tiny), on_device, "model.dtype=bfloat16", "cluster.weight_sync=shared", "run.steps=2"]
+    run = [*stage(name, in_bfloat16), on_device, "model.dtype=bfloat16", "cluster.weight_sync=shared", "run.steps=2"]
     run += ["algorithm.kl_coef=0.1", "checkpoint.every=1", "run.validate_every=1"]
+    if name == "ppo":  # with a reward model, which must stay
+        AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1).bfloat16().save_pretrained("rm")
+        make_tokenizer().save_pretrained("rm")
+        run += ["rewards.taste.model=rm"]
     if device == "cpu":
         gpu(79 * GIB)
     rlx(*run, "run.dir=staying")
@@ -82,10 +100,10 @@ def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same
     monkeypatch.setattr(HostMemory, "offload", offload)
     monkeypatch.setattr(TorchEngine, "generate", generate)
     assert "to host memory" in rlx(*run)
+    assert len(hosts) == 3  # the policy, its reference, and the teacher or the critic
     if device == "cpu":
         assert_same_run("run", "staying")
     else:  # where sums are taken in any order, and only the first step samples the same
-        assert len(hosts) == 3
         found, expected = metrics("run"), metrics("staying")
         assert found[1]["train/grad_norm"] == pytest.approx(expected[1]["train/grad_norm"], rel=2e-2)
         assert found[2]["train/logprob_error"] < 0.06

@@ -10,7 +10,7 @@ import torch
 from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from rlx.config.sections import LoraConfig, OptimConfig
-from rlx.errors import DeviceMemoryError, UserError
+from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
 from rlx.records import Batch, MicroBatching
 from tests.support.forests import random_samples
 from tests.support.models import FAMILIES, TREE_FAMILIES, gradient, load_plain, relative_error, save_model
@@ -361,3 +361,17 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
     for policy in (moving, staying):
         world.step(policy, samples, lr=1e-4)
     close(world.exported(moving, "moving"), world.exported(staying, "staying"))
+
+
+@pytest.mark.system
+def test_megatron_ranks_that_wait_for_one_without_memory_are_given_up_at_once(start, worlds, tiny):
+    """Only the last stage of the pipeline computes the loss."""
+    world, policy = start("megatron", "pp2", tiny())
+    try:
+        with pytest.raises(RetryFromCheckpoint, match="goes on with micro-batches"):
+            world.run(policy.accumulate(Batch(random_samples(np.random.default_rng(0), 10)), TooLargeLoss(sequences=4)))
+        assert policy.fit.current.tokens < 200
+        with pytest.raises(RetryFromCheckpoint):
+            world.save(policy, "saved")
+    finally:
+        worlds.pop(("megatron", 2, "cpu")).close()

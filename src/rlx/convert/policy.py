@@ -22,7 +22,7 @@ def translate(source: Source, recipe: Recipe) -> None:
         tensor_parallel=tensor,
         sequence_parallel=source.take(f"{block}.sequence_parallel", False) and tensor > 1,
         context_parallel=source.take(f"{block}.context_parallel_size", 1),
-        activation_checkpointing=source.take(f"{block}.activation_checkpointing", False),
+        activation_checkpointing=source.take(f"{block}.activation_checkpointing", False) or None,
         cpu_offload=source.take(f"{_DTENSOR}.cpu_offload", False) and not is_megatron,
     )
     for packing in ("policy.dynamic_batching", "policy.sequence_packing"):
