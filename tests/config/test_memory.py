@@ -144,13 +144,23 @@ def test_every_gpu_recipe_fits_80_gb(rlx, hub_cache, recipe, gpus):
 
 
 def test_the_estimate_grows_with_the_longest_sample_until_the_run_is_refused(dry):
-    node = (*NODE, LONG_CONTEXT, "policy.activation_checkpointing=true")
+    node = (*NODE, LONG_CONTEXT)
     short, long = (dry(*node, f"model.max_seq_len={tokens}") for tokens in (18000, 65536))
     assert figure("activations #", long) > 2 * figure("activations #", short)
     assert figure("# GiB of cache", long) == pytest.approx(65536 * 36 * 2 * 8 * 128 * 2 / GIB, abs=0.01)
     refusal = dry(*node, "model.max_seq_len=262144", status=2)
     assert "a lower model.max_seq_len; a larger policy.context_parallel" in refusal
     assert "training  " in dry(*node, "model.max_seq_len=262144", "policy.context_parallel=4")
+
+
+def test_recomputation_is_named_first_where_the_user_turned_it_off(dry):
+    assert "with recomputation" in dry(*NODE, "model.max_seq_len=32768")
+    refusal = dry(*NODE, "model.max_seq_len=32768", "policy.activation_checkpointing=false", status=2)
+    assert "What would help: policy.activation_checkpointing=true" in refusal
+
+
+def test_a_micro_batch_that_is_too_large_is_pointed_out_and_not_refused(dry):
+    assert "the run will go on with fewer" in dry(*NODE, "policy.micro_batch_tokens=1000000")
 
 
 def test_a_huge_context_limit_alone_refuses_nothing(dry):
@@ -219,7 +229,7 @@ def test_a_reward_model_stays_on_the_gpu_while_the_trainer_makes_room(dry):
 def test_an_engine_that_samples_during_training_shares_the_gpu_with_it(dry):
     together = ("algorithm=async_grpo", "generation=vllm", "cluster.colocate=true", "cluster.gpu_memory_gb=80")
     output = dry(*together, "cluster.gpus_per_node=8")
-    assert 20 < figure("engine and overhead #", output) < figure("training  # GiB", output) < 79.2
+    assert 20 < figure(r"\+ engine #", output) < figure("training  # GiB", output) < 79.2
     assert "cluster.colocate=false" in dry(*together, "cluster.gpus_per_node=2", status=2)
 
 

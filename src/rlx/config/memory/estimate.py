@@ -33,7 +33,8 @@ class RunMemory:
     longest: int  # tokens in the longest sample
 
     models: list[RankMemory]  # on a training rank, with the policy first if it trains
-    overhead: float  # on a training GPU: the processes themselves, and an engine that samples meanwhile
+    overhead: int  # of the processes on a training GPU
+    running_engine: float  # on a training GPU: the share of an engine that samples during training, or 0
     micro_batch: MicroBatch | None  # of the first of `models`
 
     engine: EngineMemory | None
@@ -79,13 +80,13 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
     staying = sum(model.resting for model in on_a_rank(_reward_models(config)))
 
     engine = EngineMemory(found.shape, dtype_bytes, generation.tensor_parallel) if layout.replicas else None
-    overhead, share, offloads = float(PROCESS_BYTES), engine_share(gpu_bytes, None), False
+    overhead, running_engine, share, offloads = PROCESS_BYTES, 0.0, engine_share(gpu_bytes, None), False
     if engine and models and layout.colocated:
         if generation.package or len(layout.ranks) > 1:  # otherwise the engine is in the rank's process
             overhead += PROCESS_BYTES
         if config.algorithm.staleness:
             share = engine_share(gpu_bytes, state + share_for_training(models[0], engine, gpu_bytes, state, longest))
-            overhead += share * gpu_bytes
+            running_engine = share * gpu_bytes
         else:
             cached_tokens = generation.max_batch_size * longest
             offloads = can_offload and must_offload(engine, gpu_bytes, resting - staying, cached_tokens, staying)
@@ -93,7 +94,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
 
     micro_batch, host = None, 0
     if models:
-        free = gpu_bytes - overhead - state
+        free = gpu_bytes - overhead - running_engine - state
         micro_batch = choose_micro_batch(
             models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
         )
@@ -108,6 +109,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         longest=longest,
         models=models,
         overhead=overhead,
+        running_engine=running_engine,
         micro_batch=micro_batch,
         engine=engine,
         engine_share=share,

@@ -43,7 +43,12 @@ def find_model(model: ModelConfig) -> FoundModel | None:
 def read_config(model: ModelConfig) -> dict[str, Any] | None:
     """Its config.json with the overrides, from a folder, a checkpoint's run or the Hugging Face cache."""
     config = _read_json(_file(_start_model(model.name), "config.json"))
-    return None if config is None else config | model.config_overrides
+    if config is None:
+        return None
+    for name, value in model.config_overrides.items():  # as transformers does, it merges a section such as text_config
+        is_section = isinstance(value, dict) and isinstance(config.get(name), dict)
+        config[name] = config[name] | value if is_section else value
+    return config
 
 
 def _start_model(name: str) -> str:

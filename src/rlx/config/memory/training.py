@@ -85,13 +85,14 @@ class RankMemory:
         kept = shape.layers * (stream if recompute else layer)
         head_gradient = 0 if self.lora_rank else (4 if self._autocasts else self.dtype_bytes) * self._head_parameters
         # A backward pass peaks in the head, in the last layer, or at its end.
-        in_head = tiles + tokens * shape.hidden * (8 + 4 * self.dtype_bytes)
+        in_head = head_gradient + tiles + tokens * shape.hidden * (8 + 4 * self.dtype_bytes)
         in_flight, reduced = activations * 2 // 5, self._reduced(self._layer_parameters)
         in_layer = layer + in_flight + reduced if recompute else max(in_flight, reduced - layer)
+        if self._is_sharded or shape.tied:  # otherwise the head's gradient is added up and freed at once
+            in_layer += head_gradient
         # A tied matrix gets a gradient from the head and one from the embedding, and their sum is a third.
         at_the_end = max(self._reduced(self._embedding_parameters), 3 * head_gradient if shape.tied else 0)
-        backward = kept + head_gradient + max(in_head, in_layer)
-        return max(self._gathered + max(at_the_start, backward), at_the_end + 2 * stream)
+        return max(self._gathered + max(at_the_start, kept + max(in_head, in_layer)), at_the_end + 2 * stream)
 
     def most_tokens(self, free: float, recompute: bool) -> int:
         """The largest micro-batch whose `working` memory is within `free`. 0 if there is none."""
