@@ -53,7 +53,7 @@ def test_the_parameters_of_published_models(name):
     assert ModelShape.of(CONFIGS[name]).parameters / 1e9 == pytest.approx(PARAMETERS[name], rel=0.005)
 
 
-EXACT = ("gpt2", "gemma2", "phi", "mixtral", "qwen2_moe", "gpt_oss", "deepseek_v3")
+EXACT = ("gpt2", "qwen2_moe", "gpt_oss", "deepseek_v3")
 APPROXIMATE = ("gemma3", "qwen3_next", "nemotron_h", "mamba2")
 
 

@@ -30,6 +30,7 @@ def test_the_images_and_the_mounts(rlx):
     assert "mounts      the working and the run folder, /data:/data" in output
     assert "services    sandbox on port 6000" in output
     assert "the image /rlx.sqsh" in unchecked(output)
+    assert "Gym" in unchecked(output)
 
 
 def test_an_engines_options_are_checked_where_it_is_installed_and_listed_where_it_is_not(rlx, monkeypatch):

@@ -14,6 +14,7 @@ from rlx.config.secrets import concealed
 from rlx.config.sections import GENERATED
 from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
+from rlx.envs.gym.dry_run import gym_unchecked
 
 _LABEL_WIDTH = 12
 
@@ -121,6 +122,7 @@ def _unchecked(config: Config, data: Data) -> Iterator[str]:
         yield f"that generation={config.generation.name} is installed where the run starts"
         if option_names := check_engine_options(config.generation).unchecked:
             yield option_names
+    yield from gym_unchecked(config)
     for name, reward in config.rewards.items():
         if reward.url:
             yield f"that the judge at rewards.{name}.url answers"
