@@ -164,7 +164,9 @@ def test_a_micro_batch_that_is_too_large_is_pointed_out_and_not_refused(dry):
 
 
 def test_a_huge_context_limit_alone_refuses_nothing(dry):
-    assert "samples of up to 1,536 tokens (assumed)" in dry(*NODE, LONG_CONTEXT)
+    output = dry(*NODE, LONG_CONTEXT, "generation=vllm")
+    assert "samples of up to 1,536 tokens (assumed)" in output
+    assert "but not the model's 1,048,576 tokens" in output
 
 
 @pytest.mark.parametrize("name", ["Qwen/Qwen2.5-72B", "uncached/Qwen2.5-72B"])

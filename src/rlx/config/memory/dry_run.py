@@ -99,8 +99,11 @@ def _engine_lines(config: Config, memory: RunMemory) -> Iterator[str]:
     each = engine.cache(memory.longest)
     yield f"sampling  weights {gib(engine.weights)} a GPU, and {each / GIB:.2f} GiB of cache for each longest sample"
     if each and not sets_engine_share(config) and not shrinks_engine(config, memory):
-        samples = max(int((memory.engine_share * memory.total - engine.weights) // each), 0)
-        yield f"          {memory.engine_share:.0%} of the GPU holds {samples:,} of those at once"
+        room = max(memory.engine_share * memory.total - engine.weights, 0)
+        yield f"          {memory.engine_share:.0%} of the GPU holds {int(room // each):,} of those at once"
+        context = config.model.max_seq_len or engine.shape.context_length or 0
+        if config.generation.package and each <= room < engine.cache(context):
+            yield f"          but not the model's {context:,} tokens, which an engine may demand: set model.max_seq_len"
     if memory.offloads:
         yield "          the training ranks move to host memory meanwhile"
 
