@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rlx import status
-from rlx.cluster.slurm import resources, submit
+from rlx.cluster.slurm import resources
 from rlx.cluster.slurm.freeze import freeze
-from rlx.cluster.slurm.job import Frozen
+from rlx.cluster.slurm.job import Frozen, JobRecord
 
 SITE = """
 account: 0123
@@ -69,13 +69,25 @@ mixed|32|64000|(null)"""
     ],
 )
 def test_a_job_asks_for_its_gpus_share_of_the_node(rlx, monkeypatch, arguments, expected):
-    monkeypatch.setattr(submit.shutil, "which", lambda name: name)
-    monkeypatch.setattr(resources, "slurm", lambda *_: NODES)
+    monkeypatch.setattr(resources, "slurm", lambda *_, **__: NODES)
     output = rlx(
         "+recipe=quickstart", "cluster=slurm", "dry_run=true", *(f"cluster.{key}" for key in arguments.split())
     )
     asked = [option for option in directives(output) if option.startswith(("--mem", "--cpus", "--exclusive"))]
     assert sorted(asked) == sorted(expected.split())
+
+
+def test_slurms_commands_without_a_cluster_stop_neither_a_dry_run_nor_a_local_run(dry, monkeypatch, caplog):
+    for command in map(Path, ("sinfo", "squeue", "sbatch")):
+        command.write_text("#!/bin/sh\necho Could not establish a configuration source >&2\nexit 1\n")
+        command.chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    with (record := JobRecord(Path("run"))).locked():
+        record.write(id="77")
+    record.refuse_if_active()
+    assert "cannot tell whether job 77 still uses this run" in caplog.text
+    assert "# sinfo does not answer here" in dry()
+    assert "Could not establish a configuration source" in dry("dry_run=false", status=1)
 
 
 def test_each_nodes_task_gets_the_cores_that_every_node_has():

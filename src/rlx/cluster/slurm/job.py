@@ -1,6 +1,7 @@
 """What a run folder holds of its Slurm jobs, under slurm/."""
 
 import fcntl
+import logging
 import pickle
 import shutil
 from collections.abc import Iterator
@@ -15,7 +16,9 @@ from rlx.artifacts.run_folder import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed, revealed
-from rlx.errors import UserError
+from rlx.errors import RunError, UserError, first_line
+
+log = logging.getLogger(__name__)
 
 # The variables by which the supervisor tells the nodes' tasks the address of Ray, and the time to be done by.
 HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
@@ -58,7 +61,14 @@ class JobRecord:
 
     def refuse_if_active(self) -> None:
         """For a run that starts outside Slurm. Some file systems lock only within a node, so the lock cannot tell."""
-        if (job := self.read().get("id")) and shutil.which("squeue") and is_active(job_field(job, "%T")):
+        if not (job := self.read().get("id")) or not shutil.which("squeue"):
+            return
+        try:
+            state = job_field(job, "%T", tries=1)
+        except RunError as error:  # the folder may have been copied off its cluster
+            log.warning("Slurm cannot tell whether job %s still uses this run: %s", job, first_line(error))
+            return
+        if is_active(state):
             raise UserError(f"{self.folder.parent} is in use by job {job}. Cancel that, or name another run.dir.")
 
 

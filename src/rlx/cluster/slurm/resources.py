@@ -21,11 +21,11 @@ class NodeKind:
     gpus: int
 
 
-def node_kinds(cluster: ClusterConfig) -> list[NodeKind]:
+def node_kinds(cluster: ClusterConfig, tries: int = 6) -> list[NodeKind]:
     """The kinds of node in the job's partition that have enough GPUs for it."""
     chosen = cluster.partition.split(",") if cluster.partition else []
     kinds = []
-    for line in slurm("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G").splitlines():
+    for line in slurm("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G", tries=tries).splitlines():
         partition, cores, memory, resources = line.split("|")
         is_default = partition.endswith("*")
         # Such as `gpu:8`, or `gpu:h100:4(S:0),gpu:h200:4(S:1)`.

@@ -5,9 +5,10 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import submitit
@@ -17,9 +18,10 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen, JobRecord
-from rlx.cluster.slurm.resources import node_kinds
+from rlx.cluster.slurm.resources import NodeKind, node_kinds
 from rlx.cluster.slurm.script import job_script
 from rlx.cluster.slurm.supervisor import supervise
+from rlx.config.clusters import ClusterConfig
 from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import map_texts
 from rlx.errors import RunError, UserError
@@ -43,19 +45,16 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
     folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
     config, record = replace(config, run=replace(config.run, dir=str(folder.path))), JobRecord(folder.path)
     frozen = Frozen(record.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-    has_slurm = shutil.which("sbatch")
-    kinds = node_kinds(config.cluster) if has_slurm and config.cluster.gpus_per_node else []
-    script = job_script(config, frozen, record.folder, _awaited(config), kinds)
+    script_for = partial(job_script, config, frozen, record.folder, _awaited(config))
     if config.dry_run:
-        print(f"\n{script}", end="")
-        if config.cluster.gpus_per_node and not has_slurm:
-            print("# There is no Slurm here. A submission fits the cores and the memory to the partition's nodes.")
+        _print_script(config.cluster, script_for)
         return
     if folder.is_finished(config.run.steps):
         log.info(folder.finished_note)
         return
-    if not has_slurm:
+    if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Work on a login node of the cluster; dry_run=true needs none.")
+    script = script_for(node_kinds(config.cluster) if config.cluster.gpus_per_node else [])
     if trial:
         try:
             with _outside_any_job():
@@ -78,6 +77,15 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
         record.folder / f"{job}.log",
         command,
     )
+
+
+def _print_script(cluster: ClusterConfig, script_for: Callable[[list[NodeKind]], str]) -> None:
+    """A dry run needs no Slurm, and says what it could not ask."""
+    try:
+        kinds, note = node_kinds(cluster, tries=1) if cluster.gpus_per_node else [], ""
+    except (RunError, UserError):
+        kinds, note = [], "# sinfo does not answer here. A submission fits the cores and the memory to the nodes.\n"
+    print(f"\n{script_for(kinds)}{note}", end="")
 
 
 def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:
