@@ -74,7 +74,7 @@ def test_the_choice_follows_free_memory_and_a_resume_keeps_it(rlx, small, gpu):
 def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same_run(
     rlx, tiny, in_bfloat16, gpu, monkeypatch, device, on_device, name
 ):
-    run = [*stage(name, in_bfloat16), on_device, "model.dtype=bfloat16", "cluster.weight_sync=shared", "run.steps=2"]
+    run = [*stage(name, in_bfloat16), on_device, "model.dtype=bfloat16", "run.steps=2"]
     run += ["algorithm.kl_coef=0.1", "checkpoint.every=1", "run.validate_every=1"]
     if name == "ppo":  # with a reward model, which must stay
         AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1).bfloat16().save_pretrained("rm")
@@ -107,3 +107,21 @@ def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same
         found, expected = metrics("run"), metrics("staying")
         assert found[1]["train/grad_norm"] == pytest.approx(expected[1]["train/grad_norm"], rel=2e-2)
         assert found[2]["train/logprob_error"] < 0.06
+
+
+@pytest.mark.matrix
+def test_so_it_is_with_sharded_ranks_and_an_engine_in_another_process(rlx, small, gpu, monkeypatch):
+    real = Cluster.start_engine
+
+    async def after_the_policy(self, starting):  # as on GPUs
+        await starting
+        return await real(self, starting)
+
+    gpu(79 * GIB)
+    monkeypatch.setattr(Cluster, "start_engine", after_the_policy)
+    run = [*small, "policy.workers=2", "generation.replicas=1", "algorithm.kl_coef=0.1", "checkpoint.every=1"]
+    rlx(*run, "run.dir=staying")
+    monkeypatch.setattr("rlx.config.memory.estimate.must_offload", lambda *_: True)
+    rlx(*run, "run.steps=1")
+    assert "to host memory" in rlx(*run)  # resumed from a checkpoint that was written from there
+    assert_same_run("run", "staying")

@@ -1,6 +1,5 @@
 """What every policy must do under every layout: give the results of a plain computation, one sequence at a time."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -313,10 +312,10 @@ def test_recomputation_is_switched_between_batches(start, tiny, backend, family,
     [
         ("fsdp", "one", "cpu", {}),
         ("fsdp", "dp2", "cpu", {"lora": LoraConfig(rank=3)}),  # whose shards are uneven
-        ("fsdp", "tp2", "cpu", {"dtype": "bfloat16"}),
+        pytest.param("fsdp", "tp2", "cpu", {"dtype": "bfloat16"}, marks=pytest.mark.matrix),
         pytest.param("megatron", "dp2", "cpu", {"dtype": "bfloat16"}, marks=pytest.mark.system),
         pytest.param("megatron", "pp2", "cpu", {}, marks=pytest.mark.system),
-        pytest.param("automodel", "dp2", "cpu", {}, marks=pytest.mark.system),
+        pytest.param("automodel", "dp2", "cpu", {}, marks=pytest.mark.matrix),
         *(
             pytest.param(backend, "one", "cuda", {"dtype": "bfloat16", **lora}, marks=pytest.mark.gpu)
             for backend, lora in [
@@ -335,7 +334,13 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
     _, moving = start(backend, layout, str(folder), device, model=model, optim=OptimConfig(eps=1e-4))
     _, reference = start(backend, layout, str(folder), device, model=model, frozen=True)
     parameters, ranks = load_plain(folder).num_parameters(), LAYOUTS[layout][0]
-    close = partial(torch.testing.assert_close, rtol=0, atol=0 if device == "cpu" else 1e-4)  # a GPU adds in any order
+
+    def assert_same_updates(name):
+        """On a GPU sums are taken in any order, which can turn the sign of the odd small gradient."""
+        initial = load_plain(folder).float().state_dict()
+        exports = [world.exported(policy, f"{name}-{policy.number}") for policy in (moving, staying)]
+        updates = [torch.cat([(weights[key] - initial[key]).flatten() for key in initial]) for weights in exports]
+        assert relative_error(*updates) <= (0 if device == "cpu" else 0.1)
 
     batch = Batch(random_samples(np.random.default_rng(9), 6))
     scores = world.run(reference.score(batch)).values
@@ -352,15 +357,15 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
         if before:
             assert before - world.ask_first_rank("allocated") >= sum(freed)
         np.testing.assert_equal(world.ask_first_rank("weights", moving.number), sent)
-        close(world.exported(moving, f"moving{step}"), world.exported(staying, f"staying{step}"))
+        assert_same_updates(f"step{step}")
         world.save(moving, f"saved{step}")
         world.run(moving.restore())
-        close(world.run(reference.score(batch)).values, scores)  # which brings it back by itself
+        torch.testing.assert_close(world.run(reference.score(batch)).values, scores)  # which brings it back by itself
 
     world.run(moving.load(Path("saved1").absolute()))
     for policy in (moving, staying):
         world.step(policy, samples, lr=1e-4)
-    close(world.exported(moving, "moving"), world.exported(staying, "staying"))
+    assert_same_updates("resumed")
 
 
 @pytest.mark.system

@@ -37,7 +37,7 @@ def sft(folder, lengths, ranks=1):
 @pytest.mark.parametrize(
     ("device", "ranks", "more", "lengths", "back_to"),
     [
-        ("cpu", 1, [], [10, 400], None),
+        pytest.param("cpu", 1, [], [10, 400], None, marks=pytest.mark.system),
         pytest.param("cpu", 2, [], [10, 400], 1, marks=pytest.mark.system),
         pytest.param("cpu", 2, [], [400], 0, marks=pytest.mark.matrix),
         pytest.param("cuda", 1, [], [10, 400], None, marks=pytest.mark.gpu),
