@@ -83,7 +83,7 @@ class Rig:
         self._python = sys.executable if self.is_double else installed(self.config, device)
         self._runner, self.version = asyncio.Runner(), 0
         dtype = "bfloat16" if device == "cuda" else "float32"
-        self.tolerance = 1e-4 if dtype == "float32" else 0.2
+        self.tolerance = 1e-4 if dtype == "float32" else 0.1 if name == "torch" else 0.2
         self._models = [ModelConfig(name=folder, dtype=dtype, max_seq_len=max_seq_len) for folder in folders]
         try:
             self.run(self._start())

@@ -2,6 +2,8 @@
 
 import pytest
 
+from rlx.config.policies import is_installed
+from rlx.config.schema import GROUPS
 from tests.support.chat_models import save_chat_model
 from tests.support.engines import SIZES
 from tests.support.runs import assert_agrees_after_real_updates, metrics
@@ -67,6 +69,9 @@ def test_what_does_not_fit_is_refused_in_a_dry_run(rlx, small, tiny, family, mis
 )
 def test_a_run_on_one_gpu_stops_and_resumes(rlx, small, tiny, settings):
     """All but the first and the last have a process for the policy and one for the engine, joined by CUDA IPC."""
+    backend = GROUPS["policy"].get(settings.removeprefix("policy="))
+    if backend and backend.package and not is_installed(backend.package):
+        pytest.skip(f"{settings} needs {backend.package}, which is not installed")
     arguments = [*small, f"model.name={tiny(**SIZES)}", "cluster.gpus_per_node=1", "algorithm.kl_coef=0.01", settings]
     rlx(*arguments, "checkpoint.every=3")
     assert "from step 3" in rlx(*arguments, "run.steps=6")
