@@ -12,6 +12,7 @@ algorithm:
   group_size: 8
 generation:
   max_new_tokens: 512
+  max_batch_size: 256
 optim:
   lr: 2.0e-6
   warmup_steps: 10

@@ -15,7 +15,7 @@ from rlx.generation.base import Needs
 from rlx.models.forest import grow_forest
 from rlx.policy.base import Part
 from rlx.policy.packing import pack
-from rlx.records import Batch, Completion, Request, Scores
+from rlx.records import Batch, Completion, MicroBatching, Request, Scores
 
 GROUP_SIZE = 8
 
@@ -49,7 +49,7 @@ class Engine(Free):
 
 class Policy(Free):
     async def start(self) -> Part:
-        return Part(0, 1, 4096, True)
+        return Part(0, 1, 4096, True, MicroBatching(32768, 32768), can_retry=False, can_offload=False)
 
     async def accumulate(self, batch: Batch, _: Any) -> Scores:
         """Packs the batch as a rank would, and runs no model."""
