@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 
 from rlx.config.sections import ModelConfig
@@ -96,6 +97,11 @@ class AutomodelSharding(Sharding):
         except TypeError as error:
             raise UserError(
                 f"Automodel did not load the model: {first_line(error)}. Check policy.backend_args."
+            ) from None
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise UserError(
+                f"Automodel cannot read the checkpoint of {config.name}: {first_line(cause)}\nUse policy=fsdp."
             ) from None
 
 
