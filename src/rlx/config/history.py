@@ -42,7 +42,6 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("cluster.gpu_memory_gb", default=None, earlier=None),
     Changed("cluster.sync_bucket_mb", default=None, earlier=256.0),
     Changed("policy.activation_checkpointing", default=None, earlier=False),
-    Changed("generation.max_batch_size", default=256, earlier=128, in_recipe=True),  # grpo_math
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.
