@@ -72,6 +72,7 @@ def read(path: str) -> list[dict[str, Any]]:
 
 def main(settings: dict[str, Any]) -> None:
     meter, on_gpu = Meter(settings), torch.cuda.is_available()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in rlx, or it would plan anew for each sampled token
     config = GRPOConfig(
         output_dir=settings["output"],
         max_steps=settings["steps"],

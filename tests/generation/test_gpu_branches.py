@@ -111,6 +111,16 @@ def test_large_key_biases_keep_the_shared_prefixes_and_the_gap_small(rlx, small,
     assert replays
 
 
+@pytest.mark.parametrize("tokens", [33, 65, 129])
+def test_the_last_query_of_a_block_has_its_own_mask(device, tokens):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(*heads, tokens, 64, device=device) for heads in ((2, 3), (2,), (2,)))
+    visible = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril()
+    expected = (query @ key[:, None].mT / 8).masked_fill(~visible, -torch.inf).softmax(-1) @ value[:, None]
+    found = attention.attend_masked(query, key, value, visible, attention.LayerOptions(1 / 8))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_scores_are_not_rounded_to_bfloat16(device, monkeypatch):
     monkeypatch.setattr(attention, "fits_cpu_kernel", lambda *_: False)
     torch.manual_seed(0)

@@ -30,6 +30,8 @@ def attend_masked(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, op
     """With the shapes of `Attend`, under a [queries, keys] mask."""
     key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
     if options.softcap is None and options.sinks is None:
+        if query.is_cuda:  # with a stride of 0 between heads, the kernel gives a lone last query the first one's mask
+            key, value = key.contiguous(), value.contiguous()
         return scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
     sinks = None if options.sinks is None else options.sinks.view(*query.shape[:2], 1, 1)
     return join_parts([attend_part(query, key, value, bias_of(visible), options)], sinks).to(value.dtype)

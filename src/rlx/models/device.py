@@ -84,4 +84,5 @@ def use_device(name: str) -> torch.device:
                 ctypes.CDLL(None).mallopt(option, value)
     elif name == "cuda":
         require_working_gpu()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two passes have the same
     return torch.device(name)

@@ -36,7 +36,7 @@ class TorchEngine:
     ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
-        self._version = 0
+        self._version = self._sleeps = 0
         self._histories = Histories(config.max_cached_tokens)
         self._batch_size = config.max_batch_size  # lowered when memory runs out
         self._waiting: deque[Answer] = deque()
@@ -67,6 +67,7 @@ class TorchEngine:
 
     async def sleep(self) -> None:
         await self.pause()
+        self._sleeps += 1
         self._histories.clear()
         await compute(self._replace_weights, lambda old: old.new_zeros(()).expand(old.shape))
         await compute(free_memory, self._device)
@@ -91,13 +92,13 @@ class TorchEngine:
 
     async def _run(self) -> None:
         """Decode until no request is left. The caches go with the decoder, which leaves the memory to training."""
-        advance = self._new_decoding()
+        advance, sleeps = self._new_decoding(), self._sleeps
         running: list[Answer] = []
         try:
             while running or self._waiting:
                 async with self._weights:
-                    if running and all(answer.result.done() for answer in running):
-                        advance = self._new_decoding()  # all were aborted, so a sleep may have moved the weights
+                    if sleeps != self._sleeps:  # the weights have moved, and recorded graphs point at the old ones
+                        advance, sleeps = self._new_decoding(), self._sleeps
                     while self._waiting and len(running) < self._batch_size:
                         running.append(self._waiting.popleft())
                         running[-1].begin(self._version, self._histories.take(running[-1].request))
