@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import socket
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -132,7 +133,9 @@ def test_the_dry_run_refuses_a_config_that_gym_lacks(rlx):
     typo = f"env.configs=[{COUNTER_CONFIG.replace('mgmt.yaml', 'mgnt.yaml')}]"
     assert f"Did you mean {COUNTER_CONFIG}" in rlx(*dry, typo, status=2)
     Path("own.yaml").touch()
-    rlx(*dry, f"env.configs=[own.yaml,{COUNTER_CONFIG}]")
+    assert "not installed here" not in rlx(*dry, f"env.configs=[own.yaml,{COUNTER_CONFIG}]")
+    for python in ("/opt/gym/bin/python", sys.executable):  # as in an image, or without Gym
+        assert "env.configs, since NeMo Gym is not installed here" in rlx(*dry, typo, f"env.python={python}")
 
 
 OWN_SERVER = """
