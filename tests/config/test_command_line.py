@@ -40,6 +40,7 @@ def test_every_shipped_recipe_passes_a_dry_run_which_writes_nothing(rlx, name):
     assert not list(Path().iterdir())
 
 
+GYM = "env=gym env.configs=[resources_servers/mcqa/configs/mcqa.yaml]"
 MISTAKES = {
     "optim.lrr=1": "Unknown key optim.lrr. Did you mean optim.lr?",
     "+optim.lrr=1": "Unknown key optim.lrr. Did you mean optim.lr?",
@@ -127,8 +128,8 @@ MISTAKES = {
     "env=function env.reward=json.dump_s": "Did you mean dumps?",
     "env=function env.reward=json.dumps": "It must take (completion, row)",
     "env=gym": "env=gym needs env.configs",
-    "env=gym env.configs=[a.yaml] data.train=generated:rlx.examples.lookup.tasks": "no 'responses_create_params'",
-    "env=gym env.configs=[a.yaml] data.system_prompt=x": "data.system_prompt does not apply",
+    f"{GYM} data.train=generated:rlx.examples.lookup.tasks": "no 'responses_create_params'",
+    f"{GYM} data.system_prompt=x": "data.system_prompt does not apply",
     "env=tools env.python_tool=false": "env=tools needs tools",
     "env=tools env.tools=[rlx.examples.lookup.rooms]": "Did you mean room?",
     "env=tools env.sandbox.backend=remote": "go together",

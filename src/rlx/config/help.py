@@ -24,7 +24,7 @@ Usage: python -m rlx [+recipe=NAME] [GROUP=OPTION ...] [KEY=VALUE ...] [-m]
 
 A recipe is a YAML file of the keys below; yours go in ./recipes. The command line wins over the recipe.
 --cfg job prints the composed config, and --hydra-help lists Hydra's own flags.
-Further commands, each with its own --help: python -m rlx.status, rlx.report, rlx.export and rlx.convert.
+Further commands, each with its own --help: python -m rlx.doctor, rlx.status, rlx.report, rlx.export and rlx.convert.
 """
 
 
