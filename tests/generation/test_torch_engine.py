@@ -159,6 +159,26 @@ def test_out_of_memory_it_goes_on_with_fewer_answers_and_draws_the_same(tiny, mo
     assert "The engine ran out of memory" in caplog.text
 
 
+@pytest.mark.parametrize(("failing", "later"), [(1, 16), (3, 16), (12, 6)])
+def test_only_a_large_batch_that_runs_out_of_memory_lowers_later_ones(tiny, monkeypatch, failing, later):
+    next_logits, sizes = SharedPromptDecoder.next_logits, []
+
+    def failing_once(self, running):
+        sizes.append(len(running))
+        return next_logits(self, running) if len(sizes) > 1 else torch.empty(2**50)
+
+    async def main():
+        async with engine_of(tiny(), max_batch_size=16) as engine:
+            for count in (failing, 20):
+                await generate(engine, [Request(PROMPT, Sampling(2), seed) for seed in range(count)])
+                await engine.pause()
+                await engine.resume(count)
+
+    monkeypatch.setattr(SharedPromptDecoder, "next_logits", failing_once)
+    asyncio.run(main())
+    assert max(sizes[1:]) == later
+
+
 def test_out_of_memory_with_one_answer_it_names_the_remedy(tiny, monkeypatch):
     running_out_of_memory_above(monkeypatch, 0)
     with pytest.raises(RunError, match=r"(?s)with a single answer.*generation\.max_new_tokens"):

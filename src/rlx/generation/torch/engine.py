@@ -37,8 +37,9 @@ class TorchEngine:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self.model = shared
         self._version = self._sleeps = 0
-        self._histories = Histories(config.max_cached_tokens)
-        self._batch_size = config.max_batch_size  # lowered when memory runs out
+        # Both are lowered when memory runs out, and go back to the usual ones for later work.
+        self._histories, self._batch_size = Histories(config.max_cached_tokens), config.max_batch_size
+        self._usual_cached_tokens, self._usual_batch_size = config.max_cached_tokens, config.max_batch_size
         self._waiting: deque[Answer] = deque()
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
@@ -81,7 +82,7 @@ class TorchEngine:
 
     async def resume(self, version: int) -> None:
         self._version = version
-        self._histories.clear()
+        self._histories, self._batch_size = Histories(self._usual_cached_tokens), self._usual_batch_size
         self._weights.release()
 
     async def close(self) -> None:
@@ -93,6 +94,7 @@ class TorchEngine:
     async def _run(self) -> None:
         """Decode until no request is left. The caches go with the decoder, which leaves the memory to training."""
         advance, sleeps = self._new_decoding(), self._sleeps
+        self._batch_size = self._usual_batch_size
         running: list[Answer] = []
         try:
             while running or self._waiting:
@@ -132,6 +134,9 @@ class TorchEngine:
             )
         self._histories = Histories(self._histories.max_tokens // 2 if len(running) > 1 else 0)
         self._batch_size = max(len(running) // 2, 1)
+        # A full batch would fail again at each step. A few long answers at a step's end say nothing about the next.
+        if len(running) > max(self._usual_batch_size // 2, 1):
+            self._usual_cached_tokens, self._usual_batch_size = self._histories.max_tokens, self._batch_size
         log.warning(
             "The engine ran out of memory with %d answers. It goes on with generation.max_batch_size=%d and "
             "generation.max_cached_tokens=%d.",
