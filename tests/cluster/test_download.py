@@ -74,3 +74,13 @@ def test_a_node_that_does_not_see_the_drivers_cache_fetches_for_itself(caplog):
     named = ModelConfig("org/tiny")
     assert download.build_with_model(lambda model: model, ModelConfig("/no/such/cache"), named) == named
     assert "HF_HOME" in caplog.text
+
+
+def test_a_cached_model_starts_although_the_hub_refuses_and_an_index_is_left_over(tiny, cache, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("401 Client Error")
+
+    shutil.copytree(tiny(), cache)
+    (cache / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    assert download.fetch(ModelConfig("org/tiny")).name == str(cache)

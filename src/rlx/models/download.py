@@ -52,13 +52,13 @@ def _download_settings(key: str, name: str, essential: str, with_code: bool) -> 
     """All but the weights. Returns the folder."""
     with pretrained.loading(key, name):
         import huggingface_hub
-        from huggingface_hub.errors import LocalEntryNotFoundError
 
         patterns = [*_SETTINGS_AND_TOKENIZER, "*.py"] if with_code else _SETTINGS_AND_TOKENIZER
         try:
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-        except LocalEntryNotFoundError:
-            # The hub is out of reach. A cache that transformers filled lacks the files that it never reads.
+        except OSError:
+            # The hub is out of reach, or wants a token. transformers then loads what it has cached, and a cache that
+            # it filled lacks the files that it never reads.
             if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, essential), str):
                 return Path(cached).parent
             raise
@@ -71,12 +71,17 @@ def _download_weights(name: str, folder: Path) -> None:
 
         for single in _WEIGHTS:
             index = folder / f"{single}.index.json"
-            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else [single]
-            if not all((folder / file).exists() for file in files):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
+            if not _has_weights(folder, single, shards):
                 log.info("Fetching the weights of %s.", name)
-                huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=files)
-            if all((folder / file).exists() for file in files):
+                huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[single, *shards])
+            if _has_weights(folder, single, shards):
                 return
     raise UserError(
         f"{name} has no {' or '.join(_WEIGHTS)}, on the hub or in {folder}. Check the id and the connection."
     )
+
+
+def _has_weights(folder: Path, single: str, shards: list[str]) -> bool:
+    """transformers takes the single file even beside an index, which some repositories have left over."""
+    return (folder / single).exists() or (bool(shards) and all((folder / shard).exists() for shard in shards))
