@@ -240,3 +240,25 @@ def test_the_estimate_imports_no_torch(hub_cache):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "by its config.json" in result.stdout
     assert not {"torch", "transformers"} & {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(("name", "billions"), [("org/internlm2-chat-1_8b", 1.8), ("org/llama_3_70b", 70)])
+def test_an_underscore_in_a_name_may_be_a_decimal_point(name, billions):
+    assert find_model(ModelConfig(name)).shape.parameters == pytest.approx(billions * 1e9, rel=0.05)
+
+
+def test_a_refusal_says_when_the_size_is_a_guess(dry):
+    assert "guessed from its name" in dry("model.name=org/unknown-400B", *NODE, status=2)
+
+
+def test_where_nothing_fits_by_the_estimate_a_run_still_tries_a_useful_micro_batch():
+    choice = choose_micro_batch(RankMemory(EIGHT_B, PolicyConfig(), ranks=1), GIB, longest=1000)
+    assert (choice.tokens, choice.limit, choice.recompute) == (2048, 0, True)
+
+
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "doge"])
+def test_families_with_other_names_for_their_experts_are_counted(family):
+    config = transformers.AutoConfig.for_model(family)
+    with torch.device("meta"):
+        parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert ModelShape.of(config.to_dict()).parameters == pytest.approx(parameters, rel=0.15)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlx.config.layout import Layout
 from rlx.config.memory.choices import MicroBatch
+from rlx.config.memory.estimate import longest_sample, models_on_ranks
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.errors import DeviceMemoryError, UserError
@@ -32,7 +33,8 @@ def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict
         "shared_with_running_engine": layout.colocated and bool(config.algorithm.staleness),
         "model.name": config.model.name,
         "model.dtype": config.model.dtype,
-        "model.max_seq_len": config.model.max_seq_len,
+        "longest_sample": longest_sample(config),
+        "models": len(models_on_ranks(config)),
         "model.lora.rank": config.model.lora.rank,
         **{f"policy.{key}": getattr(config.policy, key) for key in _DECIDING_KEYS},
     }
@@ -40,6 +42,8 @@ def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict
 
 def from_estimate(choice: MicroBatch, policy: PolicyConfig) -> MicroBatching:
     """What the user set is kept exactly. What was left open may give way to a long sample."""
+    if not choice.limit:
+        log.warning("By the estimate, the free memory leaves no margin for a micro-batch. The run tries a small one.")
     stretched = max(choice.tokens, min(choice.limit, _LONGEST_STRETCH * choice.tokens))
     may_recompute = policy.activation_checkpointing is None and not choice.recompute
     return MicroBatching(

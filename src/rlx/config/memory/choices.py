@@ -30,6 +30,9 @@ def choose_micro_batch(
     if it is within the result's `limit`.
     """
     usable, ranks = _USABLE * free, memory.policy.context_parallel
+    if not memory.most_tokens(usable, recompute is not False):
+        # The estimate may err, and a run can shrink its micro-batch but never grows it.
+        return MicroBatch(tokens or _FEWEST_TOKENS * ranks, 0, recompute is not False)
     if recompute is None:
         needed = max(longest, tokens or _FEWEST_TOKENS * ranks)
         kept, recomputed = (memory.most_tokens(usable, choice) for choice in (False, True))

@@ -90,7 +90,8 @@ def _training_lines(memory: RunMemory) -> Iterator[str]:
     yield f"training  {gib(sum(parts.values()))} a GPU = {terms}"
     recomputed = ", with recomputation" if batch.recompute else ""
     shrinks = ", so the run will go on with fewer" if 0 < batch.limit < batch.tokens else ""
-    yield f"          micro-batches of {batch.tokens:,} tokens{recomputed}; at most {batch.limit:,} fit{shrinks}"
+    fitting = f"at most {batch.limit:,} fit{shrinks}" if batch.limit else "they may not fit, as there is no margin"
+    yield f"          micro-batches of {batch.tokens:,} tokens{recomputed}; {fitting}"
 
 
 def _engine_lines(config: Config, memory: RunMemory) -> Iterator[str]:

@@ -100,8 +100,8 @@ def _stored_parameters(name: str, tied: bool) -> int | None:
 
 
 def _shape_by_name(name: str) -> ModelShape | None:
-    """Reads sizes such as 1.5B, 135M, 8x7B and 30B-A3B."""
-    name = Path(name).name.lower()
+    """Reads sizes such as 1.5B, 1_8B, 135M, 8x7B and 30B-A3B."""
+    name = re.sub(r"(?<![a-z\d.])(\d)_(\d[bm])(?![a-z])", r"\1.\2", Path(name).name.lower())
     if not (size := re.search(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)([bm])(?![a-z])", name)):
         return None
     each = float(size[2]) * _UNITS[size[3]]

@@ -27,6 +27,7 @@ def training_problem(config: Config, layout: Layout, memory: RunMemory) -> str |
         f"Training does not fit: a GPU needs {gib(memory.state + working)} ({memory.state / GIB:.1f} for weights, "
         f"gradients and optimizer, and {working / GIB:.1f} for a pass over {tokens:,} tokens), and "
         f"{_has(config, room)}. What would help: {'; '.join(remedies or ['a larger policy.tensor_parallel'])}."
+        f"{_if_guessed(config, memory)}"
     )
 
 
@@ -74,6 +75,7 @@ def engine_problem(config: Config, memory: RunMemory) -> str | None:
         f"Sampling does not fit: a GPU needs {gib(engine.weights + engine.cache(tokens))} "
         f"({engine.weights / GIB:.1f} for weights, and {engine.cache(tokens) / GIB:.1f} for the cache of one sequence "
         f"of {tokens:,} tokens), and {_has(config, room)}. What would help: {'; '.join(remedies)}."
+        f"{_if_guessed(config, memory)}"
     )
 
 
@@ -84,6 +86,11 @@ def sets_engine_share(config: Config) -> bool:
 def shrinks_engine(config: Config, memory: RunMemory) -> bool:
     """Whether the engine's weights or cache are smaller than the estimate takes them to be."""
     return memory.model.is_quantized or bool(_engine_options(config) & _SHRINKING_OPTIONS)
+
+
+def _if_guessed(config: Config, memory: RunMemory) -> str:
+    command = f"hf download {config.model.name} config.json"
+    return f" The model's size is guessed from its name; `{command}` gives the real one." if memory.is_rough else ""
 
 
 def _certain_tokens(config: Config) -> int:

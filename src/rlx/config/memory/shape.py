@@ -69,9 +69,12 @@ class ModelShape:
         gated = family not in _UNGATED
         per_unit = hidden * (3 if gated else 2)  # parameters for each hidden unit of an MLP
 
-        experts = _size(text, "num_experts", "num_local_experts", "n_routed_experts")
-        active = _size(text, "num_experts_per_tok", "experts_per_token", "top_k_experts") if experts else 0
-        expert_width = _size(text, "moe_intermediate_size") or dense_width
+        experts = _size(text, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        if text.get("is_moe") is False:
+            experts = 0
+        active_keys = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk")
+        active = _size(text, *active_keys) if experts else 0
+        expert_width = _size(text, "moe_intermediate_size", "expert_ffn_hidden_size") or dense_width
         shared_width = _size(text, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
         shared_width = shared_width or _size(text, "n_shared_experts") * expert_width
         sparse_layers, dense_layers = _mlp_layers(text, kinds, layers, has_experts=experts > 1)
