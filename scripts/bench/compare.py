@@ -10,13 +10,14 @@ from statistics import median
 
 import random_model
 import yaml
-from huggingface_hub import snapshot_download
 from limit import matrix_rate, needed_operations
 from trainers import Command, Run, measure, rlx, trl
 from workloads import GROUP_SIZE, LR, WORKLOADS, Workload, load_gsm8k, rows
 
+from rlx.config.sections import ModelConfig
 from rlx.config.store import recipe_files
 from rlx.envs.word_problems import word_problems
+from rlx.models.download import fetch
 
 GAIN, VALIDATE_EVERY, MOST_STEPS = 0.3, 5, 40
 LONG_SEQUENCE, LONG_SEQUENCES_PER_STEP = 16_384, 4
@@ -132,8 +133,7 @@ def model_and_problems(options: argparse.Namespace, folder: Path) -> tuple[str, 
         gsm8k = load_gsm8k(options.gsm8k) if options.workloads != ["reward"] else []
     except OSError as error:
         sys.exit(f"{options.gsm8k} is not a file, and the hub did not supply it ({error}). Give GSM8K=FILE.")
-    local, wanted = Path(options.model), ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-    return str(local.resolve()) if local.is_dir() else snapshot_download(options.model, allow_patterns=wanted), gsm8k
+    return str(Path(fetch(ModelConfig(options.model)).name).resolve()), gsm8k
 
 
 def main() -> None:

@@ -51,7 +51,11 @@ def test_the_weights_are_fetched_in_one_format_with_all_of_the_tokenizer(tiny, c
     for name in ("merges.txt", "tokenizer.model", "chat_template.jinja", "consolidated.safetensors", "code.py"):
         (hub / name).touch()
 
-    def snapshot_download(name, allow_patterns, revision=COMMIT):
+    def hf_hub_download(name, file):
+        return f"{snapshot_download(name, [file], COMMIT)}/{file}"
+
+    def snapshot_download(name, allow_patterns, revision):
+        assert revision == COMMIT
         cache.mkdir(parents=True, exist_ok=True)
         for path in hub.iterdir():
             if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
@@ -59,6 +63,7 @@ def test_the_weights_are_fetched_in_one_format_with_all_of_the_tokenizer(tiny, c
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     if form == "none":
         with pytest.raises(UserError, match=r"model\.safetensors or pytorch_model\.bin"):
             download.fetch(ModelConfig("org/tiny"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.sections import ModelConfig
-from rlx.errors import UserError
+from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,11 @@ def fetch(model: ModelConfig) -> ModelConfig:
     return model
 
 
+def weights_folder(model: ModelConfig) -> Path:
+    """For loaders that take only a folder."""
+    return Path(fetch(model).name)
+
+
 def hub_id(name: str) -> str:
     """The id of a model that `fetch` gave a folder for. Any other name is returned as it is."""
     parts = Path(name).parts
@@ -53,15 +58,16 @@ def _download_settings(key: str, name: str, essential: str, with_code: bool) -> 
     with pretrained.loading(key, name):
         import huggingface_hub
 
+        # This names the commit as transformers does. A mirror's record of the repository may name another one.
+        folder = Path(huggingface_hub.hf_hub_download(name, essential)).parent
         patterns = [*_SETTINGS_AND_TOKENIZER, "*.py"] if with_code else _SETTINGS_AND_TOKENIZER
         try:
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-        except OSError:
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+        except OSError as error:
             # The hub is out of reach, or wants a token. transformers then loads what it has cached, and a cache that
             # it filled lacks the files that it never reads.
-            if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, essential), str):
-                return Path(cached).parent
-            raise
+            log.info("The hub did not list %s (%s), so its cached files are used.", name, first_line(error))
+        return folder
 
 
 def _download_weights(name: str, folder: Path) -> None:

@@ -30,20 +30,6 @@ def loading(key: str, name: str) -> Iterator[Any]:
         raise UserError(f"{key}={name} cannot be loaded: {first_line(error)}\n{remedy}") from None
 
 
-def weights_folder(model: ModelConfig) -> Path:
-    """For loaders that want a folder. Of a hub model, only its settings and safetensors files are fetched."""
-    if Path(model.name).is_dir():
-        return Path(model.name)
-    from huggingface_hub import snapshot_download
-
-    with loading("model.name", model.name):
-        return Path(
-            snapshot_download(
-                model.name, allow_patterns=["*.json", "model*.safetensors", *["*.py"] * model.trust_remote_code]
-            )
-        )
-
-
 def load_config(model: ModelConfig) -> Any:
     with loading("model.name", model.name) as transformers:
         config, unused = transformers.AutoConfig.from_pretrained(

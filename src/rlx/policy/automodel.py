@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
-from rlx.models import pretrained
+from rlx.models import download, pretrained
 from rlx.models.base import Model
 from rlx.models.device import compute, compute_dtype
 from rlx.policy import cpu_shims
@@ -89,7 +89,7 @@ class AutomodelSharding(Sharding):
         try:
             with pretrained.loading("model.name", config.name):
                 return NeMoAutoModelForCausalLM.from_pretrained(
-                    str(pretrained.weights_folder(config)),
+                    str(download.weights_folder(config)),
                     distributed_setup=setup,
                     torch_dtype=torch.float32,
                     **options,

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from rlx.errors import UserError
 from rlx.generation import gpu_memory
 from rlx.generation.outside import OutsideEngine
-from rlx.models import pretrained
+from rlx.models import download
 from rlx.records import Sampling
 
 EXTENSION = "rlx.generation.trtllm.extension.Extension"
@@ -82,7 +82,7 @@ def memory_tags() -> list[str]:
 
 
 def _checkpoint_elements(engine: OutsideEngine) -> int:
-    paths = list(pretrained.weights_folder(engine.model).glob("model*.safetensors"))
+    paths = list(download.weights_folder(engine.model).glob("model*.safetensors"))
     if not paths:
         raise UserError(
             f"model.name={engine.model.name} has no safetensors files, from which rlx sizes TensorRT-LLM's cache. "

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models import pretrained
+from rlx.models import download, pretrained
 from rlx.policy.megatron.mapping import Block
 
 
 class Source:
     def __init__(self, model: ModelConfig) -> None:
-        self._name, self.folder = model.name, pretrained.weights_folder(model)
+        self._name, self.folder = model.name, download.weights_folder(model)
         with pretrained.loading("model.name", model.name):
             files: list[Any] = [safe_open(path, "pt") for path in sorted(self.folder.glob("model*.safetensors"))]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118  # no mapping
