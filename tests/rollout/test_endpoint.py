@@ -1,11 +1,15 @@
 import asyncio
 import json
+import re
 import resource
+from functools import partial
 
 import aiohttp
 import pytest
 
 from rlx.errors import RunError
+from rlx.rollout import endpoint
+from tests.support.chat_models import NO_TOOLS
 from tests.support.episodes import HI, Stage
 from tests.support.scripts import call
 
@@ -44,9 +48,9 @@ def test_an_episode_is_known_by_key_by_url_or_by_metadata_and_by_nothing_else(ch
             history += [said(await post(address, messages=history, **way)), {"role": "user", "content": "more"}]
         wrong_url = address.episode_url.replace(address.api_key, "rlx-guess")
         for way in ({}, {"url": wrong_url}, {"metadata": {"rlx_episode": ["x"]}}, {"data": "not json"}):
-            assert (await post(address, key="x", **way))[0] == 401
+            assert (await post(address, key="x", **way))[0] == 403
         async with aiohttp.ClientSession() as http:
-            assert (await http.get(f"{address.base_url}/models")).status == 401
+            assert (await http.get(f"{address.base_url}/models")).status == 403
             assert (await (await http.get(f"{address.episode_url}/models")).json())["data"][0]["id"] == "tiny"
 
     stage = Stage(chatty, ["one", "two", "three"])
@@ -63,7 +67,7 @@ def test_the_key_of_a_finished_episode_is_void(chatty):
         if address is addresses[0]:
             return
         for _ in range(500):
-            if (await post(addresses[0], n=2))[0] == 401:
+            if (await post(addresses[0], n=2))[0] == 403:
                 return
             await asyncio.sleep(0.01)
         raise AssertionError("the key still works")
@@ -93,13 +97,128 @@ def test_reasoning_and_calls_go_out_apart_and_come_back_as_the_same_tokens(chatt
 def test_a_stream_carries_the_same_answer(chatty):
     async def work(address):
         _, text = await post(address, tools=TOOLS, stream=True, stream_options={"include_usage": True})
-        *events, done, _ = (event.removeprefix("data: ") for event in text.split("\n\n"))
+        *events, done = (line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: "))
         first, last, usage = map(json.loads, events)
         assert first["choices"][0]["delta"]["tool_calls"][0]["function"]["name"] == "f"
         assert (last["choices"][0]["finish_reason"], done) == ("tool_calls", "[DONE]")
         assert usage["usage"]["completion_tokens"] == len(call("f")) + 1
 
     assert Stage(chatty, [call("f")]).trajectory(agent(work)).turns == 1
+
+
+def test_a_stream_has_its_headers_at_once_and_stays_alive_during_a_long_answer(chatty, monkeypatch):
+    async def work(address):
+        stage.engine.running.clear()
+        body = {"messages": HI, "stream": True}
+        async with (
+            aiohttp.ClientSession() as http,
+            http.post(f"{address.episode_url}/chat/completions", json=body) as response,
+        ):
+            assert (response.status, response.content_type) == (200, "text/event-stream")
+            for _ in range(3):
+                assert (await response.content.readuntil(b"\n\n")).startswith(b":")
+            stage.engine.running.set()
+            assert '"content": "one"' in await response.text()
+        assert (await post(address, stream=True))[0] == 400  # a limit keeps its status
+
+    monkeypatch.setattr(endpoint, "_KEEP_ALIVE_SECONDS", 0.01)
+    stage = Stage(chatty, ["one"], max_turns=1)
+    assert stage.trajectory(agent(work)).turns == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_outlives_its_episode_is_refused_in_words_that_leave_a_shared_client_on(chatty, stream):
+    requests = []
+
+    async def play(task, chat):
+        address = await chat.address()
+        if requests:
+            requests.append(await requests[0])
+        else:
+            stage.engine.running.clear()
+            requests.append(asyncio.create_task(post(address, stream=stream)))
+            while not stage.engine.requests:
+                await asyncio.sleep(0.01)
+            raise RuntimeError("The episode ends early, and is tried again.")
+        stage.engine.running.set()
+        await post(address)
+        return 0
+
+    stage = Stage(chatty, ["lost", "kept"], retries=1)
+    stage.trajectory(play)
+    status, body = requests[1]
+    assert (status, "episode_not_found" in str(body)) == (200 if stream else 403, True)
+    assert not re.search("api.key|authentication", str(body), re.IGNORECASE)
+
+
+def test_without_parallel_calls_the_first_is_returned_and_both_are_trained(chatty):
+    text = call("f", n=1) + call("f", n=2)
+
+    async def work(address):
+        message = said(await post(address, tools=TOOLS, parallel_tool_calls=False))
+        assert [own["function"]["arguments"] for own in message["tool_calls"]] == ['{"n": 1}']
+        history = [*HI, message, {"role": "tool", "content": "r"}]
+        assert len(said(await post(address, tools=TOOLS, messages=history))["tool_calls"]) == 2
+
+    stage = Stage(chatty, [text, text])
+    first, second = stage.marked(stage.trajectory(agent(work)))
+    assert first.endswith(f"«{text}<|end|>»")
+    assert '"n": 2' not in second.partition("«")[0]  # the next turn sees what a served model would
+
+
+READS_PARTS = NO_TOOLS.replace(
+    "{{ m.content }}",
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endif %}",
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "joined"),
+    [(NO_TOOLS, "a\nb"), (NO_TOOLS.replace("m.content", "m.content.strip()"), "a\nb"), (READS_PARTS, "ab")],
+)
+def test_text_parts_are_joined_by_line_breaks_unless_the_template_reads_parts(chatty, template, joined):
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]
+    stage = Stage(chatty, ["one"], template=template)
+    [sequence] = stage.marked(stage.trajectory(agent(partial(post, messages=messages))))
+    assert f"user\n{joined}<|end|>" in sequence
+
+
+OPENS_REASONING = NO_TOOLS.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+@pytest.mark.parametrize(
+    ("template", "prefill", "text", "prompt_end", "returned"),
+    [
+        (NO_TOOLS, {"content": "It is"}, " 4.", "It is", (None, " 4.")),
+        (NO_TOOLS, {"content": "<think>So"}, " two</think> 4", "<think>So", (" two", "4")),
+        (NO_TOOLS, {"reasoning_content": "So"}, " two</think>4", "<think>\nSo", (" two", "4")),
+        (NO_TOOLS, {"reasoning": "So", "content": "It"}, " is", "<think>\nSo\n</think>\n\nIt", (None, " is")),
+        (OPENS_REASONING, {"content": "<think>\nSo"}, " two</think>4", "<think>\nSo", (" two", "4")),
+        (OPENS_REASONING, {"content": "It is"}, " 4.", "<think>\n\n</think>\n\nIt is", (None, " 4.")),
+    ],
+)
+def test_a_prefill_is_continued_and_is_not_trained(chatty, template, prefill, text, prompt_end, returned):
+    async def work(address):
+        message = said(await post(address, messages=[*HI, {"role": "assistant", **prefill}], **CONTINUE))
+        assert (message.get("reasoning_content"), message["content"]) == returned
+
+    stage = Stage(chatty, [text], template=template)
+    [sequence] = stage.marked(stage.trajectory(agent(work)))
+    assert sequence == f"<|start|>user\nhi<|end|>\n<|start|>assistant\n{prompt_end}«{text}<|end|>»"
+
+
+def test_an_answer_that_was_cut_off_and_continued_is_one_sequence_with_the_turns_after_it(chatty):
+    async def work(address):
+        start = said(await post(address, max_tokens=3))["content"]
+        prefill = {"role": "assistant", "content": f"{start}!"}
+        whole = said(await post(address, messages=[*HI, prefill], echo=True, **CONTINUE))
+        assert whole["content"] == "one!two"
+        await post(address, messages=[*HI, whole, *HI, {"role": "assistant", "content": "So"}], **CONTINUE)
+
+    stage = Stage(chatty, ["one more", "two", "three"])
+    [sequence] = stage.marked(stage.trajectory(agent(work)))
+    assert sequence.endswith("«one»!«two<|end|>»\n<|start|>user\nhi<|end|>\n<|start|>assistant\nSo«three<|end|>»")
 
 
 def test_a_retried_turn_replaces_its_predecessor(chatty):
@@ -149,6 +268,7 @@ def test_bad_requests_are_refused_with_the_reason_and_the_episode_goes_on(chatty
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     bad = [{"n": 2}, {"max_tokens": 0}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}]
     bad += [{"messages": []}, {"messages": [{}]}, {"messages": image}, {"tools": [{}]}, {"stop": ""}, {"data": "[1"}]
+    bad += [CONTINUE, {"add_generation_prompt": False}, CONTINUE | {"add_generation_prompt": True}]
 
     async def work(address):
         for body in bad:

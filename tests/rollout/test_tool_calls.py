@@ -50,7 +50,7 @@ def test_what_is_no_call_stays_text(text):
 
 
 def test_reasoning_is_the_same_inline_and_apart():
-    apart = plain_message({"role": "assistant", "content": None, "reasoning_content": "hm"})
+    apart = plain_message({"role": "assistant", "content": None, "reasoning_content": "hm"}, "")
     assert split_reasoning(apart["content"])[0] == split_reasoning("<think> hm</think>")[0] == "hm"
 
 
@@ -59,7 +59,7 @@ def test_a_template_without_tools_is_taught_a_format_that_is_parsed_back(has_sys
     calls = [{"id": "1", "function": {"name": "f", "arguments": '{"n": 1}'}}] * 2
     messages = [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": calls}]
     messages += [{"role": "tool", "content": "r"}] * 2
-    spelled = spell_out_tools(list(map(plain_message, messages)), TOOLS, has_system)
+    spelled = spell_out_tools([plain_message(message, "") for message in messages], TOOLS, has_system)
     assert [message["role"] for message in spelled] == ["system"] * has_system + ["user", "assistant", "user"]
     assert '"name": "f"' in spelled[0]["content"]
     assert parse_calls(spelled[-2]["content"], TOOLS) == ("", ONE * 2)

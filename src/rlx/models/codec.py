@@ -42,6 +42,7 @@ class Codec:
         self.knows_tools = _PROBE in self._try([_QUESTION], [tool])
         self.knows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
         self._closing = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
+        self.part_separator = self._find_part_separator()
 
     def render(
         self,
@@ -80,6 +81,17 @@ class Codec:
             return self.render(messages, tools, for_answer=False)
         except UserError:
             return ""
+
+    def _find_part_separator(self) -> str:
+        """As under vLLM, a template that reads a message's text parts joins them itself, and others get line breaks."""
+        if not self.tokenizer.chat_template:
+            return "\n"
+        parts = [{"type": "text", "text": _PROBE}] * 2
+        try:
+            pieces = self._try([{"role": "user", "content": parts}]).split(_PROBE)
+        except AttributeError:  # it calls a method of strings
+            return "\n"
+        return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else "\n"
 
     def without_closing(self, text: str, after: int) -> str:
         """A conversation that ends with an answer, which starts at `after`, less what the template ends that with."""

@@ -37,6 +37,13 @@ class Conversation:
         self.asking = 0  # requests in progress
         self._refused = False  # a request met the limit on turns or on the context
         self._fault: RunError | None = None
+        self.invalid_request: str | None = None  # why the endpoint could not answer the latest request
+
+    def has_room(self, prompt: Prompt) -> bool:
+        """Whether there are turns and context left for an answer. If not, the episode counts as truncated."""
+        has_room = len(prompt.token_ids) < self._codec.max_seq_len and self._requests < self._max_turns
+        self._refused |= not has_room
+        return has_room
 
     async def answer(
         self,
@@ -48,10 +55,9 @@ class Conversation:
         replacing: bool = False,
     ) -> Turn | None:
         """None if the episode has used up its turns or its context."""
-        room = self._codec.max_seq_len - len(prompt.token_ids)
-        if room <= 0 or self._requests >= self._max_turns:
-            self._refused = True
+        if not self.has_room(prompt):
             return None
+        room = self._codec.max_seq_len - len(prompt.token_ids)
         limit = min(room, self._sampling.max_new_tokens, max_new_tokens or room)
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
         number, self._requests = self._requests, self._requests + 1
@@ -65,9 +71,8 @@ class Conversation:
             raise
         finally:
             self.asking -= 1
-        content = text = self._codec.decode(completion.token_ids, sampling.stop)
-        if prompt.text.rstrip().endswith("<think>"):  # the template opened the block, and expects it back whole
-            content = f"<think>\n{text}"
+        text = self._codec.decode(completion.token_ids, sampling.stop)
+        content = prompt.answer_so_far + text
         calls: list[ToolCall] = []
         if tools and completion.finish_reason == "stop":
             content, parsed = parse_calls(content, list(map(plain_tool, tools)))

@@ -5,7 +5,9 @@ URL, or in the request's metadata. There is no other key, so nothing outlives it
 """
 
 import asyncio
+import contextlib
 import json
+import logging
 import resource
 import secrets
 import socket
@@ -19,21 +21,39 @@ from rlx.records import Address
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
 from rlx.rollout.slots import Slots
+from rlx.rollout.transcript import Prompt
 
 if TYPE_CHECKING:  # imported on first use, since most runs have no agents
     from aiohttp import web
 
+log = logging.getLogger(__name__)
+
+_KEY_PREFIX = "rlx-"
 _METADATA_KEY = "rlx_episode"
 # The wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again.
 _OUT_OF_ROOM = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
 # An episode holds two sockets in this process, and up to four in a server of Gym, which inherits the same limit.
 _FILES_PER_EPISODE = 4
+_KEEP_ALIVE_SECONDS = 5.0
 _OTHER_FILES = 256  # for the links to ranks and engines, the libraries and the run's records
 
 
 class _RefusalError(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         self.status, self.body = status, {"error": {"message": message, "type": code, "code": code, "param": None}}
+
+
+def _no_episode() -> _RefusalError:
+    """Never 401, nor OpenAI's words for a bad key: on those, NeMo Gym switches off the client of all its episodes."""
+    where = f"as the bearer token, in the URL, or in metadata.{_METADATA_KEY}"
+    return _RefusalError(403, "episode_not_found", f"Send the key of an episode in progress, {where}.")
+
+
+def _invalid(conversation: Conversation, reason: str) -> _RefusalError:
+    conversation.invalid_request = reason
+    # By either of these, NeMo Gym would take the refusal for a full context.
+    message = reason.replace("max_tokens", "the token limit").replace("context length", "context size")
+    return _RefusalError(400, "invalid_request_error", message)
 
 
 class Endpoint:
@@ -45,6 +65,7 @@ class Endpoint:
         self._starting = asyncio.Lock()
         self._runner: web.AppRunner | None = None
         self._origin = ""
+        self._has_warned = False
         self._slots = _slots_within_open_file_limit()
 
     async def base_url(self) -> str:
@@ -59,7 +80,7 @@ class Endpoint:
             await self._slots.acquire(conversation.watchdog.paused)
             if conversation in self._keys:  # it asked twice at once, and needs only one slot
                 self._slots.release()
-        key = self._keys.setdefault(conversation, f"rlx-{secrets.token_hex(16)}")
+        key = self._keys.setdefault(conversation, f"{_KEY_PREFIX}{secrets.token_hex(16)}")
         self._episodes[key] = conversation
         return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
 
@@ -68,7 +89,7 @@ class Endpoint:
         if key := self._keys.pop(conversation, None):
             del self._episodes[key]
             self._slots.release()
-            for task in self._answering.pop(key, ()):
+            for task in list(self._answering.pop(key, ())):
                 task.cancel()
 
     async def close(self) -> None:
@@ -94,28 +115,44 @@ class Endpoint:
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         return f"http://{name}:{self._runner.addresses[0][1]}"
 
-    async def _handle(self, request: "web.Request") -> "web.Response":
+    async def _handle(self, request: "web.Request") -> "web.StreamResponse":
         from aiohttp import web
 
         try:
-            try:
-                body = json.loads(await request.read()) if request.method == "POST" else {}
-            except web.HTTPRequestEntityTooLarge:
-                limit = f"endpoint.max_request_mb={self._config.max_request_mb}"
-                raise _RefusalError(413, "request_too_large", f"The request is larger than {limit}.") from None
-            except (ValueError, RecursionError):
-                body = None
+            body = await self._read(request)
             key = self._identify(request, body)
             if request.method != "POST":
                 model = {"id": self._model, "object": "model", "created": 0, "owned_by": "rlx"}
                 return web.json_response({"object": "list", "data": [model]})
-            chat = _parse(body)
-            answer = await self._answer(key, chat)
+            conversation = self._episodes[key]
+            chat = _parse(conversation, body)
+            prompt = _prompt(conversation, chat)
+            if not conversation.has_room(prompt):  # while a stream can still have a status
+                raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
+            answering = asyncio.create_task(self._answer(conversation, chat, prompt))
+            self._answering.setdefault(key, set()).add(answering)
+            answering.add_done_callback(self._answering[key].discard)
+            try:  # an engine that is taking new weights holds the request, and so do we
+                if chat.stream:
+                    return await _stream(request, chat, answering)
+                await asyncio.wait([answering])
+                return web.json_response(_result(answering))
+            finally:
+                answering.cancel()  # if the client has left
         except _RefusalError as refusal:
             return web.json_response(refusal.body, status=refusal.status)
-        if chat.stream:
-            return web.Response(text="".join(stream_events(chat, answer)), content_type="text/event-stream")
-        return web.json_response(answer)
+
+    async def _read(self, request: "web.Request") -> Any:
+        """None for what is not JSON, which is refused once the sender is known."""
+        from aiohttp import web
+
+        try:
+            return json.loads(await request.read()) if request.method == "POST" else {}
+        except web.HTTPRequestEntityTooLarge:
+            limit = f"endpoint.max_request_mb={self._config.max_request_mb}"
+            raise _RefusalError(413, "request_too_large", f"The request is larger than {limit}.") from None
+        except (ValueError, RecursionError):
+            return None
 
     def _identify(self, request: "web.Request", body: Any) -> str:
         metadata = body.get("metadata") if isinstance(body, dict) else None
@@ -124,38 +161,59 @@ class Endpoint:
             request.match_info.get("key"),
             request.headers.get("Authorization", "").rpartition(" ")[2],
         )
-        if key := next((key for key in offered if isinstance(key, str) and key in self._episodes), None):
+        keys = [key for key in offered if isinstance(key, str) and key.startswith(_KEY_PREFIX)]
+        if key := next((key for key in keys if key in self._episodes), None):
             return key
-        where = f"as the API key, in the URL, or in metadata.{_METADATA_KEY}"
-        raise _RefusalError(401, "invalid_api_key", f"Send the key of an episode in progress, {where}.")
+        if not keys and request.method == "POST" and not self._has_warned:  # a late request is no cause for alarm
+            self._has_warned = True
+            log.warning(
+                "The endpoint refused a request that names no episode. Either an agent loses its episode's key, or a "
+                "judge or a simulated user points at the policy and needs a model of its own."
+            )
+        raise _no_episode()
 
-    async def _answer(self, key: str, chat: ChatRequest) -> dict[str, Any]:
-        conversation, tools = self._episodes[key], chat.tools or []
+    async def _answer(self, conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> dict[str, Any]:
         try:
-            prompt = conversation.transcript.prompt(chat.messages, tools, chat.chat_template_kwargs)
-        except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
-            message = f"The messages or tools cannot be read: {type(error).__name__}: {first_line(error)}"
-            raise _RefusalError(400, "invalid_request_error", message) from None
-        task, answering = asyncio.current_task(), self._answering.setdefault(key, set())
-        assert task is not None
-        answering.add(task)
-        try:  # an engine that is taking new weights holds the request, and so do we
             turn = await conversation.answer(
                 prompt,
-                [] if chat.tool_choice == "none" else tools,
+                [] if chat.tool_choice == "none" else chat.tools or [],
                 max_new_tokens=chat.max_completion_tokens or chat.max_tokens,
                 stop=chat.stop_strings,
                 replacing=True,
             )
         except RunError as fault:
             raise _RefusalError(500, "server_error", first_line(fault)) from None
-        finally:
-            answering.discard(task)
-        if turn is None:
+        if turn is None:  # another request of the episode took the last turn
             raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
         return completion_body(
             chat, turn, conversation.transcript.codec, self._model, f"chatcmpl-{secrets.token_hex(8)}"
         )
+
+
+async def _stream(
+    request: "web.Request", chat: ChatRequest, answering: "asyncio.Task[dict[str, Any]]"
+) -> "web.StreamResponse":
+    """Comment lines keep clients and proxies from giving up on a long answer."""
+    from aiohttp import web
+
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    with contextlib.suppress(ConnectionError):  # the client has left
+        await response.prepare(request)
+        while not answering.done():  # it ends with its episode at the latest
+            await response.write(b": waiting\n\n")
+            await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS)
+        try:
+            events = "".join(stream_events(chat, _result(answering)))
+        except _RefusalError as refusal:
+            events = f"data: {json.dumps(refusal.body)}\n\ndata: [DONE]\n\n"
+        await response.write_eof(events.encode())
+    return response
+
+
+def _result(answering: "asyncio.Task[dict[str, Any]]") -> dict[str, Any]:
+    if answering.cancelled():  # its episode has ended
+        raise _no_episode()
+    return answering.result()
 
 
 def _slots_within_open_file_limit() -> Slots:
@@ -169,11 +227,24 @@ def _slots_within_open_file_limit() -> Slots:
     )
 
 
-def _parse(body: Any) -> ChatRequest:
+def _parse(conversation: Conversation, body: Any) -> ChatRequest:
     try:
         return ChatRequest.model_validate(body)
     except ValidationError as error:
         problem = error.errors()[0]
-        # Not "max_tokens", by which NeMo Gym would take this for a full context.
-        name = ".".join(map(str, problem["loc"])).replace("max_tokens", "the token limit") or "The body, as JSON"
-        raise _RefusalError(400, "invalid_request_error", f"{name}: {problem['msg']}.") from None
+        name = ".".join(map(str, problem["loc"])) or "The body, as JSON"
+        raise _invalid(conversation, f"{name}: {problem['msg']}.") from None
+
+
+def _prompt(conversation: Conversation, chat: ChatRequest) -> Prompt:
+    transcript, continues = conversation.transcript, chat.continue_final_message
+    try:
+        messages = chat.messages[:-1] if continues else chat.messages
+        prompt = transcript.prompt(messages, chat.tools or [], chat.chat_template_kwargs)
+        if continues:
+            prompt = transcript.prefilled(prompt, chat.messages[-1])
+    except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
+        reason = f"The messages or tools cannot be read: {type(error).__name__}: {first_line(error)}"
+        raise _invalid(conversation, reason) from None
+    conversation.invalid_request = None
+    return prompt

@@ -8,13 +8,13 @@ from rlx.records import Message, Tool
 from rlx.rollout.tool_calls import split_reasoning
 
 
-def plain_message(message: Message) -> Message:
+def plain_message(message: Message, part_separator: str) -> Message:
     """Text as the content, with any reasoning inside it, and the arguments of calls as objects."""
     role, content = message["role"], message.get("content") or ""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise ValueError("A message holds something other than text. rlx trains on text only.")
-        content = "".join(part["text"] for part in content)
+        content = part_separator.join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ValueError(f"A message's content must be text, not {type(content).__name__}.")
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):

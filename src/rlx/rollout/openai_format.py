@@ -3,9 +3,9 @@
 import json
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from rlx.models.codec import Codec
 from rlx.rollout.tool_calls import split_reasoning
@@ -21,6 +21,7 @@ class ChatRequest(BaseModel):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None  # forcing a call would change the distribution
     response_format: dict[Literal["type"], Literal["text"]] | None = None  # and so would a grammar
+    parallel_tool_calls: bool | None = None
     n: Literal[1] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -29,7 +30,16 @@ class ChatRequest(BaseModel):
     stream_options: dict[str, Any] | None = None
     logprobs: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None  # this and the next two are vLLM's
+    add_generation_prompt: bool | None = None
+    echo: bool | None = None
     return_tokens_as_token_ids: bool | None = None  # NeMo Gym's training config insists on seeing the ids
+
+    @model_validator(mode="after")
+    def _opens_or_continues_a_turn(self) -> Self:
+        if self.add_generation_prompt is not None and self.add_generation_prompt == bool(self.continue_final_message):
+            raise ValueError("exactly one of add_generation_prompt and continue_final_message must be true")
+        return self
 
     @property
     def stop_strings(self) -> list[str]:
@@ -42,6 +52,10 @@ def completion_body(request: ChatRequest, turn: Turn, codec: Codec, model: str, 
     for string in request.stop_strings:
         content = content.removesuffix(string)
     content = content.lstrip() if reasoning else content
+    if turn.prompt.prefill and not request.echo:  # the client has that part already
+        given_reasoning, given_content = split_reasoning(turn.prompt.answer_so_far)
+        content = content.removeprefix(given_content.lstrip() if reasoning else given_content)
+        reasoning = reasoning.removeprefix(given_reasoning)
     message: dict[str, Any] = {"role": "assistant", "content": content or (None if reply.tool_calls else "")}
     if reasoning:
         message["reasoning_content"] = reasoning
@@ -52,7 +66,7 @@ def completion_body(request: ChatRequest, turn: Turn, codec: Codec, model: str, 
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
             }
-            for call in reply.tool_calls
+            for call in reply.tool_calls[: 1 if request.parallel_tool_calls is False else None]
         ]
     token_ids, logprobs = completion.token_ids.tolist(), completion.logprobs.tolist()
     if request.return_tokens_as_token_ids:

@@ -22,6 +22,13 @@ class Prompt:
     text: str  # as the template renders it; the ids may spell earlier answers otherwise
     token_ids: Ints
     continues: "Turn | None" = None
+    prefill: str = ""  # the start of the answer, which the client wrote; the text ends with it
+
+    @property
+    def answer_so_far(self) -> str:
+        """The prefill, after the opening of the reasoning if the template wrote one: it expects that back whole."""
+        opened = self.text.removesuffix(self.prefill).rstrip().endswith("<think>")
+        return f"<think>\n{self.prefill}" if opened else self.prefill
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +47,7 @@ class Transcript:
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
     ) -> Prompt:
-        plain, tools, codec = list(map(plain_message, messages)), list(map(plain_tool, tools)), self.codec
+        plain, tools, codec = plain_messages(self.codec, messages), list(map(plain_tool, tools)), self.codec
         if not plain:
             raise ValueError("There are no messages to answer.")
 
@@ -57,14 +64,39 @@ class Transcript:
             ):
                 continue
             history = codec.without_closing(render(index + 1, for_answer=False), after=len(before))
+            start = len(before) - len(turn.prompt.prefill)
             if not text.startswith(history):  # some templates dress up an answer only while it is the last message
                 history = codec.until_end_mark(text, after=len(before))
             parts = split_reasoning(turn.reply.content)
-            if history and all(part.strip() in history[len(before) :] for part in parts):
+            if history and all(part.strip() in history[start:] for part in parts):
                 sampled = turn.completion.token_ids
                 new = codec.encode_after(sampled, text[len(history) :])
                 return Prompt(plain, text, np.concatenate([turn.prompt.token_ids, sampled, new]), turn)
         return Prompt(plain, text, codec.encode(text))
+
+    def prefilled(self, prompt: Prompt, message: Message) -> Prompt:
+        """The prompt for an answer that goes on from where this assistant's message ends."""
+        if message.get("role") != "assistant" or message.get("tool_calls"):
+            raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
+        prefill = plain_message(message, self.codec.part_separator)["content"]
+        if not message.get("content"):  # only reasoning so far, which is therefore not over
+            prefill = prefill.removesuffix("\n</think>\n\n")
+        if prompt.text.rstrip().endswith("<think>") and prefill:  # the template has opened the reasoning
+            has_reasoning = prefill.startswith("<think>")
+            prefill = prefill.removeprefix("<think>").lstrip("\n") if has_reasoning else f"\n</think>\n\n{prefill}"
+        text = prompt.text + prefill
+        for turn in reversed(self.turns):  # an answer that was cut off goes on from its sampled ids
+            sampled, before = turn.completion.token_ids, turn.prompt.text + turn.reply.text
+            is_open = len(sampled) and sampled[-1] not in self.codec.eos_token_ids
+            if is_open and len(before) > len(prompt.text) and text.startswith(before):
+                new = self.codec.encode_after(sampled, text[len(before) :])
+                token_ids = np.concatenate([turn.prompt.token_ids, sampled, new])
+                return Prompt(prompt.messages, text, token_ids, turn, prefill)
+        if prompt.continues:
+            token_ids = np.concatenate([prompt.token_ids, self.codec.encode_after(prompt.token_ids[:0], prefill)])
+        else:
+            token_ids = self.codec.encode(text)
+        return Prompt(prompt.messages, text, token_ids, prompt.continues, prefill)
 
     def add(self, turn: Turn, *, replacing: bool) -> None:
         """With `replacing`, only the latest try at a prompt is kept, unless an earlier one has been built on."""
@@ -83,6 +115,10 @@ class Transcript:
             else:
                 chains.append([turn])
         return chains
+
+
+def plain_messages(codec: Codec, messages: Sequence[Message]) -> list[Message]:
+    return [plain_message(message, codec.part_separator) for message in messages]
 
 
 def rendered(

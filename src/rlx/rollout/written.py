@@ -6,13 +6,13 @@ import numpy as np
 
 from rlx.models.codec import Codec
 from rlx.records import Completion, Message, Reply, TokenSequence, Tool, ToolCall
-from rlx.rollout.messages import plain_message, plain_tool, spell_out_tools
-from rlx.rollout.transcript import Prompt, Transcript, Turn, rendered, sequence_of
+from rlx.rollout.messages import plain_tool, spell_out_tools
+from rlx.rollout.transcript import Prompt, Transcript, Turn, plain_messages, rendered, sequence_of
 
 
 def written_sequences(codec: Codec, messages: list[Message], first: int, tools: Sequence[Tool]) -> list[TokenSequence]:
     """The assistant's turns from message `first` on carry loss, each in the context that a rollout would give it."""
-    transcript, messages, tools = Transcript(codec), list(map(plain_message, messages)), list(map(plain_tool, tools))
+    transcript, messages, tools = Transcript(codec), plain_messages(codec, messages), list(map(plain_tool, tools))
     for index, message in enumerate(messages):
         if index < first or message["role"] != "assistant":
             continue
@@ -26,7 +26,7 @@ def written_sequences(codec: Codec, messages: list[Message], first: int, tools: 
 
 def judged_sequence(codec: Codec, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
     """For a reward model. transformers reads it at the last token that is no padding, so a mark follows that one."""
-    text = rendered(codec, list(map(plain_message, messages)), list(map(plain_tool, tools)), for_answer=False)
+    text = rendered(codec, plain_messages(codec, messages), list(map(plain_tool, tools)), for_answer=False)
     token_ids = codec.encode(text)
     length = int(np.flatnonzero(token_ids != codec.pad_token_id).max(initial=0)) + 1
     return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
