@@ -29,6 +29,8 @@ class Task:
     origin: str  # where the row stands, such as "train.jsonl, line 7"
     # Internal, for supervised training: how the conversation goes on; for a pair, the chosen and the rejected way.
     _continuations: Sequence[list[Message]] = field(default=(), repr=False)
+    # Internal: the environment's own name for it, such as a Gym agent's. In a mixture, `env` is the source's name.
+    _env_name: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +81,16 @@ class Address:
     model: str
     episode_url: str  # a base URL that holds the key, for clients whose API key cannot be set
     metadata: Mapping[str, str]  # for the request's `metadata`, where one client serves all episodes
+
+
+@dataclass(frozen=True, slots=True)
+class GroupMember:
+    """An episode's place in its group, for graders outside rlx that compare a group's answers."""
+
+    group_id: str  # random, since a grader may outlive the run and see the same task again
+    group_size: int
+    index: int
+    attempt: int = 0
 
 
 @dataclass(frozen=True, slots=True)

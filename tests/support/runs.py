@@ -58,8 +58,8 @@ class Child:
         if self._process.is_alive():
             os.kill(self.pid, number)
 
-    def result(self):
-        self._process.join(120)
+    def result(self, seconds=120):
+        self._process.join(seconds)
         assert self._process.exitcode is not None
         return Result(self._process.exitcode, self._log.read_text())
 

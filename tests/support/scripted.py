@@ -25,7 +25,7 @@ class ScriptedEngine(TorchEngine):
             if not answer.token_ids:
                 prompt = self._tokenizer.decode(answer.request.prompt_ids)
                 text = self._script(prompt, random.Random(answer.request.seed))
-                answer.lines = self._tokenizer.encode(text + "<|end|>")
+                answer.lines = self._tokenizer.encode(text + self._tokenizer.eos_token)
         tokens = [answer.lines[len(answer.token_ids)] for answer in answers]
         rows = zip(logits, answers, tokens, strict=True)
         return tokens, [(row / (a.request.sampling.temperature or 1)).log_softmax(0)[t].item() for row, a, t in rows]

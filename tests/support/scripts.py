@@ -29,6 +29,24 @@ def gym(prompt, rng):
     return f"<think>add {count}</think><tool_call>{odd}</tool_call>"
 
 
+def anything(prompt, rng):
+    """For any task: one call of one of the tools on offer, with arguments of the right types, and then a guess."""
+    listing = prompt.rpartition("You can call these tools:\n")[2].partition("\nTo call one, write")
+    if listing[1] and len(results(prompt)) == 0:
+        tool = json.loads(rng.choice(listing[0].split("\n")))
+        return call(tool["name"], **_example(tool.get("parameters") or {"type": "object"}))
+    return rng.choice(["The answer is \\boxed{A}.", "<answer>1</answer>", "```python\nprint(1)\n```", '{"a": 1}'])
+
+
+def _example(schema):
+    if schema.get("enum"):
+        return schema["enum"][0]
+    if schema.get("type") == "object":
+        properties = schema.get("properties") or {}
+        return {name: _example(properties.get(name, {})) for name in schema.get("required") or ()}
+    return {"integer": 1, "number": 1, "boolean": True, "array": []}.get(str(schema.get("type")), "1")
+
+
 def python(prompt, rng):
     """Keeps a variable between two calls, and answers with what the second showed."""
     start, change = re.findall(r"has (\d+) .*?(\d+)", prompt)[0]

@@ -79,7 +79,7 @@ class GymConfig(Component):
 
     configs: list[str] = key([], "Gym's YAML files for the servers to start, found here or in Gym's package")
     overrides: dict[str, Any] = key({}, "values laid over those files")
-    agent: str | None = key(None, "for rows without an agent_ref; null is the only agent")
+    agent: str | None = key(None, "for rows that do not tell their agent; null is the only agent")
     url: str | None = key(None, "the head server of a running Gym, to use instead of starting one")
     python: str | None = key(None, "the interpreter that has nemo-gym; null is .venvs/gym/bin/python")
     venvs: str | None = key(None, "a folder of prebuilt virtualenvs, each at KIND/NAME/.venv")

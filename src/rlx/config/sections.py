@@ -84,7 +84,9 @@ class RolloutConfig(Section):
     max_turns: int = key(64, "answers in one episode, after which it ends as truncated", ge=1)
     timeout: float = key(600.0, "seconds an episode may go without calling the model or ending", gt=0)
     retries: int = key(1, "further tries for an episode that raises or times out", ge=0)
-    max_failed_groups: int = key(8, "stop after this many groups in a row in which every episode failed", ge=1)
+    max_failed_groups: int = key(
+        8, "stop once every episode has failed in so many groups of an environment in a row", ge=1
+    )
     failure_reward: float | None = key(None, "train a failed episode with this reward; null leaves it out")
 
 

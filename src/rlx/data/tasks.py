@@ -115,7 +115,8 @@ class TaskSet:
         task = Task(
             f"{self._source}:{index}", "", columns.dress(messages), answer, row, origin, columns.continuations(row)
         )
-        task.env = self._name or self._env.name(task)
+        task._env_name = self._env.name(task)
+        task.env = self._name or task._env_name
         return task
 
     def select(self, mask: NDArray[np.bool_]) -> Self:

@@ -20,6 +20,7 @@ class RunContext:
     folder: Path  # the run folder
     base_url: Callable[[], Awaitable[str]]  # starts the OpenAI-compatible endpoint, and gives its URL
     _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
+    _group_sizes: Sequence[int] = ()  # internal: in training, and in validation
 
 
 class Env(abc.ABC):
@@ -54,6 +55,10 @@ class Env(abc.ABC):
     def _batch_reward(self, task: Task) -> tuple[str, int] | None:
         """Internal: a batch function that scores the task's whole group in the place of `play`, and its workers."""
         return None
+
+    def _unchecked(self) -> Iterable[str]:
+        """Internal: phrases for the dry run's list of what only the start of a run can tell."""
+        return ()
 
     async def start(self, run: RunContext) -> None:  # noqa: B027
         """Runs before the model loads."""

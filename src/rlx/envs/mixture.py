@@ -1,6 +1,6 @@
 """The environments of `data.sources`, as one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 
 from rlx.envs.base import Env, RunContext, joined_sources
@@ -19,6 +19,9 @@ class MixtureEnv(Env):
 
     def _batch_reward(self, task: Task) -> tuple[str, int] | None:
         return self._by_source[task.env]._batch_reward(task)
+
+    def _unchecked(self) -> Iterable[str]:
+        return dict.fromkeys(phrase for env in self._distinct for phrase in env._unchecked())
 
     def source_code(self) -> str:
         return joined_sources(env.source_code() for env in self._distinct)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from rlx.records import Address, Message, Reply, Tool
+from rlx.records import Address, GroupMember, Message, Reply, Tool
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.endpoint import Endpoint
 
@@ -11,8 +11,8 @@ from rlx.rollout.endpoint import Endpoint
 class Chat:
     """rlx makes one for each episode. Whatever the model says through it is trained on, as it was sampled."""
 
-    def __init__(self, conversation: Conversation, endpoint: Endpoint) -> None:
-        self._conversation, self._endpoint = conversation, endpoint
+    def __init__(self, conversation: Conversation, endpoint: Endpoint, member: GroupMember) -> None:
+        self._conversation, self._endpoint, self._member = conversation, endpoint, member
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         """The model's answer. Once the episode is out of turns or of context, that is empty and cut off."""

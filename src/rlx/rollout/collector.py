@@ -93,16 +93,22 @@ class Collector:
 
 
 def failing_groups(earlier: list[Group], groups: list[Group], size: int, limit: int) -> list[Group]:
-    """The latest groups in a row, after `earlier`, in which every episode failed. Raises if they are too many."""
-    failing = list(earlier)
-    for group in (group for group in groups if group.outcome != "too_long"):
-        failing = [*failing, group] if len(group.failures) == size else []
-        if len(failing) >= limit:
+    """Each environment's latest groups, after `earlier`, in which every episode failed. Raises if they are too many.
+
+    Environments are counted apart, or a mixture would go on without one that is broken.
+    """
+    failing: dict[tuple[str, str], list[Group]] = {}
+    for group in (group for group in (*earlier, *groups) if group.outcome != "too_long"):
+        names = group.task.env, group.task._env_name
+        failing[names] = [*failing.get(names, ()), group] if len(group.failures) == size else []
+        if len(failing[names]) >= limit:
+            env = ", ".join(dict.fromkeys(filter(None, names)))
             raise UserError(
-                f"Every episode of {len(failing)} groups in a row failed (rollout.max_failed_groups). Fix the cause, "
-                f"which is shown in full above. The last was on {group.task.origin}: {group.failures[-1]}"
+                f"Every episode of {limit} groups in a row failed (rollout.max_failed_groups), in the environment "
+                f"{env}. Fix the cause, which is shown in full above. The last was on {group.task.origin}: "
+                f"{group.failures[-1]}"
             )
-    return failing
+    return [group for streak in failing.values() for group in streak]
 
 
 def _check_filtered(pending: list[Group], config: Config) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import math
+import secrets
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from rlx.generation.base import Sampler
 from rlx.models.codec import Codec
 from rlx.process import progress
 from rlx.process.together import gather
-from rlx.records import Completion, Group, Request, Reward, Sampling, Task, Trajectory
+from rlx.records import Completion, Group, GroupMember, Request, Reward, Sampling, Task, Trajectory
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation, PromptTooLongError
 from rlx.rollout.endpoint import Endpoint
@@ -43,7 +44,7 @@ class Episodes:
     ) -> None:
         self._grade = grade
         self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
-        self._reported: set[tuple[type, str, int | None]] = set()
+        self._reported: set[tuple[str, str, type, str, int | None]] = set()
         self._playing: dict[Conversation, Task] = {}  # the oldest first
 
     def waits(self) -> str:
@@ -64,8 +65,10 @@ class Episodes:
 
     async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]
+        group_id = secrets.token_hex(8)
+        members = [GroupMember(group_id, size, sample) for sample in range(size)]
         try:
-            results = await gather(*(self._episode(task, sampling, seed) for seed in seeds))
+            results = await gather(*(self._episode(task, member, sampling, seeds[member.index]) for member in members))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
         if self._grade:
@@ -89,7 +92,7 @@ class Episodes:
         value = self._config.failure_reward
         return None if value is None else Reward(value, info={"failure": failure})
 
-    async def _episode(self, task: Task, sampling: Sampling, seed: int) -> Result:
+    async def _episode(self, task: Task, member: GroupMember, sampling: Sampling, seed: int) -> Result:
         # A retry is given the same answers: sampling anew would favour those that the grader survives.
         answered: dict[tuple[int, bytes], Completion] = {}
 
@@ -99,7 +102,7 @@ class Episodes:
             return answered[key]
 
         config, trajectory = self._config, None
-        for _ in range(1 + config.retries):
+        for attempt in range(1 + config.retries):
             conversation = Conversation(
                 generate,
                 self._codec,
@@ -108,7 +111,7 @@ class Episodes:
                 max_turns=config.max_turns,
                 watchdog=Watchdog(config.timeout),
             )
-            trajectory, failure = await self._attempt(task, conversation)
+            trajectory, failure = await self._attempt(task, replace(member, attempt=attempt), conversation)
             if trajectory:
                 break
         await self._engine.release(seed)
@@ -116,12 +119,12 @@ class Episodes:
             trajectory = conversation.trajectory(fixed)
         return trajectory, failure
 
-    async def _attempt(self, task: Task, conversation: Conversation) -> Result:
+    async def _attempt(self, task: Task, member: GroupMember, conversation: Conversation) -> Result:
         own = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
         self._playing[conversation] = task
         try:
             async with conversation.watchdog.watching():
-                reward = await self._play(own, Chat(conversation, self._endpoint))
+                reward = await self._play(own, Chat(conversation, self._endpoint, member))
             conversation.check()
             return conversation.trajectory(checked_reward(reward)), None
         except (Exception, asyncio.CancelledError) as error:  # the latter also if it awaited something cancelled
@@ -135,9 +138,11 @@ class Episodes:
             progress.tick()
 
     def _report(self, task: Task, error: BaseException) -> str:
-        """Show each kind of failure in full once; the ledger lists them all."""
+        """Show each kind of failure in full, once for each environment; the ledger lists them all."""
         frames = traceback.extract_tb(error.__traceback__)
-        if (kind := (type(error), frames[-1].filename, frames[-1].lineno)) not in self._reported:
+        if (
+            kind := (task.env, task._env_name, type(error), frames[-1].filename, frames[-1].lineno)
+        ) not in self._reported:
             self._reported.add(kind)
             details = traceback.TracebackException.from_exception(error)
             theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]

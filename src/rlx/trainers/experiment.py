@@ -56,7 +56,7 @@ class Experiment:
         return concealed(identity(self.config, contents))
 
     def plan(self) -> str:
-        return plan_text(self.config, self.data)
+        return plan_text(self.config, self.data, self.env)
 
 
 def _environments(config: Config) -> tuple[Env, dict[str, Env]]:

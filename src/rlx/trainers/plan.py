@@ -14,12 +14,12 @@ from rlx.config.secrets import concealed
 from rlx.config.sections import GENERATED
 from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
-from rlx.envs.gym.dry_run import gym_unchecked
+from rlx.envs.base import Env
 
 _LABEL_WIDTH = 12
 
 
-def plan_text(config: Config, data: Data) -> str:
+def plan_text(config: Config, data: Data, env: Env) -> str:
     algorithm, gpus, memory = config.algorithm, config.cluster.gpus_per_node, memory_report(config)
     resumed = RunFolder(Path(str(config.run.dir))).checkpoints.newest().step
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
@@ -38,7 +38,7 @@ def plan_text(config: Config, data: Data) -> str:
         "layout": "" if gpus is None else str(plan_layout(config, gpus)),  # otherwise known once the run has its nodes
         "memory": "\n".join(memory.lines),
         "logger": ", ".join(config.logger) or "none",
-        "unchecked": "\n".join([*_unchecked(config, data), *memory.unchecked]) if config.dry_run else "",
+        "unchecked": "\n".join([*_unchecked(config, data, env), *memory.unchecked]) if config.dry_run else "",
     }
     indent = "\n" + " " * _LABEL_WIDTH
     lines = [label.ljust(_LABEL_WIDTH) + indent.join(text.split("\n")) for label, text in entries.items() if text]
@@ -104,7 +104,7 @@ def _containers(config: Config) -> dict[str, str]:
     }
 
 
-def _unchecked(config: Config, data: Data) -> Iterator[str]:
+def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
     """What only the hub or the target machine can tell."""
     cluster, policy = config.cluster, config.policy
     for key, name in _named_models(config).items():
@@ -122,7 +122,8 @@ def _unchecked(config: Config, data: Data) -> Iterator[str]:
         yield f"that generation={config.generation.name} is installed where the run starts"
         if option_names := check_engine_options(config.generation).unchecked:
             yield option_names
-    yield from gym_unchecked(config)
+    if config.algorithm.samples:
+        yield from env._unchecked()
     for name, reward in config.rewards.items():
         if reward.url:
             yield f"that the judge at rewards.{name}.url answers"

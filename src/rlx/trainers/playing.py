@@ -27,10 +27,13 @@ class PlayingTrainer(Trainer[A]):
         """The cheapest first, so that a mistake shows early."""
         config, cluster, env, panel = self._config, self._cluster, self._experiment.env, self._experiment.panel
         endpoint = Endpoint(config.endpoint, config.model.name)
+        group_sizes = [config.group_size]
+        if self._experiment.data.validation:
+            group_sizes.append(config.validation.samples_per_prompt)
         for part in (endpoint, env, panel):
             started.push_async_callback(part.close)
         with users_code("The environment"):
-            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers()))
+            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers(), group_sizes))
         self._codec = Codec(config.model, self._today)
 
         async def start_models() -> RankedPolicy | None:

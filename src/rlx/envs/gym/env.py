@@ -1,14 +1,15 @@
-"""An episode is one POST of its row to a Gym agent, which answers with the reward."""
+"""The Gym as an environment: checks its config and rows, starts it, and hands each episode to its agent."""
 
 import asyncio
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rlx.envs.base import Env, RunContext
-from rlx.envs.gym import launch
-from rlx.envs.gym.dry_run import check_configs
-from rlx.errors import UserError, suggest
+from rlx.envs.gym import launch, obstacles
+from rlx.envs.gym.layout import PARAMETERS, Layout, Route, Server
+from rlx.envs.gym.packages import Packages
+from rlx.errors import UserError
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.slots import Slots
@@ -16,7 +17,7 @@ from rlx.rollout.slots import Slots
 if TYPE_CHECKING:  # it imports aiohttp, which a dry run does not need
     from rlx.envs.gym.fleet import Fleet
 
-_PARAMETERS = "responses_create_params"
+_URL_TO_COME = "http://rlx.invalid/v1"
 
 
 class GymEnv(Env):
@@ -34,25 +35,62 @@ class GymEnv(Env):
     ) -> None:
         if not configs and not url:
             raise UserError("env=gym needs env.configs, the Gym configs to start, or env.url, a Gym that is running.")
-        if not url:
-            check_configs(python, configs)
-        self._configs, self._overrides, self._agent = list(configs), dict(overrides or {}), agent
+        self._configs, self._overrides, self._default_agent = list(configs), dict(overrides or {}), agent
         self._url, self._python, self._venvs, self._start_timeout = url, python, venvs, start_timeout
-        self._named: dict[str | None, str] = {}  # the agents that rows ask for, and a file that does
+        self._origins: dict[Route, str] = {}  # what rows say of their agents, and the first row that says it
+        self._agent_names: dict[Route, str] = {}
         self._fleet: Fleet | None = None
+        self._layout: Layout | None = None  # until the start, None where the config cannot be read
+        self._why_unread = ""
+        if not url:
+            try:
+                self._layout = self._resolve(_URL_TO_COME, None)
+            except launch.NotHereError as error:  # a login node need not have Gym; the start reports this
+                self._why_unread = error.lack
+
+    def _resolve(self, base_url: str, run: RunContext | None) -> Layout:
+        python, logs = launch.find_python(self._python), run.folder / "gym" if run else None
+        return launch.resolve(python, self._configs, self._overrides, base_url, logs, self._start_timeout)
 
     def check(self, task: Task) -> None:
-        if not isinstance(task.row.get(_PARAMETERS), dict):
-            raise ValueError(f"no '{_PARAMETERS}', which every NeMo Gym row has. Name a Gym data set.")
-        if not isinstance(task.row.get("agent_ref") or {}, dict):
-            raise ValueError('agent_ref must be {"type": "responses_api_agents", "name": ...}.')
-        self._named.setdefault(self._agent_of(task), task.origin)
+        if not isinstance(task.row.get(PARAMETERS), dict):
+            raise ValueError(f"no '{PARAMETERS}', which a NeMo Gym agent needs. Name a Gym data set with flat rows.")
+        obstacles.check_request(task.row[PARAMETERS])
+        if (route := Route.of(task.row)) not in self._origins:
+            self._origins[route] = task.origin
+            self._check_route(route)
+
+    def _check_route(self, route: Route) -> None:
+        if not (layout := self._layout):
+            return
+        try:
+            self._agent_names[route] = agent = layout.agent_for(route, self._default_agent)
+        except ValueError as error:
+            raise UserError(f"{self._origins[route]}: {error}") from None
+        servers, attached = layout.used_by(agent), bool(self._url)
+        if found := [text for own in servers for text in obstacles.server_obstacles(layout, own, attached=attached)]:
+            raise UserError("\n       ".join([f"{self._origins[route]} is for {agent}.", *found]))
 
     def name(self, task: Task) -> str:
-        return self._agent_of(task) or "gym"
+        route = Route.of(task.row)
+        return self._agent_names.get(route) or route.agent_ref or route.task_source or self._default_agent or "gym"
 
-    def _agent_of(self, task: Task) -> str | None:
-        return (task.row.get("agent_ref") or {}).get("name") or self._agent
+    def _servers_in_use(self, layout: Layout) -> list[Server]:
+        return list({own.name: own for agent in self._agent_names.values() for own in layout.used_by(agent)}.values())
+
+    def _packages(self, layout: Layout) -> Packages:
+        return Packages(launch.servers_to_start(layout), launch.find_python(self._python), self._venvs)
+
+    def _unchecked(self) -> Iterator[str]:
+        if self._url:
+            yield f"that a Gym answers at {self._url}, and has the rows' agents"
+        elif not self._layout:
+            yield f"env.configs, since {self._why_unread} here"
+        else:
+            yield "that Gym's servers start, and reach their judges and sandboxes"
+            names = [server.name for server in self._servers_in_use(self._layout)]
+            for remedy in self._packages(self._layout).remedies(names):
+                yield f"Gym's packages where the run starts. Here, it would be refused: {remedy}"
 
     async def start(self, run: RunContext) -> None:
         from rlx.envs.gym.fleet import Fleet
@@ -60,63 +98,53 @@ class GymEnv(Env):
         self._fleet = fleet = Fleet()
         try:
             async with asyncio.timeout(self._start_timeout):
-                if self._url:
-                    await fleet.attach(self._url.rstrip("/"), await run.base_url())
-                else:
-                    python, logs = launch.find_python(self._python), run.folder / "gym"
-                    await fleet.launch(python, self._configs, self._overrides, self._venvs, await run.base_url(), logs)
+                await self._start(run, fleet)
         except TimeoutError:
             raise UserError(
                 f"Gym was not ready within env.start_timeout={self._start_timeout:g} seconds, waiting for "
-                f"{fleet.waiting_for()}. Read its log, or allow more time."
+                f"{fleet.waiting_for()}. Read the logs in {run.folder / 'gym'}, check that address, or allow more time."
             ) from None
-        self._agents = {server.name: server.url for server in fleet.servers if server.kind == launch.AGENT}
+
+    async def _start(self, run: RunContext, fleet: "Fleet") -> None:
+        """The cheapest checks come first."""
+        from rlx.envs.gym.agent import Agent
+
+        url, base_url = self._url and self._url.rstrip("/"), await run.base_url()
+        if url:
+            self._layout = layout = await fleet.read_config(url, base_url)
+        else:
+            (run.folder / "gym").mkdir(exist_ok=True)
+            self._layout = layout = await asyncio.to_thread(self._resolve, base_url, run)
+        for route in self._origins:
+            self._check_route(route)
+        self._agents = {name: Agent(name, layout, fleet) for name in self._agent_names.values()}
+        for agent in self._agents.values():
+            agent.check_group_sizes(run._group_sizes)
+        if url:
+            await fleet.attach(url, layout)
+        else:
+            await self._launch(layout, run, fleet)
+        limit = int(layout.config.get(launch.CONNECTION_LIMIT, launch.DEFAULT_CONNECTION_LIMIT))
         self._slots = Slots(
-            fleet.connection_limit or sys.maxsize,
-            f"Gym lets {fleet.connection_limit} model calls through at a time, so further episodes wait their turn. "
+            limit or sys.maxsize,
+            f"Gym lets {limit} model calls through at a time, so further episodes wait their turn. "
             f"To play more at once, set {launch.CONNECTION_LIMIT} to 0 in Gym's config.",
         )
-        if len(self._agents) == 1:
-            self._agent = self._agent or next(iter(self._agents))
-        for name, origin in self._named.items():
-            if (name or self._agent) not in self._agents:
-                wanted = f"is for the agent {name}, which this Gym lacks" if name else "has no agent_ref. Set env.agent"
-                raise UserError(f"{origin} {wanted}. {suggest(name or '', self._agents)}")
+
+    async def _launch(self, layout: Layout, run: RunContext, fleet: "Fleet") -> None:
+        servers, packages = self._servers_in_use(layout), await asyncio.to_thread(self._packages, layout)
+        if remedies := packages.remedies(server.name for server in servers):
+            raise UserError("\n       ".join(remedies))
+        # Gym would wait for a judge for ever, and would show the model a missing sandbox as a tool's result.
+        for name, url in obstacles.outside_models(layout, servers).items():
+            await fleet.wait_for_outside(f"the model of {name}", url)
+        for server in servers:
+            if sandbox := obstacles.sandbox_url(server):
+                await fleet.wait_for_outside(f"the sandbox of {server.name}", sandbox)
+        await fleet.launch(layout, packages, run.folder / "gym")
 
     async def play(self, task: Task, chat: Chat) -> Reward:
-        await self._slots.acquire(chat.waiting)  # in a queue inside Gym, the episode would time out
-        try:
-            return await self._play(task, chat)
-        finally:
-            self._slots.release()
-
-    async def _play(self, task: Task, chat: Chat) -> Reward:
-        fleet, parameters = self._fleet, task.row[_PARAMETERS]
-        assert fleet is not None
-        metadata = (parameters.get("metadata") or {}) | dict((await chat.address()).metadata)
-        row = task.row | {_PARAMETERS: parameters | {"metadata": metadata}}
-        running: asyncio.Future[Any] = asyncio.create_task(
-            self._run(fleet, self._agents[self._agent_of(task) or ""], row)
-        )
-        try:  # Gym waits for a dead server for ever, so the run must notice by itself
-            await asyncio.wait([running, fleet.lost], return_when=asyncio.FIRST_COMPLETED)
-            if running.done() and running.exception():
-                await fleet.look_for_loss()
-            fleet.check()
-            return running.result()
-        finally:
-            running.cancel()
-
-    async def _run(self, fleet: "Fleet", agent_url: str, row: dict[str, Any]) -> Reward:
-        async with fleet.http.post(f"{agent_url}/run", json=row) as response:
-            if not response.ok:
-                raise RuntimeError(f"Gym's agent answered {response.status}: {await response.text():.600}")
-            result = await response.json()
-        if result.get("mask_sample"):
-            raise RuntimeError(f"Gym marked the reward as not valid: {result.get('failure_reason')}")
-        verdict = {name: value for name, value in result.items() if name not in {*row, "response", "reward"}}
-        info = {name: value for name, value in verdict.items() if value is not None and name != "mask_sample"}
-        return Reward(result.get("reward"), info.pop("reward_components", {}), info)
+        return await self._agents[self._agent_names[Route.of(task.row)]].play(task, chat, self._slots)
 
     async def close(self) -> None:
         if self._fleet:

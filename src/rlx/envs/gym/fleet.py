@@ -11,7 +11,8 @@ import aiohttp
 import yaml
 
 from rlx.envs.gym import launch
-from rlx.envs.gym.launch import Server
+from rlx.envs.gym.layout import Layout, Server
+from rlx.envs.gym.packages import Packages
 from rlx.errors import RunError, UserError, first_line
 from rlx.process.service import Service
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _HEALTH_SECONDS = 3.0
+_CONNECT_SECONDS = 30.0
 
 
 class Fleet:
@@ -30,27 +32,27 @@ class Fleet:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),
         )
-        self.servers: list[Server] = []
+        self._servers: list[Server] = []
+        self._packages: Packages | None = None
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says which, and how
-        self.connection_limit = 0  # of Gym's servers among themselves; 0 is none
         self._services: list[Service] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._waiting_for = "its config"
 
-    async def launch(
-        self, python: str, configs: list[str], overrides: dict[str, Any], venvs: str | None, base_url: str, logs: Path
-    ) -> None:
-        logs.mkdir(exist_ok=True)
-        config, self.servers = await launch.resolve(python, configs, overrides, base_url, logs)
-        self.connection_limit = int(config[launch.CONNECTION_LIMIT])
-        log.info("Starting %d Gym servers, with their logs in %s.", len(self.servers), logs)
-        for server in self.servers:
-            self._services.append(await launch.start_server(server, config, python, venvs, logs))
+    async def launch(self, layout: Layout, packages: Packages, logs: Path) -> None:
+        self._packages, self._servers = packages, launch.servers_to_start(layout)
+        log.info("Starting %d Gym servers, with their logs in %s.", len(self._servers), logs)
+        for server in self._servers:
+            self._services.append(await launch.start_server(server, layout, packages.interpreters[server.name], logs))
             self._watchers.append(asyncio.create_task(self._watch_process(self._services[-1])))
-        for server in self.servers:
-            await self._until_ready(server.name, f"{server.url}/health")
+        try:
+            for server in self._servers:
+                await self._until_ready(server.name, f"{server.url}/health")
+        except RunError as death:  # so early, the cause lies in its config or its installation
+            raise UserError(str(death)) from None
 
-    async def attach(self, url: str, base_url: str) -> None:
+    async def read_config(self, url: str, base_url: str) -> Layout:
+        """Of a Gym that is running, with this head server."""
         try:
             config = yaml.safe_load(await self._get_json(f"{url}/global_config_dict_yaml"))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -60,11 +62,20 @@ class Fleet:
                 f"The Gym at {url} calls the model at {expected}, but rlx listens at {base_url}. "
                 f"Set endpoint.port={_port(expected)}, and endpoint.host if Gym runs on another machine."
             )
-        self.connection_limit = int(config.get(launch.CONNECTION_LIMIT, launch.DEFAULT_CONNECTION_LIMIT))
+        return Layout(config)
+
+    async def attach(self, url: str, layout: Layout) -> None:
         await self._until_ready("the head server", f"{url}/readyz")
-        instances = await self._get_json(f"{url}/server_instances")
-        self.servers = [Server(found["config_path"], found["server_type"], found["url"]) for found in instances]
-        self._watchers += [asyncio.create_task(self._watch_port(server)) for server in self.servers]
+        self._servers = list(layout.servers.values())
+        self._watchers += [asyncio.create_task(self._watch_port(server)) for server in self._servers]
+
+    async def wait_for_outside(self, what: str, url: str) -> None:
+        """For a judge's model or a sandbox, which may be starting too. The caller sets the time limit."""
+        self._waiting_for = f"{what} at {urlsplit(url).hostname}:{_port(url)}"
+        if not await is_listening(url):
+            log.warning("Waiting for %s, where nothing answers yet.", self._waiting_for)
+            while not await is_listening(url):
+                await asyncio.sleep(_HEALTH_SECONDS)
 
     def waiting_for(self) -> str:
         return self._waiting_for
@@ -78,7 +89,7 @@ class Fleet:
         if self._services:
             await asyncio.wait([self.lost], timeout=2 * _POLL_SECONDS)
         else:
-            await asyncio.gather(*map(self._probe, self.servers))
+            await asyncio.gather(*map(self._probe, self._servers))
 
     async def close(self) -> None:
         for watcher in self._watchers:
@@ -101,7 +112,9 @@ class Fleet:
             return await response.json()
 
     async def _watch_process(self, service: Service) -> None:
-        self._lose(await service.ended())
+        assert self._packages is not None
+        how = await service.ended()
+        self._lose(f"{how}\n{self._packages.remedy_for(service.name, how)}".rstrip())
 
     async def _watch_port(self, server: Server) -> None:
         while True:
@@ -122,5 +135,16 @@ class Fleet:
             self.lost.set_result(how)
 
 
-def _port(url: str | list[str]) -> int | None:
-    return urlsplit(url if isinstance(url, str) else url[0]).port
+async def is_listening(url: str) -> bool:
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            _, writer = await asyncio.open_connection(urlsplit(url).hostname, _port(url))
+    except OSError:  # a time limit too
+        return False
+    writer.close()
+    return True
+
+
+def _port(url: str | list[str]) -> int:
+    parts = urlsplit(url if isinstance(url, str) else url[0])
+    return parts.port or (443 if parts.scheme == "https" else 80)

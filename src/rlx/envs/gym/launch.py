@@ -3,104 +3,144 @@
 The two NEMO_GYM_ variables are internal to Gym, which is why `make gym` pins its version.
 """
 
-import asyncio
 import json
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlx.config.store import built_pythons
-from rlx.errors import UserError
+from rlx.envs.gym.layout import AGENT, ENVIRONMENT, Layout, Server
+from rlx.errors import UserError, suggest
 from rlx.process.service import Service
 
-AGENT = "responses_api_agents"
 # Gym's limit on the requests that one server has open to another, and its default there; 0 is no limit.
 CONNECTION_LIMIT, DEFAULT_CONNECTION_LIMIT = "global_aiohttp_connector_limit_per_host", 1024
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model.yaml"
+_INSIDE = Path(__file__).with_name("inside")
+# With this, an agent puts its row's rollout id into the model's URL. Only agents get it: rlx keeps the tokens itself.
+_ROLLOUT_IDS = {"token_id_capture": {"enabled": True, "all_agents": True, "rebuild_response": False}}
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_ERROR_REPORTING": "false",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "true",
     "DO_NOT_TRACK": "1",
     "PYTHONUNBUFFERED": "1",
 }
 
 
-@dataclass(frozen=True)
-class Server:
-    name: str
-    kind: str
-    url: str
-    folder: str = ""
-    script: str = ""
+class NotHereError(UserError):
+    """The config cannot be read on this machine, which may be a login node. That of the run may do better."""
 
-
-def installed_python(chosen: str | None) -> str | None:
-    candidates = [chosen] if chosen else list(map(str, built_pythons("gym")))
-    python = next(filter(None, map(shutil.which, candidates)), None)
-    return python and str(Path(python).absolute())
+    def __init__(self, message: str, lack: str = "NeMo Gym is not installed") -> None:
+        super().__init__(message)
+        self.lack = lack
 
 
 def find_python(chosen: str | None) -> str:
-    if python := installed_python(chosen):
-        return python
-    raise UserError(
+    candidates = [chosen] if chosen else list(map(str, built_pythons("gym")))
+    if python := next(filter(None, map(shutil.which, candidates)), None):
+        return str(Path(python).absolute())
+    raise NotHereError(
         f"NeMo Gym is not installed: there is no {chosen or built_pythons('gym')[0]}. Run `make gym` in rlx's "
         "checkout, or set env.python to an interpreter that has nemo-gym, or env.url to a Gym that is running."
     )
 
 
-async def resolve(
-    python: str, configs: list[str], overrides: dict[str, Any], base_url: str, folder: Path
-) -> tuple[dict[str, Any], list[Server]]:
-    """Gym's whole config, and the servers that episodes need."""
+def resolve(
+    python: str, configs: Sequence[str], overrides: Mapping[str, Any], base_url: str, logs: Path | None, seconds: float
+) -> Layout:
+    """Gym's whole config. Without `logs`, it is only read, and its ports are not for use."""
     settings = {
         "config_paths": [_POLICY_CONFIG, *configs],
-        "results_dir": str(folder.absolute() / "results"),
+        **({"results_dir": str(logs.absolute() / "results")} if logs else {}),
         **overrides,
         "policy_base_url": base_url,
         "policy_api_key": "unused",  # each request carries its episode's key in its metadata
         "policy_model_name": "rlx",
     }
-    script = str(Path(__file__).with_name("resolve.py"))
-    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = await asyncio.create_subprocess_exec(python, "-P", script, env=gym_variables(), **pipes)
     try:
-        output, errors = await process.communicate(json.dumps(settings).encode())
-    finally:
-        if process.returncode is None:
-            process.kill()
-    if process.returncode:
-        report = errors.decode(errors="replace").rpartition("Traceback (most recent call last):")[2].splitlines()
-        first = next((index for index, line in enumerate(report) if line[:1].strip()), 0)
-        cause = "\n".join(report[first:][:12])
-        remedy = "Run `make gym`, or change env.python." if "No module named" in cause else "Check env.configs."
-        raise UserError(f"NeMo Gym, under {python}, did not accept its config:\n{cause}\n{remedy}")
-    resolved = json.loads(output.splitlines()[-1])
-    # Environment servers only relay /run to an agent, and rlx calls the agent.
-    servers = [Server(**server) for server in resolved["servers"] if server["kind"] != "environment_servers"]
+        result = run_inside(python, "resolve.py", {"settings": settings, "offline": not logs}, seconds)
+    except subprocess.TimeoutExpired:
+        raise UserError(
+            f"Gym did not read its config within env.start_timeout={seconds:g} seconds. Check env.python."
+        ) from None
+    if result.returncode:
+        raise _config_error(python, result.stderr)
+    resolved = json.loads(result.stdout.splitlines()[-1])
+    if missing := resolved.get("missing"):
+        hint = suggest(missing, resolved["known"])
+        remedy = hint if hint.startswith("Did") else "Check its path."
+        raise UserError(f"env.configs: {missing} is neither in {Path.cwd()} nor in Gym's package. {remedy}")
     # The scheduler bounds the episodes already, and all their model calls go to one host: rlx's endpoint.
-    return {CONNECTION_LIMIT: 0, **resolved["config"]}, servers
+    return Layout({CONNECTION_LIMIT: 0, **resolved["config"]}, resolved["folders"])
 
 
-async def start_server(server: Server, config: dict[str, Any], python: str, venvs: str | None, logs: Path) -> Service:
-    folder = Path(server.folder)
-    if not Path(server.script).is_file():
-        raise UserError(f"Gym's server {server.name} has no {Path(*Path(server.script).parts[-3:])}, here or in Gym.")
-    own = [*([Path(venvs, *folder.parts[-2:], ".venv").absolute()] if venvs else []), folder / ".venv"]
-    python = next((str(venv / "bin/python") for venv in own if (venv / "bin/python").exists()), python)
-    variables = gym_variables() | {
-        "NEMO_GYM_CONFIG_DICT": json.dumps(config),
+def _config_error(python: str, errors: str) -> UserError:
+    report = errors.rpartition("Traceback (most recent call last):")[2].splitlines()
+    first = next((index for index, line in enumerate(report) if line[:1].strip()), 0)
+    cause = "\n".join(report[first:][:12])
+    problem = f"NeMo Gym, under {python}, did not accept its config:\n{cause}\n"
+    if "No module named" in cause:
+        return NotHereError(f"{problem}Run `make gym`, or change env.python.")
+    if "Environment variable" in cause:
+        return NotHereError(f"{problem}Export that variable.", "a variable that they name is not set")
+    return UserError(f"{problem}Check env.configs. Values go into env.overrides, and secrets into Gym's env.yaml.")
+
+
+def servers_to_start(layout: Layout) -> list[Server]:
+    entrances = [layout.entrance(agent) for agent in layout.agents]
+    return [server for server in layout.servers.values() if server.kind != ENVIRONMENT or server in entrances]
+
+
+def script_of(server: Server) -> Path:
+    assert server.folder is not None
+    if not (script := server.folder / server.settings["entrypoint"]).is_file():
+        raise UserError(f"Gym's server {server.name} has no {Path(*script.parts[-3:])}, here or in Gym.")
+    return script
+
+
+def interpreter_of(server: Server, python: str, venvs: str | None) -> str:
+    assert server.folder is not None
+    prebuilt = [Path(venvs, server.kind, server.implementation, ".venv").absolute()] if venvs else []
+    candidates = (venv / "bin/python" for venv in (*prebuilt, server.folder / ".venv"))
+    return next((str(candidate) for candidate in candidates if candidate.exists()), python)
+
+
+async def start_server(server: Server, layout: Layout, python: str, logs: Path) -> Service:
+    assert server.folder is not None
+    script, config = script_of(server), dict(layout.config)
+    if server.implementation == "vllm_model" and layout.is_policy(server.name):
+        script = _INSIDE / "policy_server.py"
+    config.pop("token_id_capture", None)
+    variables = _variables() | {
+        "NEMO_GYM_CONFIG_DICT": json.dumps(config | _ROLLOUT_IDS if server.kind == AGENT else config),
         "NEMO_GYM_CONFIG_PATH": server.name,
-        "PYTHONPATH": os.pathsep.join([str(folder), str(folder.parents[1])]),
+        "PYTHONPATH": os.pathsep.join([str(server.folder), str(server.root)]),
         "PATH": os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", "")]),
+        "RAY_ADDRESS": "local",  # or a server would join the run's own Ray, which has another Python
     }
-    return await Service.start(server.name, [python, server.script], folder, variables, logs / f"{server.name}.log")
+    log = logs / f"{server.name}.log"
+    return await Service.start(server.name, [python, str(script)], server.folder, variables, log)
 
 
-def gym_variables() -> dict[str, str]:
+def run_inside(python: str, script: str, arguments: Any, seconds: float) -> subprocess.CompletedProcess[str]:
+    """One of the scripts that need Gym's interpreter. They read JSON, and print it as their last line."""
+    return subprocess.run(
+        [python, "-P", str(_INSIDE / script)],
+        input=json.dumps(arguments),
+        env=_variables(),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=seconds,
+        check=False,
+    )
+
+
+def _variables() -> dict[str, str]:
     return _QUIET | {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

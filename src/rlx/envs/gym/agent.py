@@ -1,0 +1,98 @@
+"""An episode is one POST of its row to a Gym agent, which calls the model through the endpoint and gives the reward."""
+
+import asyncio
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from rlx.envs.gym.fleet import Fleet
+from rlx.envs.gym.layout import PARAMETERS, Layout
+from rlx.envs.gym.results import reward_of
+from rlx.errors import UserError
+from rlx.records import Address, GroupMember, Reward, Row, Task
+from rlx.rollout.chat import Chat
+from rlx.rollout.slots import Slots
+
+_COHORT_SIZE = "num_rollouts_per_prompt"  # of a verifier that waits for all answers of a group, as GenRM does
+
+
+class Agent:
+    def __init__(self, name: str, layout: Layout, fleet: Fleet) -> None:
+        self._server, self._entrance, self._fleet = layout.servers[name], layout.entrance(name), fleet
+        self._comparer = next((server for server in layout.used_by(name) if _COHORT_SIZE in server.settings), None)
+        # For each attempt at a group that is compared as a whole: set once one of its episodes has failed.
+        self._broken: weakref.WeakValueDictionary[tuple[str, int], asyncio.Event] = weakref.WeakValueDictionary()
+
+    def check_group_sizes(self, sizes: Sequence[int]) -> None:
+        """One of them must suit the verifier. Its rows may be missing from training or from validation."""
+        if (comparer := self._comparer) and sizes and (wanted := int(comparer.settings[_COHORT_SIZE])) not in sizes:
+            raise UserError(
+                f"{comparer.name} compares {wanted} answers to a prompt, but it would get {sizes[0]}. Give its "
+                f"{_COHORT_SIZE} the value of algorithm.group_size, in env.overrides. If it has rows in the validation "
+                "data, validation.samples_per_prompt must be the same."
+            )
+
+    async def play(self, task: Task, chat: Chat, slots: Slots) -> Reward:
+        member = chat._member
+        self.check_group_sizes([member.group_size])
+        if not self._comparer:
+            return await self._play(task, chat, slots, asyncio.Event())
+        broken = self._broken.setdefault((member.group_id, member.attempt), asyncio.Event())
+        try:
+            with chat.waiting():  # it waits for the others of its group, and the verifier has time limits for that
+                return await self._play(task, chat, slots, broken)
+        except BaseException:
+            broken.set()  # the others would wait in vain, so they are all tried again together
+            raise
+
+    async def _play(self, task: Task, chat: Chat, slots: Slots, broken: asyncio.Event) -> Reward:
+        await slots.acquire(chat.waiting)  # in a queue inside Gym, the episode would time out
+        try:
+            row = self._row(task, await chat.address(), chat._member)
+            result = await self._run(row, broken)
+        finally:
+            slots.release()
+        if reason := chat._conversation.invalid_request:  # agents that catch the error go on to a reward of 0
+            raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
+        return reward_of(result, row, self._server)
+
+    def _row(self, task: Task, address: Address, member: GroupMember) -> Row:
+        """The key travels in every way that some agent passes on."""
+        parameters = task.row[PARAMETERS]
+        row = task.row | {
+            PARAMETERS: parameters | {"metadata": (parameters.get("metadata") or {}) | dict(address.metadata)},
+            "_ng_rollout_id": address.api_key,
+            "_ng_task_index": zlib.crc32(task.id.encode()),
+            "_ng_rollout_index": member.index,
+            "_ng_group_id": member.group_id,
+            "_ng_group_attempt": member.attempt,
+        }
+        row.pop("_ng_attempt_index", None)  # left from a run of Gym's own, it would be appended to the key
+        # The second agent does better through Gym's model server: at a full context, it then still runs the tests.
+        implementation, is_attached = self._server.implementation, self._server.folder is None
+        if implementation == "mini_swe_agent" or (implementation == "mini_swe_agent_2" and is_attached):
+            row |= {"policy_base_url": address.base_url, "policy_api_key": address.api_key}
+        return row
+
+    async def _run(self, row: Row, broken: asyncio.Event) -> dict[str, Any]:
+        fleet = self._fleet
+        running: asyncio.Future[Any] = asyncio.create_task(self._post(row))
+        abandoned: asyncio.Future[Any] = asyncio.create_task(broken.wait())
+        try:  # Gym waits for a dead server for ever, so the run must notice by itself
+            await asyncio.wait([running, abandoned, fleet.lost], return_when=asyncio.FIRST_COMPLETED)
+            if running.done() and running.exception():
+                await fleet.look_for_loss()
+            fleet.check()
+            if not running.done():
+                raise RuntimeError("Another episode of the group failed, and the verifier compares them all.")
+            return running.result()
+        finally:
+            running.cancel()
+            abandoned.cancel()
+
+    async def _post(self, row: Row) -> dict[str, Any]:
+        async with self._fleet.http.post(f"{self._entrance.url}/run", json=row) as response:
+            if not response.ok:
+                raise RuntimeError(f"Gym's agent answered {response.status}: {await response.text():.600}")
+            return await response.json()

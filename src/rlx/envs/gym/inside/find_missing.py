@@ -1,0 +1,68 @@
+"""Runs under a server's interpreter: prints, for each server's script, the requirements that it needs and lacks.
+
+Gym's requirements files also list what only prepares data. So they count only if the server imports something that is
+not there, perhaps in the middle of grading, where a server may turn the error into a reward of 0.
+"""
+
+import ast
+import importlib.metadata
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+_SERVER_PACKAGES = ("resources_servers", "responses_api_agents", "responses_api_models", "environment_servers")
+
+
+def missing_requirements(folder: Path) -> list[str]:
+    file, missing = folder / "requirements.txt", []
+    for line in file.read_text().splitlines() if file.is_file() else []:
+        requirement = re.sub(r"(^|\s)#.*", "", line).strip()
+        if not requirement or requirement.startswith("-"):  # options, and Gym itself
+            continue
+        requirement = requirement.partition(";")[0].strip()
+        is_url = re.match(r"[\w+]+://", requirement)
+        try:
+            importlib.metadata.version(requirement if is_url else re.split(r"[^\w.-]", requirement)[0])
+        except importlib.metadata.PackageNotFoundError:
+            missing.append(requirement)
+    return missing
+
+
+def missing_modules(script: Path, folder: Path, root: Path) -> list[str]:
+    """Follows imports through Gym's servers, but not into libraries. `root` holds the packages of servers."""
+    missing, files = set(), [script]
+    for file in files:  # which grows
+        for level, name in imports(ast.parse(file.read_bytes())):
+            top = name.partition(".")[0]
+            bases = [file.parents[level - 1]] if level else [root] if top in _SERVER_PACKAGES else [file.parent, folder]
+            paths = [base.joinpath(*name.split(".")) for base in bases]
+            sources = [source for path in paths for source in (path.with_suffix(".py"), path / "__init__.py")]
+            files += [source for source in sources if source.is_file() and source not in files]
+            is_local = level or any((base / top).exists() or (base / f"{top}.py").exists() for base in [*bases, root])
+            if not is_local and not importlib.util.find_spec(top):
+                missing.add(top)
+    return sorted(missing)
+
+
+def imports(node: ast.AST) -> Iterator[tuple[int, str]]:
+    """Each module's name after its leading dots, with those that `from a import b` may mean."""
+    if isinstance(node, ast.Import):
+        yield from ((0, alias.name) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+        yield from ((node.level, name) for name in [node.module, *names] if name)
+    elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def needed(script: Path, folder: Path, root: Path) -> dict[str, list[str]]:
+    requirements = missing_requirements(folder)
+    return {"modules": missing_modules(script, folder, root) if requirements else [], "requirements": requirements}
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: needed(*map(Path, paths)) for name, paths in json.load(sys.stdin).items()}))

@@ -1,0 +1,86 @@
+"""What in a Gym's config or rows cannot be trained with rlx. It is refused before a model loads."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from rlx.envs.gym.layout import AGENT, MODEL, Layout, Server
+
+_NO_KEY = "its calls of the model do not say which episode they belong to"
+_IMAGES = "it shows the model images, and rlx trains on text only"
+UNSUPPORTED_AGENTS = {
+    "gdp_pdf_agent": _IMAGES,
+    "harbor_agent_general": _NO_KEY,
+    "image_tools_agent": _IMAGES,
+    "labbench2_vlm_agent": _IMAGES,
+    "osworld_agent": _IMAGES,
+    "speed_bench_agent": "it measures the speed of a vLLM server, and has no reward to learn from",
+}
+# These say whose a request is only in the URL of Gym's model server, which passes that on only if rlx started it.
+_KEY_IN_URL_ONLY = ("swe_agents", "tau2", "proof_refinement_agent")
+_POLICY_KEYS = ("model_server", "policy_model_server")
+_JUDGE_SWITCHES = ("should_use_judge", "use_judge", "enable_llm_judge")
+_MEDIA_PARTS = ("input_image", "image_url", "input_audio", "input_video", "video_url", "input_file")
+
+
+def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) -> Iterator[str]:
+    """Sentences, each with its remedy."""
+    if server.kind == AGENT and (reason := UNSUPPORTED_AGENTS.get(server.implementation)):
+        yield f"The agent {server.name} ({server.implementation}) cannot be trained: {reason}. Leave out its rows."
+    if server.kind == AGENT and attached and server.implementation in _KEY_IN_URL_ONLY:
+        yield (
+            f"The agent {server.name} ({server.implementation}) cannot be trained in a Gym that is already running: "
+            f"{_NO_KEY}. Have rlx start Gym, with env.configs in place of env.url."
+        )
+    if server.kind == MODEL:
+        return
+    keys = [key for key, name in called_servers(server).items() if key not in _POLICY_KEYS and layout.is_policy(name)]
+    keys += [key for key in layout.keys_with_policy_url(server) if re.search("judge|user", key)]
+    for key in keys:
+        yield (
+            f"{server.name} has the policy as its {key}, and rlx's endpoint answers only the calls that are trained. "
+            f"Give it a model of its own in env.overrides.{server.name}.{server.kind}.{server.implementation}.{key} "
+            "(docs/gym.md, Judges)."
+        )
+
+
+def called_servers(server: Server) -> dict[str, str]:
+    """Its references, apart from a judge that is switched off."""
+    judge_is_off = any(server.settings.get(switch) is False for switch in _JUDGE_SWITCHES)
+    return {key: name for key, name in server.references().items() if not (judge_is_off and "judge" in key)}
+
+
+def outside_models(layout: Layout, servers: Iterable[Server]) -> dict[str, str]:
+    """The URLs of the judges and simulated users that these servers call, by the name of each one's model server."""
+    names = {name for server in servers for name in called_servers(server).values() if not layout.is_policy(name)}
+    return {
+        name: url
+        for name in sorted(names & layout.servers.keys())
+        for key, url in layout.servers[name].values()
+        if layout.servers[name].kind == MODEL and key in ("base_url", "openai_base_url") and "://" in str(url)
+    }
+
+
+def sandbox_url(server: Server) -> str | None:
+    """Of the NeMo-Skills sandbox in which it runs the model's code."""
+    host, port = (server.settings.get(key) for key in ("sandbox_host", "sandbox_port"))
+    return f"http://{host}:{port}" if host and port else None
+
+
+def check_request(parameters: Mapping[str, Any]) -> None:
+    """Raises ValueError if the endpoint would refuse this row's `responses_create_params` in every episode."""
+    items = parameters.get("input")
+    contents = [item.get("content") for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    media = [part["type"] for part in parts if part.get("type") in _MEDIA_PARTS]
+    media += [key for key in ("audio_data", "audio_path", "audio_paths") if (parameters.get("metadata") or {}).get(key)]
+    if media:
+        raise ValueError(f"it has an {media[0]}, and rlx trains on text only. Remove the row.")
+    if (choice := parameters.get("tool_choice")) not in (None, "auto", "none"):
+        raise ValueError(
+            f'its tool_choice is {choice!r}, and a forced call is not one that the model sampled. Set it to "auto".'
+        )
+    if (form := ((parameters.get("text") or {}).get("format") or {}).get("type", "text")) != "text":
+        raise ValueError(
+            f"its text.format is {form}, and an answer under a grammar is not one that the model sampled. Remove that."
+        )
