@@ -61,9 +61,12 @@ def stored(tmp_path_factory):
     return cache(lambda family: save_checkpoint(tmp_path_factory.mktemp(family), family))
 
 
-def assert_is_checkpoint(sent, folder, dtype=torch.float32, in_float32=("e_score_correction_bias",)):
+def assert_is_checkpoint(sent, folder, dtype=torch.float32):
+    """Routing biases are never rounded, nor is what transformers keeps in float32, which depends on its version."""
+    load_stored(folder, dtype).save_pretrained("loaded")
+    loaded = load_file("loaded/model.safetensors")
     expected = {
-        name: tensor if name.endswith(in_float32) else tensor.to(dtype)
+        name: tensor if name.endswith("e_score_correction_bias") else tensor.to(loaded[name].dtype)
         for name, tensor in load_file(Path(folder, "model.safetensors")).items()
     }
     assert sent.keys() == expected.keys()
@@ -72,8 +75,7 @@ def assert_is_checkpoint(sent, folder, dtype=torch.float32, in_float32=("e_score
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_rank_sends_the_checkpoint(stored, family):
-    in_float32 = ("e_score_correction_bias", *["mlp.gate.weight"] * (family == "ernie4_5_moe"))
-    assert_is_checkpoint(sent_by_one_rank(stored(family), dtype="bfloat16"), stored(family), torch.bfloat16, in_float32)
+    assert_is_checkpoint(sent_by_one_rank(stored(family), dtype="bfloat16"), stored(family), torch.bfloat16)
 
 
 @pytest.mark.parametrize(
