@@ -62,6 +62,11 @@ check-trtllm: trtllm
 	.venvs/agents/bin/python -m pip install --quiet mini-swe-agent==2.4.6
 	touch $@
 
+# Gym with what its mini_swe_agent_2 requires, and pytest for the task that a test gives it.
+.venvs/gym-swe/.installed: .venvs/gym/.installed
+	GYM_PYTHON=.venvs/gym/bin/python GYM_PACKAGES="mini-swe-agent==2.1.0 swebench==4.1.0 pytest" scripts/build-gym $(@D)
+	touch $@
+
 .venvs/apptainer/.installed:
 	command -v apptainer || micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge apptainer
 	mkdir -p $(@D) && touch $@
@@ -92,7 +97,7 @@ test-systems: test-setup
 test-wheel: install test-model
 	scripts/test-wheel $(VENV)
 
-test-all: test-setup test-wheel
+test-all: test-setup test-wheel .venvs/gym-swe/.installed
 	$(PYTEST) --numprocesses 2 -m "not gpu"
 
 test-gpu: install

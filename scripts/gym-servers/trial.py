@@ -29,7 +29,7 @@ _REFUSALS = (
     ("refused: not text", r"(?:it has an (\w+), and|it shows the model (images),) "),
     ("refused: a package", r"lacks a package: it imports ([^.]+)\."),
     ("refused: a judge", r"has the policy as its ([\w.]+),"),
-    ("refused: a judge", r"waiting for the model of (\S+)"),
+    ("refused: a judge", r"waiting for the model of (\S+)|The model server (\S+) (?:has no URL|would start vLLM)"),
     ("refused: a judge", r"(?s)did not accept its config.*?(\w*(?:judge|genrm|_model|simulator)\w*)"),
     ("refused: a sandbox", r"waiting for (the sandbox)"),
     ("refused: a setting", r"(?s)did not accept its config:\n(.{0,200})"),

@@ -145,6 +145,27 @@ env:
     }
 
 
+def test_what_a_run_would_refuse_of_gym_is_named_in_the_recipe(convert):
+    child = """
+data: {_override_: true, train_jsonl_fpath: train.jsonl}
+env:
+  should_use_nemo_gym: true
+  nemo_gym:
+    config_paths: [responses_api_agents/osworld_agent/configs/own.yaml]
+    rubric: {resources_servers: {rubric: {judge_model_server: {type: responses_api_models, name: policy_model}}}}
+    genrm: {resources_servers: {genrm_compare: {num_rollouts_per_prompt: 99}}}
+    big: {responses_api_models: {local_vllm_model: {model: big}}}
+"""
+    convert(child=child)
+    for words in (
+        "(osworld_agent) cannot be",
+        "policy as its judge_model_server",
+        "compares 99",
+        "big would start vLLM",
+    ):
+        assert words in " ".join(convert.text.replace("#", "").split())
+
+
 def test_nothing_that_changes_training_is_dropped_silently(convert):
     convert(
         "+grpo.advantage_clip_high=5",

@@ -66,6 +66,20 @@ def mini(prompt, rng):
     return "I will write it.\n" + call("bash", command=f"echo {rng.choice(['hello', 'bye'])} > greeting.txt")
 
 
+def mini_repair(prompt, rng):
+    if results(prompt):
+        return call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    return call("bash", command=rng.choice(["sed -i 's/a - b/a + b/' totals.py", "ls"]))
+
+
+def stateful_python(prompt, rng):
+    """Keeps a variable between two calls of ns_tools, and answers with what the second showed."""
+    first, second = re.findall(r"What is (\d+) \* (\d+)", prompt)[0]
+    cells = [f"x = {first}", f"x {rng.choice('*+')} {second}"]
+    done = results(prompt)
+    return call("stateful_python_code_exec", code=cells[len(done)]) if len(done) < 2 else f"\\boxed{{{done[-1]}}}"
+
+
 def weather(prompt, rng):
     return chatter(prompt, rng) if results(prompt) else call("weather", city="Oslo")
 

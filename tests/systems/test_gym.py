@@ -189,7 +189,9 @@ def test_a_users_own_server_in_its_own_virtualenv_with_rows_that_name_no_agent(r
 def test_the_rows_of_gyms_swe_agent_are_read_with_their_empty_input(rlx):
     [rows] = VENV.glob("lib/*/site-packages/responses_api_agents/swe_agents/data/example.jsonl")
     assert read_jsonl(rows)[0]["responses_create_params"]["input"] == []
-    assert "(rows as they are)" in rlx("+recipe=grpo_gym", f"data.train={rows}", "dry_run=true")
+    config = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands_training.yaml]"
+    data = [f"data.train={rows}", "data.validation=null"]
+    assert "(rows as they are)" in rlx("+recipe=grpo_gym", config, *data, "dry_run=true")
 
 
 def free_port():

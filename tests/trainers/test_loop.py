@@ -126,6 +126,14 @@ def test_a_reward_that_always_raises_ends_the_run_with_its_row_and_traceback(rlx
     )
 
 
+def test_an_environment_that_always_fails_stops_a_mixture_in_which_the_other_goes_on(rlx, small):
+    broken = "{_target_:rlx.envs.function.FunctionEnv,reward:tests.support.rewards.always_raises}"
+    sources = ["+data.sources.sound.train=train.jsonl", f"+data.sources.broken={{train:train.jsonl,env:{broken}}}"]
+    output = rlx(*small, "data.train=null", *sources, "run.steps=20", status=2)
+    assert "8 groups in a row failed (rollout.max_failed_groups), in the environment broken" in output
+    assert checkpoints("run") == [len(metrics("run"))] == [2]
+
+
 @pytest.mark.parametrize(("reward", "cause"), [("fails_on_row_1", "the reward is None"), ("hangs_on_row_1", "stuck")])
 def test_a_task_that_fails_is_counted_and_replaced(rlx, small, reward, cause):
     output = rlx(*small, REWARD + reward, "data.shuffle=false", "rollout.timeout=1", "rollout.retries=0")

@@ -21,6 +21,8 @@ def main() -> None:
     with exit_on_error():
         recipe = convert(options.config, options.overrides, options.all)
         print(recipe.text(f"Converted from NeMo-RL's {options.config.name}."), end="")
+        for obstacle in recipe.obstacles:
+            print(f"warning: {obstacle}", file=sys.stderr)
         if problems := recipe.problems():
             raise UserError("\n       ".join(["The recipe needs changes before it runs:", *problems]))
     if not sys.stdout.isatty():

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rlx.convert.gym import translate_gym
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
@@ -22,9 +23,6 @@ _OLD_PATHS = {
     "validation": ("validation_jsonl_fpath", "val_data_path"),
 }
 _PROCESSORS = (None, "math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor")
-_GYM_PLUMBING = re.compile(
-    r"port_range_.*|is_trajectory_collection|skip_venv_if_present|nemo_gym_log_dir|num_gpu_nodes"
-)
 _UNREACHED = 1_000_000  # NeMo-RL's way to say that epochs end the run
 
 
@@ -140,7 +138,7 @@ def _environment(source: Source, recipe: Recipe, names: set[str]) -> None:
         if isinstance(blocks[name], dict):  # that of an environment which no data set names
             source.take(f"env.{name}")
     if source.take("env.should_use_nemo_gym") or "nemo_gym" in names:
-        _gym(source, recipe)
+        translate_gym(source, recipe)
     elif names == {"reward_model"}:
         recipe.choices["env"] = "prompts"
         recipe.set("rewards.preference", model=source.take("env.reward_model")["model_name"])
@@ -152,20 +150,6 @@ def _environment(source: Source, recipe: Recipe, names: set[str]) -> None:
         recipe.missing.append(
             f"The environment {', '.join(sorted(names - {'math'}))}. Write it as docs/environments.md shows."
         )
-
-
-def _gym(source: Source, recipe: Recipe) -> None:
-    recipe.choices["env"], section = "gym", dict(source.take("env.nemo_gym", {}))
-    source.take("env.math")
-    if not source.take("env.should_mask_flagged_samples", True):
-        recipe.leave("env.should_mask_flagged_samples", False, "an episode that Gym flags counts as failed.")
-    paths = [path for path in section.pop("config_paths", []) if not path.endswith("vllm_model_for_training.yaml")]
-    if own := section.pop("policy_model", None):
-        recipe.leave("env.nemo_gym.policy_model", own, "rlx adds that server itself, in front of its own endpoint.")
-    venvs = section.pop("uv_venv_dir", None)
-    overrides = {name: value for name, value in section.items() if not _GYM_PLUMBING.fullmatch(name)}
-    recipe.set("env", configs=paths, overrides=overrides, venvs=venvs)
-    recipe.set("rollout", max_turns=1000)  # Gym's agents have limits of their own
 
 
 def _validation(source: Source, recipe: Recipe, repeat: int) -> None:

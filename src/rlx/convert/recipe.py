@@ -27,6 +27,8 @@ class Recipe:
         self.values: dict[str, Any] = {}  # by dotted key
         self.missing: list[str] = []  # what rlx lacks, without which there is no recipe
         self.differences: list[str] = []  # in the mathematics
+        self.obstacles: list[str] = []  # what a run would refuse at its start, if its rows need that part
+        self.unchecked: list[str] = []
         self._left: dict[str, list[str]] = defaultdict(list)  # by reason, the keys that are not carried over
 
     def set(self, section: str, **values: Any) -> None:
@@ -40,7 +42,13 @@ class Recipe:
             yaml.dump(dict([item]), Dumper=_Dumper, sort_keys=False, width=1000) for item in self._tree("$").items()
         ]
         left = [f"{', '.join(keys)}: {reason}" for reason, keys in self._left.items()]
-        for heading, notes in (("Not carried over", left), ("Differences in the mathematics", self.differences)):
+        sections = {
+            "Refused at the start of a run whose rows need it": self.obstacles,
+            "Not checked": self.unchecked,
+            "Not carried over": left,
+            "Differences in the mathematics": self.differences,
+        }
+        for heading, notes in sections.items():
             lines = [textwrap.fill(note, 120, initial_indent="# - ", subsequent_indent="#   ") for note in notes]
             parts += ["\n".join([f"# {heading}", *lines, ""])] * bool(notes)
         return f"# {title}\n" + "\n".join(parts)

@@ -12,6 +12,7 @@ from rlx.errors import UserError
 from rlx.process.together import cancel
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.episodes import Episodes
+from rlx.rollout.failures import FailureStreaks
 from rlx.rollout.scheduler import Scheduler
 
 
@@ -23,7 +24,8 @@ class Collector:
         self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.staleness)
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long = TooLong(order, "Raise model.max_seq_len to leave room for an answer, or shorten them.")
-        self._failing: list[Group] = []  # at the end of the last step; a fixed reward lets such groups be trained
+        # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
+        self._failures = FailureStreaks(config.group_size, config.rollout.max_failed_groups)
         self._restored: dict[int, Group] = {}  # by place: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None
@@ -47,7 +49,7 @@ class Collector:
         self._start_groups()
         while self._error is None:
             if groups := self._scheduler.take():
-                self._failing = self._still_failing(groups)
+                self._failures = self._failures.after(groups)
                 return groups
             self._changed.clear()
             await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
@@ -85,30 +87,8 @@ class Collector:
         self._scheduler.finish(place, group)
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
-            self._still_failing(self._scheduler.pending)
+            self._failures.after(self._scheduler.pending)
             _check_filtered(self._scheduler.pending, self._config)
-
-    def _still_failing(self, groups: list[Group]) -> list[Group]:
-        return failing_groups(self._failing, groups, self._config.group_size, self._config.rollout.max_failed_groups)
-
-
-def failing_groups(earlier: list[Group], groups: list[Group], size: int, limit: int) -> list[Group]:
-    """Each environment's latest groups, after `earlier`, in which every episode failed. Raises if they are too many.
-
-    Environments are counted apart, or a mixture would go on without one that is broken.
-    """
-    failing: dict[tuple[str, str], list[Group]] = {}
-    for group in (group for group in (*earlier, *groups) if group.outcome != "too_long"):
-        names = group.task.env, group.task._env_name
-        failing[names] = [*failing.get(names, ()), group] if len(group.failures) == size else []
-        if len(failing[names]) >= limit:
-            env = ", ".join(dict.fromkeys(filter(None, names)))
-            raise UserError(
-                f"Every episode of {limit} groups in a row failed (rollout.max_failed_groups), in the environment "
-                f"{env}. Fix the cause, which is shown in full above. The last was on {group.task.origin}: "
-                f"{group.failures[-1]}"
-            )
-    return [group for streak in failing.values() for group in streak]
 
 
 def _check_filtered(pending: list[Group], config: Config) -> None:

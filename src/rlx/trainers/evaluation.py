@@ -10,7 +10,7 @@ from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
 from rlx.artifacts.checkpoints import write_versioned
 from rlx.config.algorithms import EvalConfig
 from rlx.records import Group, Metrics
-from rlx.rollout.collector import failing_groups
+from rlx.rollout.failures import FailureStreaks
 from rlx.trainers import validation
 from rlx.trainers.playing import PlayingTrainer
 from rlx.trainers.session import Session
@@ -25,7 +25,7 @@ class Evaluator(PlayingTrainer[EvalConfig]):
     async def _start(self, session: Session, started: AsyncExitStack) -> None:
         await super()._start(session, started)
         self._figures: dict[str, list[float]] = defaultdict(list)  # by metric, for each prompt
-        self._failing: list[Group] = []
+        self._failures = FailureStreaks(self._config.group_size, self._config.rollout.max_failed_groups)
         self._counts = Counter({name: int(session.state.metrics.get(name, 0)) for name in _COUNTS})
         for step in range(1, session.step + 1):
             self._add(self._folder.rollouts.read(step, validation=True))
@@ -50,8 +50,8 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         assert tasks is not None
         places = config.validation.places(len(tasks))[step * size :][:size]
         chosen = (tasks[place] for place in places)
-        groups = await validation.play(config, chosen, self._episodes, self._sampling, self._failing)
-        self._failing = failing_groups(self._failing, groups, config.group_size, config.rollout.max_failed_groups)
+        groups = await validation.play(config, chosen, self._episodes, self._sampling, self._failures)
+        self._failures = self._failures.after(groups)
         if not self._figures and step + 1 == config.run.steps:
             validation.require_any(groups)
         return groups

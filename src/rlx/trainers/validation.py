@@ -11,8 +11,8 @@ from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.process.together import gather
 from rlx.records import Group, Sampling, Task
-from rlx.rollout.collector import failing_groups
 from rlx.rollout.episodes import Episodes
+from rlx.rollout.failures import FailureStreaks
 from rlx.seeds import derive_seed
 
 
@@ -26,9 +26,9 @@ async def validate(
 
 
 async def play(
-    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: Sequence[Group] = ()
+    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: FailureStreaks | None = None
 ) -> list[Group]:
-    """All at once, and looked at in order, so that a dead grader shows early. `earlier` are those just before."""
+    """All at once, and looked at in order, so that a dead grader shows early. `earlier` is from those before."""
     own = config.validation
     sampling = replace(sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
     seed = derive_seed(config.run.seed, "validation")  # the same at every step, so that only the weights differ
@@ -37,9 +37,9 @@ async def play(
     ]
 
     async def watch() -> None:
-        failing = list(earlier)
+        failures = earlier or FailureStreaks(own.samples_per_prompt, config.rollout.max_failed_groups)
         for task in playing:
-            failing = failing_groups(failing, [await task], own.samples_per_prompt, config.rollout.max_failed_groups)
+            failures = failures.after([await task])
 
     return (await gather(*playing, watch()))[:-1]
 

@@ -8,30 +8,24 @@ from typing import Any
 
 from rlx.envs.gym.fleet import Fleet
 from rlx.envs.gym.layout import PARAMETERS, Layout
+from rlx.envs.gym.obstacles import COHORT_SIZE, group_obstacles
 from rlx.envs.gym.results import reward_of
 from rlx.errors import UserError
 from rlx.records import Address, GroupMember, Reward, Row, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.slots import Slots
 
-_COHORT_SIZE = "num_rollouts_per_prompt"  # of a verifier that waits for all answers of a group, as GenRM does
-
 
 class Agent:
     def __init__(self, name: str, layout: Layout, fleet: Fleet) -> None:
         self._server, self._entrance, self._fleet = layout.servers[name], layout.entrance(name), fleet
-        self._comparer = next((server for server in layout.used_by(name) if _COHORT_SIZE in server.settings), None)
+        self._comparer = next((server for server in layout.used_by(name) if COHORT_SIZE in server.settings), None)
         # For each attempt at a group that is compared as a whole: set once one of its episodes has failed.
         self._broken: weakref.WeakValueDictionary[tuple[str, int], asyncio.Event] = weakref.WeakValueDictionary()
 
     def check_group_sizes(self, sizes: Sequence[int]) -> None:
-        """One of them must suit the verifier. Its rows may be missing from training or from validation."""
-        if (comparer := self._comparer) and sizes and (wanted := int(comparer.settings[_COHORT_SIZE])) not in sizes:
-            raise UserError(
-                f"{comparer.name} compares {wanted} answers to a prompt, but it would get {sizes[0]}. Give its "
-                f"{_COHORT_SIZE} the value of algorithm.group_size, in env.overrides. If it has rows in the validation "
-                "data, validation.samples_per_prompt must be the same."
-            )
+        for obstacle in group_obstacles(self._comparer, sizes) if self._comparer else ():
+            raise UserError(obstacle)
 
     async def play(self, task: Task, chat: Chat, slots: Slots) -> Reward:
         member = chat._member

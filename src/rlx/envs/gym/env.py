@@ -17,8 +17,6 @@ from rlx.rollout.slots import Slots
 if TYPE_CHECKING:  # it imports aiohttp, which a dry run does not need
     from rlx.envs.gym.fleet import Fleet
 
-_URL_TO_COME = "http://rlx.invalid/v1"
-
 
 class GymEnv(Env):
     reads_prompts = False
@@ -44,7 +42,7 @@ class GymEnv(Env):
         self._why_unread = ""
         if not url:
             try:
-                self._layout = self._resolve(_URL_TO_COME, None)
+                self._layout = self._resolve(launch.URL_TO_COME, None)
             except launch.NotHereError as error:  # a login node need not have Gym; the start reports this
                 self._why_unread = error.lack
 

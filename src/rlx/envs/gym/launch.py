@@ -18,6 +18,7 @@ from rlx.process.service import Service
 
 # Gym's limit on the requests that one server has open to another, and its default there; 0 is no limit.
 CONNECTION_LIMIT, DEFAULT_CONNECTION_LIMIT = "global_aiohttp_connector_limit_per_host", 1024
+URL_TO_COME = "http://rlx.invalid/v1"  # for the endpoint, where a config is only read
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model.yaml"
 _INSIDE = Path(__file__).with_name("inside")
 # With this, an agent puts its row's rollout id into the model's URL. Only agents get it: rlx keeps the tokens itself.

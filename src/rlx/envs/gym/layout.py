@@ -11,6 +11,7 @@ AGENT, RESOURCES, MODEL = "responses_api_agents", "resources_servers", "response
 ENVIRONMENT = "environment_servers"
 POLICY = "policy_model"
 PARAMETERS = "responses_create_params"  # the part of a row that is the request to the model
+_JUDGE_SWITCHES = ("should_use_judge", "use_judge", "enable_llm_judge")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Server:
         return _flattened("", self.settings)
 
     def references(self) -> dict[str, str]:
-        """The names of the servers that it calls, by the key that names each."""
-        return {key: value["name"] for key, value in self.values() if _is_reference(value)}
+        """The names of the servers that it calls, by the key that names each. A judge may be switched off."""
+        references = {key: value["name"] for key, value in self.values() if _is_reference(value)}
+        judge_is_off = any(self.settings.get(switch) is False for switch in _JUDGE_SWITCHES)
+        return {key: name for key, name in references.items() if not (judge_is_off and "judge" in key)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What in a Gym's config or rows cannot be trained with rlx. It is refused before a model loads."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlx.envs.gym.layout import AGENT, MODEL, Layout, Server
@@ -18,8 +18,10 @@ UNSUPPORTED_AGENTS = {
 }
 # These say whose a request is only in the URL of Gym's model server, which passes that on only if rlx started it.
 _KEY_IN_URL_ONLY = ("swe_agents", "tau2", "proof_refinement_agent")
+COHORT_SIZE = "num_rollouts_per_prompt"  # of a verifier that waits for all answers of a group, as GenRM does
+_START_VLLM, _PROXY = ("local_vllm_model", "genrm_model"), "local_vllm_model_proxy"
+_URL_KEYS = ("base_url", "openai_base_url")
 _POLICY_KEYS = ("model_server", "policy_model_server")
-_JUDGE_SWITCHES = ("should_use_judge", "use_judge", "enable_llm_judge")
 _MEDIA_PARTS = ("input_image", "image_url", "input_audio", "input_video", "video_url", "input_file")
 
 
@@ -33,8 +35,9 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
             f"{_NO_KEY}. Have rlx start Gym, with env.configs in place of env.url."
         )
     if server.kind == MODEL:
+        yield from () if attached or layout.is_policy(server.name) else _model_obstacles(layout, server)
         return
-    keys = [key for key, name in called_servers(server).items() if key not in _POLICY_KEYS and layout.is_policy(name)]
+    keys = [key for key, name in server.references().items() if key not in _POLICY_KEYS and layout.is_policy(name)]
     keys += [key for key in layout.keys_with_policy_url(server) if re.search("judge|user", key)]
     for key in keys:
         yield (
@@ -44,21 +47,35 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
         )
 
 
-def called_servers(server: Server) -> dict[str, str]:
-    """Its references, apart from a judge that is switched off."""
-    judge_is_off = any(server.settings.get(switch) is False for switch in _JUDGE_SWITCHES)
-    return {key: name for key, name in server.references().items() if not (judge_is_off and "judge" in key)}
+def _model_obstacles(layout: Layout, server: Server) -> Iterator[str]:
+    """For the model of a judge or of a simulated user."""
+    where = f"env.overrides.{server.name}.{MODEL}.{server.implementation}"
+    if server.implementation in _START_VLLM:
+        if not server.settings.get("base_url") and not layout.config.get("ray_head_node_address"):
+            yield (
+                f"The model server {server.name} would start vLLM on the GPUs that the run uses. Serve its model "
+                f"elsewhere, as with cluster.services, and give the URL in {where}.base_url."
+            )
+    elif server.implementation != _PROXY:
+        for key in (key for key in _URL_KEYS if key in server.settings):
+            if not re.search(r"://|\{service\.", str(server.settings[key])):
+                yield f"The model server {server.name} has no URL, but {server.settings[key]!r}. Set {where}.{key}."
+
+
+def group_obstacles(server: Server, sizes: Sequence[int]) -> Iterator[str]:
+    """One of the run's group sizes must suit a verifier that compares a group's answers."""
+    if (wanted := server.settings.get(COHORT_SIZE)) and sizes and wanted not in sizes:
+        yield (
+            f"{server.name} compares {wanted} answers to a prompt, but it would get {sizes[0]}. Give its {COHORT_SIZE} "
+            "the value of algorithm.group_size, in env.overrides. If it has rows in the validation data, "
+            "validation.samples_per_prompt must be the same."
+        )
 
 
 def outside_models(layout: Layout, servers: Iterable[Server]) -> dict[str, str]:
-    """The URLs of the judges and simulated users that these servers call, by the name of each one's model server."""
-    names = {name for server in servers for name in called_servers(server).values() if not layout.is_policy(name)}
-    return {
-        name: url
-        for name in sorted(names & layout.servers.keys())
-        for key, url in layout.servers[name].values()
-        if layout.servers[name].kind == MODEL and key in ("base_url", "openai_base_url") and "://" in str(url)
-    }
+    """The URLs of the judges and simulated users among these servers, by the name of each one's model server."""
+    models = [server for server in servers if server.kind == MODEL and not layout.is_policy(server.name)]
+    return {model.name: url for model in models for key, url in model.values() if key in _URL_KEYS and url}
 
 
 def sandbox_url(server: Server) -> str | None:
