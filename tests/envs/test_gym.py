@@ -72,6 +72,7 @@ def judged_by(judge, **settings):
         (judged_by(model("MISSING")), "judge has no URL"),
         (judged_by({"responses_api_models": {"genrm_model": {}}}), "judge would start vLLM"),
         ({"agent": agent(None, "tau2", user_model_server=POLICY)}, "agent has the policy as its user_model_server"),
+        ({"verifier": resources("swebench", sandbox_provider="sandbox")}, "needs a sandbox provider named sandbox"),
         ({"agent": agent(None, "osworld_agent")}, "agent (osworld_agent) cannot be trained"),
     ],
 )
@@ -94,6 +95,7 @@ def test_an_agent_that_needs_rlxs_policy_server_is_refused_only_in_a_gym_that_ru
     [
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": "hi", "metadata": {"audio_path": "a.wav"}}, "audio_path"),
+        ({}, "no input"),
         ({"input": "hi", "tool_choice": "required"}, "tool_choice"),
         ({"input": "hi", "text": {"format": {"type": "json_schema"}}}, "json_schema"),
     ],

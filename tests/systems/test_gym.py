@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 import signal
-import socket
 import sys
 import time
 from functools import partial
@@ -17,6 +16,7 @@ import yaml
 from rlx.examples import gym
 from rlx.process.service import Service
 from tests.support.crowd import limit_open_files
+from tests.support.gym import free_port
 from tests.support.runs import ROOT, assert_gone, checkpoints, metrics, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.system
@@ -192,11 +192,6 @@ def test_the_rows_of_gyms_swe_agent_are_read_with_their_empty_input(rlx):
     config = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands_training.yaml]"
     data = [f"data.train={rows}", "data.validation=null"]
     assert "(rows as they are)" in rlx("+recipe=grpo_gym", config, *data, "dry_run=true")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_attaching_to_a_gym_that_its_own_command_started(child, scripted, tmp_path):

@@ -2,7 +2,10 @@
 
 import itertools
 import json
+import os
+import re
 import shutil
+import signal
 import subprocess
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -12,7 +15,7 @@ import yaml
 
 from rlx.envs.gym.layout import Layout, Route
 from rlx.examples import gym, swe
-from tests.support.gym import agent, judge, model, model_named, resources
+from tests.support.gym import agent, free_port, judge, model, model_named, resources
 from tests.support.runs import ROOT, metrics, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.system
@@ -55,28 +58,33 @@ def test_a_collated_mixture_trains_own_requests_and_genrm_and_no_broken_rollout(
 
     def flaky(request):
         """The first verdict cannot be read, so its group is tried again as a whole."""
+        if "metadata" not in request:
+            return None if "crash" in str(request) else "Fine."
         return by_length(request) if next(calls) else ""
 
     rows = [
         *(row("marks", marks=marks) for marks in MARKS),
         row("own", second_request={"response_format": {"type": "json_object"}}),
-        row("marks", marks={"failure_kind": "agent_timeout"}),  # alone, that leaves the reward valid
+        row("marks", question="crash"),
+        row("marks", question="Well?", marks={"failure_kind": "agent_timeout"}),  # alone, that leaves the reward valid
         row("own"),
         *(row("genrm", "the same prompt") for _ in range(2)),
     ]
     with judge(flaky) as url:
-        config = {"marks": resources("marks"), "marks_agent": agent("marks"), "own": agent(None, "own_requests")}
+        config = {"marks": resources("marks", judge=model_named("judge")), "marks_agent": agent("marks")}
+        config["own"] = agent(None, "own_requests")
         config["policy_model"] = {"responses_api_models": {"vllm_model": {"num_workers": workers}}}
         arguments = own_gym(config | genrm(url, 4), rows)
         output = rlx(
             *scripted("chatter"), *arguments, "algorithm.prompts_per_step=4", "run.steps=1", "run.save_tokens=true"
         )
     ledger = read_jsonl("run/ledger.jsonl")
-    assert [entry["outcome"] for entry in ledger] == ["failed"] * 5 + ["trained"] * 4
+    assert [entry["outcome"] for entry in ledger] == ["failed"] * 6 + ["trained"] * 4
     assert "could not answer the agent's last request" in ledger[4]["failures"][0]
-    assert not any("failures" in entry for entry in ledger[5:])
+    assert not any("failures" in entry for entry in ledger[6:])
+    assert "a call of judge failed" in ledger[5]["failures"][0]
     assert output.count("refused a request that names no episode") == 1
-    assert "An episode failed on rows.jsonl, line 8" in output or "An episode failed on rows.jsonl, line 9" in output
+    assert re.search(r"An episode failed on rows.jsonl, line (9|10)\n", output)
 
     lines = read_jsonl("run/rollouts/step_1.jsonl")
     assert Counter((line["env"], line["turns"], len(line["sequences"])) for line in lines) == {
@@ -196,3 +204,31 @@ def test_gyms_mini_swe_agent_repairs_a_repository_and_is_trained(child, scripted
     assert (rewards["sed -i 's/a - b/a + b/' totals.py"], rewards["ls"]) == ({1}, {0})
     assert {(line["turns"], len(line["sequences"])) for line in read_jsonl("run/rollouts/step_1.jsonl")} == {(2, 1)}
     assert metrics("run")[0]["train/logprob_error"] < 1e-4 < metrics("run")[0]["train/grad_norm"]
+
+
+@matrix
+@pytest.mark.skipif(
+    not (ROOT / ".venvs/gym-skills").exists(),
+    reason="needs `scripts/build-gym .venvs/gym-skills` with flask, ipython and grpo_gym_8b's package in GYM_PACKAGES",
+)
+def test_ns_tools_keeps_variables_in_a_real_sandbox_and_its_loss_is_no_wrong_answer(child, scripted):
+    python, port = ROOT / ".venvs/gym-skills/bin/python", free_port()
+    configs = [f"resources_servers/{name}/configs/{name}.yaml" for name in ("ns_tools", "math_with_judge")]
+    arguments = [*scripted("stateful_python"), "env=gym", f"env.configs=[{','.join(configs)}]", f"env.python={python}"]
+    arguments += ["data.train=generated:rlx.examples.gym.python_tasks", "run.steps=1000", "rollout.max_failed_groups=3"]
+    arguments.append(f"+env.overrides.ns_tools.resources_servers.ns_tools.sandbox_port='{port}'")
+    server = "nemo_skills.code_execution.local_sandbox.local_sandbox_server"
+    sandbox = subprocess.Popen(
+        [python, "-m", "flask", "--app", server, "run", f"--port={port}"], start_new_session=True
+    )
+    try:
+        run = child(*arguments)
+        run.wait_until(lambda: metrics("run"), seconds=250)
+    finally:
+        os.killpg(sandbox.pid, signal.SIGKILL)
+    result = run.result(250)
+    assert (result.status, "could not reach its sandbox" in result.output) == (2, True), result.output
+    assert metrics("run")[0]["train/logprob_error"] < 1e-4 < metrics("run")[0]["train/grad_norm"]
+    for step in range(1, len(metrics("run")) + 1):
+        rewards = {cell: found for cell, found in rewards_by_call(step).items() if not cell.startswith("x =")}
+        assert rewards and all(found == {float("*" in cell)} for cell, found in rewards.items())

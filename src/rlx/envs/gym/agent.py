@@ -49,7 +49,12 @@ class Agent:
             slots.release()
         if reason := chat._conversation.invalid_request:  # agents that catch the error go on to a reward of 0
             raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
-        return reward_of(result, row, self._server)
+        judge_calls = self._fleet.judge_calls
+        hidden_failure = judge_calls.take_failure(row["_ng_rollout_id"]) if judge_calls else None
+        reward = reward_of(result, row, self._server)
+        if hidden_failure:
+            raise RuntimeError(f"The reward is not valid: {hidden_failure}")
+        return reward
 
     def _row(self, task: Task, address: Address, member: GroupMember) -> Row:
         """The key travels in every way that some agent passes on."""

@@ -11,6 +11,7 @@ import aiohttp
 import yaml
 
 from rlx.envs.gym import launch
+from rlx.envs.gym.judge_calls import JudgeCalls
 from rlx.envs.gym.layout import Layout, Server
 from rlx.envs.gym.packages import Packages
 from rlx.errors import RunError, UserError, first_line
@@ -33,6 +34,7 @@ class Fleet:
             timeout=aiohttp.ClientTimeout(total=None),
         )
         self._servers: list[Server] = []
+        self.judge_calls: JudgeCalls | None = None  # this and the next only in a Gym that rlx has started
         self._packages: Packages | None = None
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says which, and how
         self._services: list[Service] = []
@@ -41,9 +43,11 @@ class Fleet:
 
     async def launch(self, layout: Layout, packages: Packages, logs: Path) -> None:
         self._packages, self._servers = packages, launch.servers_to_start(layout)
+        self.judge_calls = judge_calls = JudgeCalls(layout)
         log.info("Starting %d Gym servers, with their logs in %s.", len(self._servers), logs)
         for server in self._servers:
-            self._services.append(await launch.start_server(server, layout, packages.interpreters[server.name], logs))
+            settings, python = judge_calls.settings_for(server.name), packages.interpreters[server.name]
+            self._services.append(await launch.start_server(server, layout, settings, python, logs))
             self._watchers.append(asyncio.create_task(self._watch_process(self._services[-1])))
         try:
             for server in self._servers:
@@ -96,6 +100,8 @@ class Fleet:
             watcher.cancel()
         await self.http.close()
         await asyncio.gather(*(service.stop() for service in self._services))
+        if self.judge_calls:
+            self.judge_calls.close()
 
     async def _until_ready(self, name: str, url: str) -> None:
         """The caller sets the time limit."""

@@ -112,9 +112,10 @@ def interpreter_of(server: Server, python: str, venvs: str | None) -> str:
     return next((str(candidate) for candidate in candidates if candidate.exists()), python)
 
 
-async def start_server(server: Server, layout: Layout, python: str, logs: Path) -> Service:
+async def start_server(server: Server, layout: Layout, settings: dict[str, Any], python: str, logs: Path) -> Service:
+    """`settings` are laid over the config, for this server alone."""
     assert server.folder is not None
-    script, config = script_of(server), dict(layout.config)
+    script, config = script_of(server), {**layout.config, **settings}
     if server.implementation == "vllm_model" and layout.is_policy(server.name):
         script = _INSIDE / "policy_server.py"
     config.pop("token_id_capture", None)

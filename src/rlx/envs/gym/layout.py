@@ -125,7 +125,8 @@ class Layout:
                 f"for it in env.overrides.agent_map. {suggest(source, known)}"
             )
         pinned = {data["agent"] for data in self.servers[source].settings.get("datasets") or () if data.get("agent")}
-        callers = [name for name in self.agents if self.servers[name].references().get("resources_server") == source]
+        used = {name: self.servers[name].settings.get("resources_server") or {} for name in self.agents}
+        callers = [name for name, reference in used.items() if reference.get("name") == source]
         candidates = sorted(pinned or callers)
         if len(candidates) == 1:
             return candidates[0]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rlx.envs.gym.layout import AGENT, MODEL, Layout, Server
+from rlx.envs.gym.layout import AGENT, MODEL, PARAMETERS, Layout, Server
 
 _NO_KEY = "its calls of the model do not say which episode they belong to"
 _IMAGES = "it shows the model images, and rlx trains on text only"
@@ -34,6 +34,12 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
             f"The agent {server.name} ({server.implementation}) cannot be trained in a Gym that is already running: "
             f"{_NO_KEY}. Have rlx start Gym, with env.configs in place of env.url."
         )
+    for key, name in server.values():
+        if key.endswith("sandbox_provider") and isinstance(name, str) and name not in layout.config:
+            yield (
+                f"{server.name} needs a sandbox provider named {name}. Add one of Gym's to env.configs, such as "
+                "nemo_gym/sandbox/providers/enroot/configs/enroot.yaml."
+            )
     if server.kind == MODEL:
         yield from () if attached or layout.is_policy(server.name) else _model_obstacles(layout, server)
         return
@@ -86,7 +92,8 @@ def sandbox_url(server: Server) -> str | None:
 
 def check_request(parameters: Mapping[str, Any]) -> None:
     """Raises ValueError if the endpoint would refuse this row's `responses_create_params` in every episode."""
-    items = parameters.get("input")
+    if (items := parameters.get("input")) is None:
+        raise ValueError(f"its {PARAMETERS} have no input. Have Gym collate the data set, which applies its prompt.")
     contents = [item.get("content") for item in items if isinstance(item, dict)] if isinstance(items, list) else []
     parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
     media = [part["type"] for part in parts if part.get("type") in _MEDIA_PARTS]

@@ -38,7 +38,7 @@ class Packages:
 
     def remedy_for(self, name: str, log: str) -> str:
         """For a server that has ended with this log. Empty unless a package was the cause."""
-        modules = re.findall(r"No module named '(\w+)", log)
+        modules = re.findall(r"No module named '(\w+)'", log)
         return self._remedy(name, modules[-1:]) if modules else ""
 
     def _remedy(self, name: str, modules: Sequence[str]) -> str:

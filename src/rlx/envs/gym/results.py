@@ -9,6 +9,7 @@ from rlx.records import Reward, Row
 _MARKS = ("mask_sample", "_ng_failure_class", "_ng_no_persist", "_ng_dispatch_drained")
 _NESTED = ("instance_config", "delegated_response")  # NeMo-RL's older place; the verifier that ns_tools passes on to
 _REASONS = ("failure_reason", "_ng_failure_message", "_ng_failure_judge_error", "error", "agent_error_kind")
+_TRANSCRIPTS = ("response", "ng_trajectory", "ng_agent_observations")  # rlx saves its own
 _NO_SANDBOX = "Error connecting to sandbox"  # which NeMo-Skills' Python tool gives the model as its result
 
 
@@ -17,7 +18,7 @@ def reward_of(result: dict[str, Any], row: Row, agent: Server) -> Reward:
     if fault := _marked_fault(result) or _unmarked_fault(result, agent):
         raise RuntimeError(f"Gym marked the reward as not valid: {fault:.600}")
     reward: Any = result.get("reward")  # whoever plays the episode checks that it is a number
-    left_out = {*row, "response", "reward", "mask_sample"}
+    left_out = {*row, *_TRANSCRIPTS, "reward", "mask_sample"}
     info = {name: value for name, value in result.items() if name not in left_out and value is not None}
     return Reward(reward, info.pop("reward_components", {}), info)
 

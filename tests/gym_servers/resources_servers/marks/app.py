@@ -6,6 +6,7 @@ from pydantic import ConfigDict
 
 class Request(BaseVerifyRequest):
     marks: dict = {}  # noqa: RUF012
+    question: str = ""  # for the judge, whose answer and errors are ignored
 
 
 class Verdict(BaseVerifyResponse):
@@ -16,6 +17,8 @@ class Marks(SimpleResourcesServer):
     ray_enabled = False
 
     async def verify(self, body: Request) -> Verdict:
+        if body.question:
+            await self.server_client.post("judge", "/v1/responses", json={"input": body.question})
         return Verdict(**body.model_dump(), **body.marks, reward=len(body.response.output_text))
 
 
