@@ -16,12 +16,12 @@ ROOT = Path(__file__).parents[2]
 _PAGE = """\
 # Gym's servers under rlx
 
-`make gym-servers` writes this page. It tries each server of nemo-gym {version} that has example rows, in the virtualenv
-that `make gym` builds, with no network. A tiny model with scripted answers trains for one step on those rows, in a mixture
-with another environment, which must lose no episode. [Gym](gym.md) explains each kind of refusal, and its remedy.
+`make gym-servers` writes this page. It tries each server of nemo-gym {version} that has example rows, in the
+virtualenv that `make gym` builds, with no network. A tiny model with scripted answers trains for one step on three of
+those rows, in a mixture with another environment, which must lose no episode. [Gym](gym.md) has the remedies.
 
-A server that is refused for its judge is tried again, with a judge that answers every call with an error. The last column
-tells whether it then came to light, or whether such rollouts would be trained as wrong answers.
+A server that is refused for its judge is tried again, with a judge that answers every call with an error. Its episodes
+must then fail, and not be trained as wrong answers.
 
 {summary}
 

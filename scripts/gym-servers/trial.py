@@ -16,6 +16,7 @@ import yaml
 from examples import Example
 
 from rlx.envs.gym.layout import MODEL, POLICY, Layout
+from rlx.envs.gym.obstacles import COHORT_SIZE
 from rlx.examples import gym
 from tests.support.runs import Child, read_jsonl, write_jsonl
 
@@ -23,7 +24,7 @@ Outcome = dict[str, str]
 
 _BYSTANDER = "example_session_state_mgmt_simple_agent"
 _BYSTANDER_CONFIG = "resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml"
-_ROWS, _SECONDS = 3, 600
+_ROWS, _GROUP_SIZE, _SECONDS = 3, 2, 600
 # The first pattern that a refusal matches gives its kind, and its group the detail.
 _REFUSALS = (
     ("refused: not text", r"(?:it has an (\w+), and|it shows the model (images),) "),
@@ -78,7 +79,11 @@ def _train(example: Example, config: str, venv: Path, model: Path, folder: Path)
         *("env=gym", f"env.configs=[{config},{_BYSTANDER_CONFIG}]", f"env.python={venv}/bin/python"),
         *(f"model.name={model}", f"data.train={data}", "data.shuffle=false", "run.dir=run", "run.steps=1"),
         *("generation._target_=tests.support.scripted.ScriptedEngine", "generation.script=anything"),
-        *(f"algorithm.prompts_per_step={len(rows) + 1}", "algorithm.group_size=2", "generation.max_new_tokens=500"),
+        *(
+            f"algorithm.prompts_per_step={len(rows) + 1}",
+            f"algorithm.group_size={_GROUP_SIZE}",
+            "generation.max_new_tokens=500",
+        ),
         *(f"rollout.max_failed_groups={len(rows)}", "rollout.retries=0", "rollout.max_turns=4", "rollout.timeout=90"),
         # Answers with equal rewards would not reach the model's backward pass.
         *("rewards.vowels.function=tests.support.rewards.vowels", "env.start_timeout=60", "checkpoint.every=0"),
@@ -140,6 +145,8 @@ def _with_judge_at(example: Example, url: str) -> dict[str, Any]:
     for server in Layout(config).servers.values():
         if server.kind == MODEL:
             del config[server.name]
+        if COHORT_SIZE in server.settings:
+            config[server.name][server.kind][server.implementation][COHORT_SIZE] = _GROUP_SIZE
         for key, value in server.values():
             if isinstance(value, dict) and value.get("type") == MODEL:
                 value["name"] = POLICY if key in ("model_server", "policy_model_server") else "judge"

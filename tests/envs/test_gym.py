@@ -118,7 +118,7 @@ def reward(implementation="simple_agent", **result):
         {"_ng_no_persist": True},
         {"instance_config": {"mask_sample": True}},
         {"delegated_response": {"_ng_failure_class": "judge_failed"}},
-        {"response": {"output": [{"type": "function_call_output", "output": "Error connecting to sandbox"}]}},
+        {"tool_timeout_count": 0, "response": {"output": [{"output": "Client timed out"}]}},
         {"implementation": "mini_swe_agent", "metadata": {}},
         {"implementation": "mini_swe_agent_2", "metadata": {"error": "no such image", "traceback": ""}},
     ],

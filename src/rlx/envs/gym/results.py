@@ -10,7 +10,8 @@ _MARKS = ("mask_sample", "_ng_failure_class", "_ng_no_persist", "_ng_dispatch_dr
 _NESTED = ("instance_config", "delegated_response")  # NeMo-RL's older place; the verifier that ns_tools passes on to
 _REASONS = ("failure_reason", "_ng_failure_message", "_ng_failure_judge_error", "error", "agent_error_kind")
 _TRANSCRIPTS = ("response", "ng_trajectory", "ng_agent_observations")  # rlx saves its own
-_NO_SANDBOX = "Error connecting to sandbox"  # which NeMo-Skills' Python tool gives the model as its result
+# What NeMo-Skills' Python tool shows the model when its sandbox does not answer. Slow code gets other words.
+_NO_SANDBOX = ("Client timed out", "Error connecting to sandbox")
 
 
 def reward_of(result: dict[str, Any], row: Row, agent: Server) -> Reward:
@@ -33,7 +34,7 @@ def _marked_fault(result: Mapping[str, Any]) -> str | None:
 
 def _unmarked_fault(result: Mapping[str, Any], agent: Server) -> str | None:
     output = (result.get("response") or {}).get("output") or []
-    if any(item.get("type") == "function_call_output" and item.get("output") == _NO_SANDBOX for item in output):
+    if "tool_timeout_count" in result and any(item.get("output") in _NO_SANDBOX for item in output):
         return "ns_tools could not reach its sandbox."
     # The mini-SWE agents catch every exception, and put it or nothing in the place of the tests' report.
     report = result.get("metadata") or {}
