@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
@@ -46,3 +47,25 @@ def test_each_episode_has_a_session_of_its_own_which_is_deleted():
 
     asyncio.run(main())
     assert sessions == {}
+
+
+@pytest.mark.parametrize(("printed", "end"), [(10**5, "last line\n"), (2**23, "<output cut>")])
+def test_both_ends_of_a_long_output_are_kept(printed, end):
+    async def execute(request):
+        limit = (await request.json())["max_output_characters"]
+        stdout = f"first line\n{'x' * printed}last line\n"
+        stdout = stdout[:limit] + "<output cut>" if len(stdout) > limit else stdout  # as the real server cuts it
+        return web.json_response({"process_status": "error", "stdout": stdout, "stderr": "ZeroDivisionError"})
+
+    async def main():
+        app = web.Application()
+        app.add_routes([web.post("/execute", execute)])
+        async with Server(app) as server:
+            config = SandboxConfig(backend="remote", url=str(server.make_url("/")), max_output=100)
+            async with Sandboxes(config).open() as sandbox:
+                return (await sandbox.python("1 / 0")).text
+
+    start, _, rest = asyncio.run(main()).partition(" bytes left out]\n")
+    assert start.startswith("first line")
+    assert rest.endswith(f"{end}ZeroDivisionError")
+    assert len(rest) == 50

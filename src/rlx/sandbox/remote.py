@@ -15,6 +15,7 @@ from rlx.sandbox.base import Output
 log = logging.getLogger(__name__)
 
 _SLACK_SECONDS = 30.0
+_REQUESTED_CHARACTERS = 2**22  # the server keeps only the start of each stream, so rlx asks for more and cuts it itself
 
 
 class RemoteSandbox:
@@ -31,7 +32,7 @@ class RemoteSandbox:
             "generated_code": code,
             "language": "ipython",
             "timeout": self._config.timeout,
-            "max_output_characters": self._config.max_output,
+            "max_output_characters": max(self._config.max_output, _REQUESTED_CHARACTERS),
             "traceback_verbosity": "Plain",
             "std_input": "",
         }
@@ -40,7 +41,7 @@ class RemoteSandbox:
             answer = await self._execute(request)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RuntimeError(f"the sandbox at {self._url} failed: {first_line(error)}") from None
-        text = f"{answer.get('stdout') or ''}{answer.get('stderr') or ''}"[: self._config.max_output]
+        text = _both_ends(f"{answer.get('stdout') or ''}{answer.get('stderr') or ''}", self._config.max_output)
         if used and answer.get("new_session_created"):
             text = f"[The interpreter was restarted, and its variables are gone.]\n{text}"
         return Output(text, {"completed": 0, "timeout": None}.get(answer["process_status"], 1))
@@ -65,3 +66,12 @@ class RemoteSandbox:
             log.warning("A session may be left on the sandbox at %s: %s", self._url, first_line(error))
         finally:
             await self._http.close()
+
+
+def _both_ends(text: str, max_bytes: int) -> str:
+    """Leaves out the middle of a long output, as a local sandbox does, so that a traceback at its end is kept."""
+    data, half = text.encode(errors="replace"), max_bytes // 2
+    if len(data) <= 2 * half:
+        return text
+    note = f"\n[{len(data) - 2 * half} bytes left out]\n".encode()
+    return (data[:half] + note + data[-half:]).decode(errors="replace")
