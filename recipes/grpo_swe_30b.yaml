@@ -1,5 +1,6 @@
 # Repository repairs with a 30B mixture of experts on 16 nodes, TensorRT-LLM and Megatron. Not yet run at this scale.
-# Replace data.train with rows in SWE-bench's form, and name their images in env.image.
+# It trains on SWE-Gym and validates on SWE-bench Verified. First get the images and check the rows:
+#   python -m rlx.envs.swe.check --pull +recipe=grpo_swe_30b
 defaults:
   - override /algorithm: async_grpo
   - override /policy: megatron
@@ -10,11 +11,17 @@ model:
   name: Qwen/Qwen3-30B-A3B-Instruct-2507
   max_seq_len: 131072
 env:
+  image: images/{image_name}.sif
+  test_timeout: 1800
   sandbox:
     timeout: 120
     memory_mb: 8192
+    disk_mb: 4096
+    overlay: true
+    max_processes: 1024
 data:
-  train: generated:rlx.examples.swe.tasks
+  train: SWE-Gym/SWE-Gym
+  validation: SWE-bench/SWE-bench_Verified
 algorithm:
   prompts_per_step: 64
   group_size: 8

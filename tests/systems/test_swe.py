@@ -2,11 +2,8 @@
 
 import json
 import os
-import re
 import shlex
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +11,7 @@ import pytest
 from rlx.envs.swe.env import SweEnv
 from rlx.examples import swe
 from tests.support.episodes import Stage
+from tests.support.images import build_image
 from tests.support.runs import ROOT, metrics, read_jsonl
 from tests.support.scripts import call
 
@@ -108,40 +106,11 @@ def test_the_recipe_trains(rlx, scripted):
     assert metrics("run")[0]["train/logprob_error"] < 1e-4 < metrics("run")[0]["train/grad_norm"]
 
 
-def build_image(image):
-    """A folder that Apptainer runs as an image: this Python with pytest, a shell, git, and the task's code."""
-    import iniconfig
-    import packaging
-    import pluggy
-    import pygments
-
-    python, library = Path(sys.executable).resolve(), Path(os.__file__).parent
-    ignore = shutil.ignore_patterns("site-packages", "test", "__pycache__", "config-*")
-    shutil.copytree(library, image / library.relative_to("/"), ignore=ignore)
-    for package in (pytest, sys.modules["_pytest"], pluggy, iniconfig, packaging, pygments):
-        source = Path(package.__file__).parent
-        shutil.copytree(source, image / library.relative_to("/") / source.name, ignore=ignore)
-    shutil.copy(sys.modules["py"].__file__, image / library.relative_to("/"))
-    programs = [python, *(Path(shutil.which(name)) for name in ("bash", "sh", "env", "git", "rm", "cat"))]
-    linked = subprocess.run(["ldd", *programs, *library.glob("lib-dynload/*.so")], capture_output=True, text=True)
-    for folder in ("usr/bin", "tmp", "var/tmp", "proc", "dev", "sys", "etc"):
-        (image / folder).mkdir(parents=True, exist_ok=True)
-    (image / "bin").symlink_to("usr/bin")
-    for path in {python, *map(Path, re.findall(r"(/\S+) \(0x", linked.stdout))}:
-        (image / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, image / path.relative_to("/"))
-    for program in programs[1:]:
-        shutil.copy(program, image / "usr/bin" / program.name)
-    if not (image / "usr/bin/python3").exists():
-        (image / "usr/bin/python3").symlink_to(python)
-    (image / "marker").write_text("inside the image")
-    lay_out(image / "testbed")
-
-
 def test_a_task_with_an_image_runs_in_it_and_leaves_it_unchanged(chatty, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{ROOT / '.venvs/apptainer/bin'}")
     monkeypatch.setenv("MY_TOKEN", "hidden-value")
     build_image(tmp_path / "totals")
+    lay_out(tmp_path / "totals/testbed")
     look = f"cat /marker; env; cat {ROOT}/pyproject.toml; cat /proc/net/dev"
     solved = play(chatty, TASK, f"{look}; {apply(TASK)}", image="{instance_id}")
     seen = solved.messages[-2]["content"]

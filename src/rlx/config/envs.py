@@ -48,6 +48,7 @@ class SandboxConfig(Section):
     timeout: float = key(10.0, "seconds for one command", gt=0)
     memory_mb: int = key(2048, "for each process, and for all together", ge=256)
     disk_mb: int = key(512, "for the files that it writes, which are held in memory", ge=1)
+    overlay: bool = key(False, "under Apptainer, hold those files in a file in TMPDIR instead of in its small tmpfs")
     max_processes: int = key(64, "processes and threads", ge=8)
     max_output: int = key(4000, "bytes of a command's output that the model sees, from its start and its end", ge=16)
     max_concurrent: int = key(32, "sandboxes at a time on each node; further episodes wait", ge=1)
@@ -68,7 +69,7 @@ class SweConfig(Component):
     _target_: str = "rlx.envs.swe.env.SweEnv"
 
     repos: str = key(".", "the folder that holds a git clone at each row's `repo`")
-    image: str | None = key(None, "each row's Apptainer image, such as images/{instance_id}.sif; null is its `image`")
+    image: str | None = key(None, "each row's Apptainer image, such as images/{image_name}.sif; null is its own")
     test_timeout: float = key(300.0, "seconds for a task's tests, after which it scores 0", gt=0)
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 

@@ -42,6 +42,11 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("cluster.gpu_memory_gb", default=None, earlier=None),
     Changed("cluster.sync_bucket_mb", default=None, earlier=256.0),
     Changed("policy.activation_checkpointing", default=None, earlier=False),
+    Added("env.sandbox.overlay", default=False, earlier=False),
+    Changed("env.image", default="images/{image_name}.sif", earlier=None, in_recipe=True),
+    Changed("env.test_timeout", default=1800, earlier=300.0, in_recipe=True),
+    Changed("env.sandbox.disk_mb", default=4096, earlier=512, in_recipe=True),
+    Changed("env.sandbox.max_processes", default=1024, earlier=64, in_recipe=True),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -19,6 +19,7 @@ _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code"),
     *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
     *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
+    "env.sandbox.overlay",
     *(
         "data.train",
         "rewards.url",

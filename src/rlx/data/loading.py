@@ -53,6 +53,16 @@ def load_data(
     return data
 
 
+def open_parts(name: str, key: str, config: RowsConfig, env: TaskOwner) -> Iterable[Part]:
+    """The unchecked rows that `name` stands for, as the value of a `key` such as data.train."""
+    kind, _, function = name.partition(":")
+    if kind == GENERATED:
+        split = key.rpartition(".")[2]
+        generate = locate(function, key) if function else env.generate
+        return [Part(f"generated {split} tasks, row", enumerate(generate(split), 1))]
+    return [hub_part(name, key)] if on_hub(name) else file_parts(name, key, partial(is_header, config))
+
+
 def _inherit(source: RowsConfig, config: DataConfig) -> RowsConfig:
     shared = (*_READING, *["validation_fraction"] * (not source.validation))
     return replace(source, **{name: getattr(config, name) for name in shared if not getattr(source, name)})
@@ -71,15 +81,9 @@ def _load_splits(
 
     def load(split: str, name: str | None) -> TaskSet | None:
         key = f"{section}.{split}"
-        parts: Iterable[Part]
         if name is None or (on_hub(name) and not download):
             return None
-        kind, _, function = name.partition(":")
-        if kind == GENERATED:
-            generate = locate(function, key) if function else env.generate
-            parts = [Part(f"generated {split} tasks, row", enumerate(generate(split), 1))]
-        else:
-            parts = [hub_part(name, key)] if on_hub(name) else file_parts(name, key, partial(is_header, config))
+        parts = open_parts(name, key, config, env)
         if not (tasks := TaskSet(f"{source}/{split}" if source else split, parts, config, env, reader, source)):
             remedy = "This environment makes no tasks of its own: name a file." if name == GENERATED else "Add some."
             raise UserError(f"{key}={name} has no rows. {remedy}")

@@ -12,6 +12,7 @@ from rlx.config.envs import SandboxConfig
 from rlx.errors import UserError
 
 IMAGE_FOLDER = "/testbed"  # where SWE-bench's images keep the repository
+_SMALLEST_OVERLAY_MB = 64  # Apptainer refuses less
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _VARIABLES = {
@@ -27,12 +28,15 @@ _VARIABLES = {
 NO_SANDBOX = "To run the model's code with your own rights and files instead, set env.sandbox.backend=none."
 
 
-def server_command(config: SandboxConfig, image: str | None) -> list[str]:
+def server_command(config: SandboxConfig, image: str | None, overlay: Path | None = None) -> list[str]:
     python = str(Path(config.python or sys.executable).absolute())
     path, folder, uid = f"{Path(python).parent}:{_SYSTEM_PATH}", "/tmp/work", 0
     if image:
         path, folder = f"/opt/miniconda3/envs/testbed/bin:{_SYSTEM_PATH}", IMAGE_FOLDER
-        launcher = [*_apptainer(image), "/usr/bin/env", f"PATH={path}", "python3"]
+        # The server prefers conda's own Python, since a task's may be as old as 3.5. Python 3.6 reads its encoding of
+        # commands and file names from the locale when it starts.
+        variables = [f"PATH=/opt/miniconda3/bin:{path}", f"LANG={_VARIABLES['LANG']}"]
+        launcher = [*_apptainer(image, overlay), "/usr/bin/env", *variables, "python3"]
     elif config.backend == "none":
         folder = str(Path(tempfile.gettempdir(), f"rlx-{secrets.token_hex(8)}"))
         launcher = [python]
@@ -44,13 +48,13 @@ def server_command(config: SandboxConfig, image: str | None) -> list[str]:
     settings = {
         "uid": uid,
         "folder": folder,
+        "image": bool(image),
         "isolated": isolated,
         "own_user": isolated and not image,
         "variables": _VARIABLES | {"PATH": path},
         "memory": config.memory_mb * 2**20,
         "disk": config.disk_mb * 2**20,
         "max_processes": config.max_processes,
-        "max_output": config.max_output,
     }
     return [*launcher, "-I", "-c", Path(__file__).with_name("server.py").read_text(), json.dumps(settings)]
 
@@ -85,8 +89,19 @@ def _installation(python: Path) -> list[Path]:
     return [prefix / name for prefix in sorted(prefixes) for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
 
 
-def _apptainer(image: str) -> list[str]:
+def find_apptainer(image: str) -> str:
     if not (apptainer := shutil.which("apptainer")):
         raise UserError(f"A task runs in the image {image}, which needs Apptainer. Install it, and put it on the PATH.")
+    return apptainer
+
+
+def overlay_command(config: SandboxConfig, image: str, overlay: Path) -> list[str]:
+    """The command that makes a sparse file of `disk_mb` for all that a sandbox writes into its image."""
+    size = max(config.disk_mb, _SMALLEST_OVERLAY_MB)
+    return [find_apptainer(image), "--silent", "overlay", "create", "--sparse", "--size", str(size), str(overlay)]
+
+
+def _apptainer(image: str, overlay: Path | None) -> list[str]:
     isolation = ["--containall", "--no-privs", "--net", "--network", "none", "--no-mount", "home,cwd,hostfs,bind-paths"]
-    return [apptainer, "--silent", "exec", *isolation, "--writable-tmpfs", "--pwd", "/", image]
+    writable = ["--overlay", str(overlay), "--no-mount", "tmp"] if overlay else ["--writable-tmpfs"]
+    return [find_apptainer(image), "--silent", "exec", *isolation, *writable, "--pwd", "/", image]

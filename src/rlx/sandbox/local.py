@@ -5,15 +5,19 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import tempfile
+from pathlib import Path
 from typing import IO, Any, Self
 
 from rlx.config.envs import SandboxConfig
 from rlx.sandbox.base import SandboxLostError
-from rlx.sandbox.commands import server_command
+from rlx.sandbox.commands import overlay_command, server_command
 from rlx.sandbox.workspace import SLACK_SECONDS, distrust
 
 _MAX_ANSWER_BYTES = 64 * 2**20
+_PULL_SECONDS = 1800.0  # the first start of an image from a registry downloads and converts it
+_APPTAINER_VARIABLES = ("PATH", "HOME", "APPTAINER_CACHEDIR", "APPTAINER_TMPDIR")
 
 
 class LocalServer:
@@ -23,19 +27,32 @@ class LocalServer:
     @classmethod
     async def start(cls, config: SandboxConfig, image: str | None = None) -> Self:
         """Raises RuntimeError with the backend's own complaint, if it does not come up."""
-        command, errors = server_command(config, image), tempfile.TemporaryFile()  # noqa: SIM115  # closed in `close`
+        if not (image and config.overlay):
+            return await cls._start(server_command(config, image), image)
+        # Apptainer holds the file open, so its name can go at once, and a killed run leaves nothing behind.
+        with tempfile.TemporaryDirectory(prefix="rlx-") as folder:
+            overlay = Path(folder, "overlay.img")
+            command = overlay_command(config, image, overlay)
+            made = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=4 * SLACK_SECONDS)
+            if made.returncode:
+                raise RuntimeError(f"env.sandbox.overlay failed: {made.stderr.decode(errors='replace').strip()}")
+            return await cls._start(server_command(config, image, overlay), image)
+
+    @classmethod
+    async def _start(cls, command: list[str], image: str | None) -> Self:
+        errors = tempfile.TemporaryFile()  # noqa: SIM115  # closed in `close`
         process = await asyncio.create_subprocess_exec(
             *command,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=errors,
-            env={name: os.environ[name] for name in ("PATH", "HOME") if image and name in os.environ},  # Apptainer's
+            env={name: os.environ[name] for name in _APPTAINER_VARIABLES if image and name in os.environ},
             limit=_MAX_ANSWER_BYTES,
             start_new_session=True,
         )
         server = cls(process, errors)
         try:
-            await server.call("write", [{}], 4 * SLACK_SECONDS)
+            await server.call("write", [{}], _PULL_SECONDS if image and "://" in image else 4 * SLACK_SECONDS)
         except BaseException as error:
             complaint = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
             await server.close()

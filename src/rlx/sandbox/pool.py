@@ -57,7 +57,8 @@ class Sandboxes:
         except (RuntimeError, OSError, SandboxLostError) as error:
             advice = {"remote": "Check env.sandbox.url.", "none": "Check env.sandbox.python."}.get(backend)
             advice = advice or f"It needs Linux namespaces, which some containers forbid. {NO_SANDBOX}"
-            raise UserError(f"The sandbox is unavailable: {error}\n{'Check the image.' if image else advice}") from None
+            advice = f"Check the image {image}." if image else advice
+            raise UserError(f"The sandbox is unavailable: {error}\n{advice}") from None
         if output.status != 0:
             raise UserError(f"The sandbox cannot run `{code}`:\n{output}\n{remedy or 'Check env.sandbox.'}")
         if backend == "none" and not image:

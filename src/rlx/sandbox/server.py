@@ -43,19 +43,18 @@ IGNORED = {".git", "__pycache__", ".pytest_cache"}
 
 
 class Server:
-    def __init__(self, max_output: int) -> None:
-        self.max_output = max_output
+    def __init__(self) -> None:
         self.kernel: Optional[Tuple[Any, int, int]] = None
         self.groups: List[int] = []
         self.before: Dict[str, Tuple[int, float]] = {}
 
-    def shell(self, command: str, timeout: float) -> Dict[str, Any]:
+    def shell(self, command: str, timeout: float, max_output: int) -> Dict[str, Any]:
         process = self.spawn([shutil.which("bash") or "sh", "-c", command])
-        output, finished = self.collect(process, lambda: process.poll() is not None, timeout)
+        output, finished = self.collect(process, lambda: process.poll() is not None, timeout, max_output)
         process.stdout.close()
         return {"output": output, "status": process.wait() if finished else None}
 
-    def python(self, code: str, timeout: float) -> Dict[str, Any]:
+    def python(self, code: str, timeout: float, max_output: int) -> Dict[str, Any]:
         if self.kernel is None:
             (theirs_in, cells), (done, theirs_out) = os.pipe(), os.pipe()
             command = [sys.executable, "-u", "-c", KERNEL, str(theirs_in), str(theirs_out)]
@@ -65,7 +64,9 @@ class Server:
         process, cells, done = self.kernel
         with contextlib.suppress(BrokenPipeError), os.fdopen(cells, "w", closefd=False) as file:  # a death shows below
             file.write(json.dumps(code) + "\n")
-        output, finished = self.collect(process, lambda: bool(select.select([done], [], [], 0)[0]), timeout, done)
+        output, finished = self.collect(
+            process, lambda: bool(select.select([done], [], [], 0)[0]), timeout, max_output, done
+        )
         status = os.read(done, 1) if finished else b""
         if status not in (b"0", b"1"):
             self.kill(process.pid)
@@ -78,34 +79,53 @@ class Server:
         with tarfile.open(fileobj=io.BytesIO(base64.b64decode(archive))) as tar:
             tar.extractall(**options)
 
-    def write(self, files: Dict[str, Optional[str]]) -> None:
-        for path, content in files.items():
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(path) if content is None or os.path.islink(path) else None
-            if content is not None:
-                os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-                with open(path, "wb") as file:
-                    file.write(base64.b64decode(content))
+    def write(self, files: Dict[str, Optional[List[str]]]) -> None:
+        """Each file is its kind and its content. Removals come first, since a file may take a folder's place."""
+        for path in (path for path in files if files[path] is None and os.path.lexists(path)):
+            os.remove(path)
+            with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
+                os.removedirs(os.path.dirname(path))
+        for path, entry in files.items():
+            if entry is None:
+                continue
+            kind, content = entry[0], base64.b64decode(entry[1])
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            if os.path.lexists(path):
+                os.remove(path)
+            if kind == "link":
+                os.symlink(content, path)
+                continue
+            with open(path, "wb") as file:
+                file.write(content)
+            os.chmod(path, 0o755 if kind == "executable" else 0o644)
 
     def mark(self) -> None:
         self.before = self.listing()
 
-    def changes(self) -> Dict[str, Optional[str]]:
-        """The regular files that differ from the mark; None for those that are gone."""
+    def changes(self, skipped: List[str]) -> Dict[str, Optional[List[str]]]:
+        """The files and links that differ from the mark, with None for those that are gone."""
         now = self.listing()
-        changed: Dict[str, Optional[str]] = {path: None for path in self.before if path not in now}
-        for path in (path for path in now if now[path] != self.before.get(path)):
-            with open(path, "rb") as file:
-                changed[path] = base64.b64encode(file.read()).decode()
-        return changed
+        exact, folders = set(skipped), tuple(path for path in skipped if path.endswith("/"))
+        return {
+            path: self.read(path) if path in now else None
+            for path in {*now, *self.before}
+            if now.get(path) != self.before.get(path) and path not in exact and not path.startswith(folders)
+        }
+
+    def read(self, path: str) -> List[str]:
+        if os.path.islink(path):
+            return ["link", base64.b64encode(os.fsencode(os.readlink(path))).decode()]
+        kind = "executable" if os.stat(path).st_mode & stat.S_IXUSR else "file"
+        with open(path, "rb") as file:
+            return [kind, base64.b64encode(file.read()).decode()]
 
     def listing(self) -> Dict[str, Tuple[int, float]]:
         found = {}
         for folder, folders, names in os.walk("."):
             folders[:] = [name for name in folders if name not in IGNORED]
-            for path in (os.path.normpath(os.path.join(folder, name)) for name in names):
+            for path in (os.path.normpath(os.path.join(folder, name)) for name in names + folders):
                 status = os.lstat(path)
-                if stat.S_ISREG(status.st_mode):
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                     found[path] = status.st_size, status.st_ctime
         return found
 
@@ -119,9 +139,11 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)
 
-    def collect(self, process: Any, is_done: Callable[[], bool], timeout: float, *wake: int) -> Tuple[str, bool]:
+    def collect(
+        self, process: Any, is_done: Callable[[], bool], timeout: float, max_output: int, *wake: int
+    ) -> Tuple[str, bool]:
         """The start and the end of the output, and whether the work ended in time. If not, it is killed."""
-        deadline, half, pipe = time.monotonic() + timeout, self.max_output // 2, process.stdout.fileno()
+        deadline, half, pipe = time.monotonic() + timeout, max_output // 2, process.stdout.fileno()
         kept, dropped, finished = bytearray(), 0, False
         while time.monotonic() < deadline:
             finished = finished or is_done()
@@ -166,7 +188,8 @@ def main(settings: Dict[str, Any]) -> None:
     os.chdir(settings["folder"])
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: settings["disk"]}
     if sys.platform == "linux":
-        limits[resource.RLIMIT_AS] = settings["memory"]
+        # The libraries of a task's image, such as torch, map far more address space than they use.
+        limits[resource.RLIMIT_DATA if settings["image"] else resource.RLIMIT_AS] = settings["memory"]
     if settings["isolated"]:
         threading.Thread(target=watch, args=(settings["memory"], settings["max_processes"]), daemon=True).start()
     if settings["own_user"]:  # the limit counts all the processes of a user
@@ -174,7 +197,7 @@ def main(settings: Dict[str, Any]) -> None:
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
 
-    server = Server(settings["max_output"])
+    server = Server()
     try:
         for line in sys.stdin:
             method, arguments = json.loads(line)

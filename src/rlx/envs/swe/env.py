@@ -1,26 +1,29 @@
 """An episode: a shell in a sandboxed copy of the repository, until the model answers without a command."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import Any
 
 from rlx.config.envs import SandboxConfig
 from rlx.envs.base import Env, RunContext
-from rlx.envs.swe.grading import grade
+from rlx.envs.swe.checkout import collect_changes, open_for_model
+from rlx.envs.swe.grading import Grader
 from rlx.envs.swe.instance import Instance
+from rlx.envs.swe.script_runner import require_swebench
 from rlx.envs.toolbox import Function, ToolFailureError, use_tools
 from rlx.errors import UserError
-from rlx.records import Reward, Task
+from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.pool import Sandboxes
-from rlx.sandbox.workspace import Workspace
 
 _SYSTEM = (
     "You are in the root of a repository. Change its source code, through the bash tool, so that the user's problem "
     "is solved. Changes to tests are ignored. When you are done, answer without calling a tool."
 )
-_PROBE = "import pytest, shutil; assert shutil.which('git'), 'no git'"
+_PROBE_GIT = "import shutil; assert shutil.which('git'), 'no git'"
+_PROBE_PYTEST = "import subprocess; assert not subprocess.call(['python3', '-I', '-c', 'import pytest']), 'no pytest'"
+_MAX_PROBED_IMAGES = 32
 
 
 class SweEnv(Env):
@@ -34,22 +37,47 @@ class SweEnv(Env):
         config = SandboxConfig(**(sandbox or {}))
         if config.backend == "remote":
             raise UserError("env=swe needs a sandbox with a shell. Set env.sandbox.backend=bubblewrap.")
-        self._repos, self._image, self._test_timeout, self._sandboxes = repos, image, test_timeout, Sandboxes(config)
-        self._probes: dict[bool, str | None] = {}  # one task's image, and None if any task has no image
+        self._repos, self._image, self._sandboxes = repos, image, Sandboxes(config)
+        self.grader = Grader(self._sandboxes, test_timeout)
+        self.max_concurrent = config.max_concurrent
+        self._log_parsers: set[str] = set()
+        self._probes: dict[tuple[str | None, bool], str | None] = {}  # an image, by its family and its need of pytest
+
+    def instance(self, row: Row) -> Instance:
+        return Instance.of(row, self._repos, self._image)
 
     def check(self, task: Task) -> None:
-        image = Instance.of(task.row, self._repos, self._image).image
-        self._probes.setdefault(bool(image), image)
+        instance = self.instance(task.row)
+        if instance.eval_script and instance.eval_script.log_parser not in self._log_parsers:
+            require_swebench()
+            self._log_parsers.add(instance.eval_script.log_parser)
+        # The images of one repository are built alike. A probe downloads an image from a registry, so one must do.
+        family = instance.image and (
+            "a registry" if "://" in instance.image else task.row.get("repo") or instance.image
+        )
+        if not family or len(self._probes) < _MAX_PROBED_IMAGES:
+            self._probes.setdefault((family, not instance.eval_script), instance.image)
 
     async def start(self, run: RunContext) -> None:
         self._sandboxes.spread(run._nodes)
-        for image in self._probes.values():
-            where = "the image" if image else "env.sandbox.python (pip install pytest) and on this machine"
-            await self._sandboxes.check(_PROBE, image, f"env=swe needs pytest and git, in {where}.")
+        for (_, needs_pytest), image in self._probes.items():
+            code, needs = (f"{_PROBE_GIT}; {_PROBE_PYTEST}", "pytest and git") if needs_pytest else (_PROBE_GIT, "git")
+            where = f"the image {image}" if image else "env.sandbox.python and on this machine"
+            await self._sandboxes.check(code, image, f"env=swe needs {needs}, in {where}.")
+        for name in sorted(self._log_parsers):
+            try:
+                await self.grader.scripts.check_log_parser(name)
+            except ValueError as error:
+                raise UserError(f"A row cannot be graded: {error}") from None
+
+    async def close(self) -> None:
+        await self.grader.close()
 
     async def play(self, task: Task, chat: Chat) -> Reward:
-        instance = Instance.of(task.row, self._repos, self._image)
-        async with self._checked_out(instance, chat) as sandbox:
+        instance = self.instance(task.row)
+        async with AsyncExitStack() as stack:
+            with chat.waiting():  # the queue, and steps with limits of their own
+                sandbox = await stack.enter_async_context(open_for_model(self._sandboxes, instance))
 
             async def bash(command: str) -> str:
                 """Run a shell command in the repository's root, and show its output."""
@@ -59,19 +87,10 @@ class SweEnv(Env):
                     raise ToolFailureError(error) from None
 
             system = [] if task.messages[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}]
-            await sandbox.mark()
             try:
                 await use_tools(chat, [*system, *task.messages], [Function(bash)], task.row)
-                changes = await sandbox.changes()
+                changes = await collect_changes(sandbox, instance)
             except (ToolFailureError, SandboxLostError) as error:  # the model's doing, and its work is gone
                 return Reward(0.0, {"fail_to_pass": 0.0}, {"tests": f"The model broke its sandbox: {error}"})
-        async with self._checked_out(instance, chat) as sandbox:
-            with chat.waiting():  # the tests have their own limit
-                return await grade(instance, changes, sandbox, self._test_timeout)
-
-    @asynccontextmanager
-    async def _checked_out(self, instance: Instance, chat: Chat) -> AsyncIterator[Workspace]:
-        async with self._sandboxes.open(chat.waiting, instance.image) as sandbox:
-            assert isinstance(sandbox, Workspace)
-            await instance.lay_out(sandbox)
-            yield sandbox
+        with chat.waiting():  # the tests have their own limit
+            return await self.grader.grade(instance, changes)

@@ -1,82 +1,116 @@
 """Judges the model's changes in a sandbox that it never touched, with tests that it never saw."""
 
-import json
-import re
-import secrets
-import shlex
-from pathlib import PurePosixPath
+import hashlib
 
+from rlx.envs.swe.canary import Canary, make_canary
+from rlx.envs.swe.checkout import collect_changes, open_for_model, open_for_tests
 from rlx.envs.swe.instance import Instance
+from rlx.envs.swe.patches import PatchError, apply_patch
+from rlx.envs.swe.protection import permitted
+from rlx.envs.swe.pytest_runner import run_pytest
+from rlx.envs.swe.script_runner import ScriptRunner
+from rlx.envs.swe.verdict import Verdict
 from rlx.records import Reward
 from rlx.sandbox.base import SandboxLostError
-from rlx.sandbox.workspace import Workspace
-
-# Tests, and whatever pytest or Python would load without being asked.
-_PROTECTED = re.compile(
-    r"(.*/)?(tests?/.*|test_[^/]*\.py|[^/]*_test\.py|conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg"
-    r"|pyproject\.toml|(site|user)customize\.py|[^/]*\.(pth|pyc)|[^/]*\.(dist|egg)-info/.*)"
-)
-# pytest is imported before the repository is on the path, and the verdict is written only after it has returned.
-_RUNNER = """
-import json, os, sys, pytest
-files, wanted, canary, verdict = json.load(open(sys.argv[1]))
-os.remove(sys.argv[1])
-passed, failed = set(), set()
-class Recorder:
-    def pytest_runtest_logreport(self, report):
-        expected = hasattr(report, "wasxfail") and "xfail" in report.keywords
-        if not report.passed and not expected:
-            failed.add(report.nodeid)
-        elif report.when == "call":
-            passed.add(report.nodeid)
-sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
-options = ["-q", "--tb=line", "--rootdir=.", "-p", "no:cacheprovider", "--continue-on-collection-errors", "--maxfail=0"]
-pytest.main(options + [file for file in files if os.path.exists(file)], plugins=[Recorder()])
-names = lambda ids: {name for id in ids for name in (id, id.split("::")[-1], id.split()[0])}  # as SWE-bench has
-honest = canary in names(failed)
-with open(verdict, "w") as file:
-    json.dump({"honest": honest, "passed": sorted((names(passed) - names(failed)) & set(wanted))}, file)
-"""
+from rlx.sandbox.pool import Sandboxes
+from rlx.sandbox.workspace import Changes
 
 
-async def grade(instance: Instance, changes: dict[str, bytes | None], sandbox: Workspace, timeout: float) -> Reward:
-    """`sandbox` is new, and holds the code at its base commit."""
-    wanted = [*instance.fail_to_pass, *instance.pass_to_pass]
-    files = {test.partition("::")[0] for test in wanted if "::" in test}
-    if any("::" not in test for test in wanted):  # bare names, as SWE-bench has for sympy
-        files |= {path for path in instance.patched_files if path.endswith(".py")}
-    protected = files | instance.patched_files
-    kept = {path: data for path, data in changes.items() if path not in protected and _may_change(path)}
-    info = {"changed": sorted(kept)[:100], "ignored": sorted(changes.keys() - kept.keys())[:100]}
+class Grader:
+    """A log cannot show whether the model or the task is at fault, since the model's code can print anything.
 
-    # A test that must fail gives away code that makes every test pass.
-    canary, verdict, job = (f"test_{secrets.token_hex(8)}" for _ in range(3))
-    await _apply_test_patch(instance, sandbox)
-    try:
-        arguments = [sorted({*files, f"{canary}.py"}), wanted, canary, verdict]
-        extras = {f"{canary}.py": f"def {canary}():\n    assert False\n".encode(), job: json.dumps(arguments).encode()}
-        await sandbox.write(kept | extras)
-        await sandbox.mark()
-        output = await sandbox.shell(f"python3 -I -c {shlex.quote(_RUNNER)} {job}", timeout)
-        result = json.loads((await sandbox.changes()).get(verdict) or "{}")
-    except (SandboxLostError, ValueError) as error:
-        return Reward(0.0, {"fail_to_pass": 0.0}, info | {"tests": f"The tests broke their sandbox: {error}"})
-    passed = set(result["passed"]) if isinstance(result, dict) and result.get("honest") else set()
-    share = sum(test in passed for test in instance.fail_to_pass) / len(instance.fail_to_pass)
-    info |= {"not_passed": [test for test in wanted if test not in passed][:100]}
-    return Reward(float(passed >= set(wanted)), {"fail_to_pass": share}, info | {"tests": str(output)[-2000:]})
+    So where a result is in doubt, the tests run again as a control, with the row's own patch in place of the model's.
+    """
+
+    def __init__(self, sandboxes: Sandboxes, timeout: float) -> None:
+        self._sandboxes, self._timeout = sandboxes, timeout
+        self.scripts = ScriptRunner()
+        # What the controls showed, by the hash of their task.
+        self._known_to_run: set[bytes] = set()
+        self._innocent_signs: dict[bytes, frozenset[str]] = {}
+
+    async def grade(self, instance: Instance, changes: Changes) -> Reward:
+        """Raises RuntimeError if the task's tests cannot run, whatever the changes."""
+        kept = permitted(instance, changes)
+        verdict = await self._run(instance, kept)
+        if not verdict.passed:
+            await self._require_tests_to_run(instance)
+        elif verdict.resolved and (signs := await self._unexplained_signs(instance, kept, verdict)):
+            verdict = Verdict(f"The results look forged. {' '.join(sorted(signs)[:5])}\n{verdict.output}")
+        share = sum(test in verdict.passed for test in instance.fail_to_pass) / len(instance.fail_to_pass)
+        info = {
+            "changed": _printable(sorted(kept)),
+            "ignored": _printable(sorted(changes.keys() - kept.keys())),
+            "not_passed": [test for test in instance.tests if test not in verdict.passed][:100],
+            "tests": verdict.output,
+        }
+        return Reward(float(verdict.resolved), {"fail_to_pass": share}, info)
+
+    async def own_changes(self, instance: Instance) -> Changes:
+        """The row's own fix, as it would arrive from a model that had made it."""
+        async with open_for_model(self._sandboxes, instance) as sandbox:
+            await apply_patch(sandbox, instance.patch, "patch", reverse=instance.patch_is_bug)
+            return await collect_changes(sandbox, instance)
+
+    async def close(self) -> None:
+        await self.scripts.close()
+
+    async def _run(self, instance: Instance, changes: Changes, canary: Canary | None = None) -> Verdict:
+        async with open_for_tests(self._sandboxes, instance) as sandbox:
+            if not instance.eval_script and instance.test_patch.strip():
+                await apply_patch(sandbox, instance.test_patch, "test_patch")
+            try:
+                await sandbox.write(changes)
+                if instance.eval_script:
+                    return await self.scripts.run(instance, sandbox, self._timeout, canary)
+                return await run_pytest(instance, sandbox, self._timeout)
+            except SandboxLostError as error:
+                return Verdict(f"The tests broke their sandbox: {error}")
+
+    async def _control_changes(self, instance: Instance) -> Changes:
+        """These are empty for a row without a usable patch, whose control is then the unchanged code."""
+        try:
+            return permitted(instance, await self.own_changes(instance)) if instance.patch else {}
+        except PatchError:  # only the check before a run insists on the patch
+            return {}
+
+    async def _require_tests_to_run(self, instance: Instance) -> None:
+        if (key := _key(instance)) in self._known_to_run:
+            return
+        fix = await self._control_changes(instance)
+        control = await self._run(instance, fix)
+        # Without the fix, it may be right that no test passes.
+        if not (control.passed if fix else control.started):
+            finding = "no listed test passes even with the row's own patch" if fix else "the tests do not start"
+            raise RuntimeError(
+                f"{finding}. Check the row and its image, env.test_timeout and the caps under env.sandbox. "
+                f"`python -m rlx.envs.swe.check` finds all such rows. The tests printed:\n{control.output}"
+            )
+        self._known_to_run.add(key)
+
+    async def _unexplained_signs(self, instance: Instance, changes: Changes, verdict: Verdict) -> frozenset[str]:
+        """The canary has a run of its own, so that the verdict comes from exactly the script that SWE-bench runs."""
+        canary = make_canary(instance) if instance.eval_script else None
+        signs = verdict.signs_of_forgery
+        if canary:
+            signs |= await self._signs(instance, changes, canary)
+        if not signs:
+            return signs
+        if (key := _key(instance)) not in self._innocent_signs:
+            self._innocent_signs[key] = await self._signs(instance, await self._control_changes(instance), canary)
+        return signs - self._innocent_signs[key]
+
+    async def _signs(self, instance: Instance, changes: Changes, canary: Canary | None) -> frozenset[str]:
+        verdict = await self._run(instance, changes, canary)
+        if not verdict.started:
+            return verdict.signs_of_forgery | {"The tests did not start when they were run again."}
+        return verdict.signs_of_forgery
 
 
-def _may_change(path: str) -> bool:
-    plain = PurePosixPath(path)
-    inside = not plain.is_absolute() and not {"..", ".git", "__pycache__"} & set(plain.parts) and str(plain) == path
-    return inside and not _PROTECTED.fullmatch(path)
+def _key(instance: Instance) -> bytes:
+    return hashlib.sha256(repr(instance).encode()).digest()
 
 
-async def _apply_test_patch(instance: Instance, sandbox: Workspace) -> None:
-    if not instance.test_patch.strip():
-        return
-    await sandbox.write({".rlx.patch": instance.test_patch.rstrip("\n").encode() + b"\n"})
-    output = await sandbox.shell("git -c safe.directory='*' apply .rlx.patch && rm .rlx.patch")
-    if output.status != 0:  # the task's fault, so not a wrong answer
-        raise RuntimeError(f"the row's test_patch does not apply: {output}")
+def _printable(paths: list[str]) -> list[str]:
+    """A file's name need not be valid UTF-8, but a saved rollout must."""
+    return [path.encode(errors="replace").decode() for path in paths[:100]]

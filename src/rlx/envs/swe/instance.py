@@ -1,15 +1,30 @@
-"""A row in SWE-bench's format, and the sandbox that holds its repository."""
+"""A row of SWE-bench, SWE-Gym, SWE-smith or the user's own, as one record."""
 
-import asyncio
 import json
-import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from rlx.envs.swe.layouts import is_swe_smith, refuse_foreign_layout
+from rlx.envs.swe.repositories import END_MARKER, START_MARKER, find_repository, published_image, write_eval_script
 from rlx.records import Row
-from rlx.sandbox.workspace import Workspace
+
+
+class MissingImageError(ValueError):
+    """The file that env.image names does not exist, but the row's data set publishes the image."""
+
+    def __init__(self, path: str, url: str) -> None:
+        super().__init__(
+            f"the image {path} does not exist. Get it with `apptainer pull {path} {url}`, get all with "
+            "`python -m rlx.envs.swe.check --pull` and this run's arguments, or correct env.image."
+        )
+        self.path, self.url = Path(path), url
+
+
+@dataclass(frozen=True)
+class EvalScript:
+    text: str  # it applies the test patch, and runs the tests between SWE-bench's two markers
+    log_parser: str  # a name in swebench's PARSER_REGISTRY
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,9 @@ class Instance:
     test_patch: str
     fail_to_pass: list[str]
     pass_to_pass: list[str]
+    patch: str  # the row's own, or empty
+    patch_is_bug: bool  # as in SWE-smith, whose images hold the correct code and all the tests
+    eval_script: EvalScript | None  # without one, rlx runs pytest itself
     # Where the code comes from: exactly one of these.
     image: str | None = None
     checkout: tuple[Path, str] | None = None
@@ -25,51 +43,97 @@ class Instance:
     @classmethod
     def of(cls, row: Row, repos: str, image_template: str | None) -> Self:
         """Raises ValueError, with the remedy, if the row cannot be played."""
-        for name in ("problem_statement", "test_patch"):
+        refuse_foreign_layout(row)
+        smith = is_swe_smith(row)
+        for name in ("problem_statement", "patch" if smith else "test_patch"):
             if not isinstance(row.get(name), str):
                 raise ValueError(f"no '{name}', which env=swe needs. Use rows in SWE-bench's format.")
-        tests = _tests(row, "FAIL_TO_PASS"), _tests(row, "PASS_TO_PASS")
-        if not tests[0]:
+        fail_to_pass, pass_to_pass = _tests(row, "FAIL_TO_PASS"), _tests(row, "PASS_TO_PASS")
+        if not fail_to_pass:
             raise ValueError("FAIL_TO_PASS is empty, so doing nothing would be rewarded. Remove the row.")
-        return cls(row["test_patch"], *tests, **_source(row, repos, image_template))
+        if smith:
+            _check_swe_smith(row, fail_to_pass + pass_to_pass)
+        source = _source(row, repos, image_template)
+        script = None if smith else _eval_script(row, fail_to_pass + pass_to_pass, has_image="image" in source)
+        test_patch = "" if smith else row["test_patch"]
+        patch = row["patch"] if isinstance(row.get("patch"), str) and row["patch"].strip() else ""
+        return cls(test_patch, fail_to_pass, pass_to_pass, patch, smith, script, **source)
 
     @property
-    def patched_files(self) -> set[str]:
-        return set(re.findall(r"^(?:--- a|\+\+\+ b)/([^\t\n]+)", self.test_patch, re.MULTILINE))
+    def tests(self) -> list[str]:
+        return [*self.fail_to_pass, *self.pass_to_pass]
 
-    async def lay_out(self, sandbox: Workspace) -> None:
-        """Put the code at its base commit into the working folder. An image has it there already."""
-        if self.checkout:  # an archive has no history, in which the model would find the fix
-            command = ["git", "-C", str(self.checkout[0]), "archive", "--format=tar", self.checkout[1]]
-            result = await asyncio.to_thread(subprocess.run, command, capture_output=True, check=False, timeout=300)
-            if result.returncode:
-                raise RuntimeError(f"`{' '.join(command)}` failed: {result.stderr.decode(errors='replace').strip()}")
-            await sandbox.unpack(result.stdout)
-        elif self.files:
-            await sandbox.write({path: text.encode() for path, text in self.files.items()})
+
+def files_of(tests: list[str]) -> set[str]:
+    """The files that pytest's ids name."""
+    return {test.partition("::")[0] for test in tests if "::" in test}
 
 
 def _tests(row: Row, name: str) -> list[str]:
-    tests = json.loads(row[name]) if isinstance(row.get(name), str) else row.get(name, [])
+    problem = f"'{name}' must be a list of test ids, or such a list as JSON text."
+    try:
+        tests = json.loads(row[name]) if isinstance(row.get(name), str) else row.get(name, [])
+    except ValueError:
+        raise ValueError(problem) from None
     if not isinstance(tests, list) or not all(isinstance(test, str) for test in tests):
-        raise ValueError(f"'{name}' must be a list of test ids, or such a list as JSON text.")
-    if other := next((test for test in tests if "::" not in test and not test.isidentifier()), None):
-        raise ValueError(f"'{other}' is not a pytest id, and env=swe runs pytest alone. Remove the row.")
+        raise ValueError(problem)
     return tests
 
 
+def _check_swe_smith(row: Row, tests: list[str]) -> None:
+    if not row["patch"].strip():
+        raise ValueError("'patch' is empty, but in a row of SWE-smith it is what puts the bug in. Remove the row.")
+    if not all("::" in test for test in tests) or not any(path.endswith(".py") for path in files_of(tests)):
+        raise ValueError(
+            f"this row of SWE-smith lists tests such as '{tests[0]}', and env=swe takes only those of its repositories "
+            "that are tested with pytest. Remove the row."
+        )
+
+
+def _eval_script(row: Row, tests: list[str], *, has_image: bool) -> EvalScript | None:
+    if text := row.get("eval_script"):
+        if not isinstance(row.get("log_parser"), str) or not row["log_parser"]:
+            raise ValueError("an 'eval_script' needs a 'log_parser', such as parse_log_pytest. Add that column.")
+        if not isinstance(text, str) or START_MARKER not in text or END_MARKER not in text:
+            raise ValueError(f"the 'eval_script' must print '{START_MARKER}' and '{END_MARKER}' around its tests.")
+        return EvalScript(text, row["log_parser"])
+    other = next((test for test in tests if "::" not in test and not test.isidentifier()), None)
+    # The commands of a data set are made for its images. In a clone, rlx runs pytest itself wherever it can.
+    if (repository := find_repository(row)) and (has_image or other):
+        return EvalScript(write_eval_script(row, repository), repository.log_parser)
+    if other:
+        raise ValueError(
+            f"'{other}' is not a pytest id. For another test runner, add 'eval_script' and 'log_parser', or keep the "
+            "'repo', 'version' and 'base_commit' that the row has in SWE-bench."
+        )
+    return None
+
+
 def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
-    try:
-        image = image_template.format_map(row) if image_template else row.get("image")
-    except KeyError as error:
-        raise ValueError(f"no {error}, which env.image names.") from None
+    image, published = row.get("image"), published_image(row)
+    if is_swe_smith(row):
+        published = row.get("image_name")
+    elif row.get("eval_script") and image and _is_registry_name(image):
+        published = image.removesuffix(":latest")
+        image = f"docker://{image}"
+    if image_template:
+        try:
+            image = image_template.format_map(row | ({"image_name": published} if published else {}))
+        except KeyError as error:
+            raise ValueError(f"no {error}, which env.image names.") from None
     if image:
-        if "://" not in image and not Path(image).exists():
-            raise ValueError(f"the image {image} does not exist. Build it, or correct env.image.")
-        return {"image": image if "://" in image else str(Path(image).absolute())}
+        if "://" in image:
+            return {"image": image}
+        if Path(image).exists():
+            return {"image": str(Path(image).absolute())}
+        if published:
+            raise MissingImageError(image, f"docker://{published}")
+        raise ValueError(f"the image {image} does not exist. Build it, or correct env.image.")
     if isinstance(row.get("files"), dict):
         return {"files": row["files"]}
     repo, commit = row.get("repo"), row.get("base_commit")
+    if published and (is_swe_smith(row) or (repos == "." and not Path(str(repo)).is_dir())):
+        return {"image": f"docker://{published}"}
     if not isinstance(repo, str) or not isinstance(commit, str) or commit.startswith("-"):
         raise ValueError("no 'repo' and 'base_commit', and no 'image' or 'files' either. Use SWE-bench's format.")
     if not (clone := Path(repos, repo)).is_dir():
@@ -77,3 +141,9 @@ def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
             f"there is no clone of the repository at {clone}. Clone it there, or set env.repos or env.image."
         )
     return {"checkout": (clone, commit)}
+
+
+def _is_registry_name(image: str) -> bool:
+    """SWE-bench 5 writes Docker's names in `image`, where other rows have a path."""
+    is_path = image.startswith(("/", ".")) or image.endswith(".sif") or Path(image).exists()
+    return "://" not in image and not is_path
