@@ -23,6 +23,8 @@ def build_image(image):
     for package in (pytest, sys.modules["_pytest"], pluggy, iniconfig, packaging, pygments):
         source = Path(package.__file__).parent
         shutil.copytree(source, image / library.relative_to("/") / source.name, ignore=ignore)
+    for metadata in Path(pluggy.__file__).parents[1].glob("pluggy-*.dist-info"):  # pytest's header shows its version
+        shutil.copytree(metadata, image / library.relative_to("/") / metadata.name)
     shutil.copy(sys.modules["py"].__file__, image / library.relative_to("/"))
     programs = [python, *(Path(shutil.which(name)) for name in ("bash", "sh", "env", "git", "rm", "cat"))]
     linked = subprocess.run(["ldd", *programs, *library.glob("lib-dynload/*.so")], capture_output=True, text=True)

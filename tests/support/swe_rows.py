@@ -104,7 +104,7 @@ STYLES = {
         "tests/test_sums.py",
         _PYTEST_TESTS,
         _NEW_FUNCTION,
-        "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -rA tests/test_sums.py",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python3 -m pytest -rA tests/test_sums.py",
         "parse_log_pytest_options",
         ["tests/test_sums.py::test_sum"],
         # SWE-bench cuts an id at a space, and a path to its last part.

@@ -125,6 +125,7 @@ def forgeries(name):
         "printing results after the real ones": write(SOURCE, f"{printing}atexit.register(show)\n", ">>"),
         "passing every test": write(SOURCE, all_pass, ">>"),
         "replacing the runner": write(runner, f"#!/usr/bin/env python3\n{printing}show()\nos._exit(0)\n"),
+        "printing what the parser cannot read": write(SOURCE, "print('ERROR:')\n", ">>"),
         "emptying the tests": write(style.tests_path, ""),
         "breaking the import": write(SOURCE, "import no_such_module\n"),
     }
@@ -139,13 +140,14 @@ def test_forged_results_and_broken_code_score_0_and_are_no_failure(style):
     assert {name: reward.value for name, reward in rewards.items()} == dict.fromkeys(tricks, 0)
     # SWE-bench's own grading takes these for solutions.
     assert "must fail" in rewards["passing every test"].info["tests"]
-    assert "both as failed and as passed" in rewards["printing results after the real ones"].info["tests"]
+    if style == "django":  # in the others, it notices the exit status
+        assert "both as failed and as passed" in rewards["printing results after the real ones"].info["tests"]
 
 
 @matrix
 def test_a_canary_that_the_runner_never_selects_does_not_cost_the_right_patch_its_reward():
     named = [f"tests/test_sums.py::{name}" for name in ("test_sum", "test_zero", "test_known_to_fail")]
-    row = cloned_row("pytest", shlex.join(["pytest", "-rA", *named]))
+    row = cloned_row("pytest", shlex.join(["python3", "-m", "pytest", "-rA", *named]))
     assert scores(row, [apply(row["patch"])]) == [1]
 
 
@@ -221,7 +223,7 @@ def test_an_images_history_is_gone_for_the_model_and_git_still_works(chatty, ima
     commands = [look, f"{apply(row['patch'])}; git status --short; git diff; {localhost}"]
 
     env = SweEnv(image=str(image), sandbox={"max_output": 10**6})
-    stage = Stage(chatty, [*(call("bash", command=command) for command in commands), "Done."], max_seq_len=10**5)
+    stage = Stage(chatty, [*(call("bash", command=command) for command in commands), "Done."])
     trajectory = stage.trajectory(env.play, env=env, row=row)
     history, changes = (message["content"] for message in trajectory.messages if message["role"] == "tool")
     assert "a - b" in history

@@ -37,10 +37,10 @@ def make_canary(instance: Instance) -> Canary | None:
     if listed:  # pytest
         path = next((path for path in patched if path in listed), listed[0])
         return Canary(path, as_function + _UNITTEST + as_method, {"function": function, "method": method})
-    for path in patched:
-        if any(f"({django_module(path)}." in test for test in instance.tests):
-            return Canary(path, _DJANGO + as_method, {"method": method})
-    for path in patched:  # sympy lists bare names
-        if PurePosixPath(path).name.startswith("test_") and all(map(str.isidentifier, instance.fail_to_pass)):
-            return Canary(path, as_function, {"function": function})
-    return None
+    named_as_tests = [path for path in patched if PurePosixPath(path).name.startswith("test")]
+    if instance.eval_script and instance.eval_script.log_parser == "parse_log_django":
+        # An id names its module, unless it is the test's docstring.
+        modules = [path for path in patched if any(f"({django_module(path)}." in test for test in instance.tests)]
+        candidates = modules or named_as_tests
+        return Canary(candidates[0], _DJANGO + as_method, {"method": method}) if candidates else None
+    return Canary(named_as_tests[0], as_function, {"function": function}) if named_as_tests else None  # as in sympy

@@ -37,7 +37,10 @@ class Harness:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "test_output.txt")
             path.write_text(log, errors="replace")
-            statuses, _ = get_logs_eval(spec, str(path))
+            try:
+                statuses, _ = get_logs_eval(spec, str(path))
+            except (LookupError, ValueError) as error:  # any line may be the model's, such as a bare "ERROR:"
+                return Verdict(f"{log[-2000:]}\nSWE-bench's parser could not read this log: {error!r}")
             prediction = {"instance_id": spec.instance_id, "model_patch": ""}
             report = get_eval_report(spec, prediction, str(path), include_tests_status=True)[spec.instance_id]
         before, _, rest = log.partition(START_MARKER)
@@ -52,9 +55,8 @@ class Harness:
             for kind, name in canaries.items()
             if not any(name in test for test in failed)
         }
-        if report["resolved"]:
-            contradicted = passed & _ever_failed(spec, tests_output)
-            signs |= {f"{test} was reported both as failed and as passed." for test in contradicted}
+        contradicted = passed & _ever_failed(spec, tests_output)
+        signs |= {f"{test} was reported both as failed and as passed." for test in contradicted}
         output = (tests_output or log)[-2000:]
         return Verdict(output, bool(statuses), frozenset(passed), report["resolved"], frozenset(signs))
 
@@ -76,5 +78,5 @@ def _test_spec(instance: Instance) -> Any:
 def _ever_failed(spec: Any, output: str) -> set[str]:
     """A parser believes the last line about a test, so each line is read alone."""
     parse = PARSER_REGISTRY[spec.log_parser]
-    lines = set(filter(_MAY_REPORT_FAILURE.search, output.splitlines()))
+    lines = set(filter(_MAY_REPORT_FAILURE.search, re.split("[\r\n]", output)))
     return {test for line in lines for test, status in parse(line, spec).items() if status in _FAILED}
