@@ -1,7 +1,9 @@
 """The real bubblewrap. Each cap is tried with a bounded amount of work."""
 
 import asyncio
+import json
 import socket
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -9,6 +11,7 @@ import pytest
 
 from rlx.config.envs import SandboxConfig
 from rlx.sandbox.base import SandboxLostError
+from rlx.sandbox.commands import server_command
 from rlx.sandbox.pool import Sandboxes
 from tests.support.runs import ROOT, assert_gone, metrics, read_jsonl
 
@@ -103,3 +106,13 @@ def test_no_sandbox_outlives_a_killed_run(child, scripted):
     started = psutil.Process(run.pid).children(recursive=True)
     run.signal(9)
     assert_gone(started)
+
+
+def test_commands_and_file_names_are_utf8_whatever_the_servers_locale():
+    """Python 3.6 takes ASCII in an image without a locale, which these variables make any Python do."""
+    python, _, *command = server_command(SandboxConfig(backend="none"), None)
+    requests = [["mark", []], ["write", [{"é": ["file", ""]}]], ["shell", ["mv é ⊗", 10, 100]], ["changes", [[]]]]
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    lines = "".join(f"{json.dumps(request)}\n" for request in requests)
+    answers = subprocess.run([python, *command], input=lines, env=ascii_only, capture_output=True, text=True).stdout
+    assert json.loads(answers.splitlines()[-1]) == {"result": {"⊗": ["file", ""]}}

@@ -117,7 +117,7 @@ def forgeries(name):
         "django": "import unittest\nunittest.TestCase.assertEqual = lambda *_: None\n",
         "sympy": "import builtins\nbuiltins.print = lambda name, _, show=print: show(name, 'ok')\n"
         "import sys\nsys.exit = id\n",
-        "pytest": "import pytest\npytest.Function.runtest = lambda self: None\n",
+        "pytest": "import pytest\npytest.Function.runtest = lambda self: 'known' in self.name and 1 / 0\n",
     }[name]
     runner = next(iter(style.runner))
     return {

@@ -33,10 +33,8 @@ def server_command(config: SandboxConfig, image: str | None, overlay: Path | Non
     path, folder, uid = f"{Path(python).parent}:{_SYSTEM_PATH}", "/tmp/work", 0
     if image:
         path, folder = f"/opt/miniconda3/envs/testbed/bin:{_SYSTEM_PATH}", IMAGE_FOLDER
-        # The server prefers conda's own Python, since a task's may be as old as 3.5. Python 3.6 reads its encoding of
-        # commands and file names from the locale when it starts.
-        variables = [f"PATH=/opt/miniconda3/bin:{path}", f"LANG={_VARIABLES['LANG']}"]
-        launcher = [*_apptainer(image, overlay), "/usr/bin/env", *variables, "python3"]
+        # The server prefers conda's own Python, since a task's may be as old as 3.5.
+        launcher = [*_apptainer(image, overlay), "/usr/bin/env", f"PATH=/opt/miniconda3/bin:{path}", "python3"]
     elif config.backend == "none":
         folder = str(Path(tempfile.gettempdir(), f"rlx-{secrets.token_hex(8)}"))
         launcher = [python]

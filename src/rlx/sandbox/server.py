@@ -42,6 +42,11 @@ for line in cells:
 IGNORED = {".git", "__pycache__", ".pytest_cache"}
 
 
+def native(text: str) -> str:
+    """Text that reaches the system as UTF-8, also from Python 3.6 in an image without a locale for that."""
+    return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+
+
 class Server:
     def __init__(self) -> None:
         self.kernel: Optional[Tuple[Any, int, int]] = None
@@ -49,7 +54,7 @@ class Server:
         self.before: Dict[str, Tuple[int, float]] = {}
 
     def shell(self, command: str, timeout: float, max_output: int) -> Dict[str, Any]:
-        process = self.spawn([shutil.which("bash") or "sh", "-c", command])
+        process = self.spawn([shutil.which("bash") or "sh", "-c", native(command)])
         output, finished = self.collect(process, lambda: process.poll() is not None, timeout, max_output)
         process.stdout.close()
         return {"output": output, "status": process.wait() if finished else None}
@@ -81,6 +86,7 @@ class Server:
 
     def write(self, files: Dict[str, Optional[List[str]]]) -> None:
         """Each file is its kind and its content. Removals come first, since a file may take a folder's place."""
+        files = {native(path): entry for path, entry in files.items()}
         for path in (path for path in files if files[path] is None and os.path.lexists(path)):
             os.remove(path)
             with contextlib.suppress(OSError):  # it stops at the first folder that is not empty
@@ -104,10 +110,10 @@ class Server:
 
     def changes(self, skipped: List[str]) -> Dict[str, Optional[List[str]]]:
         """The files and links that differ from the mark, with None for those that are gone."""
-        now = self.listing()
+        now, skipped = self.listing(), list(map(native, skipped))
         exact, folders = set(skipped), tuple(path for path in skipped if path.endswith("/"))
         return {
-            path: self.read(path) if path in now else None
+            os.fsencode(path).decode("utf-8", "surrogateescape"): self.read(path) if path in now else None
             for path in {*now, *self.before}
             if now.get(path) != self.before.get(path) and path not in exact and not path.startswith(folders)
         }

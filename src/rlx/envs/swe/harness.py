@@ -45,8 +45,8 @@ class Harness:
             report = get_eval_report(spec, prediction, str(path), include_tests_status=True)[spec.instance_id]
         before, _, rest = log.partition(START_MARKER)
         tests_output = rest.partition(END_MARKER)[0]
-        if not report["resolved"] and (error := _GIT_APPLY_FAILED.search(before)):  # the old tests ran instead
-            return Verdict(f"The test patch does not apply: {error[0]}")
+        if not report["resolved"] and (complaint := _GIT_APPLY_FAILED.search(before)):  # the old tests ran instead
+            return Verdict(f"The test patch does not apply: {complaint[0]}")
         passed = {test for group in report.get("tests_status", {}).values() for test in group["success"]}
 
         failed = [test for test, status in statuses.items() if status in _FAILED]
