@@ -318,8 +318,7 @@ def test_the_check_names_each_bad_row_and_keeps_the_good_ones(run_check, rlx):
         "its problem_statement is empty": {"problem_statement": ""},
     }
     write_jsonl("rows.jsonl", [good, *(good | fault for fault in faults.values())])
-    run = ["+recipe=grpo_swe", "env.repos=repos", "data.validation=null"]
-    status, output = run_check(*run, "data.train=rows.jsonl")
+    status, output = run_check("env=swe", "env.repos=repos", "data.train=rows.jsonl")
     assert status == 1
     for line, reason in enumerate(faults, 2):
         assert f"rows.jsonl, line {line} (sympy__sympy-1): {reason}" in output
@@ -327,7 +326,7 @@ def test_the_check_names_each_bad_row_and_keeps_the_good_ones(run_check, rlx):
         "data.train: 1 of 8 rows are good.\nTo go on with the good rows, add: data.train=checked/train.jsonl" in output
     )
     assert read_jsonl("checked/train.jsonl") == [good]
-    assert "1 tasks" in rlx(*run, "data.train=checked/train.jsonl", "dry_run=true")
+    assert "1 tasks" in rlx("+recipe=grpo_swe", "env.repos=repos", "data.train=checked/train.jsonl", "dry_run=true")
 
 
 @matrix

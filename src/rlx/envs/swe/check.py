@@ -59,7 +59,9 @@ def _compose(arguments: list[str]) -> Config:
     arguments = [*map(overrides.as_hydra_takes, arguments), "dry_run=true"]
     with overrides.plain_errors():
         store.register_schemas()
-        store.register_recipes(overrides.recipe_names(overrides.parse(arguments)))
+        if not (recipes := overrides.recipe_names(overrides.parse(arguments))):
+            arguments.insert(0, "model.name=never/loaded")  # a config needs one, and the check does not
+        store.register_recipes(recipes)
         with initialize_config_dir(str(store.CONF_DIR), version_base="1.3"):
             return check(compose("config", arguments), overrides.written_by(arguments))
 
@@ -107,14 +109,13 @@ async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple
                     file.write(to_json(row, fallback=str, bytes_mode="base64") + b"\n")
                 if (good + bad) % 100 == 0:
                     print(f"{split.key}: {good + bad} rows are checked so far.", file=sys.stderr)
+        if good:
+            partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
         await env.close()
     if not good + bad:
         raise UserError(f"{split.key}={split.name} has no rows. Add some.")
-    if good:
-        partial.replace(path)
-    else:
-        partial.unlink()
     return good, bad
 
 
