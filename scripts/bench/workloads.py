@@ -32,6 +32,7 @@ WORKLOADS = {
     "short": Workload(0, 4, 64, (8, 4)),
     "long": Workload(3, 2, 32, (4, 2)),
     "turns": Workload(3, 1, 16, (), turns=6),
+    "trial": Workload(0, 1, 16, (8,)),  # only shows that both trainers run
     "large": Workload(0, 32, 512, (16,)),  # for a GPU: the sizes of the recipe grpo_math
 }
 

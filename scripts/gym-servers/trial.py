@@ -32,6 +32,8 @@ _REFUSALS = (
     ("refused: a judge", r"has the policy as its ([\w.]+),"),
     ("refused: a judge", r"waiting for the model of (\S+)|The model server (\S+) (?:has no URL|would start vLLM)"),
     ("refused: a judge", r"(?s)did not accept its config.*?(\w*(?:judge|genrm|_model|simulator)\w*)"),
+    ("refused: a download", r"lacks its data file \S+/(\S+)\. "),
+    ("refused: a download", r"(?s)ended with status.*(urlopen|'git', 'clone'|ConnectionError|OfflineMode)"),
     ("refused: a sandbox", r"waiting for (the sandbox)|needs a (sandbox provider)"),
     ("refused: a setting", r"Interpolation key '(\w+)' not found|validation errors? for \w+\n +(\w+)"),
     ("refused: a setting", r"(has no agent) to play it|have (no input)|did not accept its config:\n\S+ ([^\n]+)"),

@@ -83,6 +83,7 @@ def test_what_cannot_work_is_named(servers, words):
 def test_a_judge_of_its_own_or_one_that_is_switched_off_is_no_obstacle():
     assert not found(judged_by(model("http://judge/v1")))
     assert not found(judged_by(model(URL), should_use_judge=False))
+    assert not found({"agent": agent(None, "own", llm_server=POLICY)})
 
 
 def test_an_agent_that_needs_rlxs_policy_server_is_refused_only_in_a_gym_that_runs_already():
@@ -119,6 +120,10 @@ def reward(implementation="simple_agent", **result):
         {"instance_config": {"mask_sample": True}},
         {"delegated_response": {"_ng_failure_class": "judge_failed"}},
         {"tool_timeout_count": 0, "response": {"output": [{"output": "Client timed out"}]}},
+        {"evaluation_completed": False},
+        {"implementation": "finance_agent", "response": {"metadata": {"stop_reason": "error"}}},
+        {"implementation": "vcqa_agent", "error": "OSError: no sandbox"},
+        {"implementation": "harbor_agent", "metadata": {}},
         {"implementation": "mini_swe_agent", "metadata": {}},
         {"implementation": "mini_swe_agent_2", "metadata": {"error": "no such image", "traceback": ""}},
     ],
@@ -131,3 +136,9 @@ def test_a_broken_rollout_is_a_failure(result):
 def test_a_wrong_answer_keeps_its_zero():
     assert reward(mask_sample=False, failure_kind="agent_timeout", instance_config={"mask_sample": False}) == 0
     assert reward("mini_swe_agent_2", metadata={"error": "This model's maximum context length is used up"}) == 0
+
+
+def test_the_config_that_swe_agents_returns_is_not_saved():
+    server = Layout({"agent": agent(None, "swe_agents")}).servers["agent"]
+    result = {"reward": 1, "resolved": True, "instance_config": {"ng_global_config_dict_str": "api_key: hidden"}}
+    assert reward_of(result, {}, server).info == {"resolved": True}

@@ -41,7 +41,8 @@ def judge(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             if (text := answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))) is None:
-                return self.send_error(500)
+                self.send_error(500)
+                return
             choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}}
             body = {"id": "1", "object": "chat.completion", "created": 0, "model": "judge", "choices": [choice]}
             self.send_response(200)

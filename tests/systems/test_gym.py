@@ -227,6 +227,8 @@ def test_attaching_to_a_gym_that_its_own_command_started(child, scripted, tmp_pa
                 while "Waiting for servers" not in (tmp_path / "gym.log").read_text():
                     await asyncio.sleep(0.5)
             assert f"Set endpoint.port={policy}" in child(*arguments).result().output
+            typo = ["rewards.a.function=tests.support.rewards.has_a", "rewards.a.envs=[gym]"]
+            assert f"Choose from: {COUNTER}" in child(*arguments, f"endpoint.port={policy}", *typo).result().output
             result = child(*arguments, f"endpoint.port={policy}").result()
             assert result.status == 0, result.output
             assert all(row["train/turns"] == 3 and row["train/logprob_error"] < 1e-4 for row in metrics("run"))

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.system
 matrix = pytest.mark.matrix
 
 COUNTER_CONFIG = "resources_servers/example_session_state_mgmt/configs/example_session_state_mgmt.yaml"
+SECRET = "a-judges-key"
 MARKS = [
     {"mask_sample": True},
     {"_ng_failure_class": "judge_failed"},
@@ -66,13 +67,15 @@ def test_a_collated_mixture_trains_own_requests_and_genrm_and_no_broken_rollout(
         *(row("marks", marks=marks) for marks in MARKS),
         row("own", second_request={"response_format": {"type": "json_object"}}),
         row("marks", question="crash"),
-        row("marks", question="Well?", marks={"failure_kind": "agent_timeout"}),  # alone, that leaves the reward valid
+        row(
+            "marks", question="Well?", marks={"failure_kind": "agent_timeout", "note": f"sent {SECRET}"}
+        ),  # alone, that leaves the reward valid
         row("own"),
         *(row("genrm", "the same prompt") for _ in range(2)),
     ]
     with judge(flaky) as url:
         config = {"marks": resources("marks", judge=model_named("judge")), "marks_agent": agent("marks")}
-        config["own"] = agent(None, "own_requests")
+        config |= {"own": agent(None, "own_requests", concurrency=2), "search_api_key": SECRET}
         config["policy_model"] = {"responses_api_models": {"vllm_model": {"num_workers": workers}}}
         arguments = own_gym(config | genrm(url, 4), rows)
         output = rlx(
@@ -92,6 +95,8 @@ def test_a_collated_mixture_trains_own_requests_and_genrm_and_no_broken_rollout(
         ("own", 2, 1): 4,
         ("genrm_agent", 1, 1): 8,
     }
+    assert lines[0]["grader"]["note"] == "sent [secret]"
+    assert output.count("The Gym agent own has a concurrency of 2") == 1
     for line in lines:
         answer = line["messages"][-1]["content"]
         expected = 1 + len(answer) / 5 if line["env"] == "genrm_agent" else len(answer)

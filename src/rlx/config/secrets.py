@@ -14,11 +14,13 @@ REFERENCE = rf"\$\{{oc\.env:({SECRET_NAME})\}}"
 _SHORTEST = 8  # a shorter value, such as "1", would match text that has nothing to do with it
 
 
+def is_secret(name: str, value: str) -> bool:
+    return bool(re.fullmatch(SECRET_NAME, name)) and len(value) >= _SHORTEST
+
+
 def concealed(value: T) -> T:
     """A copy that names each secret's variable in its place, as a recipe would."""
-    secrets = {
-        text: name for name, text in os.environ.items() if re.fullmatch(SECRET_NAME, name) and len(text) >= _SHORTEST
-    }
+    secrets = {text: name for name, text in os.environ.items() if is_secret(name, text)}
     if not secrets:
         return value
     pattern = re.compile("|".join(map(re.escape, sorted(secrets, key=len, reverse=True))))

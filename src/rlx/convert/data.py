@@ -1,6 +1,5 @@
 """The data sets, their prompts, the environment, and the length of the run, which depends on them."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 

@@ -26,7 +26,7 @@ def translate_gym(source: Source, recipe: Recipe) -> None:
     venvs = section.pop("uv_venv_dir", None)
     overrides = {name: value for name, value in section.items() if not _PLUMBING.fullmatch(name)}
     recipe.set("env", configs=paths, overrides=overrides, venvs=venvs)
-    recipe.set("rollout", max_turns=1000)  # Gym's agents have limits of their own
+    recipe.set("rollout", max_turns=1000, timeout=3600)  # Gym's agents have limits of their own
     _note_obstacles(recipe, paths, overrides)
 
 

@@ -56,6 +56,10 @@ class Env(abc.ABC):
         """Internal: a batch function that scores the task's whole group in the place of `play`, and its workers."""
         return None
 
+    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
+        """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""
+        return loaded
+
     def _unchecked(self) -> Iterable[str]:
         """Internal: phrases for the dry run's list of what only the start of a run can tell."""
         return ()

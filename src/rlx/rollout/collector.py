@@ -87,7 +87,7 @@ class Collector:
         self._scheduler.finish(place, group)
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
-            self._failures.after(self._scheduler.pending)
+            self._failures.after(self._scheduler.pending)  # which raises now, instead of at the end of the step
             _check_filtered(self._scheduler.pending, self._config)
 
 

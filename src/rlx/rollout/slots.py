@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,14 @@ class Slots:
             log.warning("%s", self._warning)
         with waiting():
             await self._free.acquire()
+
+    @asynccontextmanager
+    async def held(self, waiting: Callable[[], AbstractContextManager[None]]) -> AsyncIterator[None]:
+        await self.acquire(waiting)
+        try:
+            yield
+        finally:
+            self.release()
 
     def release(self) -> None:
         self._free.release()

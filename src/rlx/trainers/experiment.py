@@ -39,11 +39,14 @@ class Experiment:
             env, owners = _environments(config)
             options = {"download": not config.dry_run, "evaluating": not algorithm.trains}
             data = load_data(config.data, env, reader=reader, owners=owners, **options)
-        if data.train and algorithm.samples:
-            _check_names(config, data.train.envs | (data.validation.envs if data.validation else set()))
         if data.train and not algorithm.trains:
             config.run.steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
+        _check_names(config, env, data)
         return cls(config, env, Panel(config, env), data)
+
+    def check_names(self) -> None:
+        """Once more after the environment's start, since a Gym may name its agents only then."""
+        _check_names(self.config, self.env, self.data)
 
     def identity(self) -> dict[str, Any]:
         """Files count by their content, so they may move."""
@@ -72,7 +75,12 @@ def _environments(config: Config) -> tuple[Env, dict[str, Env]]:
     return MixtureEnv(owners) if owners else shared(), owners
 
 
-def _check_names(config: Config, envs: set[str]) -> None:
+def _check_names(config: Config, env: Env, data: Data) -> None:
+    """Keys that name environments must name those of the data."""
+    if not data.train or not config.algorithm.samples:
+        return
+    if (envs := env._names_in_play(data.train.envs | (data.validation.envs if data.validation else set()))) is None:
+        return
     named = {f"rewards.{name}.envs": reward.envs for name, reward in config.rewards.items()}
     if isinstance(algorithm := config.algorithm, DistillConfig):
         named["algorithm.teachers"] = list(algorithm.teachers)

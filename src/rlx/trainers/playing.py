@@ -34,6 +34,7 @@ class PlayingTrainer(Trainer[A]):
             started.push_async_callback(part.close)
         with users_code("The environment"):
             await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers(), group_sizes))
+        self._experiment.check_names()
         self._codec = Codec(config.model, self._today)
 
         async def start_models() -> RankedPolicy | None:

@@ -1,11 +1,13 @@
 """An episode is one POST of its row to a Gym agent, which calls the model through the endpoint and gives the reward."""
 
 import asyncio
+import sys
 import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from rlx.config.secrets import map_texts
 from rlx.envs.gym.fleet import Fleet
 from rlx.envs.gym.layout import PARAMETERS, Layout
 from rlx.envs.gym.obstacles import COHORT_SIZE, group_obstacles
@@ -15,10 +17,19 @@ from rlx.records import Address, GroupMember, Reward, Row, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.slots import Slots
 
+_DEFAULT_CONCURRENCY = {"swe_agents": 256, "anyswe_agent": 256, "anyterminal_agent": 256}  # set in their code
+
 
 class Agent:
     def __init__(self, name: str, layout: Layout, fleet: Fleet) -> None:
         self._server, self._entrance, self._fleet = layout.servers[name], layout.entrance(name), fleet
+        self._concealed = layout.concealed
+        limit = self._server.settings.get("concurrency", _DEFAULT_CONCURRENCY.get(self._server.implementation))
+        self._slots = Slots(
+            int(limit) * int(self._server.settings.get("num_workers") or 1) if limit else sys.maxsize,
+            f"The Gym agent {name} has a concurrency of {limit}, so further episodes wait their turn. To play more at "
+            "once, raise that in env.overrides.",
+        )
         self._comparer = next((server for server in layout.used_by(name) if COHORT_SIZE in server.settings), None)
         # For each attempt at a group that is compared as a whole: set once one of its episodes has failed.
         self._broken: weakref.WeakValueDictionary[tuple[str, int], asyncio.Event] = weakref.WeakValueDictionary()
@@ -41,12 +52,10 @@ class Agent:
             raise
 
     async def _play(self, task: Task, chat: Chat, slots: Slots, broken: asyncio.Event) -> Reward:
-        await slots.acquire(chat.waiting)  # in a queue inside Gym, the episode would time out
-        try:
+        # In a queue inside Gym, the episode would time out.
+        async with self._slots.held(chat.waiting), slots.held(chat.waiting):
             row = self._row(task, await chat.address(), chat._member)
             result = await self._run(row, broken)
-        finally:
-            slots.release()
         if reason := chat._conversation.invalid_request:  # agents that catch the error go on to a reward of 0
             raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
         judge_calls = self._fleet.judge_calls
@@ -93,5 +102,10 @@ class Agent:
     async def _post(self, row: Row) -> dict[str, Any]:
         async with self._fleet.http.post(f"{self._entrance.url}/run", json=row) as response:
             if not response.ok:
-                raise RuntimeError(f"Gym's agent answered {response.status}: {await response.text():.600}")
-            return await response.json()
+                text = self._concealed(await response.text())
+                raise RuntimeError(f"Gym's agent answered {response.status}: {text:.600}")
+            result = await response.json()
+        # Not the transcript, which is long and is not saved.
+        return {
+            name: value if name == "response" else map_texts(value, self._concealed) for name, value in result.items()
+        }

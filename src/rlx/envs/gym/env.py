@@ -73,6 +73,11 @@ class GymEnv(Env):
         route = Route.of(task.row)
         return self._agent_names.get(route) or route.agent_ref or route.task_source or self._default_agent or "gym"
 
+    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
+        if not self._layout:
+            return loaded if all(route.agent_ref for route in self._origins) else None
+        return set(self._agent_names.values())
+
     def _servers_in_use(self, layout: Layout) -> list[Server]:
         return list({own.name: own for agent in self._agent_names.values() for own in layout.used_by(agent)}.values())
 
@@ -131,7 +136,7 @@ class GymEnv(Env):
 
     async def _launch(self, layout: Layout, run: RunContext, fleet: "Fleet") -> None:
         servers, packages = self._servers_in_use(layout), await asyncio.to_thread(self._packages, layout)
-        if remedies := packages.remedies(server.name for server in servers):
+        if remedies := [*packages.remedies(server.name for server in servers), *obstacles.missing_downloads(servers)]:
             raise UserError("\n       ".join(remedies))
         # Gym would wait for a judge for ever, and would show the model a missing sandbox as a tool's result.
         for name, url in obstacles.outside_models(layout, servers).items():

@@ -1,10 +1,12 @@
 """Gym's resolved config as a set of servers: which refers to which, and which agent a row goes to."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from rlx.config.secrets import is_secret
 from rlx.errors import suggest
 
 AGENT, RESOURCES, MODEL = "responses_api_agents", "resources_servers", "responses_api_models"
@@ -72,6 +74,20 @@ class Layout:
                     if isinstance(settings, Mapping) and (folder or folders is None):
                         self.servers[name] = Server(name, kind, implementation, settings, folder)
         self.agents = [name for name, server in self.servers.items() if server.kind == AGENT]
+
+    @functools.cached_property
+    def _secrets(self) -> list[str]:
+        named = [(key.rpartition(".")[2].upper(), value) for key, value in _flattened("", self.config)]
+        # Not every name that ends in KEY: Gym's configs call columns so.
+        keys = [(name, value) for name, value in named if not name.endswith("KEY") or name.endswith("API_KEY")]
+        texts = {value for name, value in keys if isinstance(value, str) and is_secret(name, value)}
+        return sorted(texts, key=len, reverse=True)
+
+    def concealed(self, text: str) -> str:
+        """Without the config's keys and tokens, which servers echo in results and errors."""
+        for secret in self._secrets:
+            text = text.replace(secret, "[secret]")
+        return text
 
     def is_policy(self, server_name: str) -> bool:
         """Whether that is a model server in front of rlx's endpoint."""

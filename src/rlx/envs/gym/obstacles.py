@@ -17,11 +17,20 @@ UNSUPPORTED_AGENTS = {
     "speed_bench_agent": "it measures the speed of a vLLM server, and has no reward to learn from",
 }
 # These say whose a request is only in the URL of Gym's model server, which passes that on only if rlx started it.
-_KEY_IN_URL_ONLY = ("swe_agents", "tau2", "proof_refinement_agent")
+_KEY_IN_URL_ONLY = re.compile(
+    r"swe_agents|tau2|pinchbench|\w+_sandboxed_agent|(anyswe|anyterminal|claude_code|cline|codex|harbor|hermes|kilocode"
+    r"|nemo_fabric|openclaw|opencode|pi|prime|proof_refinement|simple_strands|terminus_2|verifiers|vibench)_agent"
+)
+# Files that a server reads only in an episode, unless the setting names another: the setting, the file, its source.
+_DOWNLOADS = {
+    "wordle": ("", "data/guesses.txt", "Run generate_data.py in that server's folder, which downloads it."),
+    "indian_banking": ("db_fpath", "data/db.json", "Download it as that server's README says."),
+}
 COHORT_SIZE = "num_rollouts_per_prompt"  # of a verifier that waits for all answers of a group, as GenRM does
 _START_VLLM, _PROXY = ("local_vllm_model", "genrm_model"), "local_vllm_model_proxy"
 _URL_KEYS = ("base_url", "openai_base_url")
 _POLICY_KEYS = ("model_server", "policy_model_server")
+_HELPER_KEY = re.compile("judge|user|simulat|grader|critic|retriev")
 _MEDIA_PARTS = ("input_image", "image_url", "input_audio", "input_video", "video_url", "input_file")
 
 
@@ -29,7 +38,7 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
     """Sentences, each with its remedy."""
     if server.kind == AGENT and (reason := UNSUPPORTED_AGENTS.get(server.implementation)):
         yield f"The agent {server.name} ({server.implementation}) cannot be trained: {reason}. Leave out its rows."
-    if server.kind == AGENT and attached and server.implementation in _KEY_IN_URL_ONLY:
+    if server.kind == AGENT and attached and _KEY_IN_URL_ONLY.fullmatch(server.implementation):
         yield (
             f"The agent {server.name} ({server.implementation}) cannot be trained in a Gym that is already running: "
             f"{_NO_KEY}. Have rlx start Gym, with env.configs in place of env.url."
@@ -43,14 +52,26 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
     if server.kind == MODEL:
         yield from () if attached or layout.is_policy(server.name) else _model_obstacles(layout, server)
         return
-    keys = [key for key, name in server.references().items() if key not in _POLICY_KEYS and layout.is_policy(name)]
-    keys += [key for key in layout.keys_with_policy_url(server) if re.search("judge|user", key)]
+    keys = [key for key, name in server.references().items() if layout.is_policy(name) and _is_helper(server, key)]
+    keys += [key for key in layout.keys_with_policy_url(server) if _HELPER_KEY.search(key)]
     for key in keys:
         yield (
             f"{server.name} has the policy as its {key}, and rlx's endpoint answers only the calls that are trained. "
             f"Give it a model of its own in env.overrides.{server.name}.{server.kind}.{server.implementation}.{key} "
             "(docs/gym.md, Judges)."
         )
+
+
+def _is_helper(server: Server, key: str) -> bool:
+    """Whether the model under this key judges or simulates. An agent of one's own may call its policy anything."""
+    return bool(_HELPER_KEY.search(key)) or (server.kind != AGENT and key not in _POLICY_KEYS)
+
+
+def missing_downloads(servers: Iterable[Server]) -> Iterator[str]:
+    for server in (server for server in servers if server.implementation in _DOWNLOADS):
+        setting, name, remedy = _DOWNLOADS[server.implementation]
+        if server.folder and not server.settings.get(setting) and not (server.folder / name).exists():
+            yield f"The Gym server {server.name} lacks its data file {server.folder / name}. {remedy}"
 
 
 def _model_obstacles(layout: Layout, server: Server) -> Iterator[str]:

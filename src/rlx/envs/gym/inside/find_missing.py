@@ -31,37 +31,42 @@ def missing_requirements(folder: Path) -> list[str]:
     return missing
 
 
-def missing_modules(script: Path, folder: Path, root: Path) -> list[str]:
+def missing_modules(script: Path, folder: Path, root: Path, requirements: list[str]) -> list[str]:
     """Follows imports through Gym's servers, but not into libraries. `root` holds the packages of servers."""
     missing, files = set(), [script]
     for file in files:  # which grows
-        for level, name in imports(ast.parse(file.read_bytes())):
+        for level, name, is_guarded in imports(ast.parse(file.read_bytes())):
             top = name.partition(".")[0]
             bases = [file.parents[level - 1]] if level else [root] if top in _SERVER_PACKAGES else [file.parent, folder]
             paths = [base.joinpath(*name.split(".")) for base in bases]
             sources = [source for path in paths for source in (path.with_suffix(".py"), path / "__init__.py")]
             files += [source for source in sources if source.is_file() and source not in files]
             is_local = level or any((base / top).exists() or (base / f"{top}.py").exists() for base in [*bases, root])
-            if not is_local and not importlib.util.find_spec(top):
+            # A guarded import is optional, unless the server lists it as a requirement.
+            is_optional = is_guarded and not any(top.lower() in line.lower().replace("-", "_") for line in requirements)
+            if not is_local and not is_optional and not importlib.util.find_spec(top):
                 missing.add(top)
     return sorted(missing)
 
 
-def imports(node: ast.AST) -> Iterator[tuple[int, str]]:
-    """Each module's name after its leading dots, with those that `from a import b` may mean."""
+def imports(node: ast.AST, is_guarded: bool = False) -> Iterator[tuple[int, str, bool]]:
+    """Each module's leading dots, its name, and whether its absence is caught. `from a import b` may mean a.b too."""
     if isinstance(node, ast.Import):
-        yield from ((0, alias.name) for alias in node.names)
+        yield from ((0, alias.name, is_guarded) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
-        yield from ((node.level, name) for name in [node.module, *names] if name)
+        yield from ((node.level, name, is_guarded) for name in [node.module, *names] if name)
     elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+        caught = [ast.unparse(own.type) for own in node.handlers if own.type] if isinstance(node, ast.Try) else []
+        is_guarded = is_guarded or bool(re.search("ImportError|ModuleNotFoundError", " ".join(caught)))
         for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+            yield from imports(child, is_guarded)
 
 
 def needed(script: Path, folder: Path, root: Path) -> dict[str, list[str]]:
     requirements = missing_requirements(folder)
-    return {"modules": missing_modules(script, folder, root) if requirements else [], "requirements": requirements}
+    modules = missing_modules(script, folder, root, requirements) if requirements else []
+    return {"modules": modules, "requirements": requirements}
 
 
 if __name__ == "__main__":
