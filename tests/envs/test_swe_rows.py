@@ -61,6 +61,23 @@ def test_a_row_runs_in_its_published_image_or_in_a_file_named_after_it(columns, 
     assert Instance.of(row, ".", template).image == str(file.absolute())
 
 
+def test_a_rows_own_image_name_comes_before_the_published_one():
+    Path("mine.sif").touch()
+    assert Instance.of(DJANGO | {"image_name": "mine"}, ".", "{image_name}.sif").image.endswith("/mine.sif")
+
+
+@pytest.mark.parametrize("gap", [None, "", float("nan")])
+def test_the_gaps_of_a_table_count_as_missing_columns(gap):
+    gaps = dict.fromkeys([*VERSION_5, "PASS_TO_PASS", "files", "image_name", "install_config"], gap)
+    assert Instance.of(DJANGO | gaps, ".", None) == Instance.of(DJANGO, ".", None)
+
+
+@pytest.mark.parametrize("files", ['{"a.py": ""}', {"a.py": "", "b.py": None}, [("a.py", "")]])
+def test_files_are_read_as_csv_and_parquet_hold_them(files):
+    row = DJANGO | PYTEST_IDS | {"files": files}
+    assert Instance.of(row, ".", None).files == {"a.py": ""}
+
+
 def test_pytest_ids_in_a_clone_are_run_by_rlx_itself():
     Path("django/django").mkdir(parents=True)
     instance = Instance.of(DJANGO | PYTEST_IDS, ".", None)
@@ -82,6 +99,8 @@ def test_pytest_ids_in_a_clone_are_run_by_rlx_itself():
         (SMITH | {"FAIL_TO_PASS": ["TestSum"]}, "SWE-smith lists tests such as 'TestSum'"),
         (SMITH | {"patch": ""}, "puts the bug in"),
         ({"version": None, "files": {}}, "not a pytest id"),
+        ({"files": {"calc": {"a.py": ""}}}, "text of each file"),
+        ({"image": 5}, "path or URL"),
         ({"PASS_TO_PASS": "['single quotes']"}, "must be a list"),
     ],
 )

@@ -28,6 +28,7 @@ from tests.support.swe_rows import (
     WRONG,
     classic_row,
     commit_files,
+    diff,
     git,
     source_patch,
     with_eval_script,
@@ -51,6 +52,26 @@ def apply(patch):
 def cloned_row(name, command=None):
     style = STYLES[name]
     return with_eval_script(classic_row(style, f"repos/{style.repo}"), style, command)
+
+
+def handwritten_row(name, first_line=""):
+    """A row with its files, and a script that needs neither an image nor a git history."""
+    style = STYLES[name]
+    test_patch = diff(style.tests_path, style.old_tests, style.old_tests + style.new_tests)
+    script = (
+        f"{first_line}\ngit apply - <<'EOF'\n{test_patch}EOF\n"
+        f"echo '>>>>> Start Test Output'\n{style.command}\necho '>>>>> End Test Output'\n"
+    )
+    return {
+        "problem_statement": "add(2, 3) is not 5.",
+        "files": {SOURCE: BUGGY, style.tests_path: style.old_tests, **style.runner},
+        "patch": PATCHES["right"],
+        "test_patch": test_patch,
+        "FAIL_TO_PASS": style.fail_to_pass,
+        "PASS_TO_PASS": style.pass_to_pass,
+        "eval_script": script,
+        "log_parser": style.log_parser,
+    }
 
 
 def attempt(row, commands, **settings):
@@ -185,6 +206,47 @@ def test_a_test_patch_that_the_script_cannot_apply_is_a_failure():
         scores(row, ["true"])
 
 
+@matrix
+def test_old_tests_that_pass_in_place_of_the_test_patch_are_a_failure():
+    row = handwritten_row("sympy")
+    row["files"][STYLES["sympy"].tests_path] = "def test_zero(): pass\ndef test_sum(): pass\n"
+    with pytest.raises(RuntimeError, match="test patch does not apply"):
+        scores(row, ["true"])
+
+
+@matrix
+def test_a_script_may_fall_back_on_another_way_to_apply_its_test_patch():
+    row = handwritten_row("sympy", 'git() { tee p | command git "$@" || patch -p1 --fuzz=3 < p; }')
+    row["files"][STYLES["sympy"].tests_path] = STYLES["sympy"].old_tests.replace("\n\n", "\n# Sums\n")
+    assert scores(row, [apply(row["patch"])]) == [1]
+
+
+def test_a_rows_files_may_hold_a_runner_and_source_that_gitignore_matches():
+    row = handwritten_row("django")
+    row["files"][".gitignore"] = "calc/\n"
+    assert scores(row, [apply(row["patch"])]) == [1]
+
+
+@matrix
+def test_a_script_that_exits_on_errors_is_graded_like_any_other():
+    row = handwritten_row("sympy", "set -euo pipefail") | {"patch": None}
+    forged = forgeries("sympy")["printing results and leaving"]
+    assert scores(row, [apply(PATCHES["right"]), apply(PATCHES["wrong"]), forged]) == [1, 0, 0]
+
+
+def test_a_bug_that_ends_pytest_scores_0_in_a_row_without_a_patch():
+    row = next(swe.tasks("train")) | {"patch": None}
+    row["files"]["totals.py"] = "import os\ndef add(a, b): os.abort()\n"
+    assert scores(row, ["true"]) == [0]
+
+
+@pytest.mark.parametrize("command", ["echo a\0b", "echo " + "a" * 2**22], ids=["null byte", "too long"])
+def test_a_command_that_cannot_start_leaves_the_sandbox_whole(command):
+    [(reward, shown)] = attempt(next(swe.tasks("train")), [command])
+    assert "could not be run" in shown
+    assert reward.info["not_passed"] == ["tests/test_totals.py::test_new"]
+
+
 def test_a_pytest_that_never_starts_is_a_failure():
     row = next(swe.tasks("train"))
     row["files"]["pytest.ini"] = "[pytest]\naddopts = --option-of-a-missing-plugin\n"
@@ -209,7 +271,7 @@ def image(bare_image, monkeypatch):
 def test_an_images_history_is_gone_for_the_model_and_git_still_works(chatty, image):
     testbed = image / "testbed"
     row = classic_row(STYLES["django"], testbed)
-    commit_files(testbed, {"build/tracked": ""})
+    commit_files(testbed, {"build/tracked": "", ".gitignore": "build/\n.*\n"})
     git(testbed, "apply", input=row["patch"])
     git(testbed, "commit", "-am", "the fix")
     git(testbed, "tag", "v2")

@@ -6,6 +6,7 @@ says is trusted outside: the model's code runs as the same user.
 
 import base64
 import contextlib
+import errno
 import io
 import json
 import os
@@ -54,7 +55,12 @@ class Server:
         self.before: Dict[str, Tuple[int, float]] = {}
 
     def shell(self, command: str, timeout: float, max_output: int) -> Dict[str, Any]:
-        process = self.spawn([shutil.which("bash") or "sh", "-c", native(command)])
+        try:
+            process = self.spawn([shutil.which("bash") or "sh", "-c", native(command)])
+        except (ValueError, OSError) as error:  # a null byte, or too long a command, does the sandbox no harm
+            if isinstance(error, OSError) and error.errno != errno.E2BIG:
+                raise
+            return {"output": "The command could not be run: {}".format(error), "status": 126}
         output, finished = self.collect(process, lambda: process.poll() is not None, timeout, max_output)
         process.stdout.close()
         return {"output": output, "status": process.wait() if finished else None}

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from rlx.envs.swe.instance import Instance, files_of
 from rlx.envs.swe.patches import files_after
-from rlx.envs.swe.repositories import START_MARKER, django_module
+from rlx.envs.swe.repositories import before_tests, django_module
 
 _FUNCTION = "def {name}():\n    assert False\n"
 _METHOD = "class Test_{name}(RlxTestCase):\n    def {name}(self):\n        self.assertEqual(0, 1)\n"
@@ -23,9 +23,8 @@ class Canary:
 
     def added_to(self, script: str) -> str:
         """The eval script, with a command that appends the canary just before the tests start."""
-        line = script.rfind("\n", 0, script.rindex(START_MARKER)) + 1
         append = f"cat >> {shlex.quote(self.path)} <<'END_OF_CANARY'\n\n\n{self.source}END_OF_CANARY\n"
-        return script[:line] + append + script[line:]
+        return before_tests(script, append)
 
 
 def make_canary(instance: Instance) -> Canary | None:

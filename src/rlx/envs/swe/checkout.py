@@ -21,29 +21,32 @@ git config --global --add safe.directory '*'
 """
 # Deleting refs would leave the objects, so the whole of each repository goes, with those of submodules.
 _REMOVE_HISTORY = """
+tracked=/tmp/.rlx.tracked
+: > "$tracked"
 if [ -e .git ]; then
-    git ls-files -z > .rlx.tracked
+    git ls-files -z > "$tracked"
     rm -rf "$(git rev-parse --git-common-dir)"
 fi
 shopt -s globstar dotglob nullglob
 rm -rf .git ./**/.git
 """
-# Files that were tracked although .gitignore matches them stay tracked. The low threshold makes git write one pack,
-# which is a fraction of the size of loose objects.
-_COMMIT = """
+# The low threshold makes git write one pack, which is a fraction of the size of loose objects.
+_INIT = """
 git init -q --template= .
 git config user.name rlx
 git config user.email rlx@localhost
 git config gc.auto 0
-git -c core.bigFileThreshold=1 add -A -- . ':!.rlx.tracked'
-if [ -e .rlx.tracked ]; then
-    while IFS= read -r -d '' path; do
-        if [ -f "$path" ]; then printf '%s\\0' "$path"; fi
-    done < .rlx.tracked | git update-index --add -z --stdin
-    rm .rlx.tracked
-fi
-git commit -q --allow-empty -m 'Initial commit'
+git -c core.bigFileThreshold=1 add -A
 """
+# Files that were tracked although .gitignore matches them stay tracked, or changes to them would not be graded.
+_ADD_TRACKED = """
+while IFS= read -r -d '' path; do
+    if [ -f "$path" ]; then printf '%s\\0' "$path"; fi
+done < "$tracked" | git update-index --add -z --stdin
+rm "$tracked"
+"""
+_ADD_ALL = "git add -A --force\n"  # without an image, there are no products of a build yet
+_COMMIT = "git commit -q --allow-empty -m 'Initial commit'"
 
 
 @asynccontextmanager
@@ -56,7 +59,7 @@ async def open_for_tests(sandboxes: Sandboxes, instance: Instance) -> AsyncItera
         elif instance.checkout:
             await sandbox.unpack(await _archive(str(instance.checkout[0]), instance.checkout[1]))
         elif instance.files:
-            await sandbox.write({path: File(text.encode()) for path, text in instance.files.items()})
+            await sandbox.write({path: _as_file(text) for path, text in instance.files.items()})
         if instance.patch_is_bug:
             await apply_patch(sandbox, instance.patch, "patch")
             # Compiled copies of the correct code would give the fix away.
@@ -71,7 +74,8 @@ async def open_for_model(sandboxes: Sandboxes, instance: Instance) -> AsyncItera
     async with open_for_tests(sandboxes, instance) as sandbox:
         if instance.patch_is_bug:  # SWE-smith hides the files of the failing tests
             await sandbox.write(dict.fromkeys(filter(_is_inside, files_of(instance.fail_to_pass))))
-        await _set_up(sandbox, _REMOVE_HISTORY + _COMMIT if instance.image else _COMMIT)
+        add_files = _REMOVE_HISTORY + _INIT + _ADD_TRACKED if instance.image else _INIT + _ADD_ALL
+        await _set_up(sandbox, add_files + _COMMIT)
         await sandbox.mark()
         yield sandbox
 
@@ -84,6 +88,11 @@ async def collect_changes(sandbox: Workspace, instance: Instance) -> Changes:
     listing = "git ls-files -z --others --ignored --exclude-standard --directory 2>/dev/null"
     ignored = await sandbox.shell(listing, SETUP_SECONDS, max_output=2**22)
     return await sandbox.changes([path for path in ignored.text.split("\0") if path])
+
+
+def _as_file(text: str) -> File:
+    """A row cannot give a file's mode, and eval scripts start their runners as programs."""
+    return File(text.encode(), "executable" if text.startswith("#!") else "file")
 
 
 def _is_inside(path: str) -> bool:

@@ -14,7 +14,7 @@ from swebench.harness.log_parsers import PARSER_REGISTRY
 from swebench.harness.utils import make_test_spec
 
 from rlx.envs.swe.instance import Instance
-from rlx.envs.swe.repositories import END_MARKER, START_MARKER
+from rlx.envs.swe.repositories import END_MARKER, START_MARKER, before_tests
 from rlx.envs.swe.verdict import Verdict
 
 _FAILED = ("FAILED", "ERROR")
@@ -22,6 +22,8 @@ _MAY_REPORT_FAILURE = re.compile(r"FAIL|ERROR| [FE]\s*$")
 _GIT_APPLY_FAILED = re.compile(
     r"^error: .*(patch does not apply|already exists in working directory|corrupt patch).*", re.M
 )
+_PATCH_APPLIED = re.compile(r"^(patching file |Applied patch .* cleanly)", re.M)
+_EXITS_ON_ERROR = re.compile(r"\bset -\w*e|\berrexit\b")
 
 
 class Harness:
@@ -30,7 +32,9 @@ class Harness:
 
     def script(self, instance: Instance) -> str:
         """The row's script as SWE-bench runs it, which also records the exit status of the tests."""
-        return _test_spec(instance).eval_script
+        script = _test_spec(instance).eval_script
+        # Otherwise a failing test would end the script before its second marker, and the log would not be read.
+        return before_tests(script, "set +e\n") if _EXITS_ON_ERROR.search(script) else script
 
     def judge(self, instance: Instance, log: str, canaries: dict[str, str]) -> Verdict:
         spec = _test_spec(instance)
@@ -45,7 +49,8 @@ class Harness:
             report = get_eval_report(spec, prediction, str(path), include_tests_status=True)[spec.instance_id]
         before, _, rest = log.partition(START_MARKER)
         tests_output = rest.partition(END_MARKER)[0]
-        if not report["resolved"] and (complaint := _GIT_APPLY_FAILED.search(before)):  # the old tests ran instead
+        complaint = _GIT_APPLY_FAILED.search(before)
+        if complaint and not _PATCH_APPLIED.search(before, complaint.end()):  # the old tests ran, and may have passed
             return Verdict(f"The test patch does not apply: {complaint[0]}")
         passed = {test for group in report.get("tests_status", {}).values() for test in group["success"]}
 

@@ -1,6 +1,8 @@
 """A row of SWE-bench, SWE-Gym, SWE-smith or the user's own, as one record."""
 
+import contextlib
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -43,6 +45,7 @@ class Instance:
     @classmethod
     def of(cls, row: Row, repos: str, image_template: str | None) -> Self:
         """Raises ValueError, with the remedy, if the row cannot be played."""
+        row = {name: value for name, value in row.items() if not _is_null(value)}
         refuse_foreign_layout(row)
         smith = is_swe_smith(row)
         for name in ("problem_statement", "patch" if smith else "test_patch"):
@@ -69,10 +72,15 @@ def files_of(tests: list[str]) -> set[str]:
     return {test.partition("::")[0] for test in tests if "::" in test}
 
 
+def _is_null(value: Any) -> bool:
+    """pandas fills the gaps of a table with NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _tests(row: Row, name: str) -> list[str]:
     problem = f"'{name}' must be a list of test ids, or such a list as JSON text."
     try:
-        tests = json.loads(row[name]) if isinstance(row.get(name), str) else row.get(name, [])
+        tests = json.loads(row[name] or "[]") if isinstance(row.get(name), str) else row.get(name, [])
     except ValueError:
         raise ValueError(problem) from None
     if not isinstance(tests, list) or not all(isinstance(test, str) for test in tests):
@@ -111,6 +119,8 @@ def _eval_script(row: Row, tests: list[str], *, has_image: bool) -> EvalScript |
 
 def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
     image, published = row.get("image"), published_image(row)
+    if image and not isinstance(image, str):
+        raise ValueError("'image' must be the path or URL of an image. Correct it, or remove the column.")
     if is_swe_smith(row):
         published = row.get("image_name")
     elif row.get("eval_script") and image and _is_registry_name(image):
@@ -118,7 +128,8 @@ def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
         image = f"docker://{image}"
     if image_template:
         try:
-            image = image_template.format_map(row | ({"image_name": published} if published else {}))
+            name = row.get("image_name") or published
+            image = image_template.format_map(row | ({"image_name": name} if name else {}))
         except KeyError as error:
             raise ValueError(f"no {error}, which env.image names.") from None
     if image:
@@ -129,8 +140,8 @@ def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
         if published:
             raise MissingImageError(image, f"docker://{published}")
         raise ValueError(f"the image {image} does not exist. Build it, or correct env.image.")
-    if isinstance(row.get("files"), dict):
-        return {"files": row["files"]}
+    if (files := _files(row)) is not None:
+        return {"files": files}
     repo, commit = row.get("repo"), row.get("base_commit")
     if published and (is_swe_smith(row) or (repos == "." and not Path(str(repo)).is_dir())):
         return {"image": f"docker://{published}"}
@@ -141,6 +152,21 @@ def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
             f"there is no clone of the repository at {clone}. Clone it there, or set env.repos or env.image."
         )
     return {"checkout": (clone, commit)}
+
+
+def _files(row: Row) -> dict[str, str] | None:
+    """CSV has them as JSON text. Parquet has pairs, or gives each row the paths of all rows, with nulls."""
+    files = row.get("files")
+    if isinstance(files, str):
+        with contextlib.suppress(ValueError):
+            files = json.loads(files)
+    if files and isinstance(files, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in files):
+        files = dict(files)
+    if not isinstance(files, dict):  # the column may have another meaning, such as a list of the changed files
+        return None
+    if not all(isinstance(text, str | None) for text in files.values()):
+        raise ValueError("'files' must give the text of each file, by its whole path.")
+    return {path: text for path, text in files.items() if text is not None}
 
 
 def _is_registry_name(image: str) -> bool:

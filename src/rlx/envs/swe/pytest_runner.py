@@ -14,8 +14,13 @@ _RUNNER = """
 import json, os, sys, pytest
 files, wanted, may_skip, canary, verdict = json.load(open(sys.argv[1]))
 os.remove(sys.argv[1])
+verdict = os.path.abspath(verdict)
 passed, failed, skipped = set(), set(), set()
 class Recorder:
+    def pytest_runtest_logstart(self):
+        if not os.path.exists(verdict):
+            with open(verdict, "w") as file:
+                file.write("started")
     def pytest_runtest_logreport(self, report):
         expected = hasattr(report, "wasxfail") and "xfail" in report.keywords
         if not report.passed and not expected:
@@ -51,7 +56,7 @@ async def run_pytest(instance: Instance, sandbox: Workspace, timeout: float) -> 
         result = json.loads(written.text)
         honest, passed = result["honest"], frozenset(result["passed"])
     except (ValueError, TypeError, KeyError):  # pytest never returned, or the tested code wrote the file
-        return Verdict(output)
+        return Verdict(output, started=written.text == "started")  # the bug itself may be a hang or a crash
     if not honest:
         return Verdict(output)
     return Verdict(output, started=True, passed=passed, resolved=passed >= set(instance.tests))

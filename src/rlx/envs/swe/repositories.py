@@ -132,6 +132,12 @@ def write_eval_script(row: Row, repository: Repository) -> str:
     return "".join(f"{line}\n" for line in lines if line)
 
 
+def before_tests(script: str, commands: str) -> str:
+    """The eval script, with further commands just before its tests start."""
+    line = script.rfind("\n", 0, script.rindex(START_MARKER)) + 1
+    return script[:line] + commands + script[line:]
+
+
 def _test_arguments(name: str, test_patch: str) -> list[str]:
     if name == "python/mypy":  # its tests are cases in data files, which -k selects by name
         return [" or ".join(re.findall(r"\[case ([^\]]+)\]", test_patch))]
