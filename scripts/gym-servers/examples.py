@@ -13,7 +13,7 @@ from rlx.envs.gym.layout import AGENT, Layout
 @dataclass(frozen=True)
 class Example:
     file: Path
-    config: Path | None
+    config: Path
     declarer: str | None  # the server that has these rows among its data sets, which Gym calls their task_source
 
     def rows(self) -> list[dict[str, Any]]:
@@ -36,11 +36,13 @@ def _example(file: Path, packages: Path) -> Example:
     folder, wanted = file.parents[1], str(file.relative_to(packages))
     configs = sorted(folder.glob("configs/*.yaml"), key=lambda path: (path.stem != folder.name, len(path.stem), path))
     layouts = {config: Layout(yaml.safe_load(config.read_text()) or {}) for config in configs}
-    for config, layout in layouts.items():
-        for server in layout.servers.values():
-            if layout.agents and ("datasets.jsonl_fpath", wanted) in server.values():
-                return Example(file, config, server.name)
-    for config, layout in layouts.items():
-        if layout.agents:
-            return Example(file, config, layout.agents[0])
-    return Example(file, configs[0] if configs else None, next(iter(layouts[configs[0]].servers), None))
+    declarers = {
+        config: next(
+            (own.name for own in layout.servers.values() if ("datasets.jsonl_fpath", wanted) in own.values()), None
+        )
+        for config, layout in layouts.items()
+    }
+    # The server's main config, or else one that declares the rows, or else any that has an agent.
+    config = min(configs, key=lambda path: (not layouts[path].agents, path.stem != folder.name, not declarers[path]))
+    layout = layouts[config]
+    return Example(file, config, declarers[config] or next(iter(layout.agents or layout.servers), None))

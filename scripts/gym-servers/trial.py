@@ -142,7 +142,6 @@ def _broken_judge() -> Iterator[tuple[str, list[str]]]:
 
 def _with_judge_at(example: Example, url: str) -> dict[str, Any]:
     """The server's config, in which one model server at that URL takes the place of every model but the policy."""
-    assert example.config is not None
     config = yaml.safe_load(example.config.read_text())
     for server in Layout(config).servers.values():
         if server.kind == MODEL:
