@@ -29,11 +29,16 @@ _ROWS, _GROUP_SIZE, _SECONDS = 3, 2, 600
 _REFUSALS = (
     ("refused: not text", r"(?:it has an (\w+), and|it shows the model (images),) "),
     ("refused: a package", r"lacks a package: it imports ([^.]+)\."),
+    ("refused: a setting", r"(?s)Almost-Server Detected.*?-> (\w+): "),
     ("refused: a judge", r"has the policy as its ([\w.]+),"),
     ("refused: a judge", r"waiting for the model of (\S+)|The model server (\S+) (?:has no URL|would start vLLM)"),
-    ("refused: a judge", r"(?s)did not accept its config.*?(\w*(?:judge|genrm|_model|simulator)\w*)"),
+    (
+        "refused: a judge",
+        r"field '(\w+)' references responses_api_models|key '(\w*(?:judge|genrm|model)\w*)' not found",
+    ),
+    ("refused: a judge", r"(?s)did not accept its config.*?(\w*(?:judge|genrm|simulator)\w*)"),
     ("refused: a download", r"lacks its data file \S+/(\S+)\. "),
-    ("refused: a download", r"(?s)ended with status.*(urlopen|'git', 'clone'|ConnectionError|OfflineMode)"),
+    ("refused: a download", r"(?s)ended with status.*(?:urlopen|'git', 'clone'|ConnectionError|OfflineMode)"),
     ("refused: a sandbox", r"waiting for (the sandbox)|needs a (sandbox provider)"),
     ("refused: a setting", r"Interpolation key '(\w+)' not found|validation errors? for \w+\n +(\w+)"),
     ("refused: a setting", r"(has no agent) to play it|have (no input)|did not accept its config:\n\S+ ([^\n]+)"),
@@ -94,7 +99,7 @@ def _train(example: Example, config: str, venv: Path, model: Path, folder: Path)
         result = Child(arguments, folder / "log").result(_SECONDS)
     ledger = read_jsonl(folder / "run/ledger.jsonl")
     if result.status and not ledger and "groups in a row failed" not in result.output:
-        return _refusal(result.output, venv)
+        return _refusal(result.output)
     episodes = read_jsonl(folder / "run/rollouts/step_1.jsonl")
     failures = {entry["task_id"]: entry["failures"] for entry in ledger if entry.get("failures")}
     own = [episode for episode in episodes if not episode["task_id"].endswith(f":{len(rows)}")]
@@ -102,19 +107,19 @@ def _train(example: Example, config: str, venv: Path, model: Path, folder: Path)
         return {"verdict": "DISTURBS ANOTHER", "detail": ""}
     if result.status or failures or not own:
         cause = next(itertools.chain(*failures.values()), result.output.rpartition("error: ")[2])
-        return {"verdict": "episodes fail", "detail": _cell(cause.rpartition("RuntimeError: ")[2], venv)}
+        return {"verdict": "episodes fail", "detail": _cell(cause.rpartition("RuntimeError: ")[2])}
     return {"verdict": "trains", "detail": str(len(own))}
 
 
-def _refusal(output: str, venv: Path) -> Outcome:
+def _refusal(output: str) -> Outcome:
     message = output.partition("error: ")[2]
     for verdict, pattern in _REFUSALS:
         if found := re.search(pattern, message):
-            return {"verdict": verdict, "detail": _cell(next(filter(None, found.groups())), venv)}
-    return {"verdict": "UNEXPLAINED", "detail": _cell(message or output[-200:], venv)}
+            return {"verdict": verdict, "detail": _cell(next(filter(None, found.groups()), "at its start"))}
+    return {"verdict": "UNEXPLAINED", "detail": _cell(message or output[-200:])}
 
 
-def _cell(text: str, venv: Path) -> str:
+def _cell(text: str) -> str:
     """On one line of a table, and without what belongs to this machine."""
     text = re.sub(r"(?<![\w:/])/[\w./-]*/|https?://\S+", "", text).replace("|", "/")
     return " ".join(text.split())[:110]

@@ -82,7 +82,10 @@ def resolve(
 
 
 def _config_error(python: str, errors: str) -> UserError:
-    report = errors.rpartition("Traceback (most recent call last):")[2].splitlines()
+    warnings, _, traceback = errors.rpartition("Traceback (most recent call last):")
+    # For a server with a wrong value, the exception holds only the config, and the cause is printed before it.
+    _, heading, wrong_server = warnings.partition("Almost-Server Detected")
+    report = (heading + wrong_server if "AlmostServerError" in traceback else traceback).splitlines()
     first = next((index for index, line in enumerate(report) if line[:1].strip()), 0)
     cause = "\n".join(report[first:][:12])
     problem = f"NeMo Gym, under {python}, did not accept its config:\n{cause}\n"

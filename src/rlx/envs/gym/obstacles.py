@@ -24,6 +24,7 @@ _KEY_IN_URL_ONLY = re.compile(
 # Files that a server reads only in an episode, unless the setting names another: the setting, the file, its source.
 _DOWNLOADS = {
     "wordle": ("", "data/guesses.txt", "Run generate_data.py in that server's folder, which downloads it."),
+    "scicode": ("test_data_fpath", "test_data.h5", "Download it as its README says, and set its test_data_fpath."),
     "indian_banking": ("db_fpath", "data/db.json", "Download it as that server's README says."),
 }
 COHORT_SIZE = "num_rollouts_per_prompt"  # of a verifier that waits for all answers of a group, as GenRM does
