@@ -41,6 +41,8 @@ _REFUSALS = (
     ("refused: a download", r"(?s)ended with status.*(?:urlopen|'git', 'clone'|ConnectionError|OfflineMode)"),
     ("refused: a sandbox", r"waiting for (the sandbox)|needs a (sandbox provider)"),
     ("refused: a setting", r"Interpolation key '(\w+)' not found|validation errors? for \w+\n +(\w+)"),
+    ("refused: a setting", r"Environment variable '(\w+)' not found|are unset.*\n +- \S+\.(\w+)"),
+    ("refused: it is a template for other servers", r"which this Gym lacks"),
     ("refused: a setting", r"(has no agent) to play it|have (no input)|did not accept its config:\n\S+ ([^\n]+)"),
     ("refused: rlx cannot train it", r"cannot be trained: ([^.]+)\.|line \d+: ([^.]+)\."),
     ("refused: it does not start", r"(?s)ended with status.*\n *(?:\(\S+\) )?([^\n]*(?:Error|Exception)[^\n]*)"),
@@ -115,7 +117,7 @@ def _refusal(output: str) -> Outcome:
     message = output.partition("error: ")[2]
     for verdict, pattern in _REFUSALS:
         if found := re.search(pattern, message):
-            return {"verdict": verdict, "detail": _cell(next(filter(None, found.groups()), "at its start"))}
+            return {"verdict": verdict, "detail": _cell(next(filter(None, found.groups()), ""))}
     return {"verdict": "UNEXPLAINED", "detail": _cell(message or output[-200:])}
 
 

@@ -189,9 +189,15 @@ def test_a_users_own_server_in_its_own_virtualenv_with_rows_that_name_no_agent(r
 def test_the_rows_of_gyms_swe_agent_are_read_with_their_empty_input(rlx):
     [rows] = VENV.glob("lib/*/site-packages/responses_api_agents/swe_agents/data/example.jsonl")
     assert read_jsonl(rows)[0]["responses_create_params"]["input"] == []
-    config = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands_training.yaml]"
-    data = [f"data.train={rows}", "data.validation=null"]
-    assert "(rows as they are)" in rlx("+recipe=grpo_gym", config, *data, "dry_run=true")
+    values = {"container_formatter": ["images/{instance_id}.sif"], "dataset_path": str(rows)}
+    block = {"responses_api_agents": {"swe_agents": values}}
+    Path("own.yaml").write_text(
+        yaml.safe_dump(dict.fromkeys(("swe_agents", "swe_agents_train", "swe_agents_val"), block))
+    )
+    configs = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands.yaml,own.yaml]"
+    assert "(rows as they are)" in rlx(
+        "+recipe=grpo_gym", configs, f"data.train={rows}", "data.validation=null", "dry_run=true"
+    )
 
 
 def test_attaching_to_a_gym_that_its_own_command_started(child, scripted, tmp_path):
