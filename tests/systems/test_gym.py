@@ -133,7 +133,10 @@ def test_the_dry_run_refuses_a_config_that_gym_lacks(rlx):
     typo = f"env.configs=[{COUNTER_CONFIG.replace('mgmt.yaml', 'mgnt.yaml')}]"
     assert f"Did you mean {COUNTER_CONFIG}" in rlx(*dry, typo, status=2)
     Path("own.yaml").touch()
-    assert "not installed here" not in rlx(*dry, f"env.configs=[own.yaml,{COUNTER_CONFIG}]")
+    assert f"is for the agent {MATHS}, which this Gym lacks" in rlx(
+        *dry, f"env.configs=[own.yaml,{COUNTER_CONFIG}]", status=2
+    )
+    assert "not installed here" not in rlx(*dry)
     for python in ("/opt/gym/bin/python", sys.executable):  # as in an image, or without Gym
         assert "env.configs, since NeMo Gym is not installed here" in rlx(*dry, typo, f"env.python={python}")
 
@@ -191,10 +194,8 @@ def test_the_rows_of_gyms_swe_agent_are_read_with_their_empty_input(rlx):
     assert read_jsonl(rows)[0]["responses_create_params"]["input"] == []
     values = {"container_formatter": ["images/{instance_id}.sif"], "dataset_path": str(rows)}
     block = {"responses_api_agents": {"swe_agents": values}}
-    Path("own.yaml").write_text(
-        yaml.safe_dump(dict.fromkeys(("swe_agents", "swe_agents_train", "swe_agents_val"), block))
-    )
-    configs = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands.yaml,own.yaml]"
+    Path("own.yaml").write_text(yaml.safe_dump(dict.fromkeys(("swe_agents_train", "swe_agents_val"), block)))
+    configs = "env.configs=[responses_api_agents/swe_agents/configs/swebench_openhands_training.yaml,own.yaml]"
     assert "(rows as they are)" in rlx(
         "+recipe=grpo_gym", configs, f"data.train={rows}", "data.validation=null", "dry_run=true"
     )

@@ -21,6 +21,8 @@ _DEFAULT_CONCURRENCY = {"swe_agents": 256, "anyswe_agent": 256, "anyterminal_age
 
 
 class Agent:
+    """One of Gym's agents, with the limits that it and its verifier set on episodes."""
+
     def __init__(self, name: str, layout: Layout, fleet: Fleet) -> None:
         self._server, self._entrance, self._fleet = layout.servers[name], layout.entrance(name), fleet
         self._concealed = layout.concealed

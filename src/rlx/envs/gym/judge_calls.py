@@ -14,6 +14,8 @@ _SWITCH = "observability_enabled"
 
 
 class JudgeCalls:
+    """The calls that episodes in progress have made of models other than the policy."""
+
     def __init__(self, layout: Layout) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rlx-judge-calls-", ignore_cleanup_errors=True)
         self._observed: set[str] = set()  # only these, since it slows an agent down

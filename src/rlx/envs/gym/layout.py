@@ -63,6 +63,8 @@ class Route:
 
 
 class Layout:
+    """The servers of a config. With `folders`, only those that Gym has accepted as servers, and where each lies."""
+
     def __init__(self, config: Mapping[str, Any], folders: Mapping[str, str] | None = None) -> None:
         self.config = config
         self.servers: dict[str, Server] = {}

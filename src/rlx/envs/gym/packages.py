@@ -16,6 +16,8 @@ _SECONDS = 120
 
 
 class Packages:
+    """The interpreter of each server, and what it lacks."""
+
     def __init__(self, servers: Iterable[Server], python: str, venvs: str | None) -> None:
         self.interpreters: dict[str, str] = {}
         scripts: dict[str, dict[str, list[str]]] = defaultdict(dict)
