@@ -6,6 +6,7 @@ from tests.support import faults
 from tests.support.runs import metrics
 
 
+@pytest.mark.system
 def test_tensorboard_shows_each_step_once_after_a_kill(rlx, child, small):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -25,6 +25,7 @@ matrix = partial(pytest.param, marks=pytest.mark.matrix)
     ],
 )
 @pytest.mark.parametrize("extra", ["", matrix("model.lora.rank=2 algorithm.kl_coef=0.1")])
+@pytest.mark.system
 def test_a_run_on_many_processes_moves_to_one_and_learns_what_one_does(rlx, small, layout, extra):
     small = [*small, "cluster.sync_bucket_mb=0.01", "optim.eps=1e-4", *extra.split()]
     rlx(*small, "run.steps=4", "run.dir=one")
@@ -81,6 +82,7 @@ def test_a_wait_that_no_other_limit_covers_is_reported(rlx, small):
     assert "0 episodes wait for an engine, and 12 for their environment. The oldest is on train.jsonl" in output
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("victim", ["engine", matrix("training rank 1")])
 def test_a_frozen_process_is_named_and_replaced(child, small, victim):
     layout = "policy.workers=2" if "rank" in victim else f"generation.python={sys.executable}"

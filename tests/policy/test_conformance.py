@@ -61,7 +61,8 @@ def cases(backend, families, layouts, mark=None):
 
 
 CASES = [
-    *cases("fsdp", "llama", "dp2 tp2 cp2 sp2 dp2-tp2 hsdp"),
+    *cases("fsdp", "llama", "dp2 tp2 cp2 sp2"),
+    *cases("fsdp", "llama", "dp2-tp2 hsdp", "system"),
     *cases("fsdp", "qwen3_moe", "tp2"),
     *cases("fsdp", "bloom", "dp2"),
     *cases("fsdp", "llama", "copies2 offload recompute dp2-cp2 cp4 cp2-sp2", "matrix"),

@@ -161,7 +161,7 @@ def test_masking_every_answer_as_truncated_warns(rlx, small):
     assert "algorithm.mask_truncated leaves those out" in output
 
 
-@pytest.mark.parametrize("overrides", ["", "model.lora.rank=2"])
+@pytest.mark.parametrize("overrides", ["", pytest.param("model.lora.rank=2", marks=pytest.mark.matrix)])
 def test_a_recipe_runs_with_the_engine_in_another_process(rlx, small, overrides):
     arguments = ["+recipe=quickstart", *small, "data.validation=val.jsonl", "optim.lr=1e-2", *overrides.split()]
     rlx(*arguments, f"generation.python={sys.executable}")

@@ -28,6 +28,7 @@ def rich_run(small):
     ]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(1, 16))])
 def test_sigkill_at_random_moments(rlx, child, rich_run, seed):
     rlx(*rich_run, "run.dir=unbroken")
