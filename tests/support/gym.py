@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,8 +31,13 @@ def model_named(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Above the ports that Gym gives its servers, and below those that the system hands out, as to Gym's Ray."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 21000 + secrets.randbelow(9000))) as probe,
+        ):
+            return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
