@@ -244,7 +244,7 @@ def test_megatron_scales_positions_as_transformers_does(start, tmp_path, rope):
     ("route", "rank"),
     [
         ("fsdp:dp2 fsdp:one fsdp:tp2 fsdp:dp2", 0),
-        ("fsdp:tp2 fsdp:one fsdp:dp2", 2),
+        pytest.param("fsdp:tp2 fsdp:one fsdp:dp2", 2, marks=pytest.mark.system),
         pytest.param(
             "megatron:tp2 megatron:pp2 fsdp:one megatron:dp2 automodel:dp2 megatron:one", 0, marks=pytest.mark.system
         ),

@@ -166,6 +166,7 @@ def test_sft_teaches_an_answer_and_its_end_and_its_checkpoint_can_be_evaluated(r
 
 
 @pytest.mark.parametrize("name", ["just_grpo", "diffu_grpo"])
+@pytest.mark.system
 def test_a_killed_run_resumes_exactly(rlx, child, small, masked, name):
     arguments = [*small, f"algorithm={name}", f"model.name={masked()}", "checkpoint.every=1"]
     rlx(*arguments, "run.dir=whole")

@@ -54,6 +54,7 @@ def test_sigkill_at_random_moments(rlx, child, rich_run, seed):
     [(9, 21, 14), pytest.param(range(1, 120), marks=[pytest.mark.matrix, pytest.mark.timeout(1200)])],
     ids=["few", "all"],
 )
+@pytest.mark.system
 def test_sigkill_at_each_write(rlx, child, small, writes):
     arguments = [*small, "checkpoint.every=1", "checkpoint.keep_top_k=1", "data.validation=val.jsonl"]
     rlx(*arguments, "run.dir=unbroken")
@@ -69,6 +70,7 @@ def test_sigkill_at_each_write(rlx, child, small, writes):
     assert status == (0 if len(writes) > 3 else -signal.SIGKILL)
 
 
+@pytest.mark.system
 def test_a_kill_inside_a_save_falls_back_to_the_checkpoint_before(rlx, child, rich_run):
     rlx(*rich_run, "run.dir=unbroken")
     assert child(*rich_run, prepare=partial(faults.die_in_save, 2)).result().status == -signal.SIGKILL
@@ -94,6 +96,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(rlx, child, small, n
     assert_same_run(folder, "unbroken")
 
 
+@pytest.mark.system
 def test_a_signal_during_validation_loses_neither_the_step_nor_its_validation(rlx, child, rich_run):
     rlx(*rich_run, "run.dir=unbroken")
     assert child(*rich_run, prepare=partial(faults.terminate_in_validation, 3)).result().status == 143
