@@ -31,6 +31,9 @@ class Task:
     _continuations: Sequence[list[Message]] = field(default=(), repr=False)
     # Internal: the environment's own name for it, such as a Gym agent's. In a mixture, `env` is the source's name.
     _env_name: str = field(default="", repr=False)
+    tools: Sequence[Tool] = ()  # those that the row lists, for the model to see
+    # Internal: where the row lists several references, all of them as text. Empty where `answer` is the only one.
+    _references: Sequence[str] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
