@@ -1,6 +1,7 @@
 """Each private name of another library that rlx relies on has a test here, which fails by that name when it goes."""
 
 import ast
+import asyncio
 import importlib.util
 import inspect
 import subprocess
@@ -23,6 +24,18 @@ TESTED = set()
 def relies_on(*names):
     TESTED.update(names)
     return lambda test: test
+
+
+@relies_on("_set_running_loop")
+def test_asyncio_lets_a_loop_run_inside_one_that_is_hidden():
+    async def outer():
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        result = asyncio.run(asyncio.sleep(0, "inner"))
+        asyncio._set_running_loop(loop)
+        return await asyncio.sleep(0, result)
+
+    assert asyncio.run(outer()) == "inner"
 
 
 @relies_on("_attn_implementation")

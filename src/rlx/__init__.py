@@ -4,7 +4,8 @@ The names below are the public Python interface: what an environment needs. Ever
 """
 
 from rlx.envs.base import Env, RunContext
+from rlx.errors import ToolError
 from rlx.records import Address, Reply, Reward, Task, ToolCall
 from rlx.rollout.chat import Chat
 
-__all__ = ["Address", "Chat", "Env", "Reply", "Reward", "RunContext", "Task", "ToolCall"]
+__all__ = ["Address", "Chat", "Env", "Reply", "Reward", "RunContext", "Task", "ToolCall", "ToolError"]

@@ -39,6 +39,10 @@ class RetryFromCheckpoint(RankLostError):
     """Ranks ran out of memory in the middle of a collective pass. They start again, with smaller micro-batches."""
 
 
+class ToolError(Exception):
+    """Raise this in a tool to show the model the message, as the call's result. Any other error fails the episode."""
+
+
 class Interrupted(Exception):
     """The run stopped early and can be resumed."""
 

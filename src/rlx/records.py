@@ -157,6 +157,9 @@ class Trajectory:
     turns: int
     finish_reason: FinishReason
     reward: Reward
+    # For graders, and so absent from the graded episodes in a backlog of the first release.
+    completion: str = ""  # the last answer as it was written, with any opening of its reasoning that the prompt held
+    prompt_messages: int | None = None  # how many of the messages come before the model's first answer
 
     @property
     def generated_tokens(self) -> int:
@@ -164,7 +167,7 @@ class Trajectory:
 
     @property
     def first_answer(self) -> int:
-        return first_answer(self.messages, self.turns)
+        return self.prompt_messages or first_answer(self.messages, self.turns)
 
     @property
     def truncated(self) -> bool:

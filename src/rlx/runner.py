@@ -14,7 +14,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build, check_own_class, locate
 from rlx.config.paths import is_checkpoint
 from rlx.config.schema import GROUPS, Config
-from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, first_line, is_disk_full
+from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, UserError, first_line, is_disk_full
 from rlx.export import export
 from rlx.process.limits import raise_open_file_limit
 from rlx.trainers.experiment import Experiment
@@ -95,6 +95,11 @@ def _train_through_faults(
         try:
             asyncio.run(_train(_with_model(experiment, folder), folder, stopper()))
             return
+        except SystemExit as error:  # from a task that a user's code started, which no episode could catch
+            raise UserError(
+                f"Your code called sys.exit({error.code!r}) during the run. Have it raise an exception instead, which "
+                f"fails only its episode. To resume:\n  {command}"
+            ) from None
         except RetryFromCheckpoint as error:  # no fault, and it can recur only while there is something to shrink
             log.warning("%s\nAll ranks go back to step %d for that.", error, folder.checkpoints.newest().step)
         except RankLostError as error:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlx.artifacts.ranking import failures_behind, rank_of
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
@@ -47,13 +48,14 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
         del job["config"]
     config = flatten(with_current_paths(job["config"])) if job.get("config") else folder.saved_config
     metrics = list(folder.metrics)
-    name, sign = config["checkpoint.metric"], -1 if config["checkpoint.mode"] == "min" else 1
+    name, mode = config["checkpoint.metric"], config["checkpoint.mode"]
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
-    best = max((row for row in candidates if name in row), key=lambda row: sign * row[name], default=None)
+    best = max((row for row in candidates if name in row), key=lambda row: rank_of(row, name, mode), default=None)
+    failed = f", without {count} failed" if best and (count := failures_behind(best, name)) else ""
     return config, [
         _state(folder, job, config["run.steps"]),
         f"{metrics[-1]['step'] if metrics else 0}/{config['run.steps']}",
-        f"{best[name]:.3f} at step {best['step']}" if best else "",
+        f"{best[name]:.3f} at step {best['step']}{failed}" if best else "",
     ]
 
 

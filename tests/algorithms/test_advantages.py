@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from rlx.algorithms.advantages import group_advantages, whiten
+from rlx.algorithms.advantages import decoupled_advantages, group_advantages, whiten
 from rlx.algorithms.rewards import overlong_share, rescale
 from rlx.algorithms.schedules import lr_factor
 
@@ -56,3 +56,29 @@ def test_the_overlong_penalty_ramps_and_has_a_floor():
 )
 def test_warm_up_and_decay(schedule, expected):
     assert [lr_factor(update, 6, 2, schedule, 0.2) for update in range(6)] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        [0.1 * 3, 0.3],
+        [0.0, 0.7 + 0.1 - 0.8],
+        [float(np.float32(0.6) + np.float32(0.1)), 0.7],
+        [1e9 * 1.1, 1.1e9],
+    ],
+)
+def test_rewards_that_differ_only_by_rounding_have_no_advantage(rewards):
+    assert rewards[0] != rewards[1] or abs(rewards[0]) > 1
+    assert group_advantages(rewards, "mean", normalize=True) == [0, 0]
+    assert decoupled_advantages([{"a": value} for value in rewards], {"a": 1}, "mean", normalize=True) == [0, 0]
+
+
+@pytest.mark.parametrize("rewards", [[1.0, 1.00001], [1e-9, 2e-9], [1e9, 1e9 + 1], [-1e-7, 0.0]])
+def test_small_real_differences_still_count(rewards):
+    worse, better = group_advantages(rewards, "mean", normalize=False)
+    assert worse < 0 < better
+
+
+def test_parts_that_cancel_leave_no_advantage():
+    parts = [{"short": 1.0, "long": 0.0}, {"short": 0.0, "long": 7.0}]
+    assert decoupled_advantages(parts, {"short": 1, "long": 1}, "mean", normalize=True) == [0, 0]

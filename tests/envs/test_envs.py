@@ -3,14 +3,12 @@ import contextlib
 import itertools
 import os
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from rlx import Reply, RunContext, Task
-from rlx.envs.function import FunctionEnv
 from rlx.envs.math import MathEnv
 from rlx.envs.sudoku import SudokuEnv
 from rlx.envs.word_problems import word_problems
@@ -136,21 +134,3 @@ def test_sudoku_rewards_blank_cells_only():
     }
     rewards = score(SudokuEnv(), [(text, row) for text in answers])
     assert [(reward.value, reward.components["solved"]) for reward in rewards] == list(answers.values())
-
-
-@pytest.mark.parametrize("prefix", ["", "async "])
-def test_a_reward_function_may_be_async_and_may_change_its_row(prefix):
-    name = f"mine_{len(prefix)}"
-    Path(f"{name}.py").write_text(f"{prefix}def score(completion, row):\n    return len(completion) + row.pop('n')\n")
-    row = {"n": 10}
-    assert score(FunctionEnv(f"{name}.score"), [("ab", row), ("abc", row)]) == [12, 13]
-
-
-def one_at_a_time(completion, row, inside=[]):  # noqa: B006
-    inside.append(1)
-    time.sleep(0.01)
-    return len(inside) * inside.pop()
-
-
-def test_one_worker_serialises_a_function_that_is_not_thread_safe():
-    assert score(FunctionEnv(f"{__name__}.one_at_a_time", workers=1), [("", {})] * 5) == [1] * 5

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pytest
 
-from rlx import RunContext
+from rlx import RunContext, ToolError
 from rlx.envs.toolbox import Function
 from rlx.envs.tools import ToolsEnv
 from rlx.errors import UserError
@@ -17,6 +17,8 @@ from tests.support.scripts import call
 
 async def scale(json: int, row, unit: Literal["m", "km"] = "m"):
     """Scale a length."""
+    if json < 0:
+        raise ToolError("A length cannot be negative.")
     return {"value": row["factor"] / json, "unit": unit}
 
 
@@ -36,15 +38,23 @@ def test_a_functions_schema_comes_from_its_signature_without_the_row():
 
 
 def test_the_models_mistakes_are_shown_to_it(chatty):
-    calls = [call("scale", json=2), call("scale", json="x"), call("scale", json=0), call("scale", json=1, row={})]
+    calls = [call("scale", json=2), call("scale", json="x"), call("scale", json=-1), call("scale", json=1, row={})]
     env = ToolsEnv([f"{__name__}.scale"], python_tool=False)
     stage = Stage(chatty, ["".join([*calls, call("other")]), "It is 3."])
     trajectory = stage.trajectory(env.play, env=env, row={"factor": 6}, answer="3")
     right, *wrong = (message["content"] for message in trajectory.messages if message["role"] == "tool")
     assert json.loads(right) == {"value": 3, "unit": "m"}
-    causes = ["valid integer", "ZeroDivisionError", "row: Extra inputs", "no tool other"]
+    causes = ["valid integer", "cannot be negative", "row: Extra inputs", "no tool other"]
     assert all(text.startswith("Error") and cause in text for text, cause in zip(wrong, causes, strict=True))
     assert (trajectory.turns, trajectory.reward.value) == (2, 1)
+
+
+def test_a_tools_own_crash_fails_the_episode_and_the_model_never_sees_it(chatty):
+    env = ToolsEnv([f"{__name__}.scale"], python_tool=False, reward="tests.support.rewards.has_a")
+    stage = Stage(chatty, [call("scale", json=0), "unasked"])
+    group = stage.group(env.play, env=env, row={"factor": 6})
+    assert (group.outcome, group.failures) == ("failed", ["ZeroDivisionError: division by zero"])
+    assert len(stage.engine.requests) == 1
 
 
 def test_a_model_that_only_ever_calls_is_stopped_and_scored(chatty):

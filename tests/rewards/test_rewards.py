@@ -1,15 +1,14 @@
 import itertools
-import json
-import threading
 import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
+import transformers
 
 from rlx.data.mixture import interleaved
+from tests.support.judges import MockJudge, refusal, reply
 from tests.support.rewards import has_a, vowels
 from tests.support.runs import assert_same_run, metrics, read_jsonl, write_jsonl
 
@@ -56,7 +55,7 @@ def test_named_rewards_are_logged_apart_and_combined(rlx, small, combine, named)
 
 def test_batch_functions_are_called_as_trl_calls_them(rlx, small):
     rlx(*small, f"env.reward={HERE}.batch_rank", "env.workers=1", "data.shuffle=false", "run.steps=2")
-    assert {line["reward"] for line in groups()[1]} == {0}  # None: it does not apply
+    assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")][:3] == ["trained", "failed", "trained"]
     for group in groups(2):
         texts = sorted(line["text"] for line in group)
         for line in group:
@@ -64,10 +63,14 @@ def test_batch_functions_are_called_as_trl_calls_them(rlx, small):
             assert line["grader"] == {"seen": [line["messages"][0]["content"], line["generated_tokens"], 1]}
 
 
-def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, small):
+def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, small, tiny):
     data = f"data.train={write_jsonl('chat.jsonl', [{'prompt': [{'role': 'user', 'content': 'hi'}]}])}"
-    rlx(*small, data, f"rewards.length.function={HERE}.batch_length", "rewards.length.max_concurrent=1", "run.steps=1")
-    assert all(line["reward_components"]["length"] == len(line["text"]) for line in lines())
+    rlx(*small, data, f"rewards.length.function={HERE}.batch_length", "run.save_tokens=true", "run.steps=1")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny())
+    for line in lines():
+        [sequence] = line["sequences"]
+        sampled = itertools.compress(sequence["token_ids"], sequence["loss_mask"])
+        assert line["reward_components"]["length"] == len(tokenizer.decode(list(sampled), skip_special_tokens=True))
     wrong = [f"env.reward={HERE}.batch_of_one", "env.workers=1", "rollout.max_failed_groups=1", "run.dir=other"]
     assert "returned 1 rewards for 4 completions" in rlx(*small, *wrong, status=2)
 
@@ -75,53 +78,32 @@ def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, 
 @pytest.fixture
 def judge(monkeypatch):
     """It refuses every sixth request, and rates by the number of a's."""
-    seen, lock = Counter(), threading.Lock()
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            with lock:
-                seen.update(requests=1, now=1)
-                seen["most"], refused = max(seen["most"], seen["now"]), seen["requests"] % 6 == 0
-            time.sleep(0.01)
-            row, _, text = body["messages"][0]["content"].partition("|")
-            reply = "No idea." if row == "1" else f"<think>3 or 4</think>Of 2 things... **{text.count('a')}** / 10.0"
-            with lock:
-                seen["now"] -= 1
-            known = (self.path, self.headers["Authorization"], body["model"]) == (
-                "/v1/chat/completions",
-                "Bearer sesame-open",
-                "j",
-            )
-            self.send_response(429 if refused else 200 if known else 401)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-        def log_message(self, *_):
-            pass
+    def respond(request):
+        time.sleep(0.01)
+        row, _, text = request.question.partition("|")
+        if (request.headers["Authorization"], request.body["model"]) != ("Bearer sesame-open", "j"):
+            return refusal(401)
+        if request.number % 6 == 5:
+            return refusal(429)
+        return reply("No idea." if row == "1" else f"<think>3 or 4</think>Of 2 things... **{text.count('a')}** / 10.0")
 
     monkeypatch.setenv("JUDGE_KEY", "sesame-open")
     monkeypatch.setattr("rlx.rewards.judge._PAUSE_SECONDS", 0.001)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        keys = (
-            f"url=http://127.0.0.1:{server.server_port}/v1",
-            "model=j",
-            "prompt='{n}|{completion}'",
-            "max_concurrent=2",
-        )
-        yield [f"rewards.judge.{key}" for key in keys], seen
-        server.shutdown()
+    monkeypatch.setattr("rlx.rewards.judge_client._FIRST_PAUSE", 0.001)
+    with MockJudge(respond) as server:
+        keys = (f"url={server.url}", "model=j", "prompt='{n}|{completion}'", "max_concurrent=2")
+        yield [f"rewards.judge.{key}" for key in keys], server
 
 
 def test_a_judge_is_retried_and_limited_and_its_silence_is_no_zero(rlx, small, judge):
-    arguments, seen = judge
+    arguments, server = judge
     rlx(*small, *arguments, "rewards.judge.api_key_env=JUDGE_KEY", "data.shuffle=false", "run.steps=1")
     assert [line["reward_components"]["judge"] for line in lines()] == [
         line["text"].count("a") / 10 for line in lines()
     ]
     assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["trained", "failed", "trained", "trained"]
-    assert seen["most"] == 2
+    assert server.most_at_once == 2
     assert not any("sesame" in path.read_text(errors="ignore") for path in Path("run").glob("*.*"))
     assert "Did you mean prompt?" in rlx(
         *small, *arguments, "rewards.judge.prompt='{promt}{completion}'", "run.dir=b", status=2

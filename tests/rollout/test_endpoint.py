@@ -221,15 +221,72 @@ def test_an_answer_that_was_cut_off_and_continued_is_one_sequence_with_the_turns
     assert sequence.endswith("«one»!«two<|end|>»\n<|start|>user\nhi<|end|>\n<|start|>assistant\nSo«three<|end|>»")
 
 
-def test_a_retried_turn_replaces_its_predecessor(chatty):
-    async def work(address):
-        history = [*HI, said(await post(address)), *HI]
-        for _ in range(2):
-            await post(address, messages=history)
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_agent_that_samples_one_prompt_several_times_trains_on_each_answer(chatty, stream):
+    examples = [*HI, {"role": "assistant", "content": "an example"}, *HI]
 
-    stage = Stage(chatty, ["one", "lost", "kept"])
+    async def work(address):
+        await post(address, messages=examples, stream=stream)
+        await asyncio.gather(*(post(address, messages=examples, stream=stream) for _ in range(2)))
+
+    stage = Stage(chatty, ["one", "two", "three"])
+    trajectory = stage.trajectory(agent(work))
+    assert [text.partition("«")[2] for text in stage.marked(trajectory)] == [
+        f"{answer}<|end|>»" for answer in ("one", "two", "three")
+    ]
+    assert trajectory.messages[: trajectory.first_answer] == examples
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_is_ready_just_as_its_client_leaves_is_not_trained(chatty, monkeypatch, stream):
+    requests, read = [], endpoint.Endpoint._read
+
+    async def remembering(self, request):
+        requests.append(request)
+        return await read(self, request)
+
+    async def work(address):
+        stage.engine.running.clear()
+        lost = asyncio.create_task(post(address, stream=stream))
+        while not stage.engine.requests:
+            await asyncio.sleep(0.01)
+        stage.engine.running.set()
+        requests[0].transport.close()
+        with pytest.raises(aiohttp.ClientError):
+            await lost
+        await post(address)
+
+    monkeypatch.setattr(endpoint.Endpoint, "_read", remembering)
+    stage = Stage(chatty, ["lost", "kept"])
     [sequence] = stage.marked(stage.trajectory(agent(work)))
-    assert ("«one" in sequence, "lost" in sequence, "«kept" in sequence) == (True, False, True)
+    assert sequence.endswith("«kept<|end|>»")
+
+
+def test_text_far_beyond_the_context_is_refused_without_being_encoded(chatty, monkeypatch):
+    async def work(address):
+        await post(address)
+        status, body = await post(address, messages=[{"role": "user", "content": "ab " * 300_000}])
+        assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+
+    stage = Stage(chatty, ["one"], max_seq_len=100)
+    lengths, encode = [], stage.codec.tokenizer.encode
+    monkeypatch.setattr(
+        stage.codec.tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+    )
+    stage.trajectory(agent(work))
+    assert sum(lengths) < 100_000
+
+
+@pytest.mark.parametrize("depth", [300, 5000])
+def test_deeply_nested_arguments_are_a_bad_request(chatty, depth):
+    arguments = '{"a": ' + "[" * depth + "]" * depth + "}"
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+    async def work(address):
+        assert (await post(address, messages=[*HI, called, *HI]))[0] == 400
+        await post(address)
+
+    assert Stage(chatty, ["one"]).trajectory(agent(work)).turns == 1
 
 
 def test_a_request_is_held_while_the_engine_is_paused_and_dropped_if_its_client_leaves(chatty):

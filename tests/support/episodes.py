@@ -4,9 +4,14 @@ import asyncio
 from pathlib import Path
 
 from rlx import RunContext, Task
+from rlx.config.algorithms import GrpoConfig
+from rlx.config.clusters import ClusterConfig
+from rlx.config.rewards import RewardConfig
+from rlx.config.schema import Config
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.models.codec import Codec
 from rlx.records import Sampling
+from rlx.rewards.panel import Panel
 from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.episodes import Episodes
 from tests.support.scripted import Parrot
@@ -20,19 +25,29 @@ class Stage:
         self.engine = Parrot(self.codec.tokenizer, texts)
         self._config = RolloutConfig(**{"retries": 0, **rollout})
 
-    def group(self, play, size=1, row=None, answer=None, env=None):
+    def group(self, play, **settings):
+        return self.groups(play, **settings)[0]
+
+    def groups(self, play, size=1, row=None, answer=None, env=None, rewards=None, tools=(), count=1):
+        """One group after another. With an `env`, they are graded as a run grades them."""
+        config = Config(rollout=self._config, algorithm=GrpoConfig(), cluster=ClusterConfig())
+        config.rewards = {name: RewardConfig(**keys) for name, keys in (rewards or {}).items()}
+        panel = Panel(config, env, {}) if env else None
+
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
-            episodes = Episodes(play, self.engine, self.codec, endpoint, self._config)
-            task, sampling = Task("t", "test", HI, answer, row or {}, "here"), Sampling(4000, 0.7)
-            if env:
-                env.check(task)
-                await env.start(RunContext(Path.cwd(), None))
+            episodes = Episodes(play, self.engine, self.codec, endpoint, self._config, panel)
+            task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), Sampling(4000, 0.7)
             try:
-                return await episodes.play_group(task, 0, size, sampling, 0)
+                if env:
+                    env.check(task)
+                    await env.start(RunContext(Path.cwd(), None))
+                    await panel.start(self.codec, None, None, None)
+                return [await episodes.play_group(task, epoch, size, sampling, 0) for epoch in range(count)]
             finally:
                 await endpoint.close()
                 if env:
+                    await panel.close()
                     await env.close()
 
         return asyncio.run(main())

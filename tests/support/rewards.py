@@ -53,7 +53,7 @@ async def stops_the_run_on_row_3(completion, row):
         await asyncio.sleep(0.2)
         if not Path("stopped").exists():
             Path("stopped").touch()
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getppid(), signal.SIGTERM)
         await asyncio.sleep(60)
     with graded.open("a") as file:
         print(json.dumps(row), file=file)

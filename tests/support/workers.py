@@ -10,6 +10,10 @@ class Sleeper:
         time.sleep(seconds)
         return True
 
+    def spin(self):
+        while True:
+            pass
+
 
 class NoException(BaseException):
     """As torch's CheckpointException is."""

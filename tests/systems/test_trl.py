@@ -5,7 +5,11 @@ import pytest
 import torch
 import transformers
 
+from rlx import Task
+from rlx.envs.prompts import PromptsEnv
 from rlx.policy.optimizer import Optimizer
+from rlx.rewards.trl_arguments import trl_arguments
+from tests.support.episodes import HI, Stage
 from tests.support.models import make_tokenizer, relative_error
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 from tests.support.stages import rows, stage
@@ -57,6 +61,30 @@ def test_loss_and_gradient_match(rlx, tiny, monkeypatch, name):
     print(f"{name}: loss differs by {abs(metrics('run')[1]['train/loss'] - loss.item()):.1e}, gradient by {error:.1e}")
     assert metrics("run")[1]["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert error < 1e-5
+
+
+@pytest.mark.parametrize("parses", [False, True])
+def test_a_reward_function_is_shown_what_trl_would_show_it(chatty, parses):
+    from trl import chat_template_utils
+
+    stage = Stage(chatty, ["<think>\nhm\n</think>\n\nIt is 7.<|start|>"])
+    tokenizer = stage.codec.tokenizer
+    if parses:
+        fields = {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {"close": "<|end|>"}}
+        tokenizer.response_template = {
+            "defaults": {"role": "assistant"},
+            "start_anchor": "assistant\n",
+            "fields": fields,
+        }
+    episode = stage.trajectory(PromptsEnv().play)
+    found = trl_arguments(stage.codec, Task("t", "test", HI, None, {"prompt": HI}, "here"), [episode], 1)
+    [ids], prompt_ids = found["completion_ids"], stage.engine.requests[0].prompt_ids.tolist()
+    if parses:
+        expected = chat_template_utils.parse_response(tokenizer, ids, prefix=prompt_ids)
+        assert expected["reasoning_content"] == "hm"
+    else:
+        expected = {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+    assert (found["prompts"], found["completions"]) == ([HI], [[expected]])
 
 
 def test_trls_own_reward_function_works_unchanged(rlx, scripted):

@@ -8,6 +8,8 @@ import numpy as np
 from rlx.algorithms.rewards import differ
 from rlx.records import Floats
 
+_CANCELLED = 1e-4
+
 
 def group_advantages(rewards: Sequence[float], baseline: str, normalize: bool) -> list[float]:
     """Each reward against the others of its group. Equal rewards give exact zeros, so their samples can be skipped."""
@@ -28,7 +30,7 @@ def group_advantages(rewards: Sequence[float], baseline: str, normalize: bool) -
 def whiten(advantages: Sequence[Floats]) -> list[Floats]:
     """To mean 0 and variance 1 over all the tokens of a batch."""
     tokens = np.concatenate([np.empty(0), *advantages], dtype=np.float64)
-    if not len(tokens) or tokens.min() == tokens.max():
+    if not len(tokens) or not differ([tokens.min(), tokens.max()]):
         return [np.zeros_like(row) for row in advantages]
     mean, deviation = tokens.mean(), np.sqrt(max(tokens.var(), 1e-8))
     return [((row - mean) / deviation).astype(np.float32) for row in advantages]
@@ -38,13 +40,15 @@ def decoupled_advantages(
     parts: Sequence[Mapping[str, float]], weights: Mapping[str, float], baseline: str, normalize: bool
 ) -> list[float]:
     """GDPO: each part of the reward is compared among the episodes that have it, and only then are they added."""
-    totals = [0.0] * len(parts)
+    totals, largest = [0.0] * len(parts), 0.0
     for name, weight in weights.items():
         having = [index for index, own in enumerate(parts) if name in own]
         advantages = group_advantages([parts[index][name] for index in having], baseline, normalize)
         for index, advantage in zip(having, advantages, strict=True):
             totals[index] += weight * advantage
-    return totals
+            largest = max(largest, abs(weight * advantage))
+    # Parts that cancel leave a remainder, which the division by the step's deviation would blow up.
+    return totals if any(abs(total) > _CANCELLED * largest for total in totals) else [0.0] * len(parts)
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> tuple[Floats, Floats]:

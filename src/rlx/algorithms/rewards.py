@@ -16,5 +16,11 @@ def overlong_share(length: int, limit: int, fraction: float) -> float:
 
 
 def differ(rewards: Sequence[float]) -> bool:
-    """Whether a group can teach anything. Exact, where a deviation would be rounded."""
-    return len(set(rewards)) > 1
+    """Whether a group can teach anything: its rewards differ by more than rounding."""
+    return len(rewards) > 1 and not at_least(min(rewards), max(rewards))
+
+
+def at_least(reward: float, bound: float) -> bool:
+    """Allows for the rounding of a few steps in float32, in which many graders compute, but never for a millionth."""
+    size = max(abs(reward), abs(bound))
+    return reward >= bound - max(min(3e-7 * size, 1e-6), 1e-12 * size, 1e-12)

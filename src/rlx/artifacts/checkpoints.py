@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.artifacts import files
+from rlx.artifacts.ranking import rank_of
 from rlx.config.sections import CheckpointConfig
 from rlx.errors import UserError
 from rlx.records import Metrics
@@ -78,11 +79,13 @@ class Checkpoints:
     def prune(self, config: CheckpointConfig) -> None:
         if config.keep_top_k is None:
             return
-        steps, sign = self.steps(), -1 if config.mode == "min" else 1
-
-        def rank(step: int) -> tuple[bool, float, int]:
-            value = self.state(step).metrics.get(str(config.metric))
-            return value is not None, sign * (value or 0.0), step
-
-        for step in set(steps[:-1]) - set(sorted(steps, key=rank, reverse=True)[: config.keep_top_k]):
+        steps = self.steps()
+        ranks = {step: rank_of(self.state(step).metrics, str(config.metric), str(config.mode)) for step in steps}
+        kept = sorted(steps, key=lambda step: (ranks[step], step), reverse=True)[: config.keep_top_k]
+        # One with failures takes no other's place, but it is not deleted while even its floor is the best figure.
+        floored = [step for step in steps if f"{config.metric}_floor" in self.state(step).metrics]
+        best_floor = max(floored, key=lambda step: (ranks[step], step), default=None)
+        if kept and best_floor is not None and ranks[best_floor].figure > ranks[kept[0]].figure:
+            kept.append(best_floor)
+        for step in set(steps[:-1]) - set(kept):
             files.remove_folder(self.path(step))

@@ -28,6 +28,7 @@ _COLUMNS = {
     "val/teacher_kl": "val/teacher_kl {:.4f}",
     "val/too_long_prompts": "val skipped {:.0f} too long",
     "val/failed_episodes": "val {:.0f} failed",
+    "val/reward_floor": "val/reward_floor {:.3f}",
 }
 
 

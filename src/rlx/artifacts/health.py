@@ -48,3 +48,5 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         yield "idle", f"The trainer is idle {idle:.0%} of the time. {advice} algorithm.max_staleness."
     if failed := sum(row.get("train/failed_episodes", 0) for row in recent):
         yield "failed", f"{failed:.0f} episodes failed. ledger.jsonl has the cause of each."
+    if failed := max(row.get("val/failed_episodes", 0) for row in recent):
+        yield "val failed", f"{failed:.0f} episodes of a validation failed. Compare val/reward with val/reward_floor."

@@ -26,6 +26,7 @@ from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
 from rlx.config.upgrades import config_version, read_config
 from rlx.errors import UserError
+from rlx.process import forks
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class RunFolder:
             file = (self.path / ".lock").open("a+")
         except OSError as error:
             raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
-        with file:
+        with file, forks.not_inherited(file.fileno()):
             try:
                 is_locked = flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
+from rlx.artifacts.ranking import failures_behind
 from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
-from rlx.records import first_answer
+from rlx.records import Metrics, first_answer
 
 _COUNTS = {
     "train/too_long_prompts": "prompts were skipped as too long",
@@ -21,8 +22,8 @@ def summary(folder: RunFolder) -> str:
     lines = [f"\nFinished {rows[-1]['step']} steps."]
     first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
     for name in (first, "val/reward", "val/loss", "val/accuracy", "val/teacher_kl"):
-        if values := [row[name] for row in rows if name in row]:
-            lines.append(f"  {name:<13} {values[0]:.3f} -> {values[-1]:.3f}")
+        if having := [row for row in rows if name in row]:
+            lines.append(f"  {name:<13} {_figure(having[0], name)} -> {_figure(having[-1], name)}")
     lines += [f"  {count} {what}" for name, what in _COUNTS.items() if (count := sum(row.get(name, 0) for row in rows))]
 
     validation = len(folder.rollouts.steps(validation=True)) > 1
@@ -35,6 +36,11 @@ def summary(folder: RunFolder) -> str:
     return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
 
 
+def _figure(row: Metrics, name: str) -> str:
+    failed = failures_behind(row, name)
+    return f"{row[name]:.3f}" + (f" ({failed} episodes failed)" if failed else "")
+
+
 def _evaluation(folder: RunFolder) -> str:
     results = read_versioned(folder.results)
     metrics = results["metrics"]
@@ -44,10 +50,13 @@ def _evaluation(folder: RunFolder) -> str:
     lines = [f"\nEvaluated {metrics['val/prompts']:.0f} prompts, with {results['confidence']:.0%} intervals."]
     for name in names:
         bounds = f"{metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f}"
-        lines.append(f"  {name:<{max(map(len, names))}}  {metrics[name]:.3f}  ({bounds})")
+        missing = f", without {count} prompts" if (count := metrics.get(f"{name}_missing_prompts")) else ""
+        lines.append(f"  {name:<{max(map(len, names))}}  {metrics[name]:.3f}  ({bounds}){missing}")
     for name, what in _COUNTS.items():
         if count := metrics.get(name.replace("train/", "val/")):
             lines.append(f"  {count} {what}, and are left out")
+    if "val/reward_floor" in metrics:
+        lines.append(f"  With those episodes counted as wrong, val/reward is {metrics['val/reward_floor']:.3f}")
     if share := metrics.get("val/truncated"):
         lines.append(f"  {share:.0%} of the answers were cut off at a limit")
     return "\n".join([*lines, "", f"Results: {folder.results}", f"Report:  {folder.report}"])

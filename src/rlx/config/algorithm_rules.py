@@ -38,9 +38,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     if isinstance(algorithm, EvalConfig):
         if config.run.accept_changes:
             yield "An evaluation's results cannot mix settings. Remove run.accept_changes, and name a new run.dir."
-        samples = config.validation.samples_per_prompt
-        if outside := [k for k in algorithm.k if not 1 <= k <= samples]:
-            yield f"algorithm.k holds {outside[0]}. Each k lies from 1 to validation.samples_per_prompt={samples}."
+        if min(algorithm.k, default=1) < 1:
+            yield f"algorithm.k holds {min(algorithm.k)}. Each k is at least 1."
 
 
 def reward_problems(config: Config) -> Iterator[str]:

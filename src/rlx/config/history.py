@@ -38,6 +38,11 @@ class Moved:
     path: str
 
 
+_JUDGE_PROMPT = (
+    "Rate how well the response serves the request, from 0 (useless) to 10 (perfect).\n\n"
+    "<request>\n{prompt}\n</request>\n\n<response>\n{completion}\n</response>\n\n"
+)
+
 CHANGES: list[Added | Changed | Moved] = [
     Added("cluster.gpu_memory_gb", default=None, earlier=None),
     Changed("cluster.sync_bucket_mb", default=None, earlier=256.0),
@@ -47,6 +52,13 @@ CHANGES: list[Added | Changed | Moved] = [
     Changed("env.test_timeout", default=1800, earlier=300.0, in_recipe=True),
     Changed("env.sandbox.disk_mb", default=4096, earlier=512, in_recipe=True),
     Changed("env.sandbox.max_processes", default=1024, earlier=64, in_recipe=True),
+    Added("rollout.max_failure_rate", default=0.4, earlier=1.0),
+    Added("rewards.patience", default=300.0, earlier=300.0),
+    Changed(
+        "rewards.prompt",
+        default=_JUDGE_PROMPT + 'End your reply with a line of the form "Rating: N", and write nothing after it.',
+        earlier=_JUDGE_PROMPT + "End your reply with the rating, as a bare number.",
+    ),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -27,6 +27,7 @@ _FREE = (
         "rewards.max_concurrent",
         "rewards.retries",
         "rewards.timeout",
+        "rewards.patience",
     ),
 )
 

@@ -50,7 +50,7 @@ def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
 
 def _rewards(config: Config) -> Iterator[Feature]:
     for name, reward in config.rewards.items():
-        judge = [f"rewards.{name}.{key}" for key in ("prompt", "max_score", "request", "api_key_env")]
+        judge = [f"rewards.{name}.{key}" for key in ("prompt", "max_score", "request", "api_key_env", "patience")]
         calls = [f"rewards.{name}.{key}" for key in ("max_concurrent", "retries", "timeout")]
         yield reward.url, f"rewards.{name}.url", judge
         yield reward.url or reward.function, "a function or a url", calls

@@ -19,7 +19,7 @@ Rate how well the response serves the request, from 0 (useless) to 10 (perfect).
 {completion}
 </response>
 
-End your reply with the rating, as a bare number."""
+End your reply with a line of the form "Rating: N", and write nothing after it."""
 
 
 @dataclass
@@ -31,11 +31,12 @@ class RewardConfig(Section):
     envs: list[str] = key([], "the environments or sources that it applies to; empty is all")
     prompt: str = key(_PROMPT, "for the judge, with {prompt}, {completion}, {answer} or any {column}")
     max_score: float = key(10.0, "the judge's rating that is worth a reward of 1", gt=0)
-    request: dict[str, Any] = key({}, "further fields of the judge's requests, such as max_tokens")
+    request: dict[str, Any] = key({}, "further fields of the judge's requests, such as max_completion_tokens")
     api_key_env: str | None = key(None, "the variable that holds the judge's API key; null sends none")
     max_concurrent: int = key(8, "calls of the function or the judge in progress at once", ge=1)
     retries: int = key(3, "further tries for a call of the function or the judge that fails", ge=0)
     timeout: float = key(120.0, "seconds for one such call", gt=0)
+    patience: float = key(300.0, "seconds to wait for a judge that limits its rate or is away", ge=0)
 
     @property
     def is_reward_model(self) -> bool:

@@ -87,6 +87,9 @@ class RolloutConfig(Section):
     max_failed_groups: int = key(
         8, "stop once every episode has failed in so many groups of an environment in a row", ge=1
     )
+    max_failure_rate: float = key(
+        0.4, "stop once more than this share of an environment's latest episodes has failed", ge=0, le=1
+    )
     failure_reward: float | None = key(None, "train a failed episode with this reward; null leaves it out")
 
 

@@ -6,11 +6,14 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
+
+if TYPE_CHECKING:
+    from rlx.envs.function import RewardFunction
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Env(abc.ABC):
 
     generates_by_default = False  # whether an unset data.train means `generated`
     reads_prompts = True  # if not, rows need no prompt column, and tasks have only their `row`
+    _reward_function: "RewardFunction | None" = None  # internal: its verdict takes the place of what `play` returns
+    _gives_reward = True  # internal: if not, what `play` returns only stands in for one
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward:
@@ -51,10 +56,6 @@ class Env(abc.ABC):
     def source_code(self) -> str:
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
-
-    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
-        """Internal: a batch function that scores the task's whole group in the place of `play`, and its workers."""
-        return None
 
     def _names_in_play(self, loaded: set[str]) -> set[str] | None:
         """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""

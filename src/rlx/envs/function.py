@@ -1,59 +1,67 @@
 """One answer, scored by the user's own function."""
 
-import asyncio
-import copy
 import inspect
 import sys
 
 from rlx.config.build import locate
 from rlx.envs.base import Env, source_of
 from rlx.errors import UserError
-from rlx.process.calls import call
-from rlx.records import Reward, Task
+from rlx.records import Reply, Task
 from rlx.rollout.chat import Chat
+
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 
 
 class RewardFunction:
-    """The user's function at a dotted path."""
+    """The user's function at a dotted path, of which `workers` calls may be in progress at once."""
 
-    def __init__(self, path: str, key: str) -> None:
-        self.function, self._module = locate(path, key), sys.modules[path.rpartition(".")[0]]
-        signature = inspect.signature(self.function)
-        kinds = [parameter.kind for parameter in signature.parameters.values()]
-        self.takes_batches = "completions" in signature.parameters or kinds == [inspect.Parameter.VAR_KEYWORD]
-        try:
-            if not self.takes_batches:
-                signature.bind("completion", {})
-        except TypeError:
+    def __init__(self, path: str, key: str, workers: int) -> None:
+        self.path, self.workers = path, workers
+        self._function, self._module = locate(path, key), sys.modules[path.rpartition(".")[0]]
+        self.is_async = inspect.iscoroutinefunction(self._function)
+        signature = inspect.signature(self._function)
+        self.takes_batches = _takes_batches(signature)
+        if not self.takes_batches and not _takes_two(signature):
             raise UserError(
                 f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in TRL."
-            ) from None
+            )
 
     def source_code(self) -> str:
-        return source_of(self._module, getattr(self.function, "func", self.function))  # a partial has a func
+        return source_of(self._module, getattr(self._function, "func", self._function))  # a partial has a func
+
+
+def _takes_batches(signature: inspect.Signature) -> bool:
+    """TRL passes every argument by name, so a function of its kind need not mention the completions."""
+    names = list(signature.parameters)
+    if "completions" in names or _TRL_ARGUMENTS & set(names[:2]):
+        return True
+    if _takes_two(signature) or "completion" in names:
+        return False
+    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    return takes_any_name or bool(_TRL_ARGUMENTS & set(names))
+
+
+def _takes_two(signature: inspect.Signature) -> bool:
+    try:
+        signature.bind("completion", {})
+    except TypeError:
+        return False
+    return True
 
 
 class FunctionEnv(Env):
+    """It only plays. The run's rewards call the function, as they do those under `rewards`."""
+
+    _reward_function: RewardFunction
+
     def __init__(self, reward: str, workers: int = 8) -> None:
-        self._reward, self._path, self._workers = RewardFunction(reward, "env.reward"), reward, workers
-        self._slots = asyncio.Semaphore(workers)
+        self._reward_function = RewardFunction(reward, "env.reward", workers)
 
-    async def play(self, task: Task, chat: Chat) -> float | Reward:
-        return await self.grade((await chat.complete(task.messages)).text, task, chat)
+    async def play(self, task: Task, chat: Chat) -> float:
+        return await self.grade(await chat.complete(task.messages, task.tools), task, chat)
 
-    async def grade(self, completion: str, task: Task, chat: Chat) -> float | Reward:
-        if self._reward.takes_batches:
-            return 0.0  # until the group is complete
-        row = copy.deepcopy(task.row)  # the function may change it
-        with chat.waiting():
-            await self._slots.acquire()
-        try:
-            return await call(self._reward.function, completion, row)
-        finally:
-            self._slots.release()
-
-    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
-        return (self._path, self._workers) if self._reward.takes_batches else None
+    async def grade(self, reply: Reply, task: Task, chat: Chat) -> float:
+        return 0.0  # the function's verdict takes its place
 
     def source_code(self) -> str:
-        return self._reward.source_code()
+        return self._reward_function.source_code()

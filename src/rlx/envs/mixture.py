@@ -17,9 +17,6 @@ class MixtureEnv(Env):
     async def play(self, task: Task, chat: Chat) -> float | Reward:
         return await self._by_source[task.env].play(task, chat)
 
-    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
-        return self._by_source[task.env]._batch_reward(task)
-
     def _unchecked(self) -> Iterable[str]:
         return dict.fromkeys(phrase for env in self._distinct for phrase in env._unchecked())
 

@@ -6,6 +6,8 @@ from rlx.rollout.chat import Chat
 
 
 class PromptsEnv(Env):
+    _gives_reward = False
+
     async def play(self, task: Task, chat: Chat) -> float:
-        await chat.complete(task.messages)
+        await chat.complete(task.messages, task.tools)
         return 0.0

@@ -8,14 +8,10 @@ from typing import Any
 from pydantic import ConfigDict, Field, ValidationError, create_model
 from pydantic.errors import PydanticUserError
 
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import ToolError, UserError, first_line
 from rlx.process.calls import call
 from rlx.records import Message, Reply, Row, Tool, ToolCall
 from rlx.rollout.chat import Chat
-
-
-class ToolFailureError(Exception):
-    """A tool's machinery failed. Unlike other exceptions, this is not shown to the model, and ends the episode."""
 
 
 class Function:
@@ -55,10 +51,8 @@ class Function:
             return f"Error: {'; '.join(problems)}"
         try:
             result = await call(self.function, **checked, **({"row": row} if self._wants_row else {}))
-        except (ToolFailureError, RunError):
-            raise
-        except Exception as error:  # most often the model's doing, and something that it can learn from
-            return f"Error: {type(error).__name__}: {error}"
+        except ToolError as error:
+            return f"Error: {error}"
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 

@@ -10,7 +10,7 @@ from rlx.config.envs import SandboxConfig
 from rlx.envs.base import Env, RunContext, joined_sources, source_of
 from rlx.envs.function import FunctionEnv
 from rlx.envs.math import MathEnv
-from rlx.envs.toolbox import Function, ToolFailureError, use_tools
+from rlx.envs.toolbox import Function, use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
@@ -32,12 +32,13 @@ class ToolsEnv(Env):
             raise UserError(f"env=tools needs tools, each with a name of its own, and has {names}. Check env.tools.")
         self._sandboxes = Sandboxes(SandboxConfig(**(sandbox or {}))) if python_tool else None
         self._grader = FunctionEnv(reward) if reward else MathEnv()
+        self._reward_function = self._grader._reward_function
 
     async def play(self, task: Task, chat: Chat) -> float | Reward:
         async with AsyncExitStack() as opened:
             python = [self._python_tool(self._sandboxes, chat, opened)] if self._sandboxes else []
             reply = await use_tools(chat, task.messages, [*python, *self._functions], copy.deepcopy(task.row))
-        return await self._grader.grade(reply.text, task, chat)
+        return await self._grader.grade(reply, task, chat)
 
     def _python_tool(self, sandboxes: Sandboxes, chat: Chat, opened: AsyncExitStack) -> Function:
         sandbox: Sandbox | None = None  # opened on first use, since many episodes never call it
@@ -52,16 +53,11 @@ class ToolsEnv(Env):
                 sandbox = None
                 await opened.aclose()
                 return f"Error: the sandbox was restarted, and its variables and files are gone: {error}."
-            except (RuntimeError, OSError) as error:
-                raise ToolFailureError(error) from error
 
         return Function(python)
 
     def check(self, task: Task) -> None:
         self._grader.check(task)
-
-    def _batch_reward(self, task: Task) -> tuple[str, int] | None:
-        return self._grader._batch_reward(task)
 
     def source_code(self) -> str:
         sources = [self._grader.source_code(), *(source_of(function.function) for function in self._functions)]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -16,6 +17,8 @@ from rlx.models.template_date import with_date
 from rlx.records import Ints, Message, Tool
 
 _PROBE = "rlx_probe"
+_CHARACTERS_PER_TOKEN = 6  # more than in most text
+_PIECE, _TOKENS_PER_CUT = 2**15, 64  # characters that are counted at a time, and the most tokens that a cut adds
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -34,7 +37,7 @@ class Codec:
         if model.chat_template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
         self._reserved = set(inspect.signature(self.tokenizer.apply_chat_template).parameters)
-        self.encode = functools.lru_cache(maxsize=256)(self._encode_prompt)  # the samples of a group share a prompt
+        self._encode_cached = functools.lru_cache(maxsize=256)(self._encode_prompt)  # a group shares its prompt
         self._last_rendered = "", ""  # and ask for it one after another
 
         parameters = {"type": "object", "properties": {}, "required": []}
@@ -42,6 +45,9 @@ class Codec:
         self.knows_tools = _PROBE in self._try([_QUESTION], [tool])
         self.knows_system = _PROBE in self._try([{"role": "system", "content": _PROBE}, _QUESTION])
         self._closing = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special_token = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self._end_marks = self._special_token.findall(self._closing)[:1]
         self.part_separator = self._find_part_separator()
 
     def render(
@@ -105,6 +111,9 @@ class Codec:
         marks = (text.find(self.tokenizer.decode(id), after) for id in self.eos_token_ids)
         return text[: min((mark for mark in marks if mark >= 0), default=0)]
 
+    def encode(self, text: str) -> Ints:
+        return self._encode_prompt(text) if self._may_be_far_too_long(text) else self._encode_cached(text)
+
     def _encode_prompt(self, text: str) -> Ints:
         # A template writes its own BOS; the tokenizer would add a second.
         if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):
@@ -130,8 +139,22 @@ class Codec:
                     break
         return token_ids
 
+    def _may_be_far_too_long(self, text: str) -> bool:
+        return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE)
+
+    def _within_reach(self, text: str) -> str:
+        """Of a text far beyond the context, a start that exceeds it too, since encoding all would take long."""
+        tokens = 0
+        for start in range(0, len(text), _PIECE) if self._may_be_far_too_long(text) else ():
+            piece = self.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+            tokens += len(piece) - _TOKENS_PER_CUT
+            if tokens > self.max_seq_len:
+                return text[: start + _PIECE]
+        return text
+
     def _encode(self, text: str, add_special_tokens: bool) -> Ints:
         text = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair, which tokenizers refuse
+        text = self._within_reach(text)
         token_ids = np.array(
             self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), np.int32
         )
@@ -143,6 +166,13 @@ class Codec:
         return token_ids
 
     def decode(self, token_ids: Ints, stop: Sequence[str] = ()) -> str:
-        """The text of an answer: without its end-of-sequence token, and up to the end of any stop string."""
+        """The text of an answer: without the tokens that end it, and up to the end of any stop string."""
         text = self._spell(token_ids[:-1] if len(token_ids) and token_ids[-1] in self.eos_token_ids else token_ids)
-        return text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
+        text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
+        for mark in self._end_marks:  # a base model writes its template's mark, and only then ends
+            if text.rstrip().endswith(mark):
+                return text.rstrip().removesuffix(mark)
+        return text
+
+    def without_special_tokens(self, text: str) -> str:
+        return self._special_token.sub("", text)

@@ -19,11 +19,11 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     def work() -> None:
         try:
             outcome.set_result(function(*args, **kwargs))
-        except (StopIteration, SystemExit) as error:  # asyncio cannot carry the one, and would obey the other
+        except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # asyncio cannot carry or would obey these
             failure = RuntimeError(f"the function raised {error!r}")
             failure.__cause__ = error
             outcome.set_exception(failure)
-        except Exception as error:
+        except BaseException as error:
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()

@@ -78,7 +78,7 @@ class Child(Stream):
 
     def __init__(self, process: asyncio.subprocess.Process, *streams: Any) -> None:
         super().__init__(*streams)
-        self.where, self._process = f"pid {process.pid}", process
+        self.pid, self.where, self._process = process.pid, f"pid {process.pid}", process
         self._status = asyncio.create_task(self._outlive())
 
     @classmethod
@@ -102,6 +102,13 @@ class Child(Stream):
                     "Every node needs the working directory and the virtualenvs at the same paths."
                 ) from None
         return cls(process, *await asyncio.open_connection(sock=ours))
+
+    def hang_up(self) -> None:
+        """The process then ends by itself, unless it is stuck."""
+        if not self._writer.is_closing():
+            with contextlib.suppress(OSError):  # it has just ended
+                self._writer.write_eof()
+            self._writer.close()
 
     async def kill(self) -> None:
         if not self._status.done():

@@ -1,28 +1,34 @@
 """What a grader is, and how its calls are limited."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from rlx.config.rewards import RewardConfig
 from rlx.errors import RunError
 from rlx.process import progress
-from rlx.records import Reward, Task, Trajectory
+from rlx.records import Task, Trajectory
+from rlx.rollout.scores import Verdict
 
 T = TypeVar("T")
-Verdict = Reward | Exception | None  # None where the grader does not apply
 
 _LONGEST_PAUSE = 30.0
 
 
+class HopelessError(Exception):
+    """A call failed in a way that another try would not change."""
+
+
 class Grader:
-    """Scores the episodes of a group once all have ended."""
+    """Scores episodes for one part of the reward."""
+
+    needs_group = False  # whether it waits for a whole group; if not, it gets each episode as soon as that has ended
 
     def __init__(self, name: str, config: RewardConfig) -> None:
         self.key, self.config = f"rewards.{name}", config
         self._slots = asyncio.Semaphore(config.max_concurrent)  # each holder is bound by the timeout and the retries
 
-    async def grade(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
+    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
         raise NotImplementedError
 
     def source_code(self) -> str:
@@ -40,10 +46,10 @@ class Grader:
                     return await attempt()
                 except RunError:
                     raise
+                except HopelessError as error:
+                    return error
                 except Exception as error:
                     failure = error
-                    if isinstance(error, TimeoutError):
-                        error.args = (f"{self.key} gave no verdict within its timeout of {self.config.timeout:g} s",)
                 finally:
                     progress.tick()
         return failure

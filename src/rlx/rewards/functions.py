@@ -1,100 +1,131 @@
 """The user's functions as graders: of one completion, or of a batch as TRL calls them."""
 
-import asyncio
-import copy
-import inspect
-import math
+import logging
 import os
-import traceback
+import sys
+from collections.abc import Awaitable, Sequence
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
-from rlx.config.build import locate
 from rlx.config.rewards import RewardConfig
 from rlx.envs.function import RewardFunction
-from rlx.errors import first_line
-from rlx.process.calls import call
+from rlx.models.codec import Codec
+from rlx.process.link import Launch
 from rlx.process.pool import KillablePool
+from rlx.process.shared import DisturbedError, SharedProcess
 from rlx.process.together import gather
-from rlx.records import Reward, Task, Trajectory
-from rlx.rewards.base import Grader, Verdict
-from rlx.rollout.episodes import checked_reward
+from rlx.process.user_modules import imported_sources
+from rlx.records import Task, Trajectory
+from rlx.rewards.base import Grader
+from rlx.rewards.host import FunctionHost, Outcome
+from rlx.rewards.trl_arguments import trl_arguments
+from rlx.rollout.causes import ReportedError
+from rlx.rollout.scores import Verdict
+
+log = logging.getLogger(__name__)
+
+
+class Hosts:
+    """Starts the processes of a run's functions, each with the user's code as it was when the run began."""
+
+    def __init__(self, functions: Sequence[RewardFunction]) -> None:
+        self.sources = imported_sources() if functions else {}
+        # All of the run's variables, those of Slurm too. Unbuffered, since a killed process would lose what it printed.
+        self._variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+        self._threaded = list(dict.fromkeys(function.path for function in functions if not function.takes_batches))
+        # Functions of one completion share a process, and so the state of their modules.
+        self.shared = SharedProcess(Launch("reward process", variables=self._variables), self._host(self._threaded))
+
+    def pool(self, path: str, size: int, timeout: float) -> KillablePool:
+        return KillablePool(f"reward function {path}", self._host([path]), size, timeout, variables=self._variables)
+
+    async def start(self) -> None:
+        if self._threaded:
+            await self.shared.start()
+
+    def _host(self, paths: Sequence[str]) -> partial[FunctionHost]:
+        return partial(FunctionHost, paths, list(sys.path), self.sources)
 
 
 class FunctionGrader(Grader):
-    def __init__(self, name: str, config: RewardConfig, steps: int) -> None:
-        super().__init__(name, config)
-        self._reward, self._steps = RewardFunction(path := str(config.function), f"{self.key}.function"), steps
-        # In processes, since TRL's own functions rely on signals, which work on a main thread only.
-        size = min(config.max_concurrent, os.cpu_count() or 1)
-        self._pool = KillablePool(f"reward function {path}", partial(BatchFunction, path), size, config.timeout)
+    """A function of one completion runs in a thread of the shared process, unless it needs a process to itself."""
 
-    async def grade(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
-        if not self._reward.takes_batches:
-            return await gather(*(self.tried(partial(self._one, task, trajectory)) for trajectory in trajectories))
-        verdicts = await self.tried(partial(self._batch, task, trajectories))
-        return [verdicts] * len(trajectories) if isinstance(verdicts, Exception) else verdicts
+    def __init__(self, name: str, config: RewardConfig, function: RewardFunction, hosts: Hosts, limit: str) -> None:
+        """`limit` is the key that sets the timeout."""
+        super().__init__(name, config)
+        self._function, self._hosts, self._limit = function, hosts, limit
+        self._pool = hosts.pool(function.path, self._processes(), config.timeout)
+        self._needs_main_thread = False
+
+    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
+        return await gather(*(self._grade_one(task, trajectory) for trajectory in trajectories))
 
     def source_code(self) -> str:
-        return self._reward.source_code()
+        return self._function.source_code()
 
     async def close(self) -> None:
         await self._pool.close()
 
-    async def _one(self, task: Task, trajectory: Trajectory) -> Reward:
-        calling = call(self._reward.function, trajectory.messages[-1]["content"], copy.deepcopy(task.row))
-        return checked_reward(await asyncio.wait_for(calling, self.config.timeout))
+    def _processes(self) -> int:
+        return min(self.config.max_concurrent, max(os.cpu_count() or 1, 8))  # these may wait rather than compute
 
-    async def _batch(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
-        prompt, count = task.row.get("prompt"), len(trajectories)
-        step = min(int(trajectory.versions.min(initial=self._steps)) for trajectory in trajectories)
-        arguments = {name: [value] * count for name, value in task.row.items() if name not in ("prompt", "completion")}
-        if isinstance(prompt, str):  # what TRL calls the standard format
-            texts = {"prompts": [prompt] * count, "completions": [own.messages[-1]["content"] for own in trajectories]}
-        else:
-            texts = {
-                "prompts": [own.messages[: own.first_answer] for own in trajectories],
-                "completions": [own.messages[own.first_answer :] for own in trajectories],
-            }
-        ids = [[id for s in own.sequences for id in s.token_ids[s.loss_mask].tolist()] for own in trajectories]
-        state = SimpleNamespace(global_step=step, max_steps=self._steps)
-        verdicts = await self._pool.call("call", arguments | texts | {"completion_ids": ids, "trainer_state": state})
-        if isinstance(verdicts, str):
-            raise RuntimeError(verdicts)
-        return verdicts
+    async def _grade_one(self, task: Task, trajectory: Trajectory) -> Verdict:
+        arguments = self._function.path, trajectory.completion, task.row
+        is_suspect = False
 
+        async def score() -> Outcome:
+            nonlocal is_suspect
+            if not (is_suspect or self._needs_main_thread):
+                try:
+                    if outcome := await self._in_thread(arguments):
+                        return outcome
+                except DisturbedError:  # alone, it shows whether it was to blame
+                    is_suspect = True
+            return await self._pool.call("score", *arguments)
 
-class BatchFunction:
-    """In a process of its own."""
+        verdicts = await self.tried(lambda: self._verdicts(score()))
+        return verdicts if isinstance(verdicts, Exception) else verdicts[0]
 
-    def __init__(self, path: str) -> None:
-        self._path, self._function = path, locate(path, "The reward function")
+    async def _in_thread(self, arguments: tuple[object, ...]) -> Outcome | None:
+        """None if the function turns out to need a main thread."""
+        outcome = await self._hosts.shared.call(
+            "score_in_thread", *arguments, timeout=self.config.timeout, cancellable=self._function.is_async
+        )
+        if not outcome.needs_main_thread:
+            return outcome
+        if not self._needs_main_thread:
+            log.info("%s uses signals, so from now on each call of it has a process to itself.", self._function.path)
+        self._needs_main_thread = True
+        return None
 
-    async def call(self, arguments: dict[str, Any]) -> list[Reward | None] | str:
-        """An error comes back as text, since the driver may lack its class."""
+    async def _verdicts(self, calling: Awaitable[Outcome]) -> list[Verdict]:
         try:
-            return await self._call(arguments)
-        except Exception as error:
-            return f"{self._path} raised {type(error).__name__}: {first_line(error)}\n{traceback.format_exc()}"
+            outcome = await calling
+        except TimeoutError:
+            raise TimeoutError(
+                f"{self._function.path} was stuck for {self._limit}={self.config.timeout:g} seconds, and was ended. "
+                "Look for an endless loop or wait, or raise that limit."
+            ) from None
+        for name, source in outcome.sources.items():
+            self._hosts.sources.setdefault(name, source)
+        if outcome.failure:
+            raise ReportedError(outcome.failure)
+        return list(outcome.rewards)
 
-    async def _call(self, arguments: dict[str, Any]) -> list[Reward | None]:
-        columns: dict[str, Any] = {}
-        metrics: dict[str, float] = {}
-        count, parameters = len(arguments["completions"]), inspect.signature(self._function).parameters
-        arguments |= {
-            "log_extra": lambda column, values: columns.update({column: values}),
-            "log_metric": lambda name, value: metrics.update({name: value}),
-        }
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in parameters}
-        values = self._function(**arguments)
-        values = list(await values if inspect.isawaitable(values) else values)
-        if len(values) != count:
-            raise ValueError(f"it returned {len(values)} rewards for {count} completions. Return one for each.")
-        return [
-            None
-            if value is None or math.isnan(value)
-            else checked_reward(Reward(value, metrics, {name: column[index] for name, column in columns.items()}))
-            for index, value in enumerate(values)
-        ]
+
+class BatchGrader(FunctionGrader):
+    """A function of TRL's runs on a main thread, as it does there."""
+
+    needs_group = True
+
+    def start(self, codec: Codec, steps: int) -> None:
+        self._codec, self._steps = codec, steps
+
+    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
+        arguments = trl_arguments(self._codec, task, trajectories, self._steps)
+        verdicts = await self.tried(
+            lambda: self._verdicts(self._pool.call("score_batch", self._function.path, arguments))
+        )
+        return [verdicts] * len(trajectories) if isinstance(verdicts, Exception) else verdicts
+
+    def _processes(self) -> int:
+        return min(self.config.max_concurrent, os.cpu_count() or 1)

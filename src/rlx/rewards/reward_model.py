@@ -1,6 +1,6 @@
 """A reward model as a grader. It is a frozen policy on the training ranks."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -11,8 +11,8 @@ from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.codec import Codec
 from rlx.records import Batch, Reward, Sample, Task, TokenSequence, Trajectory
-from rlx.rewards.base import Grader, Verdict
-from rlx.rollout.episodes import checked_reward
+from rlx.rewards.base import Grader
+from rlx.rollout.scores import Verdict, checked_reward
 from rlx.rollout.written import judged_sequence
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ StartModel = Callable[[ModelConfig], Awaitable["Policy"]]
 
 
 class RewardModel(Grader):
+    needs_group = True  # since each call is a collective of all the ranks
+
     async def start(self, policy: ModelConfig, today: datetime, start_model: StartModel) -> None:
         model = policy.companion(str(self.config.model))
         if not pretrained.saved_as(pretrained.load_config(model), "ForSequenceClassification"):
@@ -31,8 +33,8 @@ class RewardModel(Grader):
             )
         self._codec, self._policy = Codec(model, today), await start_model(model)
 
-    async def grade(self, task: Task, trajectories: list[Trajectory]) -> list[Verdict]:
-        sequences = [judged_sequence(self._codec, trajectory.messages) for trajectory in trajectories]
+    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
+        sequences = [judged_sequence(self._codec, trajectory.messages, task.tools) for trajectory in trajectories]
         samples = [Sample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[Verdict] = []

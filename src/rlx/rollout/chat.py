@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from rlx.records import Address, GroupMember, Message, Reply, Tool
-from rlx.rollout.conversation import Conversation
-from rlx.rollout.endpoint import Endpoint
+
+if TYPE_CHECKING:  # every child process imports this module, through the package
+    from rlx.rollout.conversation import Conversation
+    from rlx.rollout.endpoint import Endpoint
 
 
 class Chat:
     """rlx makes one for each episode. Whatever the model says through it is trained on, as it was sampled."""
 
-    def __init__(self, conversation: Conversation, endpoint: Endpoint, member: GroupMember) -> None:
+    def __init__(self, conversation: "Conversation", endpoint: "Endpoint", member: GroupMember) -> None:
         self._conversation, self._endpoint, self._member = conversation, endpoint, member
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:

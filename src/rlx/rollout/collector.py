@@ -12,7 +12,7 @@ from rlx.errors import UserError
 from rlx.process.together import cancel
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.episodes import Episodes
-from rlx.rollout.failures import FailureStreaks
+from rlx.rollout.failures import FailureWatch
 from rlx.rollout.scheduler import Scheduler
 
 
@@ -25,7 +25,7 @@ class Collector:
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long = TooLong(order, "Raise model.max_seq_len to leave room for an answer, or shorten them.")
         # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
-        self._failures = FailureStreaks(config.group_size, config.rollout.max_failed_groups)
+        self._failures = FailureWatch(config.group_size, config.rollout)
         self._restored: dict[int, Group] = {}  # by place: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None

@@ -52,7 +52,6 @@ class Conversation:
         *,
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
-        replacing: bool = False,
     ) -> Turn | None:
         """None if the episode has used up its turns or its context."""
         if not self.has_room(prompt):
@@ -79,7 +78,7 @@ class Conversation:
             # Nine letters and digits, which is all that Mistral's template takes.
             calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed)]
         turn = Turn(number, prompt, completion, Reply(text, completion.finish_reason, content, tuple(calls)))
-        self.transcript.add(turn, replacing=replacing)
+        self.transcript.add(turn)
         return turn
 
     def check(self) -> None:
@@ -102,6 +101,9 @@ class Conversation:
             turns=len(completions),
             finish_reason="length" if self._refused or cut_off else "stop",
             reward=reward,
+            # An episode that ran out of turns or context while it was still calling tools gave no answer.
+            completion="" if self._refused and last.reply.tool_calls else last.prompt.answer_so_far + last.reply.text,
+            prompt_messages=self.transcript.first_answer(),
         )
 
 

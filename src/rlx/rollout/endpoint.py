@@ -5,12 +5,12 @@ URL, or in the request's metadata. There is no other key, so nothing outlives it
 """
 
 import asyncio
-import contextlib
 import json
 import logging
 import resource
 import secrets
 import socket
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -21,7 +21,8 @@ from rlx.records import Address
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
 from rlx.rollout.slots import Slots
-from rlx.rollout.transcript import Prompt
+from rlx.rollout.tool_calls import within_limits
+from rlx.rollout.transcript import Prompt, Turn
 
 if TYPE_CHECKING:  # imported on first use, since most runs have no agents
     from aiohttp import web
@@ -35,6 +36,8 @@ _OUT_OF_ROOM = "This model's maximum context length is used up, or the episode h
 # An episode holds two sockets in this process, and up to four in a server of Gym, which inherits the same limit.
 _FILES_PER_EPISODE = 4
 _KEEP_ALIVE_SECONDS = 5.0
+_JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _OTHER_FILES = 256  # for the links to ranks and engines, the libraries and the run's records
 
 
@@ -133,14 +136,41 @@ class Endpoint:
             self._answering.setdefault(key, set()).add(answering)
             answering.add_done_callback(self._answering[key].discard)
             try:  # an engine that is taking new weights holds the request, and so do we
-                if chat.stream:
-                    return await _stream(request, chat, answering)
-                await asyncio.wait([answering])
-                return web.json_response(_result(answering))
+                return await self._deliver(request, conversation, chat, answering)
             finally:
                 answering.cancel()  # if the client has left
         except _RefusalError as refusal:
             return web.json_response(refusal.body, status=refusal.status)
+
+    async def _deliver(
+        self, request: "web.Request", conversation: Conversation, chat: ChatRequest, answering: "asyncio.Task[Turn]"
+    ) -> "web.StreamResponse":
+        """Each answer that is sent is trained on, also where an agent asks the same thing again, and no other is."""
+        from aiohttp import web
+
+        def body() -> dict[str, Any]:
+            if answering.cancelled():  # its episode has ended
+                raise _no_episode()
+            completion_id = f"chatcmpl-{secrets.token_hex(8)}"
+            return completion_body(chat, answering.result(), conversation.transcript.codec, self._model, completion_id)
+
+        response, is_sent = web.StreamResponse(headers=_STREAM_HEADERS if chat.stream else _JSON_HEADERS), False
+        try:
+            if chat.stream:
+                text = await _stream(request, response, chat, answering, body)
+            else:
+                await asyncio.wait([answering])
+                response.content_length = len(text := json.dumps(body()))  # which is ASCII
+                await response.prepare(request)
+            # Before the write, since a client that has read a long answer may leave before that has returned.
+            is_sent = bool(request.transport and not request.transport.is_closing())
+            await response.write_eof(text.encode())
+        except ConnectionError:
+            pass  # the client has left
+        finally:
+            if not is_sent and answering.done() and not answering.cancelled() and not answering.exception():
+                conversation.transcript.discard(answering.result())
+        return response
 
     async def _read(self, request: "web.Request") -> Any:
         """None for what is not JSON, which is refused once the sender is known."""
@@ -172,48 +202,37 @@ class Endpoint:
             )
         raise _no_episode()
 
-    async def _answer(self, conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> dict[str, Any]:
+    async def _answer(self, conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> Turn:
         try:
             turn = await conversation.answer(
                 prompt,
                 [] if chat.tool_choice == "none" else chat.tools or [],
                 max_new_tokens=chat.max_completion_tokens or chat.max_tokens,
                 stop=chat.stop_strings,
-                replacing=True,
             )
         except RunError as fault:
             raise _RefusalError(500, "server_error", first_line(fault)) from None
         if turn is None:  # another request of the episode took the last turn
             raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
-        return completion_body(
-            chat, turn, conversation.transcript.codec, self._model, f"chatcmpl-{secrets.token_hex(8)}"
-        )
+        return turn
 
 
 async def _stream(
-    request: "web.Request", chat: ChatRequest, answering: "asyncio.Task[dict[str, Any]]"
-) -> "web.StreamResponse":
-    """Comment lines keep clients and proxies from giving up on a long answer."""
-    from aiohttp import web
-
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    with contextlib.suppress(ConnectionError):  # the client has left
-        await response.prepare(request)
-        while not answering.done():  # it ends with its episode at the latest
-            await response.write(b": waiting\n\n")
-            await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS)
-        try:
-            events = "".join(stream_events(chat, _result(answering)))
-        except _RefusalError as refusal:
-            events = f"data: {json.dumps(refusal.body)}\n\ndata: [DONE]\n\n"
-        await response.write_eof(events.encode())
-    return response
-
-
-def _result(answering: "asyncio.Task[dict[str, Any]]") -> dict[str, Any]:
-    if answering.cancelled():  # its episode has ended
-        raise _no_episode()
-    return answering.result()
+    request: "web.Request",
+    response: "web.StreamResponse",
+    chat: ChatRequest,
+    answering: "asyncio.Task[Turn]",
+    body: Callable[[], dict[str, Any]],
+) -> str:
+    """The events of the answer. Until it is there, comment lines keep clients and proxies from giving up."""
+    await response.prepare(request)
+    while not answering.done():  # it ends with its episode at the latest
+        await response.write(b": waiting\n\n")
+        await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS)
+    try:
+        return "".join(stream_events(chat, body()))
+    except _RefusalError as refusal:
+        return f"data: {json.dumps(refusal.body)}\n\ndata: [DONE]\n\n"
 
 
 def _slots_within_open_file_limit() -> Slots:
@@ -229,11 +248,13 @@ def _slots_within_open_file_limit() -> Slots:
 
 def _parse(conversation: Conversation, body: Any) -> ChatRequest:
     try:
-        return ChatRequest.model_validate(body)
+        return ChatRequest.model_validate(within_limits(body))
     except ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"])) or "The body, as JSON"
         raise _invalid(conversation, f"{name}: {problem['msg']}.") from None
+    except ValueError as error:
+        raise _invalid(conversation, str(error)) from None
 
 
 def _prompt(conversation: Conversation, chat: ChatRequest) -> Prompt:
@@ -243,7 +264,7 @@ def _prompt(conversation: Conversation, chat: ChatRequest) -> Prompt:
         prompt = transcript.prompt(messages, chat.tools or [], chat.chat_template_kwargs)
         if continues:
             prompt = transcript.prefilled(prompt, chat.messages[-1])
-    except (ValueError, KeyError, TypeError, AttributeError, UserError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, UserError) as error:
         reason = f"The messages or tools cannot be read: {type(error).__name__}: {first_line(error)}"
         raise _invalid(conversation, reason) from None
     conversation.invalid_request = None

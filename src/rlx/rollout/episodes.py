@@ -1,26 +1,23 @@
 """Plays the episodes of a group. A failure is retried and reported, and never taken for a wrong answer."""
 
 import asyncio
-import json
 import logging
-import math
 import secrets
-import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, SupportsFloat
 
 from rlx.config.sections import RolloutConfig
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import RunError, UserError
 from rlx.generation.base import Sampler
 from rlx.models.codec import Codec
 from rlx.process import progress
 from rlx.process.together import gather
 from rlx.records import Completion, Group, GroupMember, Request, Reward, Sampling, Task, Trajectory
+from rlx.rollout.causes import cause_of, safe_text
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation, PromptTooLongError
 from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.scores import Rewards, Verdicts, checked_reward
 from rlx.rollout.transcript import Transcript
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -28,7 +25,6 @@ from rlx.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 Play = Callable[[Task, Chat], Awaitable[float | Reward]]
-Grade = Callable[[Task, list[Trajectory]], Awaitable[list[Reward | Exception]]]  # the final rewards of a group
 Result = tuple[Trajectory | None, str | None]  # what there is to train on, and the cause if the episode failed
 
 
@@ -40,11 +36,11 @@ class Episodes:
         codec: Codec,
         endpoint: Endpoint,
         config: RolloutConfig,
-        grade: Grade | None = None,
+        rewards: Rewards | None = None,
     ) -> None:
-        self._grade = grade
+        self._rewards = rewards
         self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
-        self._reported: set[tuple[str, str, type, str, int | None]] = set()
+        self._reported: set[tuple[str, str, str]] = set()
         self._playing: dict[Conversation, Task] = {}  # the oldest first
 
     def waits(self) -> str:
@@ -67,20 +63,31 @@ class Episodes:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]
         group_id = secrets.token_hex(8)
         members = [GroupMember(group_id, size, sample) for sample in range(size)]
+        verdicts: dict[int, Verdicts] = {}  # of the episodes that did not fail
+
+        async def play_and_grade(member: GroupMember) -> Result:
+            trajectory, failure = await self._episode(task, member, sampling, seeds[member.index])
+            if self._rewards and trajectory and not failure:
+                verdicts[member.index] = await self._rewards.grade_episode(task, trajectory)
+            return trajectory, failure
+
         try:
-            results = await gather(*(self._episode(task, member, sampling, seeds[member.index]) for member in members))
+            results = await gather(*map(play_and_grade, members))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
-        if self._grade:
-            results = await self._graded(self._grade, task, results)
+        if self._rewards and verdicts:
+            results = await self._graded(self._rewards, task, results, verdicts)
         trajectories = [trajectory for trajectory, _ in results if trajectory]
         failures = [failure for _, failure in results if failure]
         return Group(task, epoch, "trained" if trajectories else "failed", trajectories, failures)
 
-    async def _graded(self, grade: Grade, task: Task, results: list[Result]) -> list[Result]:
+    async def _graded(
+        self, rewards: Rewards, task: Task, results: list[Result], verdicts: dict[int, Verdicts]
+    ) -> list[Result]:
         sound = {index: trajectory for index, (trajectory, failure) in enumerate(results) if trajectory and not failure}
-        rewards, results = await grade(task, list(sound.values())) if sound else [], list(results)
-        for (index, trajectory), reward in zip(sound.items(), rewards, strict=True):
+        graded = await rewards.grade_group(task, list(sound.values()), [verdicts[index] for index in sound])
+        results = list(results)
+        for (index, trajectory), reward in zip(sound.items(), graded, strict=True):
             if isinstance(reward, Reward):
                 results[index] = replace(trajectory, reward=reward), None
             else:
@@ -127,7 +134,7 @@ class Episodes:
                 reward = await self._play(own, Chat(conversation, self._endpoint, member))
             conversation.check()
             return conversation.trajectory(checked_reward(reward)), None
-        except (Exception, asyncio.CancelledError) as error:  # the latter also if it awaited something cancelled
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # the last if it awaited something cancelled
             if isinstance(error, RunError) or ((running := asyncio.current_task()) and running.cancelling()):
                 raise
             conversation.check()
@@ -139,25 +146,8 @@ class Episodes:
 
     def _report(self, task: Task, error: BaseException) -> str:
         """Show each kind of failure in full, once for each environment; the ledger lists them all."""
-        frames = traceback.extract_tb(error.__traceback__)
-        if (
-            kind := (task.env, task._env_name, type(error), frames[-1].filename, frames[-1].lineno)
-        ) not in self._reported:
+        cause = cause_of(error)
+        if (kind := (task.env, task._env_name, cause.kind)) not in self._reported:
             self._reported.add(kind)
-            details = traceback.TracebackException.from_exception(error)
-            theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
-            details.stack = traceback.StackSummary.from_list(theirs)
-            log.warning("An episode failed on %s\nrow: %.600r\n%s", task.origin, task.row, "".join(details.format()))
-        return f"{type(error).__name__}: {first_line(error)}"
-
-
-def checked_reward(reward: Any) -> Reward:
-    def number(value: Any) -> float:
-        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-            raise ValueError(f"the reward is {value!r:.80}. Return a finite number for every answer.")
-        return float(value)
-
-    if not isinstance(reward, Reward):
-        return Reward(number(reward))
-    components = {str(name): number(part) for name, part in reward.components.items()}
-    return Reward(number(reward.value), components, json.loads(json.dumps({**reward.info}, default=str)))
+            log.warning("An episode failed on %s\nrow: %s\n%s", task.origin, safe_text(repr(task.row)), cause.details)
+        return cause.summary

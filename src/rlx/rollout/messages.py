@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlx.records import Message, Tool
-from rlx.rollout.tool_calls import split_reasoning
+from rlx.rollout.tool_calls import split_reasoning, within_limits
 
 
 def plain_message(message: Message, part_separator: str) -> Message:
@@ -29,7 +29,7 @@ def plain_message(message: Message, part_separator: str) -> Message:
 def _plain_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
-    arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
+    arguments = within_limits(json.loads(arguments, strict=False)) if isinstance(arguments, str) else arguments
     return {
         "id": call.get("id", ""),
         "type": "function",

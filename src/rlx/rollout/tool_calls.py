@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from rlx.records import Tool
 
+T = TypeVar("T")
 Call = tuple[str, dict[str, Any]]
+
+MAX_NESTING = 100
 
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\s]+)>(.*)</function>\s*", re.DOTALL)
@@ -46,6 +49,7 @@ def _bare_calls(text: str) -> list[Call]:
     while text:
         try:
             value, end = json.JSONDecoder().raw_decode(text)
+            within_limits(value)
         except (ValueError, RecursionError):
             return []
         if not (call := _json_call(value)) or not {"parameters", "arguments"} & value.keys():
@@ -83,6 +87,17 @@ def _xml_call(block: str, tools: Sequence[Tool]) -> Call | None:
 
 def _loads(text: str, otherwise: Any = None) -> Any:
     try:
-        return json.loads(text, strict=False)  # models write line breaks inside strings
+        return within_limits(json.loads(text, strict=False))  # models write line breaks inside strings
     except (ValueError, RecursionError):
         return otherwise
+
+
+def within_limits(value: T) -> T:
+    """Raises ValueError for nesting that could exhaust the stack later, when the episode is rendered or saved."""
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return value
+    raise ValueError(f"JSON is nested deeper than the limit of {MAX_NESTING} levels.")

@@ -98,13 +98,21 @@ class Transcript:
             token_ids = self.codec.encode(text)
         return Prompt(prompt.messages, text, token_ids, prompt.continues, prefill)
 
-    def add(self, turn: Turn, *, replacing: bool) -> None:
-        """With `replacing`, only the latest try at a prompt is kept, unless an earlier one has been built on."""
+    def add(self, turn: Turn) -> None:
         self.turns = sorted([*self.turns, turn], key=lambda turn: turn.number)
-        if replacing:
-            tries = [other for other in self.turns if other.prompt.text == turn.prompt.text]
-            built_on = [other.prompt.continues for other in self.turns]
-            self.turns = [other for other in self.turns if other not in tries[:-1] or other in built_on]
+
+    def discard(self, turn: Turn) -> None:
+        """The answer never reached the agent, so it had no part in the episode's reward."""
+        self.turns.remove(turn)
+
+    def first_answer(self) -> int:
+        """Where the model's own answers begin among the messages of the last turn. Before that may stand examples."""
+        messages = self.turns[-1].prompt.messages
+        for turn in self.turns:
+            index = len(turn.prompt.messages)
+            if index < len(messages) and messages[index]["role"] == "assistant":
+                return index
+        return len(messages)
 
     def branches(self) -> list[list[Turn]]:
         """Chains of turns that continue each other. Each turn is in exactly one."""

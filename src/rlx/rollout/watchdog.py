@@ -1,38 +1,38 @@
 """Ends an episode that is stuck, without blaming it for the time that it spends in queues."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+
+from rlx.process.timeouts import Countdown, fair_timeout
 
 
 class Watchdog:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._timeout: asyncio.Timeout | None = None
+        self._countdown: Countdown | None = None
         self._pauses = 0
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._seconds) as self._timeout:
+            async with fair_timeout(self._seconds) as self._countdown:
                 yield
         except TimeoutError:
-            if self._timeout and self._timeout.expired():
+            if self._countdown and self._countdown.expired():
                 raise TimeoutError(f"the episode was stuck for rollout.timeout={self._seconds:g} seconds") from None
             raise
         finally:
-            self._timeout = None
+            self._countdown = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """The clock stands inside this block, and starts afresh after it."""
-        self._pause(+1)
+        self._pauses += 1
+        if self._countdown:
+            self._countdown.stop()
         try:
             yield
         finally:
-            self._pause(-1)
-
-    def _pause(self, change: int) -> None:
-        self._pauses += change
-        if self._timeout and not self._timeout.expired():
-            self._timeout.reschedule(None if self._pauses else asyncio.get_running_loop().time() + self._seconds)
+            self._pauses -= 1
+            if self._countdown and not self._pauses and not self._countdown.expired():
+                self._countdown.restart()

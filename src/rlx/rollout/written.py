@@ -20,7 +20,7 @@ def written_sequences(codec: Codec, messages: list[Message], first: int, tools: 
         token_ids = codec.encode_answer(text := _answer_text(codec, prompt, message, tools))
         completion = Completion(token_ids, np.zeros(len(token_ids), np.float32), np.zeros_like(token_ids), "stop")
         calls = tuple(ToolCall(call["id"], **call["function"]) for call in message.get("tool_calls", ()))
-        transcript.add(Turn(index, prompt, completion, Reply(text, "stop", message["content"], calls)), replacing=False)
+        transcript.add(Turn(index, prompt, completion, Reply(text, "stop", message["content"], calls)))
     return list(map(sequence_of, transcript.branches()))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from rlx.config.envs import SandboxConfig
+from rlx.process.timeouts import fair_timeout
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.commands import overlay_command, server_command
 from rlx.sandbox.workspace import SLACK_SECONDS, distrust
@@ -64,7 +65,7 @@ class LocalServer:
     async def call(self, method: str, arguments: list[Any], seconds: float) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None
         with distrust():
-            async with asyncio.timeout(seconds):
+            async with fair_timeout(seconds):  # what runs out of time here is put down to the model
                 self._process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
                 await self._process.stdin.drain()
                 answer = json.loads(await self._process.stdout.readline())

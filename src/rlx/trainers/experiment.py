@@ -20,6 +20,7 @@ from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
 from rlx.rewards.panel import Panel
 from rlx.trainers.plan import plan_text
+from rlx.trainers.scoreboard import ks_of
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,14 @@ class Experiment:
             reader = Pairs if algorithm.pairs else Demonstrations
         with users_code("The environment"):
             env, owners = _environments(config)
+            panel = Panel(config, env, owners)  # before the data, which is slow, since it keeps the code as it is now
             options = {"download": not config.dry_run, "evaluating": not algorithm.trains}
             data = load_data(config.data, env, reader=reader, owners=owners, **options)
         if data.train and not algorithm.trains:
             config.run.steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
+            ks_of(config, data.train)
         _check_names(config, env, data)
-        return cls(config, env, Panel(config, env), data)
+        return cls(config, env, panel, data)
 
     def check_names(self) -> None:
         """Once more after the environment's start, since a Gym may name its agents only then."""

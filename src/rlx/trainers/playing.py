@@ -38,12 +38,13 @@ class PlayingTrainer(Trainer[A]):
         self._codec = Codec(config.model, self._today)
 
         async def start_models() -> RankedPolicy | None:
-            await panel.start(config.model, self._today, partial(cluster.start_policy, frozen=True, scalar=True))
+            start_reward_model = partial(cluster.start_policy, frozen=True, scalar=True)
+            await panel.start(self._codec, config.model, self._today, start_reward_model)
             return await self._start_policies(session)
 
         starting = asyncio.create_task(start_models())
         _, self._engines = await gather(starting, cluster.start_engine(starting))
-        self._episodes = Episodes(env.play, self._engines, self._codec, endpoint, config.rollout, panel.grade)
+        self._episodes = Episodes(env.play, self._engines, self._codec, endpoint, config.rollout, panel)
         generation, stop_ids = config.generation, self._codec.eos_token_ids
         self._sampling = Sampling(
             generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids

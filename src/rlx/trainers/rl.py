@@ -19,7 +19,7 @@ from rlx.trainers.gap import Tolerance
 from rlx.trainers.playing import PlayingTrainer
 from rlx.trainers.saving import Weights
 from rlx.trainers.session import Session
-from rlx.trainers.statistics import episode_metrics, training_metrics
+from rlx.trainers.statistics import training_metrics, validation_metrics
 from rlx.trainers.update import Update
 from rlx.trainers.validation import validate
 
@@ -88,7 +88,7 @@ class RLTrainer(PlayingTrainer[G]):
         return await self._validation_metrics(groups)
 
     async def _validation_metrics(self, groups: list[Group]) -> Metrics:
-        return episode_metrics("val", groups)
+        return validation_metrics(groups, self._config.validation.samples_per_prompt)
 
     def _save_rollouts(self, credits: list[Credit], step: int) -> None:
         line = partial(describe, with_tokens=self._config.run.save_tokens)

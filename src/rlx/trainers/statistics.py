@@ -1,21 +1,42 @@
 """Metrics that describe rollouts."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
-from rlx.algorithms.rewards import differ
-from rlx.records import Group, Metrics
+from pydantic_core import to_json
+from xxhash import xxh3_128_digest
 
-_BY_ENV = ("reward", "length", "turns", "truncated", "failed_episodes")
+from rlx.algorithms.rewards import at_least, differ
+from rlx.records import Group, Metrics, Task
+
+_BY_ENV = ("reward", "reward_floor", "length", "turns", "truncated", "failed_episodes")
 
 
-def episode_metrics(prefix: str, groups: Sequence[Group]) -> Metrics:
-    """Over all that was played, filtered groups too: without them the reward would hover near a half."""
-    metrics = _describe(groups)
+def problem_of(task: Task) -> bytes:
+    """The same for copies of a problem. Without an answer, anything in the row may be what tells two apart."""
+    content = [task.messages, task.answer, task.tools] if task.messages and task.answer is not None else task.row
+    return xxh3_128_digest(to_json([task.env, content]))
+
+
+def validation_metrics(groups: Sequence[Group], group_size: int) -> Metrics:
+    """Each problem counts once, however many copies it has and however many of its episodes failed."""
+    return _by_env("val", groups, partial(_describe_problems, group_size=group_size))
+
+
+def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
+    """The mean reward over problems if each failed episode had earned the lowest reward seen, or 0 if that is lower."""
+    lowest = min([0.0, *itertools.chain(*scored)])
+    return fmean(fmean([*rewards, *[lowest] * count]) for rewards, count in zip(scored, failed, strict=True))
+
+
+def _by_env(prefix: str, groups: Sequence[Group], describe: Callable[[Sequence[Group]], Metrics]) -> Metrics:
+    metrics = describe(groups)
     for env in dict.fromkeys(group.task.env for group in groups):
-        own = _describe([group for group in groups if group.task.env == env])
-        metrics |= {f"env/{env}/{name}": own[name] for name in _BY_ENV if name in own}
+        figures = describe([group for group in groups if group.task.env == env])
+        metrics |= {f"env/{env}/{name}": figures[name] for name in _BY_ENV if name in figures}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
@@ -46,7 +67,20 @@ def _describe(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def _describe_problems(groups: Sequence[Group], group_size: int) -> Metrics:
+    copies = defaultdict(list)
+    for group in groups:
+        if group.outcome != "too_long":
+            copies[problem_of(group.task)].append(group)
+    counts = {name: value for name, value in _describe(groups).items() if name.endswith(("_prompts", "_episodes"))}
+    metrics = means(map(_describe, copies.values())) | counts
+    scored = [[each.reward.value for group in same for each in group.trajectories] for same in copies.values()]
+    left_out = [sum(group_size - len(group.trajectories) for group in same) for same in copies.values()]
+    return metrics | ({"reward_floor": floor_of(scored, left_out)} if any(left_out) else {})
+
+
 def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
+    """Over all that was played, filtered groups too: without them the reward would hover near a half."""
     played = [group for group in groups if group.trajectories]
     rewards = [[trajectory.reward.value for trajectory in group.trajectories] for group in played]
     trajectories = [trajectory for group in played for trajectory in group.trajectories]
@@ -57,12 +91,12 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     compared = [group for group in rewards if len(group) > 1]
     uniform = {"train/groups_uniform": fmean(not differ(group) for group in compared)} if compared else {}
     return (
-        episode_metrics("train", groups)
+        _by_env("train", groups, _describe)
         | uniform
         | {
             "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
-            "train/groups_all_right": fmean(min(group) >= 1 for group in rewards),
-            "train/groups_all_wrong": fmean(max(group) <= 0 for group in rewards),
+            "train/groups_all_right": fmean(at_least(min(group), 1) for group in rewards),
+            "train/groups_all_wrong": fmean(at_least(0, max(group)) for group in rewards),
             "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),
             "train/staleness_max": max(staleness),
             "train/staleness_mean": fmean(staleness),

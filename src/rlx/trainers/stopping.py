@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from rlx.artifacts.console import say
 from rlx.errors import Interrupted
+from rlx.process import forks
 
 T = TypeVar("T")
 
@@ -39,12 +40,8 @@ class Stopper:
             say("\nSaving and stopping. Ctrl-C now stops at once, without saving.", error=True)
 
         # Not the loop's own handlers, which code that blocks the loop would disable along with Ctrl-C.
-        earlier = {number: signal.signal(number, on_signal) for number in _SIGNALS}
-        try:
+        with forks.handling(_SIGNALS, on_signal):
             yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
 
     def measured(self, work: str, seconds: float) -> None:
         """An "update" or a "save" took so long. Neither can be interrupted, so the deadline leaves time for both."""

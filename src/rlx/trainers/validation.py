@@ -12,7 +12,7 @@ from rlx.errors import UserError
 from rlx.process.together import gather
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.episodes import Episodes
-from rlx.rollout.failures import FailureStreaks
+from rlx.rollout.failures import FailureWatch
 from rlx.seeds import derive_seed
 
 
@@ -26,7 +26,7 @@ async def validate(
 
 
 async def play(
-    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: FailureStreaks | None = None
+    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: FailureWatch | None = None
 ) -> list[Group]:
     """All at once, and looked at in order, so that a dead grader shows early. `earlier` is from those before."""
     own = config.validation
@@ -37,7 +37,7 @@ async def play(
     ]
 
     async def watch() -> None:
-        failures = earlier or FailureStreaks(own.samples_per_prompt, config.rollout.max_failed_groups)
+        failures = earlier or FailureWatch(own.samples_per_prompt, config.rollout)
         for task in playing:
             failures = failures.after([await task])
 

@@ -10,7 +10,7 @@ from rlx.envs.swe.checkout import collect_changes, open_for_model
 from rlx.envs.swe.grading import Grader
 from rlx.envs.swe.instance import Instance
 from rlx.envs.swe.script_runner import require_swebench
-from rlx.envs.toolbox import Function, ToolFailureError, use_tools
+from rlx.envs.toolbox import Function, use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -81,16 +81,13 @@ class SweEnv(Env):
 
             async def bash(command: str) -> str:
                 """Run a shell command in the repository's root, and show its output."""
-                try:
-                    return str(await sandbox.shell(command))
-                except SandboxLostError as error:
-                    raise ToolFailureError(error) from None
+                return str(await sandbox.shell(command))
 
             system = [] if task.messages[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}]
             try:
                 await use_tools(chat, [*system, *task.messages], [Function(bash)], task.row)
                 changes = await collect_changes(sandbox, instance)
-            except (ToolFailureError, SandboxLostError) as error:  # the model's doing, and its work is gone
+            except SandboxLostError as error:  # the model's doing, and its work is gone
                 return Reward(0.0, {"fail_to_pass": 0.0}, {"tests": f"The model broke its sandbox: {error}"})
         with chat.waiting():  # the tests have their own limit
             return await self.grader.grade(instance, changes)

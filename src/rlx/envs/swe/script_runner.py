@@ -41,7 +41,7 @@ def _harness() -> Any:
 
 class ScriptRunner:
     def __init__(self) -> None:
-        self._harness = KillablePool("SWE-bench grader", _harness, 2, _PARSE_SECONDS)
+        self._harness = KillablePool("SWE-bench grader", _harness, 2, _PARSE_SECONDS, by_processor_time=True)
 
     async def check_log_parser(self, name: str) -> None:
         if name not in (known := await self._harness.call("log_parsers")):

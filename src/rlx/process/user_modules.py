@@ -1,0 +1,63 @@
+"""Carries the user's modules to another process as they were, so that an edit during a run changes nothing."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import inspect
+import site
+import sys
+import sysconfig
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, ModuleType
+
+_LIBRARIES = tuple(
+    f"{folder}/"
+    for folder in (Path(__file__).parents[1], sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    text: bytes
+
+
+def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
+    """The source of each imported module that is no installed library, by name. Those that are `known` are left out."""
+    sources = {}
+    for name, module in list(sys.modules.items()):
+        spec = inspect.getattr_static(module, "__spec__", None)  # getattr would wake a module that loads lazily
+        if name in known or not isinstance(spec, importlib.machinery.ModuleSpec) or spec.name != name:
+            continue
+        path = spec.origin or ""
+        if path.endswith(".py") and not path.startswith(_LIBRARIES) and Path(path).is_file():
+            sources[name] = Source(path, Path(path).read_bytes())
+    return sources
+
+
+def import_from(sources: Mapping[str, Source]) -> None:
+    """From now on, these modules are imported from their given source and not from the disk."""
+    sys.meta_path.insert(0, _Finder(sources))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self._sources = sources
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if source := self._sources.get(fullname):
+            return importlib.util.spec_from_file_location(fullname, source.path, loader=_Loader(fullname, source))
+        return None
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, source.path)
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._source.text, self._source.path, "exec", dont_inherit=True)

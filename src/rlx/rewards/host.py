@@ -1,0 +1,144 @@
+"""The user's reward functions in a process of their own, where one may block, spin, fork or exit without harm."""
+
+import asyncio
+import inspect
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlx.config.build import locate
+from rlx.process import forks
+from rlx.process.calls import call
+from rlx.process.offspring import end_with_this_process
+from rlx.process.user_modules import Source, import_from, imported_sources
+from rlx.records import Reward, Row
+from rlx.rollout.causes import Cause
+from rlx.rollout.scores import checked_reward
+
+_JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)  # a scheduler sends them to the whole job, while the run has to save
+
+
+@dataclass
+class Outcome:
+    """What a call came to."""
+
+    rewards: list[Reward | None] = field(default_factory=list)
+    failure: Cause | None = None
+    needs_main_thread: bool = False  # it tried to handle a signal, so its result in a thread cannot be trusted
+    sources: dict[str, Source] = field(default_factory=dict)  # of the user's modules that were first imported here
+
+
+class FunctionHost:
+    def __init__(self, paths: Sequence[str], search_path: Sequence[str], sources: Mapping[str, Source]) -> None:
+        self._pid, self._for_life = os.getpid(), ExitStack()
+        self._known_modules, self._module_count = set(sources), 0
+        self._thread = threading.local()
+        self._let_children_be_ended()
+        self._watch_for_signal_handlers()
+        sys.path[:] = search_path
+        import_from(sources)
+        self._functions = {path: self._on_main_thread(locate, path, "The reward function") for path in paths}
+
+    def ping(self) -> None:
+        pass
+
+    async def score_in_thread(self, path: str, completion: str, row: Row) -> Outcome:
+        """An async function runs on the event loop instead."""
+        outcome = Outcome()
+
+        def in_thread() -> Any:
+            self._thread.outcome = outcome
+            return self._run(self._functions[path], completion, row)
+
+        async def score() -> list[Reward | None]:
+            return [checked_reward(await call(in_thread))]
+
+        return await self._fill(outcome, score())
+
+    async def score(self, path: str, completion: str, row: Row) -> Outcome:
+        async def score() -> list[Reward | None]:
+            reward = self._on_main_thread(self._functions[path], completion, row)
+            return [checked_reward(await reward if inspect.isawaitable(reward) else reward)]
+
+        return await self._fill(Outcome(), score())
+
+    async def score_batch(self, path: str, arguments: dict[str, Any]) -> Outcome:
+        return await self._fill(Outcome(), self._batch(self._functions[path], arguments))
+
+    async def _batch(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Reward | None]:
+        columns: dict[str, Any] = {}
+        metrics: dict[str, float] = {}
+        count, parameters = len(arguments["completions"]), inspect.signature(function).parameters
+        arguments |= {"log_extra": columns.__setitem__, "log_metric": metrics.__setitem__}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        values = self._on_main_thread(function, **arguments)
+        values = list(await values if inspect.isawaitable(values) else values)
+        if len(values) != count:
+            raise ValueError(f"it returned {len(values)} rewards for {count} completions. Return one for each.")
+        logged = {name: value for name, value in metrics.items() if math.isfinite(value)}  # the mean of nothing is NaN
+        return [
+            None
+            if value is None or math.isnan(value)
+            else checked_reward(Reward(value, logged, {name: column[index] for name, column in columns.items()}))
+            for index, value in enumerate(values)
+        ]
+
+    async def _fill(self, outcome: Outcome, scoring: Awaitable[list[Reward | None]]) -> Outcome:
+        try:
+            outcome.rewards = await scoring
+        except BaseException as error:  # sys.exit too
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            outcome.failure = Cause.of(error)
+        self._end_if_forked()
+        if len(sys.modules) != self._module_count:
+            self._module_count, outcome.sources = len(sys.modules), imported_sources(self._known_modules)
+            self._known_modules.update(outcome.sources)
+        return outcome
+
+    def _on_main_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The function sees no running event loop, as in a plain script, so that it may run one of its own."""
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        try:
+            return self._run(function, *args, **kwargs)
+        finally:
+            asyncio._set_running_loop(loop)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._end_if_forked()
+
+    def _end_if_forked(self) -> None:
+        """A forked child that returns from the function must not go on to answer calls."""
+        if os.getpid() != self._pid:
+            os._exit(0)
+
+    def _let_children_be_ended(self) -> None:
+        """Children would inherit that a signal is ignored, but not that it is handled by doing nothing."""
+        for number in _JOB_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        self._for_life.enter_context(forks.handling(_JOB_SIGNALS, lambda *_: None))
+        pipe = end_with_this_process().stdin
+        assert pipe is not None
+        self._for_life.enter_context(forks.not_inherited(pipe.fileno()))
+
+    def _watch_for_signal_handlers(self) -> None:
+        """Time limits by signal raise in a thread, and many graders turn any exception into a reward of 0."""
+        set_handler = signal.signal
+
+        def watched(number: Any, handler: Any) -> Any:
+            if outcome := getattr(self._thread, "outcome", None):
+                outcome.needs_main_thread = True
+            return set_handler(number, handler)
+
+        signal.signal = watched  # type: ignore[assignment]

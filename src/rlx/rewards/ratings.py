@@ -1,0 +1,59 @@
+"""Finds the rating in a judge's reply. A number counts only where the judge has marked it as the rating."""
+
+import re
+
+_FLAGS = re.IGNORECASE | re.MULTILINE
+_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)"
+_RATING = rf"(?P<rating>{_NUMBER})(?![.,]?\d|\w)"
+_LABEL = r"(?:(?:my|the|final|overall|total)[ _]){0,3}(?:rating|score|grade)"
+_OUT_OF = rf"\s*(?:/|(?:points? |stars? )?(?:out )?of)\s*(?P<top>{_NUMBER})"  # as in 7/10
+_RANGE = rf"{_NUMBER}\s*(?:\([^()\d]*\)\s*)?(?:-|to|and|through)\s*(?P<top>{_NUMBER})"  # as in 0 (bad) to 10
+_SENTENCE_END = r"(?<!\beq)(?<!\bno)(?<!\bp)(?<!\bvs)(?<!\bfig)(?<!\bapprox)[.!]"
+
+# These count wherever they stand. A label after another word, as in "clarity score: 8", belongs to something else.
+_MARKED = (
+    rf'(?:^|[.!?,;{{])[ \t#>-]*"?{_LABEL}"?\s*(?:\([^()]*\)\s*)?(?::|=|is:?)[\s"\[]*{_RATING}',
+    rf"\[\[\s*{_RATING}(?=[^\]\n]{{0,12}}\]\])",
+    rf"<(?:rating|score|grade)>\s*{_RATING}",
+)
+# These count only as the last words of the reply: a number by itself, one that is awarded, and a share of the top.
+_CLOSING = (
+    rf"(?:\A|[^:=\s] *\n\n|{_SENTENCE_END})\s*(?<![\d.]){_RATING}(?:{_OUT_OF})?",
+    rf"\b(?:earns|deserves|merits|(?:rate|give|score|grade) (?:it|this)|{_LABEL} of)(?: an?)? {_RATING}(?:{_OUT_OF})?",
+    rf"(?:^|[,;:] |\ban? ){_RATING}{_OUT_OF}",
+)
+# Where the judge says which scale it means.
+_SCALES = (
+    rf"\bscale (?:of |from |between )?{_RANGE}",
+    rf"\b{_RANGE} scale",
+    rf"\b{_LABEL}\s*(?:[:=]\s*{_NUMBER}\s*)?\(\s*(?:from )?{_RANGE}\s*\)",
+    rf"\b{_LABEL}\s*\({_OUT_OF}\s*\)",
+)
+_NOT_ONE_NUMBER = r" *(?:%|(?:[-+,]|to |or ) ?\d)"  # what follows the 7 of "7-8" or "7 or 8"
+
+
+def rating_in(reply: str, max_score: float) -> float:
+    """The rating, from 0 to `max_score`. Raises ValueError, with what is wrong, rather than guess."""
+    text = re.sub(r"[*`$]|__", "", reply).replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    text = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", text)
+    text = "\n".join(" ".join(line.split()) for line in text.splitlines())
+    text = re.sub(r"\n{3,}", "\n\n", text).strip()  # a judge may run on in blanks, which would slow the patterns
+    found = [match for pattern in _MARKED for match in re.finditer(pattern, text, _FLAGS)]
+    found = found or [match for pattern in _CLOSING if (match := re.search(rf"{pattern}[ .!]*\Z", text, _FLAGS))][:1]
+    if not found:
+        raise ValueError("marked no rating")
+    tops = [match["top"] for pattern in _SCALES for match in re.finditer(pattern, text, _FLAGS)]
+    for match in found:
+        after = text[match.end("rating") :]
+        if re.match(_NOT_ONE_NUMBER, after, _FLAGS):
+            raise ValueError("gave no single number as its rating")
+        if share := re.match(rf'[\]"]* ?\(?{_OUT_OF}', after, _FLAGS):
+            tops.append(share["top"])
+    if other := next((top for top in tops if float(top) != max_score), None):
+        raise ValueError(f"rated out of {other}, and its max_score is {max_score:g}")
+    rating, *others = {float(match["rating"]) for match in found}
+    if others:
+        raise ValueError("marked several ratings that differ")
+    if not 0 <= rating <= max_score:
+        raise ValueError(f"rated {rating:g}, which is not from 0 to its max_score of {max_score:g}")
+    return rating

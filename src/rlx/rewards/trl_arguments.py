@@ -1,0 +1,51 @@
+"""The arguments that TRL's GRPOTrainer would give a reward function for a group."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from rlx.models.codec import Codec
+from rlx.records import Message, Task, Trajectory
+
+
+def trl_arguments(codec: Codec, task: Task, trajectories: Sequence[Trajectory], steps: int) -> dict[str, Any]:
+    count = len(trajectories)
+    arguments = {name: [value] * count for name, value in task.row.items() if name not in ("prompt", "completion")}
+    if isinstance(prompt := task.row.get("prompt"), str):  # what TRL calls the standard format
+        arguments["prompts"] = [prompt] * count
+        arguments["completions"] = [codec.without_special_tokens(episode.completion) for episode in trajectories]
+    else:
+        arguments["prompts"] = [episode.messages[: episode.first_answer] for episode in trajectories]
+        arguments["completions"] = [_answers(codec, task, episode) for episode in trajectories]
+    arguments["completion_ids"] = list(map(_completion_ids, trajectories))
+    step = min(int(episode.versions.min(initial=steps)) for episode in trajectories)
+    return arguments | {"trainer_state": SimpleNamespace(global_step=step, max_steps=steps)}
+
+
+def _completion_ids(episode: Trajectory) -> list[int]:
+    """All after the prompt, results of tools included. An episode that branches has only its sampled tokens."""
+    first, *others = episode.sequences
+    if not others and first.loss_mask.any():
+        return first.token_ids[first.loss_mask.argmax() :].tolist()
+    return [token for sequence in episode.sequences for token in sequence.token_ids[sequence.loss_mask].tolist()]
+
+
+def _answers(codec: Codec, task: Task, episode: Trajectory) -> list[Message]:
+    messages = list(map(dict, episode.messages[episode.first_answer :]))
+    answers = [message for message in messages if message["role"] == "assistant"]
+    for answer in answers:
+        answer["content"] = codec.without_special_tokens(answer["content"])
+    if getattr(codec.tokenizer, "response_template", None) is None:
+        return messages
+    # TRL has such a tokenizer parse each answer, which takes the reasoning out of the content.
+    turns = [(sequence.token_ids, span) for sequence in episode.sequences for span in sequence.answers()]
+    for answer, (token_ids, span) in zip(reversed(answers), reversed(turns), strict=False):
+        try:
+            parsed = codec.tokenizer.parse_response(
+                token_ids[span].tolist(), prefix=token_ids[: span.start].tolist(), tools=list(task.tools) or None
+            )
+        except (ValueError, TypeError):  # a malformed call, whose plain text TRL shows too
+            continue
+        content = (parsed.get("content") or "").removesuffix(codec.tokenizer.eos_token or "")
+        answer.update(parsed, content=content)
+    return messages

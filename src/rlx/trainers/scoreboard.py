@@ -1,0 +1,113 @@
+"""The figures of an evaluation, from its saved rollouts. Copies of a problem are more answers to one problem."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
+from rlx.algorithms.rewards import at_least
+from rlx.config.algorithms import EvalConfig
+from rlx.config.schema import Config
+from rlx.data.mixture import Tasks
+from rlx.errors import UserError
+from rlx.records import Metrics, Task
+from rlx.rollout.reasoning import final_answer
+from rlx.trainers.statistics import figures_of, floor_of, means, problem_of
+
+Line = dict[str, Any]  # a saved rollout
+
+
+def ks_of(config: Config, tasks: Tasks) -> list[int]:
+    """The k of pass@k and cons@k. Raises if a problem has too few answers for one that the user asked for."""
+    algorithm = config.algorithm
+    assert isinstance(algorithm, EvalConfig)
+    copies = Counter(problem_of(tasks[place]) for place in config.validation.places(len(tasks)))
+    samples = config.validation.samples_per_prompt
+    answers = samples * min(copies.values())
+    for k in algorithm.k:
+        if k > answers:
+            raise UserError(
+                f"algorithm.k holds {k}, and a problem gets only {answers} answers. Lower it, or raise "
+                f"validation.samples_per_prompt={samples}."
+            )
+    return algorithm.k or sorted({1, samples, answers})
+
+
+@dataclass
+class _Problem:
+    env: str
+    played: int = 0  # episodes, the failed ones too
+    rewards: list[float] = field(default_factory=list)
+    votes: list[bytes] = field(default_factory=list)
+    descriptions: list[Metrics] = field(default_factory=list)
+    scores: Metrics = field(default_factory=dict)
+    description: Metrics = field(default_factory=dict)
+
+
+class Scoreboard:
+    def __init__(self, samples: int, ks: Sequence[int], confidence: float) -> None:
+        self._samples, self._ks, self._confidence = samples, ks, confidence
+        self._problems: dict[bytes, _Problem] = {}
+
+    def add(self, tasks: Iterable[Task], lines: Iterable[Line]) -> None:
+        """The tasks that were played, and the rollouts of those of their episodes that have a reward."""
+        by_id = {task.id: self._problems.setdefault(problem_of(task), _Problem(task.env)) for task in tasks}
+        for line in lines:
+            problem, truncated = by_id[line["task_id"]], line["finish_reason"] == "length"
+            problem.rewards.append(line["reward"])
+            problem.votes.append(_vote(line))
+            problem.descriptions.append(
+                figures_of(line["reward_components"], line["generated_tokens"], line["turns"], truncated)
+            )
+        for problem in by_id.values():
+            problem.played += self._samples
+            problem.scores, problem.description = self._scores(problem), means(problem.descriptions)
+
+    def metrics(self) -> Metrics:
+        problems, by_env = list(self._problems.values()), defaultdict(list)
+        for problem in problems:
+            by_env[problem.env].append(problem)
+        metrics = {"prompts": float(sum(bool(problem.rewards) for problem in problems))} | self._over(problems)
+        for env, of_env in by_env.items():
+            metrics |= {f"env/{env}/{name}": value for name, value in self._over(of_env).items()}
+        metrics |= means(problem.description for problem in problems)
+        return {f"val/{name}": value for name, value in metrics.items()}
+
+    def _scores(self, problem: _Problem) -> Metrics:
+        """A problem that failures left with fewer than k answers says nothing about k of them."""
+        if not problem.rewards:
+            return {}
+        right = [at_least(reward, 1) for reward in problem.rewards]
+        ks = [k for k in self._ks if k <= len(right)]
+        return (
+            {"reward": fmean(problem.rewards)}
+            | {f"pass@{k}": pass_at_k(right, k) for k in ks}
+            | {f"cons@{k}": cons_at_k(problem.votes, right, k) for k in ks if k > 1}
+        )
+
+    def _over(self, problems: Sequence[_Problem]) -> Metrics:
+        metrics: Metrics = {}
+        for name in dict.fromkeys(name for problem in problems for name in problem.scores):
+            values = [problem.scores[name] for problem in problems if name in problem.scores]
+            metrics[name] = fmean(values)
+            metrics[f"{name}_low"], metrics[f"{name}_high"] = interval(values, self._confidence)
+            if len(values) < len(problems):
+                metrics[f"{name}_missing_prompts"] = len(problems) - len(values)
+        if any(left_out := [problem.played - len(problem.rewards) for problem in problems]):
+            metrics["reward_floor"] = floor_of([problem.rewards for problem in problems], left_out)
+        return metrics
+
+
+def _vote(line: Line) -> bytes:
+    """The same for answers that count as one: by the grader's word, or else by the text after any reasoning."""
+    grader = line["grader"]
+    if "extracted" in grader:
+        answer = grader.get("value", grader["extracted"])
+    else:
+        last = line["messages"][-1]
+        answer = final_answer(last["content"]), [call["function"] for call in last.get("tool_calls", ())]
+    return xxh3_128_digest(repr(answer).encode(errors="replace"))
