@@ -123,6 +123,7 @@ class Completion:
     logprobs: Floats  # under the distribution that each token was drawn from
     versions: Ints  # of the weights that drew each token, counted in steps
     finish_reason: FinishReason
+    limit: int = 0  # the most tokens that it could have had; the conversation that asked for it fills this in
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +161,8 @@ class Trajectory:
     # For graders, and so absent from the graded episodes in a backlog of the first release.
     completion: str = ""  # the last answer as it was written, with any opening of its reasoning that the prompt held
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
+    # For each turn, the tokens that it sampled and its limit. Empty in a backlog of the first release.
+    turn_lengths: Sequence[Sequence[int]] = ()
 
     @property
     def generated_tokens(self) -> int:

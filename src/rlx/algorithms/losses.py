@@ -23,7 +23,11 @@ def join(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
 
 
 def denominator(samples: Sequence[Sample], normalization: str, max_new_tokens: int) -> float:
-    """What a whole optimizer step's loss is divided by. Count this before skipping or splitting anything."""
+    """What a whole optimizer step's loss is divided by. Count this before skipping or splitting anything.
+
+    Under `constant`, max_new_tokens is only a scale. It must not follow the turns or the limits that episodes met, or
+    a token's weight would again depend on what was sampled.
+    """
     lengths = [len(sample.advantages) for sample in samples if len(sample.advantages)]
     return {"token": sum(lengths), "sequence": len(lengths), "constant": len(lengths) * max_new_tokens}[normalization]
 

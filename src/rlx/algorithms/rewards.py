@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 
 
-def rescale(reward: float, source: Sequence[float], target: Sequence[float]) -> float:
-    """Clamp to the source range, and map that linearly onto the target range."""
-    (low, high), (new_low, new_high) = source, target
-    return new_low + (min(max(reward, low), high) - low) / (high - low) * (new_high - new_low)
+def rescale(reward: float, source: Sequence[float] | None, target: Sequence[float]) -> float:
+    """Clamp to the source range, and map that linearly onto the target range.
+
+    Without a source range, 0 and 1 go to the ends of the target range, and nothing is clamped.
+    """
+    (low, high), (new_low, new_high) = source or (0.0, 1.0), target
+    if source:
+        reward = min(max(reward, low), high)
+    return new_low + (reward - low) / (high - low) * (new_high - new_low)
 
 
 def overlong_share(length: int, limit: int, fraction: float) -> float:

@@ -33,11 +33,21 @@ class GrpoConfig(AlgorithmConfig):
 
     dynamic_sampling: bool = key(False, "replace groups whose unshaped rewards are all equal")
     max_filtered_batches: int = key(10, "stop if one step replaces more than so many batches' worth of groups", ge=1)
-    reward_source_range: list[float] = key([0.0, 1.0], "rewards are clamped to this...", min_length=2, max_length=2)
-    reward_target_range: list[float] | None = key(
-        None, "...and mapped linearly onto this; null does neither", min_length=2, max_length=2
+    reward_source_range: list[float] | None = key(
+        None,
+        "rewards are clamped to this before they are mapped; null is [0, 1], unclamped",
+        min_length=2,
+        max_length=2,
     )
-    overlong_fraction: float = key(0.0, "penalise answers that enter this last share of max_new_tokens", ge=0, le=1)
+    reward_target_range: list[float] | None = key(
+        None, "the source range is mapped linearly onto this; null leaves rewards alone", min_length=2, max_length=2
+    )
+    overlong_fraction: float = key(0.0, "penalise answers that enter this last share of their token limit", ge=0, le=1)
+    overlong_scope: str = key(
+        "turn",
+        "measure each answer against its own limit, or all of an episode's together against max_new_tokens",
+        choices=("turn", "episode"),
+    )
     overlong_penalty: float = key(1.0, "the penalty at the limit; it grows linearly until there", ge=0)
     mask_truncated: bool = key(False, "leave answers that hit the token limit out of the baseline and the loss")
 

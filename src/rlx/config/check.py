@@ -72,14 +72,6 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     for key, needs in idle_keys(config):
         if any(f"{name}.".startswith(f"{key}.") for name in given):
             log.warning("%s has no effect without %s.", key, needs)
-    if (
-        config.rewards
-        and getattr(config.algorithm, "reward_target_range", None)
-        and "algorithm.reward_source_range" not in given
-    ):
-        log.warning(
-            "Rewards are clamped to [0, 1] before they are scaled. Set algorithm.reward_source_range to theirs."
-        )
     if config.cluster.submit and config.cluster.gpus_per_node is None:
         log.warning("The job asks for no GPU. Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU.")
         config.cluster.gpus_per_node = 0

@@ -59,6 +59,8 @@ CHANGES: list[Added | Changed | Moved] = [
         default=_JUDGE_PROMPT + 'End your reply with a line of the form "Rating: N", and write nothing after it.',
         earlier=_JUDGE_PROMPT + "End your reply with the rating, as a bare number.",
     ),
+    Changed("algorithm.reward_source_range", default=None, earlier=[0.0, 1.0]),
+    Added("algorithm.overlong_scope", default="turn", earlier="episode"),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

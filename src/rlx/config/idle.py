@@ -37,7 +37,8 @@ def _general(config: Config) -> Iterator[Feature]:
 
 def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
     if isinstance(algorithm, GrpoConfig):
-        yield algorithm.overlong_fraction, "algorithm.overlong_fraction", ["algorithm.overlong_penalty"]
+        overlong = ["algorithm.overlong_penalty", "algorithm.overlong_scope"]
+        yield algorithm.overlong_fraction, "algorithm.overlong_fraction", overlong
         yield algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]
         yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
         yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]

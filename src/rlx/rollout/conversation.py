@@ -64,7 +64,7 @@ class Conversation:
         self.asking += 1
         try:
             with self.watchdog.paused():
-                completion = await self._generate(request)
+                completion = replace(await self._generate(request), limit=limit)
         except RunError as fault:  # kept, since an agent on the endpoint sees only a status code
             self._fault = fault
             raise
@@ -104,6 +104,7 @@ class Conversation:
             # An episode that ran out of turns or context while it was still calling tools gave no answer.
             completion="" if self._refused and last.reply.tool_calls else last.prompt.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),
+            turn_lengths=[[len(completion.token_ids), completion.limit] for completion in completions],
         )
 
 

@@ -38,15 +38,15 @@ def worth_training(config: GrpoConfig, weigh: Weigh, group: Group) -> bool:
 def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, weigh: Weigh) -> list[Credit]:
     credits: list[Credit] = []
     for group in (group for group in groups if group.outcome == "trained"):
-        own = []
+        members = []
         for trajectory in group.trajectories:
-            overlong = overlong_share(trajectory.generated_tokens, max_new_tokens, config.overlong_fraction)
+            overlong = _overlong_share(config, trajectory, max_new_tokens)
             reward = _scaled(config, trajectory.reward.value) - config.overlong_penalty * overlong
-            own.append(Credit(group, trajectory, reward, counted=_counts(config, trajectory)))
-        counted = [credit for credit in own if credit.counted]
+            members.append(Credit(group, trajectory, reward, counted=_counts(config, trajectory)))
+        counted = [credit for credit in members if credit.counted]
         for credit, advantage in zip(counted, _advantages(config, counted, _weights(weigh, group)), strict=True):
             credit.advantage = advantage
-        credits += own
+        credits += members
     if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
         # So that their size does not grow with the number of parts. Their mean is 0 already.
         advantages = [credit.advantage for credit in credits if credit.counted]
@@ -54,6 +54,14 @@ def assign_credit(config: GrpoConfig, groups: Sequence[Group], max_new_tokens: i
         for credit in credits:
             credit.advantage /= deviation
     return credits
+
+
+def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: int) -> float:
+    """The turn that came nearest to its limit decides. A sum would punish more turns, and a mean reward padding."""
+    lengths = trajectory.turn_lengths
+    if config.overlong_scope == "episode" or not lengths:
+        lengths = [(trajectory.generated_tokens, max_new_tokens)]
+    return max(overlong_share(length, limit, config.overlong_fraction) for length, limit in lengths)
 
 
 def _weights(weigh: Weigh, group: Group) -> Mapping[str, float]:
@@ -65,15 +73,15 @@ def _advantages(config: GrpoConfig, group: list[Credit], weights: Mapping[str, f
     if config.combine_rewards == "sum":
         return group_advantages([credit.shaped_reward for credit in group], config.baseline, normalize)
     parts = _parts(config, [credit.trajectory.reward for credit in group], weights)
-    for own, credit in zip(parts, group, strict=True):  # the length penalty is one more part
-        own[_PENALTY] = credit.shaped_reward - _scaled(config, credit.trajectory.reward.value)
+    for part, credit in zip(parts, group, strict=True):  # the length penalty is one more part
+        part[_PENALTY] = credit.shaped_reward - _scaled(config, credit.trajectory.reward.value)
     return decoupled_advantages(parts, {**weights, _PENALTY: 1.0}, config.baseline, normalize)
 
 
 def _parts(config: GrpoConfig, rewards: list[Reward], weights: Mapping[str, float]) -> list[dict[str, float]]:
     """The fixed reward of a failed episode stands for each of its parts."""
     parts = [reward.components or dict.fromkeys(weights, reward.value) for reward in rewards]
-    return [{name: _scaled(config, value) for name, value in own.items()} for own in parts]
+    return [{name: _scaled(config, value) for name, value in part.items()} for part in parts]
 
 
 def _counts(config: GrpoConfig, trajectory: Trajectory) -> bool:
