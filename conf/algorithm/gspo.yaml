@@ -4,3 +4,4 @@ loss: gspo
 loss_normalization: sequence
 clip_low: 3.0e-4
 clip_high: 4.0e-4
+minibatches: 0  # as many as 4, since no clip acts in a batch's first optimizer step

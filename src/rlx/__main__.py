@@ -54,7 +54,7 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
     try:
         with nullcontext() if in_sweep else exit_on_error():  # a sweep goes on to its other members
             member = sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))) if in_sweep else ""
-            config = check(composed, overrides.written_by(own), member)
+            config = check(composed, overrides.written_by(own), member, job.runtime.choices.get("algorithm", ""))
             if in_sweep:
                 root = Path(job.sweep.dir)
                 if (record := root / "multirun.yaml").exists() and concealed(text := record.read_text()) != text:

@@ -20,11 +20,11 @@ CASES = {
     "algorithm.mask_truncated=true algorithm.minibatches=2": {"mask": True, "minibatches": 2},
     "algorithm.importance_correction=icepop": {},
     "algorithm=dapo algorithm.passes=2": {"dapo": True, "passes": 2, "loss": {"clip_high": 0.28, "dual_clip": 10}},
-    "algorithm=gspo algorithm.minibatches=2": {
-        "minibatches": 2,
+    "algorithm=cispo algorithm.passes=2": {"passes": 2, "loss": {"kind": "cispo", "clip_low": 1, "clip_high": 5}},
+    "algorithm=gspo": {
+        "minibatches": 4,
         "loss": {"kind": "gspo", "normalization": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
     },
-    "algorithm=cispo algorithm.passes=2": {"passes": 2, "loss": {"kind": "cispo", "clip_low": 1, "clip_high": 5}},
     "algorithm=dr_grpo": {"scale": None, "loss": {"normalization": "constant", "max_new_tokens": 20}},
     "algorithm=reinforce_pp algorithm.kl_coef=0.5": {"scale": "batch", "kl_in_reward": 0.5},
 }

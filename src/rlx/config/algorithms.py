@@ -28,7 +28,9 @@ class GrpoConfig(AlgorithmConfig):
     _target_: str = "rlx.trainers.rl.RLTrainer"
     group_size: int = key(8, "episodes for each prompt", ge=1)
     max_staleness: int = key(0, "steps that sampling may run ahead of training; 0 is synchronous", ge=0)
-    minibatches: int = key(1, "optimizer steps that a batch is split into", ge=1)
+    minibatches: int = key(
+        1, "optimizer steps that a batch is split into; 0 chooses up to 4, or 1 if passes is above 1", ge=0
+    )
     passes: int = key(1, "times that each batch is trained on", ge=1)
 
     dynamic_sampling: bool = key(False, "replace groups whose unshaped rewards are all equal")
@@ -71,9 +73,10 @@ class GrpoConfig(AlgorithmConfig):
 
     importance_correction: str = key(
         "auto",
-        "weights for the gap between sampler and trainer; auto is tis if max_staleness > 0, else none",
+        "weights for the gap between sampler and trainer; auto is tis for a stale or quantised sampler, else none",
         choices=("auto", "none", "tis", "icepop", "sequence_mask"),
     )
+    quantized_sampler: bool | None = key(None, "whether the sampler is quantised; null goes by generation.engine_args")
     importance_min: float | None = key(None, "lower bound; null is 0 (tis), 0.5 (icepop), 0.999 (sequence_mask)", ge=0)
     importance_max: float | None = key(None, "upper bound; null is 2 (tis), 5 (icepop), 1.002 (sequence_mask)", gt=0)
 
@@ -87,7 +90,14 @@ class GrpoConfig(AlgorithmConfig):
     def correction(self) -> str:
         if self.importance_correction != "auto":
             return self.importance_correction
-        return "tis" if self.max_staleness else "none"
+        # A fork of an engine reports other scores than the one-pass ones, so their ratio would mean nothing.
+        corrects_quantization = self.quantized_sampler and self.scoring != "one_pass"
+        return "tis" if self.max_staleness or corrects_quantization else "none"
+
+    @property
+    def optimizer_steps(self) -> int:
+        """For each batch. The first is taken from the weights that `old` has, so its ratio is exactly 1."""
+        return self.minibatches * self.passes
 
     @property
     def importance_bounds(self) -> tuple[float, float]:

@@ -12,10 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
 from rlx.config.fields import Component
-from rlx.config.idle import idle_keys
+from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.metrics import best_end
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten
 from rlx.config.slurm import apply_site
@@ -24,6 +25,8 @@ from rlx.config.upgrades import keep_defaults, with_current_paths
 from rlx.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
+
+_CHOSEN_MINIBATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class Written:
     command_line: dict[str, Any]  # by dotted key; a group's name stands for its choice
 
 
-def check(composed: DictConfig, written: Written, member: str = "") -> Config:
-    """In a sweep, `member` is the name of this run's folder within run.dir."""
+def check(composed: DictConfig, written: Written, member: str = "", algorithm_choice: str = "") -> Config:
+    """In a sweep, `member` is the name of this run's folder within run.dir. `algorithm_choice` is for the plan."""
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     except OmegaConfBaseException as error:
@@ -44,7 +47,8 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     values.pop("hydra", None)
     values = with_current_paths(values)
 
-    problems: list[str] = []
+    problems = [unknown_key("algorithm_choice", None)] if "algorithm_choice" in values else []
+    values["algorithm_choice"] = algorithm_choice
     given = flatten(written.recipe).keys() | written.command_line.keys()
     for group in GROUPS:
         if not isinstance(values.get(group), dict):
@@ -72,6 +76,8 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     for key, needs in idle_keys(config):
         if any(f"{name}.".startswith(f"{key}.") for name in given):
             log.warning("%s has no effect without %s.", key, needs)
+    if warning := idle_clip(config.algorithm, given):
+        log.warning(warning)
     if config.cluster.submit and config.cluster.gpus_per_node is None:
         log.warning("The job asks for no GPU. Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU.")
         config.cluster.gpus_per_node = 0
@@ -86,6 +92,13 @@ def _complete(config: Config) -> None:
             setattr(config.model, name, str(Path(path).expanduser()))
     if config.model.masked is None:
         config.model.masked = is_masked(config)
+    if isinstance(algorithm := config.algorithm, GrpoConfig):
+        if not algorithm.minibatches:
+            episodes = algorithm.prompts_per_step * algorithm.group_size
+            algorithm.minibatches = min(_CHOSEN_MINIBATCHES, episodes) if algorithm.passes == 1 else 1
+        # Null is otherwise left, so that a copy of this config does not switch off another engine's correction.
+        if algorithm.quantized_sampler is None and config.generation.is_quantized:
+            algorithm.quantized_sampler = True
     checkpoint = config.checkpoint
     checkpoint.metric = checkpoint.metric or config.algorithm.headline
     checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)
@@ -146,7 +159,8 @@ def _swap(group: str, schema: type[Component], values: dict[str, Any], written: 
         names = ", ".join(f"{group}.{name}" for name in stale)
         log.warning("With %s=%s, these keys of the recipe no longer apply: %s.", group, choice, names)
     for name, value in preset_values(group, choice).items():
-        if recipe.get(name, value) != value:
+        is_left_open = (name, value) == ("minibatches", 0)
+        if recipe.get(name, value) != value and not is_left_open:
             log.warning("The recipe's %s.%s=%s overrides the %s of %s.", group, name, recipe[name], value, choice)
 
 

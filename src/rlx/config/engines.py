@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 
 from rlx.config.fields import Component, key
 
+# The engines add quantised formats with each release, so it is the others that are listed.
+_NOT_QUANTIZED = ("auto", "none", "unquant", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16", "half")
+
 
 @dataclass
 class GenerationConfig(Component):
@@ -43,10 +46,22 @@ class GenerationConfig(Component):
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
     # As MODULE:NAME, the classes and tables that name the engine's options. "" is for those at the top.
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {}
+    quantizing_options: ClassVar[tuple[str, ...]] = ()  # those that name a method for the weights, or the cache's type
 
     @property
     def own_engine_args(self) -> dict[str, Any]:
         return self.engine_args.get(self.name) or {}
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether `engine_args` has the engine quantise its weights or its KV cache."""
+        for option in self.quantizing_options:
+            value: Any = self.own_engine_args
+            for name in option.split("."):
+                value = value.get(name) if isinstance(value, dict) else None
+            if value and str(value).lower() not in _NOT_QUANTIZED:
+                return True
+        return False
 
 
 _SET_BY = {"dtype": "model.dtype", "trust_remote_code": "model.trust_remote_code"}
@@ -57,6 +72,7 @@ class VllmConfig(GenerationConfig):
     _target_: str = "rlx.generation.vllm.engine.VllmEngine"
 
     name, package, max_temperature = "vllm", "vllm", 2.0
+    quantizing_options = ("quantization", "quantization_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {"": ("vllm.engine.arg_utils:AsyncEngineArgs",)}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model": "model.name",
@@ -76,6 +92,7 @@ class SglangConfig(GenerationConfig):
     _target_: str = "rlx.generation.sglang.engine.SglangEngine"
 
     name = package = "sglang"
+    quantizing_options = ("quantization", "modelopt_quant", "torchao_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("sglang.srt.server_args:ServerArgs", "sglang.srt.server_args:RENAMED_KWARGS")
     }
@@ -98,6 +115,7 @@ class TrtllmConfig(GenerationConfig):
     _target_: str = "rlx.generation.trtllm.engine.TrtllmEngine"
 
     name, package, runs_on_cpu = "trtllm", "tensorrt_llm", False
+    quantizing_options = ("kv_cache_config.dtype",)
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("tensorrt_llm:AsyncLLM", "tensorrt_llm.llmapi.llm_args:TorchLlmArgs"),
         "kv_cache_config": ("tensorrt_llm.llmapi.llm_args:KvCacheConfig",),

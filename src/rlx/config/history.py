@@ -61,6 +61,8 @@ CHANGES: list[Added | Changed | Moved] = [
     ),
     Changed("algorithm.reward_source_range", default=None, earlier=[0.0, 1.0]),
     Added("algorithm.overlong_scope", default="turn", earlier="episode"),
+    Changed("algorithm.minibatches", default=0, earlier=1),
+    Added("algorithm.quantized_sampler", default=None, earlier=False),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -20,6 +20,7 @@ _FREE = (
     *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
     *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
     "env.sandbox.overlay",
+    "algorithm.quantized_sampler",  # it follows the engine, which a resume may change
     *(
         "data.train",
         "rewards.url",

@@ -1,6 +1,6 @@
 """Keys that nothing reads in a run. They are not errors, since a switch may turn a feature of a recipe off."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any
 
@@ -15,6 +15,27 @@ def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
     """Each key or section, with what it needs."""
     for is_on, needs, keys in (*_general(config), *_algorithm(config.algorithm), *_rewards(config)):
         yield from ((key, needs) for key in keys if not is_on)
+
+
+def idle_clip(algorithm: AlgorithmConfig, given: Collection[str]) -> str | None:
+    """A warning, if the user or a preset has chosen a way to clip and the run has no ratio but 1."""
+    if not isinstance(algorithm, GrpoConfig) or algorithm.optimizer_steps > 1 or algorithm.loss == "reinforce":
+        return None
+    defaults = type(algorithm)()
+    chosen = [
+        f"algorithm.{name}={value}"
+        for name in ("clip_low", "clip_high", "dual_clip", "value_clip")
+        if (value := getattr(algorithm, name, None)) is not None
+        and (value != getattr(defaults, name) or f"algorithm.{name}" in given)
+    ]
+    if algorithm.loss in ("gspo", "cispo"):
+        chosen.insert(0, f"the clip of algorithm.loss={algorithm.loss}")
+    if not chosen:
+        return None
+    return (
+        f"With one optimizer step a batch, the ratio is exactly 1, so there is no effect of {', '.join(chosen)}. "
+        "Set algorithm.minibatches or algorithm.passes above 1."
+    )
 
 
 def _general(config: Config) -> Iterator[Feature]:

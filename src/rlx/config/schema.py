@@ -70,6 +70,8 @@ class Config(Section):
     logger: dict[str, Any] = field(default_factory=dict)
     rewards: dict[str, Any] = key({}, "by name, parts of the reward beside the environment's own")
     dry_run: bool = key(False, "check everything that needs no model, print the plan, and start nothing")
+    # This is no key. The check fills in the option or the preset that Hydra chose for `algorithm`, such as dapo.
+    algorithm_choice: str = field(default="", metadata={"omegaconf_ignore": True})
 
     @property
     def group_size(self) -> int:
@@ -109,7 +111,10 @@ def to_dict(section: Section) -> dict[str, Any]:
         own = values.pop("own_arguments", {})
         return values | own
 
-    return asdict(section, dict_factory=merge_own_arguments)
+    values = asdict(section, dict_factory=merge_own_arguments)
+    if isinstance(section, Config):
+        del values["algorithm_choice"]
+    return values
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from hydra import compose
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
+from omegaconf import open_dict
 
 from rlx.config.check import check
 from rlx.config.overrides import parse, written_by
@@ -32,7 +33,10 @@ def members(sweep: Sequence[Override]) -> dict[str, Config]:
     for arguments in BasicSweeper.split_arguments(list(sweep), max_batch_size=None)[0]:
         if (name := member_name(arguments, sweep)) in configs:
             raise UserError(f"The sweep holds {name} twice. Remove one.")
-        configs[name] = check(compose("config", list(arguments)), written_by(arguments), name)
+        composed = compose("config", list(arguments), return_hydra_config=True)
+        with open_dict(composed):
+            choices = composed.pop("hydra").runtime.choices
+        configs[name] = check(composed, written_by(arguments), name, choices.get("algorithm", ""))
     return configs
 
 

@@ -62,7 +62,7 @@ class Tolerance:
             return cls(generation.max_logprob_error, "generation.max_logprob_error")
         if generation.package and config.algorithm.scoring == "one_pass":
             return cls(math.inf, "an engine that reports other scores than the trainer's")
-        if any(word in str(generation.own_engine_args).lower() for word in ("quant", "fp8", "fp4")):
+        if generation.is_quantized or getattr(config.algorithm, "quantized_sampler", False):
             limit, basis = 0.2, "quantisation"
         elif dtype == "bfloat16" or (dtype == "auto" and on_gpus):
             limit, basis = 0.06, "bfloat16"

@@ -47,12 +47,16 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
 
 def _algorithm(config: Config) -> str:
     algorithm = config.algorithm
-    parts = [algorithm.name]
+    parts = [config.algorithm_choice or algorithm.name]
     if algorithm.trains:
         parts.append(f"lr {config.optim.lr:g}")
     if isinstance(algorithm, GrpoConfig):
         parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
         parts += [f"staleness {algorithm.max_staleness}"]
+        if algorithm.optimizer_steps > 1:
+            parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
+        if algorithm.correction != "none":
+            parts.append(f"{algorithm.correction} correction")
     return ", ".join(parts)
 
 
