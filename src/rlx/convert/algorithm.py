@@ -21,10 +21,8 @@ def translate(source: Source, recipe: Recipe) -> None:
 
 def _advantages(source: Source, recipe: Recipe) -> None:
     at = "grpo.adv_estimator"
-    for twin in ("grpo.normalize_rewards", "grpo.use_leave_one_out_baseline"):  # only the estimator's own are read
-        source.take(twin)
-    name, normalize = source.take(f"{at}.name", "grpo"), source.take(f"{at}.normalize_rewards", True)
-    leave_out, minus = source.take(f"{at}.use_leave_one_out_baseline", True), source.take(f"{at}.minus_baseline", True)
+    name, minus = source.take(f"{at}.name", "grpo"), source.take(f"{at}.minus_baseline", True)
+    normalize, leave_out = (_estimator_key(source, key) for key in ("normalize_rewards", "use_leave_one_out_baseline"))
     if name == "opd":
         _distillation(source, recipe)
     elif name == "reinforce_plus_plus":
@@ -45,6 +43,12 @@ def _advantages(source: Source, recipe: Recipe) -> None:
             )
     else:
         recipe.missing.append(f"The advantage estimator {name}.")
+
+
+def _estimator_key(source: Source, name: str) -> bool:
+    """NeMo-RL 0.5 and NeMo-Skills have the key under `grpo`. Once there is an estimator's block, only that is read."""
+    older, newer = source.take(f"grpo.{name}", True), source.take(f"grpo.adv_estimator.{name}", True)
+    return newer if source.has("grpo.adv_estimator") else older
 
 
 def _distillation(source: Source, recipe: Recipe) -> None:
@@ -109,12 +113,16 @@ def _correction(source: Source, recipe: Recipe) -> None:
     at = "loss_fn.truncated_importance_sampling"
     kind, low, high = (source.take(f"{at}_{name}") for name in ("type", "ratio_min", "ratio"))
     if source.take("loss_fn.use_importance_sampling_correction"):
+        if high and "truncated_importance_sampling_type" not in source.peek("loss_fn"):
+            kind = "tis"  # NeMo-RL 0.5 has no types, and truncates whenever it has a ratio
         if high and not kind:
             recipe.leave(f"{at}_ratio", high, "without a type, NeMo-RL does not truncate either.")
         correction, bounds = (_CORRECTIONS[kind], (low, high)) if kind else ("tis", (None, _UNBOUNDED))
         recipe.set("algorithm", importance_correction=correction, importance_min=bounds[0], importance_max=bounds[1])
     elif recipe.values["algorithm.max_staleness"]:
         recipe.differences.append("Stale samples get truncated importance weights, which rlx always applies to them.")
+    elif recipe.has_quantized_engine():
+        recipe.set("algorithm", importance_correction="none")  # as in NeMo-RL, where rlx would choose tis
 
 
 def _shaping(source: Source, recipe: Recipe) -> None:
@@ -140,4 +148,7 @@ def _shaping(source: Source, recipe: Recipe) -> None:
         recipe.set(
             "algorithm", overlong_fraction=round(reach / limit, 6), overlong_penalty=round(penalty * reach / buffer, 4)
         )
-        recipe.differences.append("The overlong penalty counts all of an episode's answers, and NeMo-RL's the first.")
+        recipe.differences.append(
+            "The overlong penalty holds each answer against the room that it had, and NeMo-RL's the first answer "
+            "against max_response_length."
+        )

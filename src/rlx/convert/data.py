@@ -21,6 +21,7 @@ _OLD_PATHS = {
     "train": ("train_jsonl_fpath", "train_data_path"),
     "validation": ("validation_jsonl_fpath", "val_data_path"),
 }
+_OLD_KEYS = ("dataset_name", "input_key", "output_key", "prompt_file", "system_prompt_file", "processor", "env_name")
 _PROCESSORS = (None, "math_hf_data_processor", "math_data_processor", "nemo_gym_data_processor")
 _UNREACHED = 1_000_000  # NeMo-RL's way to say that epochs end the run
 
@@ -72,6 +73,8 @@ def _data_sets(source: Source, recipe: Recipe, split: str) -> list[DataSet]:
     entries, shared = source.take(f"data.{split}", []), source.take("data.default", {})
     if old := next(filter(None, [source.take(f"data.{name}") for name in _OLD_PATHS[split]]), None):
         entries = {"data_path": old}
+        if source.peek("data.dataset_name") == "ResponseDataset":  # NeMo-RL 0.5 has one set's keys directly under data
+            entries |= {name: source.take(f"data.{name}") for name in _OLD_KEYS}
     return [
         found
         for entry in (entries if isinstance(entries, list) else [entries])

@@ -4,7 +4,7 @@ import logging
 import re
 import textwrap
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -12,6 +12,7 @@ from hydra.core.config_store import ConfigStore
 
 from rlx.config import overrides, store
 from rlx.config.check import Written, check
+from rlx.config.engines import GenerationConfig
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.secrets import map_texts
 from rlx.convert.source import VARIABLE
@@ -36,6 +37,11 @@ class Recipe:
 
     def leave(self, key: str, value: Any, reason: str) -> None:
         self._left[reason].append(f"{key}={textwrap.shorten(str(value), 60, placeholder='...')}".replace(VARIABLE, "$"))
+
+    def has_quantized_engine(self) -> bool:
+        engine = self.choices["generation"]
+        schema = cast(type[GenerationConfig], GROUPS["generation"][engine])
+        return schema(engine_args={engine: self.values[f"generation.engine_args.{engine}"]}).is_quantized
 
     def text(self, title: str) -> str:
         parts = [
