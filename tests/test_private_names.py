@@ -132,6 +132,16 @@ def test_hydra_internal_has_basic_sweeper():
     assert BasicSweeper.split_arguments(sweep, max_batch_size=None) == [[["a=1"], ["a=2"]]]
 
 
+@relies_on("_normalize_file_name", "_get_header_dict")
+def test_hydra_has_a_file_source_with_normalize_file_name_and_get_header_dict():
+    from hydra._internal.core_plugins.file_config_source import FileConfigSource
+    from hydra._internal.sources_registry import SourcesRegistry
+
+    assert isinstance(SourcesRegistry.instance().types, dict)
+    assert FileConfigSource._normalize_file_name("algorithm/mine") == "algorithm/mine.yaml"
+    assert FileConfigSource._get_header_dict("# @package _global_\nrun: {}") == {"package": "_global_"}
+
+
 @relies_on("_return_value")
 def test_hydra_keeps_a_jobs_error_in_return_value():
     job = JobReturn()

@@ -36,12 +36,12 @@ def main() -> None:
     if not sys.argv[1:] or {"-h", "--help"} & set(sys.argv):
         print(help_text())
         return
-    arguments = list(map(overrides.as_hydra_takes, sys.argv[1:]))
-    # Hydra's parser cannot take overrides on both sides of a flag.
-    sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit
     log_to_console()
     with exit_on_error(), overrides.plain_errors():
+        arguments = list(map(overrides.as_hydra_takes, sys.argv[1:]))
+        # Hydra's parser cannot take overrides on both sides of a flag.
+        sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
         store.register_schemas()
         store.register_recipes(overrides.recipe_names(overrides.parse(_overrides(arguments))))
         hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(lambda composed: _run_job(arguments, composed))()

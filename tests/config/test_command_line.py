@@ -163,6 +163,8 @@ def test_a_mistake_is_named_with_its_remedy(rlx, mistake):
         ("defaults: [override /env: sudokoo]", "Did you mean sudoku?"),
         ("env: sudoku", "defaults: [override /env: sudoku]"),
         ("model:\n  name: a\n name: b", "line 3"),
+        ("defaults: [quickstart, null]", "`defaults:` holds null"),
+        ("optim.lr: 0.1", "indent lr below `optim:`"),
         ("- a list", "must hold sections"),
         ("run: {steps: 1}", "model.name is not set"),
     ],

@@ -101,3 +101,12 @@ def test_a_run_of_the_first_release_resumes_with_the_values_that_it_began_with()
     algorithm = checked(*arguments).algorithm
     assert (algorithm.minibatches, algorithm.reward_source_range) == (1, [0, 1])
     assert (algorithm.overlong_scope, algorithm.correction) == ("episode", "none")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("preset", ["cispo", "gspo", "dapo"])
+def test_a_preset_trains_on_one_prompt_a_step_while_sampling_runs_ahead(rlx, small, preset):
+    sizes = ["algorithm.prompts_per_step=1", "algorithm.group_size=3", "algorithm.max_staleness=1"]
+    rlx(*small, f"algorithm={preset}", *sizes)
+    assert [row["step"] for row in metrics("run")] == [1, 2, 3]
+    assert any(row["train/grad_norm"] for row in metrics("run"))

@@ -102,7 +102,23 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
         ),
         ("policy.generation.backend=sglang", {"generation.tensor_parallel": 4}),
         ("grpo.use_leave_one_out_baseline=true", {"algorithm.baseline": "leave_one_out"}),
-        ("~grpo.adv_estimator", {"algorithm.baseline": "leave_one_out"}),  # its twin is not what NeMo-RL reads
+        (
+            "~grpo.adv_estimator +grpo.normalize_rewards=false",
+            {"algorithm.baseline": None, "algorithm.advantage_normalization": "none"},
+        ),
+        ("+grpo.normalize_rewards=false", {"algorithm.advantage_normalization": None}),  # the block alone is read
+        (
+            "+loss_fn.use_importance_sampling_correction=true +loss_fn.truncated_importance_sampling_ratio=3",
+            {"algorithm.importance_correction": "tis", "algorithm.importance_max": 3},
+        ),
+        (
+            "+grpo.reward_scaling={enabled:true,target_min:-1}",
+            {"algorithm.reward_source_range": [0, 1], "algorithm.reward_target_range": [-1, 1]},
+        ),
+        (
+            "+policy.generation.vllm_cfg.precision=fp8",
+            {"generation.engine_args.vllm.quantization": "fp8", "algorithm.importance_correction": "none"},
+        ),
         ("grpo.adv_estimator.name=gdpo", {"algorithm.combine_rewards": "gdpo", "rewards.components.weight": 1}),
         ("policy.model_name=null", {"model.name": "???"}),
         ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
@@ -143,6 +159,33 @@ env:
         "env.configs": ["judge.yaml"],
         "env.overrides.judge.resources_servers.judge.limit": 64,
     }
+
+
+def test_the_keys_of_an_older_configs_data_set(convert):
+    child = """
+data: {_override_: true, dataset_name: ResponseDataset, train_data_path: sums.jsonl, input_key: q, output_key: a,
+       prompt_file: prompts/sum.txt}
+"""
+    recipe = convert(child=child)
+    assert [recipe[f"data.{key}"] for key in ("prompt_key", "answer_key", "prompt_template")] == [
+        "q",
+        "a",
+        "{prompt} box{}",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("child", "message"),
+    [
+        ("deep: " + "[" * 3000 + "]" * 3000, "more than 32 levels"),
+        ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25)), "10,000 values"),
+        ("a0: xx\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(25)), "10,000 values"),
+        ("text: ${mul:word, 100000000000}", "mul takes two numbers"),
+    ],
+    ids=["deep", "aliases", "interpolations", "a repeated text"],
+)
+def test_a_config_past_a_limit_is_refused(convert, child, message):
+    assert message in convert(child=child, status=2)
 
 
 def test_what_a_run_would_refuse_of_gym_is_named_in_the_recipe(convert):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import MISSING, DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException, UnsupportedInterpolationType
 from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
@@ -17,11 +17,13 @@ from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
+from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten
 from rlx.config.slurm import apply_site
 from rlx.config.store import preset_values
 from rlx.config.upgrades import keep_defaults, with_current_paths
+from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,11 @@ class Written:
 
 def check(composed: DictConfig, written: Written, member: str = "", algorithm_choice: str = "") -> Config:
     """In a sweep, `member` is the name of this run's folder within run.dir. `algorithm_choice` is for the plan."""
+    check_interpolations(cast(dict[str, Any], OmegaConf.to_container(composed)), "The config")
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+    except (InterpolationKeyError, UnsupportedInterpolationType) as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}. {KEEPING_A_DOLLAR}") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
     values.pop("hydra", None)

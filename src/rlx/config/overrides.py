@@ -10,20 +10,62 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from rlx.config import text
 from rlx.config.check import Written, unknown_key
+from rlx.config.limits import Budget, check_brackets
 from rlx.config.store import group_options, recipe_files, register_recipes
+from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
 
 
 def parse(arguments: Sequence[str]) -> list[Override]:
+    for argument in arguments:
+        key = argument.partition("=")[0]
+        check_brackets(argument, f"The argument {key[:80]}")
+        Budget(f"The argument {key[:80]}").spend(depth=key.count("."))
     return OverridesParser.create().parse_overrides(list(arguments))
 
 
 def as_hydra_takes(argument: str) -> str:
-    """Two spellings that are natural, and that Hydra refuses."""
-    return f"+{argument}" if argument.startswith("recipe=") else "logger=[]" if argument == "logger=null" else argument
+    """Spell an argument so that Hydra reads it as it was meant, or refuse it if its text has been mangled."""
+    if argument.startswith("recipe="):
+        return f"+{argument}"
+    if argument == "logger=null":
+        return "logger=[]"
+    if "=" not in argument or argument.startswith("-"):
+        return argument
+    name, _, value = argument.partition("=")
+    key = name.lstrip("+")
+    _check_text(key, value)
+    if text.text_kind(key) and not re.search(r"""['"{(\\]""", value):
+        value = re.sub(r"[^][,\s][^][,]*", lambda item: _kept_as_text(key, item[0].rstrip()), value)
+    return f"{name}={value}"
+
+
+def _check_text(key: str, value: str) -> None:
+    if cause := text.eaten_by_shell(value):
+        raise UserError(f"{key}: in the shell, {cause}. Write it in single quotes: '{key}=\"TEXT\"'")
+    if text.is_in_curly_quotes(value.strip("[]")):
+        raise UserError(f"{key} is in curly quotes. Type straight ones, of both kinds: '{key}=\"TEXT\"'")
+    if escape := text.unread_escape(key, value.strip('"')):
+        example = f'["{escape}"]' if text.text_kind(key) == "list" else f'"TEXT{escape}TEXT"'
+        raise UserError(
+            f"{key} holds a backslash and the letter {escape[1]}, since Hydra reads no such escape. Have the shell "
+            f"read it, as in $'{key}={example}', or write it in double quotes in a recipe."
+        )
+    if value == "None" and text.text_kind(key):
+        raise UserError(f"{key} would be the word None. Write null for no value, or '{key}=\"None\"' for the word.")
+
+
+def _kept_as_text(key: str, written: str) -> str:
+    """Quote what Hydra would take for a number or a truth value, and then spell otherwise, as 1.10 or true."""
+    if not re.fullmatch(r"[\w.+-]{1,100}", written, re.ASCII):
+        return written
+    value = parse([f"key={written}"])[0].value()
+    is_flag = isinstance(value, bool) and key.startswith("cluster.sbatch.")
+    return written if value is None or is_flag or str(value) == written else f"'{written}'"
 
 
 def write(key: str, path: Path) -> str:
@@ -64,7 +106,7 @@ def plain_errors() -> Iterator[None]:
     except OverrideParseException as error:
         raise UserError(
             f"Cannot read `{error.override}`. Write KEY=VALUE, and put a value with brackets, commas or quotes "
-            "inside both kinds of quotes: \"data.system_prompt='Think, then answer.'\""
+            "inside both kinds of quotes: 'data.system_prompt=\"Think, then answer.\"'"
         ) from None
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
@@ -87,6 +129,8 @@ def _explain(error: Exception) -> str:
     if match := re.match(r"Ambiguous value for argument '(.*)'", message):
         return f"{match[1]} has several values. Add -m to sweep over them, or quote them if they are one text."
     for cause in (error.__cause__, error.__context__, error):
+        if isinstance(cause, GrammarParseError):
+            return f"{cause.full_key or 'An argument'} cannot be read: {KEEPING_A_DOLLAR}"
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
             return f"{cause.full_key}: {first_line(cause)}."
     return message.strip()

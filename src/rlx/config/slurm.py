@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
 from rlx.config.secrets import REFERENCE, SECRET_NAME, concealed
 from rlx.config.store import SHIPPED
+from rlx.config.yaml_files import read_yaml
 from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
@@ -32,23 +31,12 @@ def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
         if values["site"]:
             raise UserError(f"cluster.site={name}: there is no sites/{name}.yaml. {suggest(name, sites)}")
         return
-    try:
-        text = sites[name].read_bytes()
-        profile, as_written = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, OSError) as error:
-        raise UserError(f"{sites[name]} is not valid YAML: {error}") from None
+    profile = read_yaml(sites[name], "cluster", interpolates=False)
     if not isinstance(profile, dict):
         raise UserError(f"{sites[name]} must hold keys of cluster, such as `account:`.")
     for key, value in profile.items():
         if key not in _SITE_KEYS:
             raise UserError(f"{sites[name]}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
-        if value is not None and key in ("time", "partitions", "account", "partition", "qos"):
-            value = as_written[key]  # YAML reads 4:00:00 as a number in base 60
-        elif key == "sbatch" and isinstance(value, dict):
-            value = {
-                option: own if isinstance(own, bool | None) else as_written[key][option]
-                for option, own in value.items()
-            }
         if isinstance(value, dict) and isinstance(values[key], dict):
             values[key] = value | values[key]
         elif f"cluster.{key}" not in given:
@@ -62,8 +50,8 @@ def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
     if cluster.mounts and not cluster.image:
         yield "cluster.mounts needs a container. Set cluster.image, or remove the mounts."
     for option in cluster.sbatch:
-        if own := _OWN_OPTIONS.get(option.replace("_", "-")):
-            yield f"cluster.sbatch.{option} is rlx's to set. Use {own}."
+        if key := _OWN_OPTIONS.get(option.replace("_", "-")):
+            yield f"cluster.sbatch.{option} is rlx's to set. Use {key}."
         elif option in ("wait", "export", "requeue", "test-only"):
             yield f"cluster.sbatch.{option} would keep the job from working as rlx needs. Remove it."
         elif option == "gres" and "gpu" in str(cluster.sbatch[option]) and not cluster.gpus_per_node:

@@ -1,16 +1,18 @@
 """Hands the schemas and the chosen recipes to Hydra's ConfigStore."""
 
+import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from rlx.config.file_source import register_file_source
+from rlx.config.limits import MAX_FILES
 from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys
+from rlx.config.yaml_files import read_yaml
 from rlx.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,6 +27,7 @@ def built_pythons(name: str) -> list[Path]:
 
 
 def register_schemas() -> None:
+    register_file_source()
     store = ConfigStore.instance()
     store.store(name="schema", node=_open(OmegaConf.structured(Config)))
     for group, options in GROUPS.items():
@@ -51,7 +54,8 @@ def group_options(group: str) -> list[str]:
 def preset_values(group: str, name: str) -> dict[str, Any]:
     """What a preset sets on top of its dataclass."""
     path = CONF_DIR / group / f"{name}.yaml"
-    return {key: value for key, value in _read(path).items() if key != "defaults"} if path.exists() else {}
+    values = read_yaml(path, group) if path.exists() else {}
+    return {key: value for key, value in values.items() if key != "defaults"}
 
 
 def recipe_files() -> dict[str, Path]:
@@ -63,33 +67,59 @@ def recipe_files() -> dict[str, Path]:
     }
 
 
-def register_recipes(names: Iterable[str], extended_by: tuple[str, ...] = ()) -> dict[str, Any]:
+def register_recipes(names: Iterable[str]) -> dict[str, Any]:
     """Register these recipes and those they extend, and return the values that they set.
 
     No other recipe is read, so a broken one harms only those who ask for it.
     """
     files, merged = recipe_files(), OmegaConf.create()
-    for name in (name.removesuffix(".yaml") for name in names):
-        if name not in files:
-            raise UserError(f"No recipe {name} in ./recipes or among the shipped ones. {suggest(name, files)}")
-        if name in extended_by:
-            raise UserError(f"{files[name]} extends itself. To build on a shipped recipe, give yours another name.")
-        values = _read(files[name])
-        folder, _, stem = f"recipe/{name}".rpartition("/")
-        ConfigStore.instance().store(group=folder, name=stem, node=values, package="_global_")
-        bases = [entry for entry in values.pop("defaults", []) if isinstance(entry, str) and entry != "_self_"]
-        inherited = register_recipes([base.removeprefix("/recipe/") for base in bases], (*extended_by, name))
-        merged.merge_with(inherited, values)
+    for name in names:
+        for count, (recipe, values) in enumerate(_with_bases(name, files, ())):
+            if count > MAX_FILES:
+                raise _too_many_bases(name)
+            folder, _, stem = f"recipe/{recipe}".rpartition("/")
+            ConfigStore.instance().store(group=folder, name=stem, node=values, package="_global_")
+            merged.merge_with({key: value for key, value in values.items() if key != "defaults"})
     return cast(dict[str, Any], OmegaConf.to_container(merged))
 
 
+def _with_bases(
+    name: str, files: dict[str, Path], extended_by: tuple[str, ...]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and the values of each recipe that this one builds on, and then its own."""
+    name = name.removesuffix(".yaml")
+    if name not in files:
+        raise UserError(f"No recipe {name} in ./recipes or among the shipped ones. {suggest(name, files)}")
+    if name in extended_by:
+        raise UserError(f"{files[name]} extends itself. To build on a shipped recipe, give yours another name.")
+    if len(extended_by) > MAX_FILES:
+        raise _too_many_bases(extended_by[0])
+    values = _read(files[name])
+    for base in values.get("defaults", []):
+        if isinstance(base, str) and base != "_self_":
+            yield from _with_bases(base.removeprefix("/recipe/"), files, (*extended_by, name))
+    yield name, values
+
+
+def _too_many_bases(name: str) -> UserError:
+    return UserError(f"The recipe {name} builds on more than {MAX_FILES} others, which is the limit. Join some.")
+
+
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        values = cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(path)))
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, OSError) as error:
-        raise UserError(f"{path} is not valid UTF-8 YAML: {error}") from None
+    values = read_yaml(path)
     if not isinstance(values, dict) or not isinstance(values.get("defaults", []), list):
         raise UserError(f"{path} must hold sections such as `model:`, and `defaults:` must be a list.")
+    for entry in values.get("defaults", []):
+        choices = list(entry.values()) if isinstance(entry, dict) else []
+        if not isinstance(entry, str) and not (len(choices) == 1 and isinstance(choices[0], str | list | None)):
+            raise UserError(
+                f"{path}: `defaults:` holds {json.dumps(entry)}. Each entry is the name of a recipe, or one choice "
+                "such as `override /algorithm: dapo`."
+            )
+    for name in values:
+        section, _, rest = str(name).partition(".")
+        if rest:
+            raise UserError(f"{path}: {name} is for the command line. Here, indent {rest} below `{section}:`.")
     for section in {key.partition(".")[0] for key in all_keys() if "." in key} - {*GROUPS, "logger"}:
         if not isinstance(values.get(section, {}), dict):
             raise UserError(f"{path}: {section} takes keys, indented below it. --help lists them.")
@@ -98,8 +128,6 @@ def _read(path: Path) -> dict[str, Any]:
             raise UserError(
                 f"{path}: {group} takes keys. To choose one, write `defaults: [override /{group}: {choice}]`."
             )
-    if isinstance(values.get("cluster", {}).get("time"), int):  # YAML reads 4:00:00 as a number in base 60
-        values["cluster"]["time"] = yaml.load(path.read_bytes(), yaml.BaseLoader)["cluster"]["time"]
     if "defaults" in values and "_self_" not in values["defaults"]:  # a recipe wins over those it extends
         overrides = [entry for entry in values["defaults"] if str(entry).startswith("{'override ")]
         values["defaults"] = [*(entry for entry in values["defaults"] if entry not in overrides), "_self_", *overrides]

@@ -11,14 +11,24 @@ from hydra.errors import HydraException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rlx.config.limits import MAX_FILES, check_interpolations
 from rlx.config.overrides import parse
 from rlx.config.secrets import map_texts
+from rlx.config.yaml_files import parse_file
 from rlx.errors import UserError, first_line
 
 VARIABLE = "\ue000"  # stands for the $ of ${oc.env:NAME}, which the recipe keeps: its value may be a secret
 
+
+def _multiply(first: float, second: float) -> float:
+    """Python would repeat a text or a list, to any size."""
+    if not isinstance(first, int | float) or not isinstance(second, int | float):
+        raise TypeError("mul takes two numbers")
+    return first * second
+
+
 _RESOLVERS: dict[str, Any] = {
-    "mul": operator.mul,
+    "mul": _multiply,
     "add": operator.add,
     "div": operator.truediv,
     "max": max,
@@ -35,9 +45,10 @@ class Source:
         for name, resolver in _RESOLVERS.items():
             OmegaConf.register_new_resolver(name, resolver, replace=True)
         try:
-            config = OmegaConf.create(_with_parents(path, ()))
+            config = OmegaConf.create(_with_parents(path, (), []))
             _apply(config, overrides)
             raw = map_texts(OmegaConf.to_container(config), lambda text: text.replace("${oc.env:", "${kept_variable:"))
+            check_interpolations(raw, str(path))
             return cls(path, _resolved(OmegaConf.create(raw)))
         except (OmegaConfBaseException, HydraException) as error:
             raise UserError(f"{path} or an override cannot be read: {first_line(error)}") from None
@@ -79,19 +90,24 @@ class Source:
         return next((root / name for root in (Path(), *self.path.resolve().parents) if (root / name).is_file()), None)
 
 
-def _with_parents(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _with_parents(path: Path, children: tuple[Path, ...], read: list[Path]) -> dict[str, Any]:
+    """`read` gathers each file that has been read for this config."""
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself, through `defaults`. Break the circle.")
+    if len(read) > MAX_FILES:
+        raise UserError(f"{read[0]} inherits from more than {MAX_FILES} files, which is the limit. Join some.")
+    read.append(path)
+    parse_file(path)  # for its limits alone, since the values must be those that NeMo-RL reads
     try:
         config = OmegaConf.load(path)
-    except (OSError, UnicodeError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(config, DictConfig):
         raise UserError(f"{path} must hold sections such as `grpo:`.")
     own = cast(dict[str, Any], OmegaConf.to_container(config))
     parents, merged = own.pop("defaults", None) or [], dict[str, Any]()
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged = _merged(merged, _with_parents(path.parent / str(parent), (*children, path.resolve())))
+        merged = _merged(merged, _with_parents(path.parent / str(parent), (*children, path.resolve()), read))
     for name, section in own.items():
         if isinstance(section, dict) and section.pop("_override_", False):
             merged.pop(name, None)
