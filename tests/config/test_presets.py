@@ -21,8 +21,8 @@ FP8 = ("generation=vllm", "generation.engine_args.vllm.kv_cache_dtype=fp8_e5m2")
     ("preset", "without_its_clip"),
     [
         ("cispo", "algorithm.loss=clipped algorithm.clip_low=0.2 algorithm.clip_high=0.2"),
-        ("gspo", "algorithm.clip_low=1 algorithm.clip_high=1e9"),
-        ("dapo", "algorithm.clip_high=0.2"),
+        pytest.param("gspo", "algorithm.clip_low=1 algorithm.clip_high=1e9", marks=pytest.mark.matrix),
+        pytest.param("dapo", "algorithm.clip_high=0.2", marks=pytest.mark.matrix),
     ],
 )
 def test_the_clip_of_a_preset_as_shipped_changes_the_weights(rlx, small, preset, without_its_clip):

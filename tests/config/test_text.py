@@ -43,6 +43,7 @@ def read(text):
         (PROMPT + "Say \u201cyes\u201d", "Say \u201cyes\u201d"),
         (PROMPT + "It costs $5", "It costs $5"),
         (PROMPT + "# none yet", None),
+        ("data:\r  system_prompt: Hi # a note\r# {prompt}", "Hi"),
         (r"generation: {stop: ['\newline']}", [r"\newline"]),
         ("run: {name: café}".encode("utf-16"), "café"),
         ("---\nrun: {name: a}\n---\n", "a"),
@@ -150,6 +151,14 @@ def test_a_site_profile_is_read_in_the_same_way():
     write("sites/default.yaml", "qos: low\nqos: high")
     with pytest.raises(UserError, match=r"cluster\.qos is set on line 1 too"):
         apply_site(values, [])
+
+
+def test_a_file_is_found_under_either_ending_in_any_case():
+    write("sites/default.yml", "qos: low")
+    apply_site(values := {"site": None}, [])
+    assert values["qos"] == "low"
+    write("recipes/mine.YAML", "run: {steps: 3}")
+    assert register_recipes(["mine"]) == {"run": {"steps": 3}}
 
 
 def test_a_preset_of_the_users_is_read_in_the_same_way(rlx):

@@ -8,7 +8,7 @@ from typing import Any
 from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
 from rlx.config.secrets import REFERENCE, SECRET_NAME, concealed
 from rlx.config.store import SHIPPED
-from rlx.config.yaml_files import read_yaml
+from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
@@ -26,7 +26,7 @@ _OWN_OPTIONS = {
 
 def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
     """Fill the keys of `cluster` that the user has not set. A mapping's entries are added to the profile's."""
-    sites = {path.stem: path for root in (SHIPPED, Path()) for path in sorted(root.glob("sites/*.yaml"))}
+    sites = {path.stem: path for root in (SHIPPED, Path()) for path in yaml_files(root.glob("sites/*"))}
     if (name := values["site"] or "default") not in sites:
         if values["site"]:
             raise UserError(f"cluster.site={name}: there is no sites/{name}.yaml. {suggest(name, sites)}")

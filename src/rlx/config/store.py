@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from rlx.config.file_source import register_file_source
 from rlx.config.limits import MAX_FILES
 from rlx.config.schema import GROUPS, LOGGERS, Config, all_keys
-from rlx.config.yaml_files import read_yaml
+from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
@@ -63,7 +63,7 @@ def recipe_files() -> dict[str, Path]:
     return {
         path.relative_to(folder).with_suffix("").as_posix(): path
         for folder in (SHIPPED / "recipes", Path("recipes"))
-        for path in sorted([*folder.rglob("*.yml"), *folder.rglob("*.yaml")])
+        for path in yaml_files(folder.rglob("*"))
     }
 
 

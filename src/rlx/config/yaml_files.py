@@ -1,6 +1,7 @@
 """Reads a recipe, a preset or a site profile as its writer meant it, or says what YAML would have made of it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
 )
+
+
+def yaml_files(paths: Iterable[Path]) -> list[Path]:
+    """Those that end in .yml or .yaml, in any letter case. Of two with one stem, the .yaml comes later."""
+    found = [path for path in paths if path.suffix.lower() in (".yml", ".yaml")]
+    return sorted(found, key=lambda path: (path.with_suffix(""), path.suffix == ".yaml"))
 
 
 def parse_file(path: Path) -> yaml.Node | None:
@@ -220,7 +227,8 @@ class _Reader:
             raise self._error(node, "YAML takes a no-break space for part of the value. Type plain spaces there.")
         if written == "None" and text.text_kind(key):
             raise self._error(node, f"{key} would be the word None. Write null for no value, or 'None' for the word.")
-        if text.is_cut_by_comment(key, written, source[end : end + 200].partition("\n")[0].rstrip("\0")):
+        rest_of_line = re.split("[\r\n\0]", source[end : end + 200])[0]
+        if text.is_cut_by_comment(key, written, rest_of_line):
             raise self._error(
                 node, f"{key} is cut off at #, where a comment begins. {_HOW_TO_QUOTE} A comment may follow the quotes."
             )
