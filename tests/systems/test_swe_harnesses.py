@@ -198,6 +198,13 @@ def test_a_runner_that_never_starts_is_a_failure(fault, message):
         scores(row, [apply(PATCHES["right"])], test_timeout=3)
 
 
+def test_a_row_that_its_own_patch_does_not_solve_is_a_failure_and_no_zero():
+    row = cloned_row("sympy")
+    row["PASS_TO_PASS"] = ["test_that_needs_a_network"]
+    with pytest.raises(RuntimeError, match=r"does not solve it either \(not passed: test_that_needs_a_network"):
+        scores(row, [apply(PATCHES["right"])])
+
+
 @matrix
 def test_a_test_patch_that_the_script_cannot_apply_is_a_failure():
     row = cloned_row("sympy")

@@ -164,7 +164,7 @@ async def _find_problem(env: SweEnv, instance: Instance) -> str | None:
     if instance.eval_script:
         require_swebench()
         await env.grader.scripts.check_log_parser(instance.eval_script.log_parser)
-    fixed = await env.grader.grade(instance, await env.grader.own_changes(instance))
+    fixed = await env.grader.grade(instance, await env.grader.own_changes(instance), with_control=False)
     if fixed.value != 1:
         return f"its own patch scores 0.\n{_explain(fixed)}"
     if (await env.grader.grade(instance, {})).value != 0:

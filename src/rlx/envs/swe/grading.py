@@ -1,5 +1,6 @@
 """Judges the model's changes in a sandbox that it never touched, with tests that it never saw."""
 
+import asyncio
 import hashlib
 
 from rlx.envs.swe.canary import Canary, make_canary
@@ -10,6 +11,7 @@ from rlx.envs.swe.protection import permitted
 from rlx.envs.swe.pytest_runner import run_pytest
 from rlx.envs.swe.script_runner import ScriptRunner
 from rlx.envs.swe.verdict import Verdict
+from rlx.process.together import cancel
 from rlx.records import Reward
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.pool import Sandboxes
@@ -26,17 +28,20 @@ class Grader:
         self._sandboxes, self._timeout = sandboxes, timeout
         self.scripts = ScriptRunner()
         # What the controls showed, by the hash of their task.
-        self._known_to_run: set[bytes] = set()
+        self._known_to_be_sound: set[bytes] = set()
+        self._running_controls: dict[bytes, asyncio.Task[None]] = {}  # the episodes of a group share one
         self._innocent_signs: dict[bytes, frozenset[str]] = {}
 
-    async def grade(self, instance: Instance, changes: Changes) -> Reward:
-        """Raises RuntimeError if the task's tests cannot run, whatever the changes."""
+    async def grade(self, instance: Instance, changes: Changes, *, with_control: bool = True) -> Reward:
+        """Raises RuntimeError where the control shows that the task, and not the changes, is at fault."""
         kept = permitted(instance, changes)
         verdict = await self._run(instance, kept)
-        if not verdict.passed:
-            await self._require_tests_to_run(instance)
-        elif verdict.resolved and (signs := await self._unexplained_signs(instance, kept, verdict)):
+        if verdict.resolved and (signs := await self._unexplained_signs(instance, kept, verdict)):
             verdict = Verdict(f"The results look forged. {' '.join(sorted(signs)[:5])}\n{verdict.output}")
+        elif verdict.resolved:
+            self._known_to_be_sound.add(_key(instance))
+        elif not verdict.passed or (instance.patch and with_control):
+            await self._require_a_sound_task(instance)
         share = sum(test in verdict.passed for test in instance.fail_to_pass) / len(instance.fail_to_pass)
         info = {
             "changed": _printable(sorted(kept)),
@@ -53,6 +58,7 @@ class Grader:
             return await collect_changes(sandbox, instance)
 
     async def close(self) -> None:
+        await cancel(self._running_controls.values())
         await self.scripts.close()
 
     async def _run(self, instance: Instance, changes: Changes, canary: Canary | None = None) -> Verdict:
@@ -74,19 +80,32 @@ class Grader:
         except PatchError:  # only the check before a run insists on the patch
             return {}
 
-    async def _require_tests_to_run(self, instance: Instance) -> None:
-        if (key := _key(instance)) in self._known_to_run:
+    async def _require_a_sound_task(self, instance: Instance) -> None:
+        if (key := _key(instance)) in self._known_to_be_sound:
             return
+        if key not in self._running_controls:
+            self._running_controls[key] = asyncio.create_task(self._run_control(instance))
+            self._running_controls[key].add_done_callback(lambda _: self._running_controls.pop(key))
+        await asyncio.shield(self._running_controls[key])
+        self._known_to_be_sound.add(key)
+
+    async def _run_control(self, instance: Instance) -> None:
         fix = await self._control_changes(instance)
         control = await self._run(instance, fix)
         # Without the fix, it may be right that no test passes.
-        if not (control.passed if fix else control.started):
-            finding = "no listed test passes even with the row's own patch" if fix else "the tests do not start"
-            raise RuntimeError(
-                f"{finding}. Check the row and its image, env.test_timeout and the caps under env.sandbox. "
-                f"`python -m rlx.envs.swe.check` finds all such rows. The tests printed:\n{control.output}"
-            )
-        self._known_to_run.add(key)
+        if control.resolved if fix else control.started:
+            return
+        if not fix:
+            finding = "the tests do not start"
+        elif not control.passed:
+            finding = "no listed test passes even with the row's own patch"
+        else:
+            missing = [test for test in instance.tests if test not in control.passed]
+            finding = f"the row's own patch does not solve it either (not passed: {', '.join(missing[:3])})"
+        raise RuntimeError(
+            f"{finding}. Check the row and its image, env.test_timeout and the caps under env.sandbox. "
+            f"`python -m rlx.envs.swe.check` finds all such rows. The tests printed:\n{control.output}"
+        )
 
     async def _unexplained_signs(self, instance: Instance, changes: Changes, verdict: Verdict) -> frozenset[str]:
         """The canary has a run of its own, so that the verdict comes from exactly the script that SWE-bench runs."""
