@@ -34,6 +34,8 @@ class Task:
     tools: Sequence[Tool] = ()  # those that the row lists, for the model to see
     # Internal: where the row lists several references, all of them as text. Empty where `answer` is the only one.
     _references: Sequence[str] = field(default=(), repr=False)
+    # Internal: its file or its data source, where a validation set has several, each with figures of its own.
+    _benchmark: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,16 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
@@ -32,6 +36,21 @@ def table(delimiter=",", header=("question", "answer")):
 def parquet():
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), file)
+    return file.getvalue()
+
+
+def arrow(new):
+    file, rows = io.BytesIO(), pyarrow.Table.from_pylist(ROWS)
+    with new(file, rows.schema) as writer:
+        writer.write_table(rows)
+    return file.getvalue()
+
+
+def zipped(files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
     return file.getvalue()
 
 
@@ -67,12 +86,32 @@ FORMS = {
     "title rows": "My tasks\n\n" + table(),
     "gzip csv": gzip.compress(table().encode()),
     "parquet": parquet(),
+    "utf-32": JSONL.encode("utf-32"),
+    "utf-32 without a mark": table().encode("utf-32-le"),
+    "bz2": bz2.compress(JSONL.encode()),
+    "xz of utf-16": lzma.compress(table().encode("utf-16")),
+    "zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "zip": zipped({"rows.jsonl": JSONL, "__MACOSX/._rows.jsonl": "?"}),
+    "arrow": arrow(pyarrow.ipc.new_file),
+    "arrow stream": arrow(pyarrow.ipc.new_stream),
+    "typed with spaces": table().replace(",answer", ", answer").replace('",7', '", "7"').replace(",0.5", ",  0.5"),
+    "copied from markdown": f"```csv\n{table()}```\n",
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_form_of_a_file_changes_nothing(form):
     assert pairs(load(content=FORMS[form]).train) == PAIRS
+
+
+@pytest.mark.parametrize(("name", "form"), [("rows.gz", "jsonl"), ("rows.csv", "parquet"), ("rows.jsonl", "zst")])
+def test_the_name_of_a_file_changes_nothing(name, form):
+    assert pairs(load(name, FORMS[form]).train) == PAIRS
+
+
+def test_json_still_has_detect_encoding():
+    """Python does not document it."""
+    assert json.detect_encoding("text".encode("utf-16-be")) == "utf-16-be"
 
 
 def test_data_is_known_by_its_content():
@@ -151,6 +190,11 @@ def test_template_and_system_prompt():
         (table() + '"open,1\nmore,2\n', "data, line 6: .*Check the quotes"),
         (gzip.compress(JSONL.encode())[:-12], "data cannot be read"),
         (parquet()[:-20], "not a whole Parquet file"),
+        (table() + "Total,-4.5\n", "data, line 6: .*totals"),
+        (zipped({"a.csv": table(), "b.csv": table()}), "a zip archive of 2 files"),
+        (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "is a spreadsheet"),
+        (bz2.compress(JSONL.encode())[:-9], "data cannot be read"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 1\n", "git lfs pull"),
         ("\n", "data is empty"),
         ("[]", "has no rows"),
         ("question,answer\n", "has no rows"),
@@ -182,6 +226,85 @@ def test_the_limit_on_a_row(monkeypatch):
     assert pairs(load(content=json.dumps(ROWS * 9)).train) == PAIRS * 9
     with pytest.raises(UserError, match="data, line 4: longer than the limit of 100 characters"):
         load(content=JSONL + json.dumps({"question": "x" * 100, "answer": 1}))
+
+
+@pytest.mark.parametrize("wrap", ["{}\n{}\n", "[{},\n{}]"])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("[" * 210 + "]" * 210, "200 levels"), ('{"a":' * 50_000, "200 levels"), ("7" * 4400, "4,300 digits")],
+    ids=["deep", "very deep", "digits"],
+)
+def test_the_limits_on_nesting_and_numbers(wrap, value, message):
+    with pytest.raises(UserError, match=f"data, line 2: .* limit of {message}"):
+        load(content=wrap.format(json.dumps(ROWS[0]), f'{{"question": "q", "answer": 1, "x": {value}}}'))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [json.dumps([*ROWS, {"question": "x" * 900}]), "question,answer\n" + '"a\n",' * 90],
+    ids=["json", "csv"],
+)
+def test_the_limit_on_a_row_holds_where_a_row_is_not_a_line(monkeypatch, content):
+    monkeypatch.setattr(text, "MAX_ROW_CHARS", 100)
+    with pytest.raises(UserError, match=r"data, line [12]: longer than the limit of 100 characters"):
+        load(content=content)
+
+
+def test_a_compression_bomb_is_refused(monkeypatch):
+    monkeypatch.setattr(text, "ANY_EXPANSION_BYTES", 1000)
+    pyarrow.parquet.write_table(pyarrow.table({"question": ["x" * 10**6]}), "bomb.parquet", compression="zstd")
+    for name, content in {"bomb.gz": gzip.compress(b"\n" * 10**6), "bomb.parquet": None}.items():
+        with pytest.raises(UserError, match="more than the limit of 200 times its size"):
+            load(name, content)
+    assert len(load(content=gzip.compress(JSONL.encode() * 20)).train) == 60
+
+
+def test_a_saved_data_set_is_read_by_split_and_its_images_are_refused():
+    import datasets
+
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:1])}
+    datasets.DatasetDict(splits).save_to_disk("saved")
+    data = load("saved", validation="saved")
+    assert (pairs(data.train), pairs(data.validation)) == (PAIRS, PAIRS[:1])
+    assert pairs(load("saved/test").train) == PAIRS[:1]
+    figures = [None, None, {"bytes": b"\x89PNG", "path": None}]
+    splits["train"].add_column("figure", figures).cast_column("figure", datasets.Image()).save_to_disk("figures")
+    with pytest.raises(UserError, match="figures, row 3: 'figure' holds an image"):
+        load("figures")
+
+
+def test_generated_rows_hold_values_and_never_an_objects_repr():
+    Path("objects.py").write_text(
+        "import fractions, numpy\n"
+        "def sound(split): yield {'prompt': 'q', 'answer': fractions.Fraction(1, 3), 'grid': numpy.arange(2)}\n"
+        "def opaque(split): yield {'prompt': 'q', 'answer': 1, 'board': object()}\n"
+    )
+    assert load("generated:objects.sound").train[0].row == {"prompt": "q", "answer": "1/3", "grid": [0, 1]}
+    with pytest.raises(UserError, match="row 1: the row holds an object of type object"):
+        load("generated:objects.opaque")
+
+
+@pytest.mark.parametrize(
+    ("files", "train", "validation"),
+    [
+        (["train.jsonl", "test.jsonl"], ["train.jsonl"], ["test.jsonl"]),
+        (["a_train.jsonl", "a_dev.jsonl", "a_test.jsonl"], ["a_train.jsonl"], ["a_dev.jsonl"]),
+        (["data/train-00-of-01.JSONL", "data/test-00-of-01.JSONL"], ["train-00-of-01.JSONL"], ["test-00-of-01.JSONL"]),
+        (["train/a.jsonl", "val/b.jsonl"], ["a.jsonl"], ["b.jsonl"]),
+        (["contest.jsonl", "latest.jsonl"], ["contest.jsonl", "latest.jsonl"], ["contest.jsonl", "latest.jsonl"]),
+    ],
+)
+def test_a_folder_or_a_glob_keeps_its_splits_apart(files, train, validation):
+    for file in (Path("rows", name) for name in files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(file, [{"prompt": file.name, "answer": 1}])
+    for name in ("rows", "rows/**/*"):
+        data = load(name, validation=name)
+        assert [[task.row["prompt"] for task in tasks] for tasks in (data.train, data.validation)] == [
+            train,
+            validation,
+        ]
+    assert len(load("rows", select_split=False).train) == len(files)
 
 
 def test_duplicates_and_overlap_are_reported_and_kept(caplog):

@@ -64,6 +64,40 @@ def test_which_turns_carry_loss(rlx, tiny, train_on, tokens):
     assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["trained", "too_long", "trained"]
 
 
+def test_a_huge_row_is_skipped_without_being_tokenized(rlx, tiny, monkeypatch):
+    lengths, encode = [], Codec._encode
+    monkeypatch.setattr(
+        Codec, "_encode", lambda codec, text, **more: lengths.append(len(text)) or encode(codec, text, **more)
+    )
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 2}]
+    write_jsonl("huge.jsonl", [{"prompt": prompt, "completion": "a"} for prompt in ("q" * 10**7, parts)])
+    settings = ["data.train=huge.jsonl", "data.validation=null", "data.shuffle=false", "algorithm.prompts_per_step=1"]
+    rlx(*stage("sft", tiny), *settings, "run.steps=1", "checkpoint.every=0")
+    assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["too_long", "trained"]
+    assert max(lengths) < 100
+
+
+def test_a_turn_of_weight_0_is_only_context(chatty):
+    codec, messages = Codec(ModelConfig(chatty)), said("q", "one", "r", "wrong", "s", "three")
+    [whole] = written_sequences(codec, messages, 1, [])
+    messages[3]["weight"] = 0
+    [weighted] = written_sequences(codec, messages, 1, [])
+    assert weighted.token_ids.tolist() == whole.token_ids.tolist()
+    assert codec.tokenizer.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
+
+
+def test_each_validation_source_has_its_own_loss_and_adding_one_lets_the_run_resume(rlx, tiny):
+    arguments = [*stage("sft", tiny), "data.validation=null", "optim.lr=0"]
+    rlx(*arguments, "run.steps=1")
+    sets = {"near": rows([60, 61]), "far": [{"prompt": "other", "completion": "xyz"}]}
+    sources = [f"data.sources.{name}.validation={write_jsonl(f'{name}.jsonl', sets[name])}" for name in sets]
+    rlx(*arguments, *sources, "run.steps=2")
+    model = load_plain(tiny())
+    for name, held_out in sets.items():
+        loss = -torch.cat([likelihood(model, row["prompt"], row["completion"]) for row in held_out]).mean()
+        assert metrics("run")[-1][f"val/env/{name}/loss"] == pytest.approx(loss.item(), rel=1e-4)
+
+
 def test_written_turns_get_the_contexts_of_a_rollout(chatty):
     codec = Codec(ModelConfig(chatty, chat_template=FORGETFUL))
     call = {"function": {"name": "f", "arguments": '{"n": 1}'}}

@@ -63,6 +63,11 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.overlong_scope", default="turn", earlier="episode"),
     Changed("algorithm.minibatches", default=0, earlier=1),
     Added("algorithm.quantized_sampler", default=None, earlier=False),
+    Added("data.chosen_key", default=None, earlier=None),
+    Added("data.rejected_key", default=None, earlier=None),
+    Added("data.select_split", default=True, earlier=False),
+    Added("data.template_columns", default=True, earlier=False),
+    Added("data.hold_out_by", default="prompt", earlier="prompt_column"),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -40,7 +40,7 @@ def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:
     components = {"algorithm": config.algorithm, "env": config.env}
     components |= {f"data.sources.{name}.env": source.env for name, source in config.data.sources.items() if source.env}
     for key, component in components.items():
-        if option := _option_name(key.rpartition(".")[2], component):
+        if option := option_name(key.rpartition(".")[2], component):
             del compared[f"{key}._target_"]
             compared[key] = option
     return compared | contents
@@ -50,7 +50,7 @@ def is_compared(key: str, *, trains: bool) -> bool:
     return key.startswith(_LEARNED if trains else (*_LEARNED, "validation.")) and generic_key(key) not in _FREE
 
 
-def _option_name(group: str, component: Component) -> str | None:
+def option_name(group: str, component: Component) -> str | None:
     """The name of the built-in option that has this class, or None for a class of the user's."""
     options = {name: schema for name, schema in GROUPS[group].items() if schema._target_ == component._target_}
     chosen = [name for name, schema in options.items() if type(component) is schema]  # options may share a class

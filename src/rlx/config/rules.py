@@ -17,6 +17,7 @@ from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import metrics_of
 from rlx.config.paths import folder_problems, is_checkpoint, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
+from rlx.config.prompt_template import parse_template
 from rlx.config.schema import Config
 from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
@@ -62,10 +63,19 @@ def _data(config: Config) -> Iterator[str]:
     for key, rows in {"data": data, **{f"data.sources.{name}": own for name, own in data.sources.items()}}.items():
         if rows.validation and rows.validation_fraction:
             yield f"{key}.validation and validation_fraction are both set. Set the first to null or the second to 0."
-        if rows.prompt_template is not None and "{prompt}" not in rows.prompt_template:
-            yield f"{key}.prompt_template has no {{prompt}} in it. Put that where the row's prompt should go."
-    if data.sources and (data.train or data.validation):
-        yield "data.sources takes the place of data.train and data.validation. Set those to null, or move them there."
+        pieces = parse_template(rows.prompt_template or "", with_columns=data.template_columns)
+        if rows.prompt_template is not None and all(isinstance(piece, str) for piece in pieces):
+            yield f"{key}.prompt_template has no {{prompt}} or {{column}} in it. Put one where the row's text goes."
+        if (rows.chosen_key or rows.rejected_key) and not getattr(config.algorithm, "pairs", False):
+            yield f"{key}.chosen_key and rejected_key are for algorithm=dpo and rm. Remove them, or set answer_key."
+    for name, source in data.sources.items():
+        if not source.weight and (source.train or not source.validation):
+            yield f"data.sources.{name}.weight=0 is for a source with validation and no train. Raise it, or remove it."
+    if (data.train or data.validation) and any(rows.train or not rows.validation for rows in data.sources.values()):
+        yield (
+            "data.sources takes the place of data.train and data.validation, unless its sources only validate. "
+            "Set those to null, or move them there."
+        )
 
 
 def _sampling(config: Config) -> Iterator[str]:
@@ -147,7 +157,8 @@ def _layout(config: Config) -> Iterator[str]:
 
 def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
-    named = config.algorithm.samples and metric.startswith(("train/reward/", "val/reward/", "train/env/", "val/env/"))
+    played = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
+    named = metric.startswith((*played, "val/env/", "val/benchmark/"))
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.headline and not config.data.validates:

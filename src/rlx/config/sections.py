@@ -44,7 +44,9 @@ class RowsConfig(Section):
     validation_fraction: float = key(0.0, "validate on this share of data.train, held out by prompt", ge=0, lt=1)
     prompt_key: str | None = key(None, "the column with the prompt, as text or messages; null tries the usual names")
     answer_key: str | None = key(None, "the column with the answer; null tries the usual names")
-    prompt_template: str | None = key(None, "text around the last user message, which replaces {prompt} in it")
+    chosen_key: str | None = key(None, "the column with a pair's better answer; null tries the usual names")
+    rejected_key: str | None = key(None, "the column with a pair's worse answer; null tries the usual names")
+    prompt_template: str | None = key(None, "the last user message, made of text, {prompt} and any {column}")
     system_prompt: str | None = key(None, "a system message for prompts that have none")
 
 
@@ -52,14 +54,21 @@ class RowsConfig(Section):
 class SourceConfig(RowsConfig):
     """An entry of `data.sources`."""
 
-    weight: float = key(1.0, "its share of the tasks is this over the sum of all", gt=0)
+    weight: float = key(1.0, "its share of the training tasks is this over the sum of all", ge=0)
     env: Any = key(None, "its environment, as `kind` and that option's keys, or a _target_; null is the run's")
 
 
 @dataclass
 class DataConfig(RowsConfig):
     shuffle: bool = key(True, "a new order in each epoch; false keeps the order of the files")
-    sources: dict[str, Any] = key({}, "instead of data.train: several data sets, by name")
+    select_split: bool = key(True, "of files whose names say train, validation or test, read only the split's own")
+    template_columns: bool = key(True, "fill {column} in prompt templates; false leaves all but {prompt} as text")
+    hold_out_by: str = key(
+        "prompt",
+        "validation_fraction keeps rows together that share the whole prompt, or its own column",
+        choices=("prompt", "prompt_column"),
+    )
+    sources: dict[str, Any] = key({}, "several data sets by name, to train on or only to validate on")
 
     @property
     def validates(self) -> bool:
@@ -104,7 +113,7 @@ class EndpointConfig(Section):
 
 @dataclass
 class ValidationConfig(Section):
-    max_prompts: int | None = key(None, "validate on the first so many prompts; null is all", ge=1)
+    max_prompts: int | None = key(None, "validate on so many prompts, the first of each benchmark; null is all", ge=1)
     samples_per_prompt: int = key(1, "answers for each prompt", ge=1)
     temperature: float = key(0.0, "0 is greedy", ge=0)
     top_p: float = key(1.0, "sample from the likeliest tokens that hold this much probability", gt=0, le=1)

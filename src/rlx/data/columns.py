@@ -1,149 +1,155 @@
-"""Finds the prompt and the answer in a row."""
+"""Finds the columns of a row by name, and keeps track of those that were read."""
 
-import json
-import math
+import functools
+import re
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from typing import Any
 
-from rlx.config.sections import RowsConfig
+from rlx.data.values import is_empty, structured
 from rlx.errors import suggest
-from rlx.records import Message, Row
+from rlx.records import Row
 
-PROMPT_KEYS = (
-    "prompt",
-    "messages",
-    "question",
-    "problem",
-    "instruction",
-    "input",
-    "query",
-    "conversations",
-    "problem_statement",
-)
-ANSWER_KEYS = (
-    *("answer", "expected_answer", "final_answer", "ground_truth", "reward_model.ground_truth"),
-    *("solution", "target", "label", "output"),
-)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+Steps = tuple[str | int, ...]  # the keys and indices that lead to a value
+
+_MAX_SUGGESTIONS = 200
 
 
-def is_header(config: RowsConfig, names: list[str]) -> bool:
-    return find(dict.fromkeys(names), [config.prompt_key] if config.prompt_key else PROMPT_KEYS) is not None
+class Columns:
+    """One row. A name may be in any case and have any separator between words, and a dot in it reaches inside."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self._header = _header(tuple(row))
+        self.roles: dict[Steps, str] = {}  # what each value that was taken stands for
+        self.left_out: list[str] = []  # parts of those values that nothing reads
+
+    def find(self, names: Sequence[str]) -> str | None:
+        """The first of these names that the row has."""
+        return next((name for name in names if self.steps(name)), None)
+
+    def choose(self, key: str, chosen: str | None, usual: Sequence[str]) -> str | None:
+        """The name that the user chose under this key of the config, or else the first usual one that the row has."""
+        if chosen and not self.steps(chosen):
+            raise ValueError(f"{key}={chosen} is not a column. {suggest(chosen, self.names())}")
+        return chosen or self.find(usual)
+
+    def steps(self, name: str) -> Steps:
+        """Empty if the row has no such column."""
+        steps = self._header[name]
+        return _descend(self.row, _split(name))[0] if steps is None else steps
+
+    def peek(self, name: str | None) -> Any:
+        return self._look_up(name)[1] if name else None
+
+    def take(self, name: str, role: str) -> Any:
+        steps, value = self._look_up(name)
+        if steps:
+            self.roles.setdefault(steps, role)
+        return value
+
+    def spelled(self, name: str) -> str:
+        """The name as the row has it."""
+        return dotted(self.steps(name)) or name
+
+    def names(self) -> list[str]:
+        names = []
+        for name in _names(self.row, ()):
+            names.append(name)
+            if len(names) == _MAX_SUGGESTIONS:
+                break
+        return names
+
+    def unread(self) -> list[str]:
+        """The columns that hold something and were not taken. Of one that was taken in part, the other parts."""
+        if all((name,) in self.roles for name in self.row):
+            return []
+        return list(self._unread(self.row, ()))
+
+    def _unread(self, value: Any, above: Steps) -> Iterator[str]:
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            steps = (*above, key)
+            if steps in self.roles or is_empty(inner):
+                continue
+            if any(taken[: len(steps)] == steps for taken in self.roles):
+                yield from self._unread(structured(inner), steps)
+            elif isinstance(key, int):
+                yield f"the rest of {dotted(above)}"
+            else:
+                yield dotted(steps)
+
+    def _look_up(self, name: str) -> tuple[Steps, Any]:
+        if (steps := self._header[name]) is None:
+            return _descend(self.row, _split(name))
+        return steps, self.row[steps[0]] if steps else None
 
 
-class WholeRows:
-    """How the rows of one file are read. This base is for environments whose rows are in a format of their own."""
+class _Header(dict[str, tuple[str, ...] | None]):
+    """For rows with the same columns, where each name leads. None where that depends on what a row holds."""
 
-    def __init__(self, config: RowsConfig, first: Row) -> None:
-        self._config = config
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__({name: (name,) for name in names})
+        self._folded = _by_folded_name(names)
 
-    def __str__(self) -> str:
-        return "rows as they are"
-
-    def read(self, row: Row) -> tuple[list[Message], str | None]:
-        """The prompt and the answer."""
-        return [], None
-
-    def continuations(self, row: Row) -> Sequence[list[Message]]:
-        return ()
-
-    def dress(self, messages: list[Message]) -> list[Message]:
-        """Apply the prompt template and the system prompt."""
-        users = [message for message in messages if message["role"] == "user"]
-        if self._config.prompt_template and users:  # not str.format: prompts about LaTeX are full of braces
-            users[-1]["content"] = self._config.prompt_template.replace("{prompt}", users[-1]["content"])
-        if self._config.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self._config.system_prompt}, *messages]
-        return messages
+    def __missing__(self, name: str) -> tuple[str, ...] | None:
+        words = _split(name)
+        if (key := self._folded.get(_fold(name))) is not None:
+            self[name] = (key,)
+        elif any(_fold(".".join(words[:count])) in self._folded for count in range(1, len(words))):
+            self[name] = None
+        else:
+            self[name] = ()
+        return self[name]
 
 
-class Columns(WholeRows):
-    """Where one file keeps its prompts and answers, judged by its first row. Faults are raised as ValueError."""
-
-    def __init__(self, config: RowsConfig, first: Row) -> None:
-        super().__init__(config, first)
-        prompt = choose(first, "data.prompt_key", config.prompt_key, PROMPT_KEYS)
-        if prompt is None:
-            raise ValueError(f"no column looks like a prompt. Set data.prompt_key to one of: {', '.join(first)}.")
-        self._prompt = prompt
-        self._answer = choose(first, "data.answer_key", config.answer_key, ANSWER_KEYS)
-
-    def __str__(self) -> str:
-        found = {"prompt": self._prompt, "answer": self._answer}
-        return ", ".join(f"{role} in '{'.'.join(path)}'" for role, path in found.items() if path)
-
-    def read(self, row: Row) -> tuple[list[Message], str | None]:
-        messages = as_messages(get(row, self._prompt), self._prompt[-1])
-        answer = get(row, self._answer) if self._answer else None
-        if messages[-1]["role"] == "assistant" and len(messages) > 1:  # a worked conversation: its end is the answer
-            reference = messages.pop()["content"]
-            answer = reference if answer is None else answer
-        return messages, _answer_text(answer)
+_header = functools.lru_cache(maxsize=64)(_Header)
 
 
-def choose(row: Row, key: str, chosen: str | None, usual: Sequence[str]) -> tuple[str, ...] | None:
-    path = find(row, [chosen] if chosen else usual)
-    if chosen and path is None:
-        raise ValueError(f"{key}={chosen} is not a column. {suggest(chosen, (name for name, _ in _paths(row)))}")
-    return path
+def dotted(steps: Steps) -> str:
+    return ".".join(map(str, steps))
 
 
-def find(row: Row, names: Sequence[str]) -> tuple[str, ...] | None:
-    """The keys that lead to the first of these dotted names, in any case and with any separator between words."""
-
-    def fold(name: str) -> str:
-        return "".join(character for character in name.casefold() if character not in " _-")
-
-    exact = dict(_paths(row))
-    folded = {fold(name): path for name, path in exact.items()}
-    return next(filter(None, (exact.get(name) or folded.get(fold(name)) for name in names)), None)
+@functools.lru_cache(maxsize=1024)
+def _fold(name: str) -> str:
+    return "".join(character for character in name.casefold() if character not in " _-")
 
 
-def _paths(row: Row, above: tuple[str, ...] = ()) -> Iterator[tuple[str, tuple[str, ...]]]:
-    for name, value in row.items():
-        yield ".".join((*above, name)), (*above, name)
-        if isinstance(value, dict):
-            yield from _paths(value, (*above, name))
+@functools.lru_cache(maxsize=64)
+def _by_folded_name(names: tuple[str, ...]) -> dict[str, str]:
+    return {_fold(name): name for name in names}
 
 
-def get(value: Any, path: tuple[str, ...]) -> Any:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value
+@functools.lru_cache(maxsize=256)
+def _split(name: str) -> tuple[str, ...]:
+    return tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
 
 
-def as_messages(prompt: Any, column: str) -> list[Message]:
-    if isinstance(prompt, str) and prompt.startswith(('[{"role"', '[{"content"')):  # messages in a CSV cell
-        prompt = json.loads(prompt)
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}]
-    if isinstance(prompt, list) and prompt:
-        return [_message(message, column) for message in prompt]
-    if isinstance(prompt, int | float) and math.isfinite(prompt):
-        return [{"role": "user", "content": str(prompt)}]
-    raise ValueError(f"'{column}' holds no prompt. Give it text or a list of messages, or remove the row.")
+def _descend(value: Any, words: Sequence[str]) -> tuple[Steps, Any]:
+    """A key may hold dots itself, as the columns of a flattened table do."""
+    value = structured(value)
+    for count in range(len(words), 0, -1):
+        if (key := _key_in(value, ".".join(words[:count]))) is None:
+            continue
+        if count == len(words):
+            return (key,), value[key]
+        steps, inner = _descend(value[key], words[count:])
+        if steps:
+            return (key, *steps), inner
+    return (), None
 
 
-def _message(message: Any, column: str) -> Message:
-    if isinstance(message, dict) and "from" in message and "value" in message:
-        message = {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message["value"]}
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f'a message in \'{column}\' has no role. Write each as {{"role": ..., "content": ...}}.')
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text")) for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ValueError(f"a message in '{column}' has no text as its content. rlx trains on text only.")
-    return {name: value for name, value in message.items() if value is not None} | {"content": content or ""}
+def _key_in(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return name if name in value else _by_folded_name(tuple(value)).get(_fold(name))
+    if isinstance(value, list) and re.fullmatch(r"-?\d+", name) and -len(value) <= int(name) < len(value):
+        return int(name) % len(value)
+    return None
 
 
-def _answer_text(answer: Any) -> str | None:
-    if isinstance(answer, list) and len(answer) == 1:
-        answer = answer[0]
-    if isinstance(answer, str):
-        _, mark, last = answer.rstrip().rpartition("####")  # GSM8K's last line, and not a heading in Markdown
-        return (last if mark and "\n" not in last.strip() else answer).strip() or None
-    if isinstance(answer, float):
-        return format(Decimal(repr(answer)).normalize(), "f") if math.isfinite(answer) else None
-    return None if answer is None else json.dumps(answer, default=str).strip('"')
+def _names(value: Any, above: Steps) -> Iterator[str]:
+    """Those of a level come before those inside it. Of a list, only the first entry is named."""
+    entries = list(value.items()) if isinstance(value, dict) else list(enumerate(value[:1]))
+    for key, _ in entries:
+        yield dotted((*above, key))
+    for key, inner in entries:
+        if isinstance(inner, dict | list):
+            yield from _names(inner, (*above, key))

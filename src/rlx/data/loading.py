@@ -8,23 +8,27 @@ from functools import partial
 import numpy as np
 
 from rlx.config.build import locate
-from rlx.config.sections import GENERATED, DataConfig, RowsConfig
-from rlx.data.columns import WholeRows, is_header
+from rlx.config.sections import GENERATED, DataConfig, RowsConfig, SourceConfig
+from rlx.data.layouts import Separator, is_header
 from rlx.data.mixture import Mixture, Tasks
-from rlx.data.sources import Part, file_parts, hub_part, on_hub
-from rlx.data.tasks import TaskOwner, TaskSet
+from rlx.data.parts import Part
+from rlx.data.sources import file_parts, hub_part, on_hub
+from rlx.data.tasks import MakeLayout, Reading, TaskOwner, TaskSet, line_break
+from rlx.data.values import as_json
 from rlx.errors import UserError
 
 log = logging.getLogger(__name__)
 
+UNNAMED = ""  # among the sources, the rows of data.train and data.validation
 
-_READING = ("prompt_key", "answer_key", "prompt_template", "system_prompt")
+_READING = ("prompt_key", "answer_key", "chosen_key", "rejected_key", "prompt_template", "system_prompt")
 
 
 @dataclass(frozen=True)
 class Data:
     train: Tasks | None  # None only in a dry run, which downloads nothing
     validation: Tasks | None
+    unread: tuple[str, ...] = ()  # what a dry run left on the hub
 
 
 def load_data(
@@ -32,83 +36,152 @@ def load_data(
     env: TaskOwner,
     *,
     download: bool = True,
-    reader: type[WholeRows] | None = None,
+    reader: MakeLayout | None = None,
     evaluating: bool = False,
     owners: Mapping[str, TaskOwner] | None = None,
+    max_prompts: int | None = None,
+    part_separator: Separator = line_break,
 ) -> Data:
     """`owners` are the environments of `data.sources`. An evaluation's `train` is what it works through."""
-    load = partial(_load_splits, download=download, reader=reader, evaluating=evaluating)
-    if not config.sources:
-        data = Data(*load(config, env, None))
+    owners = {UNNAMED: env, **(owners or {})}
+    reading = Reading(config, reader, part_separator)
+    train: dict[str, TaskSet] = {}
+    validation: dict[str, TaskSet] = {}
+    unread: list[str] = []
+    is_whole = True
+    for name, rows in _sections(config, owners, evaluating).items():
+        owner = owners[name]
+        _check_reading_keys(rows, owner, name, reading)
+        loaded: dict[str, TaskSet] = {}
+        splits = _splits(rows, owner, name, evaluating)
+        for split, location in splits.items():
+            if on_hub(location) and not download:
+                unread.append(location)
+                is_whole &= split == "validation" and not evaluating
+            else:
+                loaded[split] = _load(rows, owner, name, split, location, reading)
+        if "train" in loaded and rows.validation_fraction:
+            loaded["train"], loaded["validation"] = _hold_out(loaded["train"], rows.validation_fraction)
+        if evaluating and loaded:
+            loaded = {"validation": loaded.get("validation") or loaded["train"]}
+        if "train" in loaded:
+            train[name] = loaded["train"]
+        if "validation" in loaded:
+            validation[name] = loaded["validation"].by_benchmark(max_prompts)
+    weights = {UNNAMED: 1.0} | {name: source.weight for name, source in config.sources.items()}
+    held_out = _joined(validation, weights, max_prompts)
+    if evaluating:
+        data = Data(held_out if is_whole else None, None, tuple(unread))
     else:
-        sources = {name: _inherit(own, config) for name, own in config.sources.items()}
-        if evaluating and config.validates:  # the others have only training data
-            sources = {name: own for name, own in sources.items() if own.validation or own.validation_fraction}
-        loaded = {name: load(own, (owners or {})[name], name) for name, own in sources.items()}
-        weights = {name: own.weight for name, own in config.sources.items()}
-        train, validation = ({name: own for name, sets in loaded.items() if (own := sets[n])} for n in range(2))
-        whole = len(train) == len(loaded)
-        data = Data(Mixture(train, weights) if whole else None, Mixture(validation, weights) if validation else None)
+        data = Data(_joined(train, weights) if is_whole else None, held_out, tuple(unread))
     _report(data.train, data.validation)
     return data
 
 
-def open_parts(name: str, key: str, config: RowsConfig, env: TaskOwner) -> Iterable[Part]:
+def sets_of(tasks: Tasks | None) -> dict[str, TaskSet]:
+    """By source."""
+    if isinstance(tasks, Mixture):
+        return dict(zip(tasks.names, tasks.sets, strict=True))
+    return {UNNAMED: tasks} if tasks else {}
+
+
+def only_validates(source: RowsConfig, env: TaskOwner) -> bool:
+    """Whether this is a source with nothing to train on."""
+    if not isinstance(source, SourceConfig) or source.train or not source.validation:
+        return False
+    return not env.generates_by_default or not source.weight
+
+
+def has_unnamed_rows(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> bool:
+    """Whether the run reads data.train or data.validation, beside any sources."""
+    if not config.sources:
+        return True
+    if evaluating:
+        return bool(config.validation or (config.train and config.validation_fraction))
+    return all(only_validates(source, owners[name]) for name, source in config.sources.items())
+
+
+def open_parts(name: str, key: str, config: RowsConfig, env: TaskOwner, select_split: bool = True) -> Iterable[Part]:
     """The unchecked rows that `name` stands for, as the value of a `key` such as data.train."""
     kind, _, function = name.partition(":")
     if kind == GENERATED:
         split = key.rpartition(".")[2]
         generate = locate(function, key) if function else env.generate
-        return [Part(f"generated {split} tasks, row", enumerate(generate(split), 1))]
-    return [hub_part(name, key)] if on_hub(name) else file_parts(name, key, partial(is_header, config))
+        return [Part(f"generated {split} tasks, row", enumerate(generate(split), 1), as_json)]
+    if on_hub(name):
+        return [hub_part(name, key)]
+    return file_parts(name, key, partial(is_header, config), select_split=select_split)
+
+
+def _sections(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> dict[str, RowsConfig]:
+    """The parts of the config that name rows for this run, by source."""
+    sections = {name: _inherit(source, config) for name, source in config.sources.items()}
+    if evaluating and config.validates:  # the others have only training data
+        sections = {name: rows for name, rows in sections.items() if rows.validation or rows.validation_fraction}
+    if has_unnamed_rows(config, owners, evaluating):
+        return {UNNAMED: config} | sections
+    if not evaluating and (config.train or config.validation):
+        name = next(name for name, source in config.sources.items() if not only_validates(source, owners[name]))
+        raise UserError(
+            f"data.sources.{name} generates training tasks, so it takes the place of data.train and data.validation. "
+            "Move those to a source, or set its weight to 0 to only validate on it."
+        )
+    return sections
 
 
 def _inherit(source: RowsConfig, config: DataConfig) -> RowsConfig:
-    shared = (*_READING, *["validation_fraction"] * (not source.validation))
+    shared = _READING if source.validation else (*_READING, "validation_fraction")
     return replace(source, **{name: getattr(config, name) for name in shared if not getattr(source, name)})
 
 
-def _load_splits(
-    config: RowsConfig,
-    env: TaskOwner,
-    source: str | None,
-    *,
-    download: bool,
-    reader: type[WholeRows] | None,
-    evaluating: bool,
-) -> tuple[TaskSet | None, TaskSet | None]:
-    section = f"data.sources.{source}" if source else "data"
+def _key(source: str, name: str) -> str:
+    return f"data.sources.{source}.{name}" if source else f"data.{name}"
 
-    def load(split: str, name: str | None) -> TaskSet | None:
-        key = f"{section}.{split}"
-        if name is None or (on_hub(name) and not download):
-            return None
-        parts = open_parts(name, key, config, env)
-        if not (tasks := TaskSet(f"{source}/{split}" if source else split, parts, config, env, reader, source)):
-            remedy = "This environment makes no tasks of its own: name a file." if name == GENERATED else "Add some."
-            raise UserError(f"{key}={name} has no rows. {remedy}")
-        return tasks
 
+def _check_reading_keys(config: RowsConfig, env: TaskOwner, source: str, reading: Reading) -> None:
     for name in _READING:
-        if getattr(config, name) and not env.reads_prompts and not reader:
-            raise UserError(f"{section}.{name} does not apply: this environment takes its rows as they are. Remove it.")
-    if evaluating and config.validation:
-        return load("validation", config.validation), None
+        if getattr(config, name) and not env.reads_prompts and not reading.layout:
+            raise UserError(
+                f"{_key(source, name)} does not apply: this environment takes its rows as they are. Remove it."
+            )
+
+
+def _splits(config: RowsConfig, env: TaskOwner, source: str, evaluating: bool) -> dict[str, str]:
+    """Where the rows of each split are."""
+    validation = {"validation": config.validation} if config.validation else {}
+    if (evaluating and validation) or only_validates(config, env):
+        return validation
     if not config.train and not env.generates_by_default:
-        raise UserError(f"{section}.train is not set. Name a file, a glob or a hub data set, or choose a +recipe.")
-    train, validation = load("train", config.train or GENERATED), load("validation", config.validation)
-    if train and config.validation_fraction:
-        train, validation = _hold_out(train, config.validation_fraction)
-    return (validation or train, None) if evaluating else (train, validation)
+        raise UserError(
+            f"{_key(source, 'train')} is not set. Name a file, a glob or a hub data set, or choose a +recipe."
+        )
+    return {"train": config.train or GENERATED} | validation
+
+
+def _load(config: RowsConfig, env: TaskOwner, source: str, split: str, location: str, reading: Reading) -> TaskSet:
+    key = _key(source, split)
+    parts = open_parts(location, key, config, env, reading.data.select_split)
+    if not (tasks := TaskSet(f"{source}/{split}" if source else split, parts, config, env, reading, source)):
+        remedy = "This environment makes no tasks of its own: name a file." if location == GENERATED else "Add some."
+        skipped = "".join(f" but {what}" for what in tasks.usage.skipped_rows)
+        raise UserError(f"{key}={location} has no rows{skipped}. {remedy}")
+    return tasks
+
+
+def _joined(sets: dict[str, TaskSet], weights: dict[str, float], max_prompts: int | None = None) -> Tasks | None:
+    if not sets or list(sets) == [UNNAMED]:
+        return sets.get(UNNAMED)
+    return Mixture(sets, weights, max_prompts)
 
 
 def _hold_out(tasks: TaskSet, fraction: float) -> tuple[TaskSet, TaskSet]:
     """Split by the prompt's hash, so that copies of a prompt fall on one side, whatever the seed and row order."""
-    distinct = np.unique(tasks.prompt_hashes)
+    hashes = tasks.hold_out_hashes
+    distinct = np.unique(hashes)
     count = max(1, round(fraction * len(distinct)))
     if count >= len(distinct):
         raise UserError(f"data.validation_fraction={fraction} leaves none of {len(distinct)} prompts. Lower it.")
-    held_out = tasks.prompt_hashes < distinct[count]
+    held_out = hashes < distinct[count]
     return tasks.select(~held_out), tasks.select(held_out)
 
 

@@ -26,10 +26,14 @@ def interleaved(place: int, weights: Sequence[float]) -> tuple[int, int]:
 class Mixture:
     """By index it holds each task once, and any start of it has the sources in proportion. Training uses `weights`."""
 
-    def __init__(self, sources: Mapping[str, TaskSet], weights: Mapping[str, float]) -> None:
-        self._names, self.sets = list(sources), list(sources.values())
+    def __init__(
+        self, sources: Mapping[str, TaskSet], weights: Mapping[str, float], max_prompts: int | None = None
+    ) -> None:
+        """The first `max_prompts` tasks include one of each source, however small it is."""
+        self.names, self.sets = list(sources), list(sources.values())
         self.weights = [weights[name] for name in sources]
-        self.envs = set(sources)
+        self.envs = {env for name, tasks in sources.items() for env in ([name] if name else tasks.envs)}
+        self._swapped = _swaps(list(map(len, self.sets)), max_prompts) if max_prompts else {}
         self.prompt_hashes = np.concatenate([tasks.prompt_hashes for tasks in self.sets])
         contents = [(name, tasks.fingerprint) for name, tasks in sources.items()]
         self.fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
@@ -40,11 +44,25 @@ class Mixture:
     def __getitem__(self, position: int) -> Task:
         if not 0 <= position < len(self):
             raise IndexError(position)
-        source, index = interleaved(position, list(map(len, self.sets)))
+        source, index = interleaved(self._swapped.get(position, position), list(map(len, self.sets)))
         return self.sets[source][index]
 
-    def __str__(self) -> str:
-        return "; ".join(f"{name}, {tasks}" for name, tasks in zip(self._names, self.sets, strict=True))
+
+def _swaps(sizes: list[int], limit: int) -> dict[int, int]:
+    """Exchanges of places that bring each source's first task within the limit, at the cost of the last ones there."""
+    firsts = [_first_place(source, sizes) for source in range(len(sizes))]
+    spare = (place for place in reversed(range(limit)) if place not in firsts)
+    swaps = dict(zip([place for place in firsts if place >= limit], spare, strict=False))
+    return swaps | {inside: outside for outside, inside in swaps.items()}
+
+
+def _first_place(source: int, sizes: list[int]) -> int:
+    """How many tasks are due before this source's first. Of two that are due at once, the earlier source's leads."""
+    place = 0
+    for other, size in enumerate(sizes):
+        due = Fraction(size, 2 * sizes[source]) - Fraction(1, 2)  # the other's count at that time
+        place += math.floor(due) + 1 if other < source else math.ceil(due)
+    return place
 
 
 Tasks = TaskSet | Mixture

@@ -1,51 +1,89 @@
-"""What `data.train` and `data.validation` may name: files, a data set on the hub, or generated tasks."""
+"""What `data.train` and `data.validation` may name: files, a saved data set, or one on the hub."""
 
 import glob
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rlx.config.paths import is_hub_id, missing_path
-from rlx.data.readers import Numbered, read_rows
+from rlx.data import folders
+from rlx.data.parts import Part
+from rlx.data.readers import read_file
+from rlx.data.tables import IsHeader
 from rlx.errors import UserError, first_line, suggest
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"}
 _HUB = re.compile(r"(?P<name>[^:@/]+/[^:@/]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
-
-
-@dataclass(frozen=True)
-class Part:
-    """The rows of one file or one split."""
-
-    label: str  # with a row's number after it, this says where the row stands
-    rows: Numbered
 
 
 def on_hub(name: str) -> bool:
     match = _HUB.fullmatch(name)
-    return match is not None and is_hub_id(match["name"]) and Path(match["name"]).suffix not in {*_SUFFIXES, ".txt"}
+    if match is None or Path(match["name"]).suffix.lower() in {*folders.SUFFIXES, ".txt"}:
+        return False
+    return is_hub_id(match["name"])
 
 
-def file_parts(name: str, key: str, is_header: Callable[[list[str]], bool]) -> Iterator[Part]:
+def file_parts(name: str, key: str, is_header: IsHeader, *, select_split: bool) -> Iterator[Part]:
     path = Path(name).expanduser()
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES)
-    elif path.exists():
-        files = [path]
-    elif re.search(r"[*?[]", name):
-        files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-    else:
-        raise UserError(missing_path(key, name))
+    if _is_saved_dataset(path):
+        yield _saved_part(path, key)
+        return
+    files, skipped = _files(path, key, name)
     if not files:
         raise UserError(f"{key}: no data file matches {name}. Paths start from {Path.cwd()}.")
-    for file in files:
-        unit, rows = read_rows(file, is_header)
-        yield Part(f"{file}, {unit}", rows)
+    chosen = folders.of_split(files, key.rpartition(".")[2]) if select_split else files
+    notes = [f"{file} (another split)" for file in sorted(set(files) - set(chosen))]
+    notes += [f"{entry}/" if entry.is_dir() else str(entry) for entry in skipped]
+    for file, short_name in zip(chosen, folders.names_of(chosen), strict=True):
+        yield replace(read_file(file, is_header), name=short_name, skipped=notes)
+
+
+def _files(path: Path, key: str, name: str) -> tuple[list[Path], list[Path]]:
+    """The files that the name stands for, and what is passed over."""
+    if path.is_dir():
+        try:
+            return folders.files_in(path)
+        except OSError as error:
+            raise UserError(f"{key}: {error.filename} cannot be read: {error.strerror}.") from None
+    if path.exists():
+        return [path], []
+    if not re.search(r"[*?[]", name):
+        raise UserError(missing_path(key, name))
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    files = [match for match in matches if match.is_file()]
+    entered = {parent for file in files for parent in file.parents}
+    return files, [match for match in matches if not match.is_file() and match not in entered]
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()
+
+
+def _saved_part(path: Path, key: str) -> Part:
+    """A folder that `save_to_disk` wrote."""
+    import datasets
+
+    from rlx.data.arrow import dataset_part
+
+    try:
+        saved = datasets.load_from_disk(str(path))
+    except Exception as error:  # the library raises many kinds
+        raise UserError(f"{key}: {path} is a damaged data set: {first_line(error)}. Save it again.") from None
+    if not isinstance(saved, dict):
+        return dataset_part(f"{path}, row", saved)
+    if (split := _usual_split(saved, key)) not in saved:
+        choices = ", ".join(str(path / name) for name in saved)
+        raise UserError(f"{key}: {path} has no split {split}. Name the folder of one: {choices}.")
+    others = [f"{path / name} (another split)" for name in saved if name != split]
+    return replace(dataset_part(f"{path / split}, row", saved[split]), skipped=others)
 
 
 def hub_part(name: str, key: str) -> Part:
     import datasets
+
+    from rlx.data.arrow import dataset_part
 
     match = _HUB.fullmatch(name)
     assert match is not None
@@ -56,8 +94,12 @@ def hub_part(name: str, key: str) -> Part:
             f"{key}: {name} is not a file, and the Hugging Face hub did not supply it: {first_line(error)}\n"
             "Check the name and the connection, or download the data and name its file."
         ) from None
-    usual = ["train"] if key.endswith(".train") else ["validation", "test"]
-    split = match["split"] or next((split for split in usual if split in splits), usual[0])
+    split = match["split"] or _usual_split(splits, key)
     if split not in splits:
         raise UserError(f"{key}: {match['name']} has no split {split}. Name one after an @. {suggest(split, splits)}")
-    return Part(f"{match['name']}@{split}, row", enumerate(splits[split], 1))
+    return dataset_part(f"{match['name']}@{split}, row", splits[split])
+
+
+def _usual_split(splits: dict[str, Any], key: str) -> str:
+    usual = ["train"] if key.endswith(".train") else ["validation", "test"]
+    return next((split for split in usual if split in splits), usual[0])

@@ -1,125 +1,177 @@
 """Rows that hold what the model should say: demonstrations, and pairs of a chosen and a rejected answer."""
 
-import itertools
-import json
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlx.config.sections import RowsConfig
-from rlx.data.columns import PROMPT_KEYS, WholeRows, as_messages, choose, find, get
-from rlx.records import Message, Row
+from rlx.config.sections import DataConfig, RowsConfig
+from rlx.data import holdout
+from rlx.data.columns import Columns
+from rlx.data.layouts import PROMPT_KEYS, Example, NothingToLearn, PromptLayout, Separator
+from rlx.data.messages import is_trained, text_of, transcript, written_messages
+from rlx.data.values import is_empty, structured
+from rlx.records import Message
 
 _COMPLETION_KEYS = ("completion", "response", "output", "solution", "answer", "target", "expected_answer")
-_PAIR_KEYS = [[side, f"{side}_response", f"response_{side}", f"{side}_completion"] for side in ("chosen", "rejected")]
+_SIDE_KEYS = ("{}", "{}_response", "response_{}", "{}_completion", "{}_messages")
+_CHOSEN_KEYS = (*(key.format("chosen") for key in _SIDE_KEYS), "preferred_output")
+_REJECTED_KEYS = (*(key.format("rejected") for key in _SIDE_KEYS), "non_preferred_output")
+_KTO_KEYS = ("kto_tag", "label")
+_RATED_KEYS = ("response1", "response2", "overall_preference")  # HelpSteer3's
 
-Parts = tuple[list[Message], list[list[Message]]]  # the prompt, and each way in which it goes on
 
+class Written(PromptLayout):
+    def _answer(self, columns: Columns, name: str, cell: Any, separator: Separator) -> list[Message]:
+        """The messages in a cell that continues the prompt."""
+        if is_empty(cell):
+            raise ValueError(f"'{columns.spelled(name)}' is empty. Give it text or messages, or remove the row.")
+        if (written := written_messages(cell)) is None:
+            written = [{"role": "assistant", "content": text_of(cell)}]
+        messages = self._messages(columns, name, written, separator)
+        if (role := messages[-1]["role"]) != "assistant":
+            raise ValueError(
+                f"'{columns.spelled(name)}' ends with a message of the {role}. End it with the assistant's."
+            )
+        return messages
 
-class Written(WholeRows):
-    _columns: dict[str, tuple[str, ...] | None]  # by role
-
-    def __str__(self) -> str:
-        return ", ".join(f"{role} in '{'.'.join(path)}'" for role, path in self._columns.items() if path)
-
-    def read(self, row: Row) -> tuple[list[Message], None]:
-        prompt, rests = self._parts(row)
-        _check_tools(row.get("tools") or [], itertools.chain(prompt, *rests))
-        return prompt, None
-
-    def continuations(self, row: Row) -> Sequence[list[Message]]:
-        return self._parts(row)[1]
-
-    def _parts(self, row: Row) -> Parts:
-        raise NotImplementedError
-
-    def _prompt(self, row: Row) -> list[Message]:
-        if not (path := self._columns["prompt"]):
-            return []
-        prompt = as_messages(get(row, path), path[-1])
-        if path == ("instruction",) and isinstance(row.get("input"), str) and row["input"].strip():  # as in Alpaca
-            prompt[-1]["content"] += f"\n\n{row['input']}"
-        return prompt
+    def _instruction(self, columns: Columns) -> list[Message] | None:
+        """The prompt's column for data.hold_out_by=prompt_column, to which Alpaca's input belongs here."""
+        messages, text = holdout.as_written(columns.peek(self._prompt)), columns.row.get("input")
+        if messages and columns.spelled(str(self._prompt)) == "instruction" and isinstance(text, str) and text.strip():
+            messages[-1]["content"] += f"\n\n{text}"
+        return messages
 
 
 class Demonstrations(Written):
     """A whole conversation, or a prompt and its completion."""
 
-    def __init__(self, config: RowsConfig, first: Row) -> None:
-        super().__init__(config, first)
-        completion = choose(first, "data.answer_key", config.answer_key, _COMPLETION_KEYS)
+    def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
         usual = PROMPT_KEYS if config.answer_key else ("messages", "conversations", *PROMPT_KEYS)
-        if not (prompt := choose(first, "data.prompt_key", config.prompt_key, usual)):
-            raise ValueError(
-                f"no column holds messages or a prompt. Set data.prompt_key to one of: {', '.join(first)}."
-            )
-        if not config.answer_key and as_messages(get(first, prompt), prompt[-1])[-1]["role"] == "assistant":
-            completion = None  # beside a whole conversation, an `answer` is only its result
-        self._columns = {"prompt": prompt, "completion": completion}
+        super().__init__(config, data, first, usual)
+        self._require_prompt(first)
+        self._completion = first.choose("data.answer_key", config.answer_key, _COMPLETION_KEYS)
+        if not config.answer_key and self._conversation(first, lambda: "")[-1]["role"] == "assistant":
+            self._completion = None  # beside a whole conversation, an `answer` is only its result
+        self._hide(first, self._completion)
 
-    def _parts(self, row: Row) -> Parts:
-        messages = self._prompt(row)
-        if path := self._columns["completion"]:
-            return messages, [_answer(get(row, path), path[-1])]
-        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant" and index]
-        if not answers:
-            raise ValueError("no assistant turn to learn from. Add one, or name a completion in data.answer_key.")
-        return messages[: answers[0]], [messages[answers[0] : answers[-1] + 1]]
+    def read(self, columns: Columns, separator: Separator) -> Example:
+        self._refuse_undesirable(columns, [name for name in _KTO_KEYS if self._is_free(columns, name)])
+        prompt, history = self._conversation(columns, separator), self._history(columns, separator)
+        is_whole = prompt[-1]["role"] == "assistant" and is_empty(columns.peek(self._completion))
+        if self._completion and not is_whole:
+            rest = self._answer(columns, self._completion, columns.take(self._completion, "completion"), separator)
+        else:
+            start = next((n for n, message in enumerate(prompt) if n and message["role"] == "assistant"), len(prompt))
+            prompt, rest = prompt[:start], prompt[start:]
+        if not any(map(is_trained, rest)):
+            remedy = "Give one the weight 1" if rest else "Add one, or name a completion in data.answer_key"
+            raise ValueError(f"no assistant turn to learn from. {remedy}.")
+        while not is_trained(rest[-1]):
+            rest.pop()
+            columns.left_out.append("the turns after the last trained answer")
+        example = self._example(columns, history, prompt)
+        if answers := [message for message in history if is_trained(message)]:  # LlamaFactory trains on them too
+            start = next(n for n, message in enumerate(example.messages) if message is answers[0])
+            example.messages, rest = example.messages[:start], [*example.messages[start:], *rest]
+        example.continuations = [rest]
+        return example
+
+    def prompt_column(self, columns: Columns) -> list[Message] | None:
+        messages = self._instruction(columns)
+        if self._completion or not messages:
+            return messages
+        return messages[: next((n for n, turn in enumerate(messages) if n and turn["role"] == "assistant"), None)]
 
 
 class Pairs(Written):
-    def __init__(self, config: RowsConfig, first: Row) -> None:
-        super().__init__(config, first)
-        chosen, rejected = (find(first, names) for names in _PAIR_KEYS)
+    """Two answers to a prompt, or two whole conversations that begin alike."""
+
+    def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
         if config.answer_key:
-            raise ValueError("data.answer_key does not apply to pairs. Name the columns chosen and rejected.")
-        if not (chosen and rejected) and "completions" not in first:
-            raise ValueError(f"a pair needs the columns chosen and rejected, and the row has: {', '.join(first)}.")
-        prompt = choose(first, "data.prompt_key", config.prompt_key, (*PROMPT_KEYS, "context"))
-        self._columns = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+            raise ValueError("data.answer_key does not apply to pairs. Set data.chosen_key and data.rejected_key.")
+        super().__init__(config, data, first, (*PROMPT_KEYS, "context"))
+        chosen = first.choose("data.chosen_key", config.chosen_key, _CHOSEN_KEYS)
+        rejected = first.choose("data.rejected_key", config.rejected_key, _REJECTED_KEYS)
+        self._sides = [chosen, rejected] if chosen and rejected else []
+        if not self._sides and "completions" not in first.row and not all(map(first.steps, _RATED_KEYS)):
+            kto = " Single answers with a label are for KTO, which rlx lacks." if first.find(_KTO_KEYS) else ""
+            raise ValueError(
+                f"a pair needs the columns chosen and rejected, and the row has: {', '.join(first.row)}. "
+                f"Name them in data.chosen_key and data.rejected_key.{kto}"
+            )
+        for name in self._sides:
+            self._hide(first, name)
 
-    def _parts(self, row: Row) -> Parts:
-        paths = self._columns["chosen"], self._columns["rejected"]
-        values = [get(row, path) for path in paths if path] if all(paths) else _ranked(row)
-        chosen, rejected = map(_answer, values, ("chosen", "rejected"))
-        if chosen[0]["role"] != "assistant":  # whole conversations, whose common start is the prompt
-            shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), len(chosen))
-            if not (shared := min(shared, len(chosen) - 1, len(rejected) - 1)):
+    def read(self, columns: Columns, separator: Separator) -> Example:
+        names = self._names(columns)
+        cells = [columns.take(name, role) for name, role in zip(names, ("chosen", "rejected"), strict=True)]
+        if all(transcripts := [transcript(cell) for cell in cells]):
+            cells = transcripts
+        chosen, rejected = (self._answer(columns, name, cells[n], separator) for n, name in enumerate(names))
+        if chosen[0]["role"] == rejected[0]["role"] == "assistant":
+            if not (prompt := self._conversation(columns, separator)):
+                raise ValueError("no prompt. Add that column, or write chosen and rejected as whole conversations.")
+        else:
+            shared = _common_start(chosen, rejected)
+            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            if not any(message["role"] == "user" for message in prompt):
                 raise ValueError("chosen and rejected begin differently. Give both the same prompt.")
-            return chosen[:shared], [chosen[shared:], rejected[shared:]]
-        if not (prompt := self._prompt(row)):
-            raise ValueError("no prompt. Add that column, or write chosen and rejected as whole conversations.")
-        return prompt, [chosen, rejected]
+            self._check_repeated_prompt(columns, prompt, separator)
+        if not any(map(is_trained, chosen)) or not any(map(is_trained, rejected)):
+            raise ValueError("an answer of the pair has the weight 0. Give it the weight 1, or remove the row.")
+        example = self._example(columns, self._history(columns, separator), prompt)
+        example.continuations = [chosen, rejected]
+        return example
+
+    def _names(self, columns: Columns) -> list[str]:
+        """Where this row has its chosen and its rejected answer."""
+        if self._sides:
+            return self._sides
+        if "completions" in columns.row:
+            return _by_rank(columns)
+        first, second, key = _RATED_KEYS
+        try:
+            preference = int(columns.take(key, "preference"))
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f"'{key}' is no number. Make it negative for {first}, positive for {second}.") from None
+        if not preference:
+            raise NothingToLearn("ties")
+        return [first, second] if preference < 0 else [second, first]
+
+    def _check_repeated_prompt(self, columns: Columns, shared: list[Message], separator: Separator) -> None:
+        """Beside whole conversations, a prompt's column may only repeat what they say."""
+        if not self._template.has_prompt:
+            raise ValueError("data.prompt_template would drop the question of these conversations. Add {prompt}.")
+        if not self._prompt or is_empty(cell := columns.peek(self._prompt)):
+            return
+        written = written_messages(cell)
+        repeated = self._messages(columns, self._prompt, written, separator) if written else [{"content": str(cell)}]
+        said = {message["content"].strip() for message in shared}
+        if all(message["content"].strip() in said for message in repeated):
+            columns.take(self._prompt, "prompt")
+        elif written:
+            raise ValueError(
+                f"'{columns.spelled(self._prompt)}' has turns that chosen and rejected lack, though those are whole "
+                "conversations. Put all turns there, or only the answers."
+            )
+
+    def prompt_column(self, columns: Columns) -> list[Message] | None:
+        chosen, rejected = (holdout.as_written(columns.peek(name), "assistant") or [] for name in self._names(columns))
+        if chosen[0]["role"] == "assistant":
+            return self._instruction(columns)
+        return chosen[: _common_start(chosen, rejected)] or self._instruction(columns)
 
 
-def _check_tools(tools: Any, messages: Iterable[Message]) -> None:
-    try:
-        calls = [call for message in messages for call in message.get("tool_calls", ())]
-        for entry in (*calls, *(json.loads(tools) if isinstance(tools, str) else tools)):
-            function = entry.get("function", entry)
-            name, arguments = function["name"], function.get("arguments") or {}
-            if not isinstance(json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments, dict):
-                raise ValueError(f"the arguments of {name} are no object")
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"a tool or a call is not in OpenAI's form ({error!r}). Fix or remove the row.") from None
+def _common_start(chosen: list[Message], rejected: list[Message]) -> int:
+    """How many messages two conversations share, short of the last of either."""
+    most = min(len(chosen), len(rejected)) - 1
+    return next((index for index in range(most) if chosen[index] != rejected[index]), most)
 
 
-def _ranked(row: Row) -> list[Any]:
+def _by_rank(columns: Columns) -> list[str]:
     """NeMo-RL's layout, in which the lower rank is preferred."""
-    try:
-        first, second = sorted(row["completions"], key=lambda entry: entry["rank"])
-        return [first["completion"], second["completion"]]
-    except (KeyError, TypeError, ValueError):
-        raise ValueError("'completions' must hold two entries, each with a rank and a completion.") from None
-
-
-def _answer(value: Any, column: str) -> list[Message]:
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        raise ValueError(f"'{column}' is empty. Give it text or a list of messages, or remove the row.")
-    if isinstance(value, dict):
-        value = [value]
-    if not isinstance(value, list) and not str(value).startswith(('[{"role"', '[{"content"')):
-        return [{"role": "assistant", "content": str(value)}]
-    messages = as_messages(value, column)
-    if messages[-1]["role"] != "assistant":
-        raise ValueError(f"'{column}' ends with a message of the {messages[-1]['role']}. End it with the assistant's.")
-    return messages
+    entries = structured(columns.row["completions"])
+    ranks = [columns.take(f"completions.{index}.rank", "rank") for index in range(2)]
+    if not isinstance(entries, list) or len(entries) != 2 or not all(isinstance(rank, int | float) for rank in ranks):
+        raise ValueError("'completions' must hold two entries, each with a rank and a completion.")
+    if ranks[0] == ranks[1]:
+        raise NothingToLearn("ties")
+    return [f"completions.{index}.completion" for index in sorted(range(2), key=ranks.__getitem__)]

@@ -1,49 +1,87 @@
 """Lines of text from a file, however it was compressed and encoded."""
 
-import codecs
-import gzip
 import io
-import zlib
+import json
+import os
+import zipfile
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
-from rlx.errors import UserError
+from xopen import xopen
+
+from rlx.errors import UserError, first_line
 
 MAX_ROW_CHARS = 16 * 2**20
+MAX_EXPANSION = 200  # times a compressed file's size; text shrinks about fivefold
+ANY_EXPANSION_BYTES = 64 * 2**20  # up to this size, a file may have shrunk by any factor
 
 
 def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
     """Each line with its ending. One beyond the limit on a row is refused, or else comes in pieces."""
+    with _unpacked(path) as binary:
+        encoding = json.detect_encoding(binary.read(4))  # it tells UTF-8, UTF-16 and UTF-32 apart for any text
     number = 0
-    try:
-        with path.open("rb") as file:
-            compressed = file.peek(2).startswith(b"\x1f\x8b")
-            binary = io.BufferedReader(gzip.GzipFile(fileobj=file)) if compressed else file
-            # Undecodable bytes are let through here, so that the error below can name their line.
-            with io.TextIOWrapper(binary, _encoding(binary.peek(4)[:4]), "surrogateescape") as text:
-                while line := text.readline(MAX_ROW_CHARS + 1):
-                    number += 1
-                    if len(line) > MAX_ROW_CHARS and not in_pieces:
-                        raise UserError(f"{path}, line {number}: {too_large()}")
-                    if not line.isascii():
-                        line.encode()
-                        line = line.removeprefix("\ufeff")  # files that were joined keep their marks
-                    yield line
-    except UnicodeError:
-        raise UserError(f"{path}, line {max(number, 1)}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read past line {number}: {error}. Check or replace the file.") from None
+    with _unpacked(path) as binary:
+        # Undecodable bytes are let through here, so that the error below can name their line.
+        text = io.TextIOWrapper(binary, encoding, "surrogateescape")
+        try:
+            while line := text.readline(MAX_ROW_CHARS + 1):
+                number += 1
+                if len(line) > MAX_ROW_CHARS and not in_pieces:
+                    raise UserError(f"{path}, line {number}: {too_large()}")
+                if not line.isascii():
+                    line.encode()
+                    line = line.removeprefix("\ufeff")  # files that were joined keep their marks
+                yield line
+        except UnicodeError:
+            where = f"{path}, line {max(number, 1)}"
+            raise UserError(f"{where}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
 
 
 def too_large() -> str:
     return f"longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten or remove the row."
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[:2].count(0) == 1:  # UTF-16 without a mark: the first character is all but always ASCII
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8"
+def check_compression(path: Path) -> None:
+    """Unpack the file once without keeping anything, which is far quicker than reading a bomb's rows."""
+    size = 0
+    with _unpacked(path) as binary:
+        while block := binary.read(2**20):
+            size += len(block)
+            check_expansion(path, size)
+
+
+def check_expansion(path: Path, unpacked_bytes: int) -> None:
+    if unpacked_bytes > ANY_EXPANSION_BYTES and unpacked_bytes > MAX_EXPANSION * path.stat().st_size:
+        raise UserError(
+            f"{path} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+            "If it really holds data, save it without compression."
+        )
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with ExitStack() as opened:
+            if zipfile.is_zipfile(path):
+                archive = opened.enter_context(zipfile.ZipFile(path))
+                yield opened.enter_context(archive.open(_only_member(path, archive)))
+            else:
+                # A file that is opened by its descriptor has no name, so xopen goes by the content alone.
+                file = opened.enter_context(os.fdopen(os.open(path, os.O_RDONLY), "rb"))
+                yield opened.enter_context(xopen(file, "rb", threads=0))
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        raise UserError(f"{path} cannot be read: {first_line(error)}. Check or replace the file.") from None
+
+
+def _only_member(path: Path, archive: zipfile.ZipFile) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise UserError(f"{path} is a spreadsheet. Save it as CSV.")
+    if len(names) != 1:
+        raise UserError(f"{path} is a zip archive of {len(names)} files. Unpack it, and name the file or the folder.")
+    return names[0]

@@ -9,13 +9,24 @@ from rlx.rollout.chat import Chat
 
 
 class MixtureEnv(Env):
-    def __init__(self, by_source: Mapping[str, Env]) -> None:
-        self._by_source = by_source
-        self._distinct = list({id(env): env for env in by_source.values()}.values())
+    def __init__(self, by_source: Mapping[str, Env], unnamed: Env | None = None) -> None:
+        """`unnamed` plays the tasks of data.train and data.validation, where the run has those too."""
+        self._by_source, self._unnamed = by_source, unnamed
+        envs = [*by_source.values(), unnamed] if unnamed else by_source.values()
+        self._distinct = list({id(env): env for env in envs}.values())
         self._started = AsyncExitStack()
 
     async def play(self, task: Task, chat: Chat) -> float | Reward:
-        return await self._by_source[task.env].play(task, chat)
+        return await self._env_of(task).play(task, chat)
+
+    def _env_of(self, task: Task) -> Env:
+        return self._by_source.get(task.env, self._unnamed) if self._unnamed else self._by_source[task.env]
+
+    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
+        if not self._unnamed:
+            return loaded
+        names = self._unnamed._names_in_play(loaded - self._by_source.keys())
+        return None if names is None else names | (loaded & self._by_source.keys())
 
     def _unchecked(self) -> Iterable[str]:
         return dict.fromkeys(phrase for env in self._distinct for phrase in env._unchecked())

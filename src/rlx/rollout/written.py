@@ -11,10 +11,14 @@ from rlx.rollout.transcript import Prompt, Transcript, Turn, plain_messages, ren
 
 
 def written_sequences(codec: Codec, messages: list[Message], first: int, tools: Sequence[Tool]) -> list[TokenSequence]:
-    """The assistant's turns from message `first` on carry loss, each in the context that a rollout would give it."""
+    """The assistant's turns from message `first` on carry loss, each in the context that a rollout would give it.
+
+    A turn with the weight 0 is only context.
+    """
+    weights = [message.get("weight", 1) for message in messages]
     transcript, messages, tools = Transcript(codec), plain_messages(codec, messages), list(map(plain_tool, tools))
     for index, message in enumerate(messages):
-        if index < first or message["role"] != "assistant":
+        if index < first or message["role"] != "assistant" or not weights[index]:
             continue
         prompt = transcript.prompt(messages[:index], tools)
         token_ids = codec.encode_answer(text := _answer_text(codec, prompt, message, tools))

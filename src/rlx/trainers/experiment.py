@@ -2,10 +2,11 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
@@ -13,8 +14,9 @@ from rlx.config.identity import identity
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
 from rlx.config.services import with_services
-from rlx.data.loading import Data, load_data
+from rlx.data.loading import UNNAMED, Data, has_unnamed_rows, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
+from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
@@ -29,23 +31,39 @@ class Experiment:
     env: Env
     panel: Panel
     data: Data
+    validating_sources: tuple[str, ...]  # those that do not change what the run learns
+    learning_env: Env  # the environments of all other rows, whose code a resume compares
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """The environment is built and the data read. An evaluation's `run.steps` follows from that."""
-        algorithm, reader = config.algorithm, None
+        algorithm = config.algorithm
+        reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
         with users_code("The environment"):
-            env, owners = _environments(config)
-            panel = Panel(config, env, owners)  # before the data, which is slow, since it keeps the code as it is now
-            options = {"download": not config.dry_run, "evaluating": not algorithm.trains}
-            data = load_data(config.data, env, reader=reader, owners=owners, **options)
+            unnamed, owners = _environments(config)
+            env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
+            # Before the data, which may take long, since it keeps the user's code as it is now.
+            panel = Panel(config, unnamed or env, owners)
+            data = load_data(
+                config.data,
+                unnamed or env,
+                download=not config.dry_run,
+                reader=reader,
+                evaluating=not algorithm.trains,
+                owners=owners,
+                max_prompts=config.validation.max_prompts,
+                part_separator=line_break if config.dry_run else functools.cache(lambda: _part_separator(config)),
+            )
         if data.train and not algorithm.trains:
             config.run.steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
             ks_of(config, data.train)
         _check_names(config, env, data)
-        return cls(config, env, panel, data)
+        sources = config.data.sources if algorithm.trains else {}
+        validating = tuple(name for name, source in sources.items() if only_validates(source, owners[name]))
+        learning = {name: owner for name, owner in owners.items() if name not in validating}
+        return cls(config, env, panel, data, validating, MixtureEnv(learning, unnamed))
 
     def check_names(self) -> None:
         """Once more after the environment's start, since a Gym may name its agents only then."""
@@ -55,18 +73,19 @@ class Experiment:
         """Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
-        code = joined_sources([self.env.source_code(), *self.panel.source_code()])
+        code = joined_sources([self.learning_env.source_code(), *self.panel.source_code()])
         contents = {"data.train": f"{len(train)} rows, content {train.fingerprint}", "reward code": code}
         if (template := self.config.model.chat_template) and "{" not in template:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
-        return concealed(identity(self.config, contents))
+        sources = {name: rows for name, rows in self.config.data.sources.items() if name not in self.validating_sources}
+        return concealed(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
 
     def plan(self) -> str:
         return plan_text(self.config, self.data, self.env)
 
 
-def _environments(config: Config) -> tuple[Env, dict[str, Env]]:
-    """The run's, and that of each source."""
+def _environments(config: Config) -> tuple[Env | None, dict[str, Env]]:
+    """The one for data.train and data.validation, if the run reads those, and that of each source."""
 
     def built(component: Component) -> Env:
         if not isinstance(env := build_from_keys(with_services(component, config)), Env):
@@ -75,14 +94,31 @@ def _environments(config: Config) -> tuple[Env, dict[str, Env]]:
 
     shared = functools.cache(lambda: built(config.env))
     owners = {name: built(source.env) if source.env else shared() for name, source in config.data.sources.items()}
-    return MixtureEnv(owners) if owners else shared(), owners
+    return shared() if has_unnamed_rows(config.data, owners, not config.algorithm.trains) else None, owners
+
+
+def _part_separator(config: Config) -> str:
+    """What the endpoint puts between the text parts of a message. Only a row that has several asks for it."""
+    from rlx.models.codec import Codec  # it imports transformers
+
+    exported = RunFolder(Path(str(config.run.dir))).start_model
+    return Codec(replace(config.model, name=str(exported)) if exported.exists() else config.model).part_separator
 
 
 def _check_names(config: Config, env: Env, data: Data) -> None:
     """Keys that name environments must name those of the data."""
-    if not data.train or not config.algorithm.samples:
+    if not data.train:
         return
-    if (envs := env._names_in_play(data.train.envs | (data.validation.envs if data.validation else set()))) is None:
+    for tasks in (data.train, data.validation):
+        unnamed = sets_of(tasks).get(UNNAMED)
+        for name in sorted(unnamed.envs & config.data.sources.keys()) if unnamed else ():
+            raise UserError(f"data.sources.{name} has the name of the run's own environment. Give it another.")
+    if not config.algorithm.samples:
+        return
+    loaded = data.train.envs | (data.validation.envs if data.validation else set())
+    if data.unread:  # a dry run has not read the sources that are on the hub
+        loaded |= config.data.sources.keys()
+    if (envs := env._names_in_play(loaded)) is None:
         return
     named = {f"rewards.{name}.envs": reward.envs for name, reward in config.rewards.items()}
     if isinstance(algorithm := config.algorithm, DistillConfig):

@@ -11,10 +11,10 @@ from rlx.config.memory.dry_run import memory_report
 from rlx.config.paths import is_hub_id
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
-from rlx.config.sections import GENERATED
 from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
 from rlx.envs.base import Env
+from rlx.trainers.data_plan import data_entries
 
 _LABEL_WIDTH = 12
 
@@ -28,7 +28,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     entries = {
         "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
         "model": f"{config.model.name} (dtype {config.model.dtype}{lora})",
-        **_data(config, data),
+        **data_entries(config, data),
         "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
         "length": _epochs(config, data),
         "algorithm": _algorithm(config),
@@ -60,19 +60,6 @@ def _algorithm(config: Config) -> str:
     return ", ".join(parts)
 
 
-def _data(config: Config, data: Data) -> dict[str, str]:
-    rows, unread = config.data, "on the hub, and not read in a dry run"
-    train = "data.sources" if rows.sources else rows.train or GENERATED
-    validation = rows.validation or (train if rows.sources else f"held out of {train}")
-    first = f"the first {limit} of " if (limit := config.validation.max_prompts) else ""
-    if not config.algorithm.trains:
-        return {"evaluate": f"{first}{validation if rows.validates else train}: {data.train or unread}"}
-    return {
-        "train": f"{train}: {data.train or unread}",
-        "validation": f"{first}{validation}: {data.validation or unread}" if rows.validates else "none",
-    }
-
-
 def _epochs(config: Config, data: Data) -> str:
     """How often the run goes through its training data. Each source of a mixture has epochs of its own."""
     if not config.algorithm.trains or not (tasks := data.train):
@@ -87,7 +74,7 @@ def _epochs(config: Config, data: Data) -> str:
     more = ", and more for the groups that are replaced" if getattr(config.algorithm, "dynamic_sampling", False) else ""
     if not isinstance(tasks, Mixture):
         return times(prompts, len(tasks)) + more
-    sources = zip(config.data.sources, tasks.sets, tasks.weights, strict=True)
+    sources = zip(tasks.names, tasks.sets, tasks.weights, strict=True)
     shares = [f"{times(prompts * weight / sum(tasks.weights), len(rows))} ({name})" for name, rows, weight in sources]
     return ", ".join(shares) + more
 
@@ -116,7 +103,7 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
             yield f"{key}={name}, which is on the hub"
         elif not Path(name).exists() and cluster.after:
             yield f"{key}={name}, which an earlier job has yet to write"
-    if not data.train or (config.algorithm.trains and config.data.validates and not data.validation):
+    if data.unread:
         yield "the rows of the data on the hub"
     yield "the chat template, and the lengths of the prompts in tokens"
     if config.needs_ranks and policy.package:

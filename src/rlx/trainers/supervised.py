@@ -3,9 +3,8 @@
 import abc
 import asyncio
 import itertools
-import json
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -32,6 +31,8 @@ from rlx.trainers.update import lr_share
 S = TypeVar("S", bound=SupervisedConfig)
 
 _REMEDY = "Raise model.max_seq_len, and for a masked model generation.max_new_tokens, or shorten the rows."
+_ALWAYS_TOKENIZED_CHARS = 2**18
+_MAX_CHARS_PER_TOKEN = 32  # on average over a message; prose has about four
 
 
 class SupervisedTrainer(Trainer[S]):
@@ -58,6 +59,7 @@ class SupervisedTrainer(Trainer[S]):
         self._policy = await self._start_policies()
         await session.restore({POLICY: self._policy})
         self._held_out: list[Sample] = []
+        self._members: dict[str, list[int]] = {}  # of those, by the start of their metrics' names
         if data.validation:
             self._validate = partial(self._validation, data.validation)
 
@@ -95,10 +97,10 @@ class SupervisedTrainer(Trainer[S]):
     async def _sample(self, task: Task) -> Sample | None:
         """None if it is too long: cutting an answer short would teach the model not to end."""
         await asyncio.sleep(0)  # so that a signal is heard
+        if self._is_far_too_long(task):
+            return None
         try:
-            tools = task.row.get("tools") or []
-            tools = json.loads(tools) if isinstance(tools, str) else tools
-            sides = [self._sequences(task.messages, rest, tools) for rest in task._continuations]
+            sides = [self._sequences(task.messages, rest, list(task.tools)) for rest in task._continuations]
         except (UserError, ValueError) as error:
             raise UserError(f"{task.origin}: {error}") from None
         sequences = list(itertools.chain(*sides))
@@ -108,25 +110,48 @@ class SupervisedTrainer(Trainer[S]):
         signs = np.repeat(np.array([1, -1], np.float32)[: len(sides)], counts)
         return Sample(sequences, signs, np.zeros_like(signs))
 
+    def _is_far_too_long(self, task: Task) -> bool:
+        """Whether that shows without tokenizing, which takes seconds and gigabytes for the largest rows."""
+        longest = max(len(message["content"]) for message in itertools.chain(task.messages, *task._continuations))
+        return longest > max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._codec.max_seq_len)
+
     def _fits(self, sequence: TokenSequence) -> bool:
         return len(sequence.token_ids) <= self._codec.max_seq_len
 
     async def _validation(self, tasks: Tasks, step: int) -> Metrics:
         places, size = self._config.validation.places(len(tasks)), self._algorithm.prompts_per_step
         if not self._held_out:
-            if not (fitting := [sample for place in places if (sample := await self._sample(tasks[place]))]):
-                raise UserError(f"Every validation row is too long. {_REMEDY}")
-            for start in range(0, len(fitting), size):
-                self._held_out += await self._with_references(fitting[start : start + size])
-        loss, sums = self._loss(self._held_out), Counter[str]()
+            await self._prepare_validation(tasks[place] for place in places)
+        losses = {prefix: self._loss([self._held_out[n] for n in members]) for prefix, members in self._members.items()}
+        scores: list[torch.Tensor] = []
         for start in range(0, len(self._held_out), size):
-            samples = self._held_out[start : start + size]
-            scores = (await self._policy.score(Batch(samples))).values
-            sums.update(
-                {name: float(value) for name, value in loss(list(map(torch.tensor, scores)), samples)[1].items()}
-            )
-        skipped = len(places) - len(self._held_out)
-        return {f"val/{name}": value for name, value in sums.items()} | {"val/too_long_prompts": skipped}
+            scores += map(torch.tensor, (await self._policy.score(Batch(self._held_out[start : start + size]))).values)
+        sums = Counter[str]()
+        for prefix, members in self._members.items():
+            for start in range(0, len(members), size):
+                batch = members[start : start + size]
+                _, figures = losses[prefix]([scores[n] for n in batch], [self._held_out[n] for n in batch])
+                sums.update({f"{prefix}/{name}": float(value) for name, value in figures.items()})
+        return dict(sums) | {"val/too_long_prompts": len(places) - len(self._held_out)}
+
+    async def _prepare_validation(self, tasks: Iterable[Task]) -> None:
+        fitting: list[Sample] = []
+        members: dict[str, list[int]] = defaultdict(list)
+        for task in tasks:
+            if (sample := await self._sample(task)) is None:
+                continue
+            members["val"].append(len(fitting))
+            if task.env in self._config.data.sources:
+                members[f"val/env/{task.env}"].append(len(fitting))
+            if task._benchmark:
+                members[f"val/benchmark/{task._benchmark}"].append(len(fitting))
+            fitting.append(sample)
+        if not fitting:
+            raise UserError(f"Every validation row is too long. {_REMEDY}")
+        held_out, size = [], self._algorithm.prompts_per_step
+        for start in range(0, len(fitting), size):
+            held_out += await self._with_references(fitting[start : start + size])
+        self._held_out, self._members = held_out, members
 
 
 class SftTrainer(SupervisedTrainer[SftConfig]):

@@ -19,7 +19,7 @@ from rlx.config.envs import SweConfig
 from rlx.config.schema import Config
 from rlx.config.sections import RowsConfig
 from rlx.data.loading import open_parts
-from rlx.data.sources import Part
+from rlx.data.parts import Part
 from rlx.envs.swe.env import SweEnv
 from rlx.envs.swe.instance import Instance, MissingImageError
 from rlx.envs.swe.pulling import Puller

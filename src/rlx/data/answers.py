@@ -1,0 +1,37 @@
+"""The reference answer of a row, as text."""
+
+import json
+import math
+from decimal import Decimal
+from typing import Any
+
+from rlx.data.values import structured
+
+
+def read_answer(cell: Any) -> tuple[str | None, list[str]]:
+    """The answer, and where the cell lists two or more accepted ones, each of them."""
+    listed = structured(cell)
+    if isinstance(cell, str) and not _is_list_of_texts(listed):  # [1, 2] is an interval
+        listed = cell
+    if not isinstance(listed, list):
+        return _text(cell), []
+    texts = [text for text in map(_text, listed) if text is not None]
+    if len(listed) == 1 and isinstance(cell, list):
+        return read_answer(listed[0])
+    if len(texts) < 2:
+        return next(iter(texts), None), []
+    is_table = any(isinstance(entry, list | dict) for entry in listed)
+    return _text(cell), [] if is_table else texts
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(entry, str) for entry in value)
+
+
+def _text(answer: Any) -> str | None:
+    if isinstance(answer, str):
+        _, mark, last = answer.rstrip().rpartition("####")  # GSM8K's last line, and not a heading in Markdown
+        return (last if mark and "\n" not in last.strip() else answer).strip() or None
+    if isinstance(answer, float):
+        return format(Decimal(repr(answer)).normalize(), "f") if math.isfinite(answer) else None
+    return None if answer is None else json.dumps(answer)

@@ -1,0 +1,29 @@
+"""The benchmarks within one validation set: its files, or the values of verl's `data_source` column."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+COLUMN = "data_source"
+MAX_BENCHMARKS = 100  # with more, the column or the files stand for something else
+
+Origin = tuple[str, str]  # a row's file and its data source, either of which may be empty
+
+
+def benchmark_names(origins: Sequence[Origin]) -> list[str]:
+    """The shortest names that tell these apart, as they may stand in the name of a metric."""
+    files, sources = zip(*origins, strict=True)
+    both = ["_".join(filter(None, origin)) or "other" for origin in origins]
+    names = next((names for names in (sources, files) if all(names) and len(set(names)) == len(origins)), both)
+    return [re.sub(r"[^\w.-]+", "_", name) for name in names]
+
+
+def in_proportion(groups: NDArray[np.intp]) -> NDArray[np.intp]:
+    """An order of places that begins with one of each group, and of which any start has the groups in proportion."""
+    due = np.zeros(len(groups))
+    for group in np.unique(groups):
+        members = np.flatnonzero(groups == group)
+        due[members] = np.arange(len(members)) / len(members)
+    return np.argsort(due, kind="stable")

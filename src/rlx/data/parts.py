@@ -1,0 +1,30 @@
+"""The rows of one file or one split, before they are checked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlx.errors import UserError
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+@dataclass(frozen=True)
+class Part:
+    label: str  # with a row's number after it, this says where the row stands
+    stored: Numbered  # the rows as the format gives them; data is known by these when a run resumes
+    tidy: Callable[[Any], Any] | None = None  # takes off what the format added, such as Parquet's nulls
+    name: str = ""  # of the file, among those of its folder or glob; shards have the same one
+    skipped: Sequence[str] = ()  # what else that folder or glob holds
+
+    def both(self) -> Iterator[tuple[int, Any, Any]]:
+        """Each row's number, the row as it is stored, and the row as it is meant."""
+        for number, row in self.stored:
+            try:
+                yield number, row, self.tidy(row) if self.tidy else row
+            except ValueError as error:
+                raise UserError(f"{self.label} {number}: {error}") from None
+
+    @property
+    def rows(self) -> Numbered:
+        return ((number, row) for number, _, row in self.both())

@@ -1,0 +1,122 @@
+"""Rows from CSV and TSV, as people and spreadsheets write them."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlx.data import text
+from rlx.data.parts import Numbered, Part
+from rlx.errors import UserError
+from rlx.records import Row
+
+IsHeader = Callable[[list[str]], bool]
+
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 20
+_MAX_COLUMNS = 2**14  # a spreadsheet's limit
+_FENCE = "```"  # ends a table that was copied from Markdown
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+
+
+@dataclass(frozen=True)
+class _Header:
+    titles: int  # how many lines stand above it
+    delimiter: str
+    is_spaced: bool  # whether a space follows each delimiter, as when the table was typed
+
+
+def table_part(path: Path, is_header: IsHeader) -> Part:
+    csv.field_size_limit(text.MAX_ROW_CHARS)
+    header = _find_header(path, is_header)
+    return Part(f"{path}, line", _rows(path, header), _without_padding if header.is_spaced else None)
+
+
+def _without_padding(row: Row) -> Row:
+    return {name: cell.strip(" ") for name, cell in row.items()}
+
+
+def _rows(path: Path, header: _Header) -> Numbered:
+    records = _records(path, header)
+    number, cells = next(records)
+    names = [name.strip() for name in cells]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{path}, line {number}: two columns are named {repeated[0]}. Rename one.")
+    filled: list[str] = []  # the cells of the latest row that are not empty
+    for number, cells in records:
+        if "".join(cells[len(names) :]).strip():
+            raise UserError(
+                f"{path}, line {number}: {len(cells)} fields, but the header has {len(names)}. "
+                f"Put quotes around text that holds {header.delimiter!r}, with no space before the first."
+            )
+        stripped = [cell.strip() for cell in cells]
+        if "".join(stripped) in ("", _FENCE) or stripped == names:
+            continue
+        last, filled = number, [cell for cell in stripped if cell]
+        padded = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
+        yield number, {name: cell for name, cell in padded if name}
+    if filled and _TOTAL.fullmatch(filled[0]) and not any(map(str.isalpha, "".join(filled[1:]))):
+        raise UserError(f"{path}, line {last}: this last row looks like a spreadsheet's totals. Remove it.")
+
+
+def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The header's cells and then each row's, with the number of the line on which they begin."""
+    number, size = header.titles + 1, 0
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(text.lines(path), header.titles, None)
+
+    def limited_lines() -> Iterator[str]:
+        nonlocal size
+        for line in lines():
+            size += len(line)
+            if size > text.MAX_ROW_CHARS:
+                raise UserError(f"{path}, line {number}: {text.too_large()}")
+            yield line
+
+    # TSV is often written without quoting, and a stray quote would then swallow rows.
+    # If all lines have as many tabs, no row spans two.
+    tabs = {line.count("\t") for line in lines() if line.strip()} if header.delimiter == "\t" else set()
+    by_line = len(tabs) == 1 and tabs != {0}
+    spaced_quote = re.compile(rf'{re.escape(header.delimiter)} +"')
+    reader = csv.reader(
+        limited_lines(),
+        delimiter=header.delimiter,
+        strict=True,
+        quoting=csv.QUOTE_NONE if by_line else csv.QUOTE_MINIMAL,
+        skipinitialspace=header.is_spaced and any(map(spaced_quote.search, lines())),
+    )
+    try:
+        for cells in reader:
+            yield number, list(map(_unquoted, cells)) if by_line else cells
+            number, size = header.titles + reader.line_num + 1, 0
+    except csv.Error as error:
+        raise UserError(f"{path}, line {number}: {error}. Check the quotes of this row.") from None
+
+
+def _unquoted(cell: str) -> str:
+    return match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell
+
+
+def _find_header(path: Path, is_header: IsHeader) -> _Header:
+    candidates = []
+    for index, line in enumerate(itertools.islice(text.lines(path), _MAX_TITLE_LINES)):
+        if not line.strip():
+            continue
+        split = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+        delimiter = max(split, key=lambda mark: len(split[mark]))
+        if len(split[delimiter]) == 1 and ".tsv" in path.suffixes:
+            delimiter = "\t"
+        if len(split[delimiter]) > _MAX_COLUMNS:
+            raise UserError(f"{path}, line {index + 1}: more than the limit of {_MAX_COLUMNS:,} columns. Remove some.")
+        is_spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+        candidates.append(_Header(index, delimiter, is_spaced))
+        if is_header([name.strip() for name in split[delimiter]]):
+            return candidates[-1]
+    if not candidates:
+        raise UserError(f"{path} has no header in its first {_MAX_TITLE_LINES} lines. Remove the empty ones.")
+    return candidates[0]

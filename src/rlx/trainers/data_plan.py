@@ -1,0 +1,114 @@
+"""The plan's lines about the data: what is read, and what is not."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from rlx.config.identity import option_name
+from rlx.config.rewards import RewardConfig
+from rlx.config.schema import Config
+from rlx.config.sections import GENERATED
+from rlx.data import benchmarks
+from rlx.data.loading import UNNAMED, Data, sets_of
+from rlx.data.mixture import Tasks
+from rlx.data.tasks import TaskSet
+
+_SHOW_TOOLS = ("math", "function", "prompts")  # the environments that show a row's tools to the model
+_MAX_LISTED = 40
+_MAX_NAME_CHARS = 200
+
+
+def data_entries(config: Config, data: Data) -> dict[str, str]:
+    """The text under each label."""
+    rows = config.data
+    trains_on_sources = UNNAMED not in sets_of(data.train) and rows.sources and not rows.train
+    train = "data.sources" if trains_on_sources else rows.train or GENERATED
+    places = [rows.validation or (f"held out of {train}" if rows.validation_fraction and not trains_on_sources else "")]
+    if rows.sources:
+        places.append("data.sources")
+    validation = " and ".join(filter(None, places))
+    first = f"the first {limit} of " if (limit := config.validation.max_prompts) else ""
+    if not config.algorithm.trains:
+        return {"evaluate": f"{first}{validation if rows.validates else train}: {_described(config, data.train)}"}
+    return {
+        "train": f"{train}: {_described(config, data.train)}",
+        "validation": f"{first}{validation}: {_described(config, data.validation)}" if rows.validates else "none",
+    }
+
+
+def _described(config: Config, tasks: Tasks | None) -> str:
+    lines = []
+    for source, rows in sets_of(tasks).items():
+        summary = _summary(config, source, rows)
+        lines.append(f"{source}, {summary}" if source else summary)
+        lines += [f"  {note}" for note in _notes(config, source, rows)]
+    return "\n".join(lines) or "on the hub, and not read in a dry run"
+
+
+def _summary(config: Config, source: str, tasks: TaskSet) -> str:
+    roles = tasks.usage.columns_by_role()
+    if not _shows_tools(config, source):
+        roles.pop("tools", None)
+    found = [f"{role} in {_listed(f'{name!r}' for name in names)}" for role, names in roles.items()]
+    return f"{len(tasks):,} tasks ({', '.join(found) or 'rows as they are'})"
+
+
+def _notes(config: Config, source: str, tasks: TaskSet) -> Iterator[str]:
+    usage, roles = tasks.usage, tasks.usage.columns_by_role()
+    columns = list(usage.unread) if roles else []
+    if not _shows_tools(config, source):
+        columns += roles.get("tools", [])
+    if tasks.benchmarks:
+        yield f"figures for each of: {_listed(tasks.benchmarks)}"
+        columns = [name for name in columns if name != benchmarks.COLUMN]
+    if judged := [name for name in columns if name.partition(".")[0] in _judged_columns(config, source)]:
+        yield f"only for a judge's prompt: {_listed(judged)}"
+    columns = [name for name in columns if name not in judged]
+    if columns and (readers := _row_readers(config, source)):
+        yield f"not in the prompt, but in the row that goes to {' and '.join(readers)}: {_listed(columns)}"
+        columns = []
+    if unused := [*columns, *usage.left_out]:
+        yield f"unused: {_listed(unused)}"
+    for what, count in usage.skipped_rows.items():
+        yield f"rows that are left out as {what}: {count:,}"
+    if usage.skipped_files:
+        yield f"not read: {_listed(usage.skipped_files)}"
+
+
+def _env_option(config: Config, source: str) -> str | None:
+    """The name of the source's built-in environment, or None for a class of the user's."""
+    return option_name("env", (source and config.data.sources[source].env) or config.env)
+
+
+def _shows_tools(config: Config, source: str) -> bool:
+    return not config.algorithm.samples or _env_option(config, source) in _SHOW_TOOLS
+
+
+def _row_readers(config: Config, source: str) -> list[str]:
+    """The code that is given the whole row, and may read any column of it."""
+    if not config.algorithm.samples:
+        return []
+    env, option = (source and config.data.sources[source].env) or config.env, _env_option(config, source)
+    if option in ("function", "tools"):
+        readers = [path for path in [env.reward, *getattr(env, "tools", ())] if path]  # type: ignore[union-attr]
+    elif option in ("math", "prompts"):
+        readers = []
+    else:
+        readers = [f"env={option}" if option else env._target_]
+    return readers + [reward.function for reward in _rewards(config, source) if reward.function]
+
+
+def _judged_columns(config: Config, source: str) -> set[str]:
+    prompts = [reward.prompt for reward in _rewards(config, source) if reward.url]
+    return {name for prompt in prompts for name in re.findall(r"\{(\w+)", prompt or "")}
+
+
+def _rewards(config: Config, source: str) -> list[RewardConfig]:
+    rewards = config.rewards.values() if config.algorithm.samples else ()
+    return [reward for reward in rewards if not (source and reward.envs) or source in reward.envs]
+
+
+def _listed(names: Iterable[str]) -> str:
+    """A name comes from a file, so it may hold anything."""
+    shown = [name[:_MAX_NAME_CHARS] if name.isprintable() else ascii(name[:_MAX_NAME_CHARS]) for name in names]
+    more = f" and {len(shown) - _MAX_LISTED:,} more" if len(shown) > _MAX_LISTED else ""
+    return ", ".join(shown[:_MAX_LISTED]) + more
