@@ -1,3 +1,4 @@
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -80,3 +81,14 @@ def test_a_validation_counts_each_problem_once_and_gives_a_floor_for_failures():
     assert found["val/reward_floor"] == found["val/env/env/reward_floor"] == fmean([0.75, -1, -1])
     assert found["val/failed_episodes"] == 3
     assert "val/reward_floor" not in validation_metrics(groups[:2], 2)
+
+
+def test_each_benchmark_has_figures_of_its_own():
+    tasks = [replace(task(n, str(n)), _benchmark=name) for n, name in enumerate(["aime", "aime", "amc"])]
+    rewards = [1, 0, 0]
+    evaluated = figures(tasks, [line(n, reward) for n, reward in enumerate(rewards)], 1, [1])
+    episodes = [[Trajectory([], [], [], [], 1, "stop", Reward(reward))] for reward in rewards]
+    validated = validation_metrics([Group(tasks[n], 0, "trained", episodes[n]) for n in range(3)], 1)
+    for found in (evaluated, validated):
+        assert (found["val/benchmark/aime/reward"], found["val/benchmark/amc/reward"]) == (0.5, 0)
+        assert found["val/reward"] == pytest.approx(1 / 3)

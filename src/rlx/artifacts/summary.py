@@ -1,5 +1,6 @@
 """The closing summary of a run, made from its folder, so that it covers what came before a resume too."""
 
+import re
 from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
@@ -21,7 +22,7 @@ def summary(folder: RunFolder) -> str:
     rows = list(folder.metrics)
     lines = [f"\nFinished {rows[-1]['step']} steps."]
     first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
-    for name in (first, "val/reward", "val/loss", "val/accuracy", "val/teacher_kl"):
+    for name in (first, "val/reward", *_validation_sets(rows[-1]), "val/loss", "val/accuracy", "val/teacher_kl"):
         if having := [row for row in rows if name in row]:
             lines.append(f"  {name:<13} {_figure(having[0], name)} -> {_figure(having[-1], name)}")
     lines += [f"  {count} {what}" for name, what in _COUNTS.items() if (count := sum(row.get(name, 0) for row in rows))]
@@ -36,6 +37,12 @@ def summary(folder: RunFolder) -> str:
     return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
 
 
+def _validation_sets(row: Metrics) -> list[str]:
+    """The rewards of the environments and the benchmarks, where there are several."""
+    kinds = [[name for name in row if re.fullmatch(f"val/{kind}/.+/reward", name)] for kind in ("env", "benchmark")]
+    return [name for names in kinds if len(names) > 1 for name in names]
+
+
 def _figure(row: Metrics, name: str) -> str:
     failed = failures_behind(row, name)
     return f"{row[name]:.3f}" + (f" ({failed} episodes failed)" if failed else "")
@@ -45,8 +52,9 @@ def _evaluation(folder: RunFolder) -> str:
     results = read_versioned(folder.results)
     metrics = results["metrics"]
     names = [name for name in metrics if f"{name}_low" in metrics]
-    if len({name.rpartition("/")[0] for name in names}) <= 2:  # a lone environment's figures are the totals
-        names = [name for name in names if not name.startswith("val/env/")]
+    of_envs = [name for name in names if name.startswith("val/env/")]
+    if len({name.rpartition("/")[0] for name in of_envs}) == 1:  # a lone environment's figures are the totals
+        names = [name for name in names if name not in of_envs]
     lines = [f"\nEvaluated {metrics['val/prompts']:.0f} prompts, with {results['confidence']:.0%} intervals."]
     for name in names:
         bounds = f"{metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f}"

@@ -16,7 +16,7 @@ from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Metrics, Task
 from rlx.rollout.reasoning import final_answer
-from rlx.trainers.statistics import figures_of, floor_of, means, problem_of
+from rlx.trainers.statistics import figures_of, floor_of, means, problem_of, subsets_of
 
 Line = dict[str, Any]  # a saved rollout
 
@@ -39,7 +39,7 @@ def ks_of(config: Config, tasks: Tasks) -> list[int]:
 
 @dataclass
 class _Problem:
-    env: str
+    subsets: list[str]
     played: int = 0  # episodes, the failed ones too
     rewards: list[float] = field(default_factory=list)
     votes: list[bytes] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Scoreboard:
 
     def add(self, tasks: Iterable[Task], lines: Iterable[Line]) -> None:
         """The tasks that were played, and the rollouts of those of their episodes that have a reward."""
-        by_id = {task.id: self._problems.setdefault(problem_of(task), _Problem(task.env)) for task in tasks}
+        by_id = {task.id: self._problems.setdefault(problem_of(task), _Problem(subsets_of(task))) for task in tasks}
         for line in lines:
             problem, truncated = by_id[line["task_id"]], line["finish_reason"] == "length"
             problem.rewards.append(line["reward"])
@@ -68,12 +68,13 @@ class Scoreboard:
             problem.scores, problem.description = self._scores(problem), means(problem.descriptions)
 
     def metrics(self) -> Metrics:
-        problems, by_env = list(self._problems.values()), defaultdict(list)
+        problems, by_subset = list(self._problems.values()), defaultdict(list)
         for problem in problems:
-            by_env[problem.env].append(problem)
+            for subset in problem.subsets:
+                by_subset[subset].append(problem)
         metrics = {"prompts": float(sum(bool(problem.rewards) for problem in problems))} | self._over(problems)
-        for env, of_env in by_env.items():
-            metrics |= {f"env/{env}/{name}": value for name, value in self._over(of_env).items()}
+        for subset, members in by_subset.items():
+            metrics |= {f"{subset}/{name}": value for name, value in self._over(members).items()}
         metrics |= means(problem.description for problem in problems)
         return {f"val/{name}": value for name, value in metrics.items()}
 

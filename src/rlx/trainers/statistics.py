@@ -12,18 +12,23 @@ from xxhash import xxh3_128_digest
 from rlx.algorithms.rewards import at_least, differ
 from rlx.records import Group, Metrics, Task
 
-_BY_ENV = ("reward", "reward_floor", "length", "turns", "truncated", "failed_episodes")
+_BY_SUBSET = ("reward", "reward_floor", "length", "turns", "truncated", "failed_episodes")
 
 
 def problem_of(task: Task) -> bytes:
     """The same for copies of a problem. Without an answer, anything in the row may be what tells two apart."""
     content = [task.messages, task.answer, task.tools] if task.messages and task.answer is not None else task.row
-    return xxh3_128_digest(to_json([task.env, content]))
+    return xxh3_128_digest(to_json([subsets_of(task), content]))
+
+
+def subsets_of(task: Task) -> list[str]:
+    """The parts of the data that the task belongs to and that have figures of their own, as metrics name them."""
+    return [f"env/{task.env}", f"benchmark/{task._benchmark}"] if task._benchmark else [f"env/{task.env}"]
 
 
 def validation_metrics(groups: Sequence[Group], group_size: int) -> Metrics:
     """Each problem counts once, however many copies it has and however many of its episodes failed."""
-    return _by_env("val", groups, partial(_describe_problems, group_size=group_size))
+    return _with_subsets("val", groups, partial(_describe_problems, group_size=group_size))
 
 
 def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
@@ -32,11 +37,11 @@ def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
     return fmean(fmean([*rewards, *[lowest] * count]) for rewards, count in zip(scored, failed, strict=True))
 
 
-def _by_env(prefix: str, groups: Sequence[Group], describe: Callable[[Sequence[Group]], Metrics]) -> Metrics:
+def _with_subsets(prefix: str, groups: Sequence[Group], describe: Callable[[Sequence[Group]], Metrics]) -> Metrics:
     metrics = describe(groups)
-    for env in dict.fromkeys(group.task.env for group in groups):
-        figures = describe([group for group in groups if group.task.env == env])
-        metrics |= {f"env/{env}/{name}": figures[name] for name in _BY_ENV if name in figures}
+    for subset in dict.fromkeys(subset for group in groups for subset in subsets_of(group.task)):
+        figures = describe([group for group in groups if subset in subsets_of(group.task)])
+        metrics |= {f"{subset}/{name}": figures[name] for name in _BY_SUBSET if name in figures}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
@@ -91,7 +96,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     compared = [group for group in rewards if len(group) > 1]
     uniform = {"train/groups_uniform": fmean(not differ(group) for group in compared)} if compared else {}
     return (
-        _by_env("train", groups, _describe)
+        _with_subsets("train", groups, _describe)
         | uniform
         | {
             "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too

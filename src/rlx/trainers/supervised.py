@@ -31,8 +31,6 @@ from rlx.trainers.update import lr_share
 S = TypeVar("S", bound=SupervisedConfig)
 
 _REMEDY = "Raise model.max_seq_len, and for a masked model generation.max_new_tokens, or shorten the rows."
-_ALWAYS_TOKENIZED_CHARS = 2**18
-_MAX_CHARS_PER_TOKEN = 32  # on average over a message; prose has about four
 
 
 class SupervisedTrainer(Trainer[S]):
@@ -97,8 +95,6 @@ class SupervisedTrainer(Trainer[S]):
     async def _sample(self, task: Task) -> Sample | None:
         """None if it is too long: cutting an answer short would teach the model not to end."""
         await asyncio.sleep(0)  # so that a signal is heard
-        if self._is_far_too_long(task):
-            return None
         try:
             sides = [self._sequences(task.messages, rest, list(task.tools)) for rest in task._continuations]
         except (UserError, ValueError) as error:
@@ -109,11 +105,6 @@ class SupervisedTrainer(Trainer[S]):
         counts = [sum(int(sequence.loss_mask.sum()) for sequence in side) for side in sides]
         signs = np.repeat(np.array([1, -1], np.float32)[: len(sides)], counts)
         return Sample(sequences, signs, np.zeros_like(signs))
-
-    def _is_far_too_long(self, task: Task) -> bool:
-        """Whether that shows without tokenizing, which takes seconds and gigabytes for the largest rows."""
-        longest = max(len(message["content"]) for message in itertools.chain(task.messages, *task._continuations))
-        return longest > max(_ALWAYS_TOKENIZED_CHARS, _MAX_CHARS_PER_TOKEN * self._codec.max_seq_len)
 
     def _fits(self, sequence: TokenSequence) -> bool:
         return len(sequence.token_ids) <= self._codec.max_seq_len
