@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import GROUP_SIZE, reward
 
-from rlx.envs.math_grader import MathGrader
+from rlx.envs.math_grading.grader import MathGrader
 
 
 class Meter(TrainerCallback):
@@ -29,7 +29,7 @@ class Meter(TrainerCallback):
         self, completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any
     ) -> list[float]:
         texts = [completion[0]["content"] for completion in completions]
-        values = self._grade(texts, answer) if self._grader else [reward(text, {}) for text in texts]
+        values = self._grade(texts, completion_ids, answer) if self._grader else [reward(text, {}) for text in texts]
         self._tokens, self._sampled = sum(map(len, completion_ids)), time.monotonic()
         return values
 
@@ -48,8 +48,12 @@ class Meter(TrainerCallback):
             )
         self._began = time.monotonic()
 
-    def _grade(self, texts: list[str], answers: list[str]) -> list[float]:
-        return [float(self._grader.grade(text, answer)[0]) for text, answer in zip(texts, answers, strict=True)]
+    def _grade(self, texts: list[str], token_ids: list[list[int]], answers: list[str]) -> list[float]:
+        end = self.trainer.processing_class.eos_token_id
+        return [
+            float(self._grader.grade(text, [answer], cut_off=end not in ids).correct)
+            for text, ids, answer in zip(texts, token_ids, answers, strict=True)
+        ]
 
     def _validate(self) -> float:
         rows, model, tokenizer = read(self._settings["validation"]), self.trainer.model, self.trainer.processing_class
@@ -61,13 +65,17 @@ class Meter(TrainerCallback):
         }
         inputs = tokenizer.apply_chat_template([row["prompt"] for row in rows], **options).to(model.device)
         output = model.generate(**inputs, max_new_tokens=self._settings["new_tokens"], do_sample=False)
-        texts = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return sum(self._grade(texts, [row["answer"] for row in rows])) / len(rows)
+        token_ids = output[:, inputs["input_ids"].shape[1] :].tolist()
+        texts = tokenizer.batch_decode(token_ids, skip_special_tokens=True)
+        return sum(self._grade(texts, token_ids, [row["answer"] for row in rows])) / len(rows)
 
 
 def read(path: str) -> list[dict[str, Any]]:
-    rows = map(json.loads, Path(path).read_text().splitlines())
-    return [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    rows = list(map(json.loads, Path(path).read_text().splitlines()))
+    for row in rows:
+        if isinstance(row["prompt"], str):
+            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+    return rows
 
 
 def main(settings: dict[str, Any]) -> None:

@@ -3,6 +3,8 @@ import contextlib
 import itertools
 import os
 import re
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,11 +21,15 @@ from tests.support.workers import Sleeper
 class Says:
     waiting = contextlib.nullcontext
 
-    def __init__(self, text):
-        self.text = text
+    def __init__(self, reply):
+        self.reply = Reply(reply, "stop", reply) if isinstance(reply, str) else reply
 
-    async def complete(self, messages):
-        return Reply(self.text, "stop", self.text)
+    async def complete(self, messages, tools=()):
+        return self.reply
+
+
+def cut_off(text):
+    return Reply(text, "length", text)
 
 
 def score(env, cases):
@@ -54,17 +60,41 @@ def test_math_grades_equal_values_alike_from_any_thread():
         (r"\boxed{41}", "42", 0),
         (r"42, or rather \boxed{7}", "42", 0),
         ("", "42", 0),
+        (r"<think>It is \boxed{41}.</think>It is 42.", "42", 1),
+        (r"[THINK]It is \boxed{42}.[/THINK]I give up.", "42", 0),
+        (Reply(r"It is \boxed{42}.", "stop", "<think>\n" + r"It is \boxed{42}."), "42", 0),
+        (cut_off("45 - 3 = 42"), "42", 0),
+        (cut_off(r"It is \boxed{42}, since"), "42", 1),
     ]
     with ThreadPoolExecutor() as threads:
         rewards = threads.submit(score, MathEnv(workers=1), [(text, {"answer": gold}) for text, gold, _ in cases])
     assert [reward.value for reward in rewards.result()] == [expected for *_, expected in cases]
-    assert rewards.result()[4].info == {"expected": "42", "extracted": "42"}
+    assert rewards.result()[4].info == {"expected": "42", "extracted": "42", "value": "42"}
 
 
 def test_an_answer_that_makes_sympy_spin_scores_0_and_the_next_is_graded():
     cases = [(r"\boxed{9^{9^{9^{9}}}}", {"answer": "1"}), ("1", {"answer": "1"})]
     spinning, right = score(MathEnv(workers=1, timeout=2), cases)
     assert (spinning.value, spinning.info["timed_out"], right.value) == (0, True, 1)
+
+
+def test_a_reference_that_cannot_be_read_is_a_failure_and_not_a_0():
+    with pytest.raises(ValueError, match=r"The reference .* cannot be compared with answers: it is not a formula"):
+        score(MathEnv(workers=1), [(r"\boxed{5}", {"answer": r"5 \frac{@}"})])
+
+
+@pytest.mark.system
+def test_a_reference_that_makes_sympy_spin_is_a_failure_and_not_a_0():
+    with pytest.raises(ValueError, match=r"takes more than env\.timeout"):
+        score(MathEnv(workers=1, timeout=2), [(r"\boxed{5}", {"answer": "9^{9^{9^{9}}}"})])
+
+
+@pytest.mark.system
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_an_answer_that_would_take_the_machines_memory_scores_0():
+    answers = [r"\boxed{2^{2^{40}}}", r"\boxed{" + "(" * 900 + "2" + ")" * 900 + "}", r"\boxed{2^0}"]
+    rewards = score(MathEnv(workers=1, timeout=120), [(answer, {"answer": "1"}) for answer in answers])
+    assert [(reward.value, "timed_out" in reward.info) for reward in rewards] == [(0, False), (0, False), (1, False)]
 
 
 def test_a_pool_kills_what_hangs_and_does_not_count_time_in_its_queue(tmp_path):
@@ -131,6 +161,12 @@ def test_sudoku_rewards_blank_cells_only():
         "[[1,2,3,4],[3,4,1,2],[2,1,4,3],[4,3,1,1]]": (0.75, 0),
         row["puzzle"]: (0, 0),
         "1234": (0, 0),
+        f"<think>{row['answer']}": (0, 0),
+        f"<think>{row['answer']}</think>I give up.": (0, 0),
+        f"<think>{row['puzzle']}</think>{row['answer']}": (1, 1),
+        cut_off(f"Perhaps {row['answer']}, but"): (0, 0),
+        cut_off(f"<answer>{row['answer']}</answer> To check"): (1, 1),
+        cut_off(row["answer"]): (1, 1),
     }
     rewards = score(SudokuEnv(), [(text, row) for text in answers])
     assert [(reward.value, reward.components["solved"]) for reward in rewards] == list(answers.values())

@@ -8,6 +8,7 @@ from rlx.envs.sudoku_puzzles import BOXES, MAX_BLANKS, puzzles
 from rlx.errors import UserError
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
+from rlx.rollout.reasoning import final_answer
 
 _PROMPT = (
     "Solve this {size}x{size} sudoku. Replace each 0 so that every row, every column and every {height}x{width} box "
@@ -26,14 +27,13 @@ class SudokuEnv(Env):
             raise UserError(f"env.blanks={blanks} is too many for one solution. Set at most {MAX_BLANKS[size]}.")
 
     async def play(self, task: Task, chat: Chat) -> Reward:
-        reply = await chat.complete(task.messages)
+        reply = await chat.complete(task.messages, task.tools)
         puzzle, solution = _digits(task.row["puzzle"]), _digits(task.answer)
-        grid = _last_grid(reply.text, self._size)
+        grid = _answered_grid(final_answer(reply.content), self._size, reply.finish_reason == "length")
         blanks = [cell for cell, digit in enumerate(puzzle) if digit == "0"]
         right = sum(grid[cell] == solution[cell] for cell in blanks) if grid else 0
-        return Reward(
-            right / len(blanks), {"solved": float(grid == solution)}, {"expected": solution, "extracted": grid}
-        )
+        info = {"expected": solution, "extracted": grid, "value": grid}
+        return Reward(right / len(blanks), {"solved": float(grid == solution)}, info)
 
     def check(self, task: Task) -> None:
         puzzle, cells = _digits(task.row.get("puzzle")), self._size**2
@@ -54,6 +54,14 @@ class SudokuEnv(Env):
 
 def _digits(text: object) -> str:
     return re.sub(r"[^0-9]", "", str(text))
+
+
+def _answered_grid(text: str, size: int, cut_off: bool) -> str | None:
+    """A grid in a text that was cut off may be a draft, so it counts only in tags or where it is all of the text."""
+    if tagged := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
+        return _last_grid(tagged[-1], size)
+    is_only_a_grid = len(_digits(text)) == size * size and not re.search(r"[^\W\d_]", text)
+    return _last_grid(text, size) if is_only_a_grid or not cut_off else None
 
 
 def _last_grid(text: str, size: int) -> str | None:

@@ -1,0 +1,1 @@
+"""Grading for `env=math`. Only `values` and `comparison` use sympy, and only the grader's process imports them."""
