@@ -8,14 +8,6 @@ model:
 data:
   train: generated
   validation: generated
-  # An answer that is cut off earns nothing, and without an example the model seldom ends one in 16 tokens.
-  system_prompt: Answer in one short sentence.
-  prompt_template: |-
-    Q: Sam has 31 cards and loses 4. How many cards does Sam have now?
-    A: 31 - 4 = 27
-
-    Q: {prompt}
-    A:
 
 algorithm:
   prompts_per_step: 6

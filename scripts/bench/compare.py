@@ -16,14 +16,14 @@ from workloads import GROUP_SIZE, LR, WORKLOADS, Workload, load_gsm8k, rows
 
 from rlx.config.sections import ModelConfig
 from rlx.config.store import recipe_files
-from rlx.envs.word_problems import word_problems
+from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.models.download import fetch
 
 GAIN, VALIDATE_EVERY, MOST_STEPS = 0.3, 5, 40
 LONG_SEQUENCE, LONG_SEQUENCES_PER_STEP = 16_384, 4
 
 
-def write(path: Path, lines: Iterable[dict[str, object]]) -> Path:
+def write(path: Path, lines: Iterable[dict[str, str]]) -> Path:
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
 
@@ -82,14 +82,8 @@ def trainer_alone(model: str, folder: Path, steps: int) -> None:
 def time_to_reward(model: str, folder: Path, pairs: int) -> None:
     """From the start of the process until a validation shows the gain. Each pair has a seed of its own."""
     recipe = yaml.safe_load(recipe_files()["quickstart"].read_text())
-
-    def with_recipes_prompt(row: dict[str, str]) -> dict[str, object]:
-        system = {"role": "system", "content": recipe["data"]["system_prompt"]}
-        user = {"role": "user", "content": recipe["data"]["prompt_template"].format(prompt=row["prompt"])}
-        return row | {"prompt": [system, user]}
-
     data, validation = (
-        write(folder / f"{split}.jsonl", map(with_recipes_prompt, word_problems(split)))
+        write(folder / f"{split}.jsonl", map(after_worked_example, word_problems(split)))
         for split in ("train", "validation")
     )
     same = {"model": model, "data": data, "validation": validation, "lr": recipe["optim"]["lr"], "micro_batch": 16}

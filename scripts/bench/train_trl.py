@@ -71,11 +71,8 @@ class Meter(TrainerCallback):
 
 
 def read(path: str) -> list[dict[str, Any]]:
-    rows = list(map(json.loads, Path(path).read_text().splitlines()))
-    for row in rows:
-        if isinstance(row["prompt"], str):
-            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
-    return rows
+    rows = map(json.loads, Path(path).read_text().splitlines())
+    return [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
 
 
 def main(settings: dict[str, Any]) -> None:

@@ -124,6 +124,14 @@ def test_word_problems_are_right_and_validation_holds_unseen_sums():
     assert not set(sums("train")) & set(sums("validation"))
 
 
+def test_a_worked_example_comes_before_each_generated_problem_unless_it_is_turned_off():
+    plain = list(MathEnv(worked_example=False).generate("validation"))
+    assert plain == list(word_problems("validation"))
+    for problem, row in zip(plain, MathEnv().generate("validation"), strict=True):
+        assert row["prompt"].endswith(f"A: 31 - 4 = 27\n\nQ: {problem['prompt']}\nA:")
+        assert row["answer"] == problem["answer"]
+
+
 def count_solutions(grid, size, units):
     if "0" not in grid:
         return 1

@@ -12,6 +12,7 @@ class MathConfig(Component):
 
     workers: int = key(2, "processes that compare answers", ge=1)
     timeout: float = key(5.0, "seconds for one comparison, after which the answer scores 0", gt=0)
+    worked_example: bool = key(True, "whether each generated problem follows one that is solved in a line")
 
 
 @dataclass

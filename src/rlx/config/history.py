@@ -68,13 +68,7 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("data.select_split", default=True, earlier=False),
     Added("data.template_columns", default=True, earlier=False),
     Added("data.hold_out_by", default="prompt", earlier="prompt_column"),
-    Changed("data.system_prompt", default="Answer in one short sentence.", earlier=None, in_recipe=True),
-    Changed(
-        "data.prompt_template",
-        default="Q: Sam has 31 cards and loses 4. How many cards does Sam have now?\nA: 31 - 4 = 27\n\nQ: {prompt}\nA:",
-        earlier=None,
-        in_recipe=True,
-    ),
+    Added("env.worked_example", default=True, earlier=False),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math_grading.grader import MathGrader, Verdict
 from rlx.envs.math_grading.references import accepted_answers
-from rlx.envs.word_problems import word_problems
+from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.process.pool import KillablePool
 from rlx.records import Reply, Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -13,7 +13,8 @@ from rlx.rollout.reasoning import final_answer
 
 
 class MathEnv(Env):
-    def __init__(self, workers: int = 2, timeout: float = 5.0) -> None:
+    def __init__(self, workers: int = 2, timeout: float = 5.0, worked_example: bool = True) -> None:
+        self._worked_example = worked_example
         self._graders = KillablePool("math grader", MathGrader.with_memory_limit, workers, timeout)
 
     async def play(self, task: Task, chat: Chat) -> Reward:
@@ -46,7 +47,8 @@ class MathEnv(Env):
         accepted_answers(task)
 
     def generate(self, split: str) -> Iterable[Row]:
-        return word_problems(split)
+        rows = word_problems(split)
+        return map(after_worked_example, rows) if self._worked_example else rows
 
     async def start(self, run: RunContext) -> None:
         await self._graders.start()

@@ -10,6 +10,10 @@ _NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana", "Ivan", "
 _THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
 _VERBS = {1: ("gets {} more", "buys {} more", "finds {} more"), -1: ("loses {}", "sells {}", "gives away {}")}
 _VALIDATION_SIZE = 128
+_WORKED_EXAMPLE = """Answer in one short sentence.
+
+Q: Sam has 31 cards and loses 4. How many cards does Sam have now?
+A: 31 - 4 = 27"""
 
 
 def word_problems(split: str) -> Iterator[Row]:
@@ -23,3 +27,8 @@ def word_problems(split: str) -> Iterator[Row]:
             "prompt": f"{name} has {start} {things} and {event}. How many {things} does {name} have now?",
             "answer": str(start + sign * change),
         }
+
+
+def after_worked_example(problem: Row) -> Row:
+    """An answer that is cut off earns nothing, and without an example a small model seldom ends one in time."""
+    return {**problem, "prompt": f"{_WORKED_EXAMPLE}\n\nQ: {problem['prompt']}\nA:"}
