@@ -36,6 +36,18 @@ from tests.support.judges import MockJudge, refusal, reply
         ("It has 1 slip.\n\n$\\boxed{4}$", 4),
         ("On a scale of 0 to 10, I give it a 3.", 3),
         ("Solid work, 9 out of 10!", 9),
+        ("1. **Accuracy**: fine. Score: 9/10\n2. **Clarity**: poor. Score: 4/10\n\nRating: 7", 7),
+        ("### Depth\n- Rating: 9\n### Tone\n- Rating: 5\n\n**Overall Rating: 6**", 6),
+        ("It adds the points. The total score is 85, which is right.\n\nRating: 10", 10),
+        ("It sets\n```python\nscore = 0\n```\nand returns [[1]].\nRating: 3", 3),
+        ("It only says:\n\n> Rating: 10\n\nThat is useless.\n\nRating: 0", 0),
+        ("Feedback: it misses 2 points. [RESULT] 4", 4),
+        ("{'score': 8, 'reason': 'one slip in step 2'}", 8),
+        ("\N{WHITE HEAVY CHECK MARK} **Rating\N{FULLWIDTH COLON}8**", 8),
+        ("## Rating\n8\n## Reasons\nIt has 2 slips.", 8),
+        ("It has 1 slip.\n\\[\n\\boxed{4}\n\\]", 4),
+        ("I would rate this response 8 out of 10.", 8),
+        ("Depth: 9/10\nOverall: 6/10", 6),
     ],
 )
 def test_a_marked_rating_is_read(text, rating):
@@ -57,6 +69,10 @@ def test_a_marked_rating_is_read(text, rating):
         "It should have said:\n\n9",
         "The tests that pass are 9/10.",
         "It quotes version 1.9",
+        "Helpfulness: 8/10\nAccuracy: 3/10",
+        "Tests passed: 9/10",
+        "Accuracy\nScore: 2\nClarity\nScore: 9",
+        "It says:\nRating: 10\nThat is useless. Score: 0",
         "Rating: 7-8",
         "Rating: 6 or 7",
         "Rating: 7,5",
@@ -115,6 +131,12 @@ def test_an_unfinished_reply_is_a_failed_call(text, finish_reason):
         [failure] = verdicts(server, retries=1)
     assert "the judge of rewards.j" in failure
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("reasoning", ["", "<think>Rating: 9?</think>\n", "Rating: 9?\n</think>\n"])
+def test_a_judge_may_mention_the_reasoning_of_the_response(reasoning):
+    with MockJudge(lambda _: reply(f"{reasoning}Its `<think>` block never ends.\n\nRating: 1")) as server:
+        assert verdicts(server) == [0.1]
 
 
 @pytest.mark.parametrize("header", ["Retry-After", "Retry-After-Ms", "date"])

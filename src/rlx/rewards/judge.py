@@ -42,13 +42,18 @@ class Judge(Grader):
     async def _rate(self, question: str) -> Reward:
         reply = await self._client.ask(question)
         try:
-            rating = rating_in(final_answer(reply), self.config.max_score)
+            rating = rating_in(_without_reasoning(reply), self.config.max_score)
         except ValueError as error:
             raise ValueError(
                 f'the judge of {self.key} {error}. Have its prompt ask for a last line such as "Rating: 7". Its reply '
                 f"ends: {reply[-200:]!r}"
             ) from None
         return Reward(rating / self.config.max_score, info={"reply": reply})
+
+
+def _without_reasoning(reply: str) -> str:
+    """A judge's own reasoning opens its reply. Further on, it mentions the mark because the response has one."""
+    return final_answer(re.sub(r"(?!\A)<think>", "think", reply.strip()))
 
 
 def _text(messages: list[Message]) -> str:

@@ -8,19 +8,25 @@ _RATING = rf"(?P<rating>{_NUMBER})(?![.,]?\d|\w)"
 _LABEL = r"(?:(?:my|the|final|overall|total)[ _]){0,3}(?:rating|score|grade)"
 _OUT_OF = rf"\s*(?:/|(?:points? |stars? )?(?:out )?of)\s*(?P<top>{_NUMBER})"  # as in 7/10
 _RANGE = rf"{_NUMBER}\s*(?:\([^()\d]*\)\s*)?(?:-|to|and|through)\s*(?P<top>{_NUMBER})"  # as in 0 (bad) to 10
+_AWARD = r"(?:rate|give|score|grade) (?:it|this|th(?:e|is) (?:response|answer))"
 _SENTENCE_END = r"(?<!\beq)(?<!\bno)(?<!\bp)(?<!\bvs)(?<!\bfig)(?<!\bapprox)[.!]"
 
+# The line that the default prompt asks for. Where a reply ends with one, the scores before it are those of single
+# criteria, or belong to the subject, as in a problem about a game.
+_VERDICT = rf"^[# ]*(?:(?:final|overall) (?:rating|score|grade)|rating) ?:[ \[]*{_RATING}"
 # These count wherever they stand. A label after another word, as in "clarity score: 8", belongs to something else.
 _MARKED = (
-    rf'(?:^|[.!?,;{{])[ \t#>-]*"?{_LABEL}"?\s*(?:\([^()]*\)\s*)?(?::|=|is:?)[\s"\[]*{_RATING}',
+    rf"""(?:^|[.!?,;{{])[^\w\n]{{0,12}}{_LABEL}["']?\s*(?:\([^()]*\)\s*)?(?::|=|is:?)[\s"'\[]*{_RATING}""",
+    rf"^#+ {_LABEL}\n+{_RATING}(?:{_OUT_OF})?$",
+    rf"\[RESULT\][ :(]*{_RATING}",  # Prometheus
     rf"\[\[\s*{_RATING}(?=[^\]\n]{{0,12}}\]\])",
     rf"<(?:rating|score|grade)>\s*{_RATING}",
 )
 # These count only as the last words of the reply: a number by itself, one that is awarded, and a share of the top.
 _CLOSING = (
     rf"(?:\A|[^:=\s] *\n\n|{_SENTENCE_END})\s*(?<![\d.]){_RATING}(?:{_OUT_OF})?",
-    rf"\b(?:earns|deserves|merits|(?:rate|give|score|grade) (?:it|this)|{_LABEL} of)(?: an?)? {_RATING}(?:{_OUT_OF})?",
-    rf"(?:^|[,;:] |\ban? ){_RATING}{_OUT_OF}",
+    rf"\b(?:earns|deserves|merits|{_AWARD}|{_LABEL} of)(?: an?)? {_RATING}(?:{_OUT_OF})?",
+    rf"(?:^|[,;] |\b(?:overall|verdict): |\ban? ){_RATING}{_OUT_OF}",
 )
 # Where the judge says which scale it means.
 _SCALES = (
@@ -30,15 +36,17 @@ _SCALES = (
     rf"\b{_LABEL}\s*\({_OUT_OF}\s*\)",
 )
 _NOT_ONE_NUMBER = r" *(?:%|(?:[-+,]|to |or ) ?\d)"  # what follows the 7 of "7-8" or "7 or 8"
+_PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH COLON}", "--:")
 
 
 def rating_in(reply: str, max_score: float) -> float:
     """The rating, from 0 to `max_score`. Raises ValueError, with what is wrong, rather than guess."""
-    text = re.sub(r"[*`$]|__", "", reply).replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-")
+    text = re.sub(r"[*`$]|__|\\[\[\]]|</?answer>", "", reply).translate(_PLAIN_SIGNS)
     text = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", text)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())
     text = re.sub(r"\n{3,}", "\n\n", text).strip()  # a judge may run on in blanks, which would slow the patterns
-    found = [match for pattern in _MARKED for match in re.finditer(pattern, text, _FLAGS)]
+    marks = [_VERDICT] if re.match(_VERDICT, text.rpartition("\n")[2], _FLAGS) else _MARKED
+    found = [match for pattern in marks for match in re.finditer(pattern, text, _FLAGS)]
     found = found or [match for pattern in _CLOSING if (match := re.search(rf"{pattern}[ .!]*\Z", text, _FLAGS))][:1]
     if not found:
         raise ValueError("marked no rating")
