@@ -214,6 +214,33 @@ def test_a_function_sees_one_text_and_trls_see_no_special_token(chatty, module):
     assert (single, batch) == ("<think>\nhm</think><|start|>7", "<think>\nhm</think>7")
 
 
+def test_a_batch_function_may_log_in_a_loop_and_run_the_threads_event_loop(chatty, module):
+    name = module("""
+        def score(completions, log_extra, log_metric):
+            for [answer] in completions:
+                log_extra("text", [answer["content"]])
+                log_metric("letters", len(answer["content"]))
+            return asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, [1] * len(completions)))
+    """)
+    [group] = play(chatty, f"{name}.score", ["a", "abcd"])
+    assert [episode.reward.components for episode in group.trajectories] == [{"letters": 2.5}] * 2
+    assert all(episode.reward.info == {"text": episode.completion} for episode in group.trajectories)
+
+
+def test_a_batch_function_that_returns_no_list_of_numbers_is_told_so(chatty, module):
+    name = module("def score(completions): return eval(completions[0][0]['content'])")
+    groups = play(chatty, f"{name}.score", ["{0: 5}", "1.0", "None", "[1, 1]", "['1']"], size=1)
+    assert all("must be a list with a value for each of 1" in group.failures[0] for group in groups[:-1])
+    assert "the reward is '1'" in groups[-1].failures[0]
+
+
+def test_a_reward_process_ends_quietly(chatty, module, capfd):
+    name = module("def score(completion, row): return 1")
+    capfd.readouterr()
+    play(chatty, f"{name}.score", ["a"])
+    assert capfd.readouterr().err == ""
+
+
 def test_a_rows_tools_are_offered_and_the_call_is_graded(chatty, module):
     stage = Stage(chatty, [call("weather", city="Oslo")], template=FORGETFUL)
     single, [message] = shown(stage, module(SHOWS), tools=[{"type": "function", "function": {"name": "weather"}}])

@@ -72,7 +72,7 @@ def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, 
         sampled = itertools.compress(sequence["token_ids"], sequence["loss_mask"])
         assert line["reward_components"]["length"] == len(tokenizer.decode(list(sampled), skip_special_tokens=True))
     wrong = [f"env.reward={HERE}.batch_of_one", "env.workers=1", "rollout.max_failed_groups=1", "run.dir=other"]
-    assert "returned 1 rewards for 4 completions" in rlx(*small, *wrong, status=2)
+    assert "a value for each of 4 completions, not [1.0]" in rlx(*small, *wrong, status=2)
 
 
 @pytest.fixture

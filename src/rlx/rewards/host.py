@@ -1,16 +1,18 @@
 """The user's reward functions in a process of their own, where one may block, spin, fork or exit without harm."""
 
 import asyncio
+import atexit
 import inspect
 import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 from rlx.config.build import locate
 from rlx.process import forks
@@ -37,6 +39,9 @@ class Outcome:
 class FunctionHost:
     def __init__(self, paths: Sequence[str], search_path: Sequence[str], sources: Mapping[str, Source]) -> None:
         self._pid, self._for_life = os.getpid(), ExitStack()
+        atexit.register(self._for_life.close)  # any later, the modules that it needs may be gone
+        # What get_event_loop() gives a plain function, which could not run the loop that answers calls.
+        asyncio.set_event_loop(self._for_life.enter_context(closing(asyncio.new_event_loop())))
         self._known_modules, self._module_count = set(sources), 0
         self._thread = threading.local()
         self._let_children_be_ended()
@@ -72,20 +77,22 @@ class FunctionHost:
         return await self._fill(Outcome(), self._batch(self._functions[path], arguments))
 
     async def _batch(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Reward | None]:
-        columns: dict[str, Any] = {}
-        metrics: dict[str, float] = {}
+        columns: dict[str, list[Any]] = defaultdict(list)
+        metrics: dict[str, list[float]] = defaultdict(list)
         count, parameters = len(arguments["completions"]), inspect.signature(function).parameters
-        arguments |= {"log_extra": columns.__setitem__, "log_metric": metrics.__setitem__}
+        # As in TRL, further calls under one name add to a column, and a metric is the mean of its values.
+        arguments["log_extra"] = lambda column, values: columns[column].extend(values)
+        arguments["log_metric"] = lambda name, value: metrics[name].append(float(value))
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        values = self._on_main_thread(function, **arguments)
-        values = list(await values if inspect.isawaitable(values) else values)
-        if len(values) != count:
-            raise ValueError(f"it returned {len(values)} rewards for {count} completions. Return one for each.")
-        logged = {name: value for name, value in metrics.items() if math.isfinite(value)}  # the mean of nothing is NaN
+        returned = self._on_main_thread(function, **arguments)
+        values = _one_for_each(await returned if inspect.isawaitable(returned) else returned, count, "its rewards")
+        columns = {name: _one_for_each(column, count, f"log_extra({name!r})") for name, column in columns.items()}
+        means = {name: sum(each) / len(each) for name, each in metrics.items()}
+        logged = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # the mean of nothing is NaN
         return [
             None
-            if value is None or math.isnan(value)
+            if value is None or (isinstance(value, SupportsFloat) and math.isnan(value))
             else checked_reward(Reward(value, logged, {name: column[index] for name, column in columns.items()}))
             for index, value in enumerate(values)
         ]
@@ -142,3 +149,11 @@ class FunctionHost:
             return set_handler(number, handler)
 
         signal.signal = watched  # type: ignore[assignment]
+
+
+def _one_for_each(values: Any, count: int, what: str) -> list[Any]:
+    if isinstance(values, Iterable) and not isinstance(values, Mapping | str):
+        values = list(values)
+    if not isinstance(values, list) or len(values) != count:
+        raise ValueError(f"{what} must be a list with a value for each of {count} completions, not {values!r:.80}.")
+    return values
