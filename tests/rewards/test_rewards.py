@@ -75,6 +75,14 @@ def test_batch_functions_get_messages_where_the_data_has_them_and_may_fail(rlx, 
     assert "a value for each of 4 completions, not [1.0]" in rlx(*small, *wrong, status=2)
 
 
+def test_a_column_that_only_other_rows_have_is_none_as_in_trl(rlx, small):
+    write_jsonl("train.jsonl", [{"prompt": "a"}, {"prompt": "b", "tests": ["x", "y"]}, {"prompt": "c"}])
+    write_jsonl("val.jsonl", [{"prompt": "d", "solution": "4"}])
+    rlx(*small, f"env.reward={HERE}.batch_by_kind", "env.workers=1", "data.validation=val.jsonl", "run.steps=1")
+    assert {(line["messages"][0]["content"], line["reward"]) for line in lines()} == {("a", 11), ("b", 12), ("c", 11)}
+    assert [line["reward"] for line in read_jsonl("run/rollouts/val_step_1.jsonl")] == [21]
+
+
 @pytest.fixture
 def judge(monkeypatch):
     """It refuses every sixth request, and rates by the number of a's."""

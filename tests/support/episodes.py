@@ -42,7 +42,7 @@ class Stage:
                 if env:
                     env.check(task)
                     await env.start(RunContext(Path.cwd(), None))
-                    await panel.start(self.codec, None, None, None)
+                    await panel.start(self.codec, None, None, None, ())
                 return [await episodes.play_group(task, epoch, size, sampling, 0) for epoch in range(count)]
             finally:
                 await endpoint.close()

@@ -73,6 +73,13 @@ async def batch_length(completions):
     return [len(completion[0]["content"]) for completion in completions]
 
 
+def batch_by_kind(completions, tests, **columns):
+    return [
+        (1 if test is None else len(test)) + (10 if solution is None else 20)
+        for test, solution in zip(tests, columns["solution"], strict=True)
+    ]
+
+
 def batch_of_one(completions, **_):
     return [1.0]
 

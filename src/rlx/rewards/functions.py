@@ -117,11 +117,11 @@ class BatchGrader(FunctionGrader):
 
     needs_group = True
 
-    def start(self, codec: Codec, steps: int) -> None:
-        self._codec, self._steps = codec, steps
+    def start(self, codec: Codec, steps: int, columns: Sequence[str]) -> None:
+        self._codec, self._steps, self._columns = codec, steps, columns
 
     async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
-        arguments = trl_arguments(self._codec, task, trajectories, self._steps)
+        arguments = trl_arguments(self._codec, task, trajectories, self._steps, self._columns)
         verdicts = await self.tried(
             lambda: self._verdicts(self._pool.call("score_batch", self._function.path, arguments))
         )

@@ -50,11 +50,14 @@ class Panel:
     def source_code(self) -> list[str]:
         return [grader.source_code() for grader in self._graders.values()]
 
-    async def start(self, codec: Codec, policy: ModelConfig, today: datetime, start_model: StartModel) -> None:
+    async def start(
+        self, codec: Codec, policy: ModelConfig, today: datetime, start_model: StartModel, columns: Sequence[str]
+    ) -> None:
+        """`columns` are those that any row of the run has."""
         await self._hosts.start()
         for grader in self._all_graders():
             if isinstance(grader, BatchGrader):
-                grader.start(codec, self._config.run.steps)
+                grader.start(codec, self._config.run.steps, columns)
             if isinstance(grader, RewardModel):
                 await grader.start(policy, today, start_model)
 

@@ -8,9 +8,12 @@ from rlx.models.codec import Codec
 from rlx.records import Message, Task, Trajectory
 
 
-def trl_arguments(codec: Codec, task: Task, trajectories: Sequence[Trajectory], steps: int) -> dict[str, Any]:
-    count = len(trajectories)
-    arguments = {name: [value] * count for name, value in task.row.items() if name not in ("prompt", "completion")}
+def trl_arguments(
+    codec: Codec, task: Task, trajectories: Sequence[Trajectory], steps: int, columns: Sequence[str] = ()
+) -> dict[str, Any]:
+    """TRL's data is a table, so any of the data's `columns` that this row lacks is None."""
+    count, row = len(trajectories), dict.fromkeys(columns) | task.row
+    arguments = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
     if isinstance(prompt := task.row.get("prompt"), str):  # what TRL calls the standard format
         arguments["prompts"] = [prompt] * count
         arguments["completions"] = [codec.without_special_tokens(episode.completion) for episode in trajectories]

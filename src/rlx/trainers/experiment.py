@@ -1,6 +1,7 @@
 """A run before any model is loaded: its checked config, its environment and its data."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -79,6 +80,14 @@ class Experiment:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
         sources = {name: rows for name, rows in self.config.data.sources.items() if name not in self.validating_sources}
         return concealed(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
+
+    def columns(self) -> list[str]:
+        """The columns that hold something in any row, of those whose names could be a function's parameters."""
+        names: list[str] = []
+        for tasks in (*sets_of(self.data.train).values(), *sets_of(self.data.validation).values()):
+            names += itertools.chain(tasks.usage.unread, *tasks.usage.columns_by_role().values())
+        outermost = (name.partition(".")[0] for name in names)
+        return list(dict.fromkeys(filter(str.isidentifier, outermost)))
 
     def plan(self) -> str:
         return plan_text(self.config, self.data, self.env)

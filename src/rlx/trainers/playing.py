@@ -39,7 +39,7 @@ class PlayingTrainer(Trainer[A]):
 
         async def start_models() -> RankedPolicy | None:
             start_reward_model = partial(cluster.start_policy, frozen=True, scalar=True)
-            await panel.start(self._codec, config.model, self._today, start_reward_model)
+            await panel.start(self._codec, config.model, self._today, start_reward_model, self._experiment.columns())
             return await self._start_policies(session)
 
         starting = asyncio.create_task(start_models())
