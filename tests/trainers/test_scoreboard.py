@@ -58,6 +58,15 @@ def test_full_marks_allow_for_rounding():
     assert figures([task(0, "?")], [line(0, 0.6 + 0.3 + 0.1)], 1, [1])["val/pass@1"] == 1
 
 
+def test_other_parts_of_the_reward_do_not_overrule_an_environment_that_checked_the_answer():
+    def pass_at_1(env, tidy, **grader):
+        rollout = line(0, env + tidy, **grader) | {"reward_components": {"env": env, "tidy": tidy}}
+        return figures([task(0, "?")], [rollout], 1, [1])["val/pass@1"]
+
+    assert (pass_at_1(0, 1, extracted="3"), pass_at_1(1, -0.1, extracted="1")) == (0, 1)
+    assert pass_at_1(0, 1) == 1  # as under env=prompts
+
+
 @pytest.mark.parametrize(
     "answers",
     [

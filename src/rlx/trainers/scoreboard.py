@@ -11,6 +11,7 @@ from xxhash import xxh3_128_digest
 from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
 from rlx.algorithms.rewards import at_least
 from rlx.config.algorithms import EvalConfig
+from rlx.config.rewards import OWN
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
@@ -42,6 +43,7 @@ class _Problem:
     subsets: list[str]
     played: int = 0  # episodes, the failed ones too
     rewards: list[float] = field(default_factory=list)
+    right: list[bool] = field(default_factory=list)
     votes: list[bytes] = field(default_factory=list)
     descriptions: list[Metrics] = field(default_factory=list)
     scores: Metrics = field(default_factory=dict)
@@ -59,6 +61,7 @@ class Scoreboard:
         for line in lines:
             problem, truncated = by_id[line["task_id"]], line["finish_reason"] == "length"
             problem.rewards.append(line["reward"])
+            problem.right.append(_is_right(line))
             problem.votes.append(_vote(line))
             problem.descriptions.append(
                 figures_of(line["reward_components"], line["generated_tokens"], line["turns"], truncated)
@@ -82,7 +85,7 @@ class Scoreboard:
         """A problem that failures left with fewer than k answers says nothing about k of them."""
         if not problem.rewards:
             return {}
-        right = [at_least(reward, 1) for reward in problem.rewards]
+        right = problem.right
         ks = [k for k in self._ks if k <= len(right)]
         return (
             {"reward": fmean(problem.rewards)}
@@ -101,6 +104,13 @@ class Scoreboard:
         if any(left_out := [problem.played - len(problem.rewards) for problem in problems]):
             metrics["reward_floor"] = floor_of([problem.rewards for problem in problems], left_out)
         return metrics
+
+
+def _is_right(line: Line) -> bool:
+    """Where the environment has checked an answer, a bonus for format or a penalty for length does not change that."""
+    if "extracted" in line["grader"]:
+        return at_least(line["reward_components"].get(OWN, line["reward"]), 1)
+    return at_least(line["reward"], 1)
 
 
 def _vote(line: Line) -> bytes:
