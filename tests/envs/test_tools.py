@@ -1,6 +1,7 @@
 import asyncio
 import json
 import shutil
+import threading
 from pathlib import Path
 from typing import Literal
 
@@ -55,6 +56,17 @@ def test_a_tools_own_crash_fails_the_episode_and_the_model_never_sees_it(chatty)
     group = stage.group(env.play, env=env, row={"factor": 6})
     assert (group.outcome, group.failures) == ("failed", ["ZeroDivisionError: division by zero"])
     assert len(stage.engine.requests) == 1
+
+
+def never_returns():
+    threading.Event().wait()
+
+
+def test_a_plain_tool_that_blocks_fails_its_episode_and_cannot_keep_the_process_alive(chatty):
+    env, earlier = ToolsEnv([f"{__name__}.never_returns"], python_tool=False), set(threading.enumerate())
+    group = Stage(chatty, [call("never_returns")], timeout=0.2).group(env.play)
+    assert group.failures == ["TimeoutError: the episode was stuck for rollout.timeout=0.2 seconds"]
+    assert all(thread.daemon for thread in set(threading.enumerate()) - earlier)
 
 
 def test_a_model_that_only_ever_calls_is_stopped_and_scored(chatty):
