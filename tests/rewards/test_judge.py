@@ -139,6 +139,12 @@ def test_a_judge_may_mention_the_reasoning_of_the_response(reasoning):
         assert verdicts(server) == [0.1]
 
 
+def test_a_reply_in_parts_is_read_without_its_reasoning():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Rating: 9"}]}
+    with MockJudge(lambda _: reply([thinking, {"type": "text", "text": "Rating: 3"}])) as server:
+        assert verdicts(server) == [0.3]
+
+
 @pytest.mark.parametrize("header", ["Retry-After", "Retry-After-Ms", "date"])
 def test_the_judge_is_left_alone_for_as_long_as_it_asks_and_that_costs_no_try(header):
     def respond(request):

@@ -98,6 +98,8 @@ class JudgeClient:
         try:
             choice = response.http_response.json()["choices"][0]
             finish_reason, reply = choice.get("finish_reason"), choice["message"].get("content") or ""
+            if isinstance(reply, list):  # as from Mistral's models, whose reasoning is a part of another type
+                reply = "".join(part["text"] for part in reply if part["type"] == "text")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ValueError(f"the judge of {self._key} sent no chat completion: {response.text!r}") from None
         if finish_reason == "length":
