@@ -19,8 +19,8 @@ def line(index, reward, text="", **grader):
     return {"task_id": f"t:{index}", "reward": reward, "grader": grader, "messages": [{"content": text}], **described}
 
 
-def figures(tasks, lines, samples, ks):
-    board = Scoreboard(samples, ks, 0.95)
+def figures(tasks, lines, samples, ks, env_has_weight=True):
+    board = Scoreboard(samples, ks, 0.95, env_has_weight)
     for each in tasks:  # a step for each, so that copies meet across steps
         board.add([each], [line for line in lines if line["task_id"] == each.id])
     return board.metrics()
@@ -65,6 +65,11 @@ def test_other_parts_of_the_reward_do_not_overrule_an_environment_that_checked_t
 
     assert (pass_at_1(0, 1, extracted="3"), pass_at_1(1, -0.1, extracted="1")) == (0, 1)
     assert pass_at_1(0, 1) == 1  # as under env=prompts
+
+
+def test_an_environment_whose_reward_is_only_logged_does_not_decide_what_is_right():
+    rollout = line(0, 1, extracted="3") | {"reward_components": {"env": 0, "my_verifier": 1}}
+    assert figures([task(0, "?")], [rollout], 1, [1], env_has_weight=False)["val/pass@1"] == 1
 
 
 @pytest.mark.parametrize(

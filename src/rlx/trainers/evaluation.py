@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 from rlx.artifacts.checkpoints import write_versioned
 from rlx.config.algorithms import EvalConfig
+from rlx.config.rewards import OWN
 from rlx.records import Group, Metrics, Task
 from rlx.rollout.failures import FailureWatch
 from rlx.trainers import validation
@@ -20,7 +21,9 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         await super()._start(session, started)
         config, tasks = self._config, self._experiment.data.train
         assert tasks is not None
-        self._scoreboard = Scoreboard(config.group_size, ks_of(config, tasks), self._algorithm.confidence)
+        env_has_weight = OWN not in config.rewards or config.rewards[OWN].weight != 0
+        ks, confidence = ks_of(config, tasks), self._algorithm.confidence
+        self._scoreboard = Scoreboard(config.group_size, ks, confidence, env_has_weight)
         self._failures = FailureWatch(config.group_size, config.rollout)
         self._counts = Counter({name: int(session.state.metrics.get(name, 0)) for name in _COUNTS})
         too_long = {entry["task_id"] for entry in self._folder.ledger if entry["outcome"] == "too_long"}

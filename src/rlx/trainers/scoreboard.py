@@ -51,8 +51,9 @@ class _Problem:
 
 
 class Scoreboard:
-    def __init__(self, samples: int, ks: Sequence[int], confidence: float) -> None:
+    def __init__(self, samples: int, ks: Sequence[int], confidence: float, env_has_weight: bool) -> None:
         self._samples, self._ks, self._confidence = samples, ks, confidence
+        self._env_has_weight = env_has_weight
         self._problems: dict[bytes, _Problem] = {}
 
     def add(self, tasks: Iterable[Task], lines: Iterable[Line]) -> None:
@@ -61,7 +62,7 @@ class Scoreboard:
         for line in lines:
             problem, truncated = by_id[line["task_id"]], line["finish_reason"] == "length"
             problem.rewards.append(line["reward"])
-            problem.right.append(_is_right(line))
+            problem.right.append(self._is_right(line))
             problem.votes.append(_vote(line))
             problem.descriptions.append(
                 figures_of(line["reward_components"], line["generated_tokens"], line["turns"], truncated)
@@ -80,6 +81,12 @@ class Scoreboard:
             metrics |= {f"{subset}/{name}": value for name, value in self._over(members).items()}
         metrics |= means(problem.description for problem in problems)
         return {f"val/{name}": value for name, value in metrics.items()}
+
+    def _is_right(self, line: Line) -> bool:
+        """Where the environment has checked an answer, a bonus for format or a penalty does not change that."""
+        if self._env_has_weight and "extracted" in line["grader"]:
+            return at_least(line["reward_components"].get(OWN, line["reward"]), 1)
+        return at_least(line["reward"], 1)
 
     def _scores(self, problem: _Problem) -> Metrics:
         """A problem that failures left with fewer than k answers says nothing about k of them."""
@@ -104,13 +111,6 @@ class Scoreboard:
         if any(left_out := [problem.played - len(problem.rewards) for problem in problems]):
             metrics["reward_floor"] = floor_of([problem.rewards for problem in problems], left_out)
         return metrics
-
-
-def _is_right(line: Line) -> bool:
-    """Where the environment has checked an answer, a bonus for format or a penalty for length does not change that."""
-    if "extracted" in line["grader"]:
-        return at_least(line["reward_components"].get(OWN, line["reward"]), 1)
-    return at_least(line["reward"], 1)
 
 
 def _vote(line: Line) -> bytes:
