@@ -178,6 +178,10 @@ def test_text_parts_are_joined_as_the_model_joins_them():
         ([0.5, "1/2"], '[0.5, "1/2"]', ["0.5", "1/2"]),
         ('["4", "four"]', '["4", "four"]', ["4", "four"]),
         ("['4', 'four']", "['4', 'four']", ["4", "four"]),
+        ("['4' '5'\n \"it's\"]", "['4' '5'\n \"it's\"]", ["4", "5", "it's"]),
+        ('[\'a "b" "c"\']', 'a "b" "c"', []),
+        ({"target": ["Oslo"]}, '{"target": ["Oslo"]}', ["Oslo"]),
+        ({"target": 24}, '{"target": 24}', []),
         ("[1, 2]", "[1, 2]", []),
         ([], None, []),
     ],
@@ -260,3 +264,9 @@ def test_the_first_release_knew_the_same_rows_and_split_by_the_same_fingerprint(
 def test_the_held_out_share_counts_whole_prompts():
     rows = [{"instruction": "Negate.", "input": str(n), "output": str(-n)} for n in range(20)]
     assert len(read("grpo", *rows, validation_fraction=0.25)) == 15
+
+
+def test_an_answer_in_single_precision_has_the_digits_that_were_written():
+    rows = pyarrow.table({"prompt": ["q"], "answer": pyarrow.array([1234.7], pyarrow.float32())})
+    pyarrow.parquet.write_table(rows, "rows.parquet")
+    assert read("grpo", name="rows.parquet")[0].answer == "1234.7"

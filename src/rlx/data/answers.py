@@ -9,8 +9,10 @@ from rlx.data.values import structured
 
 
 def read_answer(cell: Any) -> tuple[str | None, list[str]]:
-    """The answer, and where the cell lists two or more accepted ones, each of them."""
+    """The answer, and where that is not itself the accepted one, each that the cell lists."""
     listed = structured(cell)
+    if isinstance(listed, dict) and listed.keys() == {"target"} and _is_list_of_texts(listed["target"]):
+        return _text(cell), listed["target"]  # verl's layout for Search-R1
     if isinstance(cell, str) and not _is_list_of_texts(listed):  # [1, 2] is an interval
         listed = cell
     if not isinstance(listed, list):

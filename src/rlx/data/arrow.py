@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
@@ -105,6 +106,8 @@ def _unpadded(value: Any, kind: Any, parses_json: bool) -> Any:
     if isinstance(value, str):
         is_json = parses_json and getattr(kind, "extension_name", "") == "arrow.json"
         return values.parse_json(value) if is_json else value
+    if isinstance(value, float) and pyarrow.types.is_float32(kind):
+        return np.float32(value)  # so that 0.1 is not written as 0.10000000149
     if isinstance(value, dict) and pyarrow.types.is_struct(kind):
         if value.keys() == FILE_KEYS:  # it is known by having both
             return value

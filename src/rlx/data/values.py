@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 import warnings
 from typing import Any
 
@@ -15,6 +16,7 @@ TOO_DEEP = "nested deeper than the limit of 200 levels. Flatten or remove the ro
 TOO_MANY_DIGITS = "a number has more than the limit of 4,300 digits. Put it in quotes, or remove the row."
 
 _MAX_PYTHON_CHARS = 2**20  # Python's parser takes some hundred bytes for each character
+_PYTHON_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?""")
 
 
 def parse_json(document: str | bytes) -> Any:
@@ -80,10 +82,15 @@ def structured(cell: Any) -> Any:
             return cell
     try:
         with warnings.catch_warnings(action="error"):  # a backslash that Python would not have written
-            value = ast.literal_eval(cell.strip())
+            value = ast.literal_eval(_with_commas(cell.strip()))
         return as_json(value) if isinstance(value, list | dict) else cell
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):  # what literal_eval raises on text
         return cell
+
+
+def _with_commas(cell: str) -> str:
+    """NumPy writes a list as ['1' '2'], which Python would read as ['12']."""
+    return _PYTHON_STRING.sub(lambda match: f"{match[1]}, " if match[2] else match[1], cell)
 
 
 def is_empty(value: Any) -> bool:
