@@ -270,3 +270,23 @@ def test_an_answer_in_single_precision_has_the_digits_that_were_written():
     rows = pyarrow.table({"prompt": ["q"], "answer": pyarrow.array([1234.7], pyarrow.float32())})
     pyarrow.parquet.write_table(rows, "rows.parquet")
     assert read("grpo", name="rows.parquet")[0].answer == "1234.7"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": said("q", "9"), "label": True},
+        {"prompt": "q", "completion": "9", "label": "TRUE"},
+        {"prompt": said("q"), "completion": said("9", first=1), "label": True},
+        {"messages": said("q"), "reference_answer": "9"},
+    ],
+)
+def test_the_answer_is_found_and_is_not_ktos_verdict(row):
+    [task] = read("grpo", row)
+    assert (task.messages, task.answer) == (said("q"), "9")
+
+
+def test_the_plan_names_a_last_turn_that_is_the_answer_and_what_else_it_holds():
+    usage = read("grpo", {"messages": [*said("q"), GOOD[0] | {"reasoning_content": "Hm."}]}).usage
+    assert usage.columns_by_role() == {"prompt": ["messages"], "answer": ["messages.-1"]}
+    assert list(usage.left_out) == ["all but the text of the assistant's last turn in messages"]

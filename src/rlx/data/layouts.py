@@ -22,7 +22,7 @@ PROMPT_KEYS = (
 )
 ANSWER_KEYS = (
     *("answer", "expected_answer", "final_answer", "ground_truth", "reward_model.ground_truth"),
-    *("solution", "target", "label", "output"),
+    *("solution", "target", "label", "output", "reference_answer"),
 )
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TOOL_KEYS = ("tools", "functions", "input.tools")
@@ -210,14 +210,28 @@ class Prompts(PromptLayout):
         name = self._answer or columns.find(ANSWER_KEYS)
         is_judged = name == "label" and not self._config.answer_key and (ending or columns.steps("completion"))
         self._refuse_undesirable(columns, ["kto_tag", "label"] if is_judged else ["kto_tag"])
+        if is_judged and str(columns.peek(name)).strip().casefold() == "true":  # KTO's mark of a good answer
+            name = columns.find(["completion"])
         example = self._example(columns, self._history(columns, separator), prompt)
-        example.answer, example.references = read_answer(columns.take(name, "answer") if name else None)
-        if example.answer is None and ending:
-            example.answer, example.references = read_answer(ending[0]["content"])
-            ending = [message for message in ending if message is not ending[0] or "tool_calls" in message]
+        cell = columns.take(name, "answer") if name else None
+        if is_judged and name == "completion" and (written := written_messages(cell)):
+            cell = self._messages(columns, name, written, separator)[-1]["content"]
+        example.answer, example.references = read_answer(cell)
         if ending:
-            columns.left_out.append(f"the assistant's last turn in {columns.spelled(str(self._prompt))}")
+            self._read_ending(columns, ending, example)
         return example
+
+    def _read_ending(self, columns: Columns, ending: list[Message], example: Example) -> None:
+        """The assistant's closing turns, last first, give the answer unless a column has."""
+        place = f"the assistant's last turn in {columns.spelled(str(self._prompt))}"
+        if example.answer is None:
+            example.answer, example.references = read_answer(ending[0]["content"])
+            if example.answer is not None:
+                columns.roles[(*columns.steps(str(self._prompt)), -1)] = "answer"
+                if len(ending) > 1 or ending[0].keys() & {"tool_calls", "reasoning_content", "reasoning"}:
+                    columns.left_out.append(f"all but the text of {place}")
+                return
+        columns.left_out.append(place)
 
     def prompt_column(self, columns: Columns) -> list[Message] | None:
         messages = holdout.as_written(columns.peek(self._prompt))
