@@ -290,3 +290,11 @@ def test_the_plan_names_a_last_turn_that_is_the_answer_and_what_else_it_holds():
     usage = read("grpo", {"messages": [*said("q"), GOOD[0] | {"reasoning_content": "Hm."}]}).usage
     assert usage.columns_by_role() == {"prompt": ["messages"], "answer": ["messages.-1"]}
     assert list(usage.left_out) == ["all but the text of the assistant's last turn in messages"]
+
+
+@pytest.mark.parametrize("key", ["args", "input", "parameters"])
+def test_a_call_keeps_its_arguments_under_other_names_and_its_other_fields_are_named(key):
+    call = {"name": "weather", "arguments": None, key: OSLO["arguments"], "thought": "Look it up."}
+    tasks = read("sft", {"messages": [*said("Rain?"), {"role": "assistant", "tool_calls": [call]}]})
+    assert tasks[0]._continuations[0][0]["tool_calls"][0]["function"] == OSLO
+    assert list(tasks.usage.left_out) == ["messages.*.tool_calls.*.thought"]

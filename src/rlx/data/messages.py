@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx.data.media import TEXT_ONLY, refuse_media
-from rlx.data.tools import read_call, split_calls
+from rlx.data.tools import read_call, split_calls, unread_in_call
 from rlx.data.values import is_empty, structured
 from rlx.errors import suggest
 from rlx.records import Message
@@ -118,6 +118,7 @@ class MessageReader:
         self._link(message, calls)
         self._check_weight(message, column)
         unread = [name for name, value in message.items() if name not in _READ_KEYS and not is_empty(value)]
+        unread += [f"tool_calls.*.{name}" for call in calls for name in unread_in_call(call)]
         self._left_out += [f"{column}.*.{name}" for name in unread]
         return message
 

@@ -9,6 +9,8 @@ from rlx.records import Tool
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _REASONING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
+_CALL_KEYS = {"id", "type", "index", "function", "name", *_ARGUMENT_KEYS}
 
 
 def describes_tools(cell: Any) -> bool:
@@ -45,7 +47,7 @@ def read_call(entry: Any, new_id: str) -> dict[str, Any]:
     """`new_id` is for a call that has none."""
     entry = structured(entry)
     function = _function(entry, "a call")
-    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     try:
         for _ in range(2):  # some files have them as JSON text of JSON text
             arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
@@ -55,6 +57,13 @@ def read_call(entry: Any, new_id: str) -> dict[str, Any]:
         raise ValueError(f"the arguments of {function['name']} are no JSON object. Fix or remove the row.")
     called = {"name": function["name"], "arguments": as_json(arguments)}
     return {"id": entry.get("id") or new_id, "type": "function", "function": called}
+
+
+def unread_in_call(entry: Any) -> list[str]:
+    """The fields of a call that `read_call` passes over."""
+    entry = structured(entry)
+    fields = entry | _function(entry, "a call")
+    return [name for name, value in fields.items() if name not in _CALL_KEYS and not is_empty(value)]
 
 
 def split_calls(content: str) -> tuple[str, list[Any]]:
