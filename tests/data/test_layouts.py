@@ -298,3 +298,21 @@ def test_a_call_keeps_its_arguments_under_other_names_and_its_other_fields_are_n
     tasks = read("sft", {"messages": [*said("Rain?"), {"role": "assistant", "tool_calls": [call]}]})
     assert tasks[0]._continuations[0][0]["tool_calls"][0]["function"] == OSLO
     assert list(tasks.usage.left_out) == ["messages.*.tool_calls.*.thought"]
+
+
+def test_a_whole_conversation_is_trained_whatever_the_first_row_ends_with():
+    rows = [{"messages": said("q"), "answer": "7"}, {"messages": said("q", "It is 7."), "answer": "7"}]
+    assert [task._continuations for task in read("sft", *rows)] == [[said("7", first=1)], [said("It is 7.", first=1)]]
+
+
+@pytest.mark.parametrize("more", [{}, {"prompt": "Tea?"}])
+def test_the_conversations_of_a_pair_may_open_with_a_greeting(more):
+    opening = said("Welcome.", "Tea?", first=1)
+    [task] = read("dpo", {"chosen": opening + GOOD, "rejected": opening + BAD} | more)
+    assert (task.messages, task._continuations) == (opening, [GOOD, BAD])
+
+
+def test_the_first_row_decides_whether_transcripts_are_turns():
+    whole, without_reply = {"prompt": f"{START} Gladly."}, {"prompt": f"{START} "}
+    assert [task.messages for task in read("grpo", whole, without_reply)] == [CONTEXT, CONTEXT]
+    assert read("grpo", {"prompt": START})[0].messages == said(START)

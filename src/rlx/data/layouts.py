@@ -79,6 +79,9 @@ class PromptLayout(Layout):
         super().__init__(config, data, first)
         self._template = Template(config.prompt_template, first, with_columns=data.template_columns)
         self._prompt = first.choose("data.prompt_key", config.prompt_key, usual)
+        # A text that ends with "Assistant:" is a prompt that was formatted for a base model, so it stays as it is.
+        opening = first.peek(self._prompt)
+        self._reads_transcripts = not (isinstance(opening, str) and opening.rstrip().endswith("Assistant:"))
 
     def _require_prompt(self, first: Columns) -> None:
         if not self._prompt and self._template.has_prompt:
@@ -109,7 +112,7 @@ class PromptLayout(Layout):
         if not self._prompt:
             return []
         columns.take(self._prompt, "prompt")
-        if isinstance(cell, str) and cell.startswith("\n\nHuman:") and not cell.rstrip().endswith("Assistant:"):
+        if self._reads_transcripts and isinstance(cell, str) and cell.startswith("\n\nHuman:"):
             written = transcript(cell)
         if written:
             messages = self._messages(columns, self._prompt, written, separator)

@@ -10,6 +10,7 @@ from rlx.data.messages import is_trained, text_of, transcript, written_messages
 from rlx.data.values import is_empty, structured
 from rlx.records import Message
 
+_CONVERSATION_KEYS = ("messages", "conversations")
 _COMPLETION_KEYS = ("completion", "response", "output", "solution", "answer", "target", "expected_answer")
 _SIDE_KEYS = ("{}", "{}_response", "response_{}", "{}_completion", "{}_messages")
 _CHOSEN_KEYS = (*(key.format("chosen") for key in _SIDE_KEYS), "preferred_output")
@@ -44,7 +45,7 @@ class Demonstrations(Written):
     """A whole conversation, or a prompt and its completion."""
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
-        usual = PROMPT_KEYS if config.answer_key else ("messages", "conversations", *PROMPT_KEYS)
+        usual = PROMPT_KEYS if config.answer_key else (*_CONVERSATION_KEYS, *PROMPT_KEYS)
         super().__init__(config, data, first, usual)
         self._require_prompt(first)
         self._completion = first.choose("data.answer_key", config.answer_key, _COMPLETION_KEYS)
@@ -55,7 +56,9 @@ class Demonstrations(Written):
     def read(self, columns: Columns, separator: Separator) -> Example:
         self._refuse_undesirable(columns, [name for name in _KTO_KEYS if self._is_free(columns, name)])
         prompt, history = self._conversation(columns, separator), self._history(columns, separator)
-        is_whole = prompt[-1]["role"] == "assistant" and is_empty(columns.peek(self._completion))
+        may_go_on = self._config.answer_key or self._prompt not in _CONVERSATION_KEYS
+        has_completion = may_go_on and not is_empty(columns.peek(self._completion))
+        is_whole = prompt[-1]["role"] == "assistant" and not has_completion
         if self._completion and not is_whole:
             rest = self._answer(columns, self._completion, columns.take(self._completion, "completion"), separator)
         else:
@@ -106,11 +109,11 @@ class Pairs(Written):
         if all(transcripts := [transcript(cell) for cell in cells]):
             cells = transcripts
         chosen, rejected = (self._answer(columns, name, cells[n], separator) for n, name in enumerate(names))
-        if chosen[0]["role"] == rejected[0]["role"] == "assistant":
+        shared = _common_start(chosen, rejected)
+        if chosen[0]["role"] == rejected[0]["role"] == "assistant" and not self._asks(columns, chosen[:shared]):
             if not (prompt := self._conversation(columns, separator)):
                 raise ValueError("no prompt. Add that column, or write chosen and rejected as whole conversations.")
         else:
-            shared = _common_start(chosen, rejected)
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
             if not any(message["role"] == "user" for message in prompt):
                 raise ValueError("chosen and rejected begin differently. Give both the same prompt.")
@@ -120,6 +123,12 @@ class Pairs(Written):
         example = self._example(columns, self._history(columns, separator), prompt)
         example.continuations = [chosen, rejected]
         return example
+
+    def _asks(self, columns: Columns, shared: list[Message]) -> bool:
+        """Whether the turns that both sides share hold the prompt, though a greeting of the assistant opens them."""
+        questions = [message["content"] for message in shared if message["role"] == "user"]
+        cell = columns.peek(self._prompt)
+        return bool(questions) and (is_empty(cell) or cell in questions)
 
     def _names(self, columns: Columns) -> list[str]:
         """Where this row has its chosen and its rejected answer."""
