@@ -367,3 +367,17 @@ def test_a_gigabyte_of_jsonl_opens_in_little_memory():
     Path("large.jsonl").unlink()
     assert "2,000,000 tasks" in output
     assert int(output.split("VmHWM:")[1].split()[0]) < 500_000
+
+
+def test_a_tsv_that_is_sound_both_with_and_without_quoting_is_refused():
+    with pytest.raises(UserError, match="line 3: a quote opens here"):
+        load(content='answer\tquestion\n1\tone\n2\t"def two():\n\treturn 2"\n')
+
+
+def test_a_table_from_markdown_is_read_without_its_rule_and_padding():
+    assert pairs(load(content="| question | answer |\n|:---|---:|\n| 1-3 | -2 |\n").train) == [("1-3", "-2")]
+
+
+def test_a_column_without_a_name_is_named_in_the_plan():
+    tasks = load(content="question,,answer,\nWho?,a passage,7,\n").train
+    assert list(tasks.usage.left_out) == ["column 2 (no name)"]

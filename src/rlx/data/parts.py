@@ -1,6 +1,6 @@
 """The rows of one file or one split, before they are checked."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ class Part:
     tidy: Callable[[Any], Any] | None = None  # takes off what the format added, such as Parquet's nulls
     name: str = ""  # of the file, among those of its folder or glob; shards have the same one
     skipped: Sequence[str] = ()  # what else that folder or glob holds
+    left_out: Iterable[str] = ()  # what the file holds and its rows do not; complete once they are all read
 
     def both(self) -> Iterator[tuple[int, Any, Any]]:
         """Each row's number, the row as it is stored, and the row as it is meant."""

@@ -19,6 +19,7 @@ _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _MAX_COLUMNS = 2**14  # a spreadsheet's limit
 _FENCE = "```"  # ends a table that was copied from Markdown
+_RULE = re.compile(r"[:-]{3,}")  # under the header of such a table
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
@@ -33,19 +34,23 @@ class _Header:
 def table_part(path: Path, is_header: IsHeader) -> Part:
     csv.field_size_limit(text.MAX_ROW_CHARS)
     header = _find_header(path, is_header)
-    return Part(f"{path}, line", _rows(path, header), _without_padding if header.is_spaced else None)
+    unnamed: dict[str, None] = {}
+    tidy = _without_padding if header.is_spaced else None
+    return Part(f"{path}, line", _rows(path, header, unnamed), tidy, left_out=unnamed)
 
 
 def _without_padding(row: Row) -> Row:
     return {name: cell.strip(" ") for name, cell in row.items()}
 
 
-def _rows(path: Path, header: _Header) -> Numbered:
+def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> Numbered:
+    """The columns that hold something and have no name are added to `unnamed`."""
     records = _records(path, header)
     number, cells = next(records)
     names = [name.strip() for name in cells]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{path}, line {number}: two columns are named {repeated[0]}. Rename one.")
+    nameless = [index for index, name in enumerate(names) if not name]
     filled: list[str] = []  # the cells of the latest row that are not empty
     for number, cells in records:
         if "".join(cells[len(names) :]).strip():
@@ -54,9 +59,13 @@ def _rows(path: Path, header: _Header) -> Numbered:
                 f"Put quotes around text that holds {header.delimiter!r}, with no space before the first."
             )
         stripped = [cell.strip() for cell in cells]
-        if "".join(stripped) in ("", _FENCE) or stripped == names:
+        is_rule = header.delimiter == "|" and _RULE.fullmatch("".join(stripped))
+        if "".join(stripped) in ("", _FENCE) or stripped == names or is_rule:
             continue
         last, filled = number, [cell for cell in stripped if cell]
+        for index in nameless:
+            if index < len(stripped) and stripped[index]:
+                unnamed[f"column {index + 1} (no name)"] = None
         padded = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
         yield number, {name: cell for name, cell in padded if name}
     if filled and _TOTAL.fullmatch(filled[0]) and not any(map(str.isalpha, "".join(filled[1:]))):
@@ -82,6 +91,11 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     # If all lines have as many tabs, no row spans two.
     tabs = {line.count("\t") for line in lines() if line.strip()} if header.delimiter == "\t" else set()
     by_line = len(tabs) == 1 and tabs != {0}
+    if by_line and (start := _quoted_line_break(lines())):
+        raise UserError(
+            f"{path}, line {header.titles + start}: a quote opens here and closes on a later line, yet each line has "
+            "all the columns, so they may be one row or several. Save the file as CSV or JSONL."
+        )
     spaced_quote = re.compile(rf'{re.escape(header.delimiter)} +"')
     reader = csv.reader(
         limited_lines(),
@@ -96,6 +110,21 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
             number, size = header.titles + reader.line_num + 1, 0
     except csv.Error as error:
         raise UserError(f"{path}, line {number}: {error}. Check the quotes of this row.") from None
+
+
+def _quoted_line_break(lines: Iterator[str]) -> int | None:
+    """Where a TSV is sound with quoting too, the first line of a row that then spans several."""
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    first, start, widths = None, 1, set()
+    try:
+        for cells in filter(None, reader):
+            widths.add(len(cells))
+            if first is None and any("\n" in cell for cell in cells):
+                first = start
+            start = reader.line_num + 1
+    except csv.Error:
+        return None
+    return first if len(widths) == 1 else None
 
 
 def _unquoted(cell: str) -> str:
@@ -113,7 +142,8 @@ def _find_header(path: Path, is_header: IsHeader) -> _Header:
             delimiter = "\t"
         if len(split[delimiter]) > _MAX_COLUMNS:
             raise UserError(f"{path}, line {index + 1}: more than the limit of {_MAX_COLUMNS:,} columns. Remove some.")
-        is_spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+        inner = line.removesuffix("|\n")  # Markdown closes a row with a bar
+        is_spaced = 0 < inner.count(delimiter) == inner.count(f"{delimiter} ")
         candidates.append(_Header(index, delimiter, is_spaced))
         if is_header([name.strip() for name in split[delimiter]]):
             return candidates[-1]

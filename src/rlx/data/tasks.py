@@ -125,6 +125,7 @@ class TaskSet:
                 raise UserError(f"{part.label} {number}: {error}") from None
             self.usage.add(columns)
             self._keep(encoded, number, (part.name, row.get(benchmarks.COLUMN)))
+        self.usage.left_out.update(dict.fromkeys(part.left_out))
 
     def _identify(self, layout: Layout, example: Example, stored: Row, encoded: bytes) -> None:
         """Add a row to the fingerprint, and to the hashes that find its copies."""
