@@ -6,6 +6,7 @@ import json
 import lzma
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -381,3 +382,13 @@ def test_a_table_from_markdown_is_read_without_its_rule_and_padding():
 def test_a_column_without_a_name_is_named_in_the_plan():
     tasks = load(content="question,,answer,\nWho?,a passage,7,\n").train
     assert list(tasks.usage.left_out) == ["column 2 (no name)"]
+
+
+def test_files_that_need_another_step_say_which():
+    with tarfile.open("rows.tar.gz", "w:gz") as archive:
+        archive.add(write_jsonl("rows.jsonl", ROWS))
+    for content in (Path("rows.tar.gz").read_bytes(), zipped({"rows.parquet": parquet()})):
+        with pytest.raises(UserError, match="Unpack it"):
+            load(content=content)
+    with pytest.raises(UserError, match="orient='records'"):
+        load(content='{"question": {"0": "a", "1": "b"}, "answer": {"0": "1", "1": "2"}}')

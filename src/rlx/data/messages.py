@@ -130,6 +130,8 @@ class MessageReader:
             if value is not None:
                 is_known = name in _READ_KEYS and name not in message and (name == key or name not in _present(entry))
                 message[name if is_known else key] = value
+        if "0" in message and "role" not in message:
+            raise ValueError(f"'{column}' holds a whole column, as pandas writes by default. Use orient='records'.")
         if not isinstance(role := message.get("role"), str):
             raise ValueError(f'a message in \'{column}\' has no role. Write each as {{"role": ..., "content": ...}}.')
         if (known := _ROLES.get(role.strip().casefold())) is None:

@@ -17,6 +17,9 @@ MAX_ROW_CHARS = 16 * 2**20
 MAX_EXPANSION = 200  # times a compressed file's size; text shrinks about fivefold
 ANY_EXPANSION_BYTES = 64 * 2**20  # up to this size, a file may have shrunk by any factor
 
+_COLUMNAR = (b"PAR1", b"ARROW1")
+_TAR, _TAR_OFFSET = (b"ustar\0", b"ustar  \0"), 257
+
 
 def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
     """Each line with its ending. One beyond the limit on a row is refused, or else comes in pieces."""
@@ -49,6 +52,8 @@ def check_compression(path: Path) -> None:
     size = 0
     with _unpacked(path) as binary:
         while block := binary.read(2**20):
+            if not size and (block.startswith(_COLUMNAR) or block.startswith(_TAR, _TAR_OFFSET)):
+                raise UserError(f"{path} is a tar archive, or holds Parquet or Arrow. Unpack it, and name the result.")
             size += len(block)
             check_expansion(path, size)
 
