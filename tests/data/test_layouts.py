@@ -137,6 +137,8 @@ def user_says(*parts):
             "'images' holds an image",
         ),
         ("grpo", {"prompt": "Who?", "Image_1": "faces/7.JPG"}, "'Image_1' holds an image"),
+        ("grpo", {"prompt": "<image>Who?", "image_list": ["a.png"]}, "'image_list' holds an image"),
+        ("grpo", {"prompt": "Who?", "image_name": "a.png"}, "'image_name' holds an image"),
         ("grpo", {"prompt": "Who?", "audios": '["a.wav"]'}, "'audios' holds an image, audio"),
         ("grpo", {"prompt": [said("Who?")[0] | {"images": ["AA=="]}]}, "'images' holds an image"),
         ("grpo", user_says({"type": "video_url", "video_url": {"url": "a"}}), "a part of type video_url"),

@@ -11,7 +11,9 @@ from rlx.records import Row
 TEXT_ONLY = "rlx trains on text only, so the model would answer without it"
 FILE_KEYS = {"bytes", "path"}
 
-_COLUMN = re.compile(r"(image|img|video|audio)s?[ _-]?(urls?|paths?|files?|bytes|base64|\d+)?", re.IGNORECASE)
+_COLUMN = re.compile(
+    r"(image|img|video|audio)s?[ _-]?(urls?|paths?|files?|(file_?)?names?|list|bytes|base64|\d+)?", re.IGNORECASE
+)
 _PLACEHOLDER = re.compile(r"<(image|video|audio)[ _]?\d*>")
 _CONTAINER = re.compile(r"[:/]|\.sif$")
 _MAX_NAME_CHARS = 255  # longer text is the file itself, in base64
