@@ -318,3 +318,9 @@ def test_the_first_row_decides_whether_transcripts_are_turns():
     whole, without_reply = {"prompt": f"{START} Gladly."}, {"prompt": f"{START} "}
     assert [task.messages for task in read("grpo", whole, without_reply)] == [CONTEXT, CONTEXT]
     assert read("grpo", {"prompt": START})[0].messages == said(START)
+
+
+def test_a_template_names_a_column_as_a_spreadsheet_spells_it():
+    row = {"question": "Total?", "Price ($)": 3, "2nd item": "tea", "1": "unused"}
+    [task] = read("grpo", row, prompt_template=r"{2nd item}: {Price ($)}. {prompt} \frac{1}{2}")
+    assert task.messages == said(r"tea: 3. Total? \frac{1}{2}")

@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import re
+from collections.abc import Iterator
 
 from rlx.config.prompt_template import PROMPT, Placeholder, parse_template
 from rlx.data.columns import Columns
@@ -14,6 +16,8 @@ class Template:
 
     def __init__(self, template: str | None, first: Columns, *, with_columns: bool) -> None:
         pieces = parse_template(template or f"{{{PROMPT}}}", with_columns=with_columns)
+        if with_columns and template:
+            pieces = list(_with_unusual_names(pieces, first))
         self._pieces = [piece if isinstance(piece, str) else _checked(piece, first) for piece in pieces]
         names = [piece.name for piece in self._pieces if isinstance(piece, Placeholder)]
         self.has_prompt = PROMPT in names
@@ -36,6 +40,25 @@ class Template:
         """In one pass, so that braces in the row's own text stay text."""
         texts = values | {PROMPT: prompt}
         return "".join(piece if isinstance(piece, str) else texts[piece.name] for piece in self._pieces)
+
+
+def _with_unusual_names(pieces: list[str | Placeholder], first: Columns) -> Iterator[str | Placeholder]:
+    """Braces around a name such as `Price ($)` count as text, until the row shows that it is a column."""
+    names = [name for name in first.row if any(map(str.isalpha, name)) and not _is_usual(name)]
+    if not names:
+        yield from pieces
+        return
+    pattern = re.compile(r"(?<!\{)\{(" + "|".join(map(re.escape, names)) + r")\}")
+    for piece in pieces:
+        if isinstance(piece, Placeholder):
+            yield piece
+            continue
+        for index, text in enumerate(pattern.split(piece)):
+            yield Placeholder(text, f"{{{text}}}", may_be_text=False) if index % 2 else text
+
+
+def _is_usual(name: str) -> bool:
+    return any(isinstance(piece, Placeholder) for piece in parse_template(f"{{{name}}}", with_columns=True))
 
 
 def _checked(placeholder: Placeholder, first: Columns) -> str | Placeholder:
