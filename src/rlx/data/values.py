@@ -16,7 +16,8 @@ TOO_DEEP = "nested deeper than the limit of 200 levels. Flatten or remove the ro
 TOO_MANY_DIGITS = "a number has more than the limit of 4,300 digits. Put it in quotes, or remove the row."
 
 _MAX_PYTHON_CHARS = 2**20  # Python's parser takes some hundred bytes for each character
-_PYTHON_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?""")
+# The closing quote is optional, or text that lacks it would be scanned again from each escaped quote.
+_PYTHON_STRING = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s+(?=['"]))?""")
 
 
 def parse_json(document: str | bytes) -> Any:
