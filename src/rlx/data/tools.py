@@ -47,7 +47,7 @@ def read_call(entry: Any, new_id: str) -> dict[str, Any]:
     """`new_id` is for a call that has none."""
     entry = structured(entry)
     function = _function(entry, "a call")
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     try:
         for _ in range(2):  # some files have them as JSON text of JSON text
             arguments = json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments
