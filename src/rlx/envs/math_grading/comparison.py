@@ -69,9 +69,13 @@ def vote(value: Value) -> str:
 
 
 def _without_repeats(value: Value) -> Value:
-    """A list such as "1/2 or 0.5" gives one answer."""
-    if isinstance(value, Items) and not value.brackets and all(same(value.items[0], item) for item in value.items[1:]):
-        return _without_repeats(value.items[0])
+    """A list such as "1/2 or 0.5" gives one answer, and so does "1/3 or 0.33"."""
+    if not isinstance(value, Items) or value.brackets:
+        return value
+    first, *others = value.items
+    is_exact = isinstance(first, Formula) and first.decimal is None
+    if all(same(first, other) or (is_exact and _rounds_to(first, other, 2)) for other in others):
+        return _without_repeats(first)
     return value
 
 
@@ -230,7 +234,10 @@ def _same_expressions(expected: Any, found: Any) -> bool:
         if expected.is_number and found.is_number and abs(first) < 10**20:  # more digits would hide a difference
             return True
     # As differences, since math-verify compares a lone variable by its name, and never simplifies the other side.
-    return _verified(expected - found + sympy.pi, sympy.pi) or sympy.simplify(expected - found) == 0
+    try:
+        return _verified(expected - found + sympy.pi, sympy.pi) or sympy.simplify(expected - found) == 0
+    except SYMPY_ERRORS:  # such as a matrix less a number
+        return False
 
 
 def _rounds_to(exact: Value, rounded: Value, least_digits: int) -> bool:

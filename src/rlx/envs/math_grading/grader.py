@@ -61,6 +61,8 @@ class MathGrader:
             return Verdict()
         if re.fullmatch(r"\d+(?:,\d{3})+", extracted or ""):  # "100,200" may be a list too
             found.append(str(extracted).replace(",", ", "))
+        elif re.fullmatch(r"-?\d+,\d\d?", found[0]):  # and "2,75" a decimal
+            found.append(found[0].replace(",", "."))
         right = Verdict(True, extracted, expected[0])  # all right answers cast the same vote
         if set(map(_without_spaces, expected)) & set(map(_without_spaces, found)):
             return right

@@ -22,6 +22,7 @@ _AMBIGUOUS = (
         rf"\d\d?-{_MONTH}(?:-\d+)?|{_MONTH}-\d\d|\d\d?/\d\d?/\d{{4}}|\d{{4}}-\d\d-\d\d(?:[ T][\d:]+)?",
         "looks like a date",
     ),
+    (r"-?\d\.\d{5}(?-i:E)\+1[1-9]", "has lost digits, as large numbers do in a spreadsheet"),
     (r"#[A-Z/0]+[!?]?|nan|n/a|null", "stands for a missing value"),
 )
 _WORKED_SOLUTION_WORDS = 60
@@ -62,7 +63,7 @@ def _answer_in(reference: str) -> str:
             "name the column that holds it in data.answer_key."
         )
     answer = answer or _only_expression_of_sentence(reference) or reference
-    if not re.search(r"[^\W_]|[∞∅]", answer):
+    if not re.search(r"[^\W_]|[∞∅<=>≤≥≠]", answer):
         raise ValueError(f"the answer {reference!r:.80} holds no number, formula or word. Correct it, or drop the row.")
     return answer
 

@@ -64,11 +64,12 @@ _LAYOUT: list[_Rule] = [
     (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"\\\\|\\?\$|\\[()\[\]]|\\!", lambda match: match[0] if match[0] == r"\\" else ""),
     (r"\\\\|\\[,;: ]|~|\\q?quad(?![a-z])", lambda match: match[0] if match[0] == r"\\" else " "),
-    (r"\\(?:left|right)(?![a-z])\.?|\\[bB]igg?[lr]?(?![a-z])|\\(?:displaystyle|rm|bf)(?![a-z])", ""),
+    (r"\\(?:left|right)(?![a-z])\.?|\\[bB]igg?[lr]?(?![a-z])|\\(?:displaystyle|rm|bf|[lL]arge)(?![a-z])", ""),
     (rf"\\(?:mathbf|boldsymbol|bm|mathit|underline)\s*{_GROUP}", r"\1"),
     (rf"\\(?:text)?color\{{\w+\}}\s*(?:{_GROUP})?", r"\1"),
     (r"\s+", " "),
-    (r"^[\s*`'=]+|[\s*`.,;]+$", ""),
+    (r"^(?:[\s*`']|=(?! ?$))+|[\s*`.,;]+$", ""),
+    (rf"^{_GROUP}$", lambda match: match[0] if "," in match[1] else match[1].strip()),  # the prompt had \boxed{{}}
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\[dt]binom", r"\\binom"),
     (r"\\leq(?:slant)?(?![a-z])|<=", r"\\le "),
@@ -96,13 +97,17 @@ _WORDS: list[_Rule] = [
     (r"^ |[ .]+$", ""),
     (r",? (?:and|or) ", ", "),
     (r"(?i)^(?:the )?(?:final )?answer(?: is:?|:) ?", ""),
-    (r"(?i)^(?:about|approximately|exactly|\\approx) ?", ""),
+    (r"^[A-Z][a-z]{2}[A-Za-z ]*: (?=-?\d)", ""),  # "Total: 5"
+    (r"(?i)^(?:about|approximately|exactly|\\approx|\\sim(?![a-z])) ?", ""),
+    (r"(?<=\d) ?\( ?([A-Za-z][A-Za-z /]*[a-z]{2}) ?\)$", r" \1"),  # ASDiv's "9 (apples)"
     (rf"[, ]+\(?(?:for (?:all|any|every|some)|\\forall) {_DOMAIN}[a-z](?: ?\\in ?\\mathbb ?\S+)?\)?$", ""),
     (rf"[, ]+\(?(?:where [A-Za-z] is (?:an?|any) {_DOMAIN}|(?:where )?[kn] ?\\in ?\\mathbb ?\{{Z\}})\)?$", ""),
     (
         rf"(?<![\^_]\d)(?<=[\d}}%]) {_WORD_UNIT}{_ITEM_END}|(?<=\d)(?:[ck]m|kg|st|nd|rd|th|[\u4e00-\u9fff]+){_POWER}$",
         "",
     ),
+    (r"(?i)^(?:yes|true)$", "yes"),  # a spreadsheet writes TRUE
+    (r"(?i)^(?:no|false)$", "no"),
     (rf"(?i)^({'|'.join(_NUMBER_WORDS)})$", lambda match: str(_NUMBER_WORDS.index(match[1].lower()))),
 ]
 _NOTATION: list[_Rule] = [

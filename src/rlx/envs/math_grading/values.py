@@ -19,7 +19,8 @@ SYMPY_ERRORS = (ArithmeticError, AttributeError, LookupError, NotImplementedErro
 MATRIX, RATIO, UNION = "matrix", "ratio", "union"  # in the place of brackets
 
 _NORMALIZATION = NormalizationConfig(basic_latex=False, malformed_operators=True, boxed="none")
-_NAME = re.compile(r"(?:[A-Za-z\\ ]|_\{[^{}]*\}|_\w)+(?:\([\w, ]*\))?|\([A-Za-z_\d, ]+\)")
+# A quantity that is asked for, such as x_1, |AB|, a:b, f(n), P(X=1) or (x, y). A sum makes a true equation.
+_NAME = re.compile(r"(?:[A-Za-z\\ |:/{}]|_\{[^{}]*\}|_\w)+(?:[(\[][^()\[\]+-]*[)\]])?|\([A-Za-z_\d, ]+\)")
 _INEQUALITY = r"[<>]|\\(?:le|ge|ne)(?![a-z])"
 # Variables to a physicist. To the parser they are constants, differentials or unknown. Other commands are passed over.
 _RESERVED_LETTER = re.compile(
@@ -69,6 +70,8 @@ def read_value(text: str) -> Value:
     """Raises UnreadableError."""
     if len(text) > _MAX_CHARACTERS:
         raise UnreadableError(f"it has more than {_MAX_CHARACTERS} characters")
+    if re.fullmatch(f"=|{_INEQUALITY}", text):  # the answer to "fill in <, = or >"
+        return Words(text)
     items = [signed for item in _split(text, "[,;]") for signed in _with_each_sign(item)]
     if len(items) > 1:
         values = tuple(map(read_value, items))
@@ -153,7 +156,7 @@ def _matrix(rows: list[list[Value]]) -> Items:
 def _words(text: str) -> Words | None:
     is_phrase = re.fullmatch(r"(?:[^\W\d_]|[ .'!?-])+", text) and has_prose(text)
     is_product = re.fullmatch(r"(?!yes|odd|all|red)[a-z]{3}|.*(?:^|-)\w{1,2}(?:$|-).*", text)  # "abc" or "abc-d"
-    if (is_phrase and not is_product) or re.fullmatch(r"[A-E]|\d\d?:\d\d[ap]m", text):
+    if (is_phrase and not is_product) or re.fullmatch(r"[A-E]|\d\d?:(?:\d\d[ap]m|0\d)", text):
         return Words(re.sub(r"[\W_]", "", text).casefold())
     return None
 
