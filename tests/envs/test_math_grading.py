@@ -60,6 +60,22 @@ def box(answer):
         "\\boxed{42}, put in \\boxed{} as asked.",
         "$\\boxed 42$",
         "\\fbox{42}",
+        "#### **42**",
+        "#### <42>",
+        "<SOLUTION>42</SOLUTION>",
+        "<answer></answer> \\boxed{42}",
+        "So Jo earns **$42** in 2 days.",
+        "So Jo has **42 apples** in 6 boxes.\n\nAsk me more!",
+        "**Step 3:** that makes 42.",
+        "**6 boxes** of 7 = 42",
+        "**Answer:** Jo earns **$42**.\n\nCheck: 9 + 7 = 16",
+        "The answer is **42**.\n\nThis answer is based on 6 boxes.",
+        "That is 6 times 7 feet, or 42 feet.",
+        "\\boxed{42}\n\nTo verify the answer: 42 / 6 = 7",
+        "\\boxed{42}\n\n**Answer: (C)**",
+        '\\boxed{42}\n```python\nprint(f"The answer is {x}")\n```',
+        "She gains $\\boxed{2}$. Final Answer: The final answer is $42$. I hope it is correct.",
+        "That is $0.42$, or $\\boxed{42}$ percent.",
         "\\boxed{\\boxed{42}}",
     ],
 )
@@ -93,6 +109,9 @@ def test_the_answer_is_found(grader, text):
         "The answer is 42, or maybe 41.",
         "It is 40, 41 or 42.",
         "Maybe 41. Maybe 42.",
+        "It is **42** or 41.",
+        "It is **41** or **42**.",
+        "It is 41 apples or 42 apples.",
         "The answer is not 42.",
         "\\boxed{\\text{not } 42}",
         "\\boxed{42 \\text{ is wrong}}",
@@ -217,7 +236,14 @@ def test_spellings_of_the_reference_are_right_and_other_values_wrong(grader, ref
 
 @pytest.mark.parametrize(
     ("text", "answer"),
-    [("The answer is C because 3 > 2.", "C"), ("The right option is (C).", "C"), ("Yes, since 3 > 2.", "yes")],
+    [
+        ("The answer is C because 3 > 2.", "C"),
+        ("The right option is (C).", "C"),
+        ("The right option is **C**.", "C"),
+        ("The answer is (G) 12 apples.", "G"),
+        ("C. 12", "C"),
+        ("Yes, since 3 > 2.", "yes"),
+    ],
 )
 def test_an_answer_in_words_is_found_before_its_reasons(grader, text, answer):
     assert grader.grade(text, [answer]).correct

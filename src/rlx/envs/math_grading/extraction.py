@@ -1,19 +1,20 @@
 """Finds the answer that a text gives. Answers that stand side by side are one list, so hedging earns nothing."""
 
 import re
+import string
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlx.envs.math_grading.spelling import has_prose
+from rlx.envs.math_grading.spelling import CHOICE, has_prose
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]")
 _UNBRACED = re.compile(r"[^\s$]+(?=[\s$])")
-_PERCENT_SIGN = re.compile(r"\$? ?\\?%")
+_PERCENT_SIGN = re.compile(r"\$? ?(?:\\?%|percent\b)")
 _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _STATEMENT = re.compile(
     r"####(?=[ \t]*[^\sA-Za-z*#])(?![ \t]*\d+[.)] +[^\W\d])[ \t]*"  # GSM8K's mark, and not a heading in Markdown
-    r"|(?:\b(?:final )?answer(?:[*_]{0,2} ?:| is\b:?|[*_]{0,2}[ \t]*(?=\n))|答案[是为:\uff1a]+)[*_\s]*",
+    r"|(?:(?<!this )\b(?:final )?answer(?:[*_]{0,2} ?:| is\b:?|[*_]{0,2}[ \t]*(?=\n))|答案[是为:\uff1a]+)[*_\s]*",
     re.IGNORECASE,
 )
 _FORMULA = r"\$\$[^$]+\$\$|\\\[.{1,2000}?\\\]|\\\(.{1,2000}?\\\)|(?<![\\\d])\$(?:\\\$|[^$\n])+\$(?!\d)"
@@ -38,7 +39,10 @@ _CONCLUSION = re.compile(
 _ALTERNATIVE = r"[\s$*,(]*or(?: maybe| perhaps| possibly)?[\s$*]+"
 _ALTERNATIVE_AFTER = re.compile(rf"(?:\\[)\]])?{_ALTERNATIVE}(?:\\\()?\s*({_TERM}(?:/\d+)?)(?! ?[\w=])")
 _ALTERNATIVE_BEFORE = re.compile(rf"(?<![\w^/.])({_TERM}(?:/\d+)?)(?:\\\))?{_ALTERNATIVE}(?:\\\()?\s*$")
-_PUNCTUATION = re.compile(r"\.\s|^\w+: |\d!$|^[-\d.]+ \([^a-z]*\)\.?$")  # that makes a text more than one formula
+# What makes a text more than one formula.
+_PUNCTUATION = re.compile(r"\.\s|^\w+: |\d!$|^[-\d.]+ \([^a-z]*\)\.?$|#|^<.+>$")
+_BOLD = re.compile(r"(?<![\w)])\*\*([^*:\n]+)\*\*(?![\w:])")
+_RESTATEMENT = re.compile(r" [A-Za-z ]+, or (?:about )?")  # "9 times 9 feet, or 81 feet"
 _WORD_ANSWER = re.compile(
     r"^\(?([^\W\d]+)\)?(?:,? (?:because|since)\b)|^((?i:yes|no|true|false)),(?! ?(?i:or|yes|no)\b)"
     r"|\b(?:option|choice)(?: is)? \(?([A-E])\)?\.?$"
@@ -74,15 +78,20 @@ def expressions_in(text: str) -> list[str]:
 
 
 def _marks(text: str, cut_off: bool, in_words: bool) -> list[_Span]:
-    tags = [_Span(*tag.span(), extract_answer(tag[1], in_words=True)) for tag in _TAGS.finditer(text)]
-    if tags:
-        return tags
+    if tags := [tag for tag in _TAGS.finditer(text) if tag[1].strip()]:  # empty ones repeat the prompt
+        return [_Span(*tag.span(), extract_answer(tag[1], in_words=True)) for tag in tags]
     boxes = _boxes(text)
     if not boxes:
         return _statements(text, 0, cut_off, in_words)
-    # After a box, only a statement that is nothing but an answer takes its place.
     later = _statements(text, boxes[-1].end, cut_off, in_words=False)
-    return [span for span in later if not has_prose(_STATEMENT.sub("", text[span.start : span.end]))] or boxes
+    return [span for span in later if _replaces_a_box(text[span.start : span.end])] or boxes
+
+
+def _replaces_a_box(statement: str) -> bool:
+    """Whether it states a number or a formula and nothing else, which "let us check the answer: 9 + 7" does not."""
+    stated = _STATEMENT.split(statement)[-1]
+    is_mention = statement.startswith("answer") and not statement.startswith("answer is")
+    return not is_mention and not has_prose(stated) and bool(re.search(r"[\d\\]", stated))
 
 
 def _boxes(text: str) -> list[_Span]:
@@ -104,7 +113,7 @@ def _boxes(text: str) -> list[_Span]:
         if sign := _PERCENT_SIGN.match(text, position):
             answer, position = answer + r"\%", sign.end()
         if before := _ALTERNATIVE_BEFORE.search(text[max(0, start - _NEARBY) : start]):
-            answer = f"{before[1]}, {answer}"
+            answer = f"{answer}, {before[1]}"
         if after := _ALTERNATIVE_AFTER.match(text, position):
             answer = f"{answer}, {after[1]}"
         boxes.append(_Span(start, position, answer.strip()))
@@ -125,6 +134,7 @@ def _closing_braces(text: str) -> dict[int, int]:
 def _statements(text: str, start: int, cut_off: bool, in_words: bool) -> list[_Span]:
     """Each runs to the end of its sentence. In a text that was cut off, the last sentence may lack a digit."""
     spans = []
+    last_digit = _last_digit(text)
     while statement := _STATEMENT.search(text, start):
         ends = (match for match in _FORMULA_OR_SENTENCE_END.finditer(text, statement.end()) if match["end"])
         end = next(ends, None)
@@ -132,28 +142,31 @@ def _statements(text: str, start: int, cut_off: bool, in_words: bool) -> list[_S
             break
         start = end.start() if end else len(text)
         sentence = _STATEMENT.split(text[statement.end() : start])[-1]  # "Answer: the answer is 5"
-        is_whole_solution = not statement[0].lower().startswith("final") and _goes_on(text, statement, sentence, start)
-        if not is_whole_solution and (answer := _in_phrase(sentence, in_words, leading=True)):
+        if start < last_digit and _may_open_the_working(statement[0], sentence):
+            continue
+        if answer := _in_phrase(sentence, in_words, leading=True):
             spans.append(_Span(statement.start(), start, answer))
     return spans
 
 
-def _goes_on(text: str, statement: re.Match[str], sentence: str, end: int) -> bool:
-    """Whether "Answer:" only introduces the working, as in "Answer: Jo has 5 apples. She buys 2 and has 7."."""
-    if " is" in statement[0] or not has_prose(sentence) or _EXPRESSION.match(sentence):
+def _may_open_the_working(mark: str, sentence: str) -> bool:
+    """Whether it is like "Answer: Jo has 5 apples", which "She buys 2 and has 7" may follow."""
+    if " is" in mark or mark.lower().startswith("final") or _BOLD.search(sentence):
         return False
-    return bool(_EXPRESSION.search(text, end))
+    return has_prose(sentence) and not _EXPRESSION.match(sentence)
 
 
 def _in_phrase(text: str, in_words: bool, *, leading: bool) -> str | None:
     """With `leading`, an expression that opens the phrase is the answer, and the rest explains it."""
-    text = text.strip().strip("*_").strip()
+    text = _emphasised(text).strip().strip("*_").strip()
     spans = _expressions(text)
     if re.fullmatch(r"[\d\s]+", text):
         return " ".join(text.split())
-    if in_words and (word := _WORD_ANSWER.search(text)):
+    if in_words and (word := _WORD_ANSWER.search(text.replace("**", ""))):
         return word[word.lastindex or 0]
     is_one_line = "\n" not in text
+    if in_words and is_one_line and CHOICE.fullmatch(text):
+        return text
     if is_one_line and not has_prose(text) and re.search(r"[^\W_]", text) and not _PUNCTUATION.search(text):
         return text
     if not spans:
@@ -170,6 +183,19 @@ def _in_phrase(text: str, in_words: bool, *, leading: bool) -> str | None:
     if re.search(r"(?:\bnot|n't(?: be)?)[\s*]+$", text[max(0, spans[-1].start - 20) : spans[-1].start]):
         return None
     return _together(text, spans, _expressions_belong_together)
+
+
+def _emphasised(text: str) -> str:
+    """Ends "Jo earns **$18** in 2 days" at the result, if that is the last line with a number."""
+    line_start = text.rfind("\n", 0, _last_digit(text) + 1) + 1
+    results = [bold for bold in _BOLD.finditer(text, line_start) if _EXPRESSION.match(bold[1])]
+    if not results or _DOUBT.search(text, results[-1].end()) or "=" in text[results[-1].end() :]:
+        return text
+    return text[: results[-1].end()]
+
+
+def _last_digit(text: str) -> int:
+    return max(map(text.rfind, string.digits))
 
 
 def _expressions(text: str) -> list[_Span]:
@@ -211,6 +237,8 @@ def _marks_belong_together(gap: str) -> bool:
 def _expressions_belong_together(gap: str) -> bool:
     if gap == " ":
         return True
+    if _RESTATEMENT.fullmatch(gap):
+        return False
     gap = _DECORATION.sub(" ", gap)
     if "\n" not in gap and gap.strip() and _CONNECTIVES.fullmatch(gap):
         return True

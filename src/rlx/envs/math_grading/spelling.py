@@ -99,7 +99,7 @@ _WORDS: list[_Rule] = [
     (r"(?i)^(?:the )?(?:final )?answer(?: is:?|:) ?", ""),
     (r"^[A-Z][a-z]{2}[A-Za-z ]*: (?=-?\d)", ""),  # "Total: 5"
     (r"(?i)^(?:about|approximately|exactly|\\approx|\\sim(?![a-z])) ?", ""),
-    (r"(?<=\d) ?\( ?([A-Za-z][A-Za-z /]*[a-z]{2}) ?\)$", r" \1"),  # ASDiv's "9 (apples)"
+    (r"(?<=\d) \( ?([A-Za-z][A-Za-z /]*[a-z]{2}) ?\)$", r" \1"),  # ASDiv's "9 (apples)"
     (rf"[, ]+\(?(?:for (?:all|any|every|some)|\\forall) {_DOMAIN}[a-z](?: ?\\in ?\\mathbb ?\S+)?\)?$", ""),
     (rf"[, ]+\(?(?:where [A-Za-z] is (?:an?|any) {_DOMAIN}|(?:where )?[kn] ?\\in ?\\mathbb ?\{{Z\}})\)?$", ""),
     (
@@ -134,15 +134,15 @@ _THOUSANDS: list[_Rule] = [
     (r"(?:^|(?<=[={ ])|(?<=-))(?<!\\\{)[1-9]\d{0,2}(?:,\d{3})+(?![\d\])]|,\d|\\\})", _without_separators),
 ]
 _EXPONENTS: list[_Rule] = [(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?)0*(\d+)(?![\w.])", r"(\1 \\cdot 10^{\2\3})")]
-_CHOICE = re.compile(r"\(([A-E])\) ?:? ?(?![-+*/^,(])(.+)|([A-E])[.:)] (.+)")
+CHOICE = re.compile(r"\(([A-J])\) ?:? ?(?![-+*/^,(.])(.+)|([A-J])[.:)] (.+)")  # a letter, and what it stands for
 
 
 def spellings(text: str) -> list[str]:
     """The answer as plain LaTeX. Where it can be read in several ways, the likeliest comes first."""
     plain = _rewritten(_without_unicode(text), [*_LAYOUT, *_WORDS])
-    if choice := _CHOICE.fullmatch(plain):  # "(C) 12" gives both the letter and its value
+    if choice := CHOICE.fullmatch(plain):  # "(C) 12" gives both the letter and its value
         letter, value = filter(None, choice.groups())
-        if not re.search(r"\([A-E]\)|\b[A-E]\b", value):
+        if not re.search(r"\b[A-J]\b", value):
             return [*spellings(value), letter]
     plain = _rewritten(plain, _NOTATION)
     readings = [_rewritten(plain, [*_THOUSANDS, *_EXPONENTS])]
