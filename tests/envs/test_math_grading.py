@@ -278,6 +278,19 @@ def test_wrong_answers_of_one_value_cast_one_vote(grader):
 
 
 @pytest.mark.parametrize(
+    ("reference", "groups"),
+    [
+        ("x + y - 9 = 0", [["x - y + 1 = 0", "2y - 2x = 2", "y = x + 1"], ["2x + y + 1 = 0"], ["0"]]),
+        ("(9, 9)", [["x=1, y=2", "y=2, x=1", "(1, 2)"], ["x=2, y=1"]]),
+    ],
+)
+def test_wrong_equations_vote_by_more_than_their_right_sides(grader, reference, groups):
+    votes = [{grader.grade(box(answer), [reference]).value for answer in group} for group in groups]
+    assert [len(vote) for vote in votes] == [1] * len(groups)
+    assert len(set.union(*votes)) == len(groups)
+
+
+@pytest.mark.parametrize(
     ("reference", "cause"),
     [
         ("(12)", "may be negative"),

@@ -40,6 +40,24 @@ def same(reference: Value, answer: Value) -> bool:
     return vote(reference) == vote(answer)
 
 
+def asks_for_equation(reference: Value) -> bool:
+    """Whether it is like "x + y = 5", where the 5 alone is no answer."""
+    return isinstance(reference, Equation) and not reference.name and not _is_constant(reference.sides[0])
+
+
+def equation_vote(value: Value) -> str:
+    """As `vote`, but "x + y = 0" and "x - y = 0" differ, and the multiples of an equation do not."""
+    if (
+        isinstance(value, Equation)
+        and _is_expression(left := value.sides[0])
+        and _is_expression(right := value.sides[-1])
+    ):
+        first, second = (_sampled(left.expression - right.expression, seed) for seed in (0, 1))
+        if first and second:
+            return f"equation {(first / second).evalf(12)}"
+    return vote(value)
+
+
 def vote(value: Value) -> str:
     """A text that is equal for the spellings of one value."""
     value = _without_repeats(value)
@@ -56,6 +74,8 @@ def vote(value: Value) -> str:
         brackets = ("(" if members.left_open else "[") + (")" if members.right_open else "]")
         value = Items((Formula(members.start), Formula(members.end)), brackets)
     if isinstance(value, Items):
+        if _order(value) == "named":  # "y=2, x=1" is the pair (1, 2)
+            value = Items(tuple(sorted(value.items, key=lambda item: getattr(item, "name", ""))), "()")
         votes = [vote(item) for item in value.items]
         if not value.brackets:
             return ", ".join(sorted(votes))

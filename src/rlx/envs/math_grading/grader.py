@@ -98,7 +98,11 @@ class MathGrader:
                 continue
         if any(self._comparison.same(self._read(spelling), answer) for spelling in expected for answer in answers):
             return None
-        return self._comparison.vote(answers[0]) if answers else _without_spaces(found[0])
+        if not answers:
+            return _without_spaces(found[0])
+        if any(self._comparison.asks_for_equation(self._read(spelling)) for spelling in expected):
+            return self._comparison.equation_vote(answers[0])
+        return self._comparison.vote(answers[0])
 
 
 def _without_spaces(spelling: str) -> str:
