@@ -1,6 +1,7 @@
 """The grader of `env=math`, as plain functions. test_envs.py has it in its own process."""
 
 import random
+import time
 from fractions import Fraction
 
 import pytest
@@ -250,6 +251,15 @@ def test_an_answer_in_words_is_found_before_its_reasons(grader, text, answer):
     assert not grader.grade(text, ["no", "B"]).correct
 
 
+@pytest.mark.parametrize("unit", ["*", ".", " and", "\\text{a} ", "Answer: Jo has some apples. "])
+def test_a_reply_that_repeats_itself_is_graded_in_linear_time(grader, unit):
+    loop = unit * (100_000 // len(unit))
+    started = time.process_time()
+    assert grader.grade(f"{box(42)} {loop}", ["42"], cut_off=True).correct
+    assert not grader.grade(box(f"1{loop} z"), ["42"]).correct
+    assert time.process_time() - started < 5  # quadratic time takes minutes
+
+
 def test_numbers_of_any_size_compare_as_fractions_do(grader):
     rng = random.Random(0)
     for _ in range(20):
@@ -304,6 +314,7 @@ def test_wrong_equations_vote_by_more_than_their_right_sides(grader, reference, 
         ("?", "holds no number"),
         ("It is \\boxed{\\frac{1}{2}", "not closed"),
         ("We go on and on. " * 20, "no result marked"),
+        pytest.param("1+" * 1000 + "1", "over 2000 characters", id="long"),
         (["2", "3"], "alternatives or the parts"),
         (["x=1/2", "x=4"], "alternatives or the parts"),
     ],

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from rlx.envs.math_grading.extraction import extract_answer
-from rlx.envs.math_grading.spelling import has_prose, spellings
+from rlx.envs.math_grading.spelling import MAX_CHARACTERS, has_prose, spellings
 
 _MEMORY_FOR_AN_ANSWER = 2**30  # bytes
 
@@ -51,18 +51,13 @@ class MathGrader:
         """`text` is the reply without its reasoning. Any one of the references is right."""
         expected = [spelling for reference in references for spelling in spellings(reference)]
         in_words = any(has_prose(spelling) or spelling.isalpha() for spelling in expected)
-        extracted = None
         try:
             extracted = extract_answer(text, cut_off=cut_off, in_words=in_words)
-            found = spellings(extracted) if extracted else []
+            found = _readings(extracted or "")
         except (MemoryError, RecursionError):
-            found = []
+            return Verdict()
         if not any(found):
             return Verdict()
-        if re.fullmatch(r"\d+(?:,\d{3})+", extracted or ""):  # "100,200" may be a list too
-            found.append(str(extracted).replace(",", ", "))
-        elif re.fullmatch(r"-?\d+,\d\d?", found[0]):  # and "2,75" a decimal
-            found.append(found[0].replace(",", "."))
         right = Verdict(True, extracted, expected[0])  # all right answers cast the same vote
         if set(map(_without_spaces, expected)) & set(map(_without_spaces, found)):
             return right
@@ -103,6 +98,18 @@ class MathGrader:
         if any(self._comparison.asks_for_equation(self._read(spelling)) for spelling in expected):
             return self._comparison.equation_vote(answers[0])
         return self._comparison.vote(answers[0])
+
+
+def _readings(answer: str) -> list[str]:
+    """The spellings of a model's answer, in which a comma between digits may have either of two meanings."""
+    if len(answer) > MAX_CHARACTERS:
+        return []
+    readings = spellings(answer)
+    if re.fullmatch(r"\d+(?:,\d{3})+", answer):  # "100,200" may be a list too
+        return [*readings, answer.replace(",", ", ")]
+    if re.fullmatch(r"-?\d+,\d\d?", readings[0]):  # and "2,75" a decimal
+        return [*readings, readings[0].replace(",", ".")]
+    return readings
 
 
 def _without_spaces(spelling: str) -> str:

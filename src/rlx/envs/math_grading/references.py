@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from rlx.envs.math_grading.extraction import expressions_in, marked_answer
-from rlx.envs.math_grading.spelling import has_prose, spellings
+from rlx.envs.math_grading.spelling import MAX_CHARACTERS, has_prose, spellings
 from rlx.records import Task
 
 _INTEGER = re.compile(r"-?\d+")
@@ -63,6 +63,10 @@ def _answer_in(reference: str) -> str:
             "name the column that holds it in data.answer_key."
         )
     answer = answer or _only_expression_of_sentence(reference) or reference
+    if len(answer) > MAX_CHARACTERS:
+        raise ValueError(
+            f"the answer {answer!r:.80} has over {MAX_CHARACTERS} characters. Shorten it, or drop the row."
+        )
     if not re.search(r"[^\W_]|[∞∅<=>≤≥≠]", answer):
         raise ValueError(f"the answer {reference!r:.80} holds no number, formula or word. Correct it, or drop the row.")
     return answer

@@ -5,6 +5,8 @@ import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
 
+MAX_CHARACTERS = 2000  # of an answer. Some of the rules take quadratic time.
+
 _SYMBOLS = str.maketrans(
     {
         **dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}", "-"),

@@ -28,7 +28,6 @@ _RESERVED_LETTER = re.compile(
     r"|\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|_\{[^{}]*\}|_\w"
 )
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{(?:[pb]?matrix\}|array\}\{[lcr| ]*\})((?:(?!\\end).)*)\\end\{\w+\} ?[)\]]?")
-_MAX_CHARACTERS = 2000
 _MAX_SIGNS = 4  # each \pm doubles the list
 
 
@@ -68,8 +67,6 @@ Value = Words | Formula | Items | Equation
 
 def read_value(text: str) -> Value:
     """Raises UnreadableError."""
-    if len(text) > _MAX_CHARACTERS:
-        raise UnreadableError(f"it has more than {_MAX_CHARACTERS} characters")
     if re.fullmatch(f"=|{_INEQUALITY}", text):  # the answer to "fill in <, = or >"
         return Words(text)
     items = [signed for item in _split(text, "[,;]") for signed in _with_each_sign(item)]
