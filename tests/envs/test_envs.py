@@ -166,6 +166,9 @@ def test_sudoku_rewards_blank_cells_only():
     answers = {
         "The 4x4 grid:\n1 2 3 4\n3 4 1 2\n2 1 4 3\n4 3 2 1\nThat is all 16 cells.": (1, 1),
         "[[1,2,3,4],[3,4,1,2],[2,1,4,3],[4,3,1,1]]": (0.75, 0),
+        "1 2 3 4\n3 4 1 2\n2 1 4 3\n4 3 2 1\n\n1. **Rows** hold each digit once.": (1, 1),
+        "Row 1: 1 2 3 4\nRow 2: 3 4 1 2\nRow 3: 2 1 4 3\nRow 4: 4 3 2 1": (1, 1),
+        r"\begin{array}{|cc|cc|} 1&2&3&4 \\ 3&4&1&2 \\ \hline 2&1&\mathbf{4}&3 \\ 4&3&2&1 \end{array}": (1, 1),
         row["puzzle"]: (0, 0),
         "1234": (0, 0),
         f"<think>{row['answer']}": (0, 0),

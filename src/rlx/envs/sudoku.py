@@ -15,6 +15,12 @@ _PROMPT = (
     "holds each digit from 1 to {size} once.\n\n{grid}\n\nEnd your answer with the full grid, a row on each line."
 )
 
+# What stands in or after a grid and is no cell: LaTeX's commands, "Row 1:", and the number of an item in a list.
+_NOT_CELLS = re.compile(
+    r"\\begin\{\w+\}(?:\{[lcr| ]*\})?|\\[a-z]+|\brow \d\W{0,2}:|^[ *#]*\d[.)][ *]+(?=[a-z])",
+    re.IGNORECASE | re.MULTILINE,
+)
+
 
 class SudokuEnv(Env):
     generates_by_default = True
@@ -66,5 +72,5 @@ def _answered_grid(text: str, size: int, cut_off: bool) -> str | None:
 
 def _last_grid(text: str, size: int) -> str | None:
     """The last stretch of digits and punctuation that is long enough. Words break a stretch, so "4x4" stays out."""
-    stretches = [_digits(stretch) for stretch in re.split(r"[^\W\d_]+", text)]
+    stretches = [_digits(stretch) for stretch in re.split(r"[^\W\d_]+", _NOT_CELLS.sub(" ", text))]
     return next((digits[-size * size :] for digits in reversed(stretches) if len(digits) >= size * size), None)
