@@ -42,7 +42,10 @@ _ALTERNATIVE_BEFORE = re.compile(rf"(?<![\w^/.])({_TERM}(?:/\d+)?)(?:\\\))?{_ALT
 # What makes a text more than one formula.
 _PUNCTUATION = re.compile(r"\.\s|^\w+: |\d!$|^[-\d.]+ \([^a-z]*\)\.?$|#|^<.+>$")
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*:\n]+)\*\*(?![\w:])")
-_RESTATEMENT = re.compile(r" [A-Za-z ]+, or (?:about )?")  # "9 times 9 feet, or 81 feet"
+# Before the last number of "2 hours, or 120 minutes" and of "6 times 7, or 42".
+_RESTATED = re.compile(r"(?:[a-z]|\b(?:plus|minus|times|by|than|of the) \S+), or (?:about |approximately )?$")
+# Before a number that is denied, is only a bound, or is the tail of a formula.
+_NOT_A_RESULT = re.compile(r"(?:\b(?:not|than|negative|sqrt)|n't(?: be)?|(?<![A-Za-z'])[a-z](?:\^\d)? [-+/])[\s*(]+$")
 _WORD_ANSWER = re.compile(
     r"^\(?([^\W\d]+)\)?(?:,? (?:because|since)\b)|^((?i:yes|no|true|false)),(?! ?(?i:or|yes|no)\b)"
     r"|\b(?:option|choice)(?: is)? \(?([A-E])\)?\.?$"
@@ -112,7 +115,7 @@ def _boxes(text: str) -> list[_Span]:
             continue
         if sign := _PERCENT_SIGN.match(text, position):
             answer, position = answer + r"\%", sign.end()
-        if before := _ALTERNATIVE_BEFORE.search(text[max(0, start - _NEARBY) : start]):
+        if before := _ALTERNATIVE_BEFORE.search(_before(text, start)):
             answer = f"{answer}, {before[1]}"
         if after := _ALTERNATIVE_AFTER.match(text, position):
             answer = f"{answer}, {after[1]}"
@@ -180,9 +183,15 @@ def _in_phrase(text: str, in_words: bool, *, leading: bool) -> str | None:
             spans = spans[:count]
     elif len(spans) > 1 and text[spans[-2].end : spans[-1].start] == ", " and has_prose(text[spans[-1].end :]):
         spans = spans[-1:]  # "After selling 3, 42 apples are left."
-    if re.search(r"(?:\bnot|n't(?: be)?)[\s*]+$", text[max(0, spans[-1].start - 20) : spans[-1].start]):
+    elif _RESTATED.search(_before(text, spans[-1].start)):
+        spans = spans[-1:]
+    if _NOT_A_RESULT.search(_before(text, spans[-1].start)):
         return None
     return _together(text, spans, _expressions_belong_together)
+
+
+def _before(text: str, position: int) -> str:
+    return text[max(0, position - _NEARBY) : position]
 
 
 def _emphasised(text: str) -> str:
@@ -208,6 +217,8 @@ def _expressions(text: str) -> list[_Span]:
         line_goes_before = text[max(0, match.start() - 3) : match.start()].rpartition("\n")[2].strip()
         if not match["formula"] and line_goes_before and "=" in expression:
             expression = expression.partition("=")[2]  # in "20% of 50 = 10", the left side is more than "50"
+            if "(" not in expression:
+                expression = expression.removesuffix(")")
         spans.append(_Span(match.start(), position, expression.strip()))
     return spans
 
@@ -237,8 +248,6 @@ def _marks_belong_together(gap: str) -> bool:
 def _expressions_belong_together(gap: str) -> bool:
     if gap == " ":
         return True
-    if _RESTATEMENT.fullmatch(gap):
-        return False
     gap = _DECORATION.sub(" ", gap)
     if "\n" not in gap and gap.strip() and _CONNECTIVES.fullmatch(gap):
         return True
