@@ -326,6 +326,7 @@ def test_wrong_equations_vote_by_more_than_their_right_sides(grader, reference, 
         pytest.param("1+" * 1000 + "1", "over 2000 characters", id="long"),
         (["2", "3"], "alternatives or the parts"),
         (["x=1/2", "x=4"], "alternatives or the parts"),
+        ('{"target": 24, "numbers": [3, 8]}', "is an object"),
     ],
 )
 def test_an_ambiguous_reference_is_refused_with_its_cause(reference, cause):

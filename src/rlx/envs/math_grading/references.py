@@ -51,6 +51,11 @@ def accepted_answers(task: Task) -> list[str]:
 def _answer_in(reference: str) -> str:
     if _INTEGER.fullmatch(reference):  # most rows, so they are spared the rest
         return reference
+    if re.match(r'\[?\{"[^"]*": ', reference):
+        raise ValueError(
+            f"the answer {reference!r:.80} is an object. Name the field that holds the result, as in "
+            "data.answer_key=answer.value, or grade it with env=function."
+        )
     for pattern, fault in _AMBIGUOUS:
         if re.fullmatch(pattern, reference, re.IGNORECASE):
             raise ValueError(f"the answer {reference!r} {fault}. Write it plainly, such as 7, -7, 1234.5 or 1/2.")
