@@ -169,13 +169,13 @@ def test_the_cause_of_a_failure_has_no_secret_no_escape_and_a_limit(chatty, modu
     [
         ("completion_ids, **kwargs", True),
         ("prompts, completion_ids", True),
-        ("solution, **kwargs", True),
         ("solution, level, completion_ids", True),
         ("**kwargs", True),
         ("text, example", False),
         ("completion, row, prompts=None, **kwargs", False),
         ("*args, **kwargs", False),
         ("completion", None),
+        ("text, **kwargs", None),
         ("completion, **kwargs", None),
     ],
 )
@@ -186,6 +186,11 @@ def test_the_kind_of_a_function_follows_from_its_parameters(module, signature, t
             FunctionEnv(path)
     else:
         assert FunctionEnv(path)._reward_function.takes_batches == takes_batches
+
+
+def test_a_batch_function_may_look_the_completions_up_in_its_keywords(module):
+    path = module("def score(solution, **kwargs): return [len(text) for text in kwargs['completions']]") + ".score"
+    assert FunctionEnv(path)._reward_function.takes_batches
 
 
 SHOWS = """

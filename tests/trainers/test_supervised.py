@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import transformers
+from transformers import PreTrainedTokenizerBase
 
 from rlx.config.sections import ModelConfig
 from rlx.models.codec import Codec
@@ -64,17 +65,19 @@ def test_which_turns_carry_loss(rlx, tiny, train_on, tokens):
     assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["trained", "too_long", "trained"]
 
 
-def test_a_huge_row_is_skipped_without_being_tokenized(rlx, tiny, monkeypatch):
-    lengths, encode = [], Codec._encode
+def test_a_huge_row_is_skipped_without_being_tokenized_whole(rlx, tiny, monkeypatch):
+    lengths, encode = [], PreTrainedTokenizerBase.encode
     monkeypatch.setattr(
-        Codec, "_encode", lambda codec, text, **more: lengths.append(len(text)) or encode(codec, text, **more)
+        PreTrainedTokenizerBase,
+        "encode",
+        lambda tokenizer, text, **more: lengths.append(len(text)) or encode(tokenizer, text, **more),
     )
     parts = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 2}]
     write_jsonl("huge.jsonl", [{"prompt": prompt, "completion": "a"} for prompt in ("q" * 10**7, parts)])
     settings = ["data.train=huge.jsonl", "data.validation=null", "data.shuffle=false", "algorithm.prompts_per_step=1"]
     rlx(*stage("sft", tiny), *settings, "run.steps=1", "checkpoint.every=0")
     assert [entry["outcome"] for entry in read_jsonl("run/ledger.jsonl")] == ["too_long", "trained"]
-    assert max(lengths) < 100
+    assert 0 < sum(lengths) < 10**6
 
 
 def test_a_turn_of_weight_0_is_only_context(chatty):

@@ -20,7 +20,7 @@ class RewardFunction:
         self._function, self._module = locate(path, key), sys.modules[path.rpartition(".")[0]]
         self.is_async = inspect.iscoroutinefunction(self._function)
         signature = inspect.signature(self._function)
-        self.takes_batches = _takes_batches(signature)
+        self.takes_batches = _takes_batches(self._function, signature)
         if not self.takes_batches and not _takes_two(signature):
             raise UserError(
                 f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in TRL."
@@ -30,15 +30,18 @@ class RewardFunction:
         return source_of(self._module, getattr(self._function, "func", self._function))  # a partial has a func
 
 
-def _takes_batches(signature: inspect.Signature) -> bool:
-    """TRL passes every argument by name, so a function of its kind need not mention the completions."""
+def _takes_batches(function: object, signature: inspect.Signature) -> bool:
+    """TRL passes every argument by name, so the completions need not be the first parameter, or any."""
     names = list(signature.parameters)
     if "completions" in names or _TRL_ARGUMENTS & set(names[:2]):
         return True
     if _takes_two(signature) or "completion" in names:
         return False
-    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    return takes_any_name or bool(_TRL_ARGUMENTS & set(names))
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD in kinds and inspect.isfunction(function):
+        # f(solution, **kwargs) looks the completions up by name, while f(text, **kwargs) is a mistake.
+        names += [constant for constant in function.__code__.co_consts if isinstance(constant, str)]
+    return kinds == [inspect.Parameter.VAR_KEYWORD] or bool(_TRL_ARGUMENTS & set(names))
 
 
 def _takes_two(signature: inspect.Signature) -> bool:

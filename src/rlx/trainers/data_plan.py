@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from rlx.config.identity import option_name
 from rlx.config.rewards import RewardConfig
-from rlx.config.schema import Config
+from rlx.config.schema import Config, to_dict
 from rlx.config.sections import GENERATED
 from rlx.data import benchmarks
 from rlx.data.loading import UNNAMED, Data, sets_of
@@ -89,7 +89,8 @@ def _row_readers(config: Config, source: str) -> list[str]:
         return []
     env, option = (source and config.data.sources[source].env) or config.env, _env_option(config, source)
     if option in ("function", "tools"):
-        readers = [path for path in [env.reward, *getattr(env, "tools", ())] if path]  # type: ignore[union-attr]
+        keys = to_dict(env)
+        readers = [path for path in [keys.get("reward"), *keys.get("tools", ())] if path]
     elif option in ("math", "prompts"):
         readers = []
     else:
