@@ -25,6 +25,7 @@ def commands(page, module="rlx"):
     return [shlex.split(line, comments=True)[3:] for line in lines if line.startswith(f"python -m {module} ")]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
     for name in ("F", "problems.jsonl"):
@@ -47,6 +48,7 @@ def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
         assert re.search("^logger |^Usage", rlx(*elsewhere, "run.dir=new", "dry_run=true"), re.MULTILINE)
 
 
+@pytest.mark.system
 def test_the_chain_of_stages_runs_and_is_exported_and_reported(rlx, chatty, monkeypatch):
     for number, arguments in enumerate(commands(ROOT / "docs/stages.md")):
         smaller = (

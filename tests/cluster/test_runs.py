@@ -38,6 +38,7 @@ def test_a_run_on_many_processes_moves_to_one_and_learns_what_one_does(rlx, smal
     torch.testing.assert_close(weights("run"), weights("one"), atol=1e-5, rtol=0)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("transport", ["shared", "collective", "files"])
 def test_each_transport_carries_the_weights_in_buckets_with_requests_in_flight(rlx, small, monkeypatch, transport):
     real, sizes = TorchEngine._copy_weights, []

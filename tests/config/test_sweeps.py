@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import pytest
 import yaml
 
 from rlx.artifacts.run_folder import new_run_dir
 from tests.support.runs import metrics, weights
 
 
+@pytest.mark.system
 def test_each_member_has_a_folder_named_by_its_overrides_and_a_second_sweep_adds_to_them(rlx, small):
     rlx(*small, "-m", "optim.lr=1e-3,2e-3", "run.seed=1,2", "run.steps=1")
     names = [f"optim.lr={lr},run.seed={seed}" for lr in (0.001, 0.002) for seed in (1, 2)]

@@ -112,6 +112,7 @@ def case(backend, family, mark, ranks=2, **layout):
     return pytest.param(backend, family, ranks, layout, marks=marks, id="-".join([backend, family, *layout]))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("backend", "family", "ranks", "layout"),
     [

@@ -85,6 +85,7 @@ def test_an_engine_whose_inner_process_dies_is_restarted_and_none_outlives_the_d
     assert max(row["train/logprob_error"] for row in metrics("run")) < 1e-3
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("engine", ["trtllm", matrix("vllm"), matrix("sglang")])
 def test_an_engine_that_cannot_start_shows_its_own_error(rlx, small, choose, tiny, engine):
     wrong = f"generation.engine_args.{engine}.no_such_option=1"

@@ -10,6 +10,7 @@ from tests.support.gpu_branches import take_gpu_branches
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOWELS = "rewards.vowels.function=tests.support.rewards.vowels"  # so that answers that are cut off differ in reward
 
 
 def run(*arguments):
@@ -22,7 +23,8 @@ def test_grpo_math_keeps_sampler_and_trainer_together():
     rows = [{"question": f"What is {n} plus 1?", "answer": f"{n} + 1 = {n + 1}\n#### {n + 1}"} for n in range(40)]
     sizes = ["algorithm.prompts_per_step=3", "generation.max_new_tokens=24", "run.steps=2", "checkpoint.every=0"]
     data = write_jsonl("sums.jsonl", rows)
-    found = run("+recipe=grpo_math", f"model.name={MODEL}", f"data.train={data}", "generation.temperature=0.7", *sizes)
+    model = [f"model.name={MODEL}", "generation.temperature=0.7"]
+    found = run("+recipe=grpo_math", *model, f"data.train={data}", VOWELS, *sizes)
     assert found[1]["train/grad_norm"] > 0
     assert max(row["train/logprob_error"] for row in found[1:]) < 1e-4
 
@@ -73,9 +75,8 @@ def test_the_maths_recipe_trains_in_bfloat16_through_the_gpus_branches(rlx, monk
     model = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "model.dtype=bfloat16", "cluster.gpus_per_node=0"]
     sizes = ["algorithm.prompts_per_step=1", "algorithm.group_size=4", "generation.max_new_tokens=8", "run.steps=2"]
     data = ["data.train=generated", "data.validation_fraction=0"]
-    vowels = "rewards.vowels.function=tests.support.rewards.vowels"  # so that answers this short differ in reward
     monkeypatch.setattr(graphs, "_FREE_ROWS", 4)  # spare rows are not free on a CPU
-    assert "plain path" not in rlx("+recipe=grpo_math", *model, *sizes, *data, vowels, "run.dir=run")
+    assert "plain path" not in rlx("+recipe=grpo_math", *model, *sizes, *data, VOWELS, "run.dir=run")
     assert replays
     for row in metrics("run"):
         assert row["train/grad_norm"] > 0

@@ -40,6 +40,7 @@ def test_the_results_follow_from_the_rollouts_and_no_trainer_is_loaded(rlx, eval
     assert "algorithm.k holds 5" in rlx(*evaluation, "algorithm.k=[5]", status=2)
 
 
+@pytest.mark.system
 def test_a_killed_evaluation_resumes_exactly(rlx, child, evaluation):
     arguments = [*evaluation, "env.reward=tests.support.rewards.slow_vowels", "env.workers=1", "checkpoint.every=1"]
     rlx(*arguments, "run.dir=whole")

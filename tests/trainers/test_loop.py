@@ -161,6 +161,7 @@ def test_masking_every_answer_as_truncated_warns(rlx, small):
     assert "algorithm.mask_truncated leaves those out" in output
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("overrides", ["", pytest.param("model.lora.rank=2", marks=pytest.mark.matrix)])
 def test_a_recipe_runs_with_the_engine_in_another_process(rlx, small, overrides):
     arguments = ["+recipe=quickstart", *small, "data.validation=val.jsonl", "optim.lr=1e-2", *overrides.split()]
@@ -171,6 +172,7 @@ def test_a_recipe_runs_with_the_engine_in_another_process(rlx, small, overrides)
         assert_same_run("run", "embedded")
 
 
+@pytest.mark.system
 def test_no_process_outlives_a_killed_run(child, small):
     run = child("+recipe=quickstart", small[0], "run.dir=run", "run.steps=100000", "data.validation=null")
     run.wait_until(lambda: metrics("run"))

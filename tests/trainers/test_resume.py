@@ -81,6 +81,7 @@ def test_a_kill_inside_a_save_falls_back_to_the_checkpoint_before(rlx, child, ri
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_prints_the_command_that_resumes(rlx, child, small, number):
     arguments = [*small, "run.steps=12", "checkpoint.every=0", "env.reward=tests.support.rewards.slow_vowels"]

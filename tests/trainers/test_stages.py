@@ -34,6 +34,7 @@ def test_the_held_out_metric_improves(rlx, tiny, on_device, name, overrides, gai
     assert all(f"`{metric}`" in (ROOT / "docs/metrics.md").read_text() for metric in found)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.matrix] * (n in ("rm", "distill"))) for n in STAGES]
 )
