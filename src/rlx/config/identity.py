@@ -33,7 +33,7 @@ _FREE = (
 )
 
 
-def identity(config: Config, contents: dict[str, str]) -> dict[str, Any]:
+def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
     """`contents` stands in for what the config only names, such as the data and the reward's code."""
     keys = flatten(to_dict(config))
     compared = {key: value for key, value in keys.items() if is_compared(key, trains=config.algorithm.trains)}
@@ -64,11 +64,20 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         old, new = before.get(key), now.get(key)
         if old == new or (key == "reward code" and _is_same_code(old or "", new or "")):
             continue
-        if isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
+        if key == "reward imports":
+            yield from _changed_imports(old or {}, new or {})
+        elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
             changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
             yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
         else:
             yield f"{key}: {old} -> {new}"
+
+
+def _changed_imports(stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    """An import that was added or removed shows as a change of the module that holds the statement."""
+    for name in sorted(stored.keys() & now.keys()):
+        if stored[name] != now[name]:
+            yield f"reward code: the imported module {name} has changed"
 
 
 def _with_option_names(stored: dict[str, Any]) -> dict[str, Any]:

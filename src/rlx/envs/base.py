@@ -57,6 +57,10 @@ class Env(abc.ABC):
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
+    def _definitions(self) -> list[object]:
+        """Internal: the classes, functions and modules that decide the reward. A resume compares what they import."""
+        return [type(self)]
+
     def _names_in_play(self, loaded: set[str]) -> set[str] | None:
         """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""
         return loaded

@@ -27,7 +27,10 @@ class RewardFunction:
             )
 
     def source_code(self) -> str:
-        return source_of(self._module, getattr(self._function, "func", self._function))  # a partial has a func
+        return source_of(*self.definitions())
+
+    def definitions(self) -> list[object]:
+        return [self._module, getattr(self._function, "func", self._function)]  # a partial has a func
 
 
 def _takes_batches(function: object, signature: inspect.Signature) -> bool:
@@ -68,3 +71,6 @@ class FunctionEnv(Env):
 
     def source_code(self) -> str:
         return self._reward_function.source_code()
+
+    def _definitions(self) -> list[object]:
+        return self._reward_function.definitions()

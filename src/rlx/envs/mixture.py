@@ -34,6 +34,9 @@ class MixtureEnv(Env):
     def source_code(self) -> str:
         return joined_sources(env.source_code() for env in self._distinct)
 
+    def _definitions(self) -> list[object]:
+        return [definition for env in self._distinct for definition in env._definitions()]
+
     async def start(self, run: RunContext) -> None:
         for env in self._distinct:
             self._started.push_async_callback(env.close)

@@ -32,9 +32,14 @@ def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
         if name in known or not isinstance(spec, importlib.machinery.ModuleSpec) or spec.name != name:
             continue
         path = spec.origin or ""
-        if path.endswith(".py") and not path.startswith(_LIBRARIES) and Path(path).is_file():
+        if is_user_source(path):
             sources[name] = Source(path, Path(path).read_bytes())
     return sources
+
+
+def is_user_source(path: str) -> bool:
+    """Whether this is a Python file outside rlx and the installed libraries."""
+    return path.endswith(".py") and not path.startswith(_LIBRARIES) and Path(path).is_file()
 
 
 def import_from(sources: Mapping[str, Source]) -> None:

@@ -34,6 +34,10 @@ class Grader:
     def source_code(self) -> str:
         return ""
 
+    def definitions(self) -> list[object]:
+        """The user's functions and modules, whose imports a resume compares."""
+        return []
+
     async def close(self) -> None:
         pass
 

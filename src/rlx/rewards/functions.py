@@ -62,6 +62,9 @@ class FunctionGrader(Grader):
     def source_code(self) -> str:
         return self._function.source_code()
 
+    def definitions(self) -> list[object]:
+        return self._function.definitions()
+
     async def close(self) -> None:
         await self._pool.close()
 

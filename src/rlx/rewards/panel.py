@@ -50,6 +50,9 @@ class Panel:
     def source_code(self) -> list[str]:
         return [grader.source_code() for grader in self._graders.values()]
 
+    def definitions(self) -> list[object]:
+        return [definition for grader in self._graders.values() for definition in grader.definitions()]
+
     async def start(
         self, codec: Codec, policy: ModelConfig, today: datetime, start_model: StartModel, columns: Sequence[str]
     ) -> None:

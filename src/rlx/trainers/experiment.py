@@ -21,6 +21,7 @@ from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
+from rlx.process.imports import import_hashes
 from rlx.rewards.panel import Panel
 from rlx.trainers.plan import plan_text
 from rlx.trainers.scoreboard import ks_of
@@ -75,7 +76,11 @@ class Experiment:
         train = self.data.train
         assert train is not None
         code = joined_sources([self.learning_env.source_code(), *self.panel.source_code()])
-        contents = {"data.train": f"{len(train)} rows, content {train.fingerprint}", "reward code": code}
+        contents: dict[str, Any] = {
+            "data.train": f"{len(train)} rows, content {train.fingerprint}",
+            "reward code": code,
+            "reward imports": import_hashes([*self.learning_env._definitions(), *self.panel.definitions()]),
+        }
         if (template := self.config.model.chat_template) and "{" not in template:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
         sources = {name: rows for name, rows in self.config.data.sources.items() if name not in self.validating_sources}
