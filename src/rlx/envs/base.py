@@ -57,7 +57,7 @@ class Env(abc.ABC):
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
-    def _definitions(self) -> list[object]:
+    def _reward_definitions(self) -> list[object]:
         """Internal: the classes, functions and modules that decide the reward. A resume compares what they import."""
         return [type(self)]
 

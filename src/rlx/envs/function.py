@@ -72,5 +72,5 @@ class FunctionEnv(Env):
     def source_code(self) -> str:
         return self._reward_function.source_code()
 
-    def _definitions(self) -> list[object]:
+    def _reward_definitions(self) -> list[object]:
         return self._reward_function.definitions()

@@ -34,8 +34,8 @@ class MixtureEnv(Env):
     def source_code(self) -> str:
         return joined_sources(env.source_code() for env in self._distinct)
 
-    def _definitions(self) -> list[object]:
-        return [definition for env in self._distinct for definition in env._definitions()]
+    def _reward_definitions(self) -> list[object]:
+        return [definition for env in self._distinct for definition in env._reward_definitions()]
 
     async def start(self, run: RunContext) -> None:
         for env in self._distinct:

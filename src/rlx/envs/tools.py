@@ -63,8 +63,8 @@ class ToolsEnv(Env):
         sources = [self._grader.source_code(), *(source_of(function.function) for function in self._functions)]
         return joined_sources(sources)
 
-    def _definitions(self) -> list[object]:
-        return [*self._grader._definitions(), *(function.function for function in self._functions)]
+    def _reward_definitions(self) -> list[object]:
+        return [*self._grader._reward_definitions(), *(function.function for function in self._functions)]
 
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:

@@ -79,7 +79,7 @@ class Experiment:
         contents: dict[str, Any] = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
             "reward code": code,
-            "reward imports": import_hashes([*self.learning_env._definitions(), *self.panel.definitions()]),
+            "reward imports": import_hashes([*self.learning_env._reward_definitions(), *self.panel.definitions()]),
         }
         if (template := self.config.model.chat_template) and "{" not in template:
             contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
