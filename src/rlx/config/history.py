@@ -69,6 +69,9 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("data.template_columns", default=True, earlier=False),
     Added("data.hold_out_by", default="prompt", earlier="prompt_column"),
     Added("env.worked_example", default=True, earlier=False),
+    Added("model.revision", default=None, earlier=None),
+    Added("model.save_dtype", default="float32", earlier="float32"),
+    Added("optim.decay_norms", default=False, earlier=True),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -16,7 +16,7 @@ _LEARNED = (
     *("generation.order", "generation.block_size", "generation.steps_per_block"),
 )
 _FREE = (
-    *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code"),
+    *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code", "model.save_dtype"),
     *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
     *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
     "env.sandbox.overlay",

@@ -18,7 +18,13 @@ class LoraConfig(Section):
 @dataclass
 class ModelConfig(Section):
     name: str = key(MISSING, "a Hugging Face hub id, a folder, or a run's checkpoint", min_length=1)
+    revision: str | None = key(None, "a branch, tag or commit of that hub id; null is the main branch", min_length=1)
     dtype: str = key("auto", "of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16"))
+    save_dtype: str = key(
+        "float32",
+        "of the weights in model/; source is each weight's own in the model that came in",
+        choices=("float32", "bfloat16", "source"),
+    )
     max_seq_len: int | None = key(None, "most tokens of prompt and answer together; null is the model's limit", ge=2)
     tokenizer: str | None = key(None, "a hub id or a folder; null is the model's own")
     chat_template: str | None = key(None, "a Jinja file or Jinja text; null is the tokenizer's, or plain text")
@@ -32,7 +38,7 @@ class ModelConfig(Section):
 
     def companion(self, name: str) -> "ModelConfig":
         """For another model of the run, such as a teacher."""
-        return ModelConfig(name, self.dtype, trust_remote_code=self.trust_remote_code)
+        return ModelConfig(name, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
 
 
 @dataclass
@@ -82,6 +88,7 @@ class OptimConfig(Section):
     beta2: float = key(0.999, "decay of the second moment", ge=0, lt=1)
     eps: float = key(1e-8, "added to AdamW's denominator", gt=0)
     weight_decay: float = key(0.0, "decoupled weight decay", ge=0)
+    decay_norms: bool = key(False, "weight decay shrinks norms and biases too")
     max_grad_norm: float | None = key(1.0, "clip the gradient to this norm; null does not clip", gt=0)
     warmup_steps: int = key(0, "steps over which the learning rate rises to its peak", ge=0)
     schedule: str = key("constant", "decay from then until run.steps", choices=("constant", "linear", "cosine"))
