@@ -3,15 +3,20 @@ import itertools
 import logging
 import os
 import signal
+import sys
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 
+import huggingface_hub
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import rlx as package
+from rlx.export import main as export_main
 from tests.support.chat_models import save_chat_model
+from tests.support.hub import COMMIT
 from tests.support.models import save_model
 from tests.support.runs import ROOT, Child, Result, call_main, write_jsonl
 
@@ -59,6 +64,32 @@ def scripted(chatty):
         return [f"model.name={chatty}", *engine, *sizes, "optim.lr=1e-3", "run.steps=2", "run.dir=run"]
 
     return arguments
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The folder of org/tiny in a cache of the hub that only this process knows of. No process may ask the hub."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    (repository := tmp_path / "cache/models--org--tiny").joinpath("refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    return repository / "snapshots" / COMMIT
+
+
+@pytest.fixture
+def export(monkeypatch, capsys):
+    """`python -m rlx.export ARGUMENTS`. Gives the weights that it wrote, or else its status and its message."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["export", *arguments])
+        try:
+            export_main()
+        except SystemExit as exit:
+            return exit.code, capsys.readouterr().err
+        return load_file(next(Path(arguments[arguments.index("--to") + 1]).glob("*.safetensors")))
+
+    return run
 
 
 @pytest.fixture(autouse=True)

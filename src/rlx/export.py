@@ -2,74 +2,109 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlx.artifacts import files
-from rlx.artifacts.checkpoints import POLICY, read_versioned
+from rlx.artifacts.bases import base_of, fetched_base
+from rlx.artifacts.checkpoints import POLICY, Checkpoints, DamagedError, check_files
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.paths import is_checkpoint, model_problems
-from rlx.config.schema import documented_keys, flatten
-from rlx.config.sections import LoraConfig, ModelConfig
-from rlx.config.upgrades import earlier_values, read_config, set_key
+from rlx.config.paths import is_adapter
+from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, exit_on_error
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    adapter: bool = False
+    dtype: str | None = None  # None is the model.save_dtype of the checkpoint's run
+    base: str | None = None
+    trust_remote_code: bool = False
+    accept_changes: bool = False
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m rlx.export", description="Writes a checkpoint, or the mean of several, for from_pretrained."
     )
-    parser.add_argument("checkpoints", nargs="+", type=Path, help="RUN/checkpoints/step_N, or RUN for its newest")
+    parser.add_argument(
+        "checkpoints", nargs="+", type=Path, help="RUN/checkpoints/step_N, RUN for its newest, or one peft adapter"
+    )
     parser.add_argument("--to", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapters alone, unmerged, for peft")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "source"), help="default: the run's model.save_dtype"
+    )
     parser.add_argument("--base", help="the model that the run started from, if it has moved since")
-    options = parser.parse_args()
+    parser.add_argument("--accept-changes", action="store_true", help="take a base that is not the one trained on")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with the base")
+    options = vars(parser.parse_args())
+    paths, to = options.pop("checkpoints"), options.pop("to")
     with exit_on_error():
-        if options.to.exists() and (not options.to.is_dir() or any(options.to.iterdir())):
-            raise UserError(f"--to {options.to} exists and is not empty. Name a new folder.")
+        if to.exists() and (not to.is_dir() or any(to.iterdir())):
+            raise UserError(f"--to {to} exists and is not empty. Name a new folder.")
         try:
-            export(options.checkpoints, options.to.absolute(), options.adapter, options.dtype, options.base)
+            with files.new_folder(to.absolute()) as folder:
+                export(paths, folder, ExportOptions(**options))
         except OSError as error:
-            raise RunError(f"Cannot write {options.to}: {error.strerror}. Make room, or name another folder.") from None
-    print(f"Wrote {options.to}.")
+            raise RunError(f"Cannot write {to}: {error.strerror}. Make room, or name another folder.") from None
+    print(f"Wrote {to}.")
 
 
-def export(
-    paths: Sequence[Path], to: Path, adapter: bool = False, dtype: str = "float32", base: str | None = None
-) -> None:
-    found = [_find(path, base) for path in paths]
-    if adapter and (len(found) > 1 or not found[0][1].lora.rank):
+def export(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
+    """Write the model into this empty folder."""
+    if any(is_adapter(str(path)) for path in paths):
+        _merge_adapter(paths, folder, options)
+        return
+    paths = list(map(_checkpoint, paths))
+    for path in paths:
+        _check_whole(path)
+    bases = [base_of(path, trust_remote_code=options.trust_remote_code, moved_to=options.base) for path in paths]
+    if options.adapter and (len(paths) > 1 or not bases[0].lora.rank):
         raise UserError("--adapter takes one checkpoint, of a run with model.lora.rank. Leave it out to merge.")
+    bases = [_fetched(path, base, options) for path, base in zip(paths, bases, strict=True)]
     from rlx.policy import consolidation  # after the checks, since torch is slow to import
 
-    checkpoints = [consolidation.Stored(*pair) for pair in found]
-    with files.new_folder(to) as folder:
-        if adapter:
-            consolidation.write_adapter(checkpoints[0], folder, dtype)
-        else:
-            consolidation.write_model(checkpoints, folder, dtype)
+    checkpoints = [consolidation.Stored(path / POLICY, base) for path, base in zip(paths, bases, strict=True)]
+    if options.adapter:
+        consolidation.write_adapter(checkpoints[0], folder, options.dtype or bases[0].save_dtype)
+    else:
+        consolidation.write_model(checkpoints, folder, options.dtype or bases[0].save_dtype)
 
 
-def _find(path: Path, base: str | None) -> tuple[Path, ModelConfig]:
-    """A checkpoint's weights, and the model that its run started from."""
+def _merge_adapter(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
+    if len(paths) > 1 or options.adapter:
+        raise UserError("An adapter is merged into its base on its own. Name only it, and leave out --adapter.")
+    base = _fetched(
+        paths[0], base_of(paths[0], trust_remote_code=options.trust_remote_code, moved_to=options.base), options
+    )
+    from rlx.policy import consolidation
+
+    consolidation.write_merged(replace(base, save_dtype=options.dtype or "float32"), paths[0], folder)
+
+
+def _fetched(source: Path, base: ModelConfig, options: ExportOptions) -> ModelConfig:
+    return fetched_base(source, base, accept_changes=options.accept_changes)
+
+
+def _checkpoint(path: Path) -> Path:
+    """A run stands for its newest."""
     if steps := RunFolder(path).checkpoints.steps():
         path = RunFolder(path).checkpoints.path(steps[-1])
-    if not is_checkpoint(str(path)) or not (path / POLICY).is_dir():
+    if not (path / POLICY).is_dir():
         raise UserError(f"{path} is no checkpoint of a model, and no run that has one. Name RUN/checkpoints/step_N.")
-    read_versioned(path / "state.json")
-    run = RunFolder(path.resolve().parents[1])
-    if not (saved := run.config).exists():
-        raise UserError(f"There is no {saved}, which names the model of {path}. Copy it there from the run's folder.")
-    values = read_config(saved)["model"]
-    model = ModelConfig(**values | {"lora": LoraConfig(**values["lora"])})
-    lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(values, "model.").keys()
-    for key, value in earlier_values(lacking).items():
-        set_key(model, key.removeprefix("model."), value)
-    model = replace(model, name=base or (str(run.start_model) if run.start_model.exists() else model.name))
-    for problem in model_problems(f"The model.name of {saved}", model.name):
-        raise UserError(f"{problem}\nWork where the run did, or give that model to `python -m rlx.export --base`.")
-    return path / POLICY, model
+    return path
+
+
+def _check_whole(checkpoint: Path) -> None:
+    try:
+        check_files(checkpoint)
+    except DamagedError as damage:
+        siblings = Checkpoints(checkpoint.parent)
+        step = next((step for step in siblings.steps() if siblings.path(step) == checkpoint), 0)
+        earlier = siblings.newest_whole(before=step)
+        offer = f", or take the checkpoint before it, {siblings.path(earlier)}" if earlier else ""
+        raise UserError(f"{damage} Restore it from a copy{offer}.") from None
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs a checked config. It instantiates what the config names, and knows no backend itself."""
 
 import asyncio
+import errno
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -8,20 +9,26 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build, check_own_class, locate
-from rlx.config.paths import is_checkpoint
+from rlx.config.identity import MODELS, differences
+from rlx.config.named_models import with_folders
+from rlx.config.paths import has_progress, is_exported_first
 from rlx.config.schema import GROUPS, Config
 from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, UserError, first_line, is_disk_full
-from rlx.export import export
+from rlx.export import ExportOptions, export
 from rlx.process.limits import raise_open_file_limit
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session
 from rlx.trainers.stopping import Stopper
 
 log = logging.getLogger(__name__)
+
+_NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def prepare(config: Config) -> Experiment:
@@ -30,7 +37,10 @@ def prepare(config: Config) -> Experiment:
         check_own_class(getattr(config, group), group)
     experiment = Experiment.of(config)
     if experiment.data.train:
-        RunFolder(Path(str(config.run.dir))).check_resume(experiment.identity(), config.run)
+        folder, identity = RunFolder(Path(str(config.run.dir))), experiment.identity()
+        if has_progress(folder.path):  # a new run reads its models' files only once it starts
+            identity[MODELS] = _models(config, folder).records()
+        folder.check_resume(identity, config.run)
     return experiment
 
 
@@ -58,19 +68,28 @@ def run(config: Config, command: str, seconds: float | None) -> None:
         return
     raise_open_file_limit()
     folder = RunFolder(Path(str(config.run.dir)))
+    with _plain_write_errors(folder, command), folder.lock():
+        if folder.earlier_manifest(config.run) and folder.is_finished(config.run.steps):
+            if folder.is_report_stale:  # a kill came between the last step and the report
+                refresh_report(folder)
+            log.info(folder.finished_note)
+            return
+        with _noting_failure(folder):
+            _train_through_faults(experiment, folder, command, stopper)
+
+
+@contextmanager
+def _plain_write_errors(folder: RunFolder, command: str) -> Iterator[None]:
     try:
-        with folder.lock():
-            if folder.is_finished(config.run.steps):
-                log.info(folder.finished_note)
-                return
-            with _noting_failure(folder):
-                _train_through_faults(experiment, folder, command, stopper)
+        yield
     except OSError as error:
-        if not is_disk_full(error):
+        is_in_folder = Path(error.filename or "/").absolute().is_relative_to(folder.path.absolute())
+        if not is_disk_full(error) and not (error.errno in _NOT_WRITABLE and is_in_folder):
             raise
+        remedy = "Make room" if is_disk_full(error) else "Make it writable"
         raise RunError(
             f"Cannot write to {folder.path}: {error.strerror}. Earlier checkpoints are intact. "
-            f"Make room, then resume with:\n  {command}"
+            f"{remedy}, then resume with:\n  {command}"
         ) from None
 
 
@@ -78,10 +97,16 @@ def run(config: Config, command: str, seconds: float | None) -> None:
 def _noting_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
+    except Interrupted:
+        raise
     except Exception as error:
-        if folder.manifest and not isinstance(error, Interrupted):
-            folder.fail(first_line(error))
-            refresh_report(folder)
+        folder.check_held()  # if the folder is lost, any other error follows from that
+        try:
+            if folder.manifest:
+                folder.fail(first_line(error))
+                refresh_report(folder)
+        except (OSError, UserError) as failure:
+            log.warning("The failure is not recorded in run.json: %s", first_line(failure))
         raise
 
 
@@ -89,11 +114,20 @@ def _train_through_faults(
     experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper]
 ) -> None:
     """A lost rank is met by a resume, which is the one way back that every other stop takes too."""
-    limit, restart = experiment.config.cluster.max_restarts, 0
+    config, identity, restart = experiment.config, experiment.identity(), 0
+    limit, is_restart = config.cluster.max_restarts, False
     while True:
-        folder.begin(experiment.config, experiment.identity(), command)
+        models = _models(config, folder)
+        identity[MODELS] = models.records()
+        if is_restart:
+            _check_same_models(folder, identity)
+        folder.checkpoints.newest(read_weights=True)
+        folder.begin(config, identity, command)
+        loadable = _with_fetched_models(config, folder, models)
+        if "{" in (experiment.chat_template or ""):  # in place of its file, which may be edited before a restart
+            loadable.model.chat_template = experiment.chat_template
         try:
-            asyncio.run(_train(_with_model(experiment, folder), folder, stopper()))
+            asyncio.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
             return
         except SystemExit as error:  # from a task that a user's code started, which no episode could catch
             raise UserError(
@@ -110,21 +144,32 @@ def _train_through_faults(
                 ) from None
             step = folder.checkpoints.newest().step
             log.warning("%s\nThe run goes back to step %d (restart %d of %d).", error, step, restart, limit)
-        experiment = prepare(experiment.config)  # an environment is started only once
+        experiment, is_restart = experiment.restarted(), True
 
 
-def _with_model(experiment: Experiment, folder: RunFolder) -> Experiment:
-    """Engines and policies load only Hugging Face's format, so a checkpoint is exported first."""
-    config = experiment.config
-    if is_checkpoint(config.model.name) and not (folder.start_model.exists() and folder.checkpoints.steps()):
-        export([Path(config.model.name)], folder.start_model)
-    if not folder.start_model.exists():
-        return experiment
-    return replace(experiment, config=replace(config, model=replace(config.model, name=str(folder.start_model))))
+def _models(config: Config, folder: RunFolder) -> RunModels:
+    return RunModels(config, folder.path, folder.earlier_manifest(config.run))
 
 
-async def _train(experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
-    config = experiment.config
+def _check_same_models(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Also under run.accept_changes, which covers only what had changed when the user gave it."""
+    if changes := list(differences(folder.manifest["identity"], identity)):
+        raise UserError("The run cannot restart:\n  " + "\n  ".join(changes) + "\nRestore that model, and resume.")
+
+
+def _with_fetched_models(config: Config, folder: RunFolder, models: RunModels) -> Config:
+    """The config with a folder in Hugging Face's format for each model, which is all that engines and policies load."""
+    fetched = models.fetch()
+    if not folder.has_start_model and is_exported_first(fetched["model.name"]):
+        with folder.new_start_model() as start_model:
+            options = ExportOptions(dtype="float32", trust_remote_code=config.model.trust_remote_code)
+            export([Path(fetched["model.name"])], start_model, options)
+    folder.record_models(models.records(), models.known_checksums)
+    return with_folders(config, fetched | ({"model.name": str(folder.start_model)} if folder.has_start_model else {}))
+
+
+async def _train(config: Config, experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
+    """`config` is as the user wrote it, which is what the loggers get."""
     with Session(config, folder, stopper).open() as session:
         trainer = build(config.algorithm, experiment=experiment, folder=folder, cluster=build(config.cluster))
         await trainer.train(session)

@@ -13,20 +13,8 @@ import yaml
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import download
+from tests.support.hub import COMMIT
 from tests.support.models import load_plain
-
-COMMIT = "a" * 40
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """The folder of org/tiny in a cache that only this process knows of. No process may ask the hub."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    (repository := tmp_path / "cache/models--org--tiny").joinpath("refs").mkdir(parents=True)
-    (repository / "refs/main").write_text(COMMIT)
-    return repository / "snapshots" / COMMIT
 
 
 @pytest.mark.system
@@ -51,7 +39,7 @@ def test_the_weights_are_fetched_in_one_format_with_all_of_the_tokenizer(tiny, c
     for name in ("merges.txt", "tokenizer.model", "chat_template.jinja", "consolidated.safetensors", "code.py"):
         (hub / name).touch()
 
-    def hf_hub_download(name, file):
+    def hf_hub_download(name, file, revision):
         return f"{snapshot_download(name, [file], COMMIT)}/{file}"
 
     def snapshot_download(name, allow_patterns, revision):
@@ -75,9 +63,10 @@ def test_the_weights_are_fetched_in_one_format_with_all_of_the_tokenizer(tiny, c
     assert ("pytorch_model.bin" in left) == (form != "bin")
 
 
-def test_a_node_that_does_not_see_the_drivers_cache_fetches_for_itself(caplog):
-    named = ModelConfig("org/tiny")
-    assert download.build_with_model(lambda model: model, ModelConfig("/no/such/cache"), named) == named
+def test_a_node_that_does_not_see_the_drivers_cache_fetches_the_same_commit_for_itself(tiny, cache, caplog):
+    shutil.copytree(tiny(), cache.with_name(earlier := "b" * 40))
+    drivers = ModelConfig(f"/no/such/cache/models--org--tiny/snapshots/{earlier}")
+    assert download.build_with_model(lambda model: model.name, drivers) == str(cache.with_name(earlier))
     assert "HF_HOME" in caplog.text
 
 

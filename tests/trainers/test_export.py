@@ -1,29 +1,13 @@
 import shutil
-import sys
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from rlx.export import main
 from tests.support.models import load_plain
 from tests.support.runs import weights
 from tests.support.stages import stage
-
-
-@pytest.fixture
-def export(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["export", *arguments])
-        try:
-            main()
-        except SystemExit as exit:
-            return exit.code, capsys.readouterr().err
-        return load_file(next(Path(arguments[arguments.index("--to") + 1]).glob("*.safetensors")))
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A stopped run is the same run."""
 
-import json
 import random
 import shlex
 import shutil
@@ -207,12 +206,3 @@ def test_a_full_disk_loses_no_checkpoint(rlx, child, small):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step_1"]
     rlx(*arguments)
     assert_same_run("run", "unbroken")
-
-
-def test_a_damaged_or_newer_checkpoint_is_refused_with_the_remedy(rlx, small):
-    rlx(*small)
-    next(Path("run/checkpoints/step_3/policy").glob("*.distcp")).write_bytes(b"cut")
-    assert "remove run/checkpoints/step_3" in rlx(*small, "run.steps=4", status=2)
-    state = Path("run/checkpoints/step_3/state.json")
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
-    assert "Upgrade rlx" in rlx(*small, "run.steps=4", status=2)

@@ -142,12 +142,15 @@ def test_a_run_keeps_the_values_of_a_shipped_recipe_that_has_changed(rlx, upgrad
     assert_continued("sft")
 
 
-def test_a_run_without_a_checkpoint_starts_again_with_todays_defaults(rlx, upgrade):
+@pytest.mark.parametrize(("has_metrics", "defaults"), [(True, [0.0, 1.0, 128]), (False, [0.5, 0.25, 3])])
+def test_only_a_run_that_has_recorded_nothing_starts_again_with_todays_defaults(rlx, upgrade, has_metrics, defaults):
     arguments = restore("sft")
     shutil.rmtree("run/checkpoints")
+    if not has_metrics:
+        Path("run/metrics.jsonl").unlink()
     upgrade()
     rlx(*arguments)
-    assert saved() == [0.5, 0.25, 3]
+    assert saved() == defaults
 
 
 def test_a_stored_config_serves_as_a_recipe_although_its_classes_have_moved(rlx, upgrade):

@@ -1,5 +1,6 @@
 """The groups that a run had finished, and not yet trained on, when it saved: one file beside the weights."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -7,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from rlx.artifacts import files
 from rlx.config.identity import differences
@@ -35,20 +36,37 @@ def write_backlog(path: Path, groups: Mapping[int, Group], identity: dict[str, A
         for place, group in groups.items()
     }
     text = json.dumps({"identity": identity, "groups": described}, default=set_aside)
+    arrays["json"] = np.frombuffer(text.encode(), np.uint8)
     with files.new_file(path) as temporary:
-        temporary.write_bytes(save({"json": np.frombuffer(text.encode(), np.uint8), **arrays}))
+        temporary.write_bytes(save(arrays, metadata={"checksum": _checksum(arrays)}))
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with safe_open(path, "numpy") as file:
+            arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        if metadata and metadata.get("checksum") != _checksum(arrays):  # the first release stored none
+            raise ValueError("it does not match its checksum")
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise UserError(
+            f"{path} is damaged: {first_line(error)}. Restore it from a copy, or move it aside to have its groups "
+            "played again."
+        ) from None
+    return arrays
 
 
 def read_backlog(path: Path, identity: dict[str, Any], at: Callable[[int], tuple[int, Task]]) -> dict[int, Group]:
     """None of them if the run has changed since, as by a new reward. `at` gives the epoch and the task of a place."""
     if not path.exists():
         return {}
-    try:
-        arrays = load_file(path)
-    except SafetensorError as error:
-        raise UserError(
-            f"{path} is damaged: {first_line(error)}. Remove it, and its groups are played again."
-        ) from None
+    arrays = _load(path)
     content = json.loads(arrays["json"].tobytes())
     if any(differences(content["identity"], identity)):
         return {}

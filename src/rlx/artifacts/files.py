@@ -1,16 +1,18 @@
 """Writing that survives a kill or a full disk: what is there afterwards is whole, old or new."""
 
+import glob
 import json
 import os
+import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlx.errors import UserError
 
-_UNFINISHED = ".unfinished"
+_UNFINISHED, _REPLACED = ".unfinished", ".replaced"
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
@@ -38,7 +40,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read: {error}. Restore it, or remove {path.parent}.") from None
+        raise UserError(f"{path} cannot be read: {error}. Restore it from a copy.") from None
 
 
 def json_line(value: Any) -> str:
@@ -46,40 +48,75 @@ def json_line(value: Any) -> str:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the name `path` only once it is complete and on the disk."""
-    temporary = unfinished(path)
-    shutil.rmtree(temporary, ignore_errors=True)  # left by a kill
+def new_folder(path: Path, kept: Callable[[Path], Iterable[str]] = lambda _: ()) -> Iterator[Path]:
+    """A folder to fill, which takes the name `path` only once it is complete and on the disk.
+
+    If a folder has that name already, the new one takes over those of its files that `kept` lists.
+    """
+    _recover(path)
+    for leftover in path.parent.glob(unfinished(path.with_name(f"{glob.escape(path.name)}.*")).name):  # of a kill
+        _remove(leftover)
+    # The random part keeps out the ranks of a run that has lost this folder, and does not know it yet.
+    temporary = unfinished(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
     temporary.mkdir(parents=True)
     try:
         yield temporary
+        for name in kept(path) if path.exists() else ():
+            if not os.path.lexists(temporary / name):
+                (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path / name, temporary / name, follow_symlinks=False)
         for written in (*temporary.rglob("*"), temporary):
-            _sync(written)
-        remove_folder(path)
+            if not written.is_symlink():
+                _sync(written)
+        if os.path.lexists(path):
+            path.rename(_replaced(path))
         temporary.rename(path)
         _sync(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+        _recover(path)
+
+
+def _replaced(path: Path) -> Path:
+    return path.with_name(f".{path.name}{_REPLACED}")
+
+
+def _recover(path: Path) -> None:
+    """End a replacement: the earlier folder goes if the new one has come, and gets its name back if not."""
+    if os.path.lexists(earlier := _replaced(path)):
+        remove_folder(earlier) if os.path.lexists(path) else earlier.rename(path)
 
 
 def remove_folder(path: Path) -> None:
     """Renames it first, so that a half-removed folder never bears the name of a whole one."""
-    if path.exists():
-        shutil.rmtree(path.rename(unfinished(path.with_name(f"{path.name}.old"))))
+    if os.path.lexists(path):
+        _remove(path.rename(unfinished(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))))
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def sweep_unfinished(folder: Path) -> None:
+    for path in folder.glob(f".*{_REPLACED}"):
+        _recover(path.with_name(path.name[1:].removesuffix(_REPLACED)))
     for path in folder.glob(f".*{_UNFINISHED}"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        _remove(path)
+
+
+def is_unfinished(name: str) -> bool:
+    return name.startswith(".") and name.endswith(_UNFINISHED)
 
 
 class Journal:
     """A JSONL file that grows by steps, and can be cut back to one."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, check_held: Callable[[], None] = lambda: None) -> None:
+        """`check_held` raises if this process may no longer write here."""
+        self._path, self._check_held = path, check_held
 
     def append(self, entries: Iterable[dict[str, Any]]) -> None:
+        self._check_held()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(map(json_line, entries))
         _sync(self._path)  # before any checkpoint that counts on these entries

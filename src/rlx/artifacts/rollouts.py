@@ -1,7 +1,8 @@
 """Saved rollouts: a file for each step, with a line for each trajectory."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,28 +40,35 @@ def calls_of(message: Message) -> list[str]:
 
 
 class Rollouts:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, check_held: Callable[[], None] = lambda: None) -> None:
+        """`check_held` raises if this process may no longer write here."""
+        self.folder, self._check_held = folder, check_held
 
     def write(self, step: int, lines: Iterable[dict[str, Any]], *, validation: bool = False) -> None:
+        self._check_held()
         self.folder.mkdir(exist_ok=True)
-        files.write_text(self._path(step, validation), map(files.json_line, lines))
+        files.write_text(self.path(step, validation), map(files.json_line, lines))
 
     def lines(self, step: int, *, validation: bool = False) -> Iterator[dict[str, Any]]:
-        return iter(files.Journal(self._path(step, validation)))
+        return iter(files.Journal(self.path(step, validation)))
 
     def read(self, step: int, *, validation: bool = False) -> list[dict[str, Any]]:
         return list(self.lines(step, validation=validation))
 
     def steps(self, *, validation: bool = False) -> list[int]:
-        paths = self.folder.glob(self._path("[0-9]*", validation).name)
-        return sorted(int(number) for path in paths if (number := path.stem.rpartition("_")[2]).isdigit())
+        """Those that have any rollouts."""
+        return [step for step in self._written(validation) if self.path(step, validation).stat().st_size]
+
+    def _written(self, validation: bool) -> list[int]:
+        pattern = self.path("(0|[1-9][0-9]*)", validation).name
+        names = (re.fullmatch(pattern, path.name) for path in self.folder.glob("*.jsonl"))
+        return sorted(int(name[1]) for name in names if name)
 
     def cut(self, last_step: int) -> None:
         for validation in (False, True):
-            for step in self.steps(validation=validation):
+            for step in self._written(validation):
                 if step > last_step:
-                    self._path(step, validation).unlink()
+                    self.path(step, validation).unlink()
 
-    def _path(self, step: int | str, validation: bool) -> Path:
+    def path(self, step: int | str, validation: bool) -> Path:
         return self.folder / f"{'val_' if validation else ''}step_{step}.jsonl"

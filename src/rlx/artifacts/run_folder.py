@@ -1,32 +1,31 @@
-"""The folder of a run: who may write to it, whether it may be resumed, and what lies where."""
+"""The folder of a run: whether it may be resumed, and what lies where."""
 
-import errno
-import fcntl
 import logging
-import os
 import re
 import secrets
-import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
-from rlx.artifacts import files
-from rlx.artifacts.checkpoints import Checkpoints, read_versioned, write_versioned
+from rlx.artifacts import checksums, files
+from rlx.artifacts.checkpoints import Checkpoints, NewerFormatError, read_versioned, write_versioned
+from rlx.artifacts.folder_lock import FolderLock
 from rlx.artifacts.provenance import provenance
+from rlx.artifacts.retention import protected_steps, retention_of
 from rlx.artifacts.rollouts import Rollouts
-from rlx.config.identity import differences
-from rlx.config.paths import START_MODEL
+from rlx.config.identity import ADAPTER_BASE, MODELS, differences, is_other_model
+from rlx.config.named_models import named_models
+from rlx.config.paths import START_MODEL, has_progress
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
 from rlx.config.upgrades import config_version, read_config
 from rlx.errors import UserError
-from rlx.process import forks
+from rlx.models import folders
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +33,6 @@ _OWN_NAMES = (
     *("config.yaml", "metrics.jsonl", "ledger.jsonl", "results.json", "report.html"),
     *("rollouts", "checkpoints", "model", START_MODEL),
 )
-
-
-def flock(file: IO[str], operation: int) -> bool:
-    """Lock the file. Returns False where the file system has no locks, as Lustre without its `flock` option."""
-    try:
-        fcntl.flock(file, operation)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        return False
-    return True
 
 
 def new_run_dir(name: str) -> Path:
@@ -68,15 +56,41 @@ class RunFolder:
         self.start_model = self.path / START_MODEL  # where model.name is a checkpoint
         self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
         self.report = self.path / "report.html"
-        self.metrics = files.Journal(self.path / "metrics.jsonl")
-        self.ledger = files.Journal(self.path / "ledger.jsonl")
-        self.rollouts = Rollouts(self.path / "rollouts")
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._lock = FolderLock(self.path)
+        self.metrics = files.Journal(self.path / "metrics.jsonl", self.check_held)
+        self.ledger = files.Journal(self.path / "ledger.jsonl", self.check_held)
+        self.rollouts = Rollouts(self.path / "rollouts", self.check_held)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self.check_held)
         self._manifest_path = self.path / "run.json"
 
     @property
     def manifest(self) -> dict[str, Any]:
-        return read_versioned(self._manifest_path) if self._manifest_path.exists() else {}
+        if not self._manifest_path.exists():
+            return {}
+        if not isinstance((manifest := read_versioned(self._manifest_path)).get("identity"), dict):
+            raise UserError(f"{self._manifest_path} is damaged: it does not describe a run. Restore it from a copy.")
+        return manifest
+
+    def earlier_manifest(self, run: RunConfig) -> dict[str, Any]:
+        """What a start builds on. A run whose manifest is lost can go on, but nothing can be compared."""
+        is_own = (self.path / "launches.jsonl").exists() and (self.path / ".lock").exists()
+        is_own |= any(self.checkpoints.folder.glob("step_*/state.json"))
+        try:
+            if manifest := self.manifest:
+                return manifest
+            if not is_own and (self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES)):
+                raise UserError(f"run.dir={self.path} holds files that rlx did not write. Name another folder.")
+            problem = f"{self._manifest_path} is missing. Restore it from a copy."
+        except UserError as error:
+            if isinstance(error, NewerFormatError) or not is_own:
+                raise
+            problem = str(error)
+        if has_progress(self.path) and not run.accept_changes:
+            raise UserError(
+                f"{problem}\nOr add run.accept_changes=true: the run keeps its checkpoints and goes on from the "
+                "newest, without a comparison of its settings."
+            )
+        return {}
 
     @property
     def has_started(self) -> bool:
@@ -95,90 +109,71 @@ class RunFolder:
         return self.finished_step == steps and (self.model.exists() or self.results.exists())
 
     @property
+    def is_report_stale(self) -> bool:
+        return not self.report.exists() or self.report.stat().st_mtime < self._manifest_path.stat().st_mtime
+
+    @property
     def finished_note(self) -> str:
         if self.results.exists():
             return f"This evaluation has finished; its results are in {self.results}."
         return f"This run has finished; its model is in {self.model}. Raise run.steps to go on."
 
     def is_in_use(self) -> bool:
-        try:
-            with (self.path / ".lock").open() as file:
-                flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError) as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return self._lock.is_taken()
+
+    def lock(self) -> AbstractContextManager[None]:
+        return self._lock.held()
+
+    def check_held(self) -> None:
+        self._lock.check_held()
 
     def check_resume(self, identity: dict[str, Any], run: RunConfig) -> None:
         """Raise unless a run with this identity may write here."""
-        if not (manifest := self.manifest):
-            if self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES):
-                raise UserError(f"run.dir={self.path} holds files that rlx did not write. Name another folder.")
+        manifest = self.earlier_manifest(run)
+        if not has_progress(self.path):
             return
-        saved, finished = self.checkpoints.newest().step, self.finished_step or 0
-        if not saved and not finished:
-            return
-        if (changes := list(differences(manifest["identity"], identity))) and not run.accept_changes:
+        saved, finished = self.checkpoints.newest().step, manifest.get("finished_step") or 0
+        if manifest and (changes := list(differences(manifest["identity"], identity))) and not run.accept_changes:
+            accept = "go on with them" if saved or finished else "drop its metrics and rollouts and start again"
             raise UserError(
                 f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes) + "\n"
-                "Undo these changes, name a new run.dir, or add run.accept_changes=true to go on with them."
+                f"Undo these changes, name a new run.dir, or add run.accept_changes=true to {accept}."
             )
         if run.steps < max(saved, finished):
             raise UserError(f"run.steps={run.steps}, but {self.path} is at step {max(saved, finished)}. Raise it.")
         if run.steps > finished > saved:
-            raise UserError(
-                f"{self.path} finished at step {finished} without a checkpoint (checkpoint.every=0), so it cannot go "
-                f"on. Start a new run from model.name={self.model}."
-            )
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a+")
-        except OSError as error:
-            raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
-        with file, forks.not_inherited(file.fileno()):
-            try:
-                is_locked = flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.seek(0)
+            never_saved = self.config.exists() and not self.saved_config["checkpoint.every"]
+            if never_saved or not saved:
+                cause = "without a checkpoint (checkpoint.every=0)" if never_saved else "and has no checkpoint left"
                 raise UserError(
-                    f"{self.path} is in use by another process ({file.read()}). Stop that, or name another run.dir."
-                ) from None
-            except OSError as error:
-                raise UserError(f"run.dir={self.path} cannot be locked: {error.strerror}. Name another.") from None
-            if not is_locked:
-                self._rely_on_slurm()
-            file.truncate(0)
-            print(f"pid {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
-            yield
-
-    def _rely_on_slurm(self) -> None:
-        """A run is not submitted while its job is active, so the job that it recorded last is alone in the folder."""
-        record, job = self.path / "slurm/job.json", os.environ.get("SLURM_JOB_ID")
-        if not (job and record.exists() and read_versioned(record).get("id") == job):
-            raise UserError(
-                f"run.dir={self.path} is on a file system without flock, where only the run's latest Slurm job may "
-                "write. Submit it with cluster=slurm, or name a folder on another file system."
-            )
-        log.warning("The file system of %s has no flock, so only the id of job %s guards the run.", self.path, job)
+                    f"{self.path} finished at step {finished} {cause}, so it cannot go on. "
+                    f"Start a new run from model.name={self.model}."
+                )
 
     def begin(self, config: Config, identity: dict[str, Any], command: str) -> None:
         """Record this start, and drop whatever was written after the last checkpoint. Call it under the lock."""
+        self.check_held()
         self.check_resume(identity, config.run)
-        state, earlier = self.checkpoints.newest(), self.manifest
+        state, earlier = self.checkpoints.newest(), self.earlier_manifest(config.run)
         if earlier and not state.step:
             log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
-        if earlier.get("identity", {}).get("model.name") != identity["model.name"]:
-            files.remove_folder(self.start_model)
+        elif earlier.get("finished_step", 0) > state.step:
+            log.info(
+                "The checkpoint of step %d is gone, so the run goes on from an earlier one.", earlier["finished_step"]
+            )
+        if earlier and (_starts_elsewhere(earlier["identity"], identity) or not has_progress(self.path)):
+            self._remove_start_model(unless_named=named_models(config).values())
         is_same_run = earlier and (state.step or not any(differences(earlier["identity"], identity)))
+        keeps_defaults = has_progress(self.path)
         manifest = {
             "id": earlier["id"] if is_same_run else secrets.token_hex(8),
             "created": earlier.get("created") or time.strftime("%Y-%m-%dT%H:%M:%S"),
-            "config_version": earlier.get("config_version", 0) if state.step else config_version(),
+            "config_version": earlier.get("config_version", 0) if keeps_defaults else config_version(),
             "command": command,
             "identity": identity,
+            "known_checksums": earlier.get("known_checksums", {}),
+            "retention": retention_of(config.checkpoint),
+            "protected_steps": self._protected_steps(config, command, earlier),
         }
         write_versioned(self._manifest_path, manifest)
         files.write_text(self.config, yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True))
@@ -189,9 +184,65 @@ class RunFolder:
         self.ledger.cut(state.step)
         self.rollouts.cut(state.step)
 
+    def _protected_steps(self, config: Config, command: str, earlier: dict[str, Any]) -> list[int]:
+        if not (steps := self.checkpoints.steps()):
+            return []
+        saved = read_config(self.config)["checkpoint"] if self.config.exists() else {}
+        return protected_steps(steps, {"retention": saved} | earlier, config.checkpoint, command)
+
+    def record_models(self, records: dict[str, Any], known_checksums: dict[str, str]) -> None:
+        """Add to the identity what is known of the models once they are fetched."""
+        identity = self.manifest["identity"] | {MODELS: records}
+        self._update_manifest(identity=identity, known_checksums=known_checksums)
+
+    def prune(self, config: Config) -> None:
+        self.check_held()
+        self.checkpoints.prune(config.checkpoint, self.manifest["protected_steps"])
+
+    @contextmanager
+    def new_model(self) -> Iterator[Path]:
+        """A folder to fill, which replaces model/. What the user has put into the earlier one stays."""
+        self.check_held()
+        with files.new_folder(self.model, _users_files) as folder:
+            yield folder
+            self.check_held()
+
+    def _remove_start_model(self, unless_named: Iterable[str]) -> None:
+        if self.start_model.exists() and self.start_model.resolve() not in (
+            Path(name).resolve() for name in unless_named
+        ):
+            with files.new_folder(self.start_model, _users_files):
+                pass
+            if not any(self.start_model.iterdir()):
+                self.start_model.rmdir()
+
+    @property
+    def has_start_model(self) -> bool:
+        return (self.start_model / "config.json").exists()
+
+    @contextmanager
+    def new_start_model(self) -> Iterator[Path]:
+        with files.new_folder(self.start_model, _users_files) as folder:
+            yield folder
+
     def finish(self, step: int) -> None:
-        write_versioned(self._manifest_path, self.manifest | {"finished_step": step})
+        self._update_manifest(finished_step=step)
 
     def fail(self, error: str) -> None:
         """Until the next start."""
-        write_versioned(self._manifest_path, self.manifest | {"error": concealed(error)})
+        self._update_manifest(error=concealed(error))
+
+    def _update_manifest(self, **content: Any) -> None:
+        self.check_held()
+        write_versioned(self._manifest_path, self.manifest | content)
+
+
+def _starts_elsewhere(earlier: dict[str, Any], identity: dict[str, Any]) -> bool:
+    return any(is_other_model(key, earlier, identity) for key in ("model.name", ADAPTER_BASE))
+
+
+def _users_files(model: Path) -> list[str]:
+    """Those in an exported model's folder that are no part of the model or of its adapter."""
+    own = {*folders.weight_files(model), *folders.setting_files(model)}
+    own |= {f"adapter/{name}" for name in folders.model_files(model / "adapter")}
+    return [name for name in checksums.files_in(model) if name not in own]

@@ -1,7 +1,6 @@
 """What every cluster does: it places policies and engines on its nodes, and keeps the engines' weights current."""
 
 import abc
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -21,14 +20,14 @@ from rlx.cluster.sync import WeightSync, choose_transport
 from rlx.config.clusters import ClusterConfig
 from rlx.config.layout import Place, plan_layout
 from rlx.config.memory.choices import GIB
-from rlx.config.memory.estimate import RunMemory, estimate, models_on_ranks
+from rlx.config.memory.estimate import RunMemory, estimate
+from rlx.config.named_models import named_models
 from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 from rlx.errors import RankLostError, UserError
 from rlx.generation.base import Placement
-from rlx.models import download, pretrained
-from rlx.process import calls
+from rlx.models import download, folders, pretrained
 from rlx.process.together import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
 from rlx.records import MicroBatching
@@ -69,8 +68,7 @@ class Cluster(abc.ABC):
             choose_transport(self.settings.weight_sync, layout)  # refuses what cannot work, before anything loads
         # A synchronous run does one thing at a time, so a device that serves both is wholly each one's in turn.
         self._takes_turns = layout.colocated and not config.algorithm.staleness
-        self._fetched: dict[str, ModelConfig] = {}  # by the repr of the model as the config names it
-        self._fetching = asyncio.Lock()
+        self._stamps = {name: _stamps(name) for name in named_models(config).values()}
         self._free_bytes: int | None = None  # on the fullest GPU of a rank, before any model was loaded
         self._gpu_bytes: int | None = None
         self._micro_batching: MicroBatching | None = None
@@ -90,11 +88,10 @@ class Cluster(abc.ABC):
         if not self._ranks.handles:
             await self._start_ranks()
         context = {"optim": None if frozen else config.optim, "seed": config.run.seed, "device": self.device}
-        factory = await self._with_model(
-            backends.factory(config, config.policy, scalar=scalar, **context), model or config.model
-        )
+        factory = _with_model(backends.factory(config, config.policy, scalar=scalar, **context), model or config.model)
         fit = Fit(_role(model, frozen, scalar), self._micro_batches["models"], not frozen, self._micro_batching)
         policy = await RankedPolicy.start(self._ranks, factory, fit)
+        self._check_unchanged(model or config.model)
         if not (frozen and scalar):  # a reward model scores episodes while the engines sample
             self._movable.append(policy)
         return policy
@@ -109,9 +106,7 @@ class Cluster(abc.ABC):
                 shared = await policy.shareable_model()
         placement = await self._make_room_for_engines(shares_model=shared is not None)
         context = {"device": self.device, "shared": shared, "placement": placement}
-        factory = await self._with_model(
-            backends.factory(config, config.generation, scalar=False, **context), config.model
-        )
+        factory = _with_model(backends.factory(config, config.generation, scalar=False, **context), config.model)
         group_size = config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
@@ -120,6 +115,7 @@ class Cluster(abc.ABC):
         )
         self.started.push_async_callback(self._replicas.close)
         needs = await self._replicas.start()
+        self._check_unchanged(config.model)
         self._takes_turns &= shared is None
         if (policy := await starting) and shared is None:
             settings = self.settings
@@ -176,10 +172,8 @@ class Cluster(abc.ABC):
         await self.started.aclose()
 
     async def _start_ranks(self) -> None:
-        """Fetch all that they will load, start them, and choose the micro-batch from the memory that they find."""
+        """Start them, and choose the micro-batch from the memory that they find."""
         config, layout = self._config, self._layout
-        for model, _ in models_on_ranks(config):
-            await self._fetch(model)
         await gather(*(self._start_rank(rank) for rank in range(len(layout.ranks))))
         if not self._embedded_policy:
             await self._ranks.connect(self._nodes[layout.ranks[0].node].machine.address)
@@ -224,14 +218,13 @@ class Cluster(abc.ABC):
             await self._ranks.call("free_memory")
         return sum(freed)
 
-    async def _fetch(self, model: ModelConfig) -> ModelConfig:
-        async with self._fetching:
-            if repr(model) not in self._fetched:
-                self._fetched[repr(model)] = await calls.call(download.fetch, model)
-        return self._fetched[repr(model)]
-
-    async def _with_model(self, factory: Callable[..., Any], model: ModelConfig) -> Callable[[], Any]:
-        return partial(download.build_with_model, factory, await self._fetch(model), model)
+    def _check_unchanged(self, model: ModelConfig) -> None:
+        """What a rank or a restarted engine loads must be what the run has recorded."""
+        if _stamps(model.name) != self._stamps[model.name]:
+            raise UserError(
+                f"The files of {download.hub_id(model.name)} have changed since the run started, so it cannot be "
+                "loaded again. Restore them, and resume the run."
+            )
 
     async def _start_rank(self, rank: int) -> None:
         name, places = f"training rank {rank}", self._layout.ranks
@@ -246,6 +239,7 @@ class Cluster(abc.ABC):
 
     async def _start_replica(self, index: int, factory: Callable[[], Any]) -> Handle:
         name, layout = f"engine {index}", self._layout
+        self._check_unchanged(self._config.model)
         if self._embedded_engine:
             return Embedded(name, factory())
         return await self._spawn(name, factory, layout.replicas[index], layout.workers, self._python)
@@ -271,13 +265,21 @@ class Cluster(abc.ABC):
                 )
 
 
+def _with_model(factory: Callable[..., Any], model: ModelConfig) -> Callable[[], Any]:
+    return partial(download.build_with_model, factory, model)
+
+
+def _stamps(name: str) -> dict[str, tuple[int, ...]]:
+    return {file: folders.stamp(Path(name, file)) for file in folders.model_files(Path(name))}
+
+
 def _role(model: ModelConfig | None, frozen: bool, scalar: bool) -> str:
     """What messages and checkpoints call a model of the run."""
     if model is None:
         return "reference" if frozen else "policy"
     if not frozen:
         return "critic"
-    return f"reward model {model.name}" if scalar else f"teacher {model.name}"
+    return f"{'reward model' if scalar else 'teacher'} {download.hub_id(model.name)}"
 
 
 def _check_policy(policy: PolicyConfig, model: ModelConfig) -> None:

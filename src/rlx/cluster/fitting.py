@@ -10,6 +10,7 @@ from rlx.config.memory.estimate import longest_sample, models_on_ranks
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.errors import DeviceMemoryError, UserError
+from rlx.models.download import hub_id
 from rlx.records import MicroBatching
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict
         "gpu_bytes": gpu_bytes,
         "ranks": len(layout.ranks),
         "shared_with_running_engine": layout.colocated and bool(config.algorithm.staleness),
-        "model.name": config.model.name,
+        "model.name": hub_id(config.model.name),
         "model.dtype": config.model.dtype,
         "longest_sample": longest_sample(config),
         "models": len(models_on_ranks(config)),

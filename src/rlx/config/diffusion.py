@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, JustGrpoConfig, Scoring
-from rlx.config.paths import is_checkpoint, kept_start_model
+from rlx.config.paths import adapter_base, is_adapter, is_checkpoint, kept_start_model
 from rlx.config.schema import Config
 
 
@@ -62,6 +62,7 @@ def is_masked(config: Config) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is reported when it is loaded
         if is_checkpoint(str(folder)):
             return bool(json.loads((folder.resolve().parents[1] / "run.json").read_bytes())["identity"]["model.masked"])
+        folder = Path(adapter_base(str(folder))[0]) if is_adapter(str(folder)) else folder
         return json.loads((folder / "config.json").read_bytes())["architectures"][0].endswith("ForMaskedLM")
     return False
 

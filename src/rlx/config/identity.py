@@ -10,6 +10,9 @@ from rlx.config.history import FIRST_RELEASE_OPTIONS
 from rlx.config.schema import GROUPS, Config, flatten, to_dict
 from rlx.config.upgrades import earlier_values, generic_key, with_current_paths
 
+MODELS = "models"  # in an identity: the record of each model's content, by the key that names the model
+ADAPTER_BASE = "the base of the adapter"  # among those records, where model.name is an adapter
+_MOST_FILES_SHOWN = 3
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
     *("generation.max_new_tokens", "generation.temperature", "generation.stop", "rewards."),
@@ -60,7 +63,11 @@ def option_name(group: str, component: Component) -> str | None:
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     """The lines that show how an identity differs from one that this or any earlier rlx stored."""
     before = earlier_values(now) | with_current_paths(_with_option_names(stored))
-    for key in sorted(before.keys() | now.keys()):
+    yield from _changed_models(before, now)
+    by_content = before.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()  # their names may change
+    if "model.name" in by_content:
+        by_content.add("model.revision")
+    for key in sorted((before.keys() | now.keys()) - {MODELS, *by_content}):
         old, new = before.get(key), now.get(key)
         if old == new or (key == "reward code" and _is_same_code(old or "", new or "")):
             continue
@@ -71,6 +78,33 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
         else:
             yield f"{key}: {old} -> {new}"
+
+
+def is_other_model(key: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:
+    """By content where both identities know that, and else by name."""
+    if (before := stored.get(MODELS, {}).get(key)) and (after := now.get(MODELS, {}).get(key)):
+        return bool(differing_files(before, after))
+    return stored.get(key) != now.get(key)
+
+
+def differing_files(stored: dict[str, Any], now: dict[str, Any]) -> str:
+    """Names the files in which two records of a model differ. Empty if they are of one model."""
+    if stored["commit"] and stored["commit"] == now["commit"]:
+        return ""
+    before, after = stored["files"], now["files"]
+    # A model's own code is fetched only where it is trusted, so its absence tells nothing.
+    absent = [name for name in before.keys() ^ after.keys() if not name.endswith(".py")]
+    names = sorted([*absent, *(name for name in before.keys() & after.keys() if before[name] != after[name])])
+    more = len(names) - _MOST_FILES_SHOWN
+    return ", ".join(names[:_MOST_FILES_SHOWN]) + (f" and {more} more files" if more > 0 else "")
+
+
+def _changed_models(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for key in sorted(stored.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()):
+        if names := differing_files(stored[MODELS][key], now[MODELS][key]):
+            old, new = stored.get(key), now.get(key)
+            subject = f"{key}: {old} -> {new}, which" if old != new else f"{key}: {new}" if new else key
+            yield f"{subject} is not the model that the run began with: it has changed in {names}"
 
 
 def _changed_imports(stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rlx.errors import suggest
+from rlx.errors import UserError, suggest
 
 START_MODEL = "start_model"  # in a run's folder
 
@@ -27,14 +27,40 @@ def is_checkpoint(name: str) -> bool:
     return Path(name, "state.json").is_file()
 
 
+def is_adapter(name: str) -> bool:
+    return Path(name, "adapter_config.json").is_file()
+
+
+def adapter_base(adapter: str) -> tuple[str, str | None]:
+    """The name and the hub revision of the model that a peft adapter was trained on."""
+    path = Path(adapter, "adapter_config.json")
+    try:
+        settings = json.loads(path.read_bytes())
+        name, revision = settings["base_model_name_or_path"], settings.get("revision")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is no config of a peft adapter ({error!r}). Restore it from a copy.") from None
+    return name or "", revision
+
+
+def has_progress(run: Path) -> bool:
+    """Whether a run's folder holds work that another experiment would destroy."""
+    has_metrics = (run / "metrics.jsonl").is_file() and (run / "metrics.jsonl").stat().st_size > 0
+    return has_metrics or any(run.glob("checkpoints/step_*")) or (run / "model").exists()
+
+
 def kept_start_model(name: str, run_dir: str | None) -> Path | None:
-    """The export that a run made of the checkpoint `name`, which may have been pruned since."""
+    """The export that a run made of the checkpoint or the adapter `name`, which may have been pruned since."""
     folder = Path(run_dir or "").expanduser()
-    if run_dir and not Path(name).exists() and (folder / START_MODEL).is_dir():
-        with suppress(OSError, ValueError, KeyError):  # a damaged run.json is reported when the run resumes
+    if run_dir and not Path(name).exists() and (folder / START_MODEL / "config.json").exists():
+        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged run.json is reported on the resume
             if json.loads((folder / "run.json").read_bytes())["identity"]["model.name"] == name:
                 return folder / START_MODEL
     return None
+
+
+def is_exported_first(name: str) -> bool:
+    """Whether a run that starts from this writes it to start_model/, since engines and policies cannot load it."""
+    return (is_checkpoint(name) or is_adapter(name)) and not Path(name, "config.json").exists()
 
 
 def folder_problems(key: str, name: str | None, *, may_come: bool = False) -> Iterator[str]:
@@ -45,5 +71,10 @@ def folder_problems(key: str, name: str | None, *, may_come: bool = False) -> It
 
 def model_problems(key: str, name: str | None, *, may_come: bool = False) -> Iterator[str]:
     yield from folder_problems(key, name, may_come=may_come)
-    if name and Path(name).is_dir() and not Path(name, "config.json").exists():
+    if name and is_exported_first(name):
+        kind = "a checkpoint" if is_checkpoint(name) else "an adapter"
+        yield f"{key}: {name} is {kind}. Make a model of it with `python -m rlx.export {name} --to DIR`, and name that."
+    elif name and is_adapter(name):
+        yield f"{key}: {name} holds both a model and an adapter. Move the adapter's files to a folder of their own."
+    elif name and Path(name).is_dir() and not Path(name, "config.json").exists():
         yield f"{key}: {name} has no config.json. Name a model's folder, such as a run's model/."

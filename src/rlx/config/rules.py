@@ -15,7 +15,7 @@ from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import metrics_of
-from rlx.config.paths import folder_problems, is_checkpoint, kept_start_model, missing_path, model_problems
+from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.schema import Config
@@ -44,8 +44,10 @@ def _mistakes(config: Config) -> Iterator[str]:
 
 def _model(config: Config) -> Iterator[str]:
     model, may_come = config.model, bool(config.cluster.after)
-    if not is_checkpoint(model.name) and not kept_start_model(model.name, config.run.dir):
+    if not is_exported_first(model.name) and not kept_start_model(model.name, config.run.dir):
         yield from model_problems("model.name", model.name, may_come=may_come)
+    if model.revision and Path(model.name).exists():
+        yield f"model.revision is for a model on the hub, and {model.name} is a folder. Remove it."
     yield from folder_problems("model.tokenizer", model.tokenizer, may_come=may_come)
     if model.chat_template and "{" not in model.chat_template and not Path(model.chat_template).is_file():
         yield missing_path("model.chat_template", model.chat_template)

@@ -5,16 +5,20 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rlx.config.history import CHANGES, Added, Changed, Moved
+from rlx.config.paths import has_progress
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
+
+_REMEDY = "Restore it from a copy, or move it aside: the next start of the run writes it again."
 
 
 def config_version() -> int:
@@ -95,19 +99,18 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise UserError(f"{path} is damaged: {first_line(error)}. Restore it from a copy.") from None
+        raise UserError(f"{path} is damaged: {first_line(error)}. {_REMEDY}") from None
     if not isinstance(values, dict):
-        raise UserError(f"{path} is damaged: it holds no config. Restore it from a copy.")
+        raise UserError(f"{path} is damaged: it holds no config. {_REMEDY}")
     return with_current_paths(values)
 
 
 def _resumable_run(folder: Path) -> tuple[int, dict[str, Any]] | None:
-    """The run's version and its flat config. A run that has saved nothing starts again, with today's defaults."""
-    try:
-        manifest = json.loads((folder / "run.json").read_bytes())
-    except (OSError, ValueError):  # there is no run; or its file is damaged, which the check of the resume reports
+    """The run's version and its flat config. A run that has recorded nothing starts again, with today's defaults."""
+    is_run = (folder / "run.json").exists() or (folder / "launches.jsonl").exists()
+    if not is_run or not has_progress(folder) or not (folder / "config.yaml").exists():
         return None
-    has_saved = any(folder.glob("checkpoints/step_*/state.json")) or "finished_step" in manifest
-    if not has_saved or not (folder / "config.yaml").exists():
-        return None
-    return manifest.get("config_version", 0), flatten(read_config(folder / "config.yaml"))
+    version = 0
+    with suppress(OSError, ValueError, AttributeError):  # a damaged file is reported by the check of the resume
+        version = json.loads((folder / "run.json").read_bytes()).get("config_version", 0)
+    return version, flatten(read_config(folder / "config.yaml"))

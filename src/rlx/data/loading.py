@@ -1,6 +1,7 @@
 """Opens the training and validation data of a run, and reports what is odd about them."""
 
 import logging
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -76,6 +77,20 @@ def load_data(
         data = Data(_joined(train, weights) if is_whole else None, held_out, tuple(unread))
     _report(data.train, data.validation)
     return data
+
+
+def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> Data:
+    """The data as it was read, for new instances of its environments. No file is read again."""
+    for name, rows in _sections(config, owners, evaluating).items():
+        for split, location in _splits(rows, owners[name], name, evaluating).items():
+            if location == GENERATED:  # an environment may take notes while it generates its rows
+                deque(owners[name].generate(split), maxlen=0)
+
+    def handed_over(tasks: Tasks | None) -> Tasks | None:
+        sets = [each.for_env(owners[name]) for name, each in sets_of(tasks).items()]
+        return tasks.with_sets(sets) if isinstance(tasks, Mixture) else next(iter(sets), None)
+
+    return Data(handed_over(data.train), handed_over(data.validation))
 
 
 def sets_of(tasks: Tasks | None) -> dict[str, TaskSet]:

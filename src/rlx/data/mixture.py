@@ -1,9 +1,11 @@
 """The tasks of several sources, interleaved evenly."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Self
 
 import numpy as np
 
@@ -37,6 +39,12 @@ class Mixture:
         self.prompt_hashes = np.concatenate([tasks.prompt_hashes for tasks in self.sets])
         contents = [(name, tasks.fingerprint) for name, tasks in sources.items()]
         self.fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
+
+    def with_sets(self, sets: Sequence[TaskSet]) -> Self:
+        """The same mixture, of copies of its sets."""
+        mixture = copy.copy(self)
+        mixture.sets = list(sets)
+        return mixture
 
     def __len__(self) -> int:
         return len(self.prompt_hashes)

@@ -174,6 +174,14 @@ class TaskSet:
         """The tasks where `mask` is true, under the ids that they have here."""
         return self._at(mask)
 
+    def for_env(self, env: TaskOwner) -> Self:
+        """The same tasks for a new instance of their environment, which checks each one as the first did."""
+        tasks = copy.copy(self)
+        tasks._env = env
+        for position in range(len(self)):
+            env.check(self[position])
+        return tasks
+
     def by_benchmark(self, max_prompts: int | None) -> Self:
         """These tasks with the names of their benchmarks, and in an order whose first `max_prompts` cover them all."""
         if len(self._origins) > benchmarks.MAX_BENCHMARKS:

@@ -1,6 +1,5 @@
-"""Fetches a model from the hub once, in the driver, so that ranks and engines load it from a folder."""
+"""Fetches a model from the hub once, in the driver, so that ranks and engines load one commit, from a folder."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,27 +8,31 @@ from typing import Any
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
-from rlx.models import pretrained
+from rlx.models import folders, pretrained
 
 log = logging.getLogger(__name__)
 
 _SETTINGS_AND_TOKENIZER = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken", "tokenizer*"]
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
 _CACHE_PREFIX = "models--"
 
 
-def fetch(model: ModelConfig) -> ModelConfig:
+def fetch(model: ModelConfig, *, weights: bool = True) -> ModelConfig:
     """The same model, with folders of the hub's cache in place of hub ids. Offline, the cache must have them."""
-    if not Path(model.name).is_dir():
-        folder = _download_settings("model.name", model.name, "config.json", model.trust_remote_code)
-        _download_weights(model.name, folder)
-        model = replace(model, name=str(folder))
-    if model.tokenizer and not Path(model.tokenizer).is_dir():
-        folder = _download_settings(
-            "model.tokenizer", model.tokenizer, "tokenizer_config.json", model.trust_remote_code
-        )
-        model = replace(model, tokenizer=str(folder))
-    return model
+    trusted = model.trust_remote_code
+    name = folder_of("model.name", model.name, model.revision, with_code=trusted, weights=weights)
+    tokenizer = model.tokenizer and folder_of("model.tokenizer", model.tokenizer, with_code=trusted, weights=False)
+    return replace(model, name=name, revision=None, tokenizer=tokenizer)
+
+
+def folder_of(key: str, name: str, revision: str | None = None, *, with_code: bool, weights: bool = True) -> str:
+    """A folder stands for itself. A folder of another machine's cache stands for its commit on the hub."""
+    if Path(name).is_dir():
+        return name
+    name, revision = hub_id(name), hub_commit(name) or revision
+    folder = _download_settings(key, name, revision, with_code)
+    if weights:
+        _download_weights(key, name, folder)
+    return str(folder)
 
 
 def weights_folder(model: ModelConfig) -> Path:
@@ -39,27 +42,34 @@ def weights_folder(model: ModelConfig) -> Path:
 
 def hub_id(name: str) -> str:
     """The id of a model that `fetch` gave a folder for. Any other name is returned as it is."""
+    return Path(name).parts[-3].removeprefix(_CACHE_PREFIX).replace("--", "/") if hub_commit(name) else name
+
+
+def hub_commit(name: str) -> str | None:
+    """The commit of a model that `fetch` gave a folder for."""
     parts = Path(name).parts
-    if len(parts) >= 3 and parts[-2] == "snapshots" and parts[-3].startswith(_CACHE_PREFIX):
-        return parts[-3].removeprefix(_CACHE_PREFIX).replace("--", "/")
-    return name
+    is_cached = len(parts) >= 3 and parts[-2] == "snapshots" and parts[-3].startswith(_CACHE_PREFIX)
+    return parts[-1] if is_cached else None
 
 
-def build_with_model(factory: Callable[..., Any], fetched: ModelConfig, named: ModelConfig) -> Any:
+def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
     """Runs in a rank or an engine. Nodes need not share the hub's cache, and one that does not fetches for itself."""
-    if all(Path(name).is_dir() for name in (fetched.name, fetched.tokenizer) if name) or fetched == named:
-        return factory(model=fetched)
-    log.warning("This node does not see the driver's copy of %s, and fetches its own. Share HF_HOME.", named.name)
-    return factory(model=named)
+    if unseen := [
+        name for name in (model.name, model.tokenizer) if name and hub_commit(name) and not Path(name).exists()
+    ]:
+        log.warning(
+            "This node does not see the driver's copy of %s, and fetches its own. Share HF_HOME.", hub_id(unseen[0])
+        )
+        model = fetch(model)
+    return factory(model=model)
 
 
-def _download_settings(key: str, name: str, essential: str, with_code: bool) -> Path:
+def _download_settings(key: str, name: str, revision: str | None, with_code: bool) -> Path:
     """All but the weights. Returns the folder."""
     with pretrained.loading(key, name):
         import huggingface_hub
 
-        # This names the commit as transformers does. A mirror's record of the repository may name another one.
-        folder = Path(huggingface_hub.hf_hub_download(name, essential)).parent
+        folder = _find_commit(key, name, revision)
         patterns = [*_SETTINGS_AND_TOKENIZER, "*.py"] if with_code else _SETTINGS_AND_TOKENIZER
         try:
             huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
@@ -70,24 +80,45 @@ def _download_settings(key: str, name: str, essential: str, with_code: bool) -> 
         return folder
 
 
-def _download_weights(name: str, folder: Path) -> None:
+def _find_commit(key: str, name: str, revision: str | None) -> Path:
+    """Names the commit by one file, as transformers does. A mirror's record of the repository may name another one."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def folder_with(file: str) -> Path:
+        return Path(hf_hub_download(name, file, revision=revision)).parent
+
+    try:
+        try:
+            return folder_with("tokenizer_config.json" if key == "model.tokenizer" else "config.json")
+        except errors.EntryNotFoundError:
+            return folder_with("adapter_config.json")
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{key}={name} has no revision {revision}. Name a branch, a tag or a commit of it.") from None
+    except errors.EntryNotFoundError:
+        at = f" at revision {revision}" if revision else ""
+        raise UserError(
+            f"{key}={name} cannot be loaded: there is no such folder, and neither the hub nor its cache gave a config "
+            f"for it{at}. Check the id, the connection and `hf auth login`."
+        ) from None
+
+
+def _download_weights(key: str, name: str, folder: Path) -> None:
     """In one format only, since many repositories have the same weights in several."""
-    with pretrained.loading("model.name", name):
+    formats = folders.WEIGHTS if (folder / "config.json").exists() else folders.ADAPTER_WEIGHTS
+    with pretrained.loading(key, name):
         import huggingface_hub
 
-        for single in _WEIGHTS:
-            index = folder / f"{single}.index.json"
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
-            if not _has_weights(folder, single, shards):
+        for single in formats:
+            if not _has_weights(folder, single):
                 log.info("Fetching the weights of %s.", name)
-                huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=[single, *shards])
-            if _has_weights(folder, single, shards):
+                patterns = [single, *folders.shards_of(folder, single)]
+                huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+            if _has_weights(folder, single):
                 return
     raise UserError(
-        f"{name} has no {' or '.join(_WEIGHTS)}, on the hub or in {folder}. Check the id and the connection."
+        f"{name} has no {' or '.join(formats)}, on the hub or in {folder}. Check the id and the connection."
     )
 
 
-def _has_weights(folder: Path, single: str, shards: list[str]) -> bool:
-    """transformers takes the single file even beside an index, which some repositories have left over."""
-    return (folder / single).exists() or (bool(shards) and all((folder / shard).exists() for shard in shards))
+def _has_weights(folder: Path, single: str) -> bool:
+    return any(name.startswith(single) for name in folders.weight_files(folder)[:1])

@@ -1,7 +1,6 @@
 """A policy's state on the disk, in torch's distributed checkpoint format, which any layout of ranks can read."""
 
 import asyncio
-import pickle
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from rlx.errors import UserError, failed_write, first_line
+from rlx.models.tensor_index import Reader, read_metadata
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
@@ -46,19 +46,30 @@ class Storage:
 
     def names(self, folder: Path) -> set[str]:
         """Of the tensors that are stored there."""
-        try:
-            return set(dcp.FileSystemReader(folder).read_metadata().state_dict_metadata)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise UserError(f"{folder} holds no weights that rlx can read: {first_line(error)}") from None
+        return set(_metadata(folder).state_dict_metadata)
 
     def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:
+        _metadata(folder)  # torch would hide why it cannot be read
         try:
-            dcp.load(state, checkpoint_id=folder, planner=planner, process_group=self._group, no_dist=not self._group)
+            dcp.load(
+                state,
+                storage_reader=Reader(folder),
+                planner=planner,
+                process_group=self._group,
+                no_dist=not self._group,
+            )
         except dcp.CheckpointException as wrapper:
             raise UserError(
-                f"{folder} is damaged or belongs to another model: {first_line(_root(wrapper))}\n"
-                f"Restore model.name and model.lora, or remove {folder.parent} to resume from the checkpoint before it."
+                f"{folder} does not fit this model: {first_line(_root(wrapper))}\n"
+                "Restore the model.name and model.lora that it was saved with, or name a new run.dir."
             ) from None
+
+
+def _metadata(folder: Path) -> dcp.Metadata:
+    try:
+        return read_metadata(folder)
+    except ValueError as error:
+        raise UserError(f"{error} Restore it from a copy, or take another checkpoint.") from None
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 
 from rlx.config.rewards import RewardConfig
@@ -13,7 +13,7 @@ from rlx.process.link import Launch
 from rlx.process.pool import KillablePool
 from rlx.process.shared import DisturbedError, SharedProcess
 from rlx.process.together import gather
-from rlx.process.user_modules import imported_sources
+from rlx.process.user_modules import Source, imported_sources
 from rlx.records import Task, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rewards.host import FunctionHost, Outcome
@@ -27,8 +27,9 @@ log = logging.getLogger(__name__)
 class Hosts:
     """Starts the processes of a run's functions, each with the user's code as it was when the run began."""
 
-    def __init__(self, functions: Sequence[RewardFunction]) -> None:
-        self.sources = imported_sources() if functions else {}
+    def __init__(self, functions: Sequence[RewardFunction], sources: Mapping[str, Source]) -> None:
+        """`sources` are those that the run has kept already."""
+        self.sources = {**imported_sources(sources), **sources} if functions else {}
         # All of the run's variables, those of Slurm too. Unbuffered, since a killed process would lose what it printed.
         self._variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
         self._threaded = list(dict.fromkeys(function.path for function in functions if not function.takes_batches))

@@ -7,7 +7,6 @@ from datetime import datetime
 
 from rlx.config.rewards import COMPONENTS, OWN, RewardConfig
 from rlx.config.schema import Config
-from rlx.config.sections import ModelConfig
 from rlx.config.services import with_services
 from rlx.envs.base import Env
 from rlx.envs.function import RewardFunction
@@ -26,7 +25,10 @@ log = logging.getLogger(__name__)
 class Panel:
     """All parts of a run's reward: the entries of `rewards`, and the function that `env.reward` names."""
 
-    def __init__(self, config: Config, env: Env, env_by_source: Mapping[str, Env]) -> None:
+    def __init__(
+        self, config: Config, env: Env, env_by_source: Mapping[str, Env], earlier: "Panel | None" = None
+    ) -> None:
+        """After a restart, the user's code stays that of the `earlier` panel."""
         self._config, self._env, self._env_by_source = config, env, env_by_source
         samples = config.algorithm.samples
         self._rewards: dict[str, RewardConfig] = with_services(config.rewards, config) if samples else {}
@@ -36,7 +38,7 @@ class Panel:
             if reward.function
         }
         of_envs = [each._reward_function for each in (env, *env_by_source.values()) if each._reward_function]
-        self._hosts = Hosts([*of_envs, *self._functions.values()])
+        self._hosts: Hosts = Hosts([*of_envs, *self._functions.values()], earlier._hosts.sources if earlier else {})
         self._graders = {name: grader for name in self._rewards if (grader := self._grader(name))}
         self._env_graders = {(function.path, function.workers): self._env_grader(function) for function in of_envs}
 
@@ -54,15 +56,16 @@ class Panel:
         return [definition for grader in self._graders.values() for definition in grader.definitions()]
 
     async def start(
-        self, codec: Codec, policy: ModelConfig, today: datetime, start_model: StartModel, columns: Sequence[str]
+        self, codec: Codec, config: Config, today: datetime, start_model: StartModel, columns: Sequence[str]
     ) -> None:
-        """`columns` are those that any row of the run has."""
+        """`config` names the folders of the models. `columns` are those that any row of the run has."""
         await self._hosts.start()
         for grader in self._all_graders():
             if isinstance(grader, BatchGrader):
                 grader.start(codec, self._config.run.steps, columns)
             if isinstance(grader, RewardModel):
-                await grader.start(policy, today, start_model)
+                name = config.rewards[grader.key.removeprefix("rewards.")].model
+                await grader.start(config.model.companion(str(name)), today, start_model)
 
     async def close(self) -> None:
         await gather(self._hosts.shared.close(), *(grader.close() for grader in self._all_graders()))

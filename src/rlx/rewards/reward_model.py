@@ -24,12 +24,11 @@ StartModel = Callable[[ModelConfig], Awaitable["Policy"]]
 class RewardModel(Grader):
     needs_group = True  # since each call is a collective of all the ranks
 
-    async def start(self, policy: ModelConfig, today: datetime, start_model: StartModel) -> None:
-        model = policy.companion(str(self.config.model))
+    async def start(self, model: ModelConfig, today: datetime, start_model: StartModel) -> None:
         if not pretrained.saved_as(pretrained.load_config(model), "ForSequenceClassification"):
             raise UserError(
-                f"{self.key}.model={model.name} has no reward head. Name the model/ of a run of algorithm=rm, or "
-                f"serve this one and set {self.key}.url to use it as a judge."
+                f"{self.key}.model={self.config.model} has no reward head. Name the model/ of a run of algorithm=rm, "
+                f"or serve this one and set {self.key}.url to use it as a judge."
             )
         self._codec, self._policy = Codec(model, today), await start_model(model)
 

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 from datetime import datetime
 from typing import Generic, TypeVar
 
-from rlx.artifacts import files
 from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.base import Cluster
 from rlx.cluster.ranks import RankedPolicy
@@ -55,6 +54,6 @@ class Trainer(abc.ABC, Generic[A]):
         """Do a step's work, and call `session.advance`."""
 
     async def _deliver(self) -> None:
-        with files.new_folder(self._folder.model) as folder:
+        with self._folder.new_model() as folder:
             await self._policy.export(folder)
             self._codec.tokenizer.save_pretrained(folder)

@@ -3,9 +3,11 @@
 from collections import Counter
 from contextlib import AsyncExitStack
 
+from rlx.artifacts import checksums
 from rlx.artifacts.checkpoints import write_versioned
 from rlx.config.algorithms import EvalConfig
 from rlx.config.rewards import OWN
+from rlx.errors import UserError
 from rlx.records import Group, Metrics, Task
 from rlx.rollout.failures import FailureWatch
 from rlx.trainers import validation
@@ -27,9 +29,22 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         self._failures = FailureWatch(config.group_size, config.rollout)
         self._counts = Counter({name: int(session.state.metrics.get(name, 0)) for name in _COUNTS})
         too_long = {entry["task_id"] for entry in self._folder.ledger if entry["outcome"] == "too_long"}
+        self._checksums: list[str] = session.state.data.get("rollouts", [])  # the first release stored none
         for step in range(session.step):
+            self._check_rollouts(step)
             played = [task for task in self._tasks_of(step) if task.id not in too_long]
             self._scoreboard.add(played, self._folder.rollouts.read(step + 1, validation=True))
+
+    def _check_rollouts(self, step: int) -> None:
+        """The scores so far are read back from the rollouts, which makes those a part of the checkpoint."""
+        path = self._folder.rollouts.path(step + 1, validation=True)
+        if path.exists() and step >= len(self._checksums):
+            self._checksums.append(checksums.of_file(path))
+        if not path.exists() or checksums.of_file(path) != self._checksums[step]:
+            raise UserError(
+                f"{path} is missing or damaged, and the evaluation needs its scores. Restore it from a copy, or "
+                "evaluate in a new run.dir."
+            )
 
     async def _start_policies(self, session: Session) -> None:
         await session.restore({})
@@ -44,7 +59,9 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         self._scoreboard.add([group.task for group in groups if group.outcome != "too_long"], lines)
         self._counts["val/too_long_prompts"] += sum(group.outcome == "too_long" for group in groups)
         self._counts["val/failed_episodes"] += sum(len(group.failures) for group in groups)
-        session.advance(self._metrics() | {"tokens/generated": sum(line["generated_tokens"] for line in lines)}, {})
+        self._checksums = [*self._checksums, checksums.of_file(self._folder.rollouts.path(session.step + 1, True))]
+        generated = sum(line["generated_tokens"] for line in lines)
+        session.advance(self._metrics() | {"tokens/generated": generated}, {"rollouts": self._checksums})
 
     async def _play(self, step: int) -> list[Group]:
         config = self._config
@@ -63,4 +80,5 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         return self._scoreboard.metrics() | dict(self._counts)
 
     async def _deliver(self) -> None:
+        self._folder.check_held()
         write_versioned(self._folder.results, {"confidence": self._algorithm.confidence, "metrics": self._metrics()})

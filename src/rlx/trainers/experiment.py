@@ -7,20 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from rlx.artifacts.bases import base_of
+from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
 from rlx.config.identity import identity
+from rlx.config.paths import is_exported_first
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
 from rlx.config.services import with_services
-from rlx.data.loading import UNNAMED, Data, has_unnamed_rows, load_data, only_validates, sets_of
+from rlx.data.loading import UNNAMED, Data, for_new_envs, has_unnamed_rows, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
+from rlx.models import download
 from rlx.process.imports import import_hashes
 from rlx.rewards.panel import Panel
 from rlx.trainers.plan import plan_text
@@ -35,6 +39,7 @@ class Experiment:
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     learning_env: Env  # the environments of all other rows, whose code a resume compares
+    chat_template: str | None  # the text of model.chat_template
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -65,7 +70,21 @@ class Experiment:
         sources = config.data.sources if algorithm.trains else {}
         validating = tuple(name for name, source in sources.items() if only_validates(source, owners[name]))
         learning = {name: owner for name, owner in owners.items() if name not in validating}
-        return cls(config, env, panel, data, validating, MixtureEnv(learning, unnamed))
+        if (template := config.model.chat_template) and "{" not in template:
+            template = Path(template).read_text(encoding="utf-8")
+        return cls(config, env, panel, data, validating, MixtureEnv(learning, unnamed), template)
+
+    def restarted(self) -> Self:
+        """With new environments, since each is started only once. The data and the user's code stay as they were."""
+        config = self.config
+        with users_code("The environment"):
+            unnamed, owners = _environments(config)
+            env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
+            panel = Panel(config, unnamed or env, owners, earlier=self.panel)
+            data = for_new_envs(
+                self.data, config.data, {UNNAMED: unnamed or env, **owners}, not config.algorithm.trains
+            )
+        return replace(self, env=env, panel=panel, data=data)
 
     def check_names(self) -> None:
         """Once more after the environment's start, since a Gym may name its agents only then."""
@@ -81,8 +100,8 @@ class Experiment:
             "reward code": code,
             "reward imports": import_hashes([*self.learning_env._reward_definitions(), *self.panel.definitions()]),
         }
-        if (template := self.config.model.chat_template) and "{" not in template:
-            contents["model.chat_template"] = Path(template).read_text(encoding="utf-8")
+        if self.chat_template:
+            contents["model.chat_template"] = self.chat_template
         sources = {name: rows for name, rows in self.config.data.sources.items() if name not in self.validating_sources}
         return concealed(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
 
@@ -115,8 +134,17 @@ def _part_separator(config: Config) -> str:
     """What the endpoint puts between the text parts of a message. Only a row that has several asks for it."""
     from rlx.models.codec import Codec  # it imports transformers
 
-    exported = RunFolder(Path(str(config.run.dir))).start_model
-    return Codec(replace(config.model, name=str(exported)) if exported.exists() else config.model).part_separator
+    folder = RunFolder(Path(str(config.run.dir)))
+    name = str(folder.start_model)
+    if not folder.has_start_model:
+        name = RunModels(config, folder.path, folder.earlier_manifest(config.run)).folder_of(
+            "model.name", weights=False
+        )
+    model = replace(config.model, name=name, revision=None)
+    if is_exported_first(name):
+        base = download.fetch(base_of(Path(name), trust_remote_code=model.trust_remote_code), weights=False)
+        model = replace(model, name=base.name, tokenizer=model.tokenizer or base.tokenizer)
+    return Codec(model).part_separator
 
 
 def _check_names(config: Config, env: Env, data: Data) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.algorithms import DistillConfig, GrpoConfig, PpoConfig
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.engine_options import check_engine_options
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
+from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
@@ -23,11 +24,12 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     algorithm, gpus, memory = config.algorithm, config.cluster.gpus_per_node, memory_report(config)
     resumed = RunFolder(Path(str(config.run.dir))).checkpoints.newest().step
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
+    revision = f" at {config.model.revision}" if config.model.revision else ""
     answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
     used = {"env": algorithm.samples, "policy": config.needs_ranks, "generation": algorithm.samples, "cluster": True}
     entries = {
         "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
-        "model": f"{config.model.name} (dtype {config.model.dtype}{lora})",
+        "model": f"{config.model.name}{revision} (dtype {config.model.dtype}{lora})",
         **data_entries(config, data),
         "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
         "length": _epochs(config, data),
@@ -98,11 +100,13 @@ def _containers(config: Config) -> dict[str, str]:
 def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
     """What only the hub or the target machine can tell."""
     cluster, policy = config.cluster, config.policy
-    for key, name in _named_models(config).items():
+    for key, name in named_models(config).items():
         if is_hub_id(name):
             yield f"{key}={name}, which is on the hub"
         elif not Path(name).exists() and cluster.after:
             yield f"{key}={name}, which an earlier job has yet to write"
+    if RunFolder(Path(str(config.run.dir))).checkpoints.steps() and config.algorithm.trains:
+        yield "that the weights of the newest checkpoint match their checksums"
     if data.unread:
         yield "the rows of the data on the hub"
     yield "the chat template, and the lengths of the prompts in tokens"
@@ -125,15 +129,3 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
         images = [cluster.image, *(service.image for service in cluster.service_configs.values())]
         for image in dict.fromkeys(filter(None, images)):
             yield f"the image {image} and its mounts"
-
-
-def _named_models(config: Config) -> dict[str, str]:
-    algorithm = config.algorithm
-    names = {"model.name": config.model.name, "model.tokenizer": config.model.tokenizer}
-    names |= {f"rewards.{name}.model": reward.model for name, reward in config.rewards.items() if not reward.url}
-    if isinstance(algorithm, PpoConfig):
-        names["algorithm.critic"] = algorithm.critic
-    if isinstance(algorithm, DistillConfig):
-        names["algorithm.teacher"] = algorithm.teacher
-        names |= {f"algorithm.teachers.{env}": teacher for env, teacher in algorithm.teachers.items()}
-    return {key: name for key, name in names.items() if name}

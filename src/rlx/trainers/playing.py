@@ -11,6 +11,7 @@ from rlx.cluster.ranks import RankedPolicy
 from rlx.envs.base import RunContext
 from rlx.errors import RunError, users_code
 from rlx.models.codec import Codec
+from rlx.models.download import hub_id
 from rlx.process import progress
 from rlx.process.together import gather
 from rlx.records import Group, Sampling
@@ -26,7 +27,7 @@ class PlayingTrainer(Trainer[A]):
     async def _start(self, session: Session, started: AsyncExitStack) -> None:
         """The cheapest first, so that a mistake shows early."""
         config, cluster, env, panel = self._config, self._cluster, self._experiment.env, self._experiment.panel
-        endpoint = Endpoint(config.endpoint, config.model.name)
+        endpoint = Endpoint(config.endpoint, hub_id(config.model.name))
         group_sizes = [config.group_size]
         if self._experiment.data.validation:
             group_sizes.append(config.validation.samples_per_prompt)
@@ -39,7 +40,7 @@ class PlayingTrainer(Trainer[A]):
 
         async def start_models() -> RankedPolicy | None:
             start_reward_model = partial(cluster.start_policy, frozen=True, scalar=True)
-            await panel.start(self._codec, config.model, self._today, start_reward_model, self._experiment.columns())
+            await panel.start(self._codec, config, self._today, start_reward_model, self._experiment.columns())
             return await self._start_policies(session)
 
         starting = asyncio.create_task(start_models())

@@ -11,7 +11,7 @@ from typing import Protocol
 from rlx.artifacts.backlog import write_backlog
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.sections import CheckpointConfig
+from rlx.config.schema import Config
 from rlx.errors import first_line
 from rlx.process.together import cancel
 from rlx.records import Group
@@ -29,7 +29,7 @@ class Weights(Protocol):
 
 class Saver:
     def __init__(
-        self, config: CheckpointConfig, folder: RunFolder, weights: Mapping[str, Weights], took: Callable[[float], None]
+        self, config: Config, folder: RunFolder, weights: Mapping[str, Weights], took: Callable[[float], None]
     ) -> None:
         self._config, self._folder, self._weights, self._took = config, folder, weights, took
         self._writing: asyncio.Task[None] | None = None
@@ -76,5 +76,5 @@ class Saver:
         if backlog:  # afterwards, since a checkpoint is whole without it
             identity = self._folder.manifest["identity"]
             await asyncio.to_thread(write_backlog, checkpoints.backlog(state.step), backlog, identity)
-        await asyncio.to_thread(checkpoints.prune, self._config)
+        await asyncio.to_thread(self._folder.prune, self._config)
         self._took(time.monotonic() - start)

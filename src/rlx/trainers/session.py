@@ -12,11 +12,13 @@ from typing import Any, Self, TypeVar
 
 from rlx.artifacts import health
 from rlx.artifacts.console import Progress
+from rlx.artifacts.folder_lock import FolderLostError
 from rlx.artifacts.loggers import LoggedRun, Logger
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
+from rlx.config.identity import MODELS
 from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import concealed
 from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint
@@ -37,7 +39,7 @@ class Session:
 
     def __init__(self, config: Config, folder: RunFolder, stopper: Stopper) -> None:
         self._config, self._folder = config, folder
-        self.state = folder.checkpoints.newest()
+        self.state = replace(folder.checkpoints.newest(), models=folder.manifest["identity"][MODELS])
         self._stopper = stopper
         self._saver: Saver | None = None
         self.backlog: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
@@ -87,8 +89,8 @@ class Session:
         if self.step:
             for name, own in weights.items():
                 await own.load(self._folder.checkpoints.path(self.step) / name)
-            self._folder.checkpoints.prune(self._config.checkpoint)  # a kill may have come before the last pruning
-        self._saver = Saver(self._config.checkpoint, self._folder, weights, partial(self._stopper.measured, "save"))
+            self._folder.prune(self._config)  # a kill may have come before the last pruning
+        self._saver = Saver(self._config, self._folder, weights, partial(self._stopper.measured, "save"))
 
     async def close(self) -> None:
         """Before the weights go."""
@@ -106,7 +108,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            if self._saver and self.step and not isinstance(error, RankLostError):
+            if self._saver and self.step and not isinstance(error, RankLostError | FolderLostError):
                 await self._saver.begin(self.state, self.backlog())
                 await self._saver.finish()
                 await self._write_report()

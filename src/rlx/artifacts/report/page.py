@@ -18,6 +18,7 @@ _HERE = Path(__file__).parent
 
 def refresh_report(folder: RunFolder) -> None:
     """A run's own. It can be made again, and so must not cost the run."""
+    folder.check_held()
     try:
         name = folder.saved_config["run.name"]
         write_report(folder.report, name, {name: folder})

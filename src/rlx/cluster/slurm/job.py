@@ -12,7 +12,7 @@ from typing import Any
 
 from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
-from rlx.artifacts.run_folder import flock
+from rlx.artifacts.folder_lock import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed, revealed

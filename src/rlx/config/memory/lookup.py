@@ -4,7 +4,7 @@ import json
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from rlx.config.memory.shape import ModelShape
-from rlx.config.paths import START_MODEL, is_checkpoint, is_hub_id
+from rlx.config.paths import START_MODEL, adapter_base, is_adapter, is_exported_first, is_hub_id
 from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
 
 _UNITS = {"b": 1e9, "m": 1e6}
 
@@ -27,22 +28,22 @@ class FoundModel:
 
 def find_model(model: ModelConfig) -> FoundModel | None:
     """By its config.json if that is at hand, or else roughly by the size in its name. None if neither tells."""
-    name = _start_model(model.name)
+    model = _start_model(model)
     config, parameters = read_config(model), None
     is_quantized = bool(config and config.get("quantization_config"))
     # Quantised tensors are packed, and overrides may change the sizes, so in both cases the files would mislead.
     if config and not is_quantized and not model.config_overrides:
         shape = ModelShape.of(config)
-        parameters = _stored_parameters(name, tied=bool(shape and shape.tied))
+        parameters = _stored_parameters(model, tied=bool(shape and shape.tied))
     if config and (shape := ModelShape.of(config, parameters)):
         return FoundModel(shape, is_quantized=is_quantized)
-    shape = ModelShape.typical(parameters) if parameters else _shape_by_name(name)
+    shape = ModelShape.typical(parameters) if parameters else _shape_by_name(model.name)
     return FoundModel(shape, is_rough=True) if shape else None
 
 
 def read_config(model: ModelConfig) -> dict[str, Any] | None:
     """Its config.json with the overrides, from a folder, a checkpoint's run or the Hugging Face cache."""
-    config = _read_json(_file(_start_model(model.name), "config.json"))
+    config = _read_json(_file(_start_model(model), "config.json"))
     if config is None:
         return None
     for name, value in model.config_overrides.items():  # as transformers does, it merges a section such as text_config
@@ -51,25 +52,31 @@ def read_config(model: ModelConfig) -> dict[str, Any] | None:
     return config
 
 
-def _start_model(name: str) -> str:
-    """A checkpoint holds no config.json. It has the sizes of the model that its run started from."""
-    if not is_checkpoint(name):
-        return name
-    run = Path(name).resolve().parents[1]
-    if (run / START_MODEL).is_dir():
-        return str(run / START_MODEL)
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):  # a damaged run is reported when it is exported
-        return yaml.safe_load((run / "config.yaml").read_bytes())["model"]["name"]
-    return name
+def _start_model(model: ModelConfig) -> ModelConfig:
+    """A checkpoint or an adapter holds no config.json. It has the sizes of the model that it was trained from."""
+    if not is_exported_first(model.name):
+        return model
+    # A damaged run or adapter is reported when it is exported.
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, UserError):
+        if is_adapter(model.name):
+            name, revision = adapter_base(model.name)
+        elif (run := Path(model.name).resolve().parents[1]).joinpath(START_MODEL).is_dir():
+            name, revision = str(run / START_MODEL), None
+        else:
+            saved = yaml.safe_load((run / "config.yaml").read_bytes())["model"]
+            name, revision = saved["name"], saved.get("revision")
+        return replace(model, name=name, revision=revision)
+    return model
 
 
-def _file(name: str, filename: str) -> Path | None:
+def _file(model: ModelConfig, filename: str) -> Path | None:
+    name = model.name
     if not is_hub_id(name):
         return Path(name, filename) if Path(name, filename).is_file() else None
     from huggingface_hub import try_to_load_from_cache  # slow to import, and most checks need no hub model
 
     with suppress(ValueError):  # an id that the hub does not allow is reported when the model is loaded
-        if isinstance(cached := try_to_load_from_cache(name, filename), str):
+        if isinstance(cached := try_to_load_from_cache(name, filename, revision=model.revision), str):
             return Path(cached)
     return None
 
@@ -81,12 +88,12 @@ def _read_json(path: Path | None) -> dict[str, Any] | None:
     return None
 
 
-def _stored_parameters(name: str, tied: bool) -> int | None:
+def _stored_parameters(model: ModelConfig, tied: bool) -> int | None:
     """From the headers of its safetensors files, if all of them are at hand."""
-    index = _read_json(_file(name, "model.safetensors.index.json")) or {}
+    index = _read_json(_file(model, "model.safetensors.index.json")) or {}
     total = 0
     for filename in set(index.get("weight_map", {}).values()) or {"model.safetensors"}:
-        if not (path := _file(name, filename)):
+        if not (path := _file(model, filename)):
             return None
         try:
             with safe_open(path, "numpy") as file:

@@ -1,0 +1,30 @@
+"""SHA-256 checksums of files, as `sha256sum` prints them."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+
+def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Reads the files side by side, since a large model has many."""
+    names = sorted(names)
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(of_file, (folder / name for name in names)), strict=True))
+
+
+def of_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def files_in(folder: Path) -> list[str]:
+    """The paths of all files below the folder, relative to it. A link counts as a file."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(str(path.relative_to(folder)) for path in paths)

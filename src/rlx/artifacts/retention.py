@@ -1,0 +1,41 @@
+"""The checkpoints that an earlier start of a run was told to keep, and that a later start therefore may not prune."""
+
+import logging
+import shlex
+from typing import Any
+
+from rlx.config.sections import CheckpointConfig
+
+log = logging.getLogger(__name__)
+
+_KEYS = ("keep_top_k", "metric", "mode")
+
+
+def retention_of(config: CheckpointConfig) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in _KEYS}
+
+
+def protected_steps(steps: list[int], earlier: dict[str, Any], config: CheckpointConfig, command: str) -> list[int]:
+    """Of the run's `steps`, given its `earlier` manifest. Only a command line that asks anew lifts the protection."""
+    before, now = earlier["retention"], retention_of(config)
+    changed = {key for key in _KEYS if before.get(key) != now[key]}
+    asked = {argument.partition("=")[0] for argument in _arguments(command) - _arguments(earlier.get("command", ""))}
+    if "keep_top_k" in asked or (asked and changed <= asked):
+        return []
+    keeps_more = changed == {"keep_top_k"} and (config.keep_top_k or 0) > (before.get("keep_top_k") or float("inf"))
+    if not changed or config.keep_top_k is None or keeps_more:
+        return [step for step in earlier.get("protected_steps", []) if step in steps]
+    log.info(
+        "The %d checkpoints that an earlier start kept stay, although checkpoint.%s has changed. To prune them too, "
+        "set checkpoint.keep_top_k on the command line.",
+        len(steps),
+        min(changed),
+    )
+    return steps
+
+
+def _arguments(command: str) -> set[str]:
+    """Those of the command that set one of the keys, without the section's name."""
+    prefixes = tuple(f"checkpoint.{key}=" for key in _KEYS)
+    words = (word.lstrip("+") for word in shlex.split(command))
+    return {word.removeprefix("checkpoint.") for word in words if word.startswith(prefixes)}

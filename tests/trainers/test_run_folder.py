@@ -1,0 +1,202 @@
+"""What a run may delete, and what it does when its folder or its inputs change under it."""
+
+import errno
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlx.artifacts import files
+from rlx.errors import RankLostError
+from rlx.trainers.session import Session
+from tests.support import faults
+from tests.support.models import save_model
+from tests.support.runs import assert_same_run, checkpoints, metrics, weights, write_jsonl
+from tests.support.stages import stage
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """Calls a function once, when a run has concluded this step."""
+
+    def arrange(step, function):
+        real, pending = Session.conclude, [function]
+
+        async def conclude(self, validate):
+            await real(self, validate)
+            if self.step == step and pending:
+                await self._saver.finish()
+                pending.pop()()
+
+        monkeypatch.setattr(Session, "conclude", conclude)
+
+    return arrange
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_another_experiment_does_not_wipe_a_run_that_has_no_checkpoint_yet(rlx, small):
+    rlx(*small, "run.steps=2")
+    for name in ("checkpoints", "model"):
+        shutil.rmtree(Path("run", name))
+    Path("run/run.json").write_text(Path("run/run.json").read_text().replace("finished_step", "other"))
+    before = contents("run")
+    assert "optim.lr: 0.001 -> 0.5" in rlx(*small, "optim.lr=0.5", status=2)
+    assert contents("run") == before
+    assert "starts from its beginning" in rlx(*small, "optim.lr=0.5", "run.accept_changes=true")
+
+
+def test_a_start_that_recorded_nothing_can_be_mended_in_place(rlx, small):
+    rlx(*small, "env.reward=tests.support.rewards.always_raises", status=2)
+    rlx(*small)
+    assert len(metrics("run")) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "kept"),
+    [
+        (["checkpoint.keep_top_k=null"], [], [1, 2, 3, 4, 6, 7]),
+        (["checkpoint.keep_top_k=3"], [], [2, 3, 4, 6, 7]),
+        (["checkpoint.mode=min"], [], [1, 2, 4, 6, 7]),
+        (["checkpoint.keep_top_k=null"], ["checkpoint.keep_top_k=1"], [7]),
+        (["checkpoint.keep_top_k=1"], [], [6, 7]),
+        ([], [], [6, 7]),
+    ],
+)
+def test_what_an_earlier_start_was_told_to_keep_goes_only_when_asked(rlx, tiny, first, then, kept):
+    arguments = [*stage("sft", tiny), "checkpoint.every=1", "checkpoint.metric=train/lr"]
+    arguments += ["optim.warmup_steps=100"]  # so that the later step is the better one
+    rlx(*arguments, *first, "run.steps=4")
+    rlx(*arguments, *then, "run.steps=5")
+    rlx(*arguments, *then, "run.steps=7")
+    assert checkpoints("run") == kept
+
+
+def test_the_users_own_files_stay(rlx, tiny):
+    arguments = [*stage("sft", tiny), "checkpoint.every=1", "checkpoint.keep_top_k=0", "model.lora.rank=2"]
+    rlx(*arguments, "run.steps=1")
+    names = ["model/README.md", "model/gguf/q4.gguf", "model/adapter/notes.txt", "model/convert.py"]
+    names += ["checkpoints/step_1/why.txt", "rollouts/step_9.jsonl.bak", "rollouts/step_1_best_9.jsonl"]
+    for path in (Path("run", name) for name in names):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    Path("run/model/link").symlink_to("nowhere")
+    earlier = weights("run")
+    assert "rlx did not write run/checkpoints/step_1/why.txt" in rlx(*arguments)
+    assert [Path("run", name).read_text() for name in names] == ["mine"] * len(names)
+    assert (checkpoints("run"), Path("run/model/link").readlink()) == ([1, 4], Path("nowhere"))
+    assert any(not torch.equal(tensor, earlier[name]) for name, tensor in weights("run").items())
+
+
+def replace_model(number):
+    faults.die_at_write(number)
+    with files.new_folder(Path("run/model"), lambda _: ["README.md"]) as folder:
+        (folder / "weights").write_text("new")
+    os._exit(0)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("number", range(1, 9))
+def test_a_kill_while_a_folder_is_replaced_leaves_one_whole(child, number):
+    Path("run/model").mkdir(parents=True)
+    Path("run/model/README.md").write_text("mine")
+    Path("run/model/weights").write_text("old")
+    child(prepare=partial(replace_model, number)).result()
+    files.sweep_unfinished(Path("run"))
+    assert [path.name for path in Path("run").iterdir()] == ["model"]
+    assert Path("run/model/README.md").read_text() == "mine"
+    assert Path("run/model/weights").read_text() in ("old", "new")
+
+
+@pytest.mark.parametrize("how", ["removed", "renamed", "replaced"])
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_run_that_has_lost_its_folder_stops_and_writes_nothing(rlx, small, after_step, how, step):
+    left = {}
+
+    def lose():
+        shutil.rmtree("run") if how == "removed" else Path("run").rename("moved")
+        if how == "replaced":
+            shutil.copytree("moved", "run")
+        left.update(contents("."))
+
+    after_step(step, lose)
+    assert "was removed, renamed or replaced" in rlx(*small, "checkpoint.every=1", status=1)
+    assert contents(".") == left
+    assert Path("run").exists() == (how == "replaced")
+    if how == "renamed":
+        assert f"from step {step}" in rlx(*small, "checkpoint.every=1", "run.dir=moved")
+
+
+def test_a_folder_that_became_read_only_gets_a_message(rlx, small, after_step, monkeypatch):
+    real = Path.open
+
+    def open_read_only(path, mode="r", *args, **kwargs):  # the tests may run as root, whom no mode stops
+        if path.parts[0] == "run" and mode[0] in "wa":
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+        return real(path, mode, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        after_step(1, lambda: patch.setattr(Path, "open", open_read_only))
+        assert "Cannot write to run: Read-only file system" in rlx(*small, "checkpoint.every=1", status=1)
+    assert "from step 1" in rlx(*small, "checkpoint.every=1")
+
+
+def test_the_report_that_a_kill_cost_is_written_at_the_next_start(rlx, tiny):
+    rlx(*stage("sft", tiny), "run.steps=1")
+    Path("run/report.html").write_text("of an earlier step")
+    os.utime("run/report.html", (0, 0))
+    assert "has finished" in rlx(*stage("sft", tiny), "run.steps=1")
+    assert "<html" in Path("run/report.html").read_text()
+
+
+def lose_a_rank(*edits):
+    for edit in edits:
+        edit()
+    raise RankLostError("training rank 0 died.")
+
+
+def test_a_restart_keeps_the_data_the_reward_and_the_template_that_the_start_began_with(rlx, small, after_step):
+    reward, template = Path("edited_midway.py"), Path("chat.jinja")
+    reward.write_text("def score(completion, row):\n    return completion.count('e')\n")
+    template.write_text("{{ messages[0].content }}?")
+    arguments = [*small, "env.reward=edited_midway.score", "model.chat_template=chat.jinja", "checkpoint.every=1"]
+    arguments += ["data.validation=val.jsonl"]
+    rlx(*arguments, "run.dir=unbroken")
+    edits = [
+        lambda: reward.write_text("def score(completion, row):\n    return -1\n"),
+        lambda: template.write_text("say {{ messages[0].content }}"),
+        lambda: write_jsonl("train.jsonl", [{"prompt": "other"}]),
+        Path("val.jsonl").unlink,
+    ]
+    after_step(1, partial(lose_a_rank, *edits))
+    assert "goes back to step 1" in rlx(*arguments)
+    assert_same_run("run", "unbroken")
+
+
+def test_an_environment_sees_its_rows_again_after_a_restart(rlx, small, after_step):
+    Path("noting.py").write_text(
+        "import rlx\n"
+        "class Noting(rlx.Env):\n"
+        "    def __init__(self): self.made, self.checked = set(), set()\n"
+        "    def generate(self, split):\n"
+        "        for n in range(9): self.made.add(n); yield {'prompt': f'say {n}', 'n': n}\n"
+        "    def check(self, task): self.checked.add(task.row['n'])\n"
+        "    async def play(self, task, chat):\n"
+        "        await chat.complete(task.messages)\n"
+        "        return len(self.made & self.checked)\n"
+    )
+    after_step(1, lose_a_rank)
+    arguments = [word for word in small if not word.startswith("env")]
+    rlx(*arguments, "env._target_=noting.Noting", "data.train=generated", "checkpoint.every=1")
+    assert [row["train/reward"] for row in metrics("run")] == [9, 9, 9]
+
+
+def test_a_restart_refuses_a_model_that_has_changed_meanwhile(rlx, small, after_step):
+    after_step(1, partial(lose_a_rank, lambda: save_model("base", seed=1)))
+    arguments = [*small, f"model.name={save_model('base')}", "checkpoint.every=1", "run.accept_changes=true"]
+    assert "base is not the model that the run began with" in rlx(*arguments, status=2)
