@@ -72,6 +72,7 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("model.revision", default=None, earlier=None),
     Added("model.save_dtype", default="float32", earlier="float32"),
     Added("optim.decay_norms", default=False, earlier=True),
+    Added("model.lora.strict_targets", default=True, earlier=False),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -13,6 +13,7 @@ class LoraConfig(Section):
     rank: int = key(0, "rank of the LoRA adapters; 0 trains all weights", ge=0)
     alpha: float | None = key(None, "adapters are scaled by alpha / rank; null is twice the rank", gt=0)
     targets: list[str] = key([], "names of the modules to adapt; empty is every linear layer but the output head")
+    strict_targets: bool = key(True, "targets reach fused experts too, and one that adapts nothing is refused")
 
 
 @dataclass
