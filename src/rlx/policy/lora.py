@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rlx.config.sections import LoraConfig
-from rlx.errors import UserError, first_line, suggest
+from rlx.errors import UserError, first_line
+from rlx.policy.lora_targets import likely_targets, peft_targets, plain_name
 from rlx.policy.parameters import replaced, slots, whole
 
 
@@ -19,21 +20,18 @@ def add_adapters(module: Any, config: LoraConfig) -> Any:
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=config.targets or "all-linear",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in module.modules()),
         task_type="CAUSAL_LM" if hasattr(module, "prepare_inputs_for_generation") else None,
+        **peft_targets(module, config),
     )
-    linears = {
-        name.rpartition(".")[2] for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)
-    }
-    names = {part for name, _ in module.named_parameters() for part in name.split(".")}
-    if unknown := [target for target in config.targets if target.rpartition(".")[2] not in names]:
-        raise UserError(f"model.lora.targets: the model has no {unknown[0]}. {suggest(unknown[0], sorted(linears))}")
     tied = module.get_input_embeddings(), module.get_output_embeddings()
     try:
         wrapper = peft.get_peft_model(module, settings)
     except ValueError as error:
-        raise UserError(f"model.lora cannot adapt this model: {first_line(error)} Set model.lora.targets.") from None
+        raise UserError(
+            f"peft cannot adapt model.lora.targets=[{','.join(config.targets)}]: {first_line(error)} "
+            f"Choose from: {', '.join(likely_targets(module))}."
+        ) from None
     if (
         tied[1]
         and tied[0].weight is tied[1].weight
@@ -54,12 +52,12 @@ def plain_weights(
             with replaced(slots(layer), lambda _, tensor: whole(tensor, device)):
                 # A new tensor: merging in place could not be undone exactly.
                 weight = getattr(layer.get_base_layer(), parameter) + layer.get_delta_weight("default")
-            merged.add(name := f"{_plain_name(name)}.{parameter}")
+            merged.add(name := f"{plain_name(name)}.{parameter}")
             yield name, weight.to(dtype_of(name))
     for name, tensor in module.named_parameters():
-        plain_name = _plain_name(name)
-        if (frozen_too or tensor.requires_grad) and "lora_" not in name and plain_name not in merged:
-            yield plain_name, whole(tensor, device, dtype_of(plain_name))
+        plain = plain_name(name)
+        if (frozen_too or tensor.requires_grad) and "lora_" not in name and plain not in merged:
+            yield plain, whole(tensor, device, dtype_of(plain))
 
 
 def plain_buffers(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -67,17 +65,13 @@ def plain_buffers(module: Any, device: torch.device) -> Iterator[tuple[str, Tens
     persistent = module.state_dict().keys()
     for name, buffer in module.named_buffers():
         if name in persistent:
-            yield _plain_name(name), whole(buffer, device)
+            yield plain_name(name), whole(buffer, device)
 
 
 def plain_shapes(module: Any) -> dict[str, torch.Size]:
-    return {_plain_name(name): tensor.shape for name, tensor in module.named_parameters() if "lora_" not in name}
+    return {plain_name(name): tensor.shape for name, tensor in module.named_parameters() if "lora_" not in name}
 
 
 def merged_state(module: Any) -> dict[str, Tensor]:
-    frozen = {_plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
+    frozen = {plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
     return frozen | dict(plain_weights(module, torch.device("cpu"), lambda _: torch.float32, frozen_too=False))
-
-
-def _plain_name(name: str) -> str:
-    return name.replace(".base_layer", "")
