@@ -64,6 +64,13 @@ def convert(monkeypatch, capsys):
     return run
 
 
+def test_norms_decay_where_they_do_in_nemo_rl(convert):
+    decays = ["policy.optimizer.kwargs.weight_decay=0.1", "policy.megatron_cfg.optimizer.weight_decay=0.1"]
+    assert convert(*decays)["optim.decay_norms"] is True
+    megatron = convert(*decays, "policy.megatron_cfg.enabled=true", "policy.dtensor_cfg.enabled=false")
+    assert (megatron["optim.weight_decay"], megatron.get("optim.decay_norms")) == (0.1, None)
+
+
 def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
     assert convert() == {
         "defaults": [{"override /generation": "vllm"}],

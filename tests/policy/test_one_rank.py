@@ -23,7 +23,7 @@ from tests.support.models import (
     load_plain,
     relative_error,
 )
-from tests.support.policies import group, plain_backward, weighted_sum
+from tests.support.policies import decay_groups, group, plain_backward, weighted_sum
 
 
 def start(folder, device="cpu", model=None, optim=None, **settings):
@@ -123,7 +123,7 @@ def train(policy, seeds):
 def test_steps_are_clipped_adamw(tiny, device):
     policy = start(tiny(), device, optim=OptimConfig(eps=1e-4, weight_decay=0.1, beta2=0.9, max_grad_norm=0.5))
     plain = load_plain(tiny())
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-4, weight_decay=0.1, betas=(0.9, 0.9))
+    optimizer = torch.optim.AdamW(decay_groups(plain), lr=1e-2, eps=1e-4, weight_decay=0.1, betas=(0.9, 0.9))
     for seed in range(3):
         plain_backward(plain, random_samples(np.random.default_rng(seed), 6))
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)

@@ -38,6 +38,17 @@ def plain_backward(model, samples, temperature=1.0):
     return torch.cat(scores).detach()
 
 
+def decay_groups(model):
+    """For an optimizer that spares from weight decay what transformers' Trainer spares."""
+    from transformers import Trainer
+
+    decayed, named = Trainer.get_decay_parameter_names(None, model), dict(model.named_parameters())
+    return [
+        {"params": [parameter for name, parameter in named.items() if name in decayed]},
+        {"params": [parameter for name, parameter in named.items() if name not in decayed], "weight_decay": 0.0},
+    ]
+
+
 def first_moment(folder, plain):
     """From a checkpoint. With beta1 = 0 it is the last gradient."""
     moments = {f"optimizer.{name}.exp_avg": torch.empty_like(parameter) for name, parameter in plain.named_parameters()}

@@ -110,8 +110,6 @@ def _megatron_optimizer(source: Source, recipe: Recipe) -> None:
     )
     if (first := source.take(f"{scheduler}.start_weight_decay", decay)) != recipe.values["optim.weight_decay"]:
         recipe.leave(f"{scheduler}.start_weight_decay", first, "rlx's weight decay is constant.")
-    if recipe.values["optim.weight_decay"]:
-        recipe.differences.append("Weight decay reaches biases and norms too, which Megatron's own optimizer spares.")
     style, length = source.take(f"{scheduler}.lr_decay_style", "constant"), source.take(f"{scheduler}.lr_decay_iters")
     if style in ("linear", "cosine"):
         _decay(recipe, style, least / lr, length)
@@ -135,6 +133,8 @@ def _torch_optimizer(source: Source, recipe: Recipe) -> None:
         weight_decay=source.take("policy.optimizer.kwargs.weight_decay", 0.01),
         max_grad_norm=source.take("policy.max_grad_norm") or None,
     )
+    if recipe.values["optim.weight_decay"]:  # NeMo-RL gives torch's optimizer all parameters as one group
+        recipe.set("optim", decay_norms=True)
     stages = source.take("policy.scheduler", [])
     stages = stages if isinstance(stages, list) else [stages]
     for stage in (stage for stage in stages if "name" in stage):

@@ -9,26 +9,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from transformers.trainer_pt_utils import get_parameter_names
 
 from rlx.config.sections import OptimConfig
 from rlx.errors import RunError
 from rlx.policy.parameters import local
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# The names by which transformers' Trainer knows biases, and norms of other classes than LayerNorm.
+_NOT_DECAYED = ["bias", "layernorm", "rmsnorm", r"(^|[._])norm($|\.)"]
 
 
 class Optimizer:
     def __init__(self, module: nn.Module, config: OptimConfig) -> None:
         self.parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
         self._max_grad_norm = config.max_grad_norm
-        by_mesh = defaultdict(list)  # one fused call cannot span meshes
-        for parameter in self.parameters.values():
-            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        decayed = set(get_parameter_names(module, [nn.LayerNorm], _NOT_DECAYED))
+        groups = defaultdict(list)  # by mesh too, since one fused call cannot span meshes
+        for name, parameter in self.parameters.items():
+            decay = config.weight_decay if config.decay_norms or name in decayed else 0.0
+            groups[getattr(parameter, "device_mesh", None), decay].append(parameter)
         self._adamw = torch.optim.AdamW(
-            [{"params": list(group)} for group in by_mesh.values()],
+            [{"params": group, "weight_decay": decay} for (_, decay), group in groups.items()],
             betas=(config.beta1, config.beta2),
             eps=config.eps,
-            weight_decay=config.weight_decay,
             fused=True,
         )
         # The moments exist from the start, so that the first step has no more room than any later one, and state that

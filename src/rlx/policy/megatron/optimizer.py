@@ -20,7 +20,7 @@ class DistributedAdamW:
 
     def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory) -> None:
         self._host = host
-        self._weight_decay, self.steps = optim.weight_decay, 0
+        self._optim, self.steps = optim, 0
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.module = DistributedDataParallel(config, buffers, module)
         settings = OptimizerConfig(
@@ -44,7 +44,8 @@ class DistributedAdamW:
     def step(self, lr: float) -> float:
         finalize_model_grads([self.module])  # only now, so that several batches may accumulate
         for group in self.chain.param_groups:
-            group.update(lr=lr, weight_decay=self._weight_decay)  # Megatron would spare norms and biases
+            share = 1.0 if self._optim.decay_norms else group["wd_mult"]  # which is 0 for norms and biases
+            group.update(lr=lr, weight_decay=share * self._optim.weight_decay)
         norm = finite(float(self.chain.step()[1]))
         self.steps += 1
         self.discard_gradients()
