@@ -236,6 +236,7 @@ class Batch:
     seed: int = 0  # of any noise that scoring adds
     likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities
     micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
+    vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
 from rlx.records import Batch, MicroBatching
 from tests.support.forests import random_samples
 from tests.support.models import FAMILIES, TREE_FAMILIES, gradient, load_plain, relative_error, save_model
-from tests.support.policies import TooLargeLoss, World, first_moment, group, plain_backward, weighted_sum
+from tests.support.policies import TooLargeLoss, World, decay_groups, first_moment, group, plain_backward, weighted_sum
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -192,13 +192,63 @@ def test_the_tolerances_of_the_gpu_tests_suit_bfloat16(start, tiny, family):
 def test_two_steps_are_clipped_adamw(start, tiny, backend, family, layout):
     plain, settings = load_plain(tiny(family)), {"eps": 1e-6, "weight_decay": 0.1}
     world, policy = start(backend, layout, tiny(family), optim=OptimConfig(**settings))
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3, **settings)
+    optimizer = torch.optim.AdamW(decay_groups(plain), lr=1e-3, **settings)
     for samples in (random_samples(np.random.default_rng(seed), 8) for seed in range(2)):
         world.step(policy, samples, lr=1e-3)
         plain_backward(plain, samples, 0.7)
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
         optimizer.step()
     torch.testing.assert_close(world.exported(policy, "exported"), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("decay_norms", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "qwen3", "tp2"),
+        *cases("megatron", "qwen3", "tp2", "system"),
+        *cases("megatron", "qwen3_moe", "ep2", "system"),
+        *cases("automodel", "qwen3", "dp2", "system"),
+    ],
+)
+def test_weight_decay_reaches_norms_only_if_asked(start, tiny, backend, family, layout, decay_norms):
+    plain, settings = load_plain(tiny(family)), {"eps": 1e-2, "weight_decay": 20.0}
+    world, policy = start(backend, layout, tiny(family), optim=OptimConfig(decay_norms=decay_norms, **settings))
+    world.step(policy, samples := random_samples(np.random.default_rng(0), 8), lr=1e-2)
+    plain_backward(plain, samples, 0.7)
+    torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.optim.AdamW(plain.parameters() if decay_norms else decay_groups(plain), lr=1e-2, **settings).step()
+    torch.testing.assert_close(world.exported(policy, "exported"), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"), [*cases("fsdp", "llama", "dp2 tp2"), *cases("megatron", "qwen2", "dp2", "system")]
+)
+def test_scores_over_a_part_of_the_vocabulary(start, tiny, backend, family, layout):
+    """Under tensor parallelism, the second rank has none of the words."""
+    world, teacher = start(backend, layout, tiny(family, vocab_size=112), frozen=True)
+    samples = group([5, 6, 7], [[8, 9, 40], [10, 11, 12]])
+    found = world.run(teacher.score(Batch(samples, vocabulary_size=50))).values
+    for row, sample in zip(found, samples, strict=True):
+        ids = torch.tensor(sample.sequences[0].token_ids).long()
+        expected = load_plain(tiny(family, vocab_size=112))(ids[None]).logits[0, 2:-1, :50].log_softmax(1)
+        torch.testing.assert_close(torch.tensor(row), expected[range(3), ids[3:]], atol=1e-4, rtol=0)
+
+
+def test_sharded_adapters_of_fused_experts_train_as_on_one_rank(start, tiny):
+    settings = {
+        "model": {"lora": LoraConfig(rank=2, targets=["gate_up_proj", "down_proj"])},
+        "optim": OptimConfig(eps=1e-4),
+    }
+    exported = {}
+    for layout in ("one", "dp2"):
+        world, policy = start("fsdp", layout, tiny("gpt_oss"), **settings)
+        for seed in range(2):
+            world.step(policy, random_samples(np.random.default_rng(seed), 6), lr=1e-2)
+        exported[layout] = world.exported(policy, layout)
+    torch.testing.assert_close(exported["dp2"], exported["one"], atol=2e-5, rtol=0)
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    assert (exported["dp2"][name] - load_plain(tiny("gpt_oss")).state_dict()[name]).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -252,7 +302,7 @@ def test_megatron_scales_positions_as_transformers_does(start, tmp_path, rope):
     ],
 )
 def test_a_checkpoint_moves_between_layouts_and_backends(start, tiny, route, rank):
-    settings = {"model": {"lora": LoraConfig(rank=rank)}, "optim": OptimConfig(eps=1e-4)}
+    settings = {"model": {"lora": LoraConfig(rank=rank)}, "optim": OptimConfig(eps=1e-4, weight_decay=0.1)}
     one, unbroken = start("fsdp", "one", tiny(), **settings)
     for number, stop in enumerate(route.split()):
         samples = random_samples(np.random.default_rng(number), 6)

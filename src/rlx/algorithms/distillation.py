@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,12 +48,16 @@ class DistillLoss:
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 
     def _sampled(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
-        """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL."""
+        """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL.
+
+        A token that the teacher lacks gets none. The student loses it all the same, as the others gain.
+        """
         taught, total = [], 0.0
         for row, sample in zip(scores, samples, strict=True):
             assert sample.teacher_logprobs is not None
             old = row.detach().cpu().numpy() if sample.old_logprobs is None else sample.old_logprobs
-            taught.append(replace(sample, advantages=sample.advantages + sample.teacher_logprobs - old))
-            total += float((old - sample.teacher_logprobs).sum())
+            teacher = np.where(np.isneginf(sample.teacher_logprobs), old, sample.teacher_logprobs)
+            taught.append(replace(sample, advantages=sample.advantages + teacher - old))
+            total += float((old - teacher).sum())
         loss, sums = self.policy(scores, taught)
         return loss, sums | {"teacher_kl": torch.tensor(total)}

@@ -31,8 +31,8 @@ class Codec:
         self.max_seq_len = pretrained.context_length(model, config)
         self.has_experts = pretrained.has_experts(config)
         self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
-        self._vocabulary: int = config.get_text_config().vocab_size
-        self._spell = speller(self.tokenizer, self._vocabulary)
+        self.vocabulary_size: int = config.get_text_config().vocab_size
+        self._spell = speller(self.tokenizer, self.vocabulary_size)
         self._today, self._variables = today or datetime.now(), model.chat_template_kwargs
         if model.chat_template_kwargs and not self.tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
@@ -158,9 +158,9 @@ class Codec:
         token_ids = np.array(
             self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), np.int32
         )
-        if token_ids.max(initial=0) >= self._vocabulary:
+        if token_ids.max(initial=0) >= self.vocabulary_size:
             raise UserError(
-                f"The prompt {text!r:.80} has tokens outside the model's {self._vocabulary}. "
+                f"The prompt {text!r:.80} has tokens outside the model's {self.vocabulary_size}. "
                 "Check that model.tokenizer and model.chat_template belong to this model."
             )
         return token_ids

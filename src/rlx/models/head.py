@@ -22,9 +22,10 @@ class Query:
     targets: Tensor  # [rows] or [rows, k]: the tokens whose log-probabilities are wanted
     temperature: float
     likeliest: int = 0  # instead, [rows, 2, k]: so many ids, which float32 holds exactly, and their log-probabilities
+    vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
 
     def of_logits(self, logits: Tensor) -> Tensor:
-        logprobs = (logits / self.temperature).log_softmax(1)
+        logprobs = (logits[:, : self.vocabulary_size] / self.temperature).log_softmax(1)
         if self.likeliest:
             values, ids = logprobs.topk(min(self.likeliest, logprobs.shape[1]))
             return torch.stack([ids.float(), values], 1)
@@ -52,15 +53,21 @@ class Head:
 
     def read(self, hidden: Tensor, query: Query) -> Tensor:
         if not query.likeliest:
-            return self.logprobs(hidden, query.targets, query.temperature)
+            return self.logprobs(hidden, query.targets, query.temperature, query.vocabulary_size)
         rows = max(128, _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
         return torch.cat([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """The log-probability of each row's target or targets, with gradients."""
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, size: int | None = None) -> Tensor:
+        """The log-probability of each row's target or targets among the first `size` ids, with gradients."""
         first = self.group.rank() * len(self.layer.weight) if self.group else 0
-        own = _as_columns(targets - first)
-        return _Logprobs.apply(hidden, self.layer.weight, self.layer.bias, own, temperature, self).view(targets.shape)
+        weight: Tensor = self.layer.weight
+        bias: Tensor | None = self.layer.bias
+        if size is not None:
+            words = slice(max(size - first, 0))
+            weight, bias = weight[words], None if bias is None else bias[words]
+        return _Logprobs.apply(hidden, weight, bias, _as_columns(targets - first), temperature, self).view(
+            targets.shape
+        )
 
     def tiles(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor

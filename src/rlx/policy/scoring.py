@@ -131,7 +131,7 @@ def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = sl
         return own if sample.candidates is None else np.column_stack([own, sample.candidates])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
-    return Query(joined, batch.temperature, batch.likeliest)
+    return Query(joined, batch.temperature, batch.likeliest, batch.vocabulary_size)
 
 
 def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:

@@ -15,6 +15,7 @@ from rlx.models import pretrained
 from rlx.policy.base import Policy
 from rlx.records import Batch, Group, Metrics, Sample, Scores
 from rlx.trainers.credit import Credit
+from rlx.trainers.narrow_models import score_narrowed, vocabulary_size
 from rlx.trainers.rl import RLTrainer
 from rlx.trainers.saving import Weights
 from rlx.trainers.update import Update
@@ -26,29 +27,40 @@ _VALIDATION_TOP_K = 64  # a greedy answer is no sample, so its own tokens cannot
 class Teachers:
     config: DistillConfig
     policies: Mapping[str, Policy]  # by the model's name
+    sizes: Mapping[str, int]  # of their vocabularies, with any padding
+    student_size: int
 
     async def advise(self, batch: Batch, envs: Sequence[str]) -> list[Sample]:
-        """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.likeliest`."""
+        """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.likeliest`.
+
+        A teacher's probabilities are over the ids that the student has too, and are 0 for those that it lacks itself.
+        """
+        batch = replace(batch, likeliest=min(batch.likeliest, self.student_size, *self.sizes.values()))
         samples, names = list(batch.samples), [self.config.teachers.get(env) or self.config.teacher for env in envs]
         for name, policy in self.policies.items():
             indices = [index for index, own in enumerate(names) if own == name]
-            scores = await policy.score(replace(batch, samples=[samples[index] for index in indices]))
-            for index, row in zip(indices, scores.values, strict=True):
+            size = self.sizes[name]
+            limit = self.student_size if size > self.student_size else None
+            asked = replace(batch, samples=[samples[index] for index in indices], vocabulary_size=limit)
+            for index, row in zip(indices, await score_narrowed(policy, asked, size), strict=True):
+                sample = samples[index]
                 if batch.likeliest:
-                    samples[index] = replace(samples[index], candidates=row[:, 0].astype(np.int32))
-                samples[index] = replace(samples[index], teacher_logprobs=row[:, 1] if batch.likeliest else row)
+                    samples[index] = replace(sample, candidates=row[:, 0].astype(np.int32), teacher_logprobs=row[:, 1])
+                else:
+                    sampled = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
+                    samples[index] = replace(sample, teacher_logprobs=np.where(sampled < size, row, -np.inf))
         return samples
 
 
 class DistillTrainer(RLTrainer[DistillConfig]):
     async def _start_helpers(self) -> dict[str, Weights]:
         models = {name: self._config.model.companion(name) for name in self._algorithm.teacher_names}
+        sizes = {name: vocabulary_size("algorithm.teacher", model, self._codec) for name, model in models.items()}
         for name, model in models.items():
-            pretrained.check_same_tokens("algorithm.teacher", model, self._codec.tokenizer)
             if (limit := pretrained.context_length(model, pretrained.load_config(model))) < self._codec.max_seq_len:
                 raise UserError(f"The teacher {name} reads {limit} tokens at most. Set model.max_seq_len={limit}.")
         policies = {name: await self._cluster.start_policy(model, frozen=True) for name, model in models.items()}
-        self._teachers = Teachers(self._algorithm, policies)
+        self._teachers = Teachers(self._algorithm, policies, sizes, self._codec.vocabulary_size)
         return {}
 
     def _update(self, credits: list[Credit], step: int) -> "DistillUpdate":

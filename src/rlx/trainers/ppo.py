@@ -1,6 +1,7 @@
 """`algorithm=ppo`: the RL step, with advantages from a critic that learns beside the policy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from rlx.algorithms.advantages import gae
 from rlx.algorithms.losses import ValueLoss
 from rlx.config.algorithms import PpoConfig
-from rlx.models import pretrained
 from rlx.policy.base import Policy
 from rlx.records import Floats, Metrics
 from rlx.trainers.credit import Credit
+from rlx.trainers.narrow_models import Narrowed, score_narrowed, vocabulary_size
 from rlx.trainers.rl import RLTrainer
 from rlx.trainers.saving import Weights
 from rlx.trainers.update import Update
@@ -19,20 +20,21 @@ from rlx.trainers.update import Update
 
 class PpoTrainer(RLTrainer[PpoConfig]):
     async def _start_helpers(self) -> dict[str, Weights]:
-        model = self._config.model
+        model, self._critic_size = self._config.model, self._codec.vocabulary_size
         if name := self._algorithm.critic:
-            pretrained.check_same_tokens("algorithm.critic", model := model.companion(name), self._codec.tokenizer)
+            model = model.companion(name)
+            self._critic_size = vocabulary_size("algorithm.critic", model, self._codec)
         self._critic = await self._cluster.start_policy(model, scalar=True)
         return {"critic": self._critic}
 
     def _update(self, credits: list[Credit], step: int) -> "PpoUpdate":
-        return PpoUpdate(self._critic, self._config, self._policy, self._reference, credits, step)
+        return PpoUpdate(self._critic, self._critic_size, self._config, self._policy, self._reference, credits, step)
 
 
 class PpoUpdate(Update[PpoConfig]):
-    def __init__(self, critic: Policy, *arguments: Any) -> None:
+    def __init__(self, critic: Policy, critic_size: int, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._critic, self._explained = critic, 0.0
+        self._critic, self._critic_size, self._explained = critic, critic_size, 0.0
 
     async def _by_token(self, advantages: list[Floats], penalties: list[Floats] | None) -> list[Floats]:
         """What the group's baseline left of an episode's reward comes with its last token."""
@@ -41,7 +43,8 @@ class PpoUpdate(Update[PpoConfig]):
         rewards = [-row for row in penalties] if penalties else [np.zeros_like(row) for row in advantages]
         for row, own in zip(rewards, advantages, strict=True):
             row[-1] += own[-1]
-        values, algorithm = (await self._critic.score(self._batch(self._counted))).values, self._algorithm
+        algorithm = self._algorithm
+        values = await score_narrowed(self._critic, self._batch(self._counted), self._critic_size)
         estimates = [gae(*pair, algorithm.gamma, algorithm.gae_lambda) for pair in zip(rewards, values, strict=True)]
         advantages, returns = [own for own, _ in estimates], [own for _, own in estimates]
         self._amend(returns=returns, old_values=values)
@@ -54,8 +57,10 @@ class PpoUpdate(Update[PpoConfig]):
 
     async def _optimize(self, indices: Sequence[int], lr_share: float) -> float:
         if indices:
-            loss = ValueLoss(sum(len(self._samples[index].advantages) for index in indices), self._algorithm.value_clip)
-            self._sums.update((await self._critic.accumulate(self._batch(indices), loss)).sums)
+            batch = self._batch(indices)
+            samples = [Narrowed.of(sample, self._critic_size).sample for sample in batch.samples]
+            loss = ValueLoss(sum(len(sample.advantages) for sample in samples), self._algorithm.value_clip)
+            self._sums.update((await self._critic.accumulate(replace(batch, samples=samples), loss)).sums)
             self._sums.update({"value_grad_norm": await self._critic.step(self._algorithm.critic_lr * lr_share)})
         return await super()._optimize(indices, lr_share)
 
