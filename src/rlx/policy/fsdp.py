@@ -20,6 +20,7 @@ from rlx.models.download import hub_id
 from rlx.policy import lora, parameters
 from rlx.policy.base import Extent, Loss, Part
 from rlx.policy.export import export, in_buckets, named_weights
+from rlx.policy.lora_targets import check_targets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.recomputation import Recomputation
@@ -71,6 +72,8 @@ class FsdpPolicy:
         module = self.model.module
         self._micro_batching = default_micro_batching(config, module.config.get_text_config(), self._device)
         self._recomputation = Recomputation(module)
+        if self._adapters:
+            check_targets(module, self._model_config.lora, self._run_filler)
         if self._optim:
             self._optimizer = Optimizer(module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
@@ -78,6 +81,11 @@ class FsdpPolicy:
                 raise UserError(
                     f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
                 )
+
+    def _run_filler(self) -> None:
+        self._run_micro_batch(Batch([]), passes=1, last=True, loss=None)
+        if self._sharding:
+            self._sharding.rest()
 
     def _make_scorer(self) -> Scorer:
         assert isinstance(self.model, CausalLM)

@@ -72,7 +72,7 @@ class BridgedModel:
         def scores(logits: Tensor) -> list[Tensor]:
             own = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
             query = query_of(batch, self.device)
-            if query.likeliest or query.targets.ndim > 1:
+            if query.likeliest or query.vocabulary_size or query.targets.ndim > 1:
                 found = query.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(own))
             else:
                 entropy = tensor_parallel.vocab_parallel_cross_entropy
