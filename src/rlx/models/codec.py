@@ -143,7 +143,7 @@ class Codec:
         return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE)
 
     def _within_reach(self, text: str) -> str:
-        """Of a text far beyond the context, a start that exceeds it too, since encoding all would take long."""
+        """Of a text far beyond the context, a start that seems to exceed it too, since encoding all would take long."""
         tokens = 0
         for start in range(0, len(text), _PIECE) if self._may_be_far_too_long(text) else ():
             piece = self.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
@@ -154,10 +154,10 @@ class Codec:
 
     def _encode(self, text: str, add_special_tokens: bool) -> Ints:
         text = text.encode(errors="replace").decode()  # JSON can carry half a surrogate pair, which tokenizers refuse
-        text = self._within_reach(text)
-        token_ids = np.array(
-            self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), np.int32
-        )
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        token_ids = np.array(encode(start := self._within_reach(text)), np.int32)
+        if len(start) < len(text) and len(token_ids) <= self.max_seq_len:  # one token may swallow whole pieces
+            token_ids = np.array(encode(text), np.int32)
         if token_ids.max(initial=0) >= self.vocabulary_size:
             raise UserError(
                 f"The prompt {text!r:.80} has tokens outside the model's {self.vocabulary_size}. "

@@ -14,6 +14,8 @@ from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
 
+_ALWAYS_RENDERED = 10_000  # messages and tools, since a template may leave some out
+
 
 class PromptTooLongError(Exception):
     """An episode's first prompt leaves no room for an answer."""
@@ -42,6 +44,12 @@ class Conversation:
     def has_room(self, prompt: Prompt) -> bool:
         """Whether there are turns and context left for an answer. If not, the episode counts as truncated."""
         has_room = len(prompt.token_ids) < self._codec.max_seq_len and self._requests < self._max_turns
+        self._refused |= not has_room
+        return has_room
+
+    def has_room_for_items(self, count: int) -> bool:
+        """The same for so many messages and tools, which would take long to render. Each needs a token at least."""
+        has_room = count <= max(self._codec.max_seq_len, _ALWAYS_RENDERED)
         self._refused |= not has_room
         return has_room
 

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from rlx.config.sections import EndpointConfig
 from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
+from rlx.rollout.causes import safe_text
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
 from rlx.rollout.slots import Slots
@@ -53,7 +54,7 @@ def _no_episode() -> _RefusalError:
 
 
 def _invalid(conversation: Conversation, reason: str) -> _RefusalError:
-    conversation.invalid_request = reason
+    conversation.invalid_request = reason = safe_text(reason)  # which may quote the request
     # By either of these, NeMo Gym would take the refusal for a full context.
     message = reason.replace("max_tokens", "the token limit").replace("context length", "context size")
     return _RefusalError(400, "invalid_request_error", message)
@@ -129,6 +130,8 @@ class Endpoint:
                 return web.json_response({"object": "list", "data": [model]})
             conversation = self._episodes[key]
             chat = _parse(conversation, body)
+            if not conversation.has_room_for_items(len(chat.messages) + len(chat.tools or ())):
+                raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
             prompt = _prompt(conversation, chat)
             if not conversation.has_room(prompt):  # while a stream can still have a status
                 raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)

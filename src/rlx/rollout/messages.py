@@ -1,11 +1,12 @@
 """Brings messages and tools, as clients write them, into the one form that chat templates read."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from rlx.records import Message, Tool
-from rlx.rollout.tool_calls import split_reasoning, within_limits
+from rlx.rollout.tool_calls import TOO_DEEP, split_reasoning, within_limits
 
 
 def plain_message(message: Message, part_separator: str) -> Message:
@@ -29,7 +30,10 @@ def plain_message(message: Message, part_separator: str) -> Message:
 def _plain_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
-    arguments = within_limits(json.loads(arguments, strict=False)) if isinstance(arguments, str) else arguments
+    try:
+        arguments = within_limits(json.loads(arguments, strict=False) if isinstance(arguments, str) else arguments)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
     return {
         "id": call.get("id", ""),
         "type": "function",
@@ -57,14 +61,14 @@ def says_the_same(first: Message, second: Message) -> bool:
 def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool], has_system: bool) -> list[Message]:
     """For a template that knows no tools: the tools, the calls and their results as text, in Hermes's format."""
     spelled: list[Message] = []
-    for previous, message in zip([{"role": None}, *messages], messages, strict=False):
-        calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
-        if message["role"] != "tool":
-            spelled.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))})
-        elif previous["role"] == "tool":  # templates expect the roles to alternate
-            spelled[-1]["content"] += f"\n<tool_response>{message['content']}</tool_response>"
-        else:
-            spelled.append({"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"})
+    for role, in_a_row in itertools.groupby(messages, key=lambda message: message["role"]):
+        if role == "tool":  # as one message, since templates expect the roles to alternate
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in in_a_row)
+            spelled.append({"role": "user", "content": "\n".join(results)})
+            continue
+        for message in in_a_row:
+            calls = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
+            spelled.append({"role": role, "content": "\n".join(filter(None, [message["content"], *calls]))})
     if not tools:
         return spelled
     guide = "\n".join(

@@ -5,27 +5,34 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from rlx.models.codec import Codec
 from rlx.rollout.tool_calls import split_reasoning
 from rlx.rollout.transcript import Turn
 
+# Validation ends at the first wrong item, since describing millions of them takes gigabytes.
+_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1)]
+_Stops = Annotated[list[_Stop], Field(fail_fast=True, max_length=1000)]  # an engine looks for each after every token
+
+
+class _TextFormat(BaseModel):
+    type: Literal["text"] = "text"
 
 
 class ChatRequest(BaseModel):
     """Sampling settings such as temperature are not read: what is trained must be what was sampled."""
 
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    messages: _Objects
+    tools: _Objects | None = None
     tool_choice: Literal["auto", "none"] | None = None  # forcing a call would change the distribution
-    response_format: dict[Literal["type"], Literal["text"]] | None = None  # and so would a grammar
+    response_format: _TextFormat | None = None  # and so would a grammar
     parallel_tool_calls: bool | None = None
     n: Literal[1] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: _Stop | list[_Stop] | None = None
+    stop: _Stops | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     logprobs: bool | None = None
@@ -35,6 +42,11 @@ class ChatRequest(BaseModel):
     echo: bool | None = None
     return_tokens_as_token_ids: bool | None = None  # NeMo Gym's training config insists on seeing the ids
 
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
     @model_validator(mode="after")
     def _opens_or_continues_a_turn(self) -> Self:
         if self.add_generation_prompt is not None and self.add_generation_prompt == bool(self.continue_final_message):
@@ -43,7 +55,7 @@ class ChatRequest(BaseModel):
 
     @property
     def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return self.stop or []
 
 
 def completion_body(request: ChatRequest, turn: Turn, codec: Codec, model: str, completion_id: str) -> dict[str, Any]:

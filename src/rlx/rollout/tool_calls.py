@@ -11,6 +11,7 @@ T = TypeVar("T")
 Call = tuple[str, dict[str, Any]]
 
 MAX_NESTING = 100
+TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_NESTING} levels."
 
 _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\s]+)>(.*)</function>\s*", re.DOTALL)
@@ -72,13 +73,14 @@ def _xml_call(block: str, tools: Sequence[Tool]) -> Call | None:
     if not (function := _XML_FUNCTION.fullmatch(block)):
         return None
     schema: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == function[1]), {})
-    properties = (schema.get("parameters") or {}).get("properties") or {}
+    parameters = schema.get("parameters")  # as a client wrote it, in any shape
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
 
     def typed(name: str, value: str) -> Any:
-        declared = properties.get(name)
+        declared = properties.get(name) if isinstance(properties, dict) else None
         if not isinstance(declared, dict) or re.search(r'"type": \[?"string"', json.dumps(declared.get("anyOf", ""))):
             return value
-        if "string" in declared.get("type", ""):
+        if "string" in str(declared.get("type")):
             return value
         return _loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value), value)
 
@@ -100,4 +102,4 @@ def within_limits(value: T) -> T:
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
         if not level:
             return value
-    raise ValueError(f"JSON is nested deeper than the limit of {MAX_NESTING} levels.")
+    raise ValueError(TOO_DEEP)
