@@ -3,6 +3,10 @@
 The names below are the public Python interface: what an environment needs. Every submodule is internal.
 """
 
+from rlx.startup import prepare_command as _prepare_command
+
+_prepare_command()
+
 from rlx.envs.base import Env, RunContext
 from rlx.errors import ToolError
 from rlx.records import Address, Reply, Reward, Task, ToolCall

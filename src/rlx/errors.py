@@ -2,13 +2,14 @@
 
 import difflib
 import errno
-import signal
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from rlx.startup import INTERRUPTED_STATUS, allow_cleanup
+from rlx.terminal import say
 
 
 class RunError(Exception):
@@ -55,12 +56,22 @@ class Interrupted(Exception):
 def exit_on_error() -> Iterator[None]:
     """Turn a RunError into its message and exit status. Anything else is a bug, and keeps its traceback."""
     try:
+        allow_cleanup()
         yield
-    except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (Exception, KeyboardInterrupt) as error:
+        if _is_from_ctrl_c(error):  # before training has begun; after that, Ctrl-C saves first
+            raise SystemExit(INTERRUPTED_STATUS) from None
+        if not isinstance(error, RunError):
+            raise
+        say(f"error: {error}", error=True)
         raise SystemExit(error.exit_status) from None
-    except KeyboardInterrupt:  # before training has begun; after that, Ctrl-C saves first
-        raise SystemExit(128 + signal.SIGINT) from None
+
+
+def _is_from_ctrl_c(error: BaseException | None) -> bool:
+    """A library that is interrupted while it is imported may raise an error of its own."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
 
 
 @contextmanager

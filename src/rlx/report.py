@@ -7,6 +7,7 @@ from pathlib import Path
 from rlx.artifacts.report.page import write_report
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.errors import UserError, exit_on_error
+from rlx.terminal import say
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
             raise UserError(
                 f"{error.filename or path}: {error.strerror}. Check that, or write elsewhere with --to."
             ) from None
-    print(f"Wrote {path}.")
+    say(f"Wrote {path}.")
 
 
 def _runs(root: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from rlx.artifacts.ranking import failures_behind, rank_of
@@ -19,6 +19,9 @@ from rlx.config.identity import differing_keys
 from rlx.config.schema import flatten
 from rlx.config.upgrades import with_current_paths
 from rlx.errors import RunError, UserError, exit_on_error
+from rlx.text import one_line
+
+_LONGEST_CELL = 200
 
 
 def main() -> None:
@@ -31,10 +34,15 @@ def main() -> None:
         configs, rows = zip(*map(_describe, runs), strict=True)
     differing = differing_keys(configs)
     best = f"best {' or '.join(dict.fromkeys(config['checkpoint.metric'] for config in configs))}"
-    table = Table(*(differing or ["run"]), "state", "step", best, box=box.SIMPLE_HEAD, show_edge=False)
+    headers = [*(differing or ["run"]), "state", "step", best]
+    table = Table(*(Column(_cell(header)) for header in headers), box=box.SIMPLE_HEAD, show_edge=False)
     for path, config, row in zip(runs, configs, rows, strict=True):
-        table.add_row(*map(Text, [*([str(config.get(key)) for key in differing] or [path.name]), *row]))
+        table.add_row(*map(_cell, [*([str(config.get(key)) for key in differing] or [path.name]), *row]))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def _cell(text: str) -> Text:
+    return Text(one_line(text, _LONGEST_CELL))
 
 
 def _is_run(path: Path) -> bool:

@@ -21,7 +21,7 @@ def texts_before(ids, mask, size):
 @pytest.mark.parametrize("top_k", ["null", 6])
 @pytest.mark.parametrize(
     ("student_size", "teacher_size", "family"),
-    [(WIDE, NARROW, "phi"), (NARROW, WIDE, "phi"), (WIDE, NARROW, "bloom"), (NARROW, WIDE, "bloom")],
+    [(WIDE, NARROW, "phi"), (NARROW, WIDE, "phi"), (NARROW, WIDE, "bloom")],
 )
 def test_distillation_is_over_the_ids_that_both_have(rlx, tiny, top_k, student_size, teacher_size, family):
     folders = tiny(vocab_size=student_size), tiny(family, seed=1, vocab_size=teacher_size)

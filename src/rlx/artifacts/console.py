@@ -1,15 +1,14 @@
 """What a run shows while it goes: a line for each step, under a live bar on a terminal."""
 
 import datetime
-import io
 import logging
-import os
-import sys
 import time
 from collections import deque
 from statistics import fmean
 
+from rlx.config.secrets import concealed
 from rlx.records import Metrics
+from rlx.terminal import guard_output, say
 
 _COLUMNS = {
     "train/reward": "reward {:.3f}",
@@ -32,22 +31,13 @@ _COLUMNS = {
 }
 
 
-def say(*parts: str, error: bool = False) -> None:
-    """Print, unless the reader has gone: Ctrl-C also ends a `tee`, and the run still has to save."""
-    stream = sys.stderr if error else sys.stdout
-    try:
-        print(*parts, sep="  ", file=stream, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
 class _Handler(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._warned: set[str] = set()  # a sweep checks each member twice
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
+        message = concealed(record.getMessage())  # before a cut can leave half of a secret
         if record.levelno < logging.WARNING:
             say(message)
         elif message not in self._warned:
@@ -57,8 +47,7 @@ class _Handler(logging.Handler):
 
 def log_to_console() -> None:
     """Also lets earlier warnings be shown again, as each run of a sweep needs."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the locale cannot print
-        sys.stdout.reconfigure(errors="backslashreplace")
+    guard_output()
     logger = logging.getLogger("rlx")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
@@ -66,18 +55,12 @@ def log_to_console() -> None:
 
 class Progress:
     def __init__(self, step: int, steps: int) -> None:
-        from rich import progress
+        from rlx.artifacts.progress_bar import ProgressBar  # a dry run is spared the import of rich
 
         self._steps = steps
         self._durations: deque[float] = deque(maxlen=20)  # with validation and saving, which are part of the wait
         self._last = time.monotonic()
-        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-        self._bar = progress.Progress(
-            progress.SpinnerColumn(), *columns, "{task.description}", transient=True, disable=not sys.stdout.isatty()
-        )
-        self._task = self._bar.add_task("", total=steps, completed=step)
-        if not self._bar.disable:
-            self._bar.start()
+        self._bar = ProgressBar(step, steps)
 
     def show(self, metrics: Metrics) -> None:
         step, now = int(metrics["step"]), time.monotonic()
@@ -87,14 +70,13 @@ class Progress:
             left = datetime.timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))
             tokens = metrics.get("tokens/generated", metrics.get("tokens/trained", 0))
             pace = f"{tokens / metrics['time/step']:,.0f} tokens/s  {left} left"
-            self._bar.update(self._task, completed=step, description="  ".join([*parts[:1], pace]))
+            self._bar.update(step, "  ".join([*parts[:1], pace]))
             parts.append(pace)
         self._last = now
-        say(f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts)
+        say("  ".join([f"step {step:>{len(str(self._steps))}}/{self._steps}", *parts]))
 
     def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._bar.close()
 
 
 def _worth_showing(name: str, metrics: Metrics) -> bool:

@@ -7,7 +7,9 @@ from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.ranking import failures_behind
 from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
+from rlx.config.secrets import concealed
 from rlx.records import Metrics, first_answer
+from rlx.text import one_line
 
 _COUNTS = {
     "train/too_long_prompts": "prompts were skipped as too long",
@@ -93,7 +95,4 @@ def _answer(line: dict[str, Any]) -> str:
 
 
 def _text(text: str) -> str:
-    """Short, and with nothing that a terminal would obey."""
-    text = " ".join(text.split())
-    text = text if len(text) <= 400 else f"{text[:200]} [...] {text[-200:]}"
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return one_line(" ".join(concealed(text).split()), 400)

@@ -10,6 +10,7 @@ from rlx.convert.leftovers import account_for
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 from rlx.errors import UserError, exit_on_error, first_line
+from rlx.terminal import say
 
 
 def main() -> None:
@@ -22,7 +23,7 @@ def main() -> None:
         recipe = convert(options.config, options.overrides, options.all)
         print(recipe.text(f"Converted from NeMo-RL's {options.config.name}."), end="")
         for obstacle in recipe.obstacles:
-            print(f"warning: {obstacle}", file=sys.stderr)
+            say(f"warning: {obstacle}", error=True)
         if problems := recipe.problems():
             raise UserError("\n       ".join(["The recipe needs changes before it runs:", *problems]))
     if not sys.stdout.isatty():

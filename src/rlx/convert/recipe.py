@@ -17,6 +17,7 @@ from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.secrets import map_texts
 from rlx.convert.source import VARIABLE
 from rlx.errors import UserError
+from rlx.text import one_line
 
 _SECTIONS = ("model", "data", "env", "rewards", "algorithm", "generation", "validation", "rollout", "policy", "optim")
 _OF_THIS_MACHINE = re.compile("does not exist|not installed")
@@ -36,7 +37,9 @@ class Recipe:
         self.values |= {f"{section}.{name}": value for name, value in values.items()}
 
     def leave(self, key: str, value: Any, reason: str) -> None:
-        self._left[reason].append(f"{key}={textwrap.shorten(str(value), 60, placeholder='...')}".replace(VARIABLE, "$"))
+        self._left[reason].append(
+            one_line(f"{key}={textwrap.shorten(str(value), 60, placeholder='...')}".replace(VARIABLE, "$"))
+        )
 
     def has_quantized_engine(self) -> bool:
         engine = self.choices["generation"]
@@ -57,7 +60,7 @@ class Recipe:
         for heading, notes in sections.items():
             lines = [textwrap.fill(note, 120, initial_indent="# - ", subsequent_indent="#   ") for note in notes]
             parts += ["\n".join([f"# {heading}", *lines, ""])] * bool(notes)
-        return f"# {title}\n" + "\n".join(parts)
+        return f"# {one_line(title)}\n" + "\n".join(parts)
 
     def problems(self) -> list[str]:
         """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""

@@ -7,6 +7,7 @@ from typing import Self
 
 from rlx.config.secrets import concealed
 from rlx.errors import first_line
+from rlx.text import printable
 
 _RLX = Path(__file__).parents[1]
 _LONGEST_LINE, _MOST_LINES = 500, 80
@@ -50,12 +51,4 @@ def is_unscored(summary: str) -> bool:
 
 def safe_text(text: str) -> str:
     """Secrets go first, since a cut might leave half of one."""
-    lines = concealed(text).split("\n")
-    if len(lines) > _MOST_LINES:
-        lines = [*lines[: _MOST_LINES // 2], "[...]", *lines[-_MOST_LINES // 2 :]]
-    return "\n".join(map(_safe_line, lines))
-
-
-def _safe_line(line: str) -> str:
-    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line[:_LONGEST_LINE])
-    return shown if len(line) <= _LONGEST_LINE else f"{shown} [and {len(line) - _LONGEST_LINE:,} more characters]"
+    return printable(concealed(text), _LONGEST_LINE, _MOST_LINES)

@@ -15,6 +15,7 @@ from rlx.config.secrets import concealed
 from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
 from rlx.envs.base import Env
+from rlx.text import printable
 from rlx.trainers.data_plan import data_entries
 
 _LABEL_WIDTH = 12
@@ -43,8 +44,8 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         "unchecked": "\n".join([*_unchecked(config, data, env), *memory.unchecked]) if config.dry_run else "",
     }
     indent = "\n" + " " * _LABEL_WIDTH
-    lines = [label.ljust(_LABEL_WIDTH) + indent.join(text.split("\n")) for label, text in entries.items() if text]
-    return concealed("\n".join(lines))
+    shown = {label: printable(concealed(text)) for label, text in entries.items() if text}
+    return "\n".join(label.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for label, text in shown.items())
 
 
 def _algorithm(config: Config) -> str:

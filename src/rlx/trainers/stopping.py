@@ -7,9 +7,9 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rlx.artifacts.console import say
 from rlx.errors import Interrupted
 from rlx.process import forks
+from rlx.terminal import say
 
 T = TypeVar("T")
 
@@ -39,8 +39,9 @@ class Stopper:
             self.on_signal()
             say("\nSaving and stopping. Ctrl-C now stops at once, without saving.", error=True)
 
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         # Not the loop's own handlers, which code that blocks the loop would disable along with Ctrl-C.
-        with forks.handling(_SIGNALS, on_signal):
+        with forks.handling(_SIGNALS if under_nohup else (*_SIGNALS, signal.SIGHUP), on_signal):
             yield
 
     def measured(self, work: str, seconds: float) -> None:
