@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import shutil
 import signal
 import sys
@@ -28,6 +27,7 @@ from rlx.config.check import check
 from rlx.config.help import help_text
 from rlx.config.secrets import concealed
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
+from rlx.text import shell_command
 
 _MULTIRUN = ("-m", "--multirun")
 
@@ -67,7 +67,7 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
                 JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
             runner.launch(
-                config, shlex.join([_python(), "-m", "rlx", *concealed(repeat), overrides.write("run.dir", root)])
+                config, shell_command([_python(), "-m", "rlx", *concealed(repeat), overrides.write("run.dir", root)])
             )
     except Interrupted as interruption:
         if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):

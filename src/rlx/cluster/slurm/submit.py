@@ -25,6 +25,7 @@ from rlx.config.clusters import ClusterConfig
 from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import map_texts
 from rlx.errors import RunError, UserError
+from rlx.terminal import say
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _print_script(cluster: ClusterConfig, script_for: Callable[[list[NodeKind]],
         kinds, note = node_kinds(cluster, tries=1) if cluster.gpus_per_node else [], ""
     except (RunError, UserError):
         kinds, note = [], "# sinfo does not answer here. A submission fits the cores and the memory to the nodes.\n"
-    print(f"\n{script_for(kinds)}{note}", end="")
+    say(f"\n{script_for(kinds)}{note}".removesuffix("\n"))
 
 
 def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:

@@ -28,6 +28,7 @@ from rlx.errors import UserError, exit_on_error
 from rlx.process.together import cancel
 from rlx.records import Reward, Row
 from rlx.sandbox.base import SandboxLostError
+from rlx.terminal import say
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple
             async for origin, row, problem in _check_rows(env, parts, puller):
                 if problem:
                     bad += 1
-                    print(f"{origin}: " + problem.replace("\n", "\n    "), flush=True)
+                    say(f"{origin}: " + problem.replace("\n", "\n    "))
                 else:
                     good += 1
                     file.write(to_json(row, fallback=str, bytes_mode="base64") + b"\n")
