@@ -12,6 +12,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.paths import is_adapter
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, exit_on_error
+from rlx.terminal import say
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def main() -> None:
                 export(paths, folder, ExportOptions(**options))
         except OSError as error:
             raise RunError(f"Cannot write {to}: {error.strerror}. Make room, or name another folder.") from None
-    print(f"Wrote {to}.")
+    say(f"Wrote {to}.")
 
 
 def export(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
