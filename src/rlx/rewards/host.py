@@ -2,7 +2,9 @@
 
 import asyncio
 import atexit
+import gc
 import inspect
+import io
 import math
 import os
 import signal
@@ -10,7 +12,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -40,6 +42,7 @@ class FunctionHost:
     def __init__(self, paths: Sequence[str], search_path: Sequence[str], sources: Mapping[str, Source]) -> None:
         self._pid, self._for_life = os.getpid(), ExitStack()
         atexit.register(self._for_life.close)  # any later, the modules that it needs may be gone
+        self._for_life.callback(_flush_open_files)
         # What get_event_loop() gives a plain function, which could not run the loop that answers calls.
         asyncio.set_event_loop(self._for_life.enter_context(closing(asyncio.new_event_loop())))
         self._known_modules, self._module_count = set(sources), 0
@@ -149,6 +152,14 @@ class FunctionHost:
             return set_handler(number, handler)
 
         signal.signal = watched  # type: ignore[assignment]
+
+
+def _flush_open_files() -> None:
+    """Python's last garbage collection may close a file before the buffer above it, which loses what that holds."""
+    for file in gc.get_objects():
+        if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(ValueError):  # it is closed or detached
+                file.flush()
 
 
 def _one_for_each(values: Any, count: int, what: str) -> list[Any]:
