@@ -45,6 +45,7 @@ def test_a_command_is_one_line_that_is_neither_cut_nor_changed():
     assert as_a_shell_reads(line) == arguments
 
 
+@pytest.mark.system
 def test_a_run_on_a_narrow_terminal_shows_text_as_text_and_a_command_to_copy(small):
     Path("noisy.py").write_text(REWARD)
     data = write_jsonl(
