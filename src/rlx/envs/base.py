@@ -24,6 +24,7 @@ class RunContext:
     base_url: Callable[[], Awaitable[str]]  # starts the OpenAI-compatible endpoint, and gives its URL
     _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
     _group_sizes: Sequence[int] = ()  # internal: in training, and in validation
+    _data: Sequence[Path] = ()  # internal: what the config names as data, which a sandbox must not see
 
 
 class Env(abc.ABC):

@@ -68,7 +68,7 @@ class ToolsEnv(Env):
 
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:
-            self._sandboxes.spread(run._nodes)
+            self._sandboxes.place(run._nodes, [run.folder, *run._data])
             await self._sandboxes.check()
         await self._grader.start(run)
 

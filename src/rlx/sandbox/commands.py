@@ -6,15 +6,16 @@ import secrets
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlx.config.envs import SandboxConfig
 from rlx.errors import UserError
+from rlx.sandbox.mounts import mount_options
 
 IMAGE_FOLDER = "/testbed"  # where SWE-bench's images keep the repository
 _SMALLEST_OVERLAY_MB = 64  # Apptainer refuses less
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _VARIABLES = {
     "HOME": "/tmp",
     "LANG": "C.UTF-8",
@@ -28,7 +29,10 @@ _VARIABLES = {
 NO_SANDBOX = "To run the model's code with your own rights and files instead, set env.sandbox.backend=none."
 
 
-def server_command(config: SandboxConfig, image: str | None, overlay: Path | None = None) -> list[str]:
+def server_command(
+    config: SandboxConfig, image: str | None, overlay: Path | None = None, private: Sequence[Path] = ()
+) -> list[str]:
+    """`private` are the paths that it must not see."""
     python = str(Path(config.python or sys.executable).absolute())
     path, folder, uid = f"{Path(python).parent}:{_SYSTEM_PATH}", "/tmp/work", 0
     if image:
@@ -41,7 +45,7 @@ def server_command(config: SandboxConfig, image: str | None, overlay: Path | Non
     else:
         # No limit on processes binds root, even in a user namespace, so root's sandboxes become a user of their own.
         uid = 2**30 + secrets.randbelow(2**29) if _is_root() else 0
-        launcher = [*_bubblewrap(config, python, as_root=bool(uid)), python]
+        launcher = [*_bubblewrap(config, python, private, as_root=bool(uid)), python]
     isolated = bool(image) or config.backend != "none"
     settings = {
         "uid": uid,
@@ -62,7 +66,7 @@ def _is_root() -> bool:
     return os.geteuid() == 0 and int(Path("/proc/self/uid_map").read_text().split()[2]) > 2**31
 
 
-def _bubblewrap(config: SandboxConfig, python: str, *, as_root: bool) -> list[str]:
+def _bubblewrap(config: SandboxConfig, python: str, private: Sequence[Path], *, as_root: bool) -> list[str]:
     if not (bwrap := shutil.which("bwrap")):
         raise UserError(f"The sandbox needs bubblewrap, on Linux: `apt install bubblewrap`. {NO_SANDBOX}")
     rights = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if as_root else ["--unshare-user"]
@@ -71,20 +75,8 @@ def _bubblewrap(config: SandboxConfig, python: str, *, as_root: bool) -> list[st
     command += ["--proc", "/proc", "--dev", "/dev"]
     for folder, size in (("/tmp", config.disk_mb * 2**20), ("/dev/shm", 2**24)):
         command += ["--perms", "1777", "--size", str(size), "--tmpfs", folder]
-    for path in filter(Path.exists, [*map(Path, _SYSTEM), *_installation(Path(python))]):
-        for parent in reversed(path.parents[:-1]):  # or they would be closed to all but root
-            command += ["--dir", str(parent)]
-        command += ["--ro-bind", str(path), str(path)]
+    command += mount_options(Path(python), private)
     return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
-
-
-def _installation(python: Path) -> list[Path]:
-    """The programs and libraries of an interpreter, and of those it links to. Nothing that lies beside them."""
-    interpreters = [python]
-    while interpreters[-1].is_symlink():
-        interpreters.append(Path(os.path.normpath(interpreters[-1].parent / interpreters[-1].readlink())))
-    prefixes = {interpreter.parents[1] for interpreter in interpreters} - {Path("/"), Path("/usr"), Path("/usr/local")}
-    return [prefix / name for prefix in sorted(prefixes) for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
 
 
 def find_apptainer(image: str) -> str:

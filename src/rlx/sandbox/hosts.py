@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rlx.config.envs import SandboxConfig
@@ -16,8 +18,8 @@ from rlx.sandbox.workspace import Server
 class Host:
     """The driver's side of one node. If the process there dies, its episodes fail, and the next gets a new one."""
 
-    def __init__(self, config: SandboxConfig, start: StartWorker) -> None:
-        self._start = partial(start, "sandbox host", partial(_Servers, config))
+    def __init__(self, config: SandboxConfig, private: Sequence[Path], start: StartWorker) -> None:
+        self._start = partial(start, "sandbox host", partial(_Servers, config, private))
         self._worker: Worker | None = None
         self._starting = asyncio.Lock()  # each holder's episode has a watchdog
         self._numbers = itertools.count()
@@ -59,13 +61,13 @@ class _HostedServer:
 class _Servers:
     """What runs on the node. A sandbox's own errors go back as answers, so that they keep their kind."""
 
-    def __init__(self, config: SandboxConfig) -> None:
-        self._config = config
+    def __init__(self, config: SandboxConfig, private: Sequence[Path]) -> None:
+        self._config, self._private = config, private
         self._servers: dict[int, LocalServer] = {}
 
     async def start(self, number: int, image: str | None) -> Exception | None:
         try:
-            self._servers[number] = await LocalServer.start(self._config, image)
+            self._servers[number] = await LocalServer.start(self._config, self._private, image)
         except (RuntimeError, OSError) as error:
             return error
         return None

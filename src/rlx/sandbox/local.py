@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -26,10 +27,10 @@ class LocalServer:
         self._process, self._errors = process, errors
 
     @classmethod
-    async def start(cls, config: SandboxConfig, image: str | None = None) -> Self:
+    async def start(cls, config: SandboxConfig, private: Sequence[Path], image: str | None = None) -> Self:
         """Raises RuntimeError with the backend's own complaint, if it does not come up."""
         if not (image and config.overlay):
-            return await cls._start(server_command(config, image), image)
+            return await cls._start(server_command(config, image, private=private), image)
         # Apptainer holds the file open, so its name can go at once, and a killed run leaves nothing behind.
         with tempfile.TemporaryDirectory(prefix="rlx-") as folder:
             overlay = Path(folder, "overlay.img")

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from rlx.config.envs import SandboxConfig
 from rlx.errors import UserError
@@ -15,6 +16,7 @@ from rlx.sandbox.base import Sandbox, SandboxLostError
 from rlx.sandbox.commands import NO_SANDBOX
 from rlx.sandbox.hosts import Host
 from rlx.sandbox.local import LocalServer
+from rlx.sandbox.mounts import private_paths
 from rlx.sandbox.workspace import Server, Workspace
 
 log = logging.getLogger(__name__)
@@ -29,16 +31,17 @@ class Sandboxes:
         if (config.backend == "remote") != bool(config.url):
             raise UserError("env.sandbox.backend=remote and env.sandbox.url go together. Set both or neither.")
         self._config, self._patience = config, 0.0
-        urls = config.url.split(",") if config.url else []
-        self._use(
-            [partial(self._start_remote, url) for url in urls]
-            or [partial(self._start_own, partial(LocalServer.start, config))]
-        )
+        self.place((), ())
 
-    def spread(self, nodes: Sequence[StartWorker]) -> None:
-        """Over these nodes, if there are any, instead of this machine."""
-        if nodes and self._config.backend != "remote":
-            self._use([partial(self._start_own, Host(self._config, start).start_server) for start in nodes])
+    def place(self, nodes: Sequence[StartWorker], of_the_run: Iterable[Path]) -> None:
+        """On these nodes, or on this machine if there are none. They see neither the project nor the given paths."""
+        config, private = self._config, private_paths(of_the_run)
+        if config.url:
+            self._use([partial(self._start_remote, url) for url in config.url.split(",")])
+        elif nodes:
+            self._use([partial(self._start_own, Host(config, private, start).start_server) for start in nodes])
+        else:
+            self._use([partial(self._start_own, partial(LocalServer.start, config, private))])
 
     def _use(self, starters: list[Callable[[str | None], Awaitable[Sandbox]]]) -> None:
         self._starters, self._open = starters, [0] * len(starters)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from rlx.cluster.ranks import RankedPolicy
+from rlx.config.project import data_paths
 from rlx.envs.base import RunContext
 from rlx.errors import RunError, users_code
 from rlx.models.codec import Codec
@@ -33,8 +34,9 @@ class PlayingTrainer(Trainer[A]):
             group_sizes.append(config.validation.samples_per_prompt)
         for part in (endpoint, env, panel):
             started.push_async_callback(part.close)
+        data = data_paths(config.data)
         with users_code("The environment"):
-            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers(), group_sizes))
+            await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers(), group_sizes, data))
         self._experiment.check_names()
         self._codec = Codec(config.model, self._today)
 

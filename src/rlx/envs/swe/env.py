@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 from rlx.config.envs import SandboxConfig
@@ -59,7 +60,7 @@ class SweEnv(Env):
             self._probes.setdefault((family, not instance.eval_script), instance.image)
 
     async def start(self, run: RunContext) -> None:
-        self._sandboxes.spread(run._nodes)
+        self._sandboxes.place(run._nodes, [run.folder, *run._data, Path(self._repos)])
         for (_, needs_pytest), image in self._probes.items():
             code, needs = (f"{_PROBE_GIT}; {_PROBE_PYTEST}", "pytest and git") if needs_pytest else (_PROBE_GIT, "git")
             where = f"the image {image}" if image else "env.sandbox.python and on this machine"
