@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlx as package
+from rlx.config.secrets import Secrets
 from rlx.export import main as export_main
 from tests.support.chat_models import save_chat_model
 from tests.support.hub import COMMIT
@@ -95,6 +96,7 @@ def export(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Secrets().activate()  # forgets those of an earlier test's config
     logger = logging.getLogger("rlx")
     logger.handlers, logger.propagate = [], True  # undoes an earlier test's call of main
 

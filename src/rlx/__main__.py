@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,11 @@ from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import new_run_dir
 from rlx.cluster.slurm.job import JobRecord
 from rlx.config import overrides, store, sweep
+from rlx.config.arguments import concealed_arguments, secrets_in
 from rlx.config.check import check
 from rlx.config.help import help_text
-from rlx.config.secrets import concealed
+from rlx.config.schema import Config, flatten, to_dict
+from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
 from rlx.text import shell_command
 
@@ -38,12 +41,16 @@ def main() -> None:
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, where it would print them and exit
     log_to_console()
-    with exit_on_error(), overrides.plain_errors():
+    conceal_tracebacks()
+    Secrets().activate()
+    with exit_on_error(), concealing_errors(), overrides.plain_errors():
         arguments = list(map(overrides.as_hydra_takes, sys.argv[1:]))
         # Hydra's parser cannot take overrides on both sides of a flag.
         sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
         store.register_schemas()
-        store.register_recipes(overrides.recipe_names(overrides.parse(_overrides(arguments))))
+        recipes = overrides.recipe_names(overrides.parse(_overrides(arguments)))
+        secrets_in(_overrides(arguments)).activate()
+        store.register_recipes(recipes)
         hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(lambda composed: _run_job(arguments, composed))()
 
 
@@ -52,13 +59,12 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
     own, in_sweep = overrides.of_job(job), job.mode == RunMode.MULTIRUN
     log_to_console()
     try:
-        with nullcontext() if in_sweep else exit_on_error():  # a sweep goes on to its other members
+        # A sweep goes on to its other members.
+        with nullcontext() if in_sweep else exit_on_error(), concealing_errors():
             member = sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))) if in_sweep else ""
             config = check(composed, overrides.written_by(own), member, job.runtime.choices.get("algorithm", ""))
             if in_sweep:
                 root = Path(job.sweep.dir)
-                if (record := root / "multirun.yaml").exists() and concealed(text := record.read_text()) != text:
-                    record.write_text(concealed(text))  # Hydra's own, with the overrides as they were typed
                 sweep.place(config, root, member)
             else:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
@@ -66,9 +72,8 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
             if not config.cluster.submit and not config.dry_run:
                 JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
-            runner.launch(
-                config, shell_command([_python(), "-m", "rlx", *concealed(repeat), overrides.write("run.dir", root)])
-            )
+            repeat = concealed_arguments(repeat, secrets_in(repeat) if in_sweep else None)
+            runner.launch(config, shell_command([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
     except Interrupted as interruption:
         if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):
             requeue(signal.SIGUSR2, None)  # submitit's own, under one of its stock launchers
@@ -94,7 +99,7 @@ def _ending_on_any_error() -> Iterator[None]:
     try:
         yield
     except Exception:
-        raise SystemExit(traceback.format_exc()) from None
+        raise SystemExit(concealed(traceback.format_exc())) from None
 
 
 def _choose_own_launcher(config: DictConfig) -> None:
@@ -103,25 +108,42 @@ def _choose_own_launcher(config: DictConfig) -> None:
     config.hydra.launcher._target_ = "hydra_plugins.rlx_launcher.SubmittingLauncher"
 
 
+def _refuse_pickled_secrets(config: DictConfig, member: Config) -> None:
+    """submitit's launchers write the arguments and the recipes into the sweep's folder, as they are."""
+    if "submitit" not in config.hydra.launcher._target_:
+        return
+    secrets, values = Secrets.active(), flatten(to_dict(member))
+    safe = replace(secrets, interpolated={}).concealed(values)
+    if keys := [key for key in values if safe[key] != values[key] and key not in secrets.interpolated]:
+        raise UserError(
+            f"This hydra/launcher would save the secret in {', '.join(keys)}. Export it and write ${{oc.env:NAME}} in "
+            "single quotes, or use cluster=slurm."
+        )
+
+
 class CheckSweep(Callback):
     """Starts a sweep only if every member passes its checks."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with _ending_on_any_error(), exit_on_error(), overrides.plain_errors():
+        with _ending_on_any_error(), exit_on_error(), concealing_errors(), overrides.plain_errors():
             members = sweep.members(sweep.sweep_overrides(config.hydra, overrides.of_job(config.hydra)))
-            first = next(iter(members.values()))
+            first, _ = next(iter(members.values()))
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
-            for name, member in members.items():
+            for name, (member, secrets) in members.items():
+                secrets.activate()
+                _refuse_pickled_secrets(config, member)
                 sweep.place(member, root, name)
                 if first.dry_run:
                     runner.launch(member, "")
                     print()
                 else:
                     runner.try_out(member)
-            if any(member.cluster.submit for member in members.values()):
+            if any(member.cluster.submit for member, _ in members.values()):
                 _choose_own_launcher(config)
         if first.dry_run:
             raise SystemExit(0)
+        if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+            config.hydra.sweeper._target_ = "hydra_plugins.rlx_sweeper.ConcealingSweeper"
         config.hydra.sweep.dir = str(root)
         config.hydra.overrides.hydra.append(overrides.write("hydra.sweep.dir", root))
 

@@ -23,6 +23,7 @@ def test_a_resumed_run_stays_the_same_wandb_run(child, small):
         assert result.status == 0, result.output
     runs, rewards = logged("run")
     assert len(runs) >= 2
+    assert all(run.resume for run in runs)
     assert {(run.run_id, run.project, run.display_name) for run in runs} == {(runs[0].run_id, "p", "n")}
     assert rewards == [(row["step"], row["train/reward"]) for row in metrics("run")]
     assert list(Path("run/tensorboard").iterdir())

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from rlx.config.arguments import concealed_arguments
 from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.errors import UserError, first_line
 from rlx.records import Metrics
@@ -56,10 +58,12 @@ class WandbLogger:
         import wandb
 
         offline = config.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        arguments = sys.argv[1:]
+        sys.argv[1:] = concealed_arguments(arguments)  # W&B records them, and has no setting for that alone
         try:
             self._run = wandb.init(
                 id=run.id,
-                resume=None if offline else "allow",  # offline parts are joined by their id when they are synced
+                resume="allow",  # offline too, or the sync of a later part would replace the earlier ones
                 name=run.name,
                 project=config.project or os.environ.get("WANDB_PROJECT") or "rlx",
                 entity=config.entity,
@@ -74,6 +78,8 @@ class WandbLogger:
             raise UserError(
                 f"W&B did not start: {first_line(error)}\nRun `wandb login`, or set logger.wandb.offline=true."
             ) from None
+        finally:
+            sys.argv[1:] = arguments
         self._failures, self._first_new_step = _Failures("W&B"), 0
         with self._failures.as_warnings():  # read once, since that is a round trip to W&B's process
             self._first_new_step = self._run.step

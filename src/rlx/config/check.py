@@ -19,10 +19,12 @@ from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
-from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten
-from rlx.config.slurm import apply_site
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
+from rlx.config.secrets import CONCEALED, Secrets
+from rlx.config.slurm import apply_sbatch_variables, apply_site
 from rlx.config.store import preset_values
 from rlx.config.upgrades import keep_defaults, with_current_paths
+from rlx.config.variables import written_with_variables
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
 
@@ -42,7 +44,12 @@ class Written:
 
 def check(composed: DictConfig, written: Written, member: str = "", algorithm_choice: str = "") -> Config:
     """In a sweep, `member` is the name of this run's folder within run.dir. `algorithm_choice` is for the plan."""
-    check_interpolations(cast(dict[str, Any], OmegaConf.to_container(composed)), "The config")
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    check_interpolations(unresolved, "The config")
+    with_variables = written_with_variables(composed)
+    names = [written.recipe_name or "", algorithm_choice, *_schema_texts()]
+    # The message about a value may quote it, so the secrets are looked for before each stage of the check.
+    Secrets.of(unresolved, with_variables, names).activate()
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     except (InterpolationKeyError, UnsupportedInterpolationType) as error:
@@ -54,6 +61,13 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
 
     problems = [unknown_key("algorithm_choice", None)] if "algorithm_choice" in values else []
     values["algorithm_choice"] = algorithm_choice
+    Secrets.of(values, with_variables, names).activate()
+    problems += [
+        f"{key} holds {CONCEALED} in the place of a secret, which rlx does not store. Put the secret back, or export "
+        "it and write ${oc.env:NAME}."
+        for key, value in flatten(values).items()
+        if CONCEALED in str(value)
+    ]
     given = flatten(written.recipe).keys() | written.command_line.keys()
     for group in GROUPS:
         if not isinstance(values.get(group), dict):
@@ -62,6 +76,7 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
         _swap(group, schema, values[group], written)
         if issubclass(schema, ClusterConfig) and schema.submit:
             apply_site(values[group], given)
+            apply_sbatch_variables(values[group])
         schema = _gather_own_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
     _entries("cluster.services", values["cluster"].services, problems)
@@ -76,6 +91,7 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
             folder = Path(config.run.dir, member).expanduser()
             keep_defaults(config, folder, flatten(written.command_line), flatten(written.recipe))
         _complete(config)
+        Secrets.of(to_dict(config), with_variables, names).activate()
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
     for key, needs in idle_keys(config):
@@ -84,10 +100,20 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
     if warning := idle_clip(config.algorithm, given):
         log.warning(warning)
     if config.cluster.submit and config.cluster.gpus_per_node is None:
-        log.warning("The job asks for no GPU. Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU.")
+        remedy = "Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU."
+        if config.cluster.nodes > 1:
+            raise UserError(f"cluster.nodes={config.cluster.nodes}, but the job would ask for no GPU. {remedy}")
+        log.warning("The job asks for no GPU. %s", remedy)
         config.cluster.gpus_per_node = 0
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
+
+
+def _schema_texts() -> list[str]:
+    """The defaults and the choices of all keys, none of which is anyone's secret."""
+    named = [entry for schema in NAMED.values() for _, entry in documented_keys(schema)]
+    entries = [*all_keys().values(), *named]
+    return [text for entry in entries for text in (entry.default, *entry.metadata["choices"]) if isinstance(text, str)]
 
 
 def _complete(config: Config) -> None:

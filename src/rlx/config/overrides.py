@@ -15,6 +15,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from rlx.config import text
 from rlx.config.check import Written, unknown_key
 from rlx.config.limits import Budget, check_brackets
+from rlx.config.secrets import concealed
 from rlx.config.store import group_options, recipe_files, register_recipes
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
@@ -105,7 +106,7 @@ def plain_errors() -> Iterator[None]:
         yield
     except OverrideParseException as error:
         raise UserError(
-            f"Cannot read `{error.override}`. Write KEY=VALUE, and put a value with brackets, commas or quotes "
+            f"Cannot read `{_shown(error.override)}`. Write KEY=VALUE, and put a value with brackets, commas or quotes "
             "inside both kinds of quotes: 'data.system_prompt=\"Think, then answer.\"'"
         ) from None
     except MissingConfigException as error:
@@ -120,6 +121,13 @@ def plain_errors() -> Iterator[None]:
         raise UserError("A group takes the name of an option, as in algorithm=dapo. --help lists them.") from None
 
 
+def _shown(argument: str) -> str:
+    """An argument that Hydra has refused. A password is likely to hold a sign that its grammar lacks."""
+    name, sign, value = argument.partition("=")
+    key = name.lstrip("+")
+    return f"{name}{sign}{concealed({key: value})[key]}"
+
+
 def _explain(error: Exception) -> str:
     message = str(error)
     if match := re.match(r"Could not override '([^']+)'", message):
@@ -127,7 +135,7 @@ def _explain(error: Exception) -> str:
     if match := re.match(r"Could not append to config. An item is already at '([^']+)'", message):
         return f"{match[1]} exists already. Set it without the +."
     if match := re.match(r"Ambiguous value for argument '(.*)'", message):
-        return f"{match[1]} has several values. Add -m to sweep over them, or quote them if they are one text."
+        return f"{_shown(match[1])} has several values. Add -m to sweep over them, or quote them if they are one text."
     for cause in (error.__cause__, error.__context__, error):
         if isinstance(cause, GrammarParseError):
             return f"{cause.full_key or 'An argument'} cannot be read: {KEEPING_A_DOLLAR}"

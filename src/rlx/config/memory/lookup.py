@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from rlx.config.memory.shape import ModelShape
 from rlx.config.paths import START_MODEL, adapter_base, is_adapter, is_exported_first, is_hub_id
 from rlx.config.sections import ModelConfig
+from rlx.config.variables import resolved
 from rlx.errors import UserError
 
 _UNITS = {"b": 1e9, "m": 1e6}
@@ -64,7 +65,8 @@ def _start_model(model: ModelConfig) -> ModelConfig:
             name, revision = str(run / START_MODEL), None
         else:
             saved = yaml.safe_load((run / "config.yaml").read_bytes())["model"]
-            name, revision = saved["name"], saved.get("revision")
+            named = {"name": saved["name"], "revision": saved.get("revision")}
+            name, revision = resolved(named, "model", run / "config.yaml").values()
         return replace(model, name=name, revision=revision)
     return model
 

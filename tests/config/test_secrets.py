@@ -1,0 +1,216 @@
+"""No secret is saved or shown, nothing else is changed, and a resume still compares what it must."""
+
+import json
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rlx import export, report, status
+from rlx.config.fingerprints import recorded
+from rlx.config.identity import differences, identity
+from rlx.config.schema import flatten, to_dict
+from rlx.config.secrets import CONCEALED, concealed
+from tests.support import planted
+from tests.support.configs import checked, write
+from tests.support.runs import read_jsonl
+
+OWN_ENV = ["+recipe=quickstart", "env._target_=mine.Env"]
+
+
+def stored(*arguments):
+    return flatten(concealed(to_dict(checked(*arguments))))
+
+
+def identity_of(*arguments, code=""):
+    return json.loads(json.dumps(recorded(identity(checked(*OWN_ENV, *arguments), {"reward code": code}))))
+
+
+def test_a_run_keeps_no_secret_and_its_readers_need_no_variable(rlx, small, tiny, monkeypatch, capsys):
+    monkeypatch.setenv("STEPS", "2")
+    monkeypatch.setenv("RANK_OF_LORA", "2")
+    monkeypatch.setenv("BASE", str(tiny()))
+    arguments = [*planted.plant(small, monkeypatch), "run.steps=${oc.env:STEPS}", "model.name=${oc.env:BASE}"]
+    arguments += ["model.lora.rank=${oc.env:RANK_OF_LORA}", "algorithm=async_grpo"]
+    output = rlx(*arguments)
+    assert "refused: ${oc.env:OPAQUE}" in output
+    assert planted.found_in(["run"], output) == []
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert (config["optim"]["lr"], config["env"]["through"]) == ("${oc.env:LR}", "at ${oc.env:OPAQUE}")
+
+    command = shlex.split(read_jsonl("run/launches.jsonl")[0]["command"])[3:]
+    assert f"env.password holds {CONCEALED}" in rlx(*command, status=2)
+    assert "has finished" in rlx(*command, *planted.ARGUMENTS[2:])
+    monkeypatch.setenv("LR", "0.003")
+    assert "optim.lr: 0.002 -> 0.003" in rlx(*arguments, status=2)
+
+    def call(program, *arguments):
+        monkeypatch.setattr(sys, "argv", ["program", *arguments])
+        program.main()
+        return "".join(capsys.readouterr())
+
+    for name in ("STEPS", "RANK_OF_LORA", "LR", "BASE"):
+        monkeypatch.delenv(name)
+    assert call(status, "run").split()[-2:] == ["finished", "2/2"]
+    call(report, "run")
+    assert "step 2 of 2, finished" in Path("run/report.html").read_text()
+    with pytest.raises(SystemExit):
+        call(export, "run", "--to", "adapter", "--adapter")
+    assert "model.name is ${oc.env:BASE}" in capsys.readouterr().err
+    monkeypatch.setenv("BASE", str(tiny()))
+    call(export, "run", "--to", "adapter", "--adapter")
+    assert json.loads(Path("adapter/adapter_config.json").read_text())["r"] == 2
+
+
+def test_a_sweep_keeps_none_in_its_record_or_in_the_names_of_its_folders(rlx, small, monkeypatch):
+    arguments = [*planted.plant(small, monkeypatch), "run.steps=1", "env.auth_token=planted-one,planted-two"]
+    monkeypatch.delenv("EXPECTED_DIGEST")
+    output = rlx("-m", *arguments)
+    assert len(list(Path("run").glob("env.auth_token=*/model"))) == 2
+    assert "run.steps=1" in Path("run/multirun.yaml").read_text()
+    assert planted.found_in(["run"], output) == []
+    assert "would save the secret in env.api_key" in rlx("-m", *arguments, "hydra/launcher=submitit_local", status=2)
+
+
+@pytest.mark.parametrize(
+    ("argument", "saved"),
+    [
+        ("env.apiKey=abc", CONCEALED),
+        ("env.db.password=1234", CONCEALED),
+        ("env.slack_token=a1b2c3d4e5", CONCEALED),
+        ("env.api_keys=[one,two]", [CONCEALED, CONCEALED]),
+        ("env.credentials.user=alexandra", CONCEALED),
+        ("env.key=0a1b2c3d4e5f6a7b8c9d", CONCEALED),
+        ("env.headers.X-Api-Key=abc", CONCEALED),
+        ("env.authorization='Basic YWJj'", f"Basic {CONCEALED}"),
+        ("env.url=redis://:p@ss@host:1/0", f"redis://:{CONCEALED}@host:1/0"),
+        ("env.url='https://host/?page=2&access_token=abcdefgh'", f"https://host/?page=2&access_token={CONCEALED}"),
+        ("env.start='serve --api-key abcdefgh --port 1'", f"serve --api-key {CONCEALED} --port 1"),
+        ("env.api_key=${oc.env:UNSET,abc}", "${oc.env:UNSET}"),
+        ("env.mode=${oc.env:UNSET,fast}", "${oc.env:UNSET,fast}"),
+        ("env.max_tokens=100000000", 100000000),
+        ("env.prompt_key=the_question", "the_question"),
+        ("env.mask_token=MASK_TOKEN_1", "MASK_TOKEN_1"),
+        ("env.api_key_env=JUDGE_KEY", "JUDGE_KEY"),
+        ("env.secret_word=elephant", "elephant"),
+        ("env.credentials=google.json", "google.json"),
+        ("env.api_key=null", None),
+        ("env.url=http://host:8000/a@b", "http://host:8000/a@b"),
+    ],
+)
+def test_a_literal_is_concealed_if_it_is_a_credential(argument, saved):
+    assert stored(*OWN_ENV, argument)[argument.partition("=")[0]] == saved
+
+
+def test_whatever_depends_on_a_variable_is_stored_unresolved(monkeypatch):
+    monkeypatch.setenv("HOSTS", "[a,b]")
+    monkeypatch.setenv("PLACE", "somewhere")
+    keys = {
+        "env.hosts": "'${oc.decode:${oc.env:HOSTS}}'",
+        "env.items": "[x,${oc.env:PLACE}]",
+        "env.copy": "${env.items}",
+        "env.mixed": "${run.seed}-${oc.env:PLACE}",
+        "env.seed": "${run.seed}",
+    }
+    config = stored(*OWN_ENV, "run.seed=7", *(f"{key}={value}" for key, value in keys.items()))
+    items = ["x", "${oc.env:PLACE}"]
+    assert [config[key] for key in keys] == ["${oc.decode:${oc.env:HOSTS}}", items, items, "7-${oc.env:PLACE}", 7]
+
+
+@pytest.mark.parametrize("value", ["quickstart", "bfloat16", "response", "baseline"])
+def test_a_variable_that_is_only_named_like_a_secret_changes_nothing(monkeypatch, value):
+    monkeypatch.setenv("CACHE_KEY", value)
+    judge = ["rewards.judge.url=http://judge.invalid", "rewards.judge.model=m"]
+    config = checked("+recipe=quickstart", "run.dir=runs/baseline-2", "model.dtype=bfloat16", *judge)
+    assert value in str(config)
+    assert concealed(config) == config
+    assert concealed(plan := "quickstart in runs/baseline-2 (dtype bfloat16)") == plan
+
+
+def test_the_value_of_a_variable_garbles_no_other_text(monkeypatch):
+    values = {"HOME": str(Path.cwd()), "LR": "0.000001", "STAGE": "training"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    text = "Keep training in a range of 0.000001."
+    config = stored(*OWN_ENV, *(f"env.{name}=${{oc.env:{name}}}" for name in values), f"data.system_prompt={text}")
+    assert config["data.system_prompt"] == text
+    assert concealed(message := f"{text} See {Path.cwd()}/run.") == message
+
+
+@pytest.mark.parametrize(
+    ("argument", "variable", "first", "second", "is_refused"),
+    [
+        ("env.level=${oc.env:V}", "V", "easy", "hard", True),
+        ("env.levels=[a,${oc.env:V}]", "V", "easy", "hard", True),
+        ("env.table='${oc.decode:${oc.env:V}}'", "V", "{a: easy}", "{a: hard}", True),
+        ("data.answer_key=${oc.env:ANSWER_KEY}", "ANSWER_KEY", "solution", "final_answer", True),
+        ("env.db=${oc.env:V}", "V", "pg://me:pw@first/db", "pg://me:pw@second/db", True),
+        ("env.db=${oc.env:V}", "V", "pg://me:first@host/db", "pg://me:second@host/db", False),
+        ("env.api_key=${oc.env:V}", "V", "first", "second", False),
+        ("env.judge=${oc.env:MY_API_KEY_2}", "MY_API_KEY_2", "first-value", "second-value", False),
+        ("env.api_key=VALUE", "V", "first", "second", False),
+    ],
+)
+def test_a_resume_refuses_a_changed_variable_but_not_a_rotated_credential(
+    monkeypatch, argument, variable, first, second, is_refused
+):
+    identities = []
+    for value in (first, first, second):
+        monkeypatch.setenv(variable, value)
+        identities.append(identity_of(argument.replace("VALUE", value)))
+        assert value.removeprefix("{a: ").rstrip("}") not in json.dumps(identities[-1])
+    assert not list(differences(*identities[:2]))
+    assert bool(list(differences(*identities[1:]))) == is_refused
+
+
+def test_a_run_that_stored_its_values_in_clear_resumes_and_they_are_not_shown(monkeypatch):
+    monkeypatch.setenv("LEVEL", "dummy-easy")
+    arguments, code = ["env.level=${oc.env:LEVEL}", "env.password=dummy-word"], "API_KEY = 'dummy-in-code'"
+    earlier = identity(checked(*OWN_ENV, *arguments), {"reward code": code})
+    assert not list(differences(earlier, identity_of(*arguments, code=code)))
+    monkeypatch.setenv("LEVEL", "dummy-hard")
+    changes = "\n".join(differences(earlier, identity_of(arguments[0], code="x = 1")))
+    assert all(key in changes for key in ("env.level", "env.password", "reward code"))
+    assert "dummy" not in changes
+
+
+def test_the_rewards_source_is_stored_without_its_credentials():
+    secret = [
+        "API_KEY: str = 'dummy-one'",
+        "client = Client(password='dummy-two')",
+        "headers = {'Authorization': 'Bearer dummy-three'}",
+        "os.environ['HF_TOKEN'] = 'dummy-four'",
+        "key = os.environ.get('JUDGE_API_KEY', 'dummy-five')",
+        "connect('postgres://me:dummy-six@host/db')",
+        "Client('sk-dummy0123456789dummy0123456789')",
+    ]
+    plain = [
+        "ANSWER_KEY = 'final_answer'",
+        "end_token = 'END_OF_ANSWER'",
+        "call(api_key=settings.api_key, token=access_token_2)",
+        "headers = {'Authorization': f'Bearer {settings.token}'}",
+        "key = os.environ['JUDGE_API_KEY']",
+    ]
+    lines = identity_of(code="\n".join(secret + plain))["reward code"].splitlines()
+    assert all(CONCEALED in line and "dummy" not in line for line in lines[: len(secret)])
+    assert lines[len(secret) :] == plain
+    assert concealed("401: dummy-one is wrong") == f"401: {CONCEALED} is wrong"
+
+
+@pytest.mark.parametrize(
+    "mistake", ["env.password=dummy<value>", "env.api_key=dummy-1,dummy-2", "run.seed=${oc.env:V}", "+recipe=broken"]
+)
+def test_an_error_quotes_no_secret(rlx, monkeypatch, mistake):
+    monkeypatch.setenv("V", "dummy-value")
+    write("recipes/broken.yaml", "env:\n  api_key: dummy-value-1: x")
+    assert "dummy" not in rlx("env=math", mistake, status=2)
+
+
+@pytest.mark.parametrize("piece", ["z", "a=", "://a:", "token: ", "sk-", "x='"])
+def test_long_text_is_searched_in_linear_time(piece):
+    began = time.process_time()
+    concealed(piece * (200_000 // len(piece)))
+    assert time.process_time() - began < 2
