@@ -149,6 +149,13 @@ def test_hydra_keeps_a_jobs_error_in_return_value():
     assert job._return_value is error
 
 
+def test_submitit_has_make_submission_command_and_make_submission_file_text():
+    import submitit
+
+    assert submitit.SlurmExecutor._make_submission_command(None, Path("job.sh")) == ["sbatch", "job.sh"]
+    assert callable(submitit.SlurmExecutor._make_submission_file_text)
+
+
 def test_submitit_starts_a_job_with_core_submit():
     assert importlib.util.find_spec("submitit.core._submit")
 

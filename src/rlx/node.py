@@ -16,6 +16,7 @@ from pathlib import Path
 from rlx import guardian, runner
 from rlx.artifacts.console import log_to_console
 from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
+from rlx.config.secrets import conceal_tracebacks, concealing_errors
 from rlx.errors import Interrupted, RunError, exit_on_error
 from rlx.process.offspring import quiet_ray, short_tmp
 
@@ -25,15 +26,18 @@ _POLL_SECONDS = 0.5
 _REFUSALS = 6  # in a row, after which the head counts as gone
 
 
-def main(frozen: Frozen, addresses: list[str]) -> None:
-    number, (config, command) = int(os.environ["SLURM_PROCID"]), frozen.load()
+def main(frozen: Frozen, addresses: dict[str, str]) -> None:
+    """`addresses` are by the nodes' names, with the first node first. Slurm may number its tasks in another order."""
+    conceal_tracebacks()
+    node, (config, command) = os.environ["SLURMD_NODENAME"], frozen.load()
+    is_first = node == next(iter(addresses))
     os.chdir(frozen.work)
-    _shield_descendants(stop=number == 0)
+    _shield_descendants(stop=is_first)
     log_to_console()
-    with exit_on_error(), contextlib.ExitStack() as stack, contextlib.suppress(Interrupted):
+    with exit_on_error(), concealing_errors(), contextlib.ExitStack() as stack, contextlib.suppress(Interrupted):
         if len(addresses) > 1:
-            ray, log = stack.enter_context(_ray_node(addresses[number], config.cluster.gpus_per_node or 0, not number))
-        if not number:
+            ray, log = stack.enter_context(_ray_node(addresses[node], config.cluster.gpus_per_node or 0, is_first))
+        if is_first:
             runner.run(config, command, float(os.environ[DEADLINE]) - time.time() if DEADLINE in os.environ else None)
         else:
             wait_for_the_run(ray, log)
@@ -118,4 +122,4 @@ def _connect_to_head() -> OSError | None:
 
 
 if __name__ == "__main__":
-    main(Frozen(Path(sys.argv[1])), sys.argv[2:])
+    main(Frozen(Path(sys.argv[1])), dict(argument.split("=") for argument in sys.argv[2:]))

@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import psutil
 import pytest
 import yaml
 
+from rlx.envs.gym import launch
+from tests.support import planted
 from tests.support.crowd import limit_open_files
 from tests.support.runs import (
     ROOT,
@@ -162,7 +165,64 @@ def test_each_nodes_task_starts_in_the_container_that_the_script_shows(submit, s
     [job] = submit(*small, "cluster.image=rlx.sqsh", "cluster.mounts=['/my data:/data']")
     ended(job)
     mounts = f"--container-mounts={Path.cwd()}:{Path.cwd()},{Path.cwd()}/run:{Path.cwd()}/run,/my data:/data"
-    assert {"--container-image=rlx.sqsh", mounts, "--cpus-per-task=2"} < set(Path("options").read_text().splitlines())
+    expected = {"--container-image=rlx.sqsh", mounts, "--container-writable", "--cpus-per-task=2"}
+    assert expected < set(Path("options").read_text().splitlines())
+
+
+@system
+def test_no_planted_secret_is_in_the_folder_or_the_output_of_a_local_run_or_a_requeued_job(
+    rlx, child, small, monkeypatch
+):
+    """The environment refuses to start unless it is given each real value, so the job and its requeue have them."""
+    arguments = [*planted.plant(small, monkeypatch), "logger=[wandb,tensorboard]", "logger.wandb.offline=true"]
+    local = child(*arguments, "run.dir=local").result()
+    assert local.status == 0, local.output
+
+    # These would hide the job from squeue and scancel, and keep the variables from it.
+    hiding = {"SQUEUE_PARTITION": "none", "SCANCEL_PARTITION": "none", "SBATCH_EXPORT": "NONE"}
+    setup = "cluster.setup=['test ${oc.env:OPAQUE} = \"$OPAQUE\"']"
+    with monkeypatch.context() as patch:
+        for name, value in (hiding | {"PAUSE": "0.3", "SBATCH_PARTITION": "main"}).items():
+            patch.setenv(name, value)
+        on_slurm = ["cluster=slurm", "cluster.sbatch.comment=${oc.env:OPAQUE}", setup, "run.steps=8"]
+        output = rlx(*arguments, *on_slurm)
+        assert "is not submitted again" in rlx(*arguments, *on_slurm)
+    [job] = re.findall(r"Submitted job (\d+)", output)
+    wait_until(lambda: metrics("run"), job)
+    subprocess.run(["scancel", "--signal=USR2", job], check=True)
+    assert ended(job) == "COMPLETED", log()
+    assert len(read_jsonl("run/launches.jsonl")) == 2
+    comment = subprocess.check_output(["squeue", "-h", "-t", "all", "-j", job, "-o", "%k"], text=True)
+    assert comment.strip() == planted.VARIABLES["OPAQUE"]
+
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["optim"]["lr"] == "${oc.env:LR}"
+    assert logged("run")[1] and logged("local")[1]
+    assert "finished" in (shown := status("run"))
+    assert planted.found_in(["local", "run"], local.output + output + shown) == []
+
+
+@system
+def test_gym_reads_the_env_yaml_that_a_jobs_copy_of_the_project_lacks(monkeypatch):
+    Path("project").mkdir()
+    Path("project/env.yaml").write_text("judge_api_key: dummy")
+    monkeypatch.setenv("RLX_PROJECT", str(Path("project").absolute()))
+    layout = launch.resolve(launch.find_python(None), [], {}, launch.URL_TO_COME, None, 300)
+    assert layout.config["judge_api_key"] == "dummy"
+
+
+@system
+def test_a_nodes_part_does_not_depend_on_the_number_of_its_task(submit, small, monkeypatch):
+    """The wrapper has srun number the tasks against the order of the nodes, as a partition's topology may."""
+    Path("bin").mkdir()
+    Path("bin/srun").write_text(
+        '#!/bin/bash\nset -- "${@/--nodes=2/--distribution=arbitrary}"\n'
+        f'exec {shutil.which("srun")} --label "${{@/--nodelist=n1,n2/--nodelist=n2,n1}}"\n'
+    )
+    Path("bin/srun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=os.pathsep)
+    [job] = submit(*small, "cluster.nodes=2", "run.steps=1")
+    assert ended(job) == "COMPLETED", log()
+    assert re.search(r"^1: step 1/1", log(), re.MULTILINE), log()
 
 
 @system

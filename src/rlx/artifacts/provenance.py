@@ -1,6 +1,7 @@
 """What a run was started from, beside its config."""
 
 import importlib.metadata
+import os
 import platform
 import shutil
 import subprocess
@@ -32,9 +33,16 @@ def git_state() -> dict[str, Any]:
     return {"git_commit": commit, "git_dirty": commit and bool(_git("status", "--porcelain", "--untracked-files=no"))}
 
 
+def git_files(folder: Path) -> set[Path] | None:
+    """The files below a folder that git tracks or would add, and their folders. None where git tracks nothing."""
+    listing = _git("-C", str(folder), "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    names = [Path(name) for name in (listing or "").split("\0") if name]
+    return {folder / path for name in names for path in (name, *name.parents)} or None
+
+
 def _git(*arguments: str) -> str | None:
     """None where the working directory is no repository."""
     if not shutil.which("git"):
         return None
-    result = subprocess.run(["git", *arguments], capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
-    return result.stdout.strip() if result.returncode == 0 else None
+    result = subprocess.run(["git", *arguments], capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    return os.fsdecode(result.stdout).rstrip("\n") if result.returncode == 0 else None

@@ -1,16 +1,39 @@
 """Site profiles, and the checks of a Slurm job that need no Slurm."""
 
+import logging
+import os
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
-from rlx.config.secrets import REFERENCE, SECRET_NAME, concealed
+from rlx.config.secrets import SECRET_NAME, Secrets
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
 
+log = logging.getLogger(__name__)
+
+# The variables from which sbatch takes defaults, for keys of cluster and for entries of cluster.sbatch.
+_KEY_VARIABLES = {
+    "SBATCH_ACCOUNT": "account",
+    "SBATCH_PARTITION": "partition",
+    "SBATCH_QOS": "qos",
+    "SBATCH_TIMELIMIT": "time",
+    "SBATCH_GPUS_PER_NODE": "gpus_per_node",
+}
+_OPTION_VARIABLES = {
+    "SBATCH_RESERVATION": "reservation",
+    "SBATCH_CONSTRAINT": "constraint",
+    "SBATCH_NETWORK": "network",
+    "SBATCH_WCKEY": "wckey",
+    "SBATCH_MEM_PER_NODE": "mem",
+    "SBATCH_MEM_PER_CPU": "mem-per-cpu",
+    "SBATCH_MEM_PER_GPU": "mem-per-gpu",
+}
+MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
 _OWN_OPTIONS = {
     **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
@@ -43,6 +66,27 @@ def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
             values[key] = value
 
 
+def apply_sbatch_variables(values: dict[str, Any]) -> None:
+    """Fill what is still unset from sbatch's own variables, which a submission then keeps from sbatch itself."""
+    if not isinstance(options := values["sbatch"], dict):  # the check of its type reports that
+        return
+    taken = {name.replace("_", "-") for name in options}
+    if taken & MEMORY_OPTIONS:
+        taken |= MEMORY_OPTIONS
+    for name, value in sorted(os.environ.items()):
+        if not (name.startswith("SBATCH_") and value):
+            continue
+        if (key := _KEY_VARIABLES.get(name)) and values[key] is None:
+            values[key] = value
+            if key == "gpus_per_node" and ":" in value:  # TYPE:COUNT
+                values[key] = value.rpartition(":")[2]
+                options.setdefault("gres", f"gpu:{value}")
+        elif (option := _OPTION_VARIABLES.get(name)) and option not in taken:
+            options[option] = value
+        elif not (key or option):
+            log.warning("%s is exported, but does not apply to rlx's jobs. Options go into cluster.sbatch.", name)
+
+
 def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
     yield from _time(cluster)
     if cluster.address:
@@ -58,21 +102,36 @@ def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
             yield "cluster.sbatch.gres asks for GPUs that rlx would not use. Set cluster.gpus_per_node too."
         elif not re.fullmatch(r"[a-z][\w-]+", option):
             yield f"cluster.sbatch.{option} is no option of sbatch. Write its long name, without the dashes before it."
-    safe = concealed(cluster)
-    for line in safe.setup:
-        if match := re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]{{8}}", line) or re.search(rf"'{REFERENCE}", line):
-            yield f"cluster.setup would write {match[1]} into the job script. Export it where you submit instead."
-    ports = [service.port for service in safe.service_configs.values() if service.where != "own"]
+    yield from _written_secrets(cluster)
+    ports = [service.port for service in cluster.service_configs.values() if service.where != "own"]
     if len(set(ports)) < len(ports):
         yield "cluster.services has two on one port of the first node. Give each its own."
-    for name, service in safe.service_configs.items():
+    for name, service in cluster.service_configs.items():
         if not re.fullmatch(r"\w+", name, re.ASCII):
             yield f"cluster.services.{name}: a service's name has only letters, digits and _."
         if service.mounts and not service.image:
             yield f"cluster.services.{name}.mounts needs a container. Set its image, or remove the mounts."
+
+
+def _written_secrets(cluster: ClusterConfig) -> Iterator[str]:
+    """The job inherits the variables of its submission, so no line has to spell one out."""
+    secrets = Secrets.active()
+    safe = replace(secrets, interpolated={}).concealed({"cluster": cluster})["cluster"]
+    for index, line in enumerate(safe.setup):
+        if f"cluster.setup.{index}" in secrets.interpolated:
+            continue
+        written_out = re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]{{8}}", line)
+        if match := written_out or re.search(rf"'\$\{{oc\.env:({SECRET_NAME})\}}", cluster.setup[index]):
+            yield f"cluster.setup would write {match[1]} into the job script. Export it where you submit instead."
+    for name, service in safe.service_configs.items():
         for variable, value in service.variables.items():
-            if re.fullmatch(SECRET_NAME, variable) and "${oc.env:" not in str(value):
-                yield f"cluster.services.{name}.variables.{variable} would be saved. Export it where you submit."
+            key = f"cluster.services.{name}.variables.{variable}"
+            if (
+                re.fullmatch(SECRET_NAME, variable)
+                and "${oc.env:" not in str(value)
+                and key not in secrets.interpolated
+            ):
+                yield f"{key} would be saved. Export it where you submit."
 
 
 def _time(cluster: ClusterConfig) -> Iterator[str]:

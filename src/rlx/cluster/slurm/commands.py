@@ -1,17 +1,25 @@
 """Slurm's own commands."""
 
+import os
 import subprocess
 import time
 
 from rlx.errors import RunError, UserError
 
+WRITABLE = "--container-writable"  # enroot's default is a read-only image, in which not even /tmp can be written
+
 _SECONDS = 120
+# Each command takes options from variables of its own. A filter such as SQUEUE_PARTITION would hide rlx's job.
+_OPTION_VARIABLES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
 
 
 def slurm(*command: str, text: str = "", tries: int = 6) -> str:
     """Only for commands that may be repeated: a busy controller often lets one time out."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_OPTION_VARIABLES)}
     try:
-        result = subprocess.run(command, capture_output=True, text=True, input=text, timeout=_SECONDS, check=False)
+        result = subprocess.run(
+            command, capture_output=True, text=True, input=text, env=variables, timeout=_SECONDS, check=False
+        )
     except FileNotFoundError:
         raise UserError(f"There is no {command[0]} here. Work on a login node of the cluster.") from None
     except subprocess.TimeoutExpired:
@@ -49,9 +57,10 @@ def is_active(state: str) -> bool:
     return state not in ("", *ended)
 
 
-def in_container(image: str | None, mounts: list[str], variables: list[str]) -> list[str]:
+def in_container(image: str | None, mounts: list[str], variables: list[str], *, writable: bool = False) -> list[str]:
     """The options of srun for Pyxis. An image's own variables win over the job's, unless they are listed."""
     if not image:
         return []
     options = {"image": image, "mounts": ",".join(mounts), "env": ",".join(variables)}
-    return [f"--container-{name}={value}" for name, value in options.items() if value]
+    named = [f"--container-{name}={value}" for name, value in options.items() if value]
+    return [*named, WRITABLE] if writable else named

@@ -1,12 +1,14 @@
 """What a run folder holds of its Slurm jobs, under slurm/."""
 
 import fcntl
+import json
 import logging
+import os
 import pickle
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.artifacts.folder_lock import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
-from rlx.config.secrets import concealed, revealed
+from rlx.config.secrets import Interpolated, Place, Secrets, dotted, map_places, revealed
 from rlx.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -24,10 +26,16 @@ log = logging.getLogger(__name__)
 HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
 # The variable by which the job script tells the supervisor the options of srun for the container.
 CONTAINER = "RLX_CONTAINER"
+# The variable that brings the job those values of its config that are not saved. Slurm keeps it for each requeue.
+_UNSAVED = "RLX_UNSAVED_VALUES"
+_MAX_VARIABLE_BYTES = 120_000  # Linux takes no variable over 128 KiB
 
 
 class JobRecord:
-    """Of the latest submission: its `id`, its `config`, the step at each of its `starts`, and any `error`."""
+    """Of the latest submission: its `id`, its `config`, the step at each of its `starts`, and any `error`.
+
+    `from_variables` has the numbers that the config leaves unresolved.
+    """
 
     def __init__(self, run: Path) -> None:
         self.folder = run / "slurm"
@@ -54,7 +62,7 @@ class JobRecord:
         return read_versioned(self._path) if self._path.exists() else {}
 
     def write(self, **content: Any) -> None:
-        write_versioned(self._path, concealed(content))
+        write_versioned(self._path, content)
 
     def update(self, **content: Any) -> None:
         self.write(**self.read() | content)
@@ -86,11 +94,49 @@ class Frozen:
     def work(self) -> Path:
         return self.folder / "work"
 
-    def save(self, config: Config, command: str) -> None:
-        """Only the copy of rlx beside it reads this, so it needs no stable format."""
+    def save(self, config: Config, command: str) -> dict[str, str]:
+        """Returns the variables that `load` needs. The format may change, since the copy of rlx beside it reads it."""
+        secrets, unsaved, written = Secrets.active(), {}, {}
+
+        def take_out(place: Place, value: Any) -> Any:
+            key = dotted(place)
+            source = None if is_dataclass(value) else secrets.interpolated.get(key)
+            if not (source or isinstance(value, str | int)):
+                return value
+            safe = secrets.concealed({key: value})[key]
+            if source:  # whose value the submission may have changed, as by making a path absolute
+                written[key] = safe = secrets.concealed({key: source.value})[key] if safe == value else safe
+            if safe == value:
+                return value
+            unsaved[repr(place)] = value
+            return safe
+
+        saved = map_places(config, take_out)
         with files.new_file(self.folder / "config.pickle") as path:
-            path.write_bytes(pickle.dumps((concealed(config), command)))
+            path.write_bytes(pickle.dumps((saved, written, command)))
+        if len(text := json.dumps(unsaved)) > _MAX_VARIABLE_BYTES:
+            raise UserError(
+                f"The keys that read variables or hold secrets have over {_MAX_VARIABLE_BYTES:,} characters, which is "
+                "the limit for a job. Keep long text in a file."
+            )
+        return {_UNSAVED: text}
 
     def load(self) -> tuple[Config, str]:
-        config, command = pickle.loads((self.folder / "config.pickle").read_bytes())
-        return revealed(config), command
+        """The config with its real values. From here on, `concealed` knows which of them came from variables."""
+        saved, written, command = pickle.loads((self.folder / "config.pickle").read_bytes())
+        if _UNSAVED not in os.environ:
+            raise UserError(
+                "The job lacks the variables of its submission, as when the site or cluster.setup removes them. "
+                f"rlx needs {_UNSAVED} to reach the job."
+            )
+        unsaved, interpolated = json.loads(os.environ[_UNSAVED]), {}
+
+        def put_back(place: Place, value: Any) -> Any:
+            value = unsaved.get(repr(place), value)
+            if (key := dotted(place)) in written:
+                interpolated[key] = Interpolated(value, written[key])
+            return value
+
+        config = map_places(saved, put_back)
+        replace(Secrets.active(), interpolated=interpolated).activate()
+        return replace(config, cluster=revealed(config.cluster)), command

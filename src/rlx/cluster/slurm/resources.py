@@ -10,8 +10,7 @@ from typing import Any
 
 from rlx.cluster.slurm.commands import slurm
 from rlx.config.clusters import ClusterConfig
-
-_MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
+from rlx.config.slurm import MEMORY_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def resource_options(cluster: ClusterConfig, kinds: Sequence[NodeKind]) -> dict[
         options["mem"] = f"{min(kind.memory_mb * gpus // kind.gpus for kind in kinds)}M"
     if cluster.cpus_per_node:
         options["cpus-per-task"] = cluster.cpus_per_node
-    if given.keys() & _MEMORY_OPTIONS:
+    if given.keys() & MEMORY_OPTIONS:
         options.pop("mem", None)
     return options
 

@@ -1,67 +1,110 @@
-"""The text of a job script. All that the user wrote is quoted, except for the lines of `cluster.setup`."""
+"""The text of a job script. All that the user wrote is quoted, except for the lines of `cluster.setup`.
+
+The script is saved in the run's folder, so what came from a variable or holds a secret goes to sbatch beside it.
+"""
 
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rlx.cluster.slurm.commands import in_container
 from rlx.cluster.slurm.job import CONTAINER, Frozen
 from rlx.cluster.slurm.resources import NodeKind, resource_options
 from rlx.config.clusters import ClusterConfig
+from rlx.config.project import PROJECT
 from rlx.config.schema import Config
 from rlx.config.secrets import REFERENCE, concealed
 from rlx.errors import UserError
 
 
-def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, kinds: Sequence[NodeKind]) -> str:
+@dataclass(frozen=True)
+class JobScript:
+    text: str
+    options: list[str]  # for the command line of sbatch
+    variables: dict[str, str]  # for its environment, which Slurm hands to the job and to each requeue
+
+
+def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, kinds: Sequence[NodeKind]) -> JobScript:
     """`kinds` are the nodes that the job may get. There are none for a job without GPUs, or where there is no Slurm."""
-    cluster = concealed(config.cluster)
-    time = cluster.time or cluster.partitions.get(cluster.partition or "")
+    time = config.cluster.time or config.cluster.partitions.get(config.cluster.partition or "")
+    config = replace(config, cluster=replace(config.cluster, time=time))
+    cluster, safe = config.cluster, concealed(config)
     options = {
         "job-name": config.run.name,
         "nodes": cluster.nodes + sum(service.where == "own" for service in cluster.service_configs.values()),
         "ntasks-per-node": 1,
         **resource_options(cluster, kinds),
         "gpus-per-node": None if "gpu" in str(cluster.sbatch.get("gres")) else cluster.gpus_per_node or None,
-        "time": time,
-        "account": cluster.account,
-        "partition": cluster.partition,
-        "qos": cluster.qos,
+        **_placement(cluster),
         "dependency": after and f"afterok:{after}",
         "kill-on-invalid-dep": after and "yes",
         "output": f"{str(logs).replace('%', '%%')}/%j.log",
         "open-mode": "append",
         "requeue": True,
-    } | {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
-    lines = [_directive(name, value) for name, value in options.items() if value is not None and value is not False]
-    return "\n".join(
-        [
-            "#!/bin/bash",
-            *lines,
-            "",
-            "set -e",
-            *(re.sub(REFERENCE, r"${\1}", line) for line in cluster.setup),
-            f"cd {shlex.quote(str(frozen.work))}",
-            f"export SUBMITIT_EXECUTOR=slurm PYTHONPATH={shlex.quote(str(frozen.source))}${{PYTHONPATH:+:$PYTHONPATH}}",
-            *_container_lines(cluster, Path(str(config.run.dir))),
-            f"exec {shlex.join([sys.executable, '-u', '-P', '-m', 'submitit.core._submit', str(frozen.folder)])}",
-            "",
-        ]
-    )
+    } | _further_options(cluster)
+    shown = options | {"job-name": safe.run.name} | _placement(safe.cluster) | _further_options(safe.cluster)
+    lines, arguments = ["#!/bin/bash"], []
+    variables: dict[str, str] = {}
+    for name, value in options.items():
+        if value is None or value is False:
+            continue
+        if shown[name] == value:
+            lines.append(f"#SBATCH {_option(name, value, quoted=True)}")
+        else:
+            lines.append(f"# On the command line of sbatch: {_option(name, shown[name], quoted=True)}")
+            arguments.append(_option(name, value, quoted=False))
 
+    def add(line: str, safe_line: str) -> None:
+        if safe_line == line:
+            lines.append(line)
+        else:
+            variables[name := f"RLX_SCRIPT_LINE_{len(variables)}"] = line
+            lines.append(f'eval "${name}"  # {safe_line!r}')
 
-def _container_lines(cluster: ClusterConfig, run: Path) -> Iterator[str]:
-    """The script itself runs outside any container, and starts each step in one."""
+    lines += ["", "set -e"]
+    for line, safe_line in zip(cluster.setup, _as_list(safe.cluster.setup, cluster.setup), strict=True):
+        expanded = re.sub(REFERENCE, r"${\1}", line)  # in a site profile, which Hydra does not resolve
+        add(expanded, expanded if safe_line == line else safe_line)
+    lines += [
+        f"export {PROJECT}={shlex.quote(str(Path.cwd()))}",
+        f"cd {shlex.quote(str(frozen.work))}",
+        f"export SUBMITIT_EXECUTOR=slurm PYTHONPATH={shlex.quote(str(frozen.source))}${{PYTHONPATH:+:$PYTHONPATH}}",
+    ]
+    # The script itself runs outside any container, and starts each step in one.
     if cluster.image:
-        folders = sorted({_mountable(run), _mountable(Path.cwd())})
-        mounts = [*(f"{folder}:{folder}" for folder in folders), *cluster.mounts]
-        yield "# Each node's task starts with these options of srun."
-        yield f"export {CONTAINER}={shlex.quote(shlex.join(in_container(cluster.image, mounts, ['PYTHONPATH'])))}"
+        lines.append("# Each node's task starts with these options of srun, in a writable container.")
+        add(*(_container_line(each, Path(str(config.run.dir))) for each in (cluster, safe.cluster)))
     for name, service in cluster.service_configs.items():
-        if options := in_container(service.image, service.mounts, list(service.variables)):
-            yield f"# The service {name} starts with {shlex.join(options)!r}."
+        key = f"cluster.services.{name}"
+        keys: dict[str, Any] = {f"{key}.image": service.image, f"{key}.mounts": service.mounts}
+        image, mounts = concealed(keys).values()
+        if container := in_container(image, _as_list(mounts, [""]), list(service.variables), writable=True):
+            lines.append(f"# The service {name} starts with {shlex.join(container)!r}.")
+    lines.append(f"exec {shlex.join([sys.executable, '-u', '-P', '-m', 'submitit.core._submit', str(frozen.folder)])}")
+    return JobScript("\n".join([*lines, ""]), arguments, variables)
+
+
+def _placement(cluster: ClusterConfig) -> dict[str, Any]:
+    return {"account": cluster.account, "partition": cluster.partition, "qos": cluster.qos, "time": cluster.time}
+
+
+def _further_options(cluster: ClusterConfig) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
+
+
+def _as_list(safe: list[str] | str, real: list[str]) -> list[str]:
+    """A whole list may have come from one variable."""
+    return safe if isinstance(safe, list) else [safe] * len(real)
+
+
+def _container_line(cluster: ClusterConfig, run: Path) -> str:
+    folders = sorted({_mountable(run), _mountable(Path.cwd())})
+    mounts = [*(f"{folder}:{folder}" for folder in folders), *_as_list(cluster.mounts, [""])]
+    return f"export {CONTAINER}={shlex.quote(shlex.join(in_container(cluster.image, mounts, ['PYTHONPATH'])))}"
 
 
 def _mountable(folder: Path) -> Path:
@@ -69,10 +112,10 @@ def _mountable(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if not {",", ":"} & set(str(path)))
 
 
-def _directive(name: str, value: object) -> str:
-    value = ",".join(map(str, value)) if isinstance(value, list) else value
-    if not str(value).isprintable():
+def _option(name: str, value: object, *, quoted: bool) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if not text.isprintable():
         raise UserError(
-            f"The job's {name} is {value!r}, and sbatch takes no line break or control character. Remove it."
+            f"The job's {name} is {text!r}, and sbatch takes no line break or control character. Remove it."
         )
-    return f"#SBATCH --{name}" if value is True else f"#SBATCH --{name}={shlex.quote(str(value))}"
+    return f"--{name}" if value is True else f"--{name}={shlex.quote(text) if quoted else text}"

@@ -59,7 +59,7 @@ class _Instance:
         config, variables = self._config, {name: str(value) for name, value in self._config.variables.items()}
         command = [
             *("srun", "--overlap", "--unbuffered", "--mpi=none", "--nodes=1", "--ntasks=1", f"--nodelist={self._node}"),
-            *in_container(config.image, config.mounts, list(variables)),
+            *in_container(config.image, config.mounts, list(variables), writable=True),
             *("sh", "-c", f"trap '' USR2\n{config.command}"),  # that signal is the run's warning
         ]
         self._service = await Service.start(self._title, command, Path.cwd(), os.environ | variables, self._log)

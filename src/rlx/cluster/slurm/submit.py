@@ -19,11 +19,12 @@ from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen, JobRecord
 from rlx.cluster.slurm.resources import NodeKind, node_kinds
-from rlx.cluster.slurm.script import job_script
+from rlx.cluster.slurm.script import JobScript, job_script
 from rlx.cluster.slurm.supervisor import supervise
 from rlx.config.clusters import ClusterConfig
-from rlx.config.schema import Config, to_dict
-from rlx.config.secrets import map_texts
+from rlx.config.schema import Config, flatten, to_dict
+from rlx.config.secrets import concealed, map_texts
+from rlx.config.variables import plain_values
 from rlx.errors import RunError, UserError
 from rlx.terminal import say
 
@@ -35,10 +36,13 @@ _ADVICE = "Check the keys of cluster; dry_run=true prints the script."
 class _Executor(submitit.SlurmExecutor):
     """submitit's own script has no place for a supervisor, and its warning signal may come a minute early."""
 
-    script: str
+    script: JobScript
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
-        return self.script
+        return self.script.text
+
+    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
+        return ["sbatch", *self.script.options, str(submission_file_path)]
 
 
 def submit(config: Config, command: str, *, trial: bool = False) -> None:
@@ -58,8 +62,8 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
     script = script_for(node_kinds(config.cluster) if config.cluster.gpus_per_node else [])
     if trial:
         try:
-            with _outside_any_job():
-                slurm("sbatch", "--test-only", text=script)
+            with _submitting({}):
+                slurm("sbatch", "--test-only", *script.options, text=script.text)
         except RunError as error:
             raise UserError(f"Slurm refuses {config.run.name}: {error}\n{_ADVICE}") from None
         return
@@ -69,7 +73,7 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
             return
         if folder.is_in_use():
             raise UserError(f"{folder.path} is in use by another process. Stop that, or name another run.dir.")
-        record.write(config=to_dict(config))
+        record.write(config=concealed(to_dict(config)), from_variables=plain_values())
         record.update(id=(job := _send(config, command, frozen, script)))
     log.info(
         "Submitted job %s.\n  Run folder: %s\n  Log:        %s\n  To repeat:  %s",
@@ -80,23 +84,23 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
     )
 
 
-def _print_script(cluster: ClusterConfig, script_for: Callable[[list[NodeKind]], str]) -> None:
+def _print_script(cluster: ClusterConfig, script_for: Callable[[list[NodeKind]], JobScript]) -> None:
     """A dry run needs no Slurm, and says what it could not ask."""
     try:
         kinds, note = node_kinds(cluster, tries=1) if cluster.gpus_per_node else [], ""
     except (RunError, UserError):
         kinds, note = [], "# sinfo does not answer here. A submission fits the cores and the memory to the nodes.\n"
-    say(f"\n{script_for(kinds)}{note}".removesuffix("\n"))
+    say(f"\n{script_for(kinds).text}{note}".removesuffix("\n"))
 
 
-def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:
+def _send(config: Config, command: str, frozen: Frozen, script: JobScript) -> str:
     executor = _Executor(frozen.folder)
     executor.script = script
     try:
-        freeze(frozen, [config.model.name] if config.cluster.after else [])
+        freeze(frozen, [config.model.name] if config.cluster.after else [], flatten(to_dict(config)))
         # The copy of the working directory has other folders above it.
-        frozen.save(map_texts(config, lambda text: os.path.abspath(text) if text.startswith("../") else text), command)  # noqa: PTH100
-        with _outside_any_job():
+        config = map_texts(config, lambda text: os.path.abspath(text) if text.startswith("../") else text)  # noqa: PTH100
+        with _submitting(script.variables | frozen.save(config, command)):
             return executor.submit(supervise, frozen).job_id
     except BaseException as error:
         shutil.rmtree(frozen.folder, ignore_errors=True)
@@ -106,12 +110,20 @@ def _send(config: Config, command: str, frozen: Frozen, script: str) -> str:
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """From inside another job, its variables would bind this one's CPUs. Slurm's own address must stay."""
+def _submitting(variables: dict[str, str]) -> Iterator[None]:
+    """The environment of sbatch, with these variables for the job.
+
+    From inside another job, its variables would bind this one's CPUs, and SBATCH_ variables would win over the script.
+    Slurm's own address must stay.
+    """
     address = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
     with submitit.helpers.clean_env():
-        os.environ.update(address)
-        yield
+        os.environ.update(address | variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                del os.environ[name]
 
 
 def _awaited(config: Config) -> str | None:

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import RunFolder
-from rlx.cluster.slurm.commands import job_field, slurm
+from rlx.cluster.slurm.commands import WRITABLE, job_field, slurm
 from rlx.cluster.slurm.job import CONTAINER, DEADLINE, HEAD, Frozen, JobRecord
 from rlx.cluster.slurm.resources import allocated_cores
 from rlx.cluster.slurm.services import Services
 from rlx.config.clusters import slurm_seconds
-from rlx.config.secrets import revealed
+from rlx.config.secrets import concealed, concealing_errors, revealed
 from rlx.errors import RunError, exit_on_error, first_line
 from rlx.process.limits import raise_open_file_limit
 from rlx.process.together import cancel
@@ -34,12 +34,12 @@ def supervise(frozen: Frozen) -> None:
     """It ends by SystemExit: submitit would save a result, and trips over those of earlier allocations."""
     log_to_console()
     raise_open_file_limit()  # srun hands it on to the services and to Ray
-    supervisor = _Supervisor(frozen)
-    with exit_on_error():
+    with exit_on_error(), concealing_errors():
+        supervisor = _Supervisor(frozen)
         try:
             asyncio.run(supervisor.run())
         except Exception as error:
-            supervisor.record.update(error=first_line(error))
+            supervisor.record.update(error=concealed(first_line(error)))
             raise
     raise SystemExit(0)
 
@@ -58,7 +58,10 @@ class _Supervisor:
             starts = self._check_progress()
             self.record.update(starts=starts)
         log.info("Job %s, allocation %d, from step %d.", self._job, len(starts), starts[-1])
-        hosts = {node: _address(node) for node in slurm("scontrol", "show", "hostnames").split()}
+        nodes = slurm("scontrol", "show", "hostnames").split()
+        # This node comes first, whatever its place in the list: the port of Ray's head is chosen here.
+        nodes.sort(key=lambda node: node != os.environ["SLURMD_NODENAME"])
+        hosts = {node: _address(node) for node in nodes}
         services = Services(self._cluster, hosts, self.record.folder)
         try:
             await self._train(services, dict(list(hosts.items())[: self._cluster.nodes]))
@@ -117,7 +120,7 @@ class _Supervisor:
         if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
             variables[DEADLINE] = f"{time.time() + left - _REQUEUE_SECONDS}"
         cores = cluster.cpus_per_node or allocated_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"])
-        container = revealed(shlex.split(os.environ[CONTAINER])) if cluster.image else []
+        container = [*revealed(shlex.split(os.environ[CONTAINER])), WRITABLE] if cluster.image else []
         command = [
             *(
                 "srun",
@@ -129,7 +132,7 @@ class _Supervisor:
             *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--cpus-per-task={cores}"),
             *container,
             *(cluster.python if cluster.image else sys.executable, "-u", "-P", "-m", "rlx.node", str(frozen.folder)),
-            *hosts.values(),
+            *(f"{node}={address}" for node, address in hosts.items()),
         ]
         return await asyncio.create_subprocess_exec(
             *command, env=os.environ | variables, stdin=asyncio.subprocess.DEVNULL

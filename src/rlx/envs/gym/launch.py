@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlx.config.project import project_folder
 from rlx.config.store import built_pythons
 from rlx.envs.gym.layout import AGENT, ENVIRONMENT, Layout, Server
 from rlx.errors import UserError, suggest
@@ -64,8 +65,11 @@ def resolve(
         "policy_api_key": "unused",  # each request carries its episode's key in its metadata
         "policy_model_name": "rlx",
     }
+    dotenv = project_folder() / "env.yaml"  # a job's copy of the project lacks it
+    is_elsewhere = dotenv.exists() and not Path("env.yaml").exists()
+    arguments = {"settings": settings, "offline": not logs, "dotenv": str(dotenv) if is_elsewhere else None}
     try:
-        result = run_inside(python, "resolve.py", {"settings": settings, "offline": not logs}, seconds)
+        result = run_inside(python, "resolve.py", arguments, seconds)
     except subprocess.TimeoutExpired:
         raise UserError(
             f"Gym did not read its config within env.start_timeout={seconds:g} seconds. Check env.python."

@@ -11,7 +11,7 @@ from nemo_gym.global_config import GlobalConfigDictParser, GlobalConfigDictParse
 from omegaconf import OmegaConf
 
 
-def resolve(settings: dict[str, Any], offline: bool) -> dict[str, Any]:
+def resolve(settings: dict[str, Any], offline: bool, dotenv: str | None) -> dict[str, Any]:
     """`offline` is Gym's word for reading a config without side effects, such as taking ports or starting W&B."""
     for path in settings["config_paths"]:
         if not _resolve_under_cwd_or_install(path).is_file() and not legacy_config_path_alias(path):
@@ -22,7 +22,10 @@ def resolve(settings: dict[str, Any], offline: bool) -> dict[str, Any]:
     parser = GlobalConfigDictParser()
     config = parser.parse(
         GlobalConfigDictParserConfig(
-            initial_global_config_dict=OmegaConf.create(settings), skip_load_from_cli=True, offline=offline
+            initial_global_config_dict=OmegaConf.create(settings),
+            skip_load_from_cli=True,
+            offline=offline,
+            dotenv_path=Path(dotenv) if dotenv else None,
         )
     )
     values = json.loads(json.dumps(OmegaConf.to_container(config, resolve=True)))
