@@ -12,6 +12,7 @@ from rlx.config.paths import START_MODEL, adapter_base, is_adapter, model_proble
 from rlx.config.schema import documented_keys, flatten
 from rlx.config.sections import LoraConfig, ModelConfig
 from rlx.config.upgrades import earlier_values, read_config, set_key
+from rlx.config.variables import resolved, with_plain_values
 from rlx.errors import UserError
 from rlx.models import download
 
@@ -21,7 +22,7 @@ def base_of(source: Path, *, trust_remote_code: bool, moved_to: str | None = Non
 
     Whether its code may run is for the caller to say, since the source may be someone else's.
     """
-    model = _adapters_base(source) if is_adapter(str(source)) else _checkpoints_base(source)
+    model = _adapters_base(source) if is_adapter(str(source)) else _checkpoints_base(source, moved_to)
     if commit := _records(source).get("model.name", {}).get("commit"):
         model = replace(model, revision=commit)
     if moved_to:
@@ -83,15 +84,20 @@ def _adapters_base(adapter: Path) -> ModelConfig:
     return ModelConfig(name, revision=revision)
 
 
-def _checkpoints_base(checkpoint: Path) -> ModelConfig:
+def _checkpoints_base(checkpoint: Path, moved_to: str | None) -> ModelConfig:
     run = RunFolder(checkpoint.resolve().parents[1])
     if not (saved := run.config).exists():
         raise UserError(
             f"There is no {saved}, which names the model of {checkpoint}. Copy it there from the run's folder."
         )
     values = read_config(saved)["model"]
+    if "${" in str(values):
+        values = with_plain_values({"model": values}, run.manifest.get("from_variables", {}))["model"]
+    if run.has_start_model:
+        values |= {"name": str(run.start_model), "revision": None}
+    values = resolved(values | ({"name": moved_to} if moved_to else {}), "model", saved)
     model = ModelConfig(**values | {"lora": LoraConfig(**values["lora"])})
     lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(values, "model.").keys()
     for key, value in earlier_values(lacking).items():
         set_key(model, key.removeprefix("model."), value)
-    return replace(model, name=str(run.start_model), revision=None) if run.has_start_model else model
+    return model

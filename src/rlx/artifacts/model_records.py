@@ -8,7 +8,15 @@ from rlx.artifacts import checksums
 from rlx.artifacts.checkpoints import POLICY, read_state
 from rlx.config.identity import ADAPTER_BASE, MODELS
 from rlx.config.named_models import named_models
-from rlx.config.paths import START_MODEL, adapter_base, has_progress, is_adapter, is_checkpoint, is_exported_first
+from rlx.config.paths import (
+    START_MODEL,
+    adapter_base,
+    has_progress,
+    is_adapter,
+    is_checkpoint,
+    is_exported_first,
+    kept_start_model,
+)
 from rlx.config.schema import Config
 from rlx.errors import UserError
 from rlx.models import download, folders
@@ -30,7 +38,6 @@ class RunModels:
         self._model, self._start_model = config.model, folder / START_MODEL
         self._names = named_models(config)
         self._stored = manifest.get("identity", {}).get(MODELS, {}) if has_progress(folder) else {}
-        self._stored_name = manifest.get("identity", {}).get("model.name")
         self._fetched: dict[str, str] = {}
         self.known_checksums: dict[str, str] = {}  # of these models' files, for the next start
         _known.update(manifest.get("known_checksums", {}))
@@ -76,9 +83,8 @@ class RunModels:
 
     def _is_only_in_start_model(self) -> bool:
         """Whether model.name has gone since the run exported it, as a checkpoint does when it is pruned."""
-        is_gone = not Path(self._model.name).exists() and not self._pinned("model.name")
-        is_unchanged = self._stored_name == self._model.name and not self._stored.get("model.name", {}).get("commit")
-        return is_gone and is_unchanged and (self._start_model / "config.json").exists()
+        is_on_hub = self._stored.get("model.name", {}).get("commit")
+        return not is_on_hub and bool(kept_start_model(self._model.name, str(self._start_model.parent)))
 
     def _pinned(self, key: str) -> ModelRecord | None:
         """The stored record, if it is of a model on the hub and the config still asks for that one."""

@@ -24,6 +24,7 @@ from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
 from rlx.config.upgrades import config_version, read_config
+from rlx.config.variables import plain_values, with_plain_values
 from rlx.errors import UserError
 from rlx.models import folders
 
@@ -99,7 +100,7 @@ class RunFolder:
     @property
     def saved_config(self) -> dict[str, Any]:
         """Of the latest start, by dotted key."""
-        return flatten(read_config(self.config))
+        return flatten(with_plain_values(read_config(self.config), self.manifest.get("from_variables", {})))
 
     @property
     def finished_step(self) -> int | None:
@@ -174,6 +175,7 @@ class RunFolder:
             "known_checksums": earlier.get("known_checksums", {}),
             "retention": retention_of(config.checkpoint),
             "protected_steps": self._protected_steps(config, command, earlier),
+            "from_variables": plain_values(),
         }
         write_versioned(self._manifest_path, manifest)
         files.write_text(self.config, yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True))

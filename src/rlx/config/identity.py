@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlx.config.fields import Component
+from rlx.config.fingerprints import comparable, describe_change, is_same
 from rlx.config.history import FIRST_RELEASE_OPTIONS
 from rlx.config.schema import GROUPS, Config, flatten, to_dict
 from rlx.config.upgrades import earlier_values, generic_key, with_current_paths
@@ -69,8 +70,11 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         by_content.add("model.revision")
     for key in sorted((before.keys() | now.keys()) - {MODELS, *by_content}):
         old, new = before.get(key), now.get(key)
-        if old == new or (key == "reward code" and _is_same_code(old or "", new or "")):
+        if is_same(key, old, new):
             continue
+        if key == "reward code" and _is_same_code(comparable(key, old or ""), comparable(key, new or "")):
+            continue
+        old, new = describe_change(key, old, new)
         if key == "reward imports":
             yield from _changed_imports(old or {}, new or {})
         elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
@@ -84,7 +88,7 @@ def is_other_model(key: str, stored: dict[str, Any], now: dict[str, Any]) -> boo
     """By content where both identities know that, and else by name."""
     if (before := stored.get(MODELS, {}).get(key)) and (after := now.get(MODELS, {}).get(key)):
         return bool(differing_files(before, after))
-    return stored.get(key) != now.get(key)
+    return not is_same(key, stored.get(key), now.get(key))
 
 
 def differing_files(stored: dict[str, Any], now: dict[str, Any]) -> str:

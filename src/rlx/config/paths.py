@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rlx.config.fingerprints import is_same
 from rlx.errors import UserError, suggest
 
 START_MODEL = "start_model"  # in a run's folder
@@ -53,7 +54,7 @@ def kept_start_model(name: str, run_dir: str | None) -> Path | None:
     folder = Path(run_dir or "").expanduser()
     if run_dir and not Path(name).exists() and (folder / START_MODEL / "config.json").exists():
         with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged run.json is reported on the resume
-            if json.loads((folder / "run.json").read_bytes())["identity"]["model.name"] == name:
+            if is_same("model.name", json.loads((folder / "run.json").read_bytes())["identity"]["model.name"], name):
                 return folder / START_MODEL
     return None
 

@@ -13,10 +13,10 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
+from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
 from rlx.config.schema import Config
-from rlx.config.secrets import concealed
 from rlx.config.services import with_services
 from rlx.data.loading import UNNAMED, Data, for_new_envs, has_unnamed_rows, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
@@ -103,7 +103,7 @@ class Experiment:
         if self.chat_template:
             contents["model.chat_template"] = self.chat_template
         sources = {name: rows for name, rows in self.config.data.sources.items() if name not in self.validating_sources}
-        return concealed(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
+        return recorded(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
 
     def columns(self) -> list[str]:
         """The columns that hold something in any row, of those whose names could be a function's parameters."""
