@@ -18,6 +18,7 @@ from rlx.cluster.slurm.job import JobRecord
 from rlx.config.identity import differing_keys
 from rlx.config.schema import flatten
 from rlx.config.upgrades import with_current_paths
+from rlx.config.variables import with_plain_values
 from rlx.errors import RunError, UserError, exit_on_error
 from rlx.text import one_line
 
@@ -54,7 +55,8 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     if job and saved.exists() and saved.stat().st_mtime > (JobRecord(path).folder / "job.json").stat().st_mtime:
         job.pop("error", None)  # the run has started again since
         del job["config"]
-    config = flatten(with_current_paths(job["config"])) if job.get("config") else folder.saved_config
+    submitted = with_plain_values(job.get("config", {}), job.get("from_variables", {}))
+    config = flatten(with_current_paths(submitted)) if submitted else folder.saved_config
     metrics = list(folder.metrics)
     name, mode = config["checkpoint.metric"], config["checkpoint.mode"]
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
