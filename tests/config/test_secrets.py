@@ -75,9 +75,8 @@ def test_a_sweep_keeps_none_in_its_record_or_in_the_names_of_its_folders(rlx, sm
     assert "would save the secret in env.api_key" in rlx("-m", *arguments, "hydra/launcher=submitit_local", status=2)
 
 
-@pytest.mark.parametrize(
-    ("argument", "saved"),
-    [
+def test_a_literal_is_concealed_if_it_is_a_credential():
+    cases = [
         ("env.apiKey=abc", CONCEALED),
         ("env.db.password=1234", CONCEALED),
         ("env.slack_token=a1b2c3d4e5", CONCEALED),
@@ -99,10 +98,10 @@ def test_a_sweep_keeps_none_in_its_record_or_in_the_names_of_its_folders(rlx, sm
         ("env.credentials=google.json", "google.json"),
         ("env.api_key=null", None),
         ("env.url=http://host:8000/a@b", "http://host:8000/a@b"),
-    ],
-)
-def test_a_literal_is_concealed_if_it_is_a_credential(argument, saved):
-    assert stored(*OWN_ENV, argument)[argument.partition("=")[0]] == saved
+    ]
+    saved = {argument.replace("env.", f"env.case{number}.", 1): value for number, (argument, value) in enumerate(cases)}
+    config = stored(*OWN_ENV, *saved)
+    assert {argument: config[argument.partition("=")[0]] for argument in saved} == saved
 
 
 def test_whatever_depends_on_a_variable_is_stored_unresolved(monkeypatch):
@@ -158,12 +157,12 @@ def test_a_resume_refuses_a_changed_variable_but_not_a_rotated_credential(
     monkeypatch, argument, variable, first, second, is_refused
 ):
     identities = []
-    for value in (first, first, second):
+    for value in (first, second):
         monkeypatch.setenv(variable, value)
         identities.append(identity_of(argument.replace("VALUE", value)))
         assert value.removeprefix("{a: ").rstrip("}") not in json.dumps(identities[-1])
-    assert not list(differences(*identities[:2]))
-    assert bool(list(differences(*identities[1:]))) == is_refused
+    changed = [line.partition(":")[0] for line in differences(*identities)]
+    assert [key.startswith(argument.partition("=")[0]) for key in changed] == [True] * is_refused
 
 
 def test_a_run_that_stored_its_values_in_clear_resumes_and_they_are_not_shown(monkeypatch):
