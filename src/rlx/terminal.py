@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TextIO
 
@@ -64,16 +65,16 @@ def expect_bar(is_expected: bool) -> None:
     _Output.under_bar = is_expected
 
 
-def escape_uncaught_errors() -> None:
+def escape_uncaught_errors(conceal: Callable[[str], str] = str) -> None:
     """Tracebacks, and what a worker or a library logs, may quote anyone's text too."""
-    sys.excepthook = _show_uncaught
+
+    def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        if not issubclass(kind, KeyboardInterrupt):
+            say(conceal("".join(traceback.format_exception(error)).rstrip()), error=True)
+
+    sys.excepthook = show
     if logging.lastResort:
         logging.lastResort.setFormatter(_PrintableFormatter())
-
-
-def _show_uncaught(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-    if not issubclass(kind, KeyboardInterrupt):
-        say("".join(traceback.format_exception(error)).rstrip(), error=True)
 
 
 def _guarded(stream: Any) -> TextIO:

@@ -7,8 +7,6 @@ import copy
 import json
 import os
 import re
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass
@@ -17,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from rlx.config.credentials import SHORTEST, credential_spans, is_credential
 from rlx.errors import RunError
+from rlx.terminal import escape_uncaught_errors
 
 T = TypeVar("T")
 Place = tuple[Any, ...]  # the names and the indices that lead to a value
@@ -158,7 +157,7 @@ def concealing_errors() -> Iterator[None]:
 
 def conceal_tracebacks() -> None:
     """For a program's entry point: the same for the traceback of an unexpected error."""
-    sys.excepthook = lambda *error: sys.stderr.write(concealed("".join(traceback.format_exception(*error))))
+    escape_uncaught_errors(concealed)
 
 
 def is_secret(name: str, value: str) -> bool:
