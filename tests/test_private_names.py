@@ -57,6 +57,11 @@ def test_transformers_undoes_the_weight_conversions_of_a_model(tiny):
     assert name in revert_weight_conversion(module, {name: torch.zeros(4, 32)})
 
 
+@relies_on("_keys_to_ignore_on_load_missing")
+def test_transformers_models_name_the_constants_that_a_checkpoint_may_lack():
+    assert "final_logits_bias" in transformers.BartForConditionalGeneration._keys_to_ignore_on_load_missing
+
+
 @relies_on("_keep_in_fp32_modules_strict")
 def test_transformers_models_have_keep_in_fp32_modules_strict():
     assert "e_score_correction_bias" in transformers.Glm4MoeForCausalLM._keep_in_fp32_modules_strict

@@ -1,5 +1,7 @@
 """What all kinds of model share: how they load, and the precision that they compute in."""
 
+import logging
+import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,12 @@ from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.models.matmul import speed_up_linears
 from rlx.models.precision import Float32Arithmetic
+from rlx.models.stored import StoredModel
+from rlx.models.weight_map import WeightMap
 from rlx.records import Ints
+
+# A WeightMap has refused or named all that this table would list.
+logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in str(record.msg))
 
 
 @dataclass(frozen=True)
@@ -46,14 +53,22 @@ class Model:
         raise NotImplementedError
 
     @classmethod
-    def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-        """The module, always in eval mode: with dropout, the trainer would not score what was sampled."""
+    def new_weights(cls, config: ModelConfig, blank: Any) -> list[str]:
+        """Those that this kind of model adds to a checkpoint that lacks them."""
+        return []
+
+    @classmethod
+    def weight_map(cls, config: ModelConfig) -> WeightMap:
+        """It refuses a checkpoint that would leave a weight random, before any is read."""
         auto, own = cls.blueprint(config)
-        options |= {"config": own, "trust_remote_code": config.trust_remote_code, "dtype": dtype}
-        with pretrained.loading("model.name", config.name):
-            return auto.from_pretrained(
-                config.name, device_map=None if device.type == "cpu" else device, **options
-            ).eval()
+        stored = StoredModel(config)
+        with pretrained.loading("model.name", config.name), torch.device("meta"):
+            blank = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+        return WeightMap(blank, stored, cls.new_weights(config, blank))
+
+    @classmethod
+    def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:
+        return load_module(cls.weight_map(config), device, dtype)
 
     @classmethod
     @torch.no_grad()
@@ -75,6 +90,23 @@ class Model:
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != self.module.dtype)
+
+
+def load_module(weight_map: WeightMap, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    """The module, always in eval mode: with dropout, the trainer would not score what was sampled."""
+    stored, blank = weight_map.stored, weight_map.blank
+    weight_map.name_unused()
+    options |= {"config": blank.config, "dtype": dtype, "device_map": None if device.type == "cpu" else device}
+    with pretrained.loading("model.name", stored.model.name):
+        if stored.is_quantized:
+            return type(blank).from_pretrained(None, state_dict=stored.tensors, **options).eval()
+        return type(blank).from_pretrained(stored.folder, **options).eval()
+
+
+def loaded_dtype(module: Any, dtype: torch.dtype, name: str) -> torch.dtype:
+    """The dtype of this parameter when transformers loads the model in `dtype`. Some families keep a few in float32."""
+    patterns = module._keep_in_fp32_modules_strict or ()
+    return torch.float32 if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns) else dtype
 
 
 def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:

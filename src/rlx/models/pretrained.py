@@ -31,12 +31,15 @@ def loading(key: str, name: str) -> Iterator[Any]:
 
 
 def load_config(model: ModelConfig) -> Any:
+    """It has no quantization_config, since rlx loads plain weights."""
     with loading("model.name", model.name) as transformers:
         config, unused = transformers.AutoConfig.from_pretrained(
             model.name, trust_remote_code=model.trust_remote_code, return_unused_kwargs=True, **model.config_overrides
         )
     for name in unused.keys() & model.config_overrides.keys():
         raise UserError(f"model.config_overrides: {model.name} has no {name}. {suggest(name, config.to_dict())}")
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
     return config
 
 

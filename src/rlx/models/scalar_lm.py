@@ -27,20 +27,16 @@ class ScalarLM(CausalLM):
         return transformers.AutoModelForSequenceClassification, own
 
     @classmethod
-    def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-        logging = transformers.utils.logging
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()  # it would report the new head as missing
-        try:
-            module = super().load(config, device, dtype, **options)
-        finally:
-            logging.set_verbosity(verbosity)
-        if not isinstance(getattr(module, "score", None), torch.nn.Linear):
+    def new_weights(cls, config: ModelConfig, blank: Any) -> list[str]:
+        """A language model gets a head. A checkpoint that was saved with one must have it."""
+        if not isinstance(getattr(blank, "score", None), torch.nn.Linear):
             raise UserError(
-                f"{config.name} is a {type(module).__name__}, and rlx runs decoders with a linear `score` head. "
+                f"{config.name} is a {type(blank).__name__}, and rlx runs decoders with a linear `score` head. "
                 "Choose one, or call this model from a reward function."
             )
-        return module
+        if pretrained.saved_as(pretrained.load_config(config), SAVED_AS):
+            return []
+        return [name for name, _ in blank.score.named_parameters("score")]
 
     def read(self, hidden: Tensor, query: Query) -> Tensor:
         head = self.module.score

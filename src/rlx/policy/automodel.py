@@ -14,6 +14,7 @@ from rlx.errors import UserError, first_line
 from rlx.models import download, pretrained
 from rlx.models.base import Model
 from rlx.models.device import compute, compute_dtype
+from rlx.models.weight_map import WeightMap
 from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import local, replaced, slots
@@ -25,7 +26,9 @@ T = TypeVar("T")
 class AutomodelSharding(Sharding):
     """To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them."""
 
-    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> Model:
+    def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
+        config = weight_map.stored.model
+        weight_map.name_unused()
         if self._device.type == "cpu":
             cpu_shims.for_automodel()
         self._root = module = self._from_pretrained(config).eval()

@@ -1,22 +1,24 @@
 """From checkpoints to a model that `from_pretrained` reads, in this process and on its CPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from rlx.config.sections import ModelConfig
-from rlx.errors import UserError, failed_write
+from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.base import Model
+from rlx.models.base import Model, load_module
 from rlx.models.causal_lm import CausalLM
 from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import ScalarLM
+from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
-from rlx.policy.export import export
+from rlx.policy.adapter_folder import load_merged, write_adapter_folder
+from rlx.policy.export import all_weights
+from rlx.policy.model_folder import write_folder
 from rlx.policy.storage import Storage
 
 _CPU = torch.device("cpu")
@@ -30,10 +32,10 @@ class Stored:
 
 def write_model(checkpoints: Sequence[Stored], folder: Path, dtype: str = "float32") -> None:
     """The mean of their weights. Adapters are merged first, since a mean of products is no product of means."""
-    total = _merged(checkpoints[0])
+    total, weight_map = _merged(checkpoints[0])
     with torch.no_grad():
         for checkpoint in checkpoints[1:]:
-            own = dict(_merged(checkpoint).named_parameters())
+            own = dict(_merged(checkpoint)[0].named_parameters())
             if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in total.named_parameters()}:
                 raise UserError(
                     f"{checkpoint.weights.parent} holds another kind of model than the first. Leave it out."
@@ -42,29 +44,40 @@ def write_model(checkpoints: Sequence[Stored], folder: Path, dtype: str = "float
                 parameter += own.pop(name)
         for parameter in total.parameters():
             parameter /= len(checkpoints)
-    export(total.to(getattr(torch, dtype)), None, _CPU, folder)
-    pretrained.load_tokenizer(checkpoints[0].model).save_pretrained(folder)
+    write_folder(weight_map.as_stored(all_weights(total, _CPU)), weight_map, folder, dtype)
 
 
 def write_adapter(checkpoint: Stored, folder: Path, dtype: str = "float32") -> None:
-    try:
-        _load(checkpoint)[1].to(getattr(torch, dtype)).save_pretrained(folder, save_embedding_layers=False)
-    except SafetensorError as error:
-        raise failed_write(error) from None
+    """The model that came in has no adapters, so under `source` they stay in float32."""
+    _, adapters, weight_map = _load(checkpoint)
+    write_adapter_folder(adapters if dtype == "source" else adapters.to(getattr(torch, dtype)), weight_map, folder)
     pretrained.load_tokenizer(checkpoint.model).save_pretrained(folder)
 
 
-def _merged(checkpoint: Stored) -> Any:
-    module, adapters = _load(checkpoint)
-    return adapters.merge_and_unload() if adapters else module
+def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
+    """The base with a peft adapter merged in, in float32, and with the adapter's tokenizer if it has one."""
+    has_tokenizer = any((adapter / name).exists() for name in ("tokenizer_config.json", "tokenizer.json"))
+    module, weight_map = load_merged(replace(base, tokenizer=str(adapter)) if has_tokenizer else base, adapter)
+    weights = dict(all_weights(module, _CPU))
+    untied = any(not torch.equal(weights[first], weights[name]) for first, *rest in weight_map.ties for name in rest)
+    if not untied:
+        for name in (name for names in weight_map.ties for name in names[1:]):
+            del weights[name]
+    write_folder(weight_map.as_stored(weights.items()), weight_map, folder, "float32", untied=untied)
 
 
-def _load(checkpoint: Stored) -> tuple[Any, Any]:
+def _merged(checkpoint: Stored) -> tuple[Any, WeightMap]:
+    module, adapters, weight_map = _load(checkpoint)
+    return adapters.merge_and_unload() if adapters else module, weight_map
+
+
+def _load(checkpoint: Stored) -> tuple[Any, Any, WeightMap]:
     model, storage = checkpoint.model, Storage(sharded=False)
     is_scalar = "model.score.weight" in storage.names(checkpoint.weights)
     kind: type[Model] = ScalarLM if is_scalar else MaskedLM if model.masked else CausalLM
-    module = kind.load(model, _CPU, torch.float32)
+    weight_map = kind.weight_map(model)
+    module = load_module(weight_map, _CPU, torch.float32)
     adapters = lora.add_adapters(module, model.lora) if model.lora.rank else None
     trained = {name: parameter.detach() for name, parameter in module.named_parameters() if parameter.requires_grad}
     storage.load({"model": trained}, checkpoint.weights)
-    return module, adapters
+    return module, adapters, weight_map

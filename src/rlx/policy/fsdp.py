@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, UserError
-from rlx.models.base import Model
+from rlx.models.base import Model, load_module
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, free_memory, use_device
-from rlx.models.download import hub_id
 from rlx.policy import lora, parameters
 from rlx.policy.base import Extent, Loss, Part
-from rlx.policy.export import export, in_buckets, named_weights
+from rlx.policy.export import export, named_weights
 from rlx.policy.lora_targets import check_targets
+from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.recomputation import Recomputation
@@ -61,12 +61,12 @@ class FsdpPolicy:
 
     def _load_model(self) -> None:
         config = self._config
-        torch.manual_seed(self._seed)  # for any weights that the checkpoint lacks
+        self._weight_map = self.kind.weight_map(self._model_config)
         if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_group):
             self._sharding = self.sharding(config, self._device, self.kind)
-            self.model = self._sharding.load(self._model_config, self._adapt)
+            self.model = self._sharding.load(self._weight_map, self._adapt)
         else:
-            self._adapt(module := self.kind.load(self._model_config, self._device, torch.float32))
+            self._adapt(module := load_module(self._weight_map, self._device, torch.float32))
             self.model = self.kind(module, self._model_config)
         self._scorer = self._make_scorer()
         module = self.model.module
@@ -95,7 +95,6 @@ class FsdpPolicy:
     def _adapt(self, module: Any) -> None:
         if self._optim and self._model_config.lora.rank:
             torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
-            module.name_or_path = hub_id(self._model_config.name)  # which peft records as the adapters' base model
             self._adapters = lora.add_adapters(module, self._model_config.lora)
 
     async def score(self, batch: Batch) -> Scores:
@@ -184,7 +183,7 @@ class FsdpPolicy:
     async def weights(
         self, bucket_bytes: int, extent: Extent, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        buckets = in_buckets(named_weights(self.model, self._device, extent), bucket_bytes)
+        buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, extent), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 
@@ -202,9 +201,9 @@ class FsdpPolicy:
         await compute(lambda: self._storage.load(self._optimizer.state(), folder))
 
     async def export(self, folder: Path) -> None:
-        await compute(export, self.model.module, self._adapters, self._device, folder)
+        await compute(export, self.model.module, self._adapters, self._weight_map, self._device, folder)
 
     async def close(self) -> None:
         held = ("model", "_scorer", "_optimizer", "_adapters", "_recomputation", "_host", "_device_parameters")
-        for name in held:  # a sweep's next member needs the memory
+        for name in (*held, "_weight_map"):  # a sweep's next member needs the memory
             vars(self).pop(name, None)

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from rlx.models import pretrained
-from rlx.models.scalar_lm import SAVED_AS, ScalarLM
+from rlx.models.scalar_lm import ScalarLM
 from rlx.policy.fsdp import FsdpPolicy
 
 
@@ -14,6 +13,7 @@ class ScalarPolicy(FsdpPolicy):
 
     def _adapt(self, module: Any) -> None:
         """No LoRA. A new head starts at zero: the same under every layout, and with no noise in the first values."""
-        if not pretrained.saved_as(module.config, SAVED_AS):
-            for name, tensor in list(module.score.named_parameters()):
-                setattr(module.score, name, torch.nn.Parameter(torch.zeros(tensor.shape, device=tensor.device)))
+        for name in self._weight_map.added:
+            old = module.get_parameter(name)
+            zeros = torch.nn.Parameter(torch.zeros(old.shape, device=old.device))
+            setattr(module.score, name.removeprefix("score."), zeros)

@@ -18,8 +18,9 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.base import Model, Split, decoder_layers
+from rlx.models.base import Model, Split, decoder_layers, load_module
 from rlx.models.device import compute_dtype
+from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.parameters import Slot, replace, slots, whole
 from rlx.policy.tensor_parallel import TensorParallel
@@ -49,12 +50,13 @@ class Sharding:
             )
             self.context = ContextParallel(mesh.get_group("context"))
 
-    def load(self, config: ModelConfig, adapt: Callable[[Any], None]) -> Model:
+    def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         """No rank holds more than its shards, twice, and one layer. `adapt` may add parameters, and freeze some."""
         offload = (
             CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if self._config.cpu_offload else OffloadPolicy()
         )
-        module, sources, expected = self._read(config, offload)
+        config = weight_map.stored.model
+        module, sources, expected = self._read(weight_map, offload)
         adapt(module)
         layers, tensor_parallel = decoder_layers(module), None
         if self._config.tensor_parallel > 1:
@@ -101,13 +103,13 @@ class Sharding:
         """After passes without gradients, FSDP still holds the embedding and the head whole."""
         self._root.reshard()
 
-    def _read(self, config: ModelConfig, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
+    def _read(self, weight_map: WeightMap, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
         """A blank model, the sharded values for each of its parameters, and the probe's outputs under those values.
 
         transformers knows every checkpoint's naming and reads only a rank's slices, so it loads a plainly sharded
         model. That one also tells what the model should compute once rlx has rearranged it.
         """
-        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
+        config, mesh = weight_map.stored.model, init_device_mesh(self._device.type, (dist.get_world_size(),))
 
         def shard(model: Any, *_: Any) -> Any:
             for unit in [*decoder_layers(model), model]:
@@ -118,13 +120,11 @@ class Sharding:
             # Its own way to do this cannot be told to use the CPU, and is missing for many families.
             with mock.patch.object(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
                 # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
-                source = self._kind.load(config, _CPU, torch.float32, distributed_config={"tp_size": 1})
+                source = load_module(weight_map, _CPU, torch.float32, distributed_config={"tp_size": 1})
             with torch.device("meta"):
                 auto, own = self._kind.blueprint(config)
                 module = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code).eval()
         source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
-        module.generation_config = getattr(source, "generation_config", None)
-        module._weight_conversions = getattr(source, "_weight_conversions", None)  # undone when it is saved
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")

@@ -56,4 +56,5 @@ class Trainer(abc.ABC, Generic[A]):
     async def _deliver(self) -> None:
         with self._folder.new_model() as folder:
             await self._policy.export(folder)
-            self._codec.tokenizer.save_pretrained(folder)
+            if not (folder / "tokenizer_config.json").exists():  # a user's own backend need not write a tokenizer
+                self._codec.tokenizer.save_pretrained(folder)

@@ -15,8 +15,10 @@ from torch import Tensor
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
+from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute_dtype
 from rlx.policy.base import Extent
+from rlx.policy.export import export_tensors
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
 from rlx.policy.megatron.settings import run_settings
@@ -34,6 +36,10 @@ class BridgedModel:
         if policy.context_parallel > 1:
             raise UserError("policy.context_parallel needs rlx's attention, which this family lacks. Use policy=fsdp.")
         self.device, self.dtype, self._multiple = device, compute_dtype(model, device), 16 * policy.tensor_parallel
+        self.weight_map = CausalLM.weight_map(model)
+        if self.weight_map.stored.is_quantized:
+            raise UserError(f"{model.name} is quantised, and Megatron-Bridge reads its files itself. Use policy=fsdp.")
+        self.weight_map.name_unused()
         try:
             self.bridge = AutoBridge.from_hf_pretrained(
                 model.name, trust_remote_code=model.trust_remote_code, **model.config_overrides
@@ -110,7 +116,11 @@ class BridgedWeights:
         self._optimizer.set_steps(state["steps"])
 
     def export(self, folder: Path) -> None:
-        self._model.bridge.save_hf_pretrained([self._model.module], folder, show_progress=False)
+        weight_map = self._model.weight_map
+        loaded = weight_map.stored.tensors.keys() - weight_map.unused
+        export_tensors(
+            ((name, tensor) for name, tensor in self.stream("checkpoint") if name in loaded), weight_map, folder
+        )
 
     def _state(self, *, loading: bool) -> dict[str, Any]:
         group = parallel_state.get_data_parallel_group(with_context_parallel=True)

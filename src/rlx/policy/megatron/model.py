@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
-from rlx.models import pretrained
 from rlx.models.attention import LayerOptions
+from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute_dtype
 from rlx.models.head import Head
 from rlx.policy.context_parallel import ContextParallel
@@ -22,7 +21,7 @@ from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.layers import Attention, Norm, Tree
 from rlx.policy.megatron.mapping import Mapping
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
-from rlx.policy.megatron.source import Source
+from rlx.policy.megatron.source import read_block
 from rlx.policy.scoring import Packed
 from rlx.records import Batch
 
@@ -33,10 +32,10 @@ Output = tuple[Tensor, Callable[[Tensor], list[Tensor]], int]
 class MappedModel:
     def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
         self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
-        self.shares_prefixes, self.source = policy.share_prefixes, Source(model)
-        config = pretrained.load_config(model)
-        with torch.device("meta"):
-            self.blank = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        self.shares_prefixes, self.weight_map = policy.share_prefixes, CausalLM.weight_map(model)
+        self.weight_map.check_ties("Set model.config_overrides.tie_word_embeddings=false.")
+        self.weight_map.name_unused()
+        self.blank, config = self.weight_map.blank, self.weight_map.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
         settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))
         self.config = transformer_config(config, self.shapes, settings, device)
@@ -71,7 +70,7 @@ class MappedModel:
     def stored(self, parameter: Tensor) -> Tensor:
         """Its values in the model's files."""
         mapped = self.mapped[parameter]
-        return mapped.join([self.source.read(block) for block in mapped.blocks], parameter)
+        return mapped.join([read_block(self.weight_map, block) for block in mapped.blocks], parameter)
 
     def forward(self, batch: Batch) -> Output:
         policy, module = self._policy, self.module

@@ -18,7 +18,7 @@ from rlx.models import pretrained
 from rlx.models.device import compute, free_memory, use_device
 from rlx.policy import cpu_shims
 from rlx.policy.base import Extent, Loss, Part
-from rlx.policy.export import in_buckets
+from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.scoring import FILLER, Splitter, default_micro_batching
 from rlx.policy.splitting import describe_failure

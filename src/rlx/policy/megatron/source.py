@@ -1,26 +1,17 @@
-"""Reads blocks of a model's tensors from its safetensors files, and nothing around them."""
+"""Reads blocks of a model's tensors from its files, and nothing around them."""
 
-from typing import Any
-
-from safetensors import safe_open
 from torch import Tensor
 
-from rlx.config.sections import ModelConfig
-from rlx.errors import UserError
-from rlx.models import download, pretrained
+from rlx.models.weight_map import WeightMap
 from rlx.policy.megatron.mapping import Block
 
 
-class Source:
-    def __init__(self, model: ModelConfig) -> None:
-        self._name, self.folder = model.name, download.weights_folder(model)
-        with pretrained.loading("model.name", model.name):
-            files: list[Any] = [safe_open(path, "pt") for path in sorted(self.folder.glob("model*.safetensors"))]
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118  # no mapping
-
-    def read(self, block: Block) -> Tensor:
-        if block.name not in self._files and block.stored:
-            block = Block(*block.stored, block.size[-len(block.stored[1]) :])
-        if block.name not in self._files:
-            raise UserError(f"model.name={self._name} has no {block.name} in its safetensors files. Use policy=fsdp.")
-        return self._files[block.name].get_slice(block.name)[block.slices]
+def read_block(weight_map: WeightMap, block: Block) -> Tensor:
+    names = next((names for names in weight_map.ties if block.name in names), [block.name])
+    link = next(weight_map.links[name] for name in names if name in weight_map.links)
+    if not link.is_converted:
+        return weight_map.stored.tensors[link.tensors[0]][block.slices]
+    assert block.stored is not None  # only experts are converted in these families
+    name, offset = block.stored
+    name = next(tensor for tensor in link.tensors if name.endswith(tensor))  # a checkpoint may lack the prefix
+    return weight_map.stored.tensors[name][Block(name, offset, block.size[-len(offset) :]).slices]

@@ -1,0 +1,154 @@
+"""peft's folders: writes adapters that fit the class of the model that came in, and merges such a folder."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError, failed_write, first_line
+from rlx.models import download, pretrained
+from rlx.models.base import load_module
+from rlx.models.causal_lm import CausalLM
+from rlx.models.masked_lm import MaskedLM
+from rlx.models.scalar_lm import ScalarLM
+from rlx.models.weight_map import WeightMap
+
+_PREFIX = "base_model.model."  # of each name in an adapter's file
+_ADAPTED_MODULE = re.compile(rf"^{re.escape(_PREFIX)}(.+?)(?=(\.base_layer)*\.lora_)")
+
+
+def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> None:
+    """rlx may have trained only the text model of the class that came in, whose modules have other names there."""
+    model, config_path = weight_map.stored.model, folder / "adapter_config.json"
+    settings = adapters.peft_config["default"]
+    settings.base_model_name_or_path, settings.revision = download.hub_id(model.name), model.revision
+    try:
+        adapters.save_pretrained(folder, save_embedding_layers=False)
+        if not (original := _original_class(weight_map)):
+            return
+        modules = _module_names(weight_map, original)
+        tensors, adapted = {}, set()
+        for name, tensor in load_file(path := folder / "adapter_model.safetensors").items():
+            match = _ADAPTED_MODULE.match(name)
+            assert match is not None
+            adapted.add(modules[match[1]])
+            tensors[_PREFIX + modules[match[1]] + name[match.end() :]] = tensor.clone()
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise failed_write(error) from None
+    # A target is the end of a name. Each loses the part that differs between the classes, so that it fits both.
+    config = json.loads(config_path.read_bytes())
+    for key in ("target_modules", "target_parameters"):
+        if isinstance(config.get(key), list):
+            config[key] = sorted({_shared_ending(target, modules) for target in config[key]})
+    if isinstance(targets := config.get("target_modules"), list):
+        endings = tuple(f".{target}" for target in targets)
+        matched = [name for name, _ in original.blank.named_modules() if f".{name}".endswith(endings)]
+        config["exclude_modules"] = [name for name in matched if name not in adapted] or None  # in the towers
+    config_path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
+    """The base in float32 on the CPU, with that adapter merged in. No weights of the result are tied."""
+    import peft
+
+    # peft warns of keys that do not fit, which are refused here, and of tied weights, which are untied.
+    warnings.filterwarnings("ignore", "Found (missing|unexpected) adapter keys|.*tie_word_embeddings", module="peft")
+
+    try:
+        settings = peft.PeftConfig.from_pretrained(str(adapter))
+        tensors = peft.load_peft_weights(str(adapter), device="cpu")
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise UserError(f"The adapter {adapter} cannot be read: {first_line(error)}") from None
+    unmergeable = (
+        f"The adapter {adapter} is of a kind ({settings.peft_type.value}) that cannot be merged into the weights"
+    )
+    if settings.is_prompt_learning or settings.is_adaption_prompt or getattr(settings, "layer_replication", None):
+        raise UserError(f"{unmergeable}. Name its base model, or a LoRA adapter.")
+    weight_map = _class_of(base, settings, [name.removeprefix(_PREFIX) for name in tensors])
+    module = load_module(weight_map, torch.device("cpu"), torch.float32)
+    misfit = f"The adapter {adapter} does not fit {weight_map.stored.name}"
+    remedy = "Name an intact adapter, and the base model that it was trained on."
+    for name in weight_map.added:
+        if not any(key.replace(".base_layer", "").endswith(f".{name}") for key in tensors):
+            raise UserError(f"{misfit}: neither has the head {name}, which would stay random. {remedy}")
+    settings.base_model_name_or_path = module.name_or_path  # or peft warns that the base has moved
+    try:
+        wrapper = peft.get_peft_model(module, settings)
+        report = wrapper.load_adapter(str(adapter), "default", torch_device="cpu")
+    except KeyError as error:
+        raise UserError(f"{misfit}: it lacks {error.args[0]}. {remedy}") from None
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"{misfit}: {' '.join(' '.join(str(error).splitlines()[:2]).split())} {remedy}") from None
+    for names, fault in ((report.unexpected_keys, "nothing there takes"), (report.missing_keys, "it lacks")):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise UserError(f"{misfit}: {fault} {names[0].replace('.default', '')}{more}. {remedy}")
+    _untie(wrapper)
+    try:
+        return wrapper.merge_and_unload(safe_merge=True), weight_map
+    except (NotImplementedError, ValueError, RuntimeError) as error:
+        raise UserError(f"{unmergeable}: {first_line(error)} Name its base model.") from None
+
+
+def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:
+    """The map for the class that the adapter was made on, which has the most of the modules that it names."""
+    config = pretrained.load_config(base)
+    if settings.task_type == "SEQ_CLS" or pretrained.saved_as(config, "ForSequenceClassification"):
+        return ScalarLM.weight_map(base)
+    trained = (MaskedLM if base.masked or pretrained.saved_as(config, "ForMaskedLM") else CausalLM).weight_map(base)
+
+    def known_parts(weight_map: WeightMap) -> int:
+        modules = dict(weight_map.blank.named_modules())
+        return sum(name[: dot.start()] in modules for name in names for dot in re.finditer(r"\.", name))
+
+    original = _original_class(trained)
+    return original if original and known_parts(original) > known_parts(trained) else trained
+
+
+def _original_class(weight_map: WeightMap) -> WeightMap | None:
+    """The map for the multimodal class of the checkpoint, if `weight_map` is for its text model alone."""
+    config = pretrained.load_config(weight_map.stored.model)
+    if type(config) is type(weight_map.blank.config) or not config.architectures:
+        return None
+    if not (original := getattr(transformers, config.architectures[0], None)):
+        return None
+    with torch.device("meta"):
+        blank = original(config)
+    towers = blank.state_dict().keys()  # a checkpoint that has lost them still trains
+    return WeightMap(blank, weight_map.stored, may_add=towers)
+
+
+def _module_names(weight_map: WeightMap, original: WeightMap) -> dict[str, str]:
+    """For each module that has weights, its name in the original class."""
+    theirs = {link.tensors[0]: link.weights for link in original.links.values()}
+    return {
+        own.rpartition(".")[0]: other.rpartition(".")[0]
+        for link in weight_map.links.values()
+        for own, other in zip(link.weights, theirs[link.tensors[0]], strict=True)
+    }
+
+
+def _shared_ending(target: str, modules: dict[str, str]) -> str:
+    module = target if target in modules else target.rpartition(".")[0]  # a target may be a parameter
+    renamed = modules.get(module, module) + target.removeprefix(module)
+    while not f".{renamed}".endswith(f".{target}"):
+        target = target.partition(".")[2]
+    return target
+
+
+def _untie(module: torch.nn.Module) -> None:
+    """An adapter of the embedding must not change the head that is tied to it, nor the other way round."""
+    seen = set()
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False)):
+            if parameter.data_ptr() in seen:
+                setattr(owner, name, torch.nn.Parameter(parameter.detach().clone()))
+            seen.add(parameter.data_ptr())

@@ -1,0 +1,140 @@
+"""Writes a folder that stands in for the model that came in: its names, its config, and its other tensors and files."""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlx.config.sections import ModelConfig
+from rlx.errors import RunError, failed_write
+from rlx.models import pretrained
+from rlx.models.base import loaded_dtype
+from rlx.models.scalar_lm import SAVED_AS
+from rlx.models.stored import StoredModel
+from rlx.models.weight_map import WeightMap
+from rlx.policy import processor_files
+
+Named = Iterable[tuple[str, Tensor]]
+
+_FILE_BYTES = 4 * 2**30
+
+
+def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str, *, untied: bool = False) -> None:
+    """`tensors` are the module's, under the checkpoint's names. `dtype` is a choice of `model.save_dtype`."""
+    stored, blank = weight_map.stored, weight_map.blank
+    weight_of = {tensor: name for name, link in weight_map.links.items() for tensor in link.tensors}
+
+    def saved_dtype(name: str) -> torch.dtype:
+        if dtype != "source":
+            return loaded_dtype(blank, getattr(torch, dtype), weight_of.get(name, name))
+        return stored.tensors[name].dtype if name in stored.tensors else _usual_dtype(stored)
+
+    # With a new head it is of another class, to which the old head and all else that was left out mean nothing.
+    unused = [] if weight_map.added else weight_map.unused
+    written = _write_tensors(chain(tensors, _read(stored, unused)), saved_dtype, folder)
+    if lost := sorted(weight_of.keys() - written):
+        raise RunError(f"The policy gave no {lost[0]} for {folder}. Export a checkpoint with `python -m rlx.export`.")
+    config = _config(stored, dtype)
+    if weight_map.added:
+        config |= {"architectures": [type(blank).__name__], "id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        config.pop("num_labels", None)
+    if untied:
+        config["tie_word_embeddings"] = _text_section(config)["tie_word_embeddings"] = False
+    processor_files.write(stored, folder)
+    if type(blank).__name__.endswith(SAVED_AS):
+        pad_token_id = processor_files.set_padding(stored.model, folder)
+        config["pad_token_id"] = _text_section(config)["pad_token_id"] = pad_token_id
+    _write_json(config, folder / "config.json")
+
+
+def write_dequantized(model: ModelConfig, folder: Path) -> None:
+    """A plain copy of a quantised model in the dtype that its config names, for a loader that takes only a folder."""
+    stored = StoredModel(model)
+    _write_tensors(_read(stored, stored.tensors), lambda name: stored.tensors[name].dtype, folder)
+    processor_files.write(stored, folder)
+    _write_json(_config(stored, "source"), folder / "config.json")
+
+
+def in_buckets(named: Named, limit: int) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in named:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    yield bucket
+
+
+def _read(stored: StoredModel, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    return ((name, stored.tensors[name][...]) for name in names)
+
+
+def _usual_dtype(stored: StoredModel) -> torch.dtype:
+    return max(stored.tensors.values(), key=lambda tensor: tensor.shape.numel()).dtype
+
+
+def _write_tensors(named: Named, dtype_of: Callable[[str], torch.dtype], folder: Path) -> set[str]:
+    """The host holds one file's tensors at a time. Returns the names."""
+
+    def copies() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in named:  # safetensors refuses views and tensors that share memory
+            dtype = dtype_of(name) if tensor.is_floating_point() else tensor.dtype
+            yield name, tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    shards: dict[Path, list[str]] = {}
+    size = 0
+    for bucket in in_buckets(copies(), _FILE_BYTES):
+        shards[path := folder / f"shard-{len(shards)}"] = list(bucket)
+        size += sum(tensor.nbytes for tensor in bucket.values())
+        try:
+            save_file(bucket, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise failed_write(error) from None
+        bucket.clear()
+    files: dict[str, str] = {}
+    for number, (path, names) in enumerate(shards.items(), 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        files |= dict.fromkeys(names, path.rename(folder / name).name)
+    if len(shards) > 1:
+        _write_json({"metadata": {"total_size": size}, "weight_map": files}, folder / "model.safetensors.index.json")
+    return set(files)
+
+
+def _config(stored: StoredModel, dtype: str) -> dict[str, Any]:
+    """The file's own spelling is kept, which other versions of transformers read too, unless overrides change it."""
+    if stored.model.config_overrides:
+        config = json.loads(pretrained.load_config(stored.model).to_json_string())
+    else:
+        config = copy.deepcopy(stored.config)
+    config.pop("transformers_weights", None)
+    if dtype != "source" and "torch_dtype" not in config:
+        config["dtype"] = dtype
+
+    def make_plain(section: dict[str, Any]) -> None:
+        section.pop("quantization_config", None)
+        for key, value in section.items():
+            if key in ("dtype", "torch_dtype") and dtype != "source":
+                section[key] = dtype
+            elif key.endswith("_config") and isinstance(value, dict):
+                make_plain(value)
+
+    make_plain(config)
+    return config
+
+
+def _text_section(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config") or config
+
+
+def _write_json(values: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
