@@ -118,3 +118,12 @@ def test_a_runs_adapter_fits_the_class_that_came_in(rlx, source, targets):
     merge()
     torch.testing.assert_close(tensors_of("merged"), tensors_of("run/model"))
     assert Path(json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]).name == "base"
+
+
+def test_an_adapter_names_the_hub_id_and_the_commit_of_its_base(rlx):
+    SOURCES["llama"](cached := f"cache/models--org--tiny/snapshots/{'ab' * 20}")
+    write_jsonl("rows.jsonl", [{"prompt": "say 7", "completion": "seven"}])
+    run = ["algorithm=sft", "data.train=rows.jsonl", "algorithm.prompts_per_step=1", "run.steps=1", "run.dir=run"]
+    rlx(*run, f"model.name={cached}", "model.lora.rank=2")
+    settings = peft.PeftConfig.from_pretrained("run/model/adapter")
+    assert (settings.base_model_name_or_path, settings.revision) == ("org/tiny", "ab" * 20)

@@ -17,13 +17,25 @@ from tests.support.checkpoints import save_checkpoint
 from tests.support.models import EOS, VOCABULARY, make_tokenizer, save_model
 
 _TEXT = {
-    **{"vocab_size": len(VOCABULARY), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS},
-    **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16},
-    **{"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.15, "max_position_embeddings": 512},
+    "vocab_size": len(VOCABULARY),
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "head_dim": 16,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "initializer_range": 0.15,
+    "max_position_embeddings": 512,
 }
 _LINEAR = {
-    **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
 }
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -40,7 +52,9 @@ MULTIMODAL = {
         "text_config": _TEXT | {"num_local_experts": 2, "intermediate_size_mlp": 48},
         "vision_config": {
             **_TOWER | _PATCHES,
-            **{"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+            "vision_output_dim": 16,
+            "projector_input_dim": 16,
+            "projector_output_dim": 16,
         },
     },
 }

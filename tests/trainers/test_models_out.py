@@ -3,12 +3,13 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
-from rlx.export import export
+from rlx.export import main
 from rlx.policy import model_folder
 from tests.support.masked import save_masked
 from tests.support.models import TEMPLATE, load_plain, make_tokenizer, save_model
@@ -24,6 +25,11 @@ def sft(*more):
     return ["algorithm=sft", "model.name=source", "data.train=rows.jsonl", "run.dir=run", "optim.lr=0", *sizes, *more]
 
 
+def export(*arguments):
+    with mock.patch("sys.argv", ["export", "run", *arguments]):
+        main()
+
+
 def files_of(folder):
     paths = (path for path in Path(folder).iterdir() if path.suffix not in (".safetensors", ".bin"))
     return {path.name: path.read_bytes() for path in paths if path.name != "config.json" and "index" not in path.name}
@@ -33,7 +39,7 @@ def files_of(folder):
 def test_a_run_that_learns_nothing_gives_back_what_came_in(rlx, name):
     expected = SOURCES[name]("source")
     rlx(*sft())
-    export([Path("run")], Path("exported").absolute())
+    export("--to", "exported")
     before = config_of("source")
     for folder in ("run/model", "exported"):
         assert_holds(folder, expected)
@@ -86,7 +92,7 @@ def test_save_dtype(rlx):
     rlx(*sft("model.save_dtype=source"))
     torch.testing.assert_close(tensors_of("run/model"), expected, rtol=0, atol=0)
     assert load_plain("run/model").dtype == torch.float16
-    export([Path("run")], Path("half").absolute(), dtype="bfloat16")
+    export("--to", "half", "--dtype", "bfloat16")
     assert_holds("half", expected, torch.bfloat16)
     assert load_plain("half").dtype == torch.bfloat16
 

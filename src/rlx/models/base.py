@@ -22,8 +22,10 @@ from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
 from rlx.records import Ints
 
-# A WeightMap has refused or named all that this table would list.
-logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in str(record.msg))
+# A WeightMap has refused or named all that this report would list, but for a conversion that fails.
+logging.getLogger("transformers.modeling_utils").addFilter(
+    lambda record: "LOAD REPORT" not in str(record.msg) or "CONVERSION" in str(record.msg)
+)
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,17 @@ class Model:
         return []
 
     @classmethod
+    def blank(cls, config: ModelConfig) -> Any:
+        """The module on the meta device."""
+        auto, own = cls.blueprint(config)
+        with pretrained.loading("model.name", config.name), torch.device("meta"):
+            return auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+
+    @classmethod
     def weight_map(cls, config: ModelConfig) -> WeightMap:
         """It refuses a checkpoint that would leave a weight random, before any is read."""
-        auto, own = cls.blueprint(config)
-        stored = StoredModel(config)
-        with pretrained.loading("model.name", config.name), torch.device("meta"):
-            blank = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
-        return WeightMap(blank, stored, cls.new_weights(config, blank))
+        blank = cls.blank(config)
+        return WeightMap(blank, StoredModel(config), cls.new_weights(config, blank))
 
     @classmethod
     def load(cls, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Any:

@@ -58,19 +58,22 @@ class WeightMap:
 
     def name_unused(self) -> None:
         if self.unused:
+            fate = "A model with a new head leaves them out" if self.added else "Training passes them on unchanged"
             _warn_once(
-                f"{type(self.blank).__name__} has no place for {len(self.unused)} tensors of {self.stored.name}: "
-                f"{_summary(self.unused)}. They are not trained, and "
-                + ("a model with a new head is saved without them." if self.added else "are saved as they came.")
+                f"{self.stored.name} holds tensors that {type(self.blank).__name__} does not use, so they are not "
+                f"trained: {_summary(self.unused)} ({len(self.unused)} in all). {fate}."
             )
 
-    def check_ties(self, remedy: str) -> None:
-        """For loaders that tie weights as the config says. transformers unties those that the files have apart."""
+    def check_ties(self) -> None:
+        """For backends that tie weights as the config says. transformers unties those that the files have apart."""
         for names in self.ties:
             tensors = [self.links[name].tensors[0] for name in names if name in self.links]
             for other in tensors[1:]:
                 if not torch.equal(self.stored.tensors[tensors[0]][...], self.stored.tensors[other][...]):
-                    raise UserError(f"{self.stored.name} ties {other} to {tensors[0]}, and they differ. {remedy}")
+                    raise UserError(
+                        f"{self.stored.name} ties {other} to {tensors[0]}, and they differ. "
+                        "Set model.config_overrides.tie_word_embeddings=false."
+                    )
 
     def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Undoes what transformers does when it loads. Of weights that are tied, one is enough."""
@@ -161,7 +164,7 @@ class WeightMap:
 
 def _summary(names: Iterable[str]) -> str:
     """Names that differ only in their numbers become one, and are cut to their first parts until few are left."""
-    groups = defaultdict(list)
+    groups: dict[str, list[list[str]]] = defaultdict(list)
     names = sorted(names, key=dot_natural_key)
     for depth in range(max(name.count(".") for name in names) + 1, 0, -1):
         groups.clear()

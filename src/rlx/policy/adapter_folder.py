@@ -28,7 +28,9 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
     """rlx may have trained only the text model of the class that came in, whose modules have other names there."""
     model, config_path = weight_map.stored.model, folder / "adapter_config.json"
     settings = adapters.peft_config["default"]
-    settings.base_model_name_or_path, settings.revision = download.hub_id(model.name), model.revision
+    settings.base_model_name_or_path = download.hub_id(model.name)
+    is_fetched = settings.base_model_name_or_path != model.name  # its folder is named after its commit
+    settings.revision = Path(model.name).name if is_fetched else model.revision
     try:
         adapters.save_pretrained(folder, save_embedding_layers=False)
         if not (original := _original_class(weight_map)):

@@ -1,23 +1,26 @@
-"""`policy=automodel`: nemo-automodel loads and parallelises the model, and the rest is `policy=fsdp`."""
+"""`policy=automodel`: nemo-automodel builds and parallelises the model, and the rest is `policy=fsdp`."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
-from rlx.models import download, pretrained
+from rlx.models import pretrained
 from rlx.models.base import Model
 from rlx.models.device import compute, compute_dtype
 from rlx.models.weight_map import WeightMap
 from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.policy.parameters import local, replaced, slots
+from rlx.policy.parameters import local, replaced, slots, whole
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
@@ -28,10 +31,11 @@ class AutomodelSharding(Sharding):
 
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         config = weight_map.stored.model
-        weight_map.name_unused()
+        weight_map.check_ties()
         if self._device.type == "cpu":
             cpu_shims.for_automodel()
-        self._root = module = self._from_pretrained(config).eval()
+        self._root = module = self._build(config).eval()
+        self._fill(module, weight_map)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
@@ -63,7 +67,19 @@ class AutomodelSharding(Sharding):
         for unit in self._units:
             unit.reshard()
 
-    def _from_pretrained(self, config: ModelConfig) -> Any:
+    @torch.no_grad()
+    def _fill(self, module: Any, weight_map: WeightMap) -> None:
+        """Automodel's own loader reads no quantised files here, and leaves weights random whose names it misses."""
+        source = self._load_shards(weight_map)
+        for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+            values = whole(attrgetter(name)(source), self._device)
+            if isinstance(tensor, DTensor):
+                values = distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+            local(tensor).copy_(local(values))
+        del source
+        gc.collect()
+
+    def _build(self, config: ModelConfig) -> Any:
         from nemo_automodel import NeMoAutoModelForCausalLM
         from nemo_automodel.components.distributed.config import DistributedSetup, FSDP2Config
         from nemo_automodel.components.distributed.mesh import ParallelismSizes
@@ -88,11 +104,11 @@ class AutomodelSharding(Sharding):
             "use_sdpa_patching": False,
             "attn_implementation": "eager",
         }
-        options |= {"trust_remote_code": config.trust_remote_code, **config.config_overrides, **own.own_backend_args}
+        options |= {"trust_remote_code": config.trust_remote_code, **own.own_backend_args}
         try:
             with pretrained.loading("model.name", config.name):
-                return NeMoAutoModelForCausalLM.from_pretrained(
-                    str(download.weights_folder(config)),
+                return NeMoAutoModelForCausalLM.from_config(
+                    pretrained.load_config(config),
                     distributed_setup=setup,
                     torch_dtype=torch.float32,
                     **options,
@@ -100,11 +116,6 @@ class AutomodelSharding(Sharding):
         except TypeError as error:
             raise UserError(
                 f"Automodel did not load the model: {first_line(error)}. Check policy.backend_args."
-            ) from None
-        except CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            raise UserError(
-                f"Automodel cannot read the checkpoint of {config.name}: {first_line(cause)}\nUse policy=fsdp."
             ) from None
 
 

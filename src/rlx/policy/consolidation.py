@@ -55,7 +55,7 @@ def write_adapter(checkpoint: Stored, folder: Path, dtype: str = "float32") -> N
 
 
 def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
-    """The base with a peft adapter merged in, in float32, and with the adapter's tokenizer if it has one."""
+    """The base with a peft adapter merged in, in `base.save_dtype`, and with the adapter's tokenizer if it has one."""
     has_tokenizer = any((adapter / name).exists() for name in ("tokenizer_config.json", "tokenizer.json"))
     module, weight_map = load_merged(replace(base, tokenizer=str(adapter)) if has_tokenizer else base, adapter)
     weights = dict(all_weights(module, _CPU))
@@ -63,7 +63,7 @@ def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
     if not untied:
         for name in (name for names in weight_map.ties for name in names[1:]):
             del weights[name]
-    write_folder(weight_map.as_stored(weights.items()), weight_map, folder, "float32", untied=untied)
+    write_folder(weight_map.as_stored(weights.items()), weight_map, folder, base.save_dtype, untied=untied)
 
 
 def _merged(checkpoint: Stored) -> tuple[Any, WeightMap]:

@@ -12,7 +12,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, failed_write
 from rlx.models import pretrained
 from rlx.models.base import loaded_dtype
@@ -54,9 +53,8 @@ def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str
     _write_json(config, folder / "config.json")
 
 
-def write_dequantized(model: ModelConfig, folder: Path) -> None:
+def write_dequantized(stored: StoredModel, folder: Path) -> None:
     """A plain copy of a quantised model in the dtype that its config names, for a loader that takes only a folder."""
-    stored = StoredModel(model)
     _write_tensors(_read(stored, stored.tensors), lambda name: stored.tensors[name].dtype, folder)
     processor_files.write(stored, folder)
     _write_json(_config(stored, "source"), folder / "config.json")

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers import PreTrainedModel
 
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models import pretrained
 from rlx.models.base import Model, Split, decoder_layers, load_module
 from rlx.models.device import compute_dtype
 from rlx.models.weight_map import WeightMap
@@ -52,11 +52,9 @@ class Sharding:
 
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         """No rank holds more than its shards, twice, and one layer. `adapt` may add parameters, and freeze some."""
-        offload = (
-            CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if self._config.cpu_offload else OffloadPolicy()
-        )
+        offload = self._offload_policy()
         config = weight_map.stored.model
-        module, sources, expected = self._read(weight_map, offload)
+        module, sources, expected = self._read(weight_map)
         adapt(module)
         layers, tensor_parallel = decoder_layers(module), None
         if self._config.tensor_parallel > 1:
@@ -103,28 +101,32 @@ class Sharding:
         """After passes without gradients, FSDP still holds the embedding and the head whole."""
         self._root.reshard()
 
-    def _read(self, weight_map: WeightMap, offload: OffloadPolicy) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
-        """A blank model, the sharded values for each of its parameters, and the probe's outputs under those values.
+    def _offload_policy(self) -> OffloadPolicy:
+        if self._config.cpu_offload:
+            return CPUOffloadPolicy(pin_memory=self._device.type == "cuda")
+        return OffloadPolicy()
 
-        transformers knows every checkpoint's naming and reads only a rank's slices, so it loads a plainly sharded
-        model. That one also tells what the model should compute once rlx has rearranged it.
-        """
-        config, mesh = weight_map.stored.model, init_device_mesh(self._device.type, (dist.get_world_size(),))
+    def _load_shards(self, weight_map: WeightMap) -> Any:
+        """transformers knows every checkpoint's naming and reads only a rank's slices, into a plainly sharded model."""
+        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
 
         def shard(model: Any, *_: Any) -> Any:
             for unit in [*decoder_layers(model), model]:
-                fully_shard(unit, mesh=mesh, offload_policy=offload)
+                fully_shard(unit, mesh=mesh, offload_policy=self._offload_policy())
             return model
 
-        with pretrained.loading("model.name", config.name) as transformers:
-            # Its own way to do this cannot be told to use the CPU, and is missing for many families.
-            with mock.patch.object(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
-                # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
-                source = load_module(weight_map, _CPU, torch.float32, distributed_config={"tp_size": 1})
-            with torch.device("meta"):
-                auto, own = self._kind.blueprint(config)
-                module = auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code).eval()
-        source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
+        # Its own way to do this cannot be told to use the CPU, and is missing for many families.
+        with mock.patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
+            # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
+            source = load_module(weight_map, _CPU, torch.float32, distributed_config={"tp_size": 1})
+        return source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
+
+    def _read(self, weight_map: WeightMap) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
+        """A blank model, the sharded values for each of its parameters, and the probe's outputs under those values.
+
+        Those tell what the model should compute once rlx has rearranged it.
+        """
+        source, module = self._load_shards(weight_map), self._kind.blank(weight_map.stored.model).eval()
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")

@@ -33,7 +33,7 @@ class MappedModel:
     def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
         self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
         self.shares_prefixes, self.weight_map = policy.share_prefixes, CausalLM.weight_map(model)
-        self.weight_map.check_ties("Set model.config_overrides.tie_word_embeddings=false.")
+        self.weight_map.check_ties()
         self.weight_map.name_unused()
         self.blank, config = self.weight_map.blank, self.weight_map.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
