@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.cluster import backends
+from rlx.cluster.engine_model import engine_model
 from rlx.cluster.fitting import Fit, circumstances, from_estimate
 from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
@@ -106,7 +107,8 @@ class Cluster(abc.ABC):
                 shared = await policy.shareable_model()
         placement = await self._make_room_for_engines(shares_model=shared is not None)
         context = {"device": self.device, "shared": shared, "placement": placement}
-        factory = _with_model(backends.factory(config, config.generation, scalar=False, **context), config.model)
+        model = await engine_model(config, self._folder, self.started)
+        factory = _with_model(backends.factory(config, config.generation, scalar=False, **context), model)
         group_size = config.group_size
         self._replicas = Replicas(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
