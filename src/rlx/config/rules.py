@@ -13,11 +13,13 @@ from rlx.config.engine_options import check_engine_options
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
+from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import metrics_of
 from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
+from rlx.config.quantization import quantization_problem
 from rlx.config.schema import Config
 from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
@@ -38,6 +40,7 @@ def _mistakes(config: Config) -> Iterator[str]:
     sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
+    yield from _quantization(config)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
         yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."
 
@@ -92,6 +95,15 @@ def _sampling(config: Config) -> Iterator[str]:
         yield "generation.stop holds an empty string, which would end every answer at once. Remove it."
     if not validation.temperature and (validation.samples_per_prompt > 1 or validation.top_p < 1 or validation.top_k):
         yield "validation.samples_per_prompt, top_p and top_k need sampling. Set validation.temperature above 0."
+
+
+def _quantization(config: Config) -> Iterator[str]:
+    """An outside engine that only evaluates a model reads whatever formats it knows."""
+    models = [model for model, _ in models_on_ranks(config)]
+    if config.generation._target_ == GenerationConfig._target_:
+        models.append(config.model)
+    found = (quantization_problem(model.name, read_config(model) or {}) for model in models)
+    yield from dict.fromkeys(problem for problem in found if problem)
 
 
 def _policy(config: Config) -> Iterator[str]:
