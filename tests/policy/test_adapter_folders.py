@@ -115,6 +115,8 @@ def test_a_runs_adapter_fits_the_class_that_came_in(rlx, source, targets):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*adapter keys")
         torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "adapter")(input_ids=TOKENS).logits, expected)
+        auto = peft.AutoPeftModelForCausalLM if source == "gemma3" else peft.AutoPeftModel  # gemma3 is trained whole
+        torch.testing.assert_close(auto.from_pretrained("adapter")(input_ids=TOKENS).logits, expected)
     merge()
     torch.testing.assert_close(tensors_of("merged"), tensors_of("run/model"))
     assert Path(json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]).name == "base"

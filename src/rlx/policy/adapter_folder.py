@@ -54,6 +54,12 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
         endings = tuple(f".{target}" for target in targets)
         matched = [name for name, _ in original.blank.named_modules() if f".{name}".endswith(endings)]
         config["exclude_modules"] = [name for name in matched if name not in adapted] or None  # in the towers
+    # For a task type, peft's AutoPeftModel would load the text model, which the names no longer fit.
+    kind = type(original.blank)
+    config |= {
+        "task_type": None,
+        "auto_mapping": {"base_model_class": kind.__name__, "parent_library": kind.__module__},
+    }
     config_path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.codec import Codec
 from rlx.models.stored import StoredModel
@@ -13,22 +14,26 @@ _MODEL_FILES = ("generation_config.json", "*processor*.json", "audio_tokenizer_c
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _TOKENIZER_FILES = (
     *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model", "*.tiktoken"),
+    *("vocab.*", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "*.model", "*.spm", "*.tiktoken"),
 )
 
 
 def write(stored: StoredModel, folder: Path) -> None:
     """They are copied as they are, but for a tokenizer or a template that the run replaced."""
-    model, tokenizer = stored.model, pretrained.load_tokenizer(stored.model)
+    model = stored.model
+    if not (stored.folder / "config.json").exists():
+        raise UserError(f"{stored.folder} has gone, and with it the files that go with the model. Restore it.")
     _copy(stored.folder, folder, *_MODEL_FILES)
     if not model.tokenizer:
-        _copy(stored.folder, folder, *_TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
+        _copy(stored.folder, folder, *_TOKENIZER_FILES)
     if model.tokenizer or model.chat_template:
-        tokenizer.save_pretrained(folder)
+        pretrained.load_tokenizer(model).save_pretrained(folder)
     else:
         _copy(stored.folder, folder, *_TEMPLATE_FILES)
     if "auto_map" in stored.config or any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*_config.json")):
         _copy(stored.folder, folder, "*.py")
+        if not model.tokenizer:  # a tokenizer with its own code may name its files in any way
+            _copy(stored.folder, folder, *pretrained.load_tokenizer(model).vocab_files_names.values())
 
 
 def set_padding(model: ModelConfig, folder: Path) -> int:
