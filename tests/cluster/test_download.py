@@ -59,7 +59,7 @@ def test_the_weights_are_fetched_in_one_format_with_all_of_the_tokenizer(tiny, c
     folder = download.fetch(ModelConfig("org/tiny")).name
     torch.testing.assert_close(load_plain(folder).state_dict(), model.state_dict())
     left = {path.name for path in hub.iterdir()} - {path.name for path in cache.iterdir()}
-    assert left - {"pytorch_model.bin"} == {"consolidated.safetensors", "code.py"}
+    assert left - {"pytorch_model.bin"} == {"consolidated.safetensors"}
     assert ("pytorch_model.bin" in left) == (form != "bin")
 
 

@@ -37,7 +37,7 @@ def after_step(monkeypatch):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
 
 
 def test_another_experiment_does_not_wipe_a_run_that_has_no_checkpoint_yet(rlx, small):
@@ -200,3 +200,16 @@ def test_a_restart_refuses_a_model_that_has_changed_meanwhile(rlx, small, after_
     after_step(1, partial(lose_a_rank, lambda: save_model("base", seed=1)))
     arguments = [*small, f"model.name={save_model('base')}", "checkpoint.every=1", "run.accept_changes=true"]
     assert "base is not the model that the run began with" in rlx(*arguments, status=2)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_a_base_that_is_replaced_in_mid_run_does_not_reach_the_saved_model(rlx, tiny, after_step, lora):
+    def replace_base():
+        shutil.rmtree("base")
+        save_model("base", "qwen3", seed=1)
+
+    arguments = [*stage("sft", tiny), f"model.name={save_model('base')}", f"model.lora.rank={lora}", "run.steps=2"]
+    rlx(*arguments, "run.dir=unbroken")
+    after_step(1, replace_base)
+    rlx(*arguments)
+    assert list(contents("run/model").values()) == list(contents("unbroken/model").values())

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from rlx import export, report, status
+from rlx import export as export_command
+from rlx import report, status
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import locate
 from rlx.config.history import CHANGES, Added, Changed, Moved
@@ -109,6 +110,16 @@ def test_a_stored_run_keeps_the_defaults_of_its_release(rlx):
     assert {key: now[key] for key in stored} == stored
 
 
+def test_a_stored_run_goes_on_although_its_base_lacks_a_weight(rlx, export):
+    arguments = restore("sft")
+    whole = load_file(path := "base_model/model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in whole.items() if name != "model.norm.weight"}, path)
+    assert export("run", "--to", "exported").keys() == whole.keys()
+    assert "start at random: model.norm.weight" in rlx(*arguments)
+    assert distance(weights("run"), weights(STORED / "sft/continued")) < 1e-3
+    assert "would stay random: model.norm.weight" in rlx(*arguments, "run.dir=new", status=2)
+
+
 def test_defaults_are_kept_at_each_resume_and_in_a_sweep_but_not_by_a_new_run(rlx, upgrade):
     arguments = restore("sft", to="run/run.seed=0")
     upgrade()
@@ -176,7 +187,7 @@ def test_status_report_and_export_open_stored_runs(rlx, upgrade, monkeypatch, ca
     assert Path("all/report.html").read_text().count("step 2 of 4, not finished") == len(RUNS)
     start = load_file("base_model/model.safetensors")
     for name in RUNS.keys() - {"eval"}:
-        command(export, f"all/{name}", "--to", f"exported/{name}")
+        command(export_command, f"all/{name}", "--to", f"exported/{name}")
         halfway, end = load_file(f"exported/{name}/model.safetensors"), weights(STORED / name / "continued")
         assert 0 < distance(halfway, end) < distance(start, end)
 

@@ -42,8 +42,7 @@ def fetched_base(source: Path, base: ModelConfig, *, accept_changes: bool = Fals
     """The base with folders for its hub ids. Raises if it is another model than the source was trained on."""
     records = _records(source)
     if base.tokenizer and (commit := records.get("model.tokenizer", {}).get("commit")):
-        trusted = base.trust_remote_code
-        tokenizer = download.folder_of("model.tokenizer", base.tokenizer, commit, with_code=trusted, weights=False)
+        tokenizer = download.folder_of("model.tokenizer", base.tokenizer, commit, weights=False)
         base = replace(base, tokenizer=tokenizer)
     fetched = download.fetch(base)
     for key, name, folder in (

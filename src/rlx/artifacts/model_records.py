@@ -61,8 +61,7 @@ class RunModels:
 
     def folder_of(self, key: str, *, weights: bool) -> str:
         revision = pinned["commit"] if (pinned := self._pinned(key)) else self._revision(key)
-        trusted = self._model.trust_remote_code
-        folder = download.folder_of(key, self._names[key], revision, with_code=trusted, weights=weights)
+        folder = download.folder_of(key, self._names[key], revision, weights=weights)
         if key != "model.name" and is_exported_first(folder):
             raise UserError(
                 f"{key}={self._names[key]} is an adapter. Make a model of it with "

@@ -73,6 +73,7 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("model.save_dtype", default="float32", earlier="float32"),
     Added("optim.decay_norms", default=False, earlier=True),
     Added("model.lora.strict_targets", default=True, earlier=False),
+    Added("model.allow_missing_weights", default=False, earlier=True),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

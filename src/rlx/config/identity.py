@@ -96,9 +96,7 @@ def differing_files(stored: dict[str, Any], now: dict[str, Any]) -> str:
     if stored["commit"] and stored["commit"] == now["commit"]:
         return ""
     before, after = stored["files"], now["files"]
-    # A model's own code is fetched only where it is trusted, so its absence tells nothing.
-    absent = [name for name in before.keys() ^ after.keys() if not name.endswith(".py")]
-    names = sorted([*absent, *(name for name in before.keys() & after.keys() if before[name] != after[name])])
+    names = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
     more = len(names) - _MOST_FILES_SHOWN
     return ", ".join(names[:_MOST_FILES_SHOWN]) + (f" and {more} more files" if more > 0 else "")
 

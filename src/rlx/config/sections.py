@@ -32,6 +32,7 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = key({}, "variables for the chat template, such as enable_thinking")
     config_overrides: dict[str, Any] = key({}, "values that replace those in the model's config.json")
     trust_remote_code: bool = key(False, "run the Python code that comes with the model")
+    allow_missing_weights: bool = key(False, "weights that the model's files lack start at random; false refuses them")
     masked: bool | None = key(None, "it predicts masked tokens; null goes by the algorithm, mask_token and config.json")
     mask_token: str | None = key(None, "of a masked model, as text or an id; null is the tokenizer's or the config's")
     block_causal: bool = key(False, "a masked model's block sees only itself and what comes before it")

@@ -101,7 +101,7 @@ class Model:
 def load_module(weight_map: WeightMap, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     """The module, always in eval mode: with dropout, the trainer would not score what was sampled."""
     stored, blank = weight_map.stored, weight_map.blank
-    weight_map.name_unused()
+    weight_map.name_leftovers()
     options |= {"config": blank.config, "dtype": dtype, "device_map": None if device.type == "cpu" else device}
     with pretrained.loading("model.name", stored.model.name):
         if stored.is_quantized:

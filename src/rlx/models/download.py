@@ -12,24 +12,32 @@ from rlx.models import folders, pretrained
 
 log = logging.getLogger(__name__)
 
-_SETTINGS_AND_TOKENIZER = ["*.json", "*.txt", "*.jinja", "*.model", "*.spm", "*.tiktoken", "tokenizer*"]
+# A model's own code goes into the saved model, even if the run never trusts it to run.
+_ALL_BUT_WEIGHTS = [
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.py",
+    "tokenizer*",
+    *folders.TOKENIZER_FILES,
+    *folders.LICENCE_FILES,
+]
 _CACHE_PREFIX = "models--"
 
 
 def fetch(model: ModelConfig, *, weights: bool = True) -> ModelConfig:
     """The same model, with folders of the hub's cache in place of hub ids. Offline, the cache must have them."""
-    trusted = model.trust_remote_code
-    name = folder_of("model.name", model.name, model.revision, with_code=trusted, weights=weights)
-    tokenizer = model.tokenizer and folder_of("model.tokenizer", model.tokenizer, with_code=trusted, weights=False)
+    name = folder_of("model.name", model.name, model.revision, weights=weights)
+    tokenizer = model.tokenizer and folder_of("model.tokenizer", model.tokenizer, weights=False)
     return replace(model, name=name, revision=None, tokenizer=tokenizer)
 
 
-def folder_of(key: str, name: str, revision: str | None = None, *, with_code: bool, weights: bool = True) -> str:
+def folder_of(key: str, name: str, revision: str | None = None, *, weights: bool = True) -> str:
     """A folder stands for itself. A folder of another machine's cache stands for its commit on the hub."""
     if Path(name).is_dir():
         return name
     name, revision = hub_id(name), hub_commit(name) or revision
-    folder = _download_settings(key, name, revision, with_code)
+    folder = _download_settings(key, name, revision)
     if weights:
         _download_weights(key, name, folder)
     return str(folder)
@@ -64,15 +72,14 @@ def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
     return factory(model=model)
 
 
-def _download_settings(key: str, name: str, revision: str | None, with_code: bool) -> Path:
+def _download_settings(key: str, name: str, revision: str | None) -> Path:
     """All but the weights. Returns the folder."""
     with pretrained.loading(key, name):
         import huggingface_hub
 
         folder = _find_commit(key, name, revision)
-        patterns = [*_SETTINGS_AND_TOKENIZER, "*.py"] if with_code else _SETTINGS_AND_TOKENIZER
         try:
-            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
+            huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=_ALL_BUT_WEIGHTS)
         except OSError as error:
             # The hub is out of reach, or wants a token. transformers then loads what it has cached, and a cache that
             # it filled lacks the files that it never reads.

@@ -1,32 +1,47 @@
 """Which files in a folder make up a model, as opposed to the notes and results that people keep beside it."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from rlx.errors import UserError, first_line
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in the order in which transformers looks for them
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_SETTINGS = (
-    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json"),
-    *("tokenizer*.json", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+# These are lists of what to take, since a model's folder may also hold a trainer's state, logs and credentials.
+PROCESSOR_FILES = ("generation_config.json", "*processor*.json", "audio_tokenizer_config.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.*", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "*.model", "*.spm", "*.tiktoken"),
 )
+LICENCE_FILES = ("LICEN[CS]E*", "NOTICE*")
+
+
+def matching(folder: Path, *patterns: str) -> list[str]:
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(str(path.relative_to(folder)) for path in paths)
 
 
 def setting_files(folder: Path) -> list[str]:
     """The configs, the tokenizer and the processor."""
-    paths = {path for pattern in _SETTINGS for path in folder.glob(pattern) if path.is_file()}
-    return sorted(str(path.relative_to(folder)) for path in paths)
+    return matching(folder, "config.json", "adapter_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES)
 
 
 def weight_files(folder: Path) -> list[str]:
     """Those that transformers or peft would load. Empty if the folder has no whole set."""
-    for single in (*WEIGHTS, *ADAPTER_WEIGHTS):
+    for single in (*_named_weights(folder), *WEIGHTS, *ADAPTER_WEIGHTS):
         if (folder / single).is_file():  # even beside an index, which some repositories have left over
             return [single]
         if (shards := shards_of(folder, single)) and all((folder / shard).is_file() for shard in shards):
             return [f"{single}.index.json", *shards]
+    return []
+
+
+def _named_weights(folder: Path) -> list[str]:
+    """A config may give its weights another name."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # a damaged config is reported on loading
+        return [json.loads((folder / "config.json").read_bytes())["transformers_weights"].removesuffix(".index.json")]
     return []
 
 
@@ -42,9 +57,8 @@ def shards_of(folder: Path, single: str) -> list[str]:
 
 def code_files(folder: Path) -> list[str]:
     """The Python files of a model that comes with its own code."""
-    configs = [folder / name for name in ("config.json", "tokenizer_config.json")]
-    has_code = any(path.is_file() and b'"auto_map"' in path.read_bytes() for path in configs)
-    return sorted(path.name for path in folder.glob("*.py")) if has_code else []
+    has_code = any(b'"auto_map"' in (folder / name).read_bytes() for name in matching(folder, "*config.json"))
+    return matching(folder, "*.py") if has_code else []
 
 
 def model_files(folder: Path) -> list[str]:

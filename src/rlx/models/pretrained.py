@@ -22,7 +22,10 @@ def loading(key: str, name: str) -> Iterator[Any]:
         yield transformers
     except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
-            remedy = "It comes with its own code; set model.trust_remote_code=true if you trust that."
+            remedy = (
+                "It comes with its own code; set model.trust_remote_code=true if you trust that. "
+                "rlx.export takes --trust-remote-code."
+            )
         elif Path(name).is_dir():
             remedy = "The folder must hold a language model, as save_pretrained writes it."
         else:

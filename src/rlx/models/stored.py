@@ -2,6 +2,10 @@
 
 import json
 import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +16,10 @@ from torch import Tensor
 from rlx.config.quantization import quantization_of, quantization_problem
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
-from rlx.models import download, pretrained
+from rlx.models import download, folders, pretrained
 from rlx.models.quantization import dequantized
 
-# In the order in which transformers looks for them.
-_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_MAX_SETTING_BYTES = 2**26  # a larger file beside a model's own code is no vocabulary
 
 
 class StoredModel:
@@ -29,20 +32,37 @@ class StoredModel:
             self.config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
             if problem := quantization_problem(self.name, self.config):
                 raise UserError(problem)
-            tensors = {name: tensor for path in self._files() for name, tensor in _map(path).items()}
+            tensors = {name: tensor for path in self._weight_paths() for name, tensor in _map(path).items()}
         settings = quantization_of(self.config)
         self.is_quantized = bool(settings)
         self.tensors = dequantized(self.name, tensors, settings, _declared_dtype(self.config))
+        self._settings = {"name": _read_settings(self.folder)}
+        if model.tokenizer and Path(model.tokenizer).is_dir():
+            self._settings["tokenizer"] = _read_settings(Path(model.tokenizer))
 
-    def _files(self) -> list[Path]:
-        named = self.config.get("transformers_weights")
-        for path in (self.folder / name for name in ([named] if named else _FILES)):
-            if path.is_file() and path.suffix == ".json":
-                shards = set(json.loads(path.read_bytes())["weight_map"].values())
-                return [self.folder / shard for shard in sorted(shards)]
-            if path.is_file():
-                return [path]
-        raise OSError(f"it has no {named or 'model.safetensors or pytorch_model.bin'}.")
+    @contextmanager
+    def settings(self) -> Iterator[ModelConfig]:
+        """The model without its weights, in a temporary folder. The original may be replaced or removed in mid-run."""
+        with tempfile.TemporaryDirectory(prefix="rlx-") as root:
+            for key, files in self._settings.items():
+                for name, content in files.items():
+                    (path := Path(root, key, name)).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content)
+            copies: dict[str, Any] = {key: str(Path(root, key)) for key in self._settings}
+            yield replace(self.model, **copies)
+
+    def _weight_paths(self) -> list[Path]:
+        if not (names := folders.weight_files(self.folder)):
+            raise OSError(f"it has no {' or '.join(folders.WEIGHTS)}, or lacks a shard that their index names.")
+        return [self.folder / name for name in names if not name.endswith(".index.json")]
+
+
+def _read_settings(folder: Path) -> dict[str, bytes]:
+    names = [*folders.setting_files(folder), *folders.matching(folder, *folders.LICENCE_FILES)]
+    if folders.code_files(folder):  # which may name its vocabulary in any way
+        paths = (folder / name for name in set(folders.matching(folder, "*")) - set(folders.weight_files(folder)))
+        names += [path.name for path in paths if path.stat().st_size <= _MAX_SETTING_BYTES]
+    return {name: (folder / name).read_bytes() for name in names}
 
 
 def _map(path: Path) -> dict[str, Tensor]:

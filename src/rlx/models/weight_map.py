@@ -54,9 +54,14 @@ class WeightMap:
         self.ties = [names for names in by_tensor.values() if len(names) > 1]
         absent = [names[0] for names in by_tensor.values() if not any(name in self.links for name in names)]
         self.added = [name for name in absent if name in may_add]
-        self._check([name for name in absent if name not in may_add and not self._is_computed(name)])
+        missing = [name for name in absent if name not in may_add and not self._is_computed(name)]
+        self.random = missing if stored.model.allow_missing_weights else []
+        self._check([] if self.random else missing)
 
-    def name_unused(self) -> None:
+    def name_leftovers(self) -> None:
+        """Say which weights are not in the files, and which tensors of the files are not in the model."""
+        if self.random:
+            _warn_once(f"{self.stored.name} lacks weights, which start at random: {_summary(self.random)}.")
         if self.unused:
             fate = "A model with a new head leaves them out" if self.added else "Training passes them on unchanged"
             _warn_once(
@@ -87,7 +92,7 @@ class WeightMap:
                 waiting[name] = tensor
                 if all(part in waiting for part in link.weights):
                     yield from self._revert(link, {part: waiting.pop(part) for part in link.weights})
-            elif name in self.added:
+            elif name in self.added or name in self.random:
                 yield name, tensor
         for names in self.ties:
             given = [name for name in names if name in tied]

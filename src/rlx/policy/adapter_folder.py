@@ -29,8 +29,7 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
     model, config_path = weight_map.stored.model, folder / "adapter_config.json"
     settings = adapters.peft_config["default"]
     settings.base_model_name_or_path = download.hub_id(model.name)
-    is_fetched = settings.base_model_name_or_path != model.name  # its folder is named after its commit
-    settings.revision = Path(model.name).name if is_fetched else model.revision
+    settings.revision = download.hub_commit(model.name) or model.revision
     try:
         adapters.save_pretrained(folder, save_embedding_layers=False)
         if not (original := _original_class(weight_map)):
@@ -123,7 +122,8 @@ def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:
 
 def _original_class(weight_map: WeightMap) -> WeightMap | None:
     """The map for the multimodal class of the checkpoint, if `weight_map` is for its text model alone."""
-    config = pretrained.load_config(weight_map.stored.model)
+    with weight_map.stored.settings() as model:
+        config = pretrained.load_config(model)
     if type(config) is type(weight_map.blank.config) or not config.architectures:
         return None
     if not (original := getattr(transformers, config.architectures[0], None)):

@@ -66,12 +66,3 @@ def plain_buffers(module: Any, device: torch.device) -> Iterator[tuple[str, Tens
     for name, buffer in module.named_buffers():
         if name in persistent:
             yield plain_name(name), whole(buffer, device)
-
-
-def plain_shapes(module: Any) -> dict[str, torch.Size]:
-    return {plain_name(name): tensor.shape for name, tensor in module.named_parameters() if "lora_" not in name}
-
-
-def merged_state(module: Any) -> dict[str, Tensor]:
-    frozen = {plain_name(name): tensor for name, tensor in module.state_dict().items() if "lora_" not in name}
-    return frozen | dict(plain_weights(module, torch.device("cpu"), lambda _: torch.float32, frozen_too=False))

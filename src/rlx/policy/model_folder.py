@@ -1,6 +1,5 @@
 """Writes a folder that stands in for the model that came in: its names, its config, and its other tensors and files."""
 
-import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, failed_write
 from rlx.models import pretrained
 from rlx.models.base import loaded_dtype
@@ -40,24 +40,26 @@ def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str
     written = _write_tensors(chain(tensors, _read(stored, unused)), saved_dtype, folder)
     if lost := sorted(weight_of.keys() - written):
         raise RunError(f"The policy gave no {lost[0]} for {folder}. Export a checkpoint with `python -m rlx.export`.")
-    config = _config(stored, dtype)
-    if weight_map.added:
-        config |= {"architectures": [type(blank).__name__], "id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-        config.pop("num_labels", None)
-    if untied:
-        config["tie_word_embeddings"] = _text_section(config)["tie_word_embeddings"] = False
-    processor_files.write(stored, folder)
-    if type(blank).__name__.endswith(SAVED_AS):
-        pad_token_id = processor_files.set_padding(stored.model, folder)
-        config["pad_token_id"] = _text_section(config)["pad_token_id"] = pad_token_id
+    with stored.settings() as model:
+        config = _config(model, dtype)
+        if weight_map.added:
+            config |= {"architectures": [type(blank).__name__], "id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+            config.pop("num_labels", None)
+        if untied:
+            config["tie_word_embeddings"] = _text_section(config)["tie_word_embeddings"] = False
+        processor_files.write(model, folder)
+        if type(blank).__name__.endswith(SAVED_AS):
+            pad_token_id = processor_files.set_padding(model, folder)
+            config["pad_token_id"] = _text_section(config)["pad_token_id"] = pad_token_id
     _write_json(config, folder / "config.json")
 
 
 def write_dequantized(stored: StoredModel, folder: Path) -> None:
     """A plain copy of a quantised model in the dtype that its config names, for a loader that takes only a folder."""
     _write_tensors(_read(stored, stored.tensors), lambda name: stored.tensors[name].dtype, folder)
-    processor_files.write(stored, folder)
-    _write_json(_config(stored, "source"), folder / "config.json")
+    with stored.settings() as model:
+        processor_files.write(model, folder)
+        _write_json(_config(model, "source"), folder / "config.json")
 
 
 def in_buckets(named: Named, limit: int) -> Iterator[dict[str, Tensor]]:
@@ -108,12 +110,12 @@ def _write_tensors(named: Named, dtype_of: Callable[[str], torch.dtype], folder:
     return set(files)
 
 
-def _config(stored: StoredModel, dtype: str) -> dict[str, Any]:
+def _config(model: ModelConfig, dtype: str) -> dict[str, Any]:
     """The file's own spelling is kept, which other versions of transformers read too, unless overrides change it."""
-    if stored.model.config_overrides:
-        config = json.loads(pretrained.load_config(stored.model).to_json_string())
+    if model.config_overrides:
+        config = json.loads(pretrained.load_config(model).to_json_string())
     else:
-        config = copy.deepcopy(stored.config)
+        config = json.loads(Path(model.name, "config.json").read_bytes())
     config.pop("transformers_weights", None)
     if dtype != "source" and "torch_dtype" not in config:
         config["dtype"] = dtype

@@ -4,36 +4,24 @@ import shutil
 from pathlib import Path
 
 from rlx.config.sections import ModelConfig
-from rlx.errors import UserError
-from rlx.models import pretrained
+from rlx.models import folders, pretrained
 from rlx.models.codec import Codec
-from rlx.models.stored import StoredModel
-
-# These are lists of what to take, since a model's folder may also hold a trainer's state, logs and credentials.
-_MODEL_FILES = ("generation_config.json", "*processor*.json", "audio_tokenizer_config.json", "LICEN[CS]E*", "NOTICE*")
-_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-_TOKENIZER_FILES = (
-    *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.*", "merges.txt", "bpe.codes", "dict.txt", "emoji.json", "*.model", "*.spm", "*.tiktoken"),
-)
 
 
-def write(stored: StoredModel, folder: Path) -> None:
+def write(model: ModelConfig, folder: Path) -> None:
     """They are copied as they are, but for a tokenizer or a template that the run replaced."""
-    model = stored.model
-    if not (stored.folder / "config.json").exists():
-        raise UserError(f"{stored.folder} has gone, and with it the files that go with the model. Restore it.")
-    _copy(stored.folder, folder, *_MODEL_FILES)
+    source = Path(model.name)
+    _copy(source, folder, *folders.PROCESSOR_FILES, *folders.LICENCE_FILES)
     if not model.tokenizer:
-        _copy(stored.folder, folder, *_TOKENIZER_FILES)
+        _copy(source, folder, *folders.TOKENIZER_FILES)
     if model.tokenizer or model.chat_template:
         pretrained.load_tokenizer(model).save_pretrained(folder)
     else:
-        _copy(stored.folder, folder, *_TEMPLATE_FILES)
-    if "auto_map" in stored.config or any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*_config.json")):
-        _copy(stored.folder, folder, "*.py")
+        _copy(source, folder, *folders.TEMPLATE_FILES)
+    if code := folders.code_files(source):
+        _copy(source, folder, *code)
         if not model.tokenizer:  # a tokenizer with its own code may name its files in any way
-            _copy(stored.folder, folder, *pretrained.load_tokenizer(model).vocab_files_names.values())
+            _copy(source, folder, *pretrained.load_tokenizer(model).vocab_files_names.values())
 
 
 def set_padding(model: ModelConfig, folder: Path) -> int:
@@ -61,7 +49,6 @@ def set_padding(model: ModelConfig, folder: Path) -> int:
 
 
 def _copy(source: Path, folder: Path, *patterns: str) -> None:
-    for path in sorted({path for pattern in patterns for path in source.glob(pattern) if path.is_file()}):
-        target = folder / path.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
+    for name in folders.matching(source, *patterns):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)

@@ -15,13 +15,13 @@ from torch import Tensor
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
-from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute_dtype
 from rlx.policy.base import Extent
 from rlx.policy.export import export_tensors
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
 from rlx.policy.megatron.settings import run_settings
+from rlx.policy.megatron.source import whole_weight_map
 from rlx.policy.scoring import by_sample, query_of
 from rlx.policy.storage import Storage
 from rlx.records import Batch
@@ -36,10 +36,10 @@ class BridgedModel:
         if policy.context_parallel > 1:
             raise UserError("policy.context_parallel needs rlx's attention, which this family lacks. Use policy=fsdp.")
         self.device, self.dtype, self._multiple = device, compute_dtype(model, device), 16 * policy.tensor_parallel
-        self.weight_map = CausalLM.weight_map(model)
+        self.weight_map = whole_weight_map(model)
         if self.weight_map.stored.is_quantized:
             raise UserError(f"{model.name} is quantised, and Megatron-Bridge reads its files itself. Use policy=fsdp.")
-        self.weight_map.name_unused()
+        self.weight_map.name_leftovers()
         try:
             self.bridge = AutoBridge.from_hf_pretrained(
                 model.name, trust_remote_code=model.trust_remote_code, **model.config_overrides

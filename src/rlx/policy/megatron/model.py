@@ -13,7 +13,6 @@ from torch import Tensor
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
-from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute_dtype
 from rlx.models.head import Head
 from rlx.policy.context_parallel import ContextParallel
@@ -21,7 +20,7 @@ from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.layers import Attention, Norm, Tree
 from rlx.policy.megatron.mapping import Mapping
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
-from rlx.policy.megatron.source import read_block
+from rlx.policy.megatron.source import read_block, whole_weight_map
 from rlx.policy.scoring import Packed
 from rlx.records import Batch
 
@@ -32,9 +31,9 @@ Output = tuple[Tensor, Callable[[Tensor], list[Tensor]], int]
 class MappedModel:
     def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
         self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
-        self.shares_prefixes, self.weight_map = policy.share_prefixes, CausalLM.weight_map(model)
+        self.shares_prefixes, self.weight_map = policy.share_prefixes, whole_weight_map(model)
         self.weight_map.check_ties()
-        self.weight_map.name_unused()
+        self.weight_map.name_leftovers()
         self.blank, config = self.weight_map.blank, self.weight_map.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
         settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))

@@ -1,9 +1,18 @@
 """Reads blocks of a model's tensors from its files, and nothing around them."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
+from rlx.config.sections import ModelConfig
+from rlx.models.causal_lm import CausalLM
 from rlx.models.weight_map import WeightMap
 from rlx.policy.megatron.mapping import Block
+
+
+def whole_weight_map(model: ModelConfig) -> WeightMap:
+    """Megatron takes every weight from the files, so none may be missing."""
+    return CausalLM.weight_map(replace(model, allow_missing_weights=False))
 
 
 def read_block(weight_map: WeightMap, block: Block) -> Tensor:
