@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn
 from transformers.core_model_loading import revert_weight_conversion
 
 import rlx
+from rlx.models.tensor_index import read_metadata
 from tests.support.models import load_plain
 from tests.support.runs import ROOT
 
@@ -36,6 +38,12 @@ def test_asyncio_lets_a_loop_run_inside_one_that_is_hidden():
         return await asyncio.sleep(0, result)
 
     assert asyncio.run(outer()) == "inner"
+
+
+@relies_on("_MEM_FORMAT_ENCODING", "_StorageInfo", "_get_layout")
+def test_the_index_of_a_distributed_checkpoint_holds_only_the_records_that_rlx_allows():
+    dcp.save({"part": {"weight": torch.ones(2, dtype=torch.bfloat16)}}, checkpoint_id="saved", no_dist=True)
+    assert list(read_metadata(Path("saved")).state_dict_metadata) == ["part.weight"]
 
 
 @relies_on("_attn_implementation")

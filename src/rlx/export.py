@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlx.artifacts import files
-from rlx.artifacts.bases import base_of, fetched_base
+from rlx.artifacts.bases import Base
 from rlx.artifacts.checkpoints import POLICY, Checkpoints, DamagedError, check_files
 from rlx.artifacts.run_folder import RunFolder
-from rlx.config.paths import is_adapter
+from rlx.config.paths import is_adapter, missing_path
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, exit_on_error
 from rlx.terminal import say
@@ -20,6 +20,7 @@ class ExportOptions:
     adapter: bool = False
     dtype: str | None = None  # None is the model.save_dtype of the checkpoint's run
     base: str | None = None
+    tokenizer: str | None = None
     trust_remote_code: bool = False
     accept_changes: bool = False
 
@@ -37,6 +38,7 @@ def main() -> None:
         "--dtype", choices=("float32", "bfloat16", "source"), help="default: the run's model.save_dtype"
     )
     parser.add_argument("--base", help="the model that the run started from, if it has moved since")
+    parser.add_argument("--tokenizer", help="its model.tokenizer, if that has moved since")
     parser.add_argument("--accept-changes", action="store_true", help="take a base that is not the one trained on")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with the base")
     options = vars(parser.parse_args())
@@ -45,7 +47,7 @@ def main() -> None:
         if to.exists() and (not to.is_dir() or any(to.iterdir())):
             raise UserError(f"--to {to} exists and is not empty. Name a new folder.")
         try:
-            with files.new_folder(to.absolute()) as folder:
+            with files.new_folder(to.resolve()) as folder:
                 export(paths, folder, ExportOptions(**options))
         except OSError as error:
             raise RunError(f"Cannot write {to}: {error.strerror}. Make room, or name another folder.") from None
@@ -60,10 +62,9 @@ def export(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
     paths = list(map(_checkpoint, paths))
     for path in paths:
         _check_whole(path)
-    bases = [base_of(path, trust_remote_code=options.trust_remote_code, moved_to=options.base) for path in paths]
+    bases = [_fetched_base(path, options) for path in paths]
     if options.adapter and (len(paths) > 1 or not bases[0].lora.rank):
         raise UserError("--adapter takes one checkpoint, of a run with model.lora.rank. Leave it out to merge.")
-    bases = [_fetched(path, base, options) for path, base in zip(paths, bases, strict=True)]
     from rlx.policy import consolidation  # after the checks, since torch is slow to import
 
     checkpoints = [consolidation.Stored(path / POLICY, base) for path, base in zip(paths, bases, strict=True)]
@@ -76,16 +77,17 @@ def export(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
 def _merge_adapter(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
     if len(paths) > 1 or options.adapter:
         raise UserError("An adapter is merged into its base on its own. Name only it, and leave out --adapter.")
-    base = _fetched(
-        paths[0], base_of(paths[0], trust_remote_code=options.trust_remote_code, moved_to=options.base), options
-    )
+    base = _fetched_base(paths[0], options)
     from rlx.policy import consolidation
 
-    consolidation.write_merged(replace(base, save_dtype=options.dtype or "float32"), paths[0], folder)
+    consolidation.write_merged(replace(base, save_dtype=options.dtype or base.save_dtype), paths[0], folder)
 
 
-def _fetched(source: Path, base: ModelConfig, options: ExportOptions) -> ModelConfig:
-    return fetched_base(source, base, accept_changes=options.accept_changes)
+def _fetched_base(source: Path, options: ExportOptions) -> ModelConfig:
+    model = Base.of(source).moved(options.base, options.tokenizer).fetched(accept_changes=options.accept_changes)
+    if (template := model.chat_template) and "{" not in template and not Path(template).is_file():
+        raise UserError(missing_path(f"The model.chat_template of {source}", template))
+    return replace(model, trust_remote_code=options.trust_remote_code)
 
 
 def _checkpoint(path: Path) -> Path:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlx.artifacts.bases import settings_of
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
@@ -123,9 +124,7 @@ def _train_through_faults(
             _check_same_models(folder, identity)
         folder.checkpoints.newest(read_weights=True)
         folder.begin(config, identity, command)
-        loadable = _with_fetched_models(config, folder, models)
-        if "{" in (experiment.chat_template or ""):  # in place of its file, which may be edited before a restart
-            loadable.model.chat_template = experiment.chat_template
+        loadable = _with_fetched_models(experiment, folder, models)
         try:
             asyncio.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
             return
@@ -157,14 +156,16 @@ def _check_same_models(folder: RunFolder, identity: dict[str, Any]) -> None:
         raise UserError("The run cannot restart:\n  " + "\n  ".join(changes) + "\nRestore that model, and resume.")
 
 
-def _with_fetched_models(config: Config, folder: RunFolder, models: RunModels) -> Config:
+def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunModels) -> Config:
     """The config with a folder in Hugging Face's format for each model, which is all that engines and policies load."""
-    fetched = models.fetch()
+    config, fetched = experiment.config, models.fetch()
+    if "{" in (experiment.chat_template or ""):  # the text in place of its file, which may be edited later
+        config = replace(config, model=replace(config.model, chat_template=experiment.chat_template))
     if not folder.has_start_model and is_exported_first(fetched["model.name"]):
         with folder.new_start_model() as start_model:
             options = ExportOptions(dtype="float32", trust_remote_code=config.model.trust_remote_code)
             export([Path(fetched["model.name"])], start_model, options)
-    folder.record_models(models.records(), models.known_checksums)
+    folder.record_models(models.records(), settings_of(config.model), models.known_checksums)
     return with_folders(config, fetched | ({"model.name": str(folder.start_model)} if folder.has_start_model else {}))
 
 

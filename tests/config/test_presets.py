@@ -98,6 +98,7 @@ def test_a_run_of_the_first_release_resumes_with_the_values_that_it_began_with()
     del stored["algorithm"]["overlong_scope"], stored["algorithm"]["quantized_sampler"]
     write("run/config.yaml", yaml.safe_dump(stored))
     write("run/run.json", json.dumps({"finished_step": 2}))
+    write("run/metrics.jsonl", '{"step": 2}\n')
     algorithm = checked(*arguments).algorithm
     assert (algorithm.minibatches, algorithm.reward_source_range) == (1, [0, 1])
     assert (algorithm.overlong_scope, algorithm.correction) == ("episode", "none")

@@ -10,7 +10,12 @@ import sys
 import termios
 import time
 
-_AS_CONTROLLING = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
+# Tests that run in the background or under nohup have inherited these signals as ignored.
+_AS_CONTROLLING = """import os, signal, sys
+for number in (signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_DFL)
+os.login_tty(0)
+os.execvp(sys.argv[1], sys.argv[1:])"""
 _PIECE = re.compile(r"\x1b\[[0-9;]*m|\x1b\[[ABJ]|\x1b[D78]|.", re.DOTALL)
 
 

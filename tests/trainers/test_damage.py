@@ -188,7 +188,8 @@ def test_a_lost_manifest_costs_no_checkpoint(rlx, small, content):
     output = rlx(*small, status=2)
     assert "run.accept_changes=true" in output
     assert not re.search("remove|delete", output, re.IGNORECASE)
-    rlx(*small, "run.accept_changes=true")
+    rlx(*small, "run.accept_changes=true", "checkpoint.keep_top_k=0")
+    assert checkpoints("run") == [2, 3]
     assert_same_run("run", "unbroken")
 
 

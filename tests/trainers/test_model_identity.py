@@ -54,8 +54,9 @@ def test_a_lora_run_is_neither_resumed_nor_exported_on_a_base_that_was_trained_f
 def test_a_checkpoint_keeps_its_own_base_when_the_run_takes_another(rlx, tiny, export):
     arguments = [*stage("sft", tiny), "model.lora.rank=2", "checkpoint.keep_top_k=null"]
     rlx(*arguments, "run.steps=1")
+    first = {name: tensor.clone() for name, tensor in weights("run").items()}
     rlx(*arguments, f"model.name={save_model('other', seed=1)}", "run.accept_changes=true")
-    assert "belongs to another model" in export("run/checkpoints/step_1", "--to", "early")[1]
+    torch.testing.assert_close(export("run/checkpoints/step_1", "--to", "early"), first)
     torch.testing.assert_close(export("run", "--to", "late"), weights("run"))
 
 
@@ -110,7 +111,9 @@ def test_an_evaluation_is_not_repeated_on_another_model_of_the_same_name(rlx, sm
     assert "evaluation has finished" in rlx(*evaluation, f"model.name={name}")
     shutil.rmtree("trained")
     rlx(*training, "optim.lr=0.1")
-    assert "is not the model that the run began with" in rlx(*evaluation, f"model.name={name}", status=2)
+    output = rlx(*evaluation, f"model.name={name}", status=2)
+    assert "is not the model that the run began with" in output
+    assert "accept_changes" not in output
 
 
 def test_a_run_stays_at_its_commit_when_the_branch_moves(rlx, small, tiny, cache, export):
@@ -125,6 +128,8 @@ def test_a_run_stays_at_its_commit_when_the_branch_moves(rlx, small, tiny, cache
     assert_same_run("run", "unbroken")
     assert json.loads(Path("run/run.json").read_text())["identity"]["models"]["model.name"]["commit"] == OLD
     torch.testing.assert_close(export("run", "--to", "new"), weights("run"))
+    publish(tiny(), "org/copy", "3" * 40, "main")
+    torch.testing.assert_close(export("run", "--base", "org/copy", "--to", "copied"), weights("run"))
     assert "from step 3" in rlx(*arguments, "run.steps=4", "dry_run=true")  # a folder with the commit's files
 
 
@@ -165,3 +170,42 @@ def test_an_adapter_of_peft_starts_a_run_which_outlives_it(rlx, tiny, cache, on_
     assert "from step 1" in rlx(*arguments, "run.steps=2")
     nudge("run/start_model")
     assert "start_model is not the model" in rlx(*arguments, status=2)
+
+
+def test_an_export_has_the_settings_of_its_own_time(rlx, tiny, export, monkeypatch):
+    Path("chat.jinja").write_text(template := "{% for message in messages %}{{ message.content }}!{% endfor %}")
+    make_tokenizer().save_pretrained("words")
+    monkeypatch.setenv("MODEL", tiny())
+    arguments = [*stage("sft", tiny), "model.name=${oc.env:MODEL}", "model.lora.rank=2", "model.tokenizer=words"]
+    arguments += ["model.chat_template=chat.jinja", "+model.config_overrides.rms_norm_eps=0.1"]
+    rlx(*arguments, "run.steps=1")
+    first = {name: tensor.clone() for name, tensor in weights("run").items()}
+    Path("chat.jinja").write_text("{{ messages[0].content }}")
+    torch.testing.assert_close(export("run/model/adapter", "--to", "merged"), first)
+    rlx(*arguments, "run.steps=2", "model.lora.alpha=64", "run.accept_changes=true")
+    monkeypatch.delenv("MODEL")
+    Path("chat.jinja").unlink()
+    Path("words").rename("moved")
+    assert "--tokenizer" in export("run/checkpoints/step_1", "--to", "early")[1]
+    torch.testing.assert_close(export("run/checkpoints/step_1", "--tokenizer", "moved", "--to", "early"), first)
+    for folder in ("merged", "early"):
+        assert Path(folder, "chat_template.jinja").read_text() == template
+        assert load_plain(folder).config.rms_norm_eps == 0.1
+
+
+def test_adapters_on_weights_that_were_drawn_at_random_are_not_exported(rlx, tiny, export):
+    path = Path(save_model("base"), "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items() if "0.mlp.up" not in name}, path)
+    rlx(*stage("sft", tiny), "model.name=base", "model.allow_missing_weights=true", "model.lora.rank=2", "run.steps=1")
+    assert "drew at random" in export("run", "--to", "new")[1]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_brings_the_tokens_that_it_added(tiny, export, tied):
+    base = load_plain(tiny(tie_word_embeddings=tied))
+    base.resize_token_embeddings(size := base.config.vocab_size + 3, mean_resizing=False)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+    adapted.save_pretrained("adapter", save_embedding_layers=True)
+    export("adapter", "--to", "merged")
+    tokens = torch.tensor([[5, size - 1, size - 2, 6]])
+    torch.testing.assert_close(load_plain("merged")(tokens).logits, adapted(tokens).logits)

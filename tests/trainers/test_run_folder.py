@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rlx.artifacts import files
 from rlx.errors import RankLostError
@@ -65,6 +66,7 @@ def test_a_start_that_recorded_nothing_can_be_mended_in_place(rlx, small):
         (["checkpoint.mode=min"], [], [1, 2, 4, 6, 7]),
         (["checkpoint.keep_top_k=null"], ["checkpoint.keep_top_k=1"], [7]),
         (["checkpoint.keep_top_k=1"], [], [6, 7]),
+        (["checkpoint.keep_top_k=null"], ["checkpoint.mode=max"], [1, 2, 3, 4, 6, 7]),
         ([], [], [6, 7]),
     ],
 )
@@ -81,6 +83,7 @@ def test_the_users_own_files_stay(rlx, tiny):
     arguments = [*stage("sft", tiny), "checkpoint.every=1", "checkpoint.keep_top_k=0", "model.lora.rank=2"]
     rlx(*arguments, "run.steps=1")
     names = ["model/README.md", "model/gguf/q4.gguf", "model/adapter/notes.txt", "model/convert.py"]
+    names += ["model/vocab.md", "model/tokenizer_stats.json", "model/probe.model"]
     names += ["checkpoints/step_1/why.txt", "rollouts/step_9.jsonl.bak", "rollouts/step_1_best_9.jsonl"]
     for path in (Path("run", name) for name in names):
         path.parent.mkdir(exist_ok=True)
@@ -202,14 +205,45 @@ def test_a_restart_refuses_a_model_that_has_changed_meanwhile(rlx, small, after_
     assert "base is not the model that the run began with" in rlx(*arguments, status=2)
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-def test_a_base_that_is_replaced_in_mid_run_does_not_reach_the_saved_model(rlx, tiny, after_step, lora):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_base_that_is_replaced_in_mid_run_reaches_neither_the_run_nor_its_model(rlx, tiny, after_step, in_place):
     def replace_base():
-        shutil.rmtree("base")
-        save_model("base", "qwen3", seed=1)
+        if not in_place:
+            shutil.rmtree("base")
+        shutil.copytree(tiny("qwen3", seed=1), "base", dirs_exist_ok=True)
 
-    arguments = [*stage("sft", tiny), f"model.name={save_model('base')}", f"model.lora.rank={lora}", "run.steps=2"]
+    arguments = [*stage("dpo", tiny), f"model.name={save_model('base')}", "model.lora.rank=2", "run.steps=2"]
     rlx(*arguments, "run.dir=unbroken")
     after_step(1, replace_base)
     rlx(*arguments)
     assert list(contents("run/model").values()) == list(contents("unbroken/model").values())
+
+
+def test_untrained_tensors_are_not_taken_from_a_file_that_was_overwritten(rlx, tiny, after_step):
+    path = Path(save_model("base"), "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | {"tower": torch.ones(4)}, path)
+    whole, arguments = path.read_bytes(), [*stage("sft", tiny), "model.name=base", "run.steps=1"]
+    after_step(1, lambda: path.write_bytes(b""))
+    assert "was overwritten during the run" in rlx(*arguments, status=2)
+    path.write_bytes(whole)
+    assert "from step 1" in rlx(*arguments)
+    assert weights("run")["tower"].tolist() == [1] * 4
+
+
+def test_the_only_copy_of_the_start_model_outlives_a_failed_start(rlx, tiny):
+    rlx(*stage("sft", tiny), "run.dir=first", "run.steps=1")
+    arguments = [*stage("sft", tiny), "model.name=first/checkpoints/step_1", "model.lora.rank=2", "run.steps=1"]
+    rlx(*arguments, "model.lora.targets=[nothing]", status=2)
+    shutil.rmtree("first")
+    assert "Finished 1 steps" in rlx(*arguments)
+
+
+def test_links_to_other_disks_stay_links(rlx, tiny, export):
+    rlx(*stage("sft", tiny), "run.steps=1")
+    Path("disk/out").mkdir(parents=True)
+    Path("out").symlink_to("disk/out")
+    for name in ("model", "checkpoints"):
+        Path("run", name).symlink_to(Path("run", name).rename(Path("disk", name).absolute()))
+    rlx(*stage("sft", tiny), "run.steps=2")
+    torch.testing.assert_close(export("run", "--to", "out"), weights("disk"))
+    assert all(Path(name).is_symlink() for name in ("out", "run/model", "run/checkpoints"))

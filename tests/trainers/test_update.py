@@ -125,9 +125,9 @@ def test_a_step_with_nothing_to_train_leaves_the_weights_alone_and_warns(rlx, sm
 def test_no_more_copies_of_the_model_are_loaded_than_needed(rlx, small, monkeypatch, overrides, models):
     import transformers
 
-    real, loads = transformers.AutoModelForCausalLM.from_pretrained, []
+    real, loads = transformers.LlamaForCausalLM.from_pretrained, []
     monkeypatch.setattr(
-        transformers.AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loads.append(1) or real(*a, **k)
+        transformers.LlamaForCausalLM, "from_pretrained", lambda *a, **k: loads.append(1) or real(*a, **k)
     )
     rlx(*small, *overrides.split())
     assert len(loads) == models

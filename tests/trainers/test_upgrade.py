@@ -114,9 +114,10 @@ def test_a_stored_run_goes_on_although_its_base_lacks_a_weight(rlx, export):
     arguments = restore("sft")
     whole = load_file(path := "base_model/model.safetensors")
     save_file({name: tensor.clone() for name, tensor in whole.items() if name != "model.norm.weight"}, path)
-    assert export("run", "--to", "exported").keys() == whole.keys()
+    shutil.copytree("run", "stopped")
     assert "start at random: model.norm.weight" in rlx(*arguments)
     assert distance(weights("run"), weights(STORED / "sft/continued")) < 1e-3
+    assert export("stopped", "--to", "exported").keys() == whole.keys()
     assert "would stay random: model.norm.weight" in rlx(*arguments, "run.dir=new", status=2)
 
 

@@ -1,102 +1,145 @@
 """The model that a checkpoint or an adapter builds on, which supplies all that was not trained."""
 
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlx.artifacts.checkpoints import read_state
 from rlx.artifacts.model_records import record_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.identity import MODELS, differing_files
-from rlx.config.paths import START_MODEL, adapter_base, is_adapter, model_problems
+from rlx.config.paths import START_MODEL, adapter_base, is_adapter, missing_path, model_problems
 from rlx.config.schema import documented_keys, flatten
 from rlx.config.sections import LoraConfig, ModelConfig
 from rlx.config.upgrades import earlier_values, read_config, set_key
-from rlx.config.variables import resolved, with_plain_values
 from rlx.errors import UserError
 from rlx.models import download
 
+# What decides the weights and the files of an export. trust_remote_code is not among them: a checkpoint may be
+# someone else's, so only the caller can say whether code may run.
+_SETTINGS = (
+    *("name", "revision", "tokenizer", "chat_template", "config_overrides"),
+    *("allow_missing_weights", "masked", "save_dtype", "lora"),
+)
+_LOCATIONS = {"model.name": ("name", "revision"), "model.tokenizer": ("tokenizer",)}
 
-def base_of(source: Path, *, trust_remote_code: bool, moved_to: str | None = None) -> ModelConfig:
-    """As the checkpoint's run or the adapter names it, and at the commit that was trained on.
 
-    Whether its code may run is for the caller to say, since the source may be someone else's.
-    """
-    model = _adapters_base(source) if is_adapter(str(source)) else _checkpoints_base(source, moved_to)
-    if commit := _records(source).get("model.name", {}).get("commit"):
-        model = replace(model, revision=commit)
-    if moved_to:
-        model = replace(model, name=moved_to)
-    if not download.hub_commit(model.name):  # a folder of another machine's cache is fetched again
-        for problem in (
-            model_problems(f"The base of {source}", model.name) if model.name else [f"{source} has no base."]
-        ):
+def settings_of(model: ModelConfig) -> dict[str, Any]:
+    """What a run stores with each checkpoint, since its config, its variables and its template's file may change."""
+    return {key: value for key, value in asdict(model).items() if key in _SETTINGS}
+
+
+@dataclass(frozen=True)
+class Base:
+    source: Path  # the checkpoint or the adapter
+    model: ModelConfig
+    records: dict[str, Any]  # by key; there are none from the first release, or for an adapter outside a run
+    moved_keys: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, source: Path) -> Self:
+        run = _run_of(source)
+        settings, records = _stored_with_adapter(source, run) if is_adapter(str(source)) else _stored(source, run)
+        model = _model_config(settings)
+        if START_MODEL in records or (not records and run and run.has_start_model):
+            model = replace(model, name=str((run or RunFolder(source.parents[1])).start_model), revision=None)
+            records = records | {"model.name": records[START_MODEL]} if records else records
+        return cls(source, model, records)
+
+    def moved(self, name: str | None, tokenizer: str | None) -> Self:
+        """The same, where the user says that its model or its tokenizer is now."""
+        model, keys = self.model, set()
+        if name and name != model.name:
+            model = replace(model, name=name, revision=None)
+            keys.add("model.name")
+        if tokenizer and tokenizer != model.tokenizer:
+            model = replace(model, tokenizer=tokenizer)
+            keys.add("model.tokenizer")
+        return replace(self, model=model, moved_keys=frozenset(keys))
+
+    def fetched(self, *, weights: bool = True, accept_changes: bool = False) -> ModelConfig:
+        """With folders for its hub ids. With `weights`, it raises unless this is the model that was trained on."""
+        name = self._folder("model.name", self.model.name, self.model.revision, weights)
+        tokenizer = self.model.tokenizer and self._folder("model.tokenizer", self.model.tokenizer, None, False)
+        if weights and not accept_changes:
+            self._check_same("model.name", name)
+            if tokenizer:
+                self._check_same("model.tokenizer", tokenizer)
+        return replace(self.model, name=name, revision=None, tokenizer=tokenizer)
+
+    def _folder(self, key: str, name: str, revision: str | None, weights: bool) -> str:
+        record = None if key in self.moved_keys else self.records.get(key)
+        subject = f"The {'base' if key == 'model.name' else 'tokenizer'} of {self.source}"
+        if not name:
+            problems = [f"{self.source} names no base."]
+        elif download.hub_commit(name):  # a folder of another machine's cache is fetched again
+            problems = []
+        elif record and not (record["commit"] or Path(name).exists()):
+            problems = [missing_path(subject, name)]
+        else:
+            problems = list(model_problems(subject, name)) if key == "model.name" else []
+        if problems:
+            raise UserError(f"{problems[0]}\nWork where it was trained, or say where that is: {self._command(key)}.")
+        return download.folder_of(key, name, (record and record["commit"]) or revision, weights=weights)
+
+    def _check_same(self, key: str, folder: str) -> None:
+        record = self.records.get(key)
+        if not record or (record["commit"] and record["commit"] == download.hub_commit(folder)):
+            return
+        if names := differing_files(record, dict(record_of(Path(folder), weights=key == "model.name"))):
             raise UserError(
-                f"{problem}\nWork where it was trained, or name that model: "
-                f"`python -m rlx.export {source} --base MODEL --to DIR`."
+                f"{self.source} belongs to another model than {download.hub_id(folder)}, which differs from its base "
+                f"in {names}.\nRestore the base, or name a copy of it: {self._command(key)}. With --accept-changes, "
+                "that command takes any base."
             )
-    return replace(model, trust_remote_code=trust_remote_code)
+
+    def _command(self, key: str) -> str:
+        option = "--base" if key == "model.name" else "--tokenizer"
+        return f"`python -m rlx.export {self.source} {option} PATH --to DIR`"
 
 
-def fetched_base(source: Path, base: ModelConfig, *, accept_changes: bool = False) -> ModelConfig:
-    """The base with folders for its hub ids. Raises if it is another model than the source was trained on."""
-    records = _records(source)
-    if base.tokenizer and (commit := records.get("model.tokenizer", {}).get("commit")):
-        tokenizer = download.folder_of("model.tokenizer", base.tokenizer, commit, weights=False)
-        base = replace(base, tokenizer=tokenizer)
-    fetched = download.fetch(base)
-    for key, name, folder in (
-        ("model.name", base.name, fetched.name),
-        ("model.tokenizer", base.tokenizer, fetched.tokenizer),
-    ):
-        if accept_changes or not folder or key not in records:
-            continue
-        if records[key]["commit"] and records[key]["commit"] == download.hub_commit(folder):
-            continue
-        if names := differing_files(records[key], dict(record_of(Path(folder), weights=key == "model.name"))):
+def _run_of(source: Path) -> RunFolder | None:
+    """For RUN/checkpoints/step_N and RUN/model/adapter, any part of which may be a link."""
+    for path in (source.absolute(), source.resolve()):
+        is_in_place = not is_adapter(str(source)) or path.parts[-2:] == ("model", "adapter")
+        if is_in_place and len(path.parents) > 1 and (run := RunFolder(path.parents[1])).config.exists():
+            return run
+    return None
+
+
+def _stored(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings and the records. A later start of the run knows better where the same model lies."""
+    state, latest = read_state(checkpoint), run.readable_manifest() if run else {}
+    if not state.model_settings:
+        if not run:
             raise UserError(
-                f"{source} belongs to another model than {name}, which differs from its base in {names}.\n"
-                f"Restore the base, or name a copy of it: `python -m rlx.export {source} --base MODEL --to DIR`. "
-                "With --accept-changes, that command takes any base."
+                f"There is no {checkpoint.parent.parent / 'config.yaml'}, which names the model of {checkpoint}. "
+                "Copy it there from the run's folder."
             )
-    return fetched
+        if "model_settings" in latest:  # the run has been resumed since the first release saved this
+            return latest["model_settings"], latest["identity"][MODELS]
+        return read_config(run.config)["model"], {}
+    settings = dict(state.model_settings)
+    for key, names in _LOCATIONS.items():
+        record, latest_record = state.models.get(key), latest.get("identity", {}).get(MODELS, {}).get(key)
+        if record and record == latest_record and "model_settings" in latest:
+            settings |= {name: latest["model_settings"][name] for name in names}
+    return settings, state.models
 
 
-def _records(source: Path) -> dict[str, Any]:
-    """What was recorded of the base, by key. Nothing was by the first release, or for an adapter outside a run."""
-    if not is_adapter(str(source)):
-        records = read_state(source).models
-    elif source.resolve().parts[-2:] == ("model", "adapter"):
-        records = RunFolder(source.resolve().parents[1]).manifest.get("identity", {}).get(MODELS, {})
-    else:
-        records = {}
-    return records | {"model.name": records[START_MODEL]} if START_MODEL in records else records
-
-
-def _adapters_base(adapter: Path) -> ModelConfig:
+def _stored_with_adapter(adapter: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    if run and (saved := run.readable_manifest().get("saved_model")):
+        return saved["settings"], saved["records"]
     name, revision = adapter_base(str(adapter))
-    if (
-        adapter.resolve().parts[-2:] == ("model", "adapter")
-        and (run := RunFolder(adapter.resolve().parents[1])).has_start_model
-    ):
-        name, revision = str(run.start_model), None
-    return ModelConfig(name, revision=revision)
+    earlier = read_config(run.config)["model"] if run and "model_settings" not in run.readable_manifest() else {}
+    return earlier | {"name": name, "revision": revision, "allow_missing_weights": False}, {}
 
 
-def _checkpoints_base(checkpoint: Path, moved_to: str | None) -> ModelConfig:
-    run = RunFolder(checkpoint.resolve().parents[1])
-    if not (saved := run.config).exists():
-        raise UserError(
-            f"There is no {saved}, which names the model of {checkpoint}. Copy it there from the run's folder."
-        )
-    values = read_config(saved)["model"]
-    if "${" in str(values):
-        values = with_plain_values({"model": values}, run.manifest.get("from_variables", {}))["model"]
-    if run.has_start_model:
-        values |= {"name": str(run.start_model), "revision": None}
-    values = resolved(values | ({"name": moved_to} if moved_to else {}), "model", saved)
-    model = ModelConfig(**values | {"lora": LoraConfig(**values["lora"])})
-    lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(values, "model.").keys()
+def _model_config(settings: dict[str, Any]) -> ModelConfig:
+    """A key that the settings lack has the value under which rlx behaved as it did when they were stored."""
+    settings = {key: value for key, value in settings.items() if key in _SETTINGS}
+    model = replace(ModelConfig(**settings), lora=LoraConfig(**settings.get("lora", {})))
+    lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(settings, "model.").keys()
     for key, value in earlier_values(lacking).items():
         set_key(model, key.removeprefix("model."), value)
     return model

@@ -43,6 +43,7 @@ class RunState:
     data: dict[str, Any] = field(default_factory=dict)  # the cursor of each source
     micro_batches: dict[str, Any] = field(default_factory=dict)  # what the run chose, and for which machine and keys
     models: dict[str, Any] = field(default_factory=dict)  # the records of the models that the weights build on
+    model_settings: dict[str, Any] = field(default_factory=dict)  # the keys of `model` that an export needs
     files: dict[str, str] | None = None  # the checksums of the weights' files; the first release stored none
 
 
@@ -59,7 +60,9 @@ def write_versioned(path: Path, content: dict[str, Any]) -> None:
 
 
 def _check_version(path: Path, version: int) -> None:
-    if version != FORMAT_VERSION:
+    if version < 1:
+        raise DamagedError(f"{path} is damaged: no rlx writes format version {version}.")
+    if version > FORMAT_VERSION:
         raise NewerFormatError(
             f"{path} has format version {version}, and this rlx reads {FORMAT_VERSION}. Upgrade rlx."
         )
@@ -183,7 +186,8 @@ class Checkpoints:
         self._check_held()
         if state.step in self.steps():  # the weights of a step never change
             saved = self.state(state.step)
-            _write_state(self.path(state.step) / _STATE, replace(state, models=saved.models, files=saved.files))
+            of_weights: dict[str, Any] = {name: getattr(saved, name) for name in ("models", "model_settings", "files")}
+            _write_state(self.path(state.step) / _STATE, replace(state, **of_weights))
             return
         with files.new_folder(self.path(state.step)) as folder:
             await save_weights(folder)

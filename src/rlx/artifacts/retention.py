@@ -19,8 +19,7 @@ def protected_steps(steps: list[int], earlier: dict[str, Any], config: Checkpoin
     """Of the run's `steps`, given its `earlier` manifest. Only a command line that asks anew lifts the protection."""
     before, now = earlier["retention"], retention_of(config)
     changed = {key for key in _KEYS if before.get(key) != now[key]}
-    asked = {argument.partition("=")[0] for argument in _arguments(command) - _arguments(earlier.get("command", ""))}
-    if "keep_top_k" in asked or (asked and changed <= asked):
+    if _arguments(command) - _arguments(earlier.get("command", "")):
         return []
     keeps_more = changed == {"keep_top_k"} and (config.keep_top_k or 0) > (before.get("keep_top_k") or float("inf"))
     if not changed or config.keep_top_k is None or keeps_more:
@@ -35,7 +34,6 @@ def protected_steps(steps: list[int], earlier: dict[str, Any], config: Checkpoin
 
 
 def _arguments(command: str) -> set[str]:
-    """Those of the command that set one of the keys, without the section's name."""
-    prefixes = tuple(f"checkpoint.{key}=" for key in _KEYS)
+    """Those of the command that set keep_top_k."""
     words = (word.lstrip("+") for word in shlex.split(command))
-    return {word.removeprefix("checkpoint.") for word in words if word.startswith(prefixes)}
+    return {word for word in words if word.startswith("checkpoint.keep_top_k=")}

@@ -4,8 +4,9 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from rlx.artifacts.retention import protected_steps, retention_of
 from rlx.artifacts.rollouts import Rollouts
 from rlx.config.identity import ADAPTER_BASE, MODELS, differences, is_other_model
 from rlx.config.named_models import named_models
-from rlx.config.paths import START_MODEL, has_progress
+from rlx.config.paths import START_MODEL, has_progress, kept_start_model
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
@@ -71,6 +72,12 @@ class RunFolder:
         if not isinstance((manifest := read_versioned(self._manifest_path)).get("identity"), dict):
             raise UserError(f"{self._manifest_path} is damaged: it does not describe a run. Restore it from a copy.")
         return manifest
+
+    def readable_manifest(self) -> dict[str, Any]:
+        """Empty if it is damaged, for a reader that can do without it."""
+        with suppress(UserError):
+            return self.manifest
+        return {}
 
     def earlier_manifest(self, run: RunConfig) -> dict[str, Any]:
         """What a start builds on. A run whose manifest is lost can go on, but nothing can be compared."""
@@ -136,10 +143,10 @@ class RunFolder:
         saved, finished = self.checkpoints.newest().step, manifest.get("finished_step") or 0
         if manifest and (changes := list(differences(manifest["identity"], identity))) and not run.accept_changes:
             accept = "go on with them" if saved or finished else "drop its metrics and rollouts and start again"
-            raise UserError(
-                f"{self.path} was trained with other settings:\n  " + "\n  ".join(changes) + "\n"
-                f"Undo these changes, name a new run.dir, or add run.accept_changes=true to {accept}."
-            )
+            remedy = f"Undo these changes, name a new run.dir, or add run.accept_changes=true to {accept}."
+            if identity.get("algorithm") == "eval":  # whose results cannot mix settings
+                remedy = "Undo these changes, or name a new run.dir."
+            raise UserError("\n  ".join([f"{self.path} was trained with other settings:", *changes]) + f"\n{remedy}")
         if run.steps < max(saved, finished):
             raise UserError(f"run.steps={run.steps}, but {self.path} is at step {max(saved, finished)}. Raise it.")
         if run.steps > finished > saved:
@@ -162,8 +169,8 @@ class RunFolder:
             log.info(
                 "The checkpoint of step %d is gone, so the run goes on from an earlier one.", earlier["finished_step"]
             )
-        if earlier and (_starts_elsewhere(earlier["identity"], identity) or not has_progress(self.path)):
-            self._remove_start_model(unless_named=named_models(config).values())
+        if earlier and not self._keeps_start_model(config, earlier["identity"], identity):
+            self._remove_start_model()
         is_same_run = earlier and (state.step or not any(differences(earlier["identity"], identity)))
         keeps_defaults = has_progress(self.path)
         manifest = {
@@ -173,6 +180,7 @@ class RunFolder:
             "command": command,
             "identity": identity,
             "known_checksums": earlier.get("known_checksums", {}),
+            "saved_model": earlier.get("saved_model"),
             "retention": retention_of(config.checkpoint),
             "protected_steps": self._protected_steps(config, command, earlier),
             "from_variables": plain_values(),
@@ -189,13 +197,15 @@ class RunFolder:
     def _protected_steps(self, config: Config, command: str, earlier: dict[str, Any]) -> list[int]:
         if not (steps := self.checkpoints.steps()):
             return []
+        if not earlier:  # nothing tells what was to be kept
+            return steps
         saved = read_config(self.config)["checkpoint"] if self.config.exists() else {}
         return protected_steps(steps, {"retention": saved} | earlier, config.checkpoint, command)
 
-    def record_models(self, records: dict[str, Any], known_checksums: dict[str, str]) -> None:
-        """Add to the identity what is known of the models once they are fetched."""
+    def record_models(self, records: dict[str, Any], settings: dict[str, Any], known_checksums: dict[str, str]) -> None:
+        """Add what is known of the models once they are fetched."""
         identity = self.manifest["identity"] | {MODELS: records}
-        self._update_manifest(identity=identity, known_checksums=known_checksums)
+        self._update_manifest(identity=identity, model_settings=settings, known_checksums=known_checksums)
 
     def prune(self, config: Config) -> None:
         self.check_held()
@@ -205,15 +215,26 @@ class RunFolder:
     def new_model(self) -> Iterator[Path]:
         """A folder to fill, which replaces model/. What the user has put into the earlier one stays."""
         self.check_held()
-        with files.new_folder(self.model, _users_files) as folder:
+        manifest = self.manifest
+        earlier = (manifest["saved_model"] or {}).get("files")
+        with files.new_folder(self.model.resolve(), partial(_users_files, written=earlier)) as folder:
             yield folder
+            written = checksums.files_in(folder)
             self.check_held()
+        records, settings = manifest["identity"][MODELS], manifest["model_settings"]
+        self._update_manifest(saved_model={"files": written, "records": records, "settings": settings})
 
-    def _remove_start_model(self, unless_named: Iterable[str]) -> None:
-        if self.start_model.exists() and self.start_model.resolve() not in (
-            Path(name).resolve() for name in unless_named
-        ):
-            with files.new_folder(self.start_model, _users_files):
+    def _keeps_start_model(self, config: Config, earlier: dict[str, Any], identity: dict[str, Any]) -> bool:
+        """Otherwise it is exported again, or no longer needed. It stays in any case if it is the only copy."""
+        named = [Path(name).resolve() for name in named_models(config).values()]
+        if self.start_model.resolve() in named or kept_start_model(config.model.name, str(self.path)):
+            return True
+        has_changed = any(is_other_model(key, earlier, identity) for key in ("model.name", ADAPTER_BASE, START_MODEL))
+        return has_progress(self.path) and not has_changed
+
+    def _remove_start_model(self) -> None:
+        if self.start_model.exists():
+            with self.new_start_model():
                 pass
             if not any(self.start_model.iterdir()):
                 self.start_model.rmdir()
@@ -239,12 +260,9 @@ class RunFolder:
         write_versioned(self._manifest_path, self.manifest | content)
 
 
-def _starts_elsewhere(earlier: dict[str, Any], identity: dict[str, Any]) -> bool:
-    return any(is_other_model(key, earlier, identity) for key in ("model.name", ADAPTER_BASE))
-
-
-def _users_files(model: Path) -> list[str]:
-    """Those in an exported model's folder that are no part of the model or of its adapter."""
-    own = {*folders.weight_files(model), *folders.setting_files(model)}
-    own |= {f"adapter/{name}" for name in folders.model_files(model / "adapter")}
-    return [name for name in checksums.files_in(model) if name not in own]
+def _users_files(model: Path, written: Collection[str] | None = None) -> list[str]:
+    """Those in an exported model's folder that rlx has not `written`. Without that list, it goes by their names."""
+    if written is None:
+        written = {*folders.model_files(model), *folders.matching(model, *folders.LICENCE_FILES)}
+        written |= {f"adapter/{name}" for name in folders.model_files(model / "adapter")}
+    return [name for name in checksums.files_in(model) if name not in written]

@@ -106,7 +106,11 @@ def load_module(weight_map: WeightMap, device: torch.device, dtype: torch.dtype,
     with pretrained.loading("model.name", stored.model.name):
         if stored.is_quantized:
             return type(blank).from_pretrained(None, state_dict=stored.tensors, **options).eval()
-        return type(blank).from_pretrained(stored.folder, **options).eval()
+        module = type(blank).from_pretrained(stored.folder, **options).eval()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_cpu and not isinstance(tensor, DTensor):  # it may be a view of the file, which can be overwritten
+            tensor.data = tensor.data.clone()
+    return module
 
 
 def loaded_dtype(module: Any, dtype: torch.dtype, name: str) -> torch.dtype:

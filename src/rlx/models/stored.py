@@ -32,13 +32,23 @@ class StoredModel:
             self.config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
             if problem := quantization_problem(self.name, self.config):
                 raise UserError(problem)
-            tensors = {name: tensor for path in self._weight_paths() for name, tensor in _map(path).items()}
+            self._stamps = {path: folders.stamp(path) for path in self._weight_paths()}
+            tensors = {name: tensor for path in self._stamps for name, tensor in _map(path).items()}
         settings = quantization_of(self.config)
         self.is_quantized = bool(settings)
         self.tensors = dequantized(self.name, tensors, settings, _declared_dtype(self.config))
         self._settings = {"name": _read_settings(self.folder)}
         if model.tokenizer and Path(model.tokenizer).is_dir():
             self._settings["tokenizer"] = _read_settings(Path(model.tokenizer))
+
+    def check_unchanged(self) -> None:
+        """The tensors outlast a file that is replaced or removed, but not one that is overwritten in place."""
+        for path, (inode, size, modified, _) in self._stamps.items():
+            if path.exists() and (now := folders.stamp(path))[0] == inode and now[1:3] != (size, modified):
+                raise UserError(
+                    f"{path} was overwritten during the run, and the saved model needs tensors of it that are not "
+                    "trained. Restore it, and resume the run."
+                )
 
     @contextmanager
     def settings(self) -> Iterator[ModelConfig]:

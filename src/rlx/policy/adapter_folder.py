@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, failed_write, first_line
@@ -86,6 +87,7 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
     for name in weight_map.added:
         if not any(key.replace(".base_layer", "").endswith(f".{name}") for key in tensors):
             raise UserError(f"{misfit}: neither has the head {name}, which would stay random. {remedy}")
+    _resize_embeddings(module, tensors, f"{misfit}: it adds tokens")
     settings.base_model_name_or_path = module.name_or_path  # or peft warns that the base has moved
     try:
         wrapper = peft.get_peft_model(module, settings)
@@ -103,6 +105,22 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
         return wrapper.merge_and_unload(safe_merge=True), weight_map
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise UserError(f"{unmergeable}: {first_line(error)} Name its base model.") from None
+
+
+def _resize_embeddings(module: Any, tensors: dict[str, Tensor], misfit: str) -> None:
+    """An adapter that was trained with added tokens holds the embedding and the head whole, in their new size."""
+    names = {layer: name for name, layer in module.named_modules()}
+    layers = [layer for layer in (module.get_input_embeddings(), module.get_output_embeddings()) if layer is not None]
+    plain = {name.replace(".base_layer", ""): tensor for name, tensor in tensors.items()}
+    saved = [plain.get(f"{_PREFIX}{names[layer]}.weight") for layer in layers]
+    sizes = {len(tensor) for tensor in saved if tensor is not None} - {len(layers[0].weight)}
+    if not sizes:
+        return
+    if any(tensor is None for tensor in saved) and layers[0].weight is not layers[-1].weight:
+        raise UserError(
+            f"{misfit}, and lacks their rows of the embedding or of the head. Save it with save_embedding_layers=True."
+        )
+    module.resize_token_embeddings(max(sizes), mean_resizing=False)
 
 
 def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:

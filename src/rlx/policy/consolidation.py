@@ -63,7 +63,10 @@ def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
     if not untied:
         for name in (name for names in weight_map.ties for name in names[1:]):
             del weights[name]
-    write_folder(weight_map.as_stored(weights.items()), weight_map, folder, base.save_dtype, untied=untied)
+    settings: dict[str, Any] = {"tie_word_embeddings": False} if untied else {}
+    if (size := module.config.get_text_config().vocab_size) != weight_map.blank.config.get_text_config().vocab_size:
+        settings["vocab_size"] = size
+    write_folder(weight_map.as_stored(weights.items()), weight_map, folder, base.save_dtype, settings)
 
 
 def _merged(checkpoint: Stored) -> tuple[Any, WeightMap]:
@@ -76,6 +79,11 @@ def _load(checkpoint: Stored) -> tuple[Any, Any, WeightMap]:
     is_scalar = "model.score.weight" in storage.names(checkpoint.weights)
     kind: type[Model] = ScalarLM if is_scalar else MaskedLM if model.masked else CausalLM
     weight_map = kind.weight_map(model)
+    if weight_map.random and model.lora.rank:
+        raise UserError(
+            f"{checkpoint.weights.parent} holds only adapters, and its base lacks {weight_map.random[0]}, which the "
+            "run drew at random. Finish the run, and use its model/."
+        )
     module = load_module(weight_map, _CPU, torch.float32)
     adapters = lora.add_adapters(module, model.lora) if model.lora.rank else None
     trained = {name: parameter.detach() for name, parameter in module.named_parameters() if parameter.requires_grad}

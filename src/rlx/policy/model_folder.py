@@ -1,7 +1,7 @@
 """Writes a folder that stands in for the model that came in: its names, its config, and its other tensors and files."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,8 +25,13 @@ Named = Iterable[tuple[str, Tensor]]
 _FILE_BYTES = 4 * 2**30
 
 
-def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str, *, untied: bool = False) -> None:
-    """`tensors` are the module's, under the checkpoint's names. `dtype` is a choice of `model.save_dtype`."""
+def write_folder(
+    tensors: Named, weight_map: WeightMap, folder: Path, dtype: str, text_settings: Mapping[str, Any] | None = None
+) -> None:
+    """`tensors` are the module's, under the checkpoint's names. `dtype` is a choice of `model.save_dtype`.
+
+    `text_settings` replace those of the language model in the config.
+    """
     stored, blank = weight_map.stored, weight_map.blank
     weight_of = {tensor: name for name, link in weight_map.links.items() for tensor in link.tensors}
 
@@ -37,6 +42,8 @@ def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str
 
     # With a new head it is of another class, to which the old head and all else that was left out mean nothing.
     unused = [] if weight_map.added else weight_map.unused
+    if unused:
+        stored.check_unchanged()
     written = _write_tensors(chain(tensors, _read(stored, unused)), saved_dtype, folder)
     if lost := sorted(weight_of.keys() - written):
         raise RunError(f"The policy gave no {lost[0]} for {folder}. Export a checkpoint with `python -m rlx.export`.")
@@ -45,8 +52,10 @@ def write_folder(tensors: Named, weight_map: WeightMap, folder: Path, dtype: str
         if weight_map.added:
             config |= {"architectures": [type(blank).__name__], "id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
             config.pop("num_labels", None)
-        if untied:
-            config["tie_word_embeddings"] = _text_section(config)["tie_word_embeddings"] = False
+        for key, value in (text_settings or {}).items():
+            _text_section(config)[key] = value
+            if key in config or key == "tie_word_embeddings":  # a multimodal class has its own
+                config[key] = value
         processor_files.write(model, folder)
         if type(blank).__name__.endswith(SAVED_AS):
             pad_token_id = processor_files.set_padding(model, folder)

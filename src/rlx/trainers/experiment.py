@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from rlx.artifacts.bases import base_of
+from rlx.artifacts.bases import Base
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
@@ -24,7 +24,6 @@ from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
-from rlx.models import download
 from rlx.process.imports import import_hashes
 from rlx.rewards.panel import Panel
 from rlx.trainers.plan import plan_text
@@ -142,7 +141,7 @@ def _part_separator(config: Config) -> str:
         )
     model = replace(config.model, name=name, revision=None)
     if is_exported_first(name):
-        base = download.fetch(base_of(Path(name), trust_remote_code=model.trust_remote_code), weights=False)
+        base = Base.of(Path(name)).fetched(weights=False)
         model = replace(model, name=base.name, tokenizer=model.tokenizer or base.tokenizer)
     return Codec(model).part_separator
 

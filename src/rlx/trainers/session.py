@@ -39,7 +39,8 @@ class Session:
 
     def __init__(self, config: Config, folder: RunFolder, stopper: Stopper) -> None:
         self._config, self._folder = config, folder
-        self.state = replace(folder.checkpoints.newest(), models=folder.manifest["identity"][MODELS])
+        records, settings = folder.manifest["identity"][MODELS], folder.manifest["model_settings"]
+        self.state = replace(folder.checkpoints.newest(), models=records, model_settings=settings)
         self._stopper = stopper
         self._saver: Saver | None = None
         self.backlog: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps

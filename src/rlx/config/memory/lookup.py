@@ -14,7 +14,6 @@ from safetensors import SafetensorError, safe_open
 from rlx.config.memory.shape import ModelShape
 from rlx.config.paths import START_MODEL, adapter_base, is_adapter, is_exported_first, is_hub_id
 from rlx.config.sections import ModelConfig
-from rlx.config.variables import resolved
 from rlx.errors import UserError
 
 _UNITS = {"b": 1e9, "m": 1e6}
@@ -58,15 +57,15 @@ def _start_model(model: ModelConfig) -> ModelConfig:
     if not is_exported_first(model.name):
         return model
     # A damaged run or adapter is reported when it is exported.
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, UserError):
+    with suppress(OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError, UserError):
         if is_adapter(model.name):
             name, revision = adapter_base(model.name)
         elif (run := Path(model.name).resolve().parents[1]).joinpath(START_MODEL).is_dir():
             name, revision = str(run / START_MODEL), None
         else:
-            saved = yaml.safe_load((run / "config.yaml").read_bytes())["model"]
-            named = {"name": saved["name"], "revision": saved.get("revision")}
-            name, revision = resolved(named, "model", run / "config.yaml").values()
+            state = json.loads(Path(model.name, "state.json").read_bytes() or "{}")
+            saved = state.get("model_settings") or yaml.safe_load((run / "config.yaml").read_bytes())["model"]
+            name, revision = saved["name"], saved.get("revision")
         return replace(model, name=name, revision=revision)
     return model
 
