@@ -28,7 +28,7 @@ from rlx.config.arguments import concealed_arguments, secrets_in
 from rlx.config.check import check
 from rlx.config.help import help_text
 from rlx.config.schema import Config, flatten, to_dict
-from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors
+from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors, show_whole
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
 from rlx.text import shell_command
 
@@ -51,7 +51,25 @@ def main() -> None:
         recipes = overrides.recipe_names(overrides.parse(_overrides(arguments)))
         secrets_in(_overrides(arguments)).activate()
         store.register_recipes(recipes)
-        hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(lambda composed: _run_job(arguments, composed))()
+        _run_jobs(arguments)
+
+
+def _run_jobs(arguments: list[str]) -> None:
+    """Hydra raises the first failure of a sweep only at the end, when another member's secrets are active."""
+    of_failures = []
+
+    def run(composed: DictConfig) -> None:
+        try:
+            _run_job(arguments, composed)
+        except Exception:
+            of_failures.append(Secrets.active())
+            raise
+
+    try:
+        hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(run)()
+    finally:
+        if of_failures:
+            of_failures[0].activate()
 
 
 def _run_job(arguments: list[str], composed: DictConfig) -> None:
@@ -73,7 +91,8 @@ def _run_job(arguments: list[str], composed: DictConfig) -> None:
                 JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
             repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
             repeat = concealed_arguments(repeat, secrets_in(repeat) if in_sweep else None)
-            runner.launch(config, shell_command([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+            show_whole(command := shell_command([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
+            runner.launch(config, command)
     except Interrupted as interruption:
         if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):
             requeue(signal.SIGUSR2, None)  # submitit's own, under one of its stock launchers
@@ -122,7 +141,7 @@ def _refuse_pickled_secrets(config: DictConfig, member: Config) -> None:
 
 
 class CheckSweep(Callback):
-    """Starts a sweep only if every member passes its checks."""
+    """Starts a sweep only if every member passes its checks, and sees to what is said of a job that failed."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _ending_on_any_error(), exit_on_error(), concealing_errors(), overrides.plain_errors():
@@ -148,6 +167,7 @@ class CheckSweep(Callback):
         config.hydra.overrides.hydra.append(overrides.write("hydra.sweep.dir", root))
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        job_return.overrides = concealed_arguments(job_return.overrides or [])  # Hydra prints those of a failed job
         if job_return.status == JobStatus.FAILED and config.hydra.mode == RunMode.MULTIRUN:
             logging.getLogger("rlx").error("This member of the sweep failed: %s", first_line(job_return._return_value))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rlx.cluster.slurm import freeze as freezing
 from rlx.cluster.slurm.commands import slurm
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen
@@ -62,13 +63,18 @@ def test_what_git_would_track_is_copied_with_its_edits_and_modes():
 
 @pytest.mark.parametrize("ignored", [None, "", "data/\n.env\n*.json\n"])
 def test_no_file_of_credentials_is_copied_or_linked(ignored, caplog):
-    Secrets(literals=["planted-known-value"]).activate()
+    Secrets.of({"env.api_key": "planted-known-value"}).activate()
     secret = planted.FILES | {
         "notes.md": "Use planted-known-value.",
         "secrets/judge": "planted-",
         "data/deep/er/service-account.json": "planted-",
         "data/server.pem": "-----BEGIN PRIVATE KEY-----\nplanted0123456789\n-----END PRIVATE KEY-----",
         ".cache/huggingface/token": "planted-",
+        "secrets.yaml": "judge: planted-value",
+        "spaced.yaml": 'password: "planted pass phrase"',
+        "signs.yaml": "password: planted#$pass^123  # ours",
+        "bot.yaml": "token: planted0a1b2c3d4e5f",
+        "notebook.ipynb": r'{"source": ["api_key = \"planted-123456\""]}',
     }
     harmless = {
         "data/rows.jsonl": '{"password": "in-the-data-1"}',
@@ -88,6 +94,59 @@ def test_no_file_of_credentials_is_copied_or_linked(ignored, caplog):
     assert [name for name in (*secret, "innocent", ".git") if fate(work, name) != "left out"] == []
     assert {name: (work / name).read_text() for name in harmless} == harmless
     assert all(name.removesuffix("/config") in caplog.text for name in secret)
+
+
+def test_a_file_that_only_resembles_one_of_credentials_is_frozen(monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    Secrets.of({"env.api_key": "not-needed", "env.secret": "ground_truth"}).activate()
+    ordinary = {
+        "grader.yaml": "answer_key: ground_truth_answer_v2\ncache_key: 0a1b2c3d4e5f6a7b8c9d",
+        "format.json": '{"reasoning_token": "reasoning_begin"}',
+        "judge.yaml": "api_key: not-needed\nopenai_api_key: 'EMPTY'\nhf_token: <your token>",
+        "serve.sh": 'export API_KEY="$(cat ~/key)"\nserve --api-key $API_KEY',
+        "system.txt": "Connect to postgres://user:password@localhost/db\nPassword: swordfish",
+        "tools.json": '{"example": "Authorization: Bearer YOUR-TOKEN", "password": "What the user typed"}',
+        "tasks/secrets/words.txt": "apple\nelephant\nice-cream",
+        "tasks/secrets.json": '{"first_level": ["elephant", 12]}',
+        "tasks/wordle/env.yaml": "max_turns: 6",
+        "reward.py": 'key = "ground_truth_answer_v1"\nAPI_KEY=os.environ["KEY"]',
+    }
+    for name, text in ordinary.items():
+        write(name, text)
+    work = frozen_work()
+    assert [name for name in ordinary if fate(work, name) != "copied"] == []
+
+
+def test_code_is_frozen_beside_files_that_are_named_like_a_runs_or_a_models():
+    code = ["bench/score.py", "graders/rm/score.py", "added/lib/score.sh"]
+    for name in (*code, "bench/run.json", "graders/rm/tokenizer_config.json", "added/run.json", "runs/old/run.json"):
+        write(name, "first")
+    git("init", "-q")
+    git("add", "added")
+    work = frozen_work()
+    assert [fate(work, name) for name in (*code, "runs/old/run.json")] == ["copied"] * 3 + ["linked"]
+
+
+def test_ignored_data_of_any_size_is_linked(monkeypatch):
+    monkeypatch.setattr(freezing, "_MAX_ENTRIES", 20)
+    monkeypatch.setattr(freezing, "_MOST_SEARCHED", 10)
+    for name in (*(f"data/images/{number}.jpg" for number in range(30)), "data/more/.env"):
+        write(name, "")
+    write(".gitignore", "data/\n")
+    git("init", "-q")
+    work = frozen_work()
+    assert [fate(work, name) for name in ("data/images/7.jpg", "data/more/.env")] == ["linked", "left out"]
+
+
+def test_a_whole_mapping_or_list_of_the_cluster_may_come_from_a_variable(rlx, monkeypatch):
+    values = {"sbatch": "{constraint: dummy}", "setup": "[module load dummy]", "partitions": "{dummy: '1:00:00'}"}
+    values["services"] = "{box: {command: serve, port: 1, image: dummy.sqsh}}"
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    write("recipes/mine.yaml", "cluster:" + "".join(f"\n  {n}: ${{oc.decode:${{oc.env:{n}}}}}" for n in values))
+    output = rlx("+recipe=[quickstart,mine]", "cluster=slurm", "dry_run=true")
+    assert "On the command line of sbatch: --constraint=" in output
+    assert "dummy" not in output[output.index("#!/bin/bash") :]
 
 
 def test_a_file_that_the_job_needs_is_linked_if_it_spells_out_a_secret(caplog):

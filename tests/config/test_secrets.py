@@ -1,22 +1,25 @@
 """No secret is saved or shown, nothing else is changed, and a resume still compares what it must."""
 
 import json
+import logging
 import shlex
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
-from rlx import export, report, status
+from rlx import export, report, runner, status
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import differences, identity
 from rlx.config.schema import flatten, to_dict
 from rlx.config.secrets import CONCEALED, concealed
 from tests.support import planted
 from tests.support.configs import checked, write
-from tests.support.runs import read_jsonl
+from tests.support.runs import call_main, read_jsonl
 
 OWN_ENV = ["+recipe=quickstart", "env._target_=mine.Env"]
 
@@ -98,6 +101,21 @@ def test_a_literal_is_concealed_if_it_is_a_credential():
         ("env.credentials=google.json", "google.json"),
         ("env.api_key=null", None),
         ("env.url=http://host:8000/a@b", "http://host:8000/a@b"),
+        ("env.image=docker://python:3.12@sha256:ab", "docker://python:3.12@sha256:ab"),
+        ("env.url=https://alexandra@host/x", "https://alexandra@host/x"),
+        ("env.num_secrets=3", 3),
+        ("env.reveal_secret=never", "never"),
+        ("env.target_token=FINAL_ANSWER", "FINAL_ANSWER"),
+        ("env.split_key=gsm8k_train_hard_v1", "gsm8k_train_hard_v1"),
+        ("env.label=sk-learn-baseline-20270101-lr3", "sk-learn-baseline-20270101-lr3"),
+        ("env.api_key=EMPTY", "EMPTY"),
+        ("env.token='17|dummyQ9abcdef123'", CONCEALED),
+        ("env.auth=[me,dummy-pair5]", [CONCEALED, CONCEALED]),
+        ("env.header='Authorization: Basic ZHVtbXk6eA=='", f"Authorization: Basic {CONCEALED}"),
+        ("env.header='x-api-key: dummyHEADERvalue'", f"x-api-key: {CONCEALED}"),
+        ("env.dsn='user=me password=dummy#x^y port=1'", f"user=me password={CONCEALED} port=1"),
+        ("env.url=https://dummy0a1b2c3d4e5f@host/x", f"https://{CONCEALED}@host/x"),
+        ("env.url=pg://me:dummy/slash@db/x", f"pg://me:{CONCEALED}@db/x"),
     ]
     saved = {argument.replace("env.", f"env.case{number}.", 1): value for number, (argument, value) in enumerate(cases)}
     config = stored(*OWN_ENV, *saved)
@@ -137,6 +155,10 @@ def test_the_value_of_a_variable_garbles_no_other_text(monkeypatch):
     config = stored(*OWN_ENV, *(f"env.{name}=${{oc.env:{name}}}" for name in values), f"data.system_prompt={text}")
     assert config["data.system_prompt"] == text
     assert concealed(message := f"{text} See {Path.cwd()}/run.") == message
+    monkeypatch.setenv("EARLIER", "first_attempt")
+    write("runs/first_attempt/notes", "")
+    checked(*OWN_ENV, "env.start=runs/${oc.env:EARLIER}")
+    assert concealed(command := "python -m rlx.export runs/first_attempt") == command
 
 
 @pytest.mark.parametrize(
@@ -151,6 +173,13 @@ def test_the_value_of_a_variable_garbles_no_other_text(monkeypatch):
         ("env.api_key=${oc.env:V}", "V", "first", "second", False),
         ("env.judge=${oc.env:MY_API_KEY_2}", "MY_API_KEY_2", "first-value", "second-value", False),
         ("env.api_key=VALUE", "V", "first", "second", False),
+        ("env.secret=VALUE", "V", "424242", "434343", True),
+        ("env.password=VALUE", "V", "apple", "cherry", True),
+        ("env.password=VALUE", "V", "dummy-one", "dummy-two", False),
+        ("env.secrets=[VALUE,plum]", "V", "apple", "cherry", True),
+        ("env.cache_key=VALUE", "V", "0a1b2c3d4e5f6a7b8c9d", "1a1b2c3d4e5f6a7b8c9d", True),
+        ("env.split=VALUE", "SPLIT_KEY", "train_hard_v1", "train_easy_v2", True),
+        ("env.judge=VALUE", "JUDGE_TOKEN", "dummy0a1b2c3d4e5f", "dummy1a1b2c3d4e5f", False),
     ],
 )
 def test_a_resume_refuses_a_changed_variable_but_not_a_rotated_credential(
@@ -200,6 +229,90 @@ def test_the_rewards_source_is_stored_without_its_credentials():
 
 
 @pytest.mark.parametrize(
+    ("line", "first", "second", "is_refused"),
+    [
+        ("key = '{}'", "ground_truth_answer_v1", "model_answer_v2", True),
+        ("marker_token = '{}'", "FINAL_ANSWER:", "SOLUTION_IS:", True),
+        ("secret = '{}'  # concealed in doubt", "elephant", "antelope", True),
+        ("token = '{}'", "dummy0a1b2c3d4e5f", "dummy1a1b2c3d4e5f", True),
+        ("secret, API_KEY = 'elephant', 1; API_KEY = '{}'; secret = 'elephant'", "dummy-one", "dummy-two", False),
+    ],
+)
+def test_a_resume_compares_all_of_the_rewards_code_but_a_sure_credential(line, first, second, is_refused):
+    before, after = (identity_of(code=line.format(value)) for value in (first, second))
+    assert bool(list(differences(before, after))) == is_refused
+    assert "dummy" not in json.dumps(before)
+
+
+def test_a_password_that_is_a_plain_word_is_concealed_only_as_a_value_or_as_a_credential(monkeypatch):
+    arguments = ["env.task=Write a postgres query", "env.whole=postgres", "env.url=pg://postgres:postgres@db"]
+    without = identity_of(*arguments)
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    config, reference = stored(*OWN_ENV, *arguments), "${oc.env:POSTGRES_PASSWORD}"
+    saved = [config[f"env.{name}"] for name in ("task", "whole", "url")]
+    assert saved == ["Write a postgres query", reference, f"pg://postgres:{reference}@db"]
+    assert concealed("Write a postgres query") == "Write a postgres query"
+    exported = identity_of(*arguments)
+    assert not list(differences(without | {"env.task": f"Write a {reference} query"}, exported))  # as it was released
+    monkeypatch.delenv("POSTGRES_PASSWORD")
+    assert not list(differences(exported, identity_of(*arguments)))
+
+
+def test_a_variables_default_is_kept_beside_other_interpolations(monkeypatch):
+    defaults = ["/some/default", "'a, b'", "'1.10'", "'null'", "''", "7", "${run.seed}", "${oc.env:UNSET_2,'x y'}"]
+    values = {f"case{number}": f"${{oc.env:UNSET,{text}}}/${{run.seed}}" for number, text in enumerate(defaults)}
+    monkeypatch.setenv("SET", "something")
+    hidden = {"api_key": "${oc.env:SET,dummy-default}", "header": "with ${env.api_key}"}
+    write("recipes/mine.yaml", yaml.safe_dump({"env": {"_target_": "mine.Env", **values, **hidden}}))
+    config = stored("+recipe=[quickstart,mine]", "run.seed=3")
+    again = OmegaConf.create({name: config[f"env.{name}"] for name in values})
+    assert list(again.values()) == ["/some/default/3", "a, b/3", "1.10/3", "null/3", "/3", "7/3", "3/3", "x y/3"]
+    assert config["env.case0"] == "${oc.env:UNSET,/some/default}/3"
+    assert "dummy" not in str(config)
+
+
+def test_a_secret_is_concealed_however_an_error_spells_it(monkeypatch):
+    monkeypatch.setenv("PEM", secret := "dummy-first\\é\ndummy-second")
+    checked(*OWN_ENV, "env.pem=${oc.env:PEM}")
+    for message in (str({"pem": secret}), json.dumps(secret), secret.splitlines()[0]):
+        assert "dummy" not in concealed(message)
+
+
+@pytest.mark.parametrize("naming", ["run.dir=out/${oc.env:EXP}", "run.name=${oc.env:EXP}"])
+def test_a_printed_command_and_the_runs_folder_are_left_as_they_are(rlx, monkeypatch, naming):
+    def launch(config, command):
+        logging.getLogger("rlx").info("%s\n  %s", config.run.dir, command)
+
+    monkeypatch.setattr(runner, "launch", launch)
+    monkeypatch.setenv("EXP", "ablation_seven")
+    monkeypatch.setenv("OTHER", "recipe=quickstart")  # private, and by chance a part of the command
+    folder, command = rlx(*OWN_ENV, naming, "env.other=${oc.env:OTHER}").splitlines()
+    assert "/ablation_seven" in folder
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {command}"], text=True).splitlines()
+    assert (words[3], words[-1]) == ("+recipe=quickstart", f"run.dir={folder}")
+
+
+@pytest.mark.parametrize("arguments", [["env.api_key=dummy-one"], ["-m", "env.api_key=dummy-one,dummy-two"]])
+def test_an_unexpected_error_shows_no_secret(monkeypatch, capsys, arguments):
+    def launch(config, command):
+        raise ZeroDivisionError(config.env.own_arguments["api_key"])
+
+    monkeypatch.setattr(runner, "launch", launch)
+    monkeypatch.setattr(runner, "try_out", lambda config: None)
+    with pytest.raises(ZeroDivisionError) as raised:
+        call_main([*OWN_ENV, *arguments])
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    output = "".join(capsys.readouterr())
+    assert f"ZeroDivisionError: {CONCEALED}" in output
+    assert "dummy" not in output
+
+
+@pytest.mark.parametrize("key", ["run.dir", "run.name"])
+def test_a_name_that_no_folder_can_have_is_refused(rlx, key):
+    assert f"error: {key} " in rlx(*OWN_ENV, f"{key}={'x' * 300}", status=2)
+
+
+@pytest.mark.parametrize(
     "mistake", ["env.password=dummy<value>", "env.api_key=dummy-1,dummy-2", "run.seed=${oc.env:V}", "+recipe=broken"]
 )
 def test_an_error_quotes_no_secret(rlx, monkeypatch, mistake):
@@ -208,7 +321,7 @@ def test_an_error_quotes_no_secret(rlx, monkeypatch, mistake):
     assert "dummy" not in rlx("env=math", mistake, status=2)
 
 
-@pytest.mark.parametrize("piece", ["z", "a=", "://a:", "token: ", "sk-", "x='"])
+@pytest.mark.parametrize("piece", ["z", "a=", "://a:", "token: ", "sk-", "x='", "x-", "x='a ", "https://a"])
 def test_long_text_is_searched_in_linear_time(piece):
     began = time.process_time()
     concealed(piece * (200_000 // len(piece)))

@@ -40,6 +40,11 @@ def git_files(folder: Path) -> set[Path] | None:
     return {folder / path for name in names for path in (name, *name.parents)} or None
 
 
+def is_tracked(folder: Path) -> bool:
+    """Whether any file below it has been added to git."""
+    return bool(_git("-C", str(folder), "ls-files", "--cached"))
+
+
 def _git(*arguments: str) -> str | None:
     """None where the working directory is no repository."""
     if not shutil.which("git"):

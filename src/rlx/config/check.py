@@ -1,6 +1,7 @@
 """From what Hydra composed to a typed Config, or to one error that lists all that is wrong with it."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
@@ -31,6 +32,8 @@ from rlx.errors import UserError, first_line, suggest
 log = logging.getLogger(__name__)
 
 _CHOSEN_MINIBATCHES = 4
+# In bytes. File systems take 255 and 4,096; rlx adds a time to a run's name, and its own files to the path.
+_LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
     values["logger"] = _loggers(values["logger"], composed, written, problems)
 
     if config := cast(Config, _validate(Config, values, "", problems)):
+        _check_folder_name(config)
         if config.run.dir:
             folder = Path(config.run.dir, member).expanduser()
             keep_defaults(config, folder, flatten(written.command_line), flatten(written.recipe))
@@ -107,6 +111,18 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
         config.cluster.gpus_per_node = 0
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
+
+
+def _check_folder_name(config: Config) -> None:
+    if not config.run.dir:
+        if len(os.fsencode(config.run.name or "")) > _LONGEST_RUN_NAME:
+            raise UserError(f"run.name has over {_LONGEST_RUN_NAME} bytes, too many for a folder. Set run.dir too.")
+        return
+    path = os.fsencode(config.run.dir)
+    if len(path) > _LONGEST_PATH or max(map(len, path.split(b"/"))) > _LONGEST_FOLDER_NAME:
+        raise UserError(
+            f"run.dir is too long. Keep it to {_LONGEST_PATH:,} bytes, and each name in it to {_LONGEST_FOLDER_NAME}."
+        )
 
 
 def _schema_texts() -> list[str]:

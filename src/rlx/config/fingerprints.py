@@ -1,7 +1,7 @@
 """How a run records the settings that a resume compares, without a secret or the text of a variable.
 
-A text from a variable is recorded as it was written, with a digest of its value. A credential counts for nothing, so
-it may be rotated.
+A text from a variable, and whatever is concealed in doubt, is recorded as it is shown, with a digest of its value.
+Only a sure credential counts for nothing, so that it may be rotated.
 """
 
 import functools
@@ -11,10 +11,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rlx.config.credentials import SHORTEST, credential_spans
-from rlx.config.secrets import CONCEALED, REFERENCE, Secrets, map_texts
+from rlx.config.credentials import Evidence
+from rlx.config.secrets import CONCEALED, REFERENCE, Secrets, map_texts, revealed
 
-_WITH_DIGEST = re.compile(r".*\$\{.* \(digest ([0-9a-f]{10})\)", re.DOTALL)
+_WITH_DIGEST = re.compile(r".*\s\(digest ([0-9a-f]{10})\)", re.DOTALL)
 _ROUNDS = 50_000  # a variable may hold a weak password, so each guess at it has to cost time
 
 
@@ -23,19 +23,15 @@ def recorded(settings: dict[str, Any]) -> dict[str, Any]:
 
     The credentials in the reward's code join the run's secrets, since an error of that code may quote them.
     """
-    code, secrets = settings.get("reward code", ""), Secrets.active()
-    in_code = {code[start:end] for start, end in credential_spans(code)}
-    in_code = {text for text in in_code if len(text) >= SHORTEST and not text.isalpha()}
-    secrets = replace(secrets, literals=sorted(in_code.union(secrets.literals)))
+    secrets = Secrets.active().with_those_in(settings.get("reward code", ""))
     secrets.activate()
-    shown, masked = secrets.concealed(settings), _without_secrets(settings)
-    record = {}
-    for key, value in masked.items():
-        whole = next((source for name, source in secrets.interpolated.items() if key.startswith(f"{name}.")), None)
-        if isinstance(value, str | list) and (whole or shown[key] != value):
-            record[key] = f"{whole.written if whole else shown[key]} (digest {_digest_of(key, settings[key])})"
-        else:
-            record[key] = value
+    shown, record = secrets.concealed(settings), _without_secrets(settings, Evidence.SURE)
+    without_doubtful = _without_secrets(settings)
+    for key, value in record.items():
+        whole = secrets.written_above(key)
+        if without_doubtful[key] != value or (isinstance(value, str | list) and (whole or shown[key] != value)):
+            gap = "\n" if key == "reward code" else " "  # where it cannot become part of a comment
+            record[key] = f"{whole or shown[key]}{gap}(digest {_digest_of(key, settings[key])})"
     return record
 
 
@@ -45,13 +41,17 @@ def is_same(key: str, first: Any, second: Any) -> bool:
 
 
 def comparable(key: str, value: Any) -> Any:
-    """The value with one and the same mark in the place of each secret."""
-    return map_texts(_without_secrets({key: value})[key], lambda text: re.sub(REFERENCE, CONCEALED, text))
+    """The value with one and the same mark in the place of each sure credential.
+
+    An earlier rlx recorded a reference for the value of any variable that is named like a secret.
+    """
+    masked = _without_secrets({key: revealed(value)}, Evidence.SURE)[key]
+    return map_texts(masked, lambda text: re.sub(REFERENCE, CONCEALED, text))
 
 
 def describe_change(key: str, old: Any, new: Any) -> tuple[Any, Any]:
     """The two values as they may be shown. An earlier rlx recorded a variable's value, and any literal, in clear."""
-    if _recorded_digest(new) and not _recorded_digest(old):
+    if _recorded_digest(new) and key != "reward code" and not _recorded_digest(old):
         return "another value", new
     return _without_secrets({key: old})[key], new
 
@@ -61,8 +61,8 @@ def digest(text: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", text.encode(errors="surrogatepass"), b"rlx", _ROUNDS, dklen=5).hex()
 
 
-def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    return replace(Secrets.active(), interpolated={}).concealed(settings)
+def _without_secrets(settings: dict[str, Any], least: Evidence = Evidence.POSSIBLE) -> dict[str, Any]:
+    return replace(Secrets.active(), interpolated={}).concealed(settings, least)
 
 
 def _recorded_digest(value: Any) -> str | None:

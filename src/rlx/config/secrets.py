@@ -9,11 +9,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from rlx.config.credentials import SHORTEST, credential_spans, is_credential
+from rlx.config.credentials import SHORTEST, Evidence, credential_spans, evidence, is_placeholder, is_word
 from rlx.errors import RunError
 from rlx.terminal import escape_uncaught_errors
 
@@ -33,6 +33,7 @@ _NAMING_KEY = re.compile(
     r"|data\.(sources\.[^.]+\.)?(train|validation|\w+_key))(\.\d+)*"
 )
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) +", re.IGNORECASE)
+_WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+), *['"]?([^${}]*?)['"]?\}""")
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,11 @@ class Secrets:
     """What one config has to conceal, besides the values of the variables that are named like secrets."""
 
     interpolated: dict[str, Interpolated] = field(default_factory=dict)  # by dotted key
-    literals: list[str] = field(default_factory=list)  # the credentials in the config
+    literals: list[str] = field(default_factory=list)  # what may be credentials in the config
+    sure_literals: list[str] = field(default_factory=list)  # those of them that leave no doubt
     private_variables: list[str] = field(default_factory=list)  # the config reads them, and messages hide their values
     public_variables: list[str] = field(default_factory=list)  # named like secrets, but they hold a name in the config
+    common_words: list[str] = field(default_factory=list)  # secrets that the config also has as words of a text
 
     @classmethod
     def of(cls, values: Mapping[str, Any], written: Mapping[str, str] | None = None, names: Iterable[str] = ()) -> Self:
@@ -62,37 +65,50 @@ class Secrets:
         everything = {dotted(place): value for place, value in _walk(values)}
         texts = {key: value for key, value in everything.items() if isinstance(value, str)}
         names = [*names, *(text for key, text in texts.items() if _NAMING_KEY.fullmatch(key))]
-        public = [name for name, value in os.environ.items() if is_secret(name, value) and _is_name(value, names)]
-        literals = {
-            secret
-            for key, text in texts.items()
-            for secret in (_credential_at(key, text), *(text[start:end] for start, end in credential_spans(text)))
-            if len(secret) >= SHORTEST and not _is_name(secret, names)
-        }
+        variables = _secret_variables()
+        public = [name for name, value in variables.items() if _is_name(value, names)]
+        defaults = [(key, default) for key, text in written.items() for _, default in _WITH_DEFAULT.findall(text)]
+        literals, sure = (
+            [secret for secret in _literals([*texts.items(), *defaults], least) if not _is_name(secret, names)]
+            for least in (Evidence.POSSIBLE, Evidence.SURE)
+        )
         # A value that also stands in other text is no secret, and to replace it would garble that text.
-        plain = [str(Path.cwd()), *(text for key, text in texts.items() if key not in written)]
+        plain = [text for key, text in texts.items() if key not in written or _is_place(key, text)]
         read = {name for text in written.values() for name in re.findall(r"oc\.env: *(\w+)", text)}
-        private = [name for name in sorted(read) if _may_be_secret(os.environ.get(name, ""), plain)]
+        private = [name for name in sorted(read) if _may_be_secret(os.environ.get(name, ""), [str(Path.cwd()), *plain])]
+        common = [
+            word
+            for word in filter(is_word, [*literals, *variables.values()])
+            if any(word in _with_spans_replaced(text, {}) for text in plain if word in text and word != text)
+        ]
         interpolated = {key: Interpolated(everything[key], text) for key, text in written.items() if key in everything}
-        return cls(interpolated, sorted(literals), private, public)
+        return cls(interpolated, literals, sure, private, public, common)
 
     @classmethod
     def active(cls) -> Self:
-        return cls(_interpolated, *json.loads(os.environ.get(_INHERITED, "[]")))
+        return cls(_interpolated, **json.loads(os.environ.get(_INHERITED, "{}")))
 
     def activate(self) -> None:
         """Make these the secrets of this process, and of the processes that it starts."""
         global _interpolated
         _interpolated = self.interpolated
-        os.environ[_INHERITED] = json.dumps([self.literals, self.private_variables, self.public_variables])
+        os.environ[_INHERITED] = json.dumps({name: part for name, part in vars(self).items() if name != "interpolated"})
 
-    def concealed(self, value: T) -> T:
+    def with_those_in(self, code: str) -> Self:
+        found, sure = (_literals([("", code)], least) for least in (Evidence.POSSIBLE, Evidence.SURE))
+        return replace(
+            self,
+            literals=sorted({*self.literals, *(secret for secret in found if not is_word(secret))}),
+            sure_literals=sorted({*self.sure_literals, *sure}),
+        )
+
+    def concealed(self, value: T, least: Evidence = Evidence.POSSIBLE) -> T:
         """A text is taken for a message, and anything else for a config or for some of its dotted keys."""
-        stand_ins = self._stand_ins()
         if isinstance(value, str):
-            private = {os.environ[name]: _reference(name) for name in self.private_variables if name in os.environ}
-            return _text_concealer(private | stand_ins)(value)  # type: ignore[return-value]
-        conceal_text = _text_concealer(stand_ins)
+            return self._concealed_message(value)  # type: ignore[return-value]
+        stand_ins = self._stand_ins(least)
+        # A plain word is a secret only as a whole value, or where a credential stands.
+        conceal_text = _text_concealer(stand_ins, [secret for secret in stand_ins if not is_word(secret)], least)
 
         def conceal(place: Place, item: Any) -> Any:
             key = dotted(place)
@@ -101,25 +117,40 @@ class Secrets:
             text = str(item) if type(item) is int else item  # a password may be all digits
             if not isinstance(text, str):
                 return item
-            if secret := _credential_at(key, text):
+            if secret := _credential_at(key, text, least):
                 return text.removesuffix(secret) + stand_ins.get(secret, CONCEALED)
-            return conceal_text(item) if isinstance(item, str) else item
+            return stand_ins.get(item) or conceal_text(item) if isinstance(item, str) else item
 
         return map_places(value, conceal)
 
-    def credentials(self) -> list[str]:
-        """The values that are secret beyond doubt, wherever they stand."""
-        named = [value for name, value in os.environ.items() if len(value) >= SHORTEST and is_credential(name, value)]
-        return [secret for secret in self._stand_ins() if secret in self.literals or secret in named]
+    def written_above(self, key: str) -> str | None:
+        """The text of the mapping that holds this key, if all of that came from a variable."""
+        return next((source.written for name, source in self.interpolated.items() if key.startswith(f"{name}.")), None)
 
-    def _stand_ins(self) -> dict[str, str]:
+    def credentials(self) -> list[str]:
+        """The values that no file holds by chance."""
+        numbered = [
+            value for name, value in _secret_variables().items() if evidence(name, value) and re.search(r"\d", value)
+        ]
+        sure = self._stand_ins(Evidence.SURE)
+        return [secret for secret in self._stand_ins() if secret in sure or secret in numbered]
+
+    def _concealed_message(self, message: str) -> str:
+        private = {os.environ[name]: _reference(name) for name in self.private_variables if name in os.environ}
+        secrets = private | self._stand_ins()
+        stand_ins = {spelling: stand_in for secret, stand_in in secrets.items() for spelling in _spellings(secret)}
+        conceal = _text_concealer(stand_ins, [secret for secret in stand_ins if secret not in self.common_words])
+        return _command.join(map(conceal, message.split(_command))) if _command else conceal(message)
+
+    def _stand_ins(self, least: Evidence = Evidence.POSSIBLE) -> dict[str, str]:
         """What is saved in the place of each secret: a reference to a variable that holds it, if there is one."""
-        variables = {name: value for name, value in os.environ.items() if name not in self.public_variables}
-        return (
-            dict.fromkeys(self.literals, CONCEALED)
-            | {value: _reference(name) for name, value in variables.items() if value in self.literals}
-            | {value: _reference(name) for name, value in variables.items() if is_secret(name, value)}
-        )
+        literals, named = self.literals, _secret_variables()
+        if least is Evidence.SURE:  # a setting may equal a plain word by chance, whatever else that word is
+            literals = [secret for secret in self.sure_literals if not is_word(secret)]
+            named = {name: value for name, value in named.items() if _is_sure_variable(name, value)}
+        holders = [*((name, value) for name, value in os.environ.items() if value in literals), *named.items()]
+        references = {value: _reference(name) for name, value in holders if name not in self.public_variables}
+        return dict.fromkeys(literals, CONCEALED) | references
 
     def _as_written(self, key: str, value: Any) -> str | None:
         if not (source := self.interpolated.get(key)):
@@ -132,6 +163,13 @@ class Secrets:
 
 
 _interpolated: dict[str, Interpolated] = {}
+_command = ""
+
+
+def show_whole(command: str) -> None:
+    """Messages leave this command as it is. It was built without secrets, and a replacement would break its quoting."""
+    global _command
+    _command = command
 
 
 def concealed(value: T) -> T:
@@ -162,14 +200,35 @@ def conceal_tracebacks() -> None:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable is named like a secret."""
-    return len(value) >= SHORTEST and (bool(re.fullmatch(SECRET_NAME, name)) or is_credential(name, value))
+    if len(value) < SHORTEST or is_placeholder(value):
+        return False
+    return bool(re.fullmatch(SECRET_NAME, name) or evidence(name, value))
+
+
+def _secret_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if is_secret(name, value)}
+
+
+def _is_sure_variable(name: str, value: str) -> bool:
+    """`SPLIT_KEY=train_hard_v1` is named like a secret too, and so is a `CACHE_KEY` that holds a hash."""
+    return evidence(name, value) >= Evidence.LIKELY and not is_word(value)
 
 
 def _reference(variable: str) -> str:
     return f"${{oc.env:{variable}}}"
 
 
-def _credential_at(key: str, text: str) -> str:
+def _literals(texts: Iterable[tuple[str, str]], least: Evidence) -> list[str]:
+    """The credentials in these keys' texts that are long enough to be looked for elsewhere."""
+    found = {
+        secret
+        for key, text in texts
+        for secret in (_credential_at(key, text, least), *(text[slice(*at)] for at in credential_spans(text, least)))
+    }
+    return sorted(secret for secret in found if len(secret) >= SHORTEST)
+
+
+def _credential_at(key: str, text: str, least: Evidence = Evidence.POSSIBLE) -> str:
     """The secret part of a key's value, if the key names a credential. Otherwise it is empty."""
     secret = text[scheme.end() :] if (scheme := _SCHEME.match(text)) else text
     if _NAMING_KEY.fullmatch(key) or secret == CONCEALED or "${oc.env:" in secret:
@@ -177,48 +236,61 @@ def _credential_at(key: str, text: str) -> str:
     *sections, name = re.sub(r"(\.\d+)+$", "", key).split(".")
     if sections[:1] in (["rewards"], ["data"], ["cluster"]):  # the user names their entries, perhaps `secrets`
         sections = sections[2 if sections[0] == "rewards" else 3 :]
-    is_listed = bool({"credentials", "secrets", "api_keys"} & set(sections))
-    return secret if is_listed or is_credential(name, secret) else ""
+    names = [name, *({"credentials", "secrets", "api_keys"} & set(sections))]
+    return secret if any(evidence(each, secret) >= least for each in names) else ""
 
 
 def _without_default(key: str, written: str) -> str:
     """Under a key that names a credential, the default in `${oc.env:NAME,DEFAULT}` is one."""
-
-    def shortened(match: re.Match[str]) -> str:
-        default = match[2].strip("'\" ")
-        return _reference(match[1]) if default != "null" and _credential_at(key, default) else match[0]
-
-    return re.sub(r"\$\{oc\.env:(\w+),([^${}]*)\}", shortened, written)
+    return _WITH_DEFAULT.sub(lambda match: _reference(match[1]) if _credential_at(key, match[2]) else match[0], written)
 
 
 def _is_name(value: str, names: list[str]) -> bool:
     """Whether it is one of the names, a folder in one, or a plain word in one."""
-    is_word = value.isalpha()
-    return any(value == name or value in name.split("/") or (is_word and value in name) for name in names)
+    return any(value == name or value in name.split("/") or (value.isalpha() and value in name) for name in names)
+
+
+def _is_place(key: str, text: str) -> bool:
+    """Messages and printed commands have to name these in full, whatever variables went into them."""
+    return key in ("run.dir", "run.name") or _exists(text)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  # unlike Path's, it takes a text that is too long for a path
 
 
 def _may_be_secret(value: str, plain_texts: list[str]) -> bool:
     if len(value) < SHORTEST or re.fullmatch(r"[\d.eE+-]+", value) or any(value in text for text in plain_texts):
         return False
-    return not os.path.exists(value)  # noqa: PTH110  # unlike Path's, it takes a text that is too long for a path
+    return not _exists(value)
 
 
-def _text_concealer(stand_ins: dict[str, str]) -> Callable[[str], str]:
-    longest_first = sorted(stand_ins, key=len, reverse=True)
+def _spellings(secret: str) -> list[str]:
+    """An error may quote it as Python or JSON would, or only some of its lines."""
+    lines = [line for line in map(str.strip, secret.splitlines()) if len(line) >= SHORTEST]
+    return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *lines]
+
+
+def _text_concealer(
+    stand_ins: dict[str, str], anywhere: list[str], least: Evidence = Evidence.POSSIBLE
+) -> Callable[[str], str]:
+    """It replaces the secrets `anywhere`, and whatever stands where a credential does."""
+    longest_first = sorted(anywhere, key=len, reverse=True)
     # A secret that is a plain word must not be found within other words. References are matched to pass over them.
     patterns = [rf"(?<![a-z]){secret}(?![a-z])" if secret.isalpha() else re.escape(secret) for secret in longest_first]
     known = re.compile("|".join([r"\$\{oc\.env:\w+", *patterns]))
+    return lambda text: _with_spans_replaced(
+        known.sub(lambda match: stand_ins.get(match[0], match[0]), text), stand_ins, least
+    )
 
-    def conceal(text: str) -> str:
-        text = known.sub(lambda match: stand_ins.get(match[0], match[0]), text)
-        pieces, position = [], 0
-        for start, end in sorted(credential_spans(text)):
-            if start >= position:
-                pieces += [text[position:start], CONCEALED]
-            position = max(position, end)
-        return "".join([*pieces, text[position:]])
 
-    return conceal
+def _with_spans_replaced(text: str, stand_ins: dict[str, str], least: Evidence = Evidence.POSSIBLE) -> str:
+    pieces, position = [], 0
+    for start, end in sorted(credential_spans(text, least)):
+        if start >= position:
+            pieces += [text[position:start], stand_ins.get(text[start:end], CONCEALED)]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
 
 
 def dotted(place: Place) -> str:

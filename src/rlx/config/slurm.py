@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
+from rlx.config.credentials import is_placeholder
 from rlx.config.secrets import SECRET_NAME, Secrets
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
@@ -118,9 +119,10 @@ def _written_secrets(cluster: ClusterConfig) -> Iterator[str]:
     secrets = Secrets.active()
     safe = replace(secrets, interpolated={}).concealed({"cluster": cluster})["cluster"]
     for index, line in enumerate(safe.setup):
-        if f"cluster.setup.{index}" in secrets.interpolated:
+        if {"cluster.setup", f"cluster.setup.{index}"} & secrets.interpolated.keys():
             continue
-        written_out = re.search(rf"\b({SECRET_NAME})=['\"]?[^$'\"\s]{{8}}", line)
+        assignments = re.finditer(rf"\b({SECRET_NAME})=['\"]?([^$'\"\s]{{8,}})", line)
+        written_out = next((match for match in assignments if not is_placeholder(match[2])), None)
         if match := written_out or re.search(rf"'\$\{{oc\.env:({SECRET_NAME})\}}", cluster.setup[index]):
             yield f"cluster.setup would write {match[1]} into the job script. Export it where you submit instead."
     for name, service in safe.service_configs.items():
@@ -129,6 +131,7 @@ def _written_secrets(cluster: ClusterConfig) -> Iterator[str]:
             if (
                 re.fullmatch(SECRET_NAME, variable)
                 and "${oc.env:" not in str(value)
+                and not is_placeholder(str(value))
                 and key not in secrets.interpolated
             ):
                 yield f"{key} would be saved. Export it where you submit."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -20,9 +21,9 @@ def written_with_variables(composed: DictConfig) -> dict[str, str]:
     """By dotted key, the unresolved text of each value that depends on a variable, itself or through other keys."""
     raw, read, written = OmegaConf.to_container(composed), [], {}
 
-    def mark(name: str, *_: Any) -> str:
+    def mark(name: str, *default: Any) -> str:
         read.append(name)
-        return f"{_MARK}{{oc.env:{name}}}"
+        return f"{_MARK}{{oc.env:{','.join([name, *map(_spelled, default)])}}}"
 
     OmegaConf.register_new_resolver("rlx.mark", mark, replace=True)
     marked = OmegaConf.create(map_texts(raw, lambda text: _CALL.sub("${rlx.mark:", text)))
@@ -42,6 +43,16 @@ def written_with_variables(composed: DictConfig) -> dict[str, str]:
 
     map_places(raw, visit)
     return written
+
+
+def _spelled(default: Any) -> str:
+    """A variable's default, so that OmegaConf reads the same again."""
+    if not isinstance(default, str):
+        return "null" if default is None else str(default)
+    if _MARK in default:  # the quotes within another variable's call must stay as they are
+        return f'"{default}"'
+    is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z/][\w./-]*", default, re.ASCII | re.IGNORECASE)
+    return default if is_plain else QuotedString(default, Quote.single).with_quotes()
 
 
 def _at(config: Any, place: Place) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.artifacts import files
-from rlx.artifacts.provenance import FROZEN_STATE, git_files, git_state
+from rlx.artifacts.provenance import FROZEN_STATE, git_files, git_state, is_tracked
 from rlx.cluster.slurm.credential_files import holds_credentials, is_named_for_credentials
 from rlx.cluster.slurm.job import Frozen
 from rlx.config.project import PROJECT
@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 # What counts as code where there is no git to ask, besides executable files.
 _CODE = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".jinja", ".j2", ".txt", ".md")
 _DATA = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".png", ".jpg", ".jpeg", ".webp")
-# What marks a virtualenv, a run, a sweep or a model.
-_NOT_CODE = (
-    *("pyvenv.cfg", "conda-meta", "run.json", "slurm/job.json", "multirun.yaml"),
+_VIRTUALENV = ("pyvenv.cfg", "conda-meta")
+# What marks a run, a sweep or a model.
+_OUTPUT = (
+    *("run.json", "slurm/job.json", "multirun.yaml"),
     *("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "tokenizer_config.json"),
 )
 _MAX_BYTES = 2**20
 _MAX_ENTRIES = 100_000
+_MOST_SEARCHED = 20_000  # entries of a folder without code, which is searched only for credentials
 _HIDDEN_LEVELS = 2  # of a hidden folder without code that are searched for credentials; caches are large
 _MOST_NAMED = 20
 
@@ -67,6 +69,7 @@ class _Project:
     def __init__(self, run: Path, named: Collection[Path]) -> None:
         self._run, self._named, self._secrets = run, named, Secrets.active().credentials()
         self._entries = 0
+        self._left_to_search = 0  # in the outermost folder without code that is being searched
         self.folders: list[tuple[Path, Path]] = []  # each that was made, after its original
         self.left_out: list[Path] = []
         self._with_secrets: list[Path] = []
@@ -80,8 +83,14 @@ class _Project:
         copies: list[Path] = []
         links: list[Path] = []
         omissions = len(self.left_out)
-        for entry in sorted(source.iterdir()):
-            self._count()
+        entries = sorted(source.iterdir())
+        if tracked != set():
+            self._count(len(entries))
+        elif len(entries) > self._left_to_search:
+            return False
+        else:
+            self._left_to_search -= len(entries)
+        for entry in entries:
             if entry.name == "__pycache__":
                 continue
             if entry.is_dir() and not entry.is_symlink() and not is_named_for_credentials(entry):
@@ -110,10 +119,12 @@ class _Project:
     def _mirror_inner(self, folder: Path, target: Path, tracked: set[Path] | None, levels: int | None) -> bool:
         if folder == self._run or folder.name == ".git" or levels == 0 or not os.access(folder, os.R_OK | os.X_OK):
             return False
-        if not (folder / "__init__.py").exists() and any(os.path.lexists(folder / mark) for mark in _NOT_CODE):
-            return False
         may_hold_code = not folder.name.startswith(".") if tracked is None else folder in tracked
+        if _is_installed_or_output(folder, may_hold_code):
+            return False
         if not may_hold_code:
+            if tracked != set():
+                self._left_to_search = _MOST_SEARCHED
             tracked = set()
         elif (folder / ".git").exists():  # a submodule, or another repository
             tracked = git_files(folder)
@@ -133,11 +144,12 @@ class _Project:
         relative = entry.relative_to(Path.cwd())
         return any(path.absolute() in self._named for path in (relative, *relative.parents[:-1]))
 
-    def _count(self) -> None:
-        self._entries += 1
+    def _count(self, entries: int) -> None:
+        self._entries += entries
         if self._entries > _MAX_ENTRIES:
             raise UserError(
-                f"{Path.cwd()} has over {_MAX_ENTRIES} files to look through. Submit from your project's folder."
+                f"{Path.cwd()} has over {_MAX_ENTRIES} files to look through. Submit from your project's folder, and "
+                "have git ignore its data."
             )
 
     def report(self) -> None:
@@ -156,6 +168,15 @@ class _Project:
             log.warning(
                 "These modules are not frozen, since they are ignored or too large: %s.", _listed(self._ignored_modules)
             )
+
+
+def _is_installed_or_output(folder: Path, may_hold_code: bool) -> bool:
+    """A folder of the user's code may have a file that is named like a run's or a model's."""
+    if any(os.path.lexists(folder / mark) for mark in _VIRTUALENV):
+        return True
+    if not any(os.path.lexists(folder / mark) for mark in _OUTPUT):
+        return False
+    return not (may_hold_code and (any(folder.glob("*.py")) or is_tracked(folder)))
 
 
 def _is_small(entry: Path) -> bool:

@@ -17,7 +17,7 @@ from rlx.cluster.slurm.resources import NodeKind, resource_options
 from rlx.config.clusters import ClusterConfig
 from rlx.config.project import PROJECT
 from rlx.config.schema import Config
-from rlx.config.secrets import REFERENCE, concealed
+from rlx.config.secrets import REFERENCE, Secrets, concealed
 from rlx.errors import UserError
 
 
@@ -45,8 +45,10 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
         "output": f"{str(logs).replace('%', '%%')}/%j.log",
         "open-mode": "append",
         "requeue": True,
-    } | _further_options(cluster)
-    shown = options | {"job-name": safe.run.name} | _placement(safe.cluster) | _further_options(safe.cluster)
+    } | _further_options(cluster.sbatch)
+    further = safe.cluster.sbatch  # a text if the whole mapping came from one variable
+    further = further if isinstance(further, dict) else dict.fromkeys(cluster.sbatch, further)
+    shown = options | {"job-name": safe.run.name} | _placement(safe.cluster) | _further_options(further)
     lines, arguments = ["#!/bin/bash"], []
     variables: dict[str, str] = {}
     for name, value in options.items():
@@ -82,6 +84,8 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
         key = f"cluster.services.{name}"
         keys: dict[str, Any] = {f"{key}.image": service.image, f"{key}.mounts": service.mounts}
         image, mounts = concealed(keys).values()
+        if image and (whole := Secrets.active().written_above(f"{key}.image")):
+            image, mounts = whole, []
         if container := in_container(image, _as_list(mounts, [""]), list(service.variables), writable=True):
             lines.append(f"# The service {name} starts with {shlex.join(container)!r}.")
     lines.append(f"exec {shlex.join([sys.executable, '-u', '-P', '-m', 'submitit.core._submit', str(frozen.folder)])}")
@@ -92,8 +96,8 @@ def _placement(cluster: ClusterConfig) -> dict[str, Any]:
     return {"account": cluster.account, "partition": cluster.partition, "qos": cluster.qos, "time": cluster.time}
 
 
-def _further_options(cluster: ClusterConfig) -> dict[str, Any]:
-    return {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
+def _further_options(sbatch: dict[str, Any]) -> dict[str, Any]:
+    return {name.replace("_", "-"): value for name, value in sbatch.items()}
 
 
 def _as_list(safe: list[str] | str, real: list[str]) -> list[str]:
