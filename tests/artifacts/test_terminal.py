@@ -116,6 +116,7 @@ def ignore_hangups():
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
+@pytest.mark.system
 def test_a_run_under_nohup_goes_on(small, child):
     run = child(*small, "run.steps=20", prepare=ignore_hangups)
     run.wait_until(lambda: metrics("run"))

@@ -60,14 +60,11 @@ def test_a_run_keeps_no_secret_and_its_readers_need_no_variable(rlx, small, tiny
     assert call(status, "run").split()[-2:] == ["finished", "2/2"]
     call(report, "run")
     assert "step 2 of 2, finished" in Path("run/report.html").read_text()
-    with pytest.raises(SystemExit):
-        call(export, "run", "--to", "adapter", "--adapter")
-    assert "model.name is ${oc.env:BASE}" in capsys.readouterr().err
-    monkeypatch.setenv("BASE", str(tiny()))
     call(export, "run", "--to", "adapter", "--adapter")
     assert json.loads(Path("adapter/adapter_config.json").read_text())["r"] == 2
 
 
+@pytest.mark.system
 def test_a_sweep_keeps_none_in_its_record_or_in_the_names_of_its_folders(rlx, small, monkeypatch):
     arguments = [*planted.plant(small, monkeypatch), "run.steps=1", "env.auth_token=planted-one,planted-two"]
     monkeypatch.delenv("EXPECTED_DIGEST")
@@ -194,6 +191,7 @@ def test_a_resume_refuses_a_changed_variable_but_not_a_rotated_credential(
     assert [key.startswith(argument.partition("=")[0]) for key in changed] == [True] * is_refused
 
 
+@pytest.mark.system
 def test_a_run_that_stored_its_values_in_clear_resumes_and_they_are_not_shown(monkeypatch):
     monkeypatch.setenv("LEVEL", "dummy-easy")
     arguments, code = ["env.level=${oc.env:LEVEL}", "env.password=dummy-word"], "API_KEY = 'dummy-in-code'"

@@ -235,6 +235,7 @@ def test_scores_over_a_part_of_the_vocabulary(start, tiny, backend, family, layo
         torch.testing.assert_close(torch.tensor(row), expected[range(3), ids[3:]], atol=1e-4, rtol=0)
 
 
+@pytest.mark.system
 def test_sharded_adapters_of_fused_experts_train_as_on_one_rank(start, tiny):
     settings = {
         "model": {"lora": LoraConfig(rank=2, targets=["gate_up_proj", "down_proj"])},

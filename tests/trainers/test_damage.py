@@ -36,6 +36,7 @@ def follow_remedy(output):
     subprocess.run(output.splitlines()[-1], shell=True, check=True)
 
 
+@pytest.mark.system
 def test_one_changed_byte_in_any_file_is_named_and_the_checkpoint_before_gives_the_same_run(rlx, small):
     arguments = [*small, "algorithm=ppo", *EVERY_STEP]
     rlx(*arguments, "run.dir=unbroken")
@@ -180,7 +181,10 @@ def test_a_checkpoints_own_config_cannot_trust_its_code(rlx, export):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1}', None])
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "content", ["", None, *(pytest.param(text, marks=pytest.mark.matrix) for text in ("[]", '{"format_version": 1}'))]
+)
 def test_a_lost_manifest_costs_no_checkpoint(rlx, small, content):
     rlx(*small, "run.dir=unbroken")
     rlx(*small, "run.steps=2")
@@ -193,6 +197,7 @@ def test_a_lost_manifest_costs_no_checkpoint(rlx, small, content):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.system
 def test_emptied_records_of_a_training_run_cost_only_themselves(rlx, small):
     arguments = [*small, "data.validation=val.jsonl"]
     rlx(*arguments, "run.steps=1")
@@ -201,6 +206,7 @@ def test_emptied_records_of_a_training_run_cost_only_themselves(rlx, small):
     assert "Finished 3 steps" in rlx(*arguments)
 
 
+@pytest.mark.system
 def test_an_evaluation_does_not_go_on_from_damaged_rollouts(rlx, tiny):
     write_jsonl("tasks.jsonl", [{"prompt": f"say {n}"} for n in range(4)])
     arguments = [

@@ -41,6 +41,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
 
 
+@pytest.mark.system
 def test_another_experiment_does_not_wipe_a_run_that_has_no_checkpoint_yet(rlx, small):
     rlx(*small, "run.steps=2")
     for name in ("checkpoints", "model"):
@@ -52,12 +53,14 @@ def test_another_experiment_does_not_wipe_a_run_that_has_no_checkpoint_yet(rlx, 
     assert "starts from its beginning" in rlx(*small, "optim.lr=0.5", "run.accept_changes=true")
 
 
+@pytest.mark.system
 def test_a_start_that_recorded_nothing_can_be_mended_in_place(rlx, small):
     rlx(*small, "env.reward=tests.support.rewards.always_raises", status=2)
     rlx(*small)
     assert len(metrics("run")) == 3
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("first", "then", "kept"),
     [
@@ -116,6 +119,7 @@ def test_a_kill_while_a_folder_is_replaced_leaves_one_whole(child, number):
     assert Path("run/model/weights").read_text() in ("old", "new")
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("how", ["removed", "renamed", "replaced"])
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_run_that_has_lost_its_folder_stops_and_writes_nothing(rlx, small, after_step, how, step):
@@ -135,6 +139,7 @@ def test_a_run_that_has_lost_its_folder_stops_and_writes_nothing(rlx, small, aft
         assert f"from step {step}" in rlx(*small, "checkpoint.every=1", "run.dir=moved")
 
 
+@pytest.mark.system
 def test_a_folder_that_became_read_only_gets_a_message(rlx, small, after_step, monkeypatch):
     real = Path.open
 
@@ -163,6 +168,7 @@ def lose_a_rank(*edits):
     raise RankLostError("training rank 0 died.")
 
 
+@pytest.mark.system
 def test_a_restart_keeps_the_data_the_reward_and_the_template_that_the_start_began_with(rlx, small, after_step):
     reward, template = Path("edited_midway.py"), Path("chat.jinja")
     reward.write_text("def score(completion, row):\n    return completion.count('e')\n")
@@ -199,12 +205,14 @@ def test_an_environment_sees_its_rows_again_after_a_restart(rlx, small, after_st
     assert [row["train/reward"] for row in metrics("run")] == [9, 9, 9]
 
 
+@pytest.mark.system
 def test_a_restart_refuses_a_model_that_has_changed_meanwhile(rlx, small, after_step):
     after_step(1, partial(lose_a_rank, lambda: save_model("base", seed=1)))
     arguments = [*small, f"model.name={save_model('base')}", "checkpoint.every=1", "run.accept_changes=true"]
     assert "base is not the model that the run began with" in rlx(*arguments, status=2)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_base_that_is_replaced_in_mid_run_reaches_neither_the_run_nor_its_model(rlx, tiny, after_step, in_place):
     def replace_base():

@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlx.config.secrets import Place, Secrets, dotted, map_places, map_texts
-from rlx.errors import UserError, first_line
 
 _CALL = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:")
 _MARK = "\ue000"  # stands for the $ of a variable, while the other interpolations are resolved
@@ -80,20 +78,3 @@ def plain_values() -> dict[str, Any]:
 def with_plain_values(stored: dict[str, Any], plain: dict[str, Any]) -> dict[str, Any]:
     """A stored config, flat or nested, with what `plain_values` gave for it."""
     return map_places(stored, lambda place, value: plain.get(dotted(place), value))
-
-
-def resolved(values: dict[str, Any], section: str, path: Path) -> Any:
-    """A section of the config that is stored at `path`, with the values that its variables have now."""
-
-    def resolve(place: Place, text: Any) -> Any:
-        if not (isinstance(text, str) and _CALL.search(text)):
-            return text
-        try:
-            return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create({"_": text}), resolve=True))["_"]
-        except OmegaConfBaseException as error:
-            raise UserError(
-                f"{section}.{dotted(place)} is {text} in {path}: {first_line(error)}. "
-                "Export the variable as the run had it."
-            ) from None
-
-    return map_places(values, resolve)
