@@ -103,7 +103,7 @@ def test_the_adapters_tokenizer_is_taken_and_faults_are_named():
         slow("gemma3", "[]"),
     ],
 )
-def test_a_runs_adapter_fits_the_class_that_came_in(rlx, source, targets):
+def test_a_runs_adapter_fits_the_class_that_came_in_and_its_text_model(rlx, source, targets):
     SOURCES[source]("base")
     write_jsonl("rows.jsonl", [{"prompt": "say 7", "completion": "seven"}])
     run = ["algorithm=sft", "data.train=rows.jsonl", "algorithm.prompts_per_step=1", "run.steps=1", "run.dir=run"]
@@ -113,10 +113,14 @@ def test_a_runs_adapter_fits_the_class_that_came_in(rlx, source, targets):
     base = AutoModelForImageTextToText.from_pretrained("base")
     assert (base(TOKENS).logits - expected).abs().max() > 1e-3
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*adapter keys")
-        torch.testing.assert_close(peft.PeftModel.from_pretrained(base, "adapter")(input_ids=TOKENS).logits, expected)
-        auto = peft.AutoPeftModelForCausalLM if source == "gemma3" else peft.AutoPeftModel  # gemma3 is trained whole
-        torch.testing.assert_close(auto.from_pretrained("adapter")(input_ids=TOKENS).logits, expected)
+        warnings.filterwarnings("ignore", "Found unexpected adapter keys")
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        for adapted in (
+            peft.PeftModel.from_pretrained(base, "adapter"),
+            peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "adapter"),
+            peft.AutoPeftModelForCausalLM.from_pretrained("adapter"),
+        ):
+            torch.testing.assert_close(adapted(input_ids=TOKENS).logits, expected)
     merge()
     torch.testing.assert_close(tensors_of("merged"), tensors_of("run/model"))
     assert Path(json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]).name == "base"

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,11 @@ _ADAPTED_MODULE = re.compile(rf"^{re.escape(_PREFIX)}(.+?)(?=(\.base_layer)*\.lo
 
 
 def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> None:
-    """rlx may have trained only the text model of the class that came in, whose modules have other names there."""
+    """rlx may have trained only the text model of the class that came in, whose modules have other names there.
+
+    The file then has each tensor under both names, since people load such a checkpoint as either class, and peft
+    leaves a model unadapted if the names do not fit.
+    """
     model, config_path = weight_map.stored.model, folder / "adapter_config.json"
     settings = adapters.peft_config["default"]
     settings.base_model_name_or_path = download.hub_id(model.name)
@@ -41,7 +46,8 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
             match = _ADAPTED_MODULE.match(name)
             assert match is not None
             adapted.add(modules[match[1]])
-            tensors[_PREFIX + modules[match[1]] + name[match.end() :]] = tensor.clone()
+            for key in (name, _PREFIX + modules[match[1]] + name[match.end() :]):
+                tensors[key] = tensor.clone()
         save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise failed_write(error) from None
@@ -54,12 +60,6 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
         endings = tuple(f".{target}" for target in targets)
         matched = [name for name, _ in original.blank.named_modules() if f".{name}".endswith(endings)]
         config["exclude_modules"] = [name for name in matched if name not in adapted] or None  # in the towers
-    # For a task type, peft's AutoPeftModel would load the text model, which the names no longer fit.
-    kind = type(original.blank)
-    config |= {
-        "task_type": None,
-        "auto_mapping": {"base_model_class": kind.__name__, "parent_library": kind.__module__},
-    }
     config_path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
@@ -96,7 +96,10 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
         raise UserError(f"{misfit}: it lacks {error.args[0]}. {remedy}") from None
     except (ValueError, RuntimeError) as error:
         raise UserError(f"{misfit}: {' '.join(' '.join(str(error).splitlines()[:2]).split())} {remedy}") from None
-    for names, fault in ((report.unexpected_keys, "nothing there takes"), (report.missing_keys, "it lacks")):
+    for names, fault in (
+        (_left_over(report.unexpected_keys, tensors), "nothing there takes"),
+        (report.missing_keys, "it lacks"),
+    ):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise UserError(f"{misfit}: {fault} {names[0].replace('.default', '')}{more}. {remedy}")
@@ -105,6 +108,25 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
         return wrapper.merge_and_unload(safe_merge=True), weight_map
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise UserError(f"{unmergeable}: {first_line(error)} Name its base model.") from None
+
+
+def _left_over(unexpected: list[str], tensors: dict[str, Tensor]) -> list[str]:
+    """Of the keys that peft found no place for, those that are not a second name of a tensor that it loaded."""
+    unplaced = {key.replace(".default", ""): key for key in unexpected}
+    loaded = defaultdict(list)
+    for name, tensor in tensors.items():
+        if name not in unplaced:
+            loaded[_ending(name)].append(tensor)
+    return [
+        key
+        for name, key in unplaced.items()
+        if name not in tensors or not any(torch.equal(tensors[name], twin) for twin in loaded[_ending(name)])
+    ]
+
+
+def _ending(name: str) -> str:
+    """From the number of its layer on, which is the same in a multimodal class and in its text model."""
+    return match[0] if (match := re.search(r"\.\d+\..*", name)) else ".".join(name.split(".")[-2:])
 
 
 def _resize_embeddings(module: Any, tensors: dict[str, Tensor], misfit: str) -> None:
