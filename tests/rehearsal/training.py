@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -71,8 +72,14 @@ def _fill_state(backend):
 def _without_values(sizes):
     """Leaves out what needs values: reading and saving weights, and comparing the ranks' numbers of passes."""
 
-    def read(sharding, config, offload):
-        return CausalLM.load(config, fake_gpu.DEVICE, torch.float32), {}, None
+    def weight_map(config):
+        return SimpleNamespace(stored=SimpleNamespace(model=config))
+
+    def load_module(weight_map, device, dtype):
+        return CausalLM.load(weight_map.stored.model, device, dtype)
+
+    def read(sharding, weight_map):
+        return load_module(weight_map, fake_gpu.DEVICE, torch.float32), {}, None
 
     def add_adapters(*args, add=lora.add_adapters):
         # They are made on the device, since torch cannot move a module of fake tensors.
@@ -81,6 +88,8 @@ def _without_values(sizes):
 
     with (
         fake_gpu.models_without_values(sizes),
+        mock.patch.object(CausalLM, "weight_map", weight_map),
+        mock.patch.object(fsdp, "load_module", load_module),
         mock.patch.object(Sharding, "_read", read),
         mock.patch.object(lora, "add_adapters", add_adapters),
         mock.patch.object(fsdp, "Storage"),

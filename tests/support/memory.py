@@ -21,14 +21,16 @@ class CappedPolicy(FsdpPolicy):
     async def start(self):
         part = await super().start()
         free_memory(self._device)
-        on_gpu = self._device.type == "cuda"
-        self._cap = self._headroom + (torch.cuda.memory_reserved() if on_gpu else psutil.Process().memory_info().vms)
+        if self._device.type == "cuda":
+            self._gpu_bytes = self._headroom + torch.cuda.memory_reserved()
         return part
 
     def _run_micro_batch(self, *args):
         if int(os.environ.get("RANK", 0)) + 1 < int(os.environ.get("WORLD_SIZE", 1)):
             return super()._run_micro_batch(*args)
-        with (_gpu_cap if self._device.type == "cuda" else _cpu_cap)(self._cap):
+        # On a CPU it is measured anew, since each thread that a save starts reserves address space too.
+        on_gpu = self._device.type == "cuda"
+        with _gpu_cap(self._gpu_bytes) if on_gpu else _cpu_cap(self._headroom + psutil.Process().memory_info().vms):
             return super()._run_micro_batch(*args)
 
 

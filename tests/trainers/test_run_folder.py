@@ -187,6 +187,14 @@ def test_a_restart_keeps_the_data_the_reward_and_the_template_that_the_start_beg
     assert_same_run("run", "unbroken")
 
 
+def test_a_supervised_run_restarts_on_its_rows(rlx, tiny, after_step):
+    arguments = [*stage("sft", tiny), "checkpoint.every=1", "run.steps=2"]
+    rlx(*arguments, "run.dir=unbroken")
+    after_step(1, partial(lose_a_rank, Path("train.jsonl").unlink))
+    assert "goes back to step 1" in rlx(*arguments)
+    torch.testing.assert_close(weights("run"), weights("unbroken"), rtol=0, atol=0)
+
+
 def test_an_environment_sees_its_rows_again_after_a_restart(rlx, small, after_step):
     Path("noting.py").write_text(
         "import rlx\n"

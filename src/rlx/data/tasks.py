@@ -178,8 +178,9 @@ class TaskSet:
         """The same tasks for a new instance of their environment, which checks each one as the first did."""
         tasks = copy.copy(self)
         tasks._env = env
-        for position in range(len(self)):
-            env.check(self[position])
+        if not self._reading.layout:  # no environment plays supervised rows
+            for position in range(len(self)):
+                env.check(self[position])
         return tasks
 
     def by_benchmark(self, max_prompts: int | None) -> Self:
