@@ -5,7 +5,7 @@ import transformers
 
 from tests.support.models import END, EOS, VOCABULARY, make_tokenizer
 
-_COMMON = {
+COMMON = {
     "vocab_size": len(VOCABULARY),
     "pad_token_id": 0,
     "bos_token_id": 1,
@@ -44,7 +44,7 @@ FAMILIES = {
 
 def save_checkpoint(folder, family, seed=0, dtype=torch.float32, **overrides):
     """The routers' biases are random, and bfloat16 cannot hold them."""
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides)
+    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | overrides)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -13,23 +13,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import save_checkpoint
-from tests.support.models import EOS, VOCABULARY, make_tokenizer, save_model
+from tests.support.checkpoints import COMMON, save_checkpoint
+from tests.support.models import make_tokenizer, save_model
 
-_TEXT = {
-    "vocab_size": len(VOCABULARY),
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": EOS,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "head_dim": 16,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "initializer_range": 0.15,
-    "max_position_embeddings": 512,
-}
+_TEXT = COMMON | {"num_hidden_layers": 2, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 _LINEAR = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 8,
