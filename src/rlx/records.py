@@ -66,6 +66,8 @@ class Reply:
     finish_reason: FinishReason  # "length" if a limit cut it off
     content: str  # the text without its tool calls
     tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""  # without the marks around it
+    answer: str = ""  # the text without its reasoning and its tool calls
 
     @property
     def message(self) -> Message:

@@ -9,7 +9,7 @@ from rlx.errors import RunError
 from rlx.models.codec import Codec
 from rlx.records import Completion, Reply, Request, Reward, Sampling, Tool, ToolCall, Trajectory
 from rlx.rollout.messages import plain_tool
-from rlx.rollout.tool_calls import parse_calls
+from rlx.rollout.tool_calls import parse_calls, split_reasoning
 from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -85,7 +85,10 @@ class Conversation:
             content, parsed = parse_calls(content, list(map(plain_tool, tools)))
             # Nine letters and digits, which is all that Mistral's template takes.
             calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed)]
-        turn = Turn(number, prompt, completion, Reply(text, completion.finish_reason, content, tuple(calls)))
+        reasoning, answer = split_reasoning(content)
+        answer = answer.lstrip() if reasoning else answer
+        reply = Reply(text, completion.finish_reason, content, tuple(calls), reasoning, answer)
+        turn = Turn(number, prompt, completion, reply)
         self.transcript.add(turn)
         return turn
 
