@@ -64,7 +64,7 @@ class Reply:
 
     text: str  # all that it wrote
     finish_reason: FinishReason  # "length" if a limit cut it off
-    content: str  # the text without its tool calls
+    content: str  # the text without its tool calls; it holds the reasoning only if that is in <think>
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""  # without the marks around it
     answer: str = ""  # the text without its reasoning and its tool calls
@@ -76,7 +76,8 @@ class Reply:
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.content} | ({"tool_calls": calls} if calls else {})
+        optional = {"reasoning_content": self.reasoning if self.content == self.answer else "", "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True, slots=True)

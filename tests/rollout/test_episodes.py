@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from rlx import Reward, Task
+from rlx.chat.format import ChatFormat
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.errors import RunError
-from rlx.models.codec import Codec
 from rlx.records import Completion, Sampling
 from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.episodes import Episodes
@@ -34,11 +34,11 @@ class Scripted:
 @pytest.fixture
 def play(tiny):
     def run(episode, engine=None, size=1, max_seq_len=None, **settings):
-        codec = Codec(ModelConfig(name=tiny(), max_seq_len=max_seq_len))
+        chat_format = ChatFormat(ModelConfig(name=tiny(), max_seq_len=max_seq_len))
         episodes = Episodes(
             episode,
             engine or Scripted(["a", "<eos>"]),
-            codec,
+            chat_format,
             Endpoint(EndpointConfig(), "tiny"),
             RolloutConfig(**settings),
         )

@@ -4,12 +4,12 @@ import asyncio
 from pathlib import Path
 
 from rlx import RunContext, Task
+from rlx.chat.format import ChatFormat
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.clusters import ClusterConfig
 from rlx.config.rewards import RewardConfig
 from rlx.config.schema import Config
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
-from rlx.models.codec import Codec
 from rlx.records import Sampling
 from rlx.rewards.panel import Panel
 from rlx.rollout.endpoint import Endpoint
@@ -21,7 +21,8 @@ HI = [{"role": "user", "content": "hi"}]
 
 class Stage:
     def __init__(self, model, texts, *, template=None, max_seq_len=None, **rollout):
-        self.codec = Codec(ModelConfig(name=model, chat_template=template, max_seq_len=max_seq_len))
+        self.chat_format = ChatFormat(ModelConfig(name=model, chat_template=template, max_seq_len=max_seq_len))
+        self.codec = self.chat_format.codec
         self.engine = Parrot(self.codec.tokenizer, texts)
         self._config = RolloutConfig(**{"retries": 0, **rollout})
 
@@ -36,7 +37,7 @@ class Stage:
 
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
-            episodes = Episodes(play, self.engine, self.codec, endpoint, self._config, panel)
+            episodes = Episodes(play, self.engine, self.chat_format, endpoint, self._config, panel)
             task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), Sampling(4000, 0.7)
             try:
                 if env:

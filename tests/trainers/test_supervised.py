@@ -5,9 +5,9 @@ import torch
 import transformers
 from transformers import PreTrainedTokenizerBase
 
+from rlx.chat.format import ChatFormat
+from rlx.chat.targets import written_sequences
 from rlx.config.sections import ModelConfig
-from rlx.models.codec import Codec
-from rlx.rollout.written import written_sequences
 from tests.support.chat_models import FORGETFUL
 from tests.support.models import gradient, load_plain, make_tokenizer, plain_logprobs
 from tests.support.runs import metrics, read_jsonl, write_jsonl
@@ -81,12 +81,12 @@ def test_a_huge_row_is_skipped_without_being_tokenized_whole(rlx, tiny, monkeypa
 
 
 def test_a_turn_of_weight_0_is_only_context(chatty):
-    codec, messages = Codec(ModelConfig(chatty)), said("q", "one", "r", "wrong", "s", "three")
-    [whole] = written_sequences(codec, messages, 1, [])
+    chat_format, messages = ChatFormat(ModelConfig(chatty)), said("q", "one", "r", "wrong", "s", "three")
+    [whole] = written_sequences(chat_format, messages, 1, [])
     messages[3]["weight"] = 0
-    [weighted] = written_sequences(codec, messages, 1, [])
+    [weighted] = written_sequences(chat_format, messages, 1, [])
     assert weighted.token_ids.tolist() == whole.token_ids.tolist()
-    assert codec.tokenizer.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
+    assert chat_format.codec.tokenizer.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
 
 
 def test_each_validation_source_has_its_own_loss_and_adding_one_lets_the_run_resume(rlx, tiny):
@@ -102,16 +102,16 @@ def test_each_validation_source_has_its_own_loss_and_adding_one_lets_the_run_res
 
 
 def test_written_turns_get_the_contexts_of_a_rollout(chatty):
-    codec = Codec(ModelConfig(chatty, chat_template=FORGETFUL))
+    chat_format = ChatFormat(ModelConfig(chatty, chat_template=FORGETFUL))
     call = {"function": {"name": "f", "arguments": '{"n": 1}'}}
     messages = said("q", "<think>hm</think>one", "r")
     messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}, *said("", "two")[1:]]
-    sequences, decode = written_sequences(codec, messages, 1, []), codec.tokenizer.decode
+    sequences, decode = written_sequences(chat_format, messages, 1, []), chat_format.codec.tokenizer.decode
     assert [decode(own.token_ids[own.loss_mask]) for own in sequences] == [
         "<think>hm</think>one<|end|>",
         '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call><|end|>two<|end|>',
     ]
-    assert decode(sequences[1].token_ids) + "\n" == codec.tokenizer.apply_chat_template(
+    assert decode(sequences[1].token_ids) + "\n" == chat_format.codec.tokenizer.apply_chat_template(
         [
             *messages[:3],
             {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"n": 1}}}]},

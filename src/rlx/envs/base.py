@@ -37,6 +37,8 @@ class Env(abc.ABC):
     generates_by_default = False  # whether an unset data.train means `generated`
     reads_prompts = True  # if not, rows need no prompt column, and tasks have only their `row`
     _reward_function: "RewardFunction | None" = None  # internal: its verdict takes the place of what `play` returns
+    _offers_tools = False  # internal: if so, a chat template that cannot show calls is refused at the start
+    _reads_final_answer = False  # internal: the same for one whose reasoning cannot be told from its answer
     _gives_reward = True  # internal: if not, what `play` returns only stands in for one
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from rlx.chat.reasoning import final_answer
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math_grading.grader import MathGrader, Verdict
 from rlx.envs.math_grading.references import accepted_answers
@@ -9,10 +10,11 @@ from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.process.pool import KillablePool
 from rlx.records import Reply, Reward, Row, Task
 from rlx.rollout.chat import Chat
-from rlx.rollout.reasoning import final_answer
 
 
 class MathEnv(Env):
+    _reads_final_answer = True
+
     def __init__(self, workers: int = 2, timeout: float = 5.0, worked_example: bool = True) -> None:
         self._worked_example = worked_example
         self._graders = KillablePool("math grader", MathGrader.with_memory_limit, workers, timeout)

@@ -15,6 +15,8 @@ class MixtureEnv(Env):
         envs = [*by_source.values(), unnamed] if unnamed else by_source.values()
         self._distinct = list({id(env): env for env in envs}.values())
         self._started = AsyncExitStack()
+        self._offers_tools = any(env._offers_tools for env in self._distinct)
+        self._reads_final_answer = any(env._reads_final_answer for env in self._distinct)
 
     async def play(self, task: Task, chat: Chat) -> float | Reward:
         return await self._env_of(task).play(task, chat)

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from rlx.chat.reasoning import final_answer
 from rlx.envs.base import Env
 from rlx.envs.sudoku_puzzles import BOXES, MAX_BLANKS, puzzles
 from rlx.errors import UserError
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
-from rlx.rollout.reasoning import final_answer
 
 _PROMPT = (
     "Solve this {size}x{size} sudoku. Replace each 0 so that every row, every column and every {height}x{width} box "
@@ -24,6 +24,7 @@ _NOT_CELLS = re.compile(
 
 class SudokuEnv(Env):
     generates_by_default = True
+    _reads_final_answer = True
 
     def __init__(self, size: int = 4, blanks: int | None = None, puzzles: int = 1000) -> None:
         if size not in BOXES:

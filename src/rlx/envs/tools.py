@@ -19,6 +19,8 @@ from rlx.sandbox.pool import Sandboxes
 
 
 class ToolsEnv(Env):
+    _offers_tools = True
+
     def __init__(
         self,
         tools: Sequence[str] = (),
@@ -33,6 +35,7 @@ class ToolsEnv(Env):
         self._sandboxes = Sandboxes(SandboxConfig(**(sandbox or {}))) if python_tool else None
         self._grader = FunctionEnv(reward) if reward else MathEnv()
         self._reward_function = self._grader._reward_function
+        self._reads_final_answer = self._grader._reads_final_answer
 
     async def play(self, task: Task, chat: Chat) -> float | Reward:
         async with AsyncExitStack() as opened:

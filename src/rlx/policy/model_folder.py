@@ -60,6 +60,8 @@ def write_folder(
         if type(blank).__name__.endswith(SAVED_AS):
             pad_token_id = processor_files.set_padding(model, folder)
             config["pad_token_id"] = _text_section(config)["pad_token_id"] = pad_token_id
+        else:
+            processor_files.declare_end_tokens(model, folder)
     _write_json(config, folder / "config.json")
 
 

@@ -1,11 +1,13 @@
 """The files that go with a model's weights: those of its tokenizer and processor, its sampling defaults, its code."""
 
+import json
 import shutil
 from pathlib import Path
 
+from rlx.chat.format import ChatFormat
+from rlx.chat.turns import Context
 from rlx.config.sections import ModelConfig
 from rlx.models import folders, pretrained
-from rlx.models.codec import Codec
 
 
 def write(model: ModelConfig, folder: Path) -> None:
@@ -24,17 +26,31 @@ def write(model: ModelConfig, folder: Path) -> None:
             _copy(source, folder, *pretrained.load_tokenizer(model).vocab_files_names.values())
 
 
+def declare_end_tokens(model: ModelConfig, folder: Path) -> None:
+    """Adds the tokens that the template ends turns with, so that other libraries stop where training did."""
+    if not folders.matching(folder, *folders.TOKENIZER_FILES):
+        return
+    chat_format = ChatFormat(model)
+    declared, token_ids = chat_format.codec.eos_token_ids, chat_format.endings.token_ids
+    if token_ids != declared:
+        path = folder / "generation_config.json"
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        settings["eos_token_id"] = [*sorted(declared), *sorted(token_ids - declared)]
+        path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
 def set_padding(model: ModelConfig, folder: Path) -> int:
     """Gives a reward model's tokenizer a pad token, and returns its id for the config.
 
     transformers reads a conversation at its last token that is not the config's pad token, as training did. So if the
     config had none, the new one must not be the token that conversations end with.
     """
-    codec = Codec(model)
+    chat_format = ChatFormat(model)
+    codec = chat_format.codec
     tokenizer, pad_token_id = codec.tokenizer, codec.pad_token_id
     if pad_token_id is None or not 0 <= pad_token_id < len(tokenizer):
         conversation = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        last = codec.encode(codec.render(conversation, for_answer=False))[-1]
+        last = codec.encode(chat_format.writer.render(Context(conversation), for_answer=False))[-1]
         vocabulary, size = tokenizer.get_vocab(), pretrained.load_config(model).get_text_config().vocab_size
         # The longest token is the last resort: text that holds it is the least likely to be split otherwise for it.
         longest = vocabulary[max(sorted(vocabulary), key=len)]

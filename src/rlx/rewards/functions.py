@@ -6,9 +6,9 @@ import sys
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 
+from rlx.chat.codec import Codec
 from rlx.config.rewards import RewardConfig
 from rlx.envs.function import RewardFunction
-from rlx.models.codec import Codec
 from rlx.process.link import Launch
 from rlx.process.pool import KillablePool
 from rlx.process.shared import DisturbedError, SharedProcess

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
+from rlx.chat.messages import with_inline_reasoning
+from rlx.chat.reasoning import final_answer
 from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError, suggest
 from rlx.process.together import gather
@@ -12,7 +14,6 @@ from rlx.records import Message, Reward, Task, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rewards.judge_client import JudgeClient
 from rlx.rewards.ratings import rating_in
-from rlx.rollout.reasoning import final_answer
 from rlx.rollout.scores import Verdict
 
 _PAUSE_SECONDS = 0.5
@@ -59,7 +60,7 @@ def _without_reasoning(reply: str) -> str:
 def _text(messages: list[Message]) -> str:
     def said(message: Message) -> str:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        return "\n".join(filter(None, [message["content"], *calls]))
+        return "\n".join(filter(None, [with_inline_reasoning(message)["content"], *calls]))
 
     if len(messages) == 1:
         return said(messages[0])

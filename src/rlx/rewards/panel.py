@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
+from rlx.chat.codec import Codec
 from rlx.config.rewards import COMPONENTS, OWN, RewardConfig
 from rlx.config.schema import Config
 from rlx.config.services import with_services
 from rlx.envs.base import Env
 from rlx.envs.function import RewardFunction
-from rlx.models.codec import Codec
 from rlx.process.together import gather
 from rlx.records import Reward, Task, Trajectory
 from rlx.rewards.base import Grader

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rlx.chat.format import ChatFormat
+from rlx.chat.targets import judged_sequence
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.codec import Codec
 from rlx.records import Batch, Reward, Sample, Task, TokenSequence, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rollout.scores import Verdict, checked_reward
-from rlx.rollout.written import judged_sequence
 
 if TYPE_CHECKING:
     from rlx.policy.base import Policy
@@ -30,21 +30,22 @@ class RewardModel(Grader):
                 f"{self.key}.model={self.config.model} has no reward head. Name the model/ of a run of algorithm=rm, "
                 f"or serve this one and set {self.key}.url to use it as a judge."
             )
-        self._codec, self._policy = Codec(model, today), await start_model(model)
+        self._chat_format, self._policy = ChatFormat(model, today), await start_model(model)
 
     async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
-        sequences = [judged_sequence(self._codec, trajectory.messages, task.tools) for trajectory in trajectories]
+        sequences = [judged_sequence(self._chat_format, trajectory.messages, task.tools) for trajectory in trajectories]
         samples = [Sample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[Verdict] = []
         for sequence in sequences:
             try:
                 if not self._fits(sequence):
-                    raise ValueError(f"the episode is longer than the {self._codec.max_seq_len} tokens of {self.key}.")
+                    limit = self._chat_format.codec.max_seq_len
+                    raise ValueError(f"the episode is longer than the {limit} tokens of {self.key}.")
                 verdicts.append(checked_reward(Reward(next(scores)[0])))
             except ValueError as error:
                 verdicts.append(error)
         return verdicts
 
     def _fits(self, sequence: TokenSequence) -> bool:
-        return len(sequence.token_ids) - 1 <= self._codec.max_seq_len
+        return len(sequence.token_ids) - 1 <= self._chat_format.codec.max_seq_len

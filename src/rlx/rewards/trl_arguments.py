@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from rlx.models.codec import Codec
+from rlx.chat.codec import Codec
 from rlx.records import Message, Task, Trajectory
 
 

@@ -18,8 +18,16 @@ class Chat:
         self._conversation, self._endpoint, self._member = conversation, endpoint, member
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
-        """The model's answer. Once the episode is out of turns or of context, that is empty and cut off."""
-        turn = await self._conversation.answer(self._conversation.transcript.prompt(messages, tools), tools)
+        """The model's answer. Once the episode is out of turns or of context, that is empty and cut off.
+
+        A last message of the assistant is a prefill: the model goes on from its end, and the reply begins with it.
+        """
+        transcript = self._conversation.transcript
+        if messages and messages[-1]["role"] == "assistant":
+            prompt = transcript.prefilled(transcript.prompt(messages[:-1], tools), messages[-1])
+        else:
+            prompt = transcript.prompt(messages, tools)
+        turn = await self._conversation.answer(prompt, tools)
         self._conversation.check()
         return turn.reply if turn else Reply("", "length", "")
 

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlx.chat.format import ChatFormat
 from rlx.errors import RunError
-from rlx.models.codec import Codec
 from rlx.records import Completion, Reply, Request, Reward, Sampling, Tool, ToolCall, Trajectory
-from rlx.rollout.messages import plain_tool
-from rlx.rollout.tool_calls import parse_calls, split_reasoning
 from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -25,15 +23,16 @@ class Conversation:
     def __init__(
         self,
         generate: Callable[[Request], Awaitable[Completion]],
-        codec: Codec,
+        chat_format: ChatFormat,
         sampling: Sampling,
         *,
         seed: int,
         max_turns: int,
         watchdog: Watchdog,
     ) -> None:
-        self.transcript, self.watchdog = Transcript(codec), watchdog
-        self._generate, self._codec, self._sampling = generate, codec, sampling
+        self.transcript, self.watchdog = Transcript(chat_format), watchdog
+        self._generate, self._chat_format, self._sampling = generate, chat_format, sampling
+        self._max_seq_len = chat_format.codec.max_seq_len
         self._seed, self._max_turns = seed, max_turns
         self._requests = 0
         self.asking = 0  # requests in progress
@@ -43,13 +42,13 @@ class Conversation:
 
     def has_room(self, prompt: Prompt) -> bool:
         """Whether there are turns and context left for an answer. If not, the episode counts as truncated."""
-        has_room = len(prompt.token_ids) < self._codec.max_seq_len and self._requests < self._max_turns
+        has_room = len(prompt.token_ids) < self._max_seq_len and self._requests < self._max_turns
         self._refused |= not has_room
         return has_room
 
     def has_room_for_items(self, count: int) -> bool:
         """The same for so many messages and tools, which would take long to render. Each needs a token at least."""
-        has_room = count <= max(self._codec.max_seq_len, _ALWAYS_RENDERED)
+        has_room = count <= max(self._max_seq_len, _ALWAYS_RENDERED)
         self._refused |= not has_room
         return has_room
 
@@ -64,13 +63,15 @@ class Conversation:
         """None if the episode has used up its turns or its context."""
         if not self.has_room(prompt):
             return None
-        room = self._codec.max_seq_len - len(prompt.token_ids)
+        room = self._max_seq_len - len(prompt.token_ids)
         limit = min(room, self._sampling.max_new_tokens, max_new_tokens or room)
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
         number, self._requests = self._requests, self._requests + 1
         request = Request(prompt.token_ids, sampling, derive_seed(self._seed, number), episode=self._seed)
         self.asking += 1
         try:
+            if tools:
+                self._chat_format.require_tools()
             with self.watchdog.paused():
                 completion = replace(await self._generate(request), limit=limit)
         except RunError as fault:  # kept, since an agent on the endpoint sees only a status code
@@ -78,19 +79,18 @@ class Conversation:
             raise
         finally:
             self.asking -= 1
-        text = self._codec.decode(completion.token_ids, sampling.stop)
-        content = prompt.answer_so_far + text
-        calls: list[ToolCall] = []
-        if tools and completion.finish_reason == "stop":
-            content, parsed = parse_calls(content, list(map(plain_tool, tools)))
-            # Nine letters and digits, which is all that Mistral's template takes.
-            calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed)]
-        reasoning, answer = split_reasoning(content)
-        answer = answer.lstrip() if reasoning else answer
-        reply = Reply(text, completion.finish_reason, content, tuple(calls), reasoning, answer)
-        turn = Turn(number, prompt, completion, reply)
+        turn = Turn(number, prompt, completion, self._reply(prompt, request, completion, reads_calls=bool(tools)))
         self.transcript.add(turn)
         return turn
+
+    def _reply(self, prompt: Prompt, request: Request, completion: Completion, *, reads_calls: bool) -> Reply:
+        after = prompt.token_ids if prompt.prefill else None
+        text = self._chat_format.text_of(completion.token_ids, request.sampling.stop, after)
+        tools = prompt.context.tools if reads_calls and completion.finish_reason == "stop" else ()
+        parsed = self._chat_format.parse(prompt.start.answer_so_far + text, tools)
+        # Nine letters and digits, which is all that Mistral's template takes.
+        calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed.calls)]
+        return Reply(text, completion.finish_reason, parsed.content, tuple(calls), parsed.reasoning, parsed.answer)
 
     def check(self) -> None:
         """Raise what ended the episode, if that was not the environment's doing."""
@@ -108,12 +108,12 @@ class Conversation:
             sequences=list(map(sequence_of, chains)),
             logprobs=_joined([completion.logprobs for completion in completions]),
             versions=_joined([completion.versions for completion in completions]),
-            messages=[*last.prompt.messages, last.reply.message],
+            messages=self.transcript.messages(),
             turns=len(completions),
             finish_reason="length" if self._refused or cut_off else "stop",
             reward=reward,
             # An episode that ran out of turns or context while it was still calling tools gave no answer.
-            completion="" if self._refused and last.reply.tool_calls else last.prompt.answer_so_far + last.reply.text,
+            completion="" if self._refused and last.reply.tool_calls else last.start.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),
             turn_lengths=[[len(completion.token_ids), completion.limit] for completion in completions],
         )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from rlx.chat.arguments import within_limits
 from rlx.config.sections import EndpointConfig
 from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
@@ -22,7 +23,6 @@ from rlx.rollout.causes import safe_text
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
 from rlx.rollout.slots import Slots
-from rlx.rollout.tool_calls import within_limits
 from rlx.rollout.transcript import Prompt, Turn
 
 if TYPE_CHECKING:  # imported on first use, since most runs have no agents
@@ -155,7 +155,9 @@ class Endpoint:
             if answering.cancelled():  # its episode has ended
                 raise _no_episode()
             completion_id = f"chatcmpl-{secrets.token_hex(8)}"
-            return completion_body(chat, answering.result(), conversation.transcript.codec, self._model, completion_id)
+            return completion_body(
+                chat, answering.result(), conversation.transcript.chat_format.codec, self._model, completion_id
+            )
 
         response, is_sent = web.StreamResponse(headers=_STREAM_HEADERS if chat.stream else _JSON_HEADERS), False
         try:

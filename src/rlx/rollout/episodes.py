@@ -1,15 +1,16 @@
 """Plays the episodes of a group. A failure is retried and reported, and never taken for a wrong answer."""
 
 import asyncio
+import hashlib
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from rlx.chat.format import ChatFormat
 from rlx.config.sections import RolloutConfig
 from rlx.errors import RunError, UserError
 from rlx.generation.base import Sampler
-from rlx.models.codec import Codec
 from rlx.process import progress
 from rlx.process.together import gather
 from rlx.records import Completion, Group, GroupMember, Request, Reward, Sampling, Task, Trajectory
@@ -33,13 +34,13 @@ class Episodes:
         self,
         play: Play,
         engine: Sampler,
-        codec: Codec,
+        chat_format: ChatFormat,
         endpoint: Endpoint,
         config: RolloutConfig,
         rewards: Rewards | None = None,
     ) -> None:
-        self._rewards = rewards
-        self._play, self._engine, self._codec, self._endpoint, self._config = play, engine, codec, endpoint, config
+        self._chat_format, self._rewards = chat_format, rewards
+        self._play, self._engine, self._endpoint, self._config = play, engine, endpoint, config
         self._reported: set[tuple[str, str, str]] = set()
         self._playing: dict[Conversation, Task] = {}  # the oldest first
 
@@ -51,13 +52,13 @@ class Episodes:
 
     def fits(self, task: Task) -> bool:
         """Whether the task's own messages leave room. What its environment adds shows only in play."""
+        if not task.messages:
+            return True
         try:
-            return (
-                not task.messages
-                or len(Transcript(self._codec).prompt(task.messages).token_ids) < self._codec.max_seq_len
-            )
+            prompt = Transcript(self._chat_format).prompt(task.messages)
         except (UserError, ValueError) as error:
             raise UserError(f"{task.origin}: {error}") from None
+        return len(prompt.token_ids) < self._chat_format.codec.max_seq_len
 
     async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]
@@ -104,7 +105,7 @@ class Episodes:
         answered: dict[tuple[int, bytes], Completion] = {}
 
         async def generate(request: Request) -> Completion:
-            if (key := (request.seed, request.prompt_ids.tobytes())) not in answered:
+            if (key := (request.seed, hashlib.sha256(request.prompt_ids.tobytes()).digest())) not in answered:
                 answered[key] = await self._engine.generate(request)
             return answered[key]
 
@@ -112,7 +113,7 @@ class Episodes:
         for attempt in range(1 + config.retries):
             conversation = Conversation(
                 generate,
-                self._codec,
+                self._chat_format,
                 sampling,
                 seed=seed,
                 max_turns=config.max_turns,

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from rlx.models.codec import Codec
-from rlx.rollout.tool_calls import split_reasoning
+from rlx.chat.codec import Codec
+from rlx.chat.formats import THINK
+from rlx.chat.reasoning import split_reasoning
 from rlx.rollout.transcript import Turn
 
 # Validation ends at the first wrong item, since describing millions of them takes gigabytes.
@@ -60,12 +61,12 @@ class ChatRequest(BaseModel):
 
 def completion_body(request: ChatRequest, turn: Turn, codec: Codec, model: str, completion_id: str) -> dict[str, Any]:
     reply, prompt_ids, completion = turn.reply, turn.prompt.token_ids, turn.completion
-    reasoning, content = split_reasoning(reply.content)
+    reasoning, content = split_reasoning(reply.content, THINK)
     for string in request.stop_strings:
         content = content.removesuffix(string)
     content = content.lstrip() if reasoning else content
     if turn.prompt.prefill and not request.echo:  # the client has that part already
-        given_reasoning, given_content = split_reasoning(turn.prompt.answer_so_far)
+        given_reasoning, given_content = split_reasoning(turn.prompt.start.answer_so_far, THINK)
         content = content.removeprefix(given_content.lstrip() if reasoning else given_content)
         reasoning = reasoning.removeprefix(given_reasoning)
     message: dict[str, Any] = {"role": "assistant", "content": content or (None if reply.tool_calls else "")}

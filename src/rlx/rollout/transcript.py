@@ -4,148 +4,229 @@ A prompt continues an earlier turn if the client echoed that turn's answer and t
 it was sampled. Otherwise the episode branches, so every token is trained in the context that it was sampled in.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlx.models.codec import Codec
+from rlx.chat.format import ChatFormat
+from rlx.chat.messages import plain_tool, says_the_same
+from rlx.chat.template import Variables
+from rlx.chat.turns import Context, PromptText
 from rlx.records import Completion, Ints, Message, Reply, TokenSequence, Tool
-from rlx.rollout.messages import plain_message, plain_tool, says_the_same, spell_out_tools
-from rlx.rollout.tool_calls import split_reasoning
+from rlx.rollout.deltas import Delta, TextDigest, message_delta, messages_of, token_delta
+
+
+@dataclass(frozen=True, slots=True)
+class TurnStart:
+    """What a prompt ends with, and what is needed to know that prompt again."""
+
+    stem: TextDigest  # of the template's text before the turn; the ids may spell earlier answers otherwise
+    settings: TextDigest  # of the tools and the template's variables
+    text: str  # the start of the turn that the prompt holds: an opening of the reasoning, or a prefill
+    answer_so_far: str  # the same as the start of a reply
+    prefill: Message | None = None
 
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: list[Message]
-    text: str  # as the template renders it; the ids may spell earlier answers otherwise
+    """A request as the model will see it. It lives only until it is answered."""
+
+    context: Context
     token_ids: Ints
-    continues: "Turn | None" = None
-    prefill: str = ""  # the start of the answer, which the client wrote; the text ends with it
+    start: TurnStart
+    continues: "StoredTurn | None" = None
+    new_text: str = ""  # what was encoded: all after the turn that it continues, or else the whole prompt
 
     @property
-    def answer_so_far(self) -> str:
-        """The prefill, after the opening of the reasoning if the template wrote one: it expects that back whole."""
-        opened = self.text.removesuffix(self.prefill).rstrip().endswith("<think>")
-        return f"<think>\n{self.prefill}" if opened else self.prefill
+    def prefill(self) -> str:
+        """The start of the reply, if the client wrote one."""
+        return self.start.answer_so_far if self.start.prefill else ""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Turn:
+    """A prompt and its answer."""
+
     number: int  # in the order of the requests
     prompt: Prompt
     completion: Completion
     reply: Reply
 
 
-@dataclass
-class Transcript:
-    codec: Codec
-    turns: list[Turn] = field(default_factory=list)
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredTurn:
+    """A turn as the transcript keeps it, with only the part of its prompt that is new."""
 
-    def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
-    ) -> Prompt:
-        plain, tools, codec = plain_messages(self.codec, messages), list(map(plain_tool, tools)), self.codec
+    number: int
+    continues: "StoredTurn | None"
+    depth: int  # how many turns its chain has, up to this one
+    messages: Delta[list[Message]]
+    prompt_ids: Delta[Ints]
+    start: TurnStart
+    completion: Completion
+    reply: Reply
+
+    def token_ids(self) -> Ints:
+        """Its prompt and its answer."""
+        return np.concatenate([*self.prompt_ids.pieces(), self.completion.token_ids])
+
+
+class Transcript:
+    """The turns of one episode."""
+
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self.chat_format = chat_format
+        self.turns: list[StoredTurn] = []
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Variables = None) -> Prompt:
+        """The prompt for the assistant's next turn."""
+        plain = self._without_answered_prefills(self.chat_format.plain(messages))
         if not plain:
             raise ValueError("There are no messages to answer.")
-
-        def render(count: int, *, for_answer: bool) -> str:
-            return rendered(codec, plain[:count], tools, variables, for_answer=for_answer)
-
-        text = render(len(plain), for_answer=True)
-        for turn in reversed(self.turns):
-            index, before = len(turn.prompt.messages), turn.prompt.text
+        context = Context(plain, list(map(plain_tool, tools)), variables)
+        settings = TextDigest().extended(repr((context.tools, variables or {})))
+        latest = next(self._echoed_turns(plain), None)
+        if latest and (prompt := self._from_window(latest, context, settings)):
+            return prompt
+        whole = self.chat_format.writer.prompt(context)
+        for turn in self._echoed_turns(plain):
+            tail = PromptText(whole.stem[turn.start.stem.length :], whole.opening)
+            is_shown = turn.reply.reasoning in tail.stem  # the quickest check, and the one that fails most often
             if (
-                index >= len(plain)
-                or not text.startswith(before)
-                or not says_the_same(plain[index], turn.reply.message)
+                is_shown
+                and turn.start.stem.begins(whole.stem)
+                and (prompt := self._after(turn, context, settings, tail))
             ):
-                continue
-            history = codec.without_closing(render(index + 1, for_answer=False), after=len(before))
-            start = len(before) - len(turn.prompt.prefill)
-            if not text.startswith(history):  # some templates dress up an answer only while it is the last message
-                history = codec.until_end_mark(text, after=len(before))
-            parts = split_reasoning(turn.reply.content)
-            if history and all(part.strip() in history[start:] for part in parts):
-                sampled = turn.completion.token_ids
-                new = codec.encode_after(sampled, text[len(history) :])
-                return Prompt(plain, text, np.concatenate([turn.prompt.token_ids, sampled, new]), turn)
-        return Prompt(plain, text, codec.encode(text))
+                return prompt
+        start = self._turn_start(TextDigest().extended(whole.stem), settings, whole.opening)
+        return Prompt(context, self._encoded(None, whole.text), start, None, whole.text)
 
     def prefilled(self, prompt: Prompt, message: Message) -> Prompt:
         """The prompt for an answer that goes on from where this assistant's message ends."""
         if message.get("role") != "assistant" or message.get("tool_calls"):
             raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
-        prefill = plain_message(message, self.codec.part_separator)["content"]
-        if not message.get("content"):  # only reasoning so far, which is therefore not over
-            prefill = prefill.removesuffix("\n</think>\n\n")
-        if prompt.text.rstrip().endswith("<think>") and prefill:  # the template has opened the reasoning
-            has_reasoning = prefill.startswith("<think>")
-            prefill = prefill.removeprefix("<think>").lstrip("\n") if has_reasoning else f"\n</think>\n\n{prefill}"
-        text = prompt.text + prefill
+        [prefill], writer = self.chat_format.plain([message]), self.chat_format.writer
+        if not prefill["content"] and "reasoning_content" not in prefill:
+            return prompt
+        text = writer.prefill(prompt.context, prefill)
+        start = replace(prompt.start, text=text, answer_so_far=writer.as_reply(text), prefill=prefill)
         for turn in reversed(self.turns):  # an answer that was cut off goes on from its sampled ids
-            sampled, before = turn.completion.token_ids, turn.prompt.text + turn.reply.text
-            is_open = len(sampled) and sampled[-1] not in self.codec.eos_token_ids
-            if is_open and len(before) > len(prompt.text) and text.startswith(before):
-                new = self.codec.encode_after(sampled, text[len(before) :])
-                token_ids = np.concatenate([turn.prompt.token_ids, sampled, new])
-                return Prompt(prompt.messages, text, token_ids, turn, prefill)
-        if prompt.continues:
-            token_ids = np.concatenate([prompt.token_ids, self.codec.encode_after(prompt.token_ids[:0], prefill)])
-        else:
-            token_ids = self.codec.encode(text)
-        return Prompt(prompt.messages, text, token_ids, prompt.continues, prefill)
+            if turn.start.stem != start.stem or self.chat_format.has_ended(turn.completion.token_ids):
+                continue
+            written = turn.start.text + turn.reply.text
+            if not text.startswith(written) and says_the_same(prefill, turn.reply.message, writer.marks):
+                start = replace(start, text=written, answer_so_far=turn.start.answer_so_far + turn.reply.text)
+            if turn.reply.text and start.text.startswith(written):
+                last = self.chat_format.codec.decode(turn.completion.token_ids[-1:])
+                new = self.chat_format.codec.encode_after(last, new_text := start.text.removeprefix(written))
+                return Prompt(prompt.context, np.concatenate([turn.token_ids(), new]), start, turn, new_text)
+        new_text = prompt.new_text.removesuffix(prompt.start.text) + text
+        return replace(prompt, token_ids=self._encoded(prompt.continues, new_text), start=start, new_text=new_text)
 
     def add(self, turn: Turn) -> None:
-        self.turns = sorted([*self.turns, turn], key=lambda turn: turn.number)
+        prompt, continues = turn.prompt, turn.prompt.continues
+        base = continues or (self.turns[-1] if self.turns else None)
+        stored = StoredTurn(
+            turn.number,
+            continues,
+            continues.depth + 1 if continues else 1,
+            message_delta(base.messages if base else None, prompt.context.messages),
+            token_delta(base.prompt_ids if base else None, prompt.token_ids),
+            prompt.start,
+            turn.completion,
+            turn.reply,
+        )
+        bisect.insort(self.turns, stored, key=lambda each: each.number)
 
     def discard(self, turn: Turn) -> None:
         """The answer never reached the agent, so it had no part in the episode's reward."""
-        self.turns.remove(turn)
+        self.turns = [stored for stored in self.turns if stored.number != turn.number]
+
+    def messages(self) -> list[Message]:
+        """The conversation of the last turn, with its reply."""
+        last = self.turns[-1]
+        return self.chat_format.for_graders([*messages_of(last.messages), last.reply.message])
 
     def first_answer(self) -> int:
         """Where the model's own answers begin among the messages of the last turn. Before that may stand examples."""
-        messages = self.turns[-1].prompt.messages
+        messages = messages_of(self.turns[-1].messages)
         for turn in self.turns:
-            index = len(turn.prompt.messages)
+            index = len(turn.messages)
             if index < len(messages) and messages[index]["role"] == "assistant":
                 return index
         return len(messages)
 
-    def branches(self) -> list[list[Turn]]:
+    def branches(self) -> list[list[StoredTurn]]:
         """Chains of turns that continue each other. Each turn is in exactly one."""
-        chains: list[list[Turn]] = []
+        chains: list[list[StoredTurn]] = []
         for turn in self.turns:
-            if chain := next((chain for chain in chains if chain[-1] is turn.prompt.continues), None):
+            if chain := next((chain for chain in chains if chain[-1] is turn.continues), None):
                 chain.append(turn)
             else:
                 chains.append([turn])
         return chains
 
+    def _without_answered_prefills(self, messages: list[Message]) -> list[Message]:
+        """A reply begins with its prefill, so it takes the place of one that the client has left before it."""
+        for turn in self.turns:
+            index = len(turn.messages)
+            if turn.start.prefill and index + 1 < len(messages) and messages[index] == turn.start.prefill:
+                is_answered = says_the_same(messages[index + 1], turn.reply.message, self.chat_format.marks)
+                messages = messages[:index] + messages[index + 1 :] if is_answered else messages
+        return messages
 
-def plain_messages(codec: Codec, messages: Sequence[Message]) -> list[Message]:
-    return [plain_message(message, codec.part_separator) for message in messages]
+    def _echoed_turns(self, messages: list[Message]) -> Iterator[StoredTurn]:
+        """The turns whose replies stand in their places among these messages, the latest first."""
+        for turn in reversed(self.turns):
+            index = len(turn.messages)
+            if index + 1 < len(messages) and says_the_same(messages[index], turn.reply.message, self.chat_format.marks):
+                yield turn
+
+    def _from_window(self, turn: StoredTurn, context: Context, settings: TextDigest) -> Prompt | None:
+        """The prompt after this turn, without rendering the whole conversation, if that gives the same."""
+        index = len(turn.messages)
+        # A probe cannot see all that a template does, so at turns 1, 2, 4 and so on the whole is checked.
+        if turn.depth.bit_count() == 1 or settings != turn.start.settings:
+            return None
+        if messages_of(turn.messages) != context.messages[:index]:
+            return None
+        tail = self.chat_format.windows.tail(context, index)
+        # A message outside the window may have switched reasoning on or off.
+        if tail is None or (tail.opening != turn.start.text and not turn.start.prefill):
+            return None
+        return self._after(turn, context, settings, tail)
+
+    def _after(self, turn: StoredTurn, context: Context, settings: TextDigest, tail: PromptText) -> Prompt | None:
+        """The prompt that keeps this turn's ids. `tail` is the template's text from the start of that turn on."""
+        writer, next_role = self.chat_format.writer, context.messages[len(turn.messages) + 1]["role"]
+        if not (found := writer.find_earlier(tail.stem, 0, turn.reply.message, next_role)):
+            return None
+        # An empty block of reasoning that the template drops is worth a branch only when the user speaks again.
+        closing = writer.marks.closing
+        lost_block = closing in turn.start.text + turn.reply.text and closing not in tail.stem[: found.end]
+        if lost_block and next_role != "tool":
+            return None
+        start = self._turn_start(turn.start.stem.extended(tail.stem), settings, tail.opening)
+        new_text = tail.text[found.end :]
+        return Prompt(context, self._encoded(turn, new_text), start, turn, new_text)
+
+    def _turn_start(self, stem: TextDigest, settings: TextDigest, opening: str) -> TurnStart:
+        writer = self.chat_format.writer
+        return TurnStart(stem, settings, opening, writer.marks.before if writer.is_open(opening) else "")
+
+    def _encoded(self, continues: StoredTurn | None, new_text: str) -> Ints:
+        codec = self.chat_format.codec
+        if continues is None:
+            return codec.encode(new_text) if self.turns else codec.encode_shared(new_text)
+        new = self.chat_format.tokens_after(continues.completion.token_ids, new_text)
+        return np.concatenate([continues.token_ids(), new])
 
 
-def rendered(
-    codec: Codec,
-    messages: list[Message],
-    tools: Sequence[Tool],
-    variables: Mapping[str, Any] | None = None,
-    *,
-    for_answer: bool,
-) -> str:
-    """Of plain messages and tools, whether or not the template knows tools."""
-    if codec.knows_tools:
-        return codec.render(messages, tools, variables, for_answer=for_answer)
-    return codec.render(spell_out_tools(messages, tools, codec.knows_system), (), variables, for_answer=for_answer)
-
-
-def sequence_of(chain: Sequence[Turn]) -> TokenSequence:
-    token_ids = np.concatenate([chain[-1].prompt.token_ids, chain[-1].completion.token_ids])
+def sequence_of(chain: Sequence[StoredTurn]) -> TokenSequence:
+    token_ids = chain[-1].token_ids()
     loss_mask = np.zeros(len(token_ids), bool)
     for turn in chain:
-        loss_mask[len(turn.prompt.token_ids) :][: len(turn.completion.token_ids)] = True
+        loss_mask[len(turn.prompt_ids) :][: len(turn.completion.token_ids)] = True
     return TokenSequence(token_ids, loss_mask)

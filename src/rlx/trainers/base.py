@@ -7,10 +7,11 @@ from datetime import datetime
 from typing import Generic, TypeVar
 
 from rlx.artifacts.run_folder import RunFolder
+from rlx.chat.codec import Codec
+from rlx.chat.format import ChatFormat
 from rlx.cluster.base import Cluster
 from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import AlgorithmConfig
-from rlx.models.codec import Codec
 from rlx.trainers.experiment import Experiment
 from rlx.trainers.session import Session, Validate
 
@@ -19,7 +20,7 @@ A = TypeVar("A", bound=AlgorithmConfig)
 
 class Trainer(abc.ABC, Generic[A]):
     _policy: RankedPolicy
-    _codec: Codec
+    _chat_format: ChatFormat
 
     def __init__(self, algorithm: A, *, experiment: Experiment, folder: RunFolder, cluster: Cluster) -> None:
         self._algorithm, self._config, self._experiment = algorithm, experiment.config, experiment
@@ -44,6 +45,10 @@ class Trainer(abc.ABC, Generic[A]):
                     await self._step(session)
                     await session.conclude(self._validate)
             await session.finish(self._deliver)
+
+    @property
+    def _codec(self) -> Codec:
+        return self._chat_format.codec
 
     @abc.abstractmethod
     async def _start(self, session: Session, started: AsyncExitStack) -> None:

@@ -131,7 +131,7 @@ def _environments(config: Config) -> tuple[Env | None, dict[str, Env]]:
 
 def _part_separator(config: Config) -> str:
     """What the endpoint puts between the text parts of a message. Only a row that has several asks for it."""
-    from rlx.models.codec import Codec  # it imports transformers
+    from rlx.chat.format import ChatFormat  # it imports transformers
 
     folder = RunFolder(Path(str(config.run.dir)))
     name = str(folder.start_model)
@@ -143,7 +143,7 @@ def _part_separator(config: Config) -> str:
     if is_exported_first(name):
         base = Base.of(Path(name)).fetched(weights=False)
         model = replace(model, name=base.name, tokenizer=model.tokenizer or base.tokenizer)
-    return Codec(model).part_separator
+    return ChatFormat(model).part_separator
 
 
 def _check_names(config: Config, env: Env, data: Data) -> None:

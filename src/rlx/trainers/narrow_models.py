@@ -11,10 +11,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rlx.chat.codec import Codec
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.codec import Codec
 from rlx.policy.base import Policy
 from rlx.records import Batch, Floats, Sample, TokenSequence
 

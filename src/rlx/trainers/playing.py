@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypeVar
 
+from rlx.chat.format import ChatFormat
 from rlx.cluster.ranks import RankedPolicy
 from rlx.config.project import data_paths
 from rlx.envs.base import RunContext
 from rlx.errors import RunError, users_code
-from rlx.models.codec import Codec
 from rlx.models.download import hub_id
 from rlx.process import progress
 from rlx.process.together import gather
@@ -38,7 +38,8 @@ class PlayingTrainer(Trainer[A]):
         with users_code("The environment"):
             await env.start(RunContext(self._folder.path, endpoint.base_url, cluster.helpers(), group_sizes, data))
         self._experiment.check_names()
-        self._codec = Codec(config.model, self._today)
+        self._chat_format = ChatFormat(config.model, self._today)
+        self._check_chat_format()
 
         async def start_models() -> RankedPolicy | None:
             start_reward_model = partial(cluster.start_policy, frozen=True, scalar=True)
@@ -47,11 +48,20 @@ class PlayingTrainer(Trainer[A]):
 
         starting = asyncio.create_task(start_models())
         _, self._engines = await gather(starting, cluster.start_engine(starting))
-        self._episodes = Episodes(env.play, self._engines, self._codec, endpoint, config.rollout, panel)
-        generation, stop_ids = config.generation, self._codec.eos_token_ids
+        self._episodes = Episodes(env.play, self._engines, self._chat_format, endpoint, config.rollout, panel)
+        generation, stop_ids = config.generation, self._chat_format.endings.token_ids
         self._sampling = Sampling(
             generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
         )
+
+    def _check_chat_format(self) -> None:
+        """Refuses a template that fails the round trip of what this run is known to need."""
+        chat_format, env, data = self._chat_format, self._experiment.env, self._experiment.data
+        tasks = (each[place] for each in (data.train, data.validation) if each for place in range(len(each)))
+        if chat_format.tool_problem and (env._offers_tools or any(task.tools for task in tasks)):
+            chat_format.require_tools()
+        if env._reads_final_answer:
+            chat_format.require_reasoning()
 
     @abc.abstractmethod
     async def _start_policies(self, session: Session) -> RankedPolicy | None:

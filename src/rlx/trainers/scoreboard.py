@@ -10,13 +10,13 @@ from xxhash import xxh3_128_digest
 
 from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
 from rlx.algorithms.rewards import at_least
+from rlx.chat.reasoning import final_answer
 from rlx.config.algorithms import EvalConfig
 from rlx.config.rewards import OWN
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Metrics, Task
-from rlx.rollout.reasoning import final_answer
 from rlx.trainers.statistics import figures_of, floor_of, means, problem_of, subsets_of
 
 Line = dict[str, Any]  # a saved rollout

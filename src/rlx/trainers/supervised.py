@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import itertools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -15,18 +16,20 @@ import torch
 
 from rlx.algorithms.supervised import DpoLoss, RewardLoss, SftLoss
 from rlx.artifacts.checkpoints import POLICY
+from rlx.chat.format import ChatFormat
+from rlx.chat.targets import judged_sequence, written_sequences
 from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import DpoConfig, RmConfig, SftConfig, SupervisedConfig
 from rlx.data.mixture import Tasks
 from rlx.data.order import Order, TooLong
 from rlx.errors import UserError
-from rlx.models.codec import Codec
 from rlx.policy.base import Loss
 from rlx.records import Batch, Message, Metrics, Sample, Task, TokenSequence, Tool
-from rlx.rollout.written import judged_sequence, written_sequences
 from rlx.trainers.base import Trainer
 from rlx.trainers.session import Session
 from rlx.trainers.update import lr_share
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=SupervisedConfig)
 
@@ -38,7 +41,7 @@ class SupervisedTrainer(Trainer[S]):
     def _loss(self, samples: Sequence[Sample]) -> Loss: ...
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
-        return written_sequences(self._codec, [*prompt, *rest], len(prompt), tools)
+        return written_sequences(self._chat_format, [*prompt, *rest], len(prompt), tools)
 
     async def _start_policies(self) -> RankedPolicy:
         return await self._cluster.start_policy()
@@ -49,10 +52,9 @@ class SupervisedTrainer(Trainer[S]):
     async def _start(self, session: Session, started: AsyncExitStack) -> None:
         config, data = self._config, self._experiment.data
         assert data.train is not None
-        self._codec, self._order = (
-            Codec(config.model, self._today),
-            Order(data.train, config.run.seed, config.data.shuffle),
-        )
+        self._chat_format = ChatFormat(config.model, self._today)
+        self._warn_of_unlearned_end()
+        self._order = Order(data.train, config.run.seed, config.data.shuffle)
         self._cursor, self._too_long = self._order.cursor_of(session.state.data), TooLong(self._order, _REMEDY)
         self._policy = await self._start_policies()
         await session.restore({POLICY: self._policy})
@@ -60,6 +62,18 @@ class SupervisedTrainer(Trainer[S]):
         self._members: dict[str, list[int]] = {}  # of those, by the start of their metrics' names
         if data.validation:
             self._validate = partial(self._validation, data.validation)
+
+    def _warn_of_unlearned_end(self) -> None:
+        codec, endings = self._codec, self._chat_format.endings
+        undeclared = [token for token, id in endings.tokens.items() if id not in codec.eos_token_ids]
+        if undeclared and self._config.model.lora.rank:
+            log.warning(
+                "The chat template ends turns with %s, which this model does not declare, as is usual for a base "
+                "model. LoRA leaves the output head as it is, so the model may never learn to stop there. Train all "
+                "weights, start from a chat model, or set model.chat_template to one that ends turns with %s.",
+                undeclared[0],
+                codec.tokenizer.eos_token,
+            )
 
     async def _step(self, session: Session) -> None:
         samples, ledger = await session.interruptible(self._next_samples())
@@ -187,7 +201,7 @@ class RmTrainer(SupervisedTrainer[RmConfig]):
         return RewardLoss(len(samples))
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
-        return [judged_sequence(self._codec, [*prompt, *rest], tools)]
+        return [judged_sequence(self._chat_format, [*prompt, *rest], tools)]
 
     async def _start_policies(self) -> RankedPolicy:
         return await self._cluster.start_policy(scalar=True)

@@ -10,6 +10,7 @@ from typing import Any
 from rlx.artifacts import health
 from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
+from rlx.chat.messages import with_inline_reasoning
 from rlx.config.identity import differing_keys
 from rlx.records import Metrics
 
@@ -97,7 +98,7 @@ def _spread(steps: list[int], most: int) -> list[int]:
 def _shortened(line: dict[str, Any], chars: int) -> dict[str, Any]:
     def said(message: dict[str, Any]) -> dict[str, Any]:
         shown = [_cut(call, chars) for call in calls_of(message)]
-        return {"role": message["role"], "text": _cut(message["content"], chars), "calls": shown}
+        return {"role": message["role"], "text": _cut(with_inline_reasoning(message)["content"], chars), "calls": shown}
 
     messages = list(map(said, line["messages"]))
     if (surplus := len(messages) - _MESSAGES) > 0:

@@ -28,6 +28,8 @@ _MAX_PROBED_IMAGES = 32
 
 
 class SweEnv(Env):
+    _offers_tools = True
+
     def __init__(
         self,
         repos: str = ".",

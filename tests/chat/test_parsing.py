@@ -1,13 +1,18 @@
 import pytest
 
-from rlx.rollout.messages import plain_message, spell_out_tools
-from rlx.rollout.tool_calls import parse_calls, split_reasoning
+from rlx.chat.formats import THINK
+from rlx.chat.parsing import COMMON_READERS, parse_reply
 
 PROPERTIES = {"text": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
 CALL = '<tool_call>{"name": "f", "arguments": {"n": 1}}</tool_call>'
 ONE = [("f", {"n": 1})]
 XML = "<parameter=text>\n12\n</parameter>\n<parameter=n>\n12\n</parameter>\n<parameter=on>True</parameter>"
+
+
+def parse_calls(text, tools):
+    parsed = parse_reply(text, tools, THINK, COMMON_READERS)
+    return parsed.content, parsed.calls
 
 
 @pytest.mark.parametrize(
@@ -47,20 +52,3 @@ def test_calls_are_parsed_in_each_format(text, content, calls):
 )
 def test_what_is_no_call_stays_text(text):
     assert parse_calls(text, TOOLS) == (text, [])
-
-
-def test_reasoning_is_the_same_inline_and_apart():
-    apart = plain_message({"role": "assistant", "content": None, "reasoning_content": "hm"}, "")
-    assert split_reasoning(apart["content"])[0] == split_reasoning("<think> hm</think>")[0] == "hm"
-
-
-@pytest.mark.parametrize("has_system", [True, False])
-def test_a_template_without_tools_is_taught_a_format_that_is_parsed_back(has_system):
-    calls = [{"id": "1", "function": {"name": "f", "arguments": '{"n": 1}'}}] * 2
-    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "tool_calls": calls}]
-    messages += [{"role": "tool", "content": "r"}] * 2
-    spelled = spell_out_tools([plain_message(message, "") for message in messages], TOOLS, has_system)
-    assert [message["role"] for message in spelled] == ["system"] * has_system + ["user", "assistant", "user"]
-    assert '"name": "f"' in spelled[0]["content"]
-    assert parse_calls(spelled[-2]["content"], TOOLS) == ("", ONE * 2)
-    assert spelled[-1]["content"].count("<tool_response>r</tool_response>") == 2

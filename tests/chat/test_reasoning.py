@@ -1,6 +1,6 @@
 import pytest
 
-from rlx.rollout.reasoning import final_answer
+from rlx.chat.reasoning import final_answer
 
 ANALYSIS = "<|channel|>analysis<|message|>Maybe 3.<|end|><|start|>assistant"
 

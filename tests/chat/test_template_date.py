@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from rlx.models.template_date import with_date
+from rlx.chat.template_date import with_date
 from tests.support.models import make_tokenizer
 
 TODAY = datetime(1999, 2, 3, 4, 5)

@@ -3,12 +3,21 @@ from datetime import datetime
 import numpy as np
 import pytest
 
+from rlx.chat.codec import Codec
+from rlx.chat.format import ChatFormat
+from rlx.chat.turns import Context
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models.codec import Codec
 from tests.support.models import END, EOS, TEMPLATE, make_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
+
+
+def prompt_of(model, today=None):
+    """The prompt for HELLO, through its tokens."""
+    chat_format = ChatFormat(model, today)
+    token_ids = chat_format.codec.encode(chat_format.writer.prompt(Context(HELLO)).text)
+    return chat_format.codec.tokenizer.decode(token_ids)
 
 
 @pytest.mark.parametrize(
@@ -22,28 +31,29 @@ HELLO = [{"role": "user", "content": "hello"}]
 )
 def test_a_prompt_has_one_bos_if_the_model_uses_one(tiny, adds_bos, template, text):
     make_tokenizer(adds_bos, template).save_pretrained("tokenizer")
-    codec = Codec(ModelConfig(name=tiny(), tokenizer="tokenizer"))
-    assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == text
+    assert prompt_of(ModelConfig(name=tiny(), tokenizer="tokenizer")) == text
 
 
 def test_a_template_comes_from_a_file_or_from_text_and_gets_its_variables(tiny, tmp_path):
     template = "{{ greeting }} {{ messages[0].content }}"
     (tmp_path / "chat.jinja").write_text(template)
     for given in (template, "chat.jinja"):
-        codec = Codec(ModelConfig(name=tiny(), chat_template=given, chat_template_kwargs={"greeting": "oh"}))
-        assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == "oh hello"
+        assert (
+            prompt_of(ModelConfig(name=tiny(), chat_template=given, chat_template_kwargs={"greeting": "oh"}))
+            == "oh hello"
+        )
 
 
 def test_a_template_prints_the_date_that_it_is_given(tiny):
-    codec = Codec(ModelConfig(name=tiny(), chat_template="{{ strftime_now('%Y') }}"), datetime(1999, 1, 1))
-    assert codec.tokenizer.decode(codec.encode(codec.render(HELLO))) == "1999"
+    assert prompt_of(ModelConfig(name=tiny(), chat_template="{{ strftime_now('%Y') }}"), datetime(1999, 1, 1)) == "1999"
 
 
 def test_every_eos_id_is_known_and_left_out_of_the_text(tiny):
-    codec = Codec(ModelConfig(name=tiny()))
-    assert codec.eos_token_ids == {EOS, END}
-    assert codec.decode(np.array([4, 5, END])) == "ab"
-    assert codec.decode(np.array(codec.tokenizer.convert_tokens_to_ids(["a", "he"])), stop=["zz", "ah"]) == "ah"
+    chat_format = ChatFormat(ModelConfig(name=tiny()))
+    assert chat_format.endings.token_ids == {EOS, END}
+    assert chat_format.text_of(np.array([4, 5, END])) == "ab"
+    token_ids = np.array(chat_format.codec.tokenizer.convert_tokens_to_ids(["a", "he"]))
+    assert chat_format.text_of(token_ids, stop=["zz", "ah"]) == "ah"
 
 
 def test_config_overrides_reach_the_model(tiny):
@@ -61,8 +71,7 @@ def test_config_overrides_reach_the_model(tiny):
 )
 def test_mistakes_are_named(tiny, settings, message):
     with pytest.raises(UserError, match=message):
-        codec = Codec(ModelConfig(name=tiny(), **settings))
-        codec.encode(codec.render(HELLO))
+        prompt_of(ModelConfig(name=tiny(), **settings))
 
 
 def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
@@ -75,9 +84,10 @@ def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
 
 def test_a_repeated_rendering_follows_every_change_to_its_input(tiny):
     template = "{{ messages[0].content }} {{ mood }} {{ add_generation_prompt }}"
-    codec, messages = Codec(ModelConfig(name=tiny(), chat_template=template)), [{"role": "user", "content": "a"}]
-    assert codec.render(messages) == codec.render(messages) == "a  True"
+    render = ChatFormat(ModelConfig(name=tiny(), chat_template=template)).writer.template.render
+    messages = [{"role": "user", "content": "a"}]
+    assert render(messages, for_answer=True) == render(messages, for_answer=True) == "a  True"
     messages[0]["content"] = "b"
-    assert codec.render(messages) == "b  True"
-    assert codec.render(messages, variables={"mood": "calm"}) == "b calm True"
-    assert codec.render(messages, variables={"mood": "calm"}, for_answer=False) == "b calm False"
+    assert render(messages, for_answer=True) == "b  True"
+    assert render(messages, variables={"mood": "calm"}, for_answer=True) == "b calm True"
+    assert render(messages, variables={"mood": "calm"}, for_answer=False) == "b calm False"

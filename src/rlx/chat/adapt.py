@@ -1,0 +1,148 @@
+"""Reshapes plain messages and tools into what one chat template reads."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlx.chat.formats import THINK, ReasoningMarks
+from rlx.chat.messages import functions_of, with_inline_reasoning
+from rlx.chat.reasoning import reasoning_and_answer
+from rlx.records import Message, Tool
+
+HERMES_EXAMPLE = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a template can read. Messages are reshaped only where a trait differs from its default."""
+
+    needs_parts: bool = False  # it reads content only as a list of parts
+    has_system: bool = True
+    marks: ReasoningMarks = THINK
+    reasoning_field: str | None = "reasoning_content"  # without one, reasoning goes into the content
+    reads_think: bool = True  # it takes a `<think>` block in the content for the reasoning
+    needs_descriptions: bool = False  # it fails on a tool without a description or parameters
+    call_example: str = ""  # if it does not list tools, rlx does, and shows this as the way to call one
+    writes_calls: bool = True  # if not, calls go into the content, in Hermes's format
+    writes_results: bool = True  # if not, they become the user's messages
+    arguments_as_json: bool = False  # it reads the arguments of a call as text
+    parallel_calls: bool = True  # if not, each call becomes a message of its own
+    text_beside_calls: bool = True  # if not, such text joins the reasoning
+
+
+def adapted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> tuple[list[Message], list[Tool]]:
+    """The messages and the tools to give to the template."""
+    messages = [
+        _assistant(message, traits) if message["role"] == "assistant" else message
+        for message in one_call_at_a_time(messages, traits)
+    ]
+    if not traits.writes_results:
+        messages = _with_results_from_user(messages)
+    if tools and traits.call_example:
+        messages, tools = _with_tool_guide(messages, tools, traits), []
+    if traits.needs_descriptions:
+        tools = list(map(_described, tools))
+    if traits.needs_parts:
+        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return messages, list(tools)
+
+
+def one_call_at_a_time(messages: list[Message], traits: Traits) -> list[Message]:
+    """For a template without parallel calls, each call is a message, and its result follows it."""
+    if traits.parallel_calls:
+        return messages
+    separate, index = [], 0
+    while index < len(messages):
+        message, calls = messages[index], messages[index].get("tool_calls", ())
+        index += 1
+        if len(calls) < 2:
+            separate.append(message)
+            continue
+        results = list(itertools.takewhile(lambda result: result["role"] == "tool", messages[index:]))
+        index += len(results)
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(result.get("tool_call_id") in places for result in results):
+            results.sort(key=lambda result: places[result["tool_call_id"]])
+        for place, call in enumerate(calls):
+            separate += [message | {"tool_calls": [call]}, *results[place : place + 1]]
+            message = {name: value for name, value in message.items() if name != "reasoning_content"} | {"content": ""}
+        separate += results[len(calls) :]
+    return separate
+
+
+def hermes_call(function: dict[str, Any]) -> str:
+    return f"<tool_call>{_json(function)}</tool_call>"
+
+
+def _assistant(message: Message, traits: Traits) -> Message:
+    shown = _with_reasoning_in_place(message, traits)
+    if "tool_calls" not in message:
+        return shown
+    if not traits.writes_calls:
+        text = shown["content"] + ("\n" if shown["content"][-1:].strip() else "")
+        content = text + "\n".join(map(hermes_call, functions_of(message)))
+        return {name: value for name, value in shown.items() if name != "tool_calls"} | {"content": content}
+    if traits.arguments_as_json:
+        calls = [
+            call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+        return shown | {"tool_calls": calls}
+    return shown
+
+
+def _with_reasoning_in_place(message: Message, traits: Traits) -> Message:
+    reasoning, answer = reasoning_and_answer(message, traits.marks)
+    if "tool_calls" in message and not traits.text_beside_calls:
+        # Without a field for it, reasoning would be dropped or put after the calls, as text is.
+        joined = "\n\n".join(filter(None, [reasoning.strip(), answer.strip()]))
+        reasoning, answer = (joined, "") if traits.reasoning_field else ("", answer)
+    elif "reasoning_content" not in message and traits.reads_think:
+        is_still_open = reasoning and THINK.closing not in message["content"]
+        if not (is_still_open and traits.reasoning_field):
+            return message
+    apart = {name: value for name, value in message.items() if name != "reasoning_content"} | {"content": answer}
+    if not reasoning:
+        return apart
+    if traits.reasoning_field:
+        return apart | {traits.reasoning_field: reasoning}
+    return with_inline_reasoning(apart | {"reasoning_content": reasoning}, traits.marks)
+
+
+def _with_results_from_user(messages: list[Message]) -> list[Message]:
+    shown: list[Message] = []
+    for role, in_a_row in itertools.groupby(messages, key=lambda message: message["role"]):
+        if role == "tool":  # as one message, since templates expect the roles to alternate
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in in_a_row)
+            shown.append({"role": "user", "content": "\n".join(results)})
+        else:
+            shown += in_a_row
+    return shown
+
+
+def _with_tool_guide(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> list[Message]:
+    guide = "\n".join(
+        [
+            "You can call these tools:",
+            *(_json(tool["function"]) for tool in tools),
+            f"To call one, write {traits.call_example} and wait for its result.",
+        ]
+    )
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{guide}"}, *others]
+    if traits.has_system:
+        return [{"role": "system", "content": guide}, *messages]
+    return [first | {"content": f"{guide}\n\n{first['content']}"}, *others]
+
+
+def _described(tool: Tool) -> Tool:
+    missing = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    function = tool["function"]
+    return tool | {"function": function | {name: value for name, value in missing.items() if not function.get(name)}}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,128 @@
+"""Text to token ids, and token ids to text."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rlx.chat.spelling import speller
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.models import pretrained
+from rlx.records import Ints
+
+_CHARACTERS_PER_TOKEN = 6  # more than in most text
+_PIECE, _TOKENS_PER_CUT = 2**15, 64  # characters that are counted at a time, and the most tokens that a cut adds
+_CONTEXT_TOKENS = 4  # enough to hold a whole character
+
+
+class Codec:
+    """A model's tokenizer, with the limits of its vocabulary and of its context."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        config = pretrained.load_config(model)
+        self.tokenizer = pretrained.load_tokenizer(model)
+        self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)  # those that its files declare
+        self.max_seq_len = pretrained.context_length(model, config)
+        self.has_experts = pretrained.has_experts(config)
+        self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
+        self.vocabulary_size: int = config.get_text_config().vocab_size
+        self._encode_cached = functools.lru_cache(maxsize=256)(self.encode)
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._special_token = any_of(special)
+
+    def encode(self, text: str) -> Ints:
+        """The tokens of a text from its start."""
+        # A template writes its own BOS; the tokenizer would add a second.
+        if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):
+            raise UserError("A prompt became no tokens. Check model.tokenizer and model.chat_template.")
+        return token_ids
+
+    def encode_shared(self, text: str) -> Ints:
+        """The same for a prompt that all episodes of a group begin with."""
+        return self.encode(text) if self._may_be_far_too_long(text) else self._encode_cached(text)
+
+    def encode_after(self, before: str, text: str) -> Ints:
+        """The tokens of a text that follows `before`. On its own, SentencePiece would put a space in front of it."""
+        start = self._encode(before, add_special_tokens=False)
+        together = self._encode(before + text, add_special_tokens=False)
+        if np.array_equal(together[: len(start)], start):
+            return together[len(start) :]
+        return self._encode(text, add_special_tokens=False)
+
+    def encode_with_spans(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[Ints, list[slice]]:
+        """The tokens of a whole rendering, and for each span of characters the tokens that hold any of them."""
+        if self._may_be_far_too_long(text) and len(token_ids := self.encode(text)) > self.max_seq_len:
+            return token_ids, [slice(self.max_seq_len, None)]  # too long for any use
+        if not self.tokenizer.is_fast:  # it gives no offsets
+            token_ids = self.encode(text)
+            return token_ids, [
+                slice(shared_length(self.encode(text[:start]), token_ids), len(self.encode(text[:stop])))
+                for start, stop in spans
+            ]
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        encoding = self.tokenizer(_well_formed(text), **options)
+        ends = np.maximum.accumulate([end for _, end in encoding["offset_mapping"]])
+        tokens = [slice(ends.searchsorted(start, "right"), ends.searchsorted(stop) + 1) for start, stop in spans]
+        return self._in_vocabulary(np.array(encoding["input_ids"], np.int32), text), tokens
+
+    def _may_be_far_too_long(self, text: str) -> bool:
+        return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE)
+
+    def _within_reach(self, text: str) -> str:
+        """Of a text far beyond the context, a start that seems to exceed it too, since encoding all would take long."""
+        tokens = 0
+        for start in range(0, len(text), _PIECE) if self._may_be_far_too_long(text) else ():
+            piece = self.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+            tokens += len(piece) - _TOKENS_PER_CUT
+            if tokens > self.max_seq_len:
+                return text[: start + _PIECE]
+        return text
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Ints:
+        text = _well_formed(text)
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        token_ids = np.array(encode(start := self._within_reach(text)), np.int32)
+        if len(start) < len(text) and len(token_ids) <= self.max_seq_len:  # one token may swallow whole pieces
+            token_ids = np.array(encode(text), np.int32)
+        return self._in_vocabulary(token_ids, text)
+
+    def _in_vocabulary(self, token_ids: Ints, text: str) -> Ints:
+        if token_ids.max(initial=0) >= self.vocabulary_size:
+            raise UserError(
+                f"The prompt {text!r:.80} has tokens outside the model's {self.vocabulary_size}. "
+                "Check that model.tokenizer and model.chat_template belong to this model."
+            )
+        return token_ids
+
+    @functools.cached_property
+    def _spell(self) -> Callable[[Ints], str]:
+        return speller(self.tokenizer, self.vocabulary_size)
+
+    def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
+        """The text of these tokens. SentencePiece drops a space at the start, unless they come `after` others."""
+        if after is not None:
+            before = self._spell(context := after[-_CONTEXT_TOKENS:])
+            if (together := self._spell(np.concatenate([context, token_ids]))).startswith(before):
+                return together[len(before) :]
+        return self._spell(token_ids)
+
+    def without_special_tokens(self, text: str) -> str:
+        return self._special_token.sub("", text)
+
+
+def any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    """A pattern that finds any of these texts, and the longest where several begin at one place."""
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
+
+
+def shared_length(first: Ints, second: Ints) -> int:
+    """How many tokens two sequences have in common at their start."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _well_formed(text: str) -> str:
+    """JSON can carry half a surrogate pair, which tokenizers refuse."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,82 @@
+"""One model's way of writing, put together from its tokenizer and its chat template."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from rlx.chat import probes, round_trip
+from rlx.chat.codec import Codec
+from rlx.chat.formats import THINK
+from rlx.chat.messages import plain_message, with_inline_reasoning
+from rlx.chat.parsing import Parsed, parse_reply
+from rlx.chat.template import ChatTemplate
+from rlx.chat.window import Windows
+from rlx.config.sections import ModelConfig
+from rlx.errors import UserError
+from rlx.records import Ints, Message, Tool
+
+
+class ChatFormat:
+    """How a model's conversations become tokens, and how its tokens become replies."""
+
+    def __init__(self, model: ModelConfig, today: datetime | None = None) -> None:
+        """Templates that print the date print `today`, so that a resumed run has the same prompts."""
+        self.codec = Codec(model)
+        template = ChatTemplate(self.codec.tokenizer, model.chat_template_kwargs, today or datetime.now())
+        choice = round_trip.choose(self.codec, template)
+        self.writer, self._readers = choice.writer, choice.readers
+        self.endings, self.marks, self.windows = self.writer.endings, self.writer.marks, Windows(self.writer)
+        self.part_separator = probes.part_separator(template)
+        self.tool_problem, self.reasoning_problem = choice.problem, round_trip.reasoning_problem(self.writer)
+
+    def require_tools(self) -> None:
+        """Raises UserError unless calls make the round trip through the template."""
+        if self.tool_problem:
+            raise UserError(
+                f"This run offers tools, but the chat template cannot be used with them. {self.tool_problem}\n"
+                "Set model.chat_template to a template that writes tool calls in a format of docs/chat.md, or give "
+                "the tokenizer a response_template that reads them."
+            )
+
+    def require_reasoning(self) -> None:
+        """Raises UserError unless reasoning makes the round trip through the template."""
+        if self.reasoning_problem:
+            raise UserError(
+                f"This run must tell reasoning from answers, and the chat template does not. {self.reasoning_problem}\n"
+                "Set model.chat_template to a template that puts marks around reasoning."
+            )
+
+    def plain(self, messages: Sequence[Message]) -> list[Message]:
+        return [plain_message(message, self.part_separator) for message in messages]
+
+    def for_graders(self, messages: Sequence[Message]) -> list[Message]:
+        """Plain messages in the form of `Reply.message`, whose content holds the reasoning if that is in `<think>`."""
+        return list(map(with_inline_reasoning, messages) if self.marks.opening == THINK.opening else messages)
+
+    def has_ended(self, sampled: Ints) -> bool:
+        return bool(len(sampled)) and sampled[-1] in self.endings.token_ids
+
+    def text_of(self, sampled: Ints, stop: Sequence[str] = (), after: Ints | None = None) -> str:
+        """The text of an answer: without the marks that end it, and up to the end of any stop string."""
+        text = self._without_end_token(sampled, after)
+        text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
+        mark = self.endings.trailer or self.endings.closing
+        return text.rstrip().removesuffix(mark).rstrip("\n") if mark and text.rstrip().endswith(mark) else text
+
+    def _without_end_token(self, sampled: Ints, after: Ints | None = None) -> str:
+        return self.codec.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)
+
+    def parse(self, text: str, tools: Sequence[Tool] = ()) -> Parsed:
+        """The parts of a turn's whole text. Calls are read only if there are tools, which must be plain."""
+        return parse_reply(text, tools, self.marks, self._readers)
+
+    def tokens_after(self, sampled: Ints, text: str) -> Ints:
+        """The tokens of the text that follows an answer, less the template's end mark if the model wrote its own."""
+        endings, last = self.endings, self.codec.decode(sampled[-1:])
+        match = endings.pattern.match(text)
+        mark = match[0] if match else ""
+        if mark in endings.tokens and self.has_ended(sampled):
+            if mark == last or not {mark, last} & endings.openers:
+                return self.codec.encode_after(mark, text.removeprefix(mark))
+        elif mark and mark == endings.closing and self._without_end_token(sampled).rstrip().endswith(mark):
+            text = text.removeprefix(mark)
+        return self.codec.encode_after(last, text)

@@ -1,0 +1,164 @@
+"""Finds out what a chat template can read, by rendering small conversations whose texts are easy to find again."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlx.chat.adapt import HERMES_EXAMPLE, Traits, adapted
+from rlx.chat.formats import REASONING_MARKS, THINK, ReasoningMarks
+from rlx.chat.messages import REASONING_FIELDS
+from rlx.chat.template import ChatTemplate, Variables
+from rlx.errors import UserError
+from rlx.records import Message, Tool
+
+QUESTION, REASONING, ANSWER, VALUE, RESULT = "rlxquestion", "rlxreasoning", "rlxanswer", "rlxvalue", "rlxresult"
+TOOL_NAME = "rlx_probe"
+_PARAMETERS = {
+    "text": {"type": "string", "description": "?"},
+    "count": {"type": "integer", "description": "?"},
+    "items": {"type": "array", "items": {"type": "string"}, "description": "?"},
+}
+TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": TOOL_NAME,
+        "description": "?",
+        "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["text"]},
+    },
+}
+USER: Message = {"role": "user", "content": QUESTION}
+TAG = r"<[^<>\s]+>|\[[^\[\]\s\"{]+\]"  # what the marks of most families look like
+
+
+def assistant(content: str, *arguments: dict[str, Any], reasoning: str = "") -> Message:
+    """A plain message with a call of `TOOL` for each of the `arguments`."""
+    calls = [
+        {"id": f"rlxcall0{number}", "type": "function", "function": {"name": TOOL_NAME, "arguments": each}}
+        for number, each in enumerate(arguments)
+    ]
+    optional = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": content} | {name: value for name, value in optional.items() if value}
+
+
+def results(message: Message) -> list[Message]:
+    return [
+        {"role": "tool", "content": f"{RESULT}{number}", "name": TOOL_NAME, "tool_call_id": call["id"]}
+        for number, call in enumerate(message["tool_calls"])
+    ]
+
+
+def attempt(
+    template: ChatTemplate,
+    traits: Traits,
+    messages: list[Message],
+    tools: Sequence[Tool] = (),
+    variables: Variables = None,
+    *,
+    for_answer: bool = False,
+) -> str:
+    """The rendering, or nothing if the template refuses, which is how it says that it lacks a feature."""
+    try:
+        return template.render(*adapted(messages, tools, traits), variables, for_answer=for_answer)
+    except UserError:
+        return ""
+
+
+def part_separator(template: ChatTemplate) -> str:
+    """As under vLLM, a template that reads a message's text parts joins them itself, and others get line breaks."""
+    if not template.exists:
+        return "\n"
+    parts = [{"type": "text", "text": QUESTION}] * 2
+    pieces = attempt(template, Traits(), [{"role": "user", "content": parts}]).split(QUESTION)
+    return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else "\n"
+
+
+def message_traits(template: ChatTemplate) -> Traits:
+    """The traits that concern text and reasoning."""
+    traits, exchange = Traits(), [USER, assistant(ANSWER)]
+    if ANSWER not in attempt(template, traits, exchange):
+        traits = Traits(needs_parts=ANSWER in attempt(template, Traits(needs_parts=True), exchange))
+    has_system = ANSWER in attempt(template, traits, [{"role": "system", "content": ANSWER}, USER])
+    field, shown = _reasoning_field(template, traits)
+    marks = _marks_around(shown) if field else _marks_in_source(template.source)
+    turn = attempt(template, traits, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])
+    turn = turn.partition(QUESTION)[2]
+    is_shown_once = REASONING in turn and turn.count(THINK.opening) == turn.count(THINK.closing) == 1
+    reads_think = marks == THINK and (is_shown_once or not field)
+    traits = replace(traits, has_system=has_system, marks=marks, reasoning_field=field, reads_think=reads_think)
+    return replace(traits, marks=_with_answer_header(template, traits))
+
+
+def tool_traits(template: ChatTemplate, traits: Traits) -> Iterator[Traits]:
+    """The ways to show tools that may suit the template, the best first. A round trip must tell which one does."""
+    listing = attempt(template, traits, [USER], [TOOL])
+    lists_tools = TOOL_NAME in listing
+    bare_tool = {"type": "function", "function": {"name": TOOL_NAME}}
+    if lists_tools and TOOL_NAME not in attempt(template, traits, [USER], [bare_tool]):
+        traits = replace(traits, needs_descriptions=True)
+    if not lists_tools:
+        traits = replace(traits, call_example=HERMES_EXAMPLE)
+    for arguments_as_json in (False, True):
+        native = replace(traits, arguments_as_json=arguments_as_json)
+        if VALUE in attempt(template, native, [USER, assistant("", {"text": VALUE})], [TOOL]):
+            yield _with_call_traits(template, native)
+    if "<tool_call>" in listing:  # it asks for Hermes's format, and expects calls back as text
+        yield replace(traits, writes_calls=False)
+    if "<tool_call>" in listing or not lists_tools:
+        yield replace(traits, writes_calls=False, writes_results=False)
+
+
+def _with_call_traits(template: ChatTemplate, traits: Traits) -> Traits:
+    def shown(message: Message) -> str:
+        return attempt(template, traits, [USER, message, *results(message)], [TOOL], for_answer=True)
+
+    parallel_calls = shown(assistant("", {"text": VALUE}, {"text": VALUE})).count(VALUE) == 2
+    before_call = shown(assistant(ANSWER, {"text": VALUE}, reasoning=REASONING)).partition(VALUE)[0]
+    return replace(traits, parallel_calls=parallel_calls, text_beside_calls=ANSWER in before_call)
+
+
+def _reasoning_field(template: ChatTemplate, traits: Traits) -> tuple[str | None, str]:
+    """The field that the template reads reasoning from, and a rendering that shows it. Some show it only with calls."""
+    turns: list[tuple[Message, list[Tool]]] = [
+        (assistant(ANSWER, reasoning=REASONING), []),
+        (assistant("", {"text": VALUE}, reasoning=REASONING), [TOOL]),
+    ]
+    for message, tools in turns if template.exists else ():
+        for field in (*REASONING_FIELDS, "tool_plan"):
+            for variables in ({}, {"enable_thinking": True}):
+                shown = attempt(template, replace(traits, reasoning_field=field), [USER, message], tools, variables)
+                if REASONING in shown:
+                    return field, shown
+    return None, ""
+
+
+def _marks_around(shown: str) -> ReasoningMarks:
+    """The marks that this rendering has around its reasoning: listed ones, or else whatever stands there."""
+    before, _, after = shown.partition(QUESTION)[2].partition(REASONING)
+    for marks in REASONING_MARKS.values():
+        if before.rstrip().endswith(marks.opening) and after.lstrip().startswith(marks.closing):
+            return marks
+    opening = re.search(rf"(?:{TAG}|[^\s<>\[\]][^\n<>\[\]]*)\s*\Z", before)
+    closing = re.match(rf"\s*(?:{TAG})\s*|\s*\S.*?(?={ANSWER})", after, re.DOTALL)
+    if not opening or not closing or after.lstrip().startswith(ANSWER):
+        return THINK  # which the round trip will refuse
+    return ReasoningMarks(opening[0], closing[0])
+
+
+def _marks_in_source(source: str) -> ReasoningMarks:
+    for marks in REASONING_MARKS.values():
+        if marks.opening in source or (marks.open and re.search(marks.open, source)):
+            return marks
+    return THINK
+
+
+def _with_answer_header(template: ChatTemplate, traits: Traits) -> ReasoningMarks:
+    """What the template writes between its prompt and an answer is markup too."""
+    marks, prompt = traits.marks, attempt(template, traits, [USER], for_answer=True)
+    before_answer, found, _ = attempt(template, traits, [USER, assistant(ANSWER)]).partition(ANSWER)
+    if not found or not before_answer.startswith(prompt):
+        return marks
+    header = before_answer[len(prompt) :].rpartition(marks.closing)[2].strip()
+    if not re.match(TAG, header) or header == marks.opening:
+        return marks
+    return replace(marks, markup=rf"{marks.markup}|\A\s*{re.escape(header)}\s*")

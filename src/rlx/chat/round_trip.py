@@ -1,0 +1,127 @@
+"""Chooses how to show tools to a template and how to read calls, by writing a conversation and parsing it back."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rlx.chat import probes
+from rlx.chat.adapt import HERMES_EXAMPLE, Traits, one_call_at_a_time
+from rlx.chat.codec import Codec
+from rlx.chat.endings import find_endings
+from rlx.chat.formats import CALL_FORMATS, CallFormat
+from rlx.chat.messages import functions_of
+from rlx.chat.parsing import COMMON_READERS, CallReader, format_reader, parse_reply, tokenizer_reader
+from rlx.chat.reasoning import split_reasoning
+from rlx.chat.template import ChatTemplate
+from rlx.chat.turns import Context, TurnWriter
+from rlx.errors import UserError, first_line
+from rlx.records import Message
+
+_CALLS = probes.assistant("", {"text": "a b", "count": 12, "items": ["c", "d"]}, {"text": "12"})
+
+
+@dataclass(frozen=True)
+class Choice:
+    writer: TurnWriter
+    readers: list[CallReader]
+    problem: str | None = None  # why tools cannot be used
+
+
+def choose(codec: Codec, template: ChatTemplate) -> Choice:
+    """The first way that makes the round trip. If none does, the first that was tried, with its problem."""
+    message_traits, failed = probes.message_traits(template), []
+    for traits in probes.tool_traits(template, message_traits):
+        writer = TurnWriter(template, traits, find_endings(codec, template, traits))
+        try:
+            reader = _reader_of(writer, codec)
+        except UserError as error:
+            failed.append(Choice(writer, COMMON_READERS, first_line(error)))
+            continue
+        if traits.writes_calls and traits.call_example == HERMES_EXAMPLE:
+            writer = TurnWriter(template, _with_own_example(writer), writer.endings)
+        return Choice(writer, [reader, *COMMON_READERS])
+    writer = TurnWriter(template, message_traits, find_endings(codec, template, message_traits))
+    return next(iter(failed), Choice(writer, COMMON_READERS, "It lists tools, but leaves calls out of the history."))
+
+
+def reasoning_problem(writer: TurnWriter) -> str | None:
+    """Why the reasoning that the template writes cannot be told from its answer."""
+    context, message = Context([probes.USER]), probes.assistant(probes.ANSWER, reasoning=probes.REASONING)
+    shown = probes.attempt(writer.template, writer.traits, [probes.USER, message])
+    if probes.ANSWER not in shown:
+        return None  # it shows no earlier answers, so it says nothing about reasoning
+    text = _written(writer, context, message)
+    parsed = parse_reply(text, (), writer.marks, ())
+    is_unmarked = probes.REASONING in shown and writer.marks.closing not in shown
+    if is_unmarked or (parsed.reasoning, parsed.answer.strip()) != (probes.REASONING, probes.ANSWER):
+        return f"It writes reasoning and an answer as {shown.partition(probes.QUESTION)[2]!r:.200}."
+    return None
+
+
+def _written(writer: TurnWriter, context: Context, message: Message) -> str:
+    text = writer.write(context, writer.prompt(context), message).text
+    return text.rstrip().removesuffix(writer.endings.trailer)
+
+
+def _reader_of(writer: TurnWriter, codec: Codec) -> CallReader:
+    """A reader that gets back the calls that the writer writes. Raises UserError if there is none."""
+    messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.traits)
+    prompt = writer.prompt(Context(messages, [probes.TOOL])).text
+    if not all(result["content"] in prompt for result in probes.results(_CALLS)):
+        raise UserError("It leaves the results of calls out.")
+    turns = [
+        (_written(writer, Context(messages[:index], [probes.TOOL]), message), functions_of(message))
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+    own = [tokenizer_reader(codec.tokenizer)] if getattr(codec.tokenizer, "response_template", None) else []
+    for reader in itertools.chain(map(format_reader, CALL_FORMATS.values()), own, _derived_readers(writer)):
+        parsed = [(parse_reply(text, [probes.TOOL], writer.marks, [reader]), functions) for text, functions in turns]
+        if all(
+            not reply.answer.strip() and reply.calls == [(each["name"], each["arguments"]) for each in functions]
+            for reply, functions in parsed
+        ):
+            return reader
+    raise UserError(f"It writes calls in a format that rlx cannot read: {turns[0][0]!r:.200}.")
+
+
+def _one_call(writer: TurnWriter, message: Message) -> str:
+    return split_reasoning(_written(writer, Context([probes.USER], [probes.TOOL]), message), writer.marks)[1].strip()
+
+
+def _derived_readers(writer: TurnWriter) -> Iterator[CallReader]:
+    """For a family that is not listed and writes JSON, the marks are whatever stands around that."""
+    arguments = {"text": probes.VALUE}
+    text = _one_call(writer, probes.assistant("", arguments))
+    for bracket in re.finditer(r"[\[{]", text):
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, bracket.start())
+        except ValueError:
+            continue
+        before, after = text[: bracket.start()], text[end:]
+        head, name, between = before.rpartition(probes.TOOL_NAME) if value == arguments else (before, "", "")
+        # The mark of one call is the last tag before it, and the first after it. Others stand around all calls.
+        opening = [tag.start() for tag in re.finditer(probes.TAG, head)]
+        closing = re.search(probes.TAG, after)
+        for start in [*reversed(opening), 0]:
+            stop = closing.end() if closing else len(after)
+            open_pattern = _loosely(head[start:]) + (rf"(?P<name>[\w.-]+){_loosely(between)}" if name else "")
+            close_pattern = _loosely(after[:stop]) or rf"(?={_loosely(head[start:])})|\Z"
+            markup = "|".join(filter(None, map(_loosely, (head[:start], after[stop:])))) or "(?!)"
+            if head[start:].strip():
+                body = "json_arguments" if name else "json_calls"
+                yield format_reader(CallFormat(open_pattern, close_pattern, body, markup=markup))
+        return
+
+
+def _loosely(text: str) -> str:
+    """A pattern for this text, with any spacing."""
+    return r"\s*".join(map(re.escape, text.split()))
+
+
+def _with_own_example(writer: TurnWriter) -> Traits:
+    """A template that writes calls but lists no tools has its own format taught, which its model knows."""
+    example = _one_call(writer, probes.assistant("", {"ARGUMENT": "VALUE"}))
+    return replace(writer.traits, call_example=example.replace(probes.TOOL_NAME, "NAME"))

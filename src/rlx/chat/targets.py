@@ -1,0 +1,152 @@
+"""The tokens of a conversation that someone else wrote, with loss on the assistant's turns."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlx.chat.adapt import one_call_at_a_time
+from rlx.chat.format import ChatFormat
+from rlx.chat.messages import plain_tool
+from rlx.chat.reasoning import reasoning_and_answer
+from rlx.chat.turns import Context, PromptText, TurnWriter, Written, shared_start
+from rlx.errors import UserError
+from rlx.records import Ints, Message, TokenSequence, Tool
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The characters of a turn that carry loss."""
+
+    start: int
+    stop: int
+    added: str = ""  # an end token that is put after them, since the template writes none there
+
+
+@dataclass
+class _Text:
+    """A rendering up to the end of a trained turn, and the trained turns in it, from the last to the first."""
+
+    text: str
+    spans: list[_Span]
+
+
+def written_sequences(
+    chat_format: ChatFormat, messages: list[Message], first: int, tools: Sequence[Tool]
+) -> list[TokenSequence]:
+    """The assistant's turns from message `first` on carry loss, unless their weight is 0.
+
+    The last of them ends a sequence, which is the template's text of the conversation. An earlier turn is trained in
+    that sequence if it stands there whole and after the prompt that it would be sampled from. If not, it ends another.
+    """
+    writer, plain = chat_format.writer, chat_format.plain(messages)
+    for index, message in enumerate(messages):
+        if index >= first and message["role"] == "assistant" and message.get("weight", 1):
+            plain[index]["is_trained"] = True
+    plain = one_call_at_a_time(plain, writer.traits)
+    trained = [index for index, message in enumerate(plain) if message.pop("is_trained", False)]
+    context = Context(plain, list(map(plain_tool, tools)))
+    if any(reasoning_and_answer(plain[index], writer.marks)[0] for index in trained):
+        chat_format.require_reasoning()
+    if not writer.template.exists:
+        return [_joined_turns(chat_format, context, trained)]
+    texts: list[_Text] = []
+    for index in reversed(trained):
+        before = context.of(plain[:index])
+        prompt = writer.prompt(before)
+        written = functools.cache(functools.partial(_written, writer, before, prompt, plain[index]))
+        for later in texts:
+            if span := _span_in(later.text, writer, prompt, plain[index : index + 2], written):
+                later.spans.append(span)
+                break
+        else:
+            text = prompt.stem + written().text + written().end
+            texts.append(_Text(text, [_Span(_start(prompt, written().text), len(text))]))
+    return [_sequence(chat_format, text) for text in reversed(texts)]
+
+
+def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
+    """For a reward model. transformers reads it at the last token that is no padding, so a mark follows that one."""
+    codec, context = chat_format.codec, Context(chat_format.plain(messages), list(map(plain_tool, tools)))
+    token_ids = codec.encode(chat_format.writer.render(context, for_answer=False))
+    length = int(np.flatnonzero(token_ids != codec.pad_token_id).max(initial=0)) + 1
+    return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
+
+
+def _written(writer: TurnWriter, context: Context, prompt: PromptText, message: Message) -> Written:
+    written = writer.write(context, prompt, message)
+    if not any(map(written.end.endswith, writer.endings.tokens)):
+        raise UserError("The model has no token to end an answer. Set model.config_overrides.eos_token_id.")
+    if not written.found.has_calls:
+        raise UserError("The chat template leaves this row's tool calls out. Set another in model.chat_template.")
+    if not written.found.has_answer:
+        if "tool_calls" not in message and not writer.as_reply(written.text):
+            raise UserError("The chat template leaves this row's answer out. Check model.chat_template.")
+        _warn_of_changed_text("tool_calls" in message)
+    return written
+
+
+@functools.cache
+def _warn_of_changed_text(has_calls: bool) -> None:
+    kind = "the text beside tool calls" if has_calls else "some answers"
+    log.warning("The chat template changes or leaves out %s, and what it writes is what is trained.", kind)
+
+
+def _start(prompt: PromptText, turn: str) -> int:
+    """Where the loss begins: after as much of the prompt's opening as the turn has too."""
+    return len(prompt.stem) + shared_start(prompt.opening, turn)
+
+
+def _span_in(
+    text: str, writer: TurnWriter, prompt: PromptText, messages: list[Message], written: Callable[[], Written]
+) -> _Span | None:
+    """The first of the two messages in a later rendering. None if it cannot be trained there."""
+    start, endings = len(prompt.stem), writer.endings
+    if not text.startswith(prompt.stem):
+        return None
+    if not (found := writer.find_earlier(text, start, messages[0], messages[1]["role"])):
+        return None
+    turn = text[start : found.end]
+    follows_prompt = turn.startswith(prompt.opening) and not (
+        writer.is_open(prompt.opening) and writer.marks.closing not in turn
+    )
+    has_empty_block_of_its_own = writer.marks.closing in messages[0]["content"] and writer.marks.closing not in turn
+    is_doubtful = has_empty_block_of_its_own or writer.second_block.match(turn) or not follows_prompt
+    if is_doubtful and turn != written().text:
+        return None
+    if found.mark in endings.tokens:
+        return _Span(_start(prompt, turn), found.end + len(found.mark))
+    closing = found.mark if found.mark == endings.closing else ""
+    return _Span(_start(prompt, turn), found.end + len(closing), added=endings.after_answer)
+
+
+def _sequence(chat_format: ChatFormat, rendering: _Text) -> TokenSequence:
+    pieces, spans, position, shift = [], [], 0, 0
+    for span in reversed(rendering.spans):
+        pieces += [rendering.text[position : span.stop], span.added]
+        spans.append((span.start + shift, span.stop + shift + len(span.added)))
+        position, shift = span.stop, shift + len(span.added)
+    token_ids, turns = chat_format.codec.encode_with_spans("".join(pieces), spans)
+    loss_mask = np.zeros(len(token_ids), bool)
+    for turn in turns:
+        loss_mask[turn] = True
+    loss_mask[0] = False  # nothing predicts the first token
+    return TokenSequence(token_ids, loss_mask)
+
+
+def _joined_turns(chat_format: ChatFormat, context: Context, trained: list[int]) -> TokenSequence:
+    """Without a template there is no text of the whole. As in a rollout, each answer follows its prompt's tokens."""
+    codec, writer, pieces, shown = chat_format.codec, chat_format.writer, list[Ints](), 0
+    for index in trained:
+        before = context.of(context.messages[:index])
+        prompt = writer.prompt(before)
+        written = _written(writer, before, prompt, context.messages[index])
+        pieces.append(codec.encode_after(written.end, prompt.text[shown:]) if pieces else codec.encode(prompt.text))
+        pieces.append(codec.encode_after("", written.text.removeprefix(prompt.opening) + written.end))
+        shown = len(writer.render(context.of(context.messages[: index + 1]), for_answer=False))
+    loss_mask = np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))
+    return TokenSequence(np.concatenate(pieces), loss_mask)

@@ -1,0 +1,66 @@
+"""Sequences that are stored as what they add to another, since each prompt of an episode repeats the one before."""
+
+import itertools
+import zlib
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from rlx.chat.codec import shared_length
+from rlx.records import Ints, Message
+
+S = TypeVar("S", Ints, list[Message])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Delta(Generic[S]):
+    """The first `shared` items of `base`, and then `new`."""
+
+    base: "Delta[S] | None"
+    shared: int
+    new: S
+
+    def __len__(self) -> int:
+        return self.shared + len(self.new)
+
+    def pieces(self) -> list[S]:
+        pieces, length = [], len(self)
+        delta: Delta[S] | None = self
+        while delta is not None:
+            if length > delta.shared:
+                pieces.append(delta.new[: length - delta.shared])
+                length = delta.shared
+            delta = delta.base
+        return pieces[::-1]
+
+
+def messages_of(delta: Delta[list[Message]]) -> list[Message]:
+    return list(itertools.chain(*delta.pieces()))
+
+
+def token_delta(base: Delta[Ints] | None, token_ids: Ints) -> Delta[Ints]:
+    if base is None:
+        return Delta(None, 0, token_ids)  # not a copy, since the episodes of a group share their first prompt
+    shared = shared_length(np.concatenate(base.pieces()), token_ids)
+    return Delta(base, shared, token_ids[shared:].copy())
+
+
+def message_delta(base: Delta[list[Message]] | None, messages: list[Message]) -> Delta[list[Message]]:
+    pairs = zip([] if base is None else messages_of(base), messages, strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return Delta(base, shared, messages[shared:])
+
+
+@dataclass(frozen=True, slots=True)
+class TextDigest:
+    """Enough of a text to tell whether another begins with it."""
+
+    length: int = 0
+    checksum: int = 0
+
+    def extended(self, text: str) -> "TextDigest":
+        return TextDigest(self.length + len(text), zlib.crc32(text.encode(errors="surrogatepass"), self.checksum))
+
+    def begins(self, text: str) -> bool:
+        return TextDigest().extended(text[: self.length]) == self
