@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
-from rlx.chat.formats import THINK
-from rlx.chat.parsing import COMMON_READERS, parse_reply
+from rlx.chat.formats import CALL_FORMATS, REASONING_MARKS, THINK
+from rlx.chat.parsing import COMMON_READERS, format_reader, parse_reply
 
 PROPERTIES = {"text": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
@@ -46,9 +48,86 @@ def test_calls_are_parsed_in_each_format(text, content, calls):
         f"<think>{CALL}",
         CALL[:-3],
         '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
+        "<tool_call><function=f><parameter=n>1</function></tool_call>",
         "<tool_call>" + "[" * 5000 + "</tool_call>",
     ],
     ids=lambda text: text[:30],
 )
 def test_what_is_no_call_stays_text(text):
     assert parse_calls(text, TOOLS) == (text, [])
+
+
+CODE = 'if a:\n    print("it\'s {b}, [c] = (d)</think>")'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("hermes", f"<tool_call>{json.dumps({'name': 'f', 'arguments': {'text': CODE}})}</tool_call>", {"text": CODE}),
+        ("glm", f"<tool_call>f\n<arg_key>text</arg_key>\n<arg_value>{CODE}</arg_value></tool_call>", {"text": CODE}),
+        ("glm", "<tool_call>f</tool_call>", {}),
+        (
+            "gemma4",
+            '<|tool_call>call:f{text:<|"|>{a:None}\n"<|"|>,o:{b c:[None]}}<tool_call|>',
+            {"text": '{a:None}\n"', "o": {"b c": [None]}},
+        ),
+        (
+            "lfm",
+            "<|tool_call_start|>[f(text='it's\n2', from=[1, null], on=False)]<|tool_call_end|>",
+            {"text": "it's\n2", "from": [1, None], "on": False},
+        ),
+        ("olmo", '<function_calls>f(text="a\\"), \\d", n=-1.5e3)</function_calls>', {"text": 'a"), \\d', "n": -1500}),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"text": "[ARGS]"}', {"text": "[ARGS]"}),
+        ("kimi", '<|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>{"n": 1}<|tool_call_end|>', {"n": 1}),
+        (
+            "invoke",
+            '<minimax:tool_call><invoke name="f"><parameter name="n">1</parameter></invoke></minimax:tool_call>',
+            {"n": 1},
+        ),
+        (
+            "seed",
+            "<seed:tool_call><function=f><parameter=on>True</parameter></function></seed:tool_call>",
+            {"on": True},
+        ),
+        ("cohere", '<|START_ACTION|>[{"tool_name": "f", "parameters": {"n": 1}}]<|END_ACTION|>', {"n": 1}),
+        ("apertus", '<|tools_prefix|>[{"f": {"n": 1}}]', {"n": 1}),
+        ("llama4", "[f(n=1)]", {"n": 1}),
+        ("mistral_list", '[TOOL_CALLS][{"name": "f", "arguments": {"n": 1}, "id": "x"}]', {"n": 1}),
+        ("function_gemma", "<start_function_call>call:f{text:<escape>a<escape>}<end_function_call>", {"text": "a"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value in CALL_FORMATS else "",
+)
+def test_a_familys_call_keeps_its_awkward_values(name, text, arguments):
+    parsed = parse_reply(text, TOOLS, THINK, [format_reader(CALL_FORMATS[name])])
+    assert (parsed.content, parsed.reasoning, parsed.calls) == ("", "", [("f", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("glm", "<tool_call>f please</tool_call>"),
+        ("gemma4", '<|tool_call>call:f{text:<|"|>a}<tool_call|>'),
+        ("lfm", "<|tool_call_start|>[f(n=__import__('os').getpid())]<|tool_call_end|>"),
+        ("lfm", "<|tool_call_start|>[f(1)]<|tool_call_end|>"),
+        ("lfm", "<|tool_call_start|>[f(n={1, 2})]<|tool_call_end|>"),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"n": '),
+        ("gpt_oss", "<|channel|>commentary to=functions.f<|message|>[1]"),
+    ],
+)
+def test_a_familys_malformed_call_stays_text(name, text):
+    parsed = parse_reply(text, TOOLS, THINK, [format_reader(CALL_FORMATS[name])])
+    assert (parsed.content, parsed.calls) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "answer"),
+    [
+        ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4", "Hm.", "4"),
+        ("<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>4", "Hm.", "4"),
+        ("<|channel|>analysis<|message|>Hm, it is 4", "Hm, it is 4", ""),
+        ("<|channel|>final<|message|>Write </think> there.", "", "Write </think> there."),
+    ],
+)
+def test_channels_are_no_part_of_a_reply(text, reasoning, answer):
+    parsed = parse_reply(text, (), REASONING_MARKS["gpt_oss"], ())
+    assert (parsed.reasoning, parsed.answer, parsed.content) == (reasoning, answer, answer)

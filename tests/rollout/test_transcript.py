@@ -1,12 +1,15 @@
 """Every token is trained in the context that it was sampled in."""
 
+import collections
+import gc
 import itertools
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from tests.support.chat_models import FORGETFUL, NO_TOOLS
+from tests.support.chat_models import FORGETFUL, NO_TOOLS, save_chat_model
 from tests.support.episodes import HI, Stage
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -107,3 +110,81 @@ def test_whatever_an_agent_does_each_answer_is_trained_once_after_its_own_prompt
     sampled = zip((request.prompt_ids.tolist() for request in stage.engine.requests), answers, strict=True)
     assert sorted(trained) == sorted(sampled)
     assert trajectory.generated_tokens == len(list(itertools.chain(*answers)))
+
+
+@pytest.mark.parametrize("keeps_prefill", [False, True])
+def test_a_last_message_of_the_assistant_is_a_prefill(chatty, keeps_prefill):
+    async def play(task, chat):
+        prefill = {"role": "assistant", "content": "It is"}
+        reply = await chat.complete([*HI, prefill])
+        assert (reply.text, reply.content) == (" 4.", "It is 4.")
+        await chat.complete([*HI, *[prefill] * keeps_prefill, reply.message, AGAIN])
+        return 0
+
+    stage = Stage(chatty, [" 4.", "Yes."])
+    trajectory = stage.trajectory(play)
+    assert stage.marked(trajectory) == [
+        "<|start|>user\nhi<|end|>\n<|start|>assistant\nIt is« 4.<|end|>»\n"
+        "<|start|>user\nagain<|end|>\n<|start|>assistant\n«Yes.<|end|>»"
+    ]
+    assert [message["content"] for message in trajectory.messages] == ["hi", "It is 4.", "again", "Yes."]
+
+
+def test_a_prefill_with_calls_is_refused(chatty):
+    async def play(task, chat):
+        await chat.complete([*HI, (await chat.complete(HI, TOOLS)).message], TOOLS)
+
+    assert "without tool calls" in Stage(chatty, [ODD_CALL]).group(play).failures[0]
+
+
+def long_episode(folder, template, before_last_turn):
+    """200 turns, to each of which the model adds 80 tokens and a tool 80 or so."""
+    stage = Stage(save_chat_model(folder), [], template=template)
+    stage.codec.max_seq_len, stage.engine.requests = 2**16, collections.deque(maxlen=0)
+    stage.engine._texts = (f"{number:017}{ODD_CALL}" for number in range(200))
+
+    async def play(task, chat):
+        messages = list(HI)
+        for number in range(200):
+            if number == 199:
+                before_last_turn()
+            reply = await chat.complete(messages, TOOLS)
+            messages += [reply.message, reply.tool_calls[0].result(f"{number:062}")]
+        return 0
+
+    stage._config.max_turns = 200
+    return stage, play
+
+
+def test_an_episode_of_200_turns_holds_under_2_mb(tmp_path):
+    held = []
+
+    def measure():
+        gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+
+    stage, play = long_episode(tmp_path, FORGETFUL, measure)
+    tracemalloc.start()
+    try:
+        [sequence] = stage.trajectory(play).sequences
+    finally:
+        tracemalloc.stop()
+    print(f"{len(sequence.token_ids)} tokens, {held[0] / 1e6:.2f} MB")
+    assert len(sequence.token_ids) >= 200 * 160
+    assert held[0] < 2e6
+
+
+@pytest.mark.parametrize("is_numbered", [False, True])
+def test_a_turn_renders_only_its_own_messages_unless_the_template_needs_all(tmp_path, monkeypatch, is_numbered):
+    template = FORGETFUL.replace("{{ m.role }}\n", "{{ m.role }}\n{{ loop.index if m.role == 'tool' }}")
+    stage, play = long_episode(tmp_path, template if is_numbered else FORGETFUL, lambda: None)
+    apply, rendered = stage.codec.tokenizer.apply_chat_template, []
+
+    def counting(messages, **options):
+        rendered.append(len(messages))
+        return apply(messages, **options)
+
+    monkeypatch.setattr(stage.codec.tokenizer, "apply_chat_template", counting)
+    [sequence] = stage.trajectory(play).sequences
+    assert ("tool\n399000" in stage.codec.tokenizer.decode(sequence.token_ids)) == is_numbered
+    assert (sum(rendered) > 200 * 15) == is_numbered

@@ -1,5 +1,6 @@
 """Tokenizers of two kinds for any chat template, and a conversation to write through it."""
 
+import asyncio
 import functools
 import re
 
@@ -9,7 +10,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from rlx.chat.format import ChatFormat
 from rlx.config.sections import ModelConfig
-from rlx.records import Completion
+from rlx.records import Completion, Reward, Sampling
+from rlx.rollout.chat import Chat
+from rlx.rollout.conversation import Conversation
+from rlx.rollout.watchdog import Watchdog
 
 _PARAMETERS = {
     "who": {"type": "string", "description": "A name."},
@@ -45,7 +49,7 @@ _MARK = r"<[|\uff5c][\w▁\"]+[|\uff5c]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|
 @functools.cache
 def _trained(kind):
     """A small vocabulary with merges, so that it matters where a text is cut before it is encoded."""
-    corpus = [repr(CONVERSATION), repr(ROOM), "assistant\n\nuser\n<think>\n\n</think>\n\n Assistant: In"] * 3
+    corpus = [repr(CONVERSATION), repr(ROOM), "\n\n", "assistant", "<think>", "</think>", " Assistant: In"] * 3
     if kind == "bytes":
         core = Tokenizer(models.BPE())
         core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -86,3 +90,22 @@ class Reciter:
         token_ids = np.array(next(self._answers), np.int32)
         assert [id in request.sampling.stop_token_ids for id in token_ids] == [False] * (len(token_ids) - 1) + [True]
         return Completion(token_ids, np.zeros(len(token_ids), np.float32), 0 * token_ids, "stop")
+
+
+def played(chat_format, answers, play):
+    """Runs `play(complete)` against a Reciter. Returns its result, the episode's trajectory and each prompt's ids."""
+    engine, sampling = Reciter(answers), Sampling(4000, stop_token_ids=chat_format.endings.token_ids)
+    settings = {"seed": 0, "max_turns": 1000, "watchdog": Watchdog(60)}
+    conversation = Conversation(engine.generate, chat_format, sampling, **settings)
+    result = asyncio.run(play(Chat(conversation, None, None).complete))
+    return result, conversation.trajectory(Reward(0)), engine.prompts
+
+
+def marked(chat_format, sequence):
+    """The sequence's text, with its trained parts in «»."""
+    text, position, decode = "", 0, chat_format.codec.decode
+    for turn in sequence.answers():
+        before, answer = sequence.token_ids[: turn.start], sequence.token_ids[turn]
+        context = decode(before[position:], after=before[:position] if position else None)
+        text, position = f"{text}{context}«{decode(answer, after=before)}»", turn.stop
+    return text

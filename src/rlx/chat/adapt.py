@@ -28,6 +28,7 @@ class Traits:
     writes_calls: bool = True  # if not, calls go into the content, in Hermes's format
     writes_results: bool = True  # if not, they become the user's messages
     arguments_as_json: bool = False  # it reads the arguments of a call as text
+    names_by_id: bool = False  # it writes a call's id and no name, so the id must hold the name, as Kimi's do
     parallel_calls: bool = True  # if not, each call becomes a message of its own
     text_beside_calls: bool = True  # if not, such text joins the reasoning
 
@@ -38,6 +39,8 @@ def adapted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> t
         _assistant(message, traits) if message["role"] == "assistant" else message
         for message in one_call_at_a_time(messages, traits)
     ]
+    if traits.names_by_id:
+        messages = _with_names_in_ids(messages)
     if not traits.writes_results:
         messages = _with_results_from_user(messages)
     if tools and traits.call_example:
@@ -109,6 +112,20 @@ def _with_reasoning_in_place(message: Message, traits: Traits) -> Message:
     if traits.reasoning_field:
         return apart | {traits.reasoning_field: reasoning}
     return with_inline_reasoning(apart | {"reasoning_content": reasoning}, traits.marks)
+
+
+def _with_names_in_ids(messages: list[Message]) -> list[Message]:
+    shown, numbers, new_ids = [], itertools.count(), dict[str, str]()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            named = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in calls]
+            new_ids = {call["id"]: new["id"] for call, new in zip(calls, named, strict=True)}
+            shown.append(message | {"tool_calls": named})
+        elif message.get("tool_call_id") in new_ids:
+            shown.append(message | {"tool_call_id": new_ids[message["tool_call_id"]]})
+        else:
+            shown.append(message)
+    return shown
 
 
 def _with_results_from_user(messages: list[Message]) -> list[Message]:

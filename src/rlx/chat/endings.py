@@ -48,8 +48,10 @@ def find_endings(codec: Codec, template: ChatTemplate, traits: Traits) -> Ending
     last_tokens, earlier_tokens = _leading_tokens(last, added), _leading_tokens(earlier, added)
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last_tokens, earlier_tokens, strict=False))
     if shared := [token for token, _ in pairs]:
-        always_opens_answer = last == shown(for_answer=True).partition(probes.QUESTION)[2]  # after its end token
-        undeclared = [] if tokens.keys() & shared else [shared[0] if always_opens_answer else shared[-1]]
+        if shown() == shown(for_answer=True):  # it always begins the next answer, so other tokens follow its end token
+            after_question = _leading_tokens(shown().partition(probes.QUESTION)[2], added)[:1]
+            shared = [token for token in shared if token in after_question] or shared
+        undeclared = [] if tokens.keys() & shared else shared[-1:]
     else:
         # gpt-oss ends an earlier answer with the token that also ends its reasoning.
         undeclared = [token for token in last_tokens[:1] + earlier_tokens[:1] if token != traits.marks.closing]

@@ -17,6 +17,7 @@ reasoning:
     before: "<|channel>thought\n"
     after: "\n<channel|>"
     open: '<\|channel>(?:thought)?'
+    markup: '<\|turn>model\n'
   gpt_oss:
     before: "<|channel|>analysis<|message|>"
     after: "<|end|>"
@@ -98,6 +99,12 @@ calls:
     close: '<\|end_message\|>|\Z'
     body: json_calls
   cohere: {open: '<\|START_ACTION\|>', close: '<\|END_ACTION\|>', body: json_calls}
+  kimi:
+    open: '<\|tool_call_begin\|>\s*functions\.(?P<name>[^\s<]+):\d+\s*<\|tool_call_argument_begin\|>'
+    close: '<\|tool_call_end\|>'
+    body: json_arguments
+    markup: '<\|tool_calls_section_(?:begin|end)\|>'
+  apertus: {open: '<\|tools_prefix\|>', close: '<\|tools_suffix\|>|\Z', body: json_calls}
   lfm: {open: '<\|tool_call_start\|>', close: '<\|tool_call_end\|>', body: python_calls}
   olmo: {open: '<function_calls>', close: '</function_calls>', body: python_calls}
   llama4: {open: '\A\s*(?:<\|python_start\|>)?(?=\[)', close: '<\|python_end\|>|\Z', body: python_calls}
@@ -106,7 +113,8 @@ calls:
 common_calls: [hermes, qwen_xml, llama3]
 
 # Tokens at which a model stops after a call, though its files may not declare them.
-call_end_tokens: ["<|call|>", "<|observation|>", "<|tool_response>", "<start_function_response>", "<|eom_id|>"]
+call_end_tokens:
+  ["<|call|>", "<|observation|>", "<|tool_response>", "<start_function_response>", "<|eom_id|>", "<|tools_suffix|>"]
 
 # End tokens that begin the next message rather than close the model's.
 opening_end_tokens: ["<|user|>", "<|observation|>", "<|tool_response>", "<start_function_response>"]

@@ -114,7 +114,10 @@ def _with_call_traits(template: ChatTemplate, traits: Traits) -> Traits:
 
     parallel_calls = shown(assistant("", {"text": VALUE}, {"text": VALUE})).count(VALUE) == 2
     before_call = shown(assistant(ANSWER, {"text": VALUE}, reasoning=REASONING)).partition(VALUE)[0]
-    return replace(traits, parallel_calls=parallel_calls, text_beside_calls=ANSWER in before_call)
+    names_by_id = TOOL_NAME not in before_call.partition(QUESTION)[2] and "rlxcall" in before_call
+    return replace(
+        traits, parallel_calls=parallel_calls, text_beside_calls=ANSWER in before_call, names_by_id=names_by_id
+    )
 
 
 def _reasoning_field(template: ChatTemplate, traits: Traits) -> tuple[str | None, str]:
@@ -155,10 +158,14 @@ def _marks_in_source(source: str) -> ReasoningMarks:
 def _with_answer_header(template: ChatTemplate, traits: Traits) -> ReasoningMarks:
     """What the template writes between its prompt and an answer is markup too."""
     marks, prompt = traits.marks, attempt(template, traits, [USER], for_answer=True)
-    before_answer, found, _ = attempt(template, traits, [USER, assistant(ANSWER)]).partition(ANSWER)
-    if not found or not before_answer.startswith(prompt):
-        return marks
-    header = before_answer[len(prompt) :].rpartition(marks.closing)[2].strip()
+    before_answer = attempt(template, traits, [USER, assistant(ANSWER, reasoning=REASONING)]).partition(ANSWER)[0]
+    if traits.reasoning_field and REASONING in before_answer:
+        header = before_answer.partition(REASONING)[2].partition(marks.closing)[2].strip()
+    else:
+        before_answer, found, _ = attempt(template, traits, [USER, assistant(ANSWER)]).partition(ANSWER)
+        if not found or not before_answer.startswith(prompt):
+            return marks
+        header = before_answer[len(prompt) :].rpartition(marks.closing)[2].strip()
     if not re.match(TAG, header) or header == marks.opening:
         return marks
     return replace(marks, markup=rf"{marks.markup}|\A\s*{re.escape(header)}\s*")

@@ -71,6 +71,9 @@ def _reader_of(writer: TurnWriter, codec: Codec) -> CallReader:
     prompt = writer.prompt(Context(messages, [probes.TOOL])).text
     if not all(result["content"] in prompt for result in probes.results(_CALLS)):
         raise UserError("It leaves the results of calls out.")
+    start = len(writer.prompt(Context(messages[:1], [probes.TOOL])).stem)
+    if probes.RESULT in prompt[start : writer.find(prompt, start, messages[1]).end]:
+        raise UserError("It writes nothing at which a model could stop between its calls and their results.")
     turns = [
         (_written(writer, Context(messages[:index], [probes.TOOL]), message), functions_of(message))
         for index, message in enumerate(messages)
@@ -107,7 +110,7 @@ def _derived_readers(writer: TurnWriter) -> Iterator[CallReader]:
         closing = re.search(probes.TAG, after)
         for start in [*reversed(opening), 0]:
             stop = closing.end() if closing else len(after)
-            open_pattern = _loosely(head[start:]) + (rf"(?P<name>[\w.-]+){_loosely(between)}" if name else "")
+            open_pattern = _loosely(head[start:]) + (rf"\s*(?P<name>[\w.-]+)\s*{_loosely(between)}" if name else "")
             close_pattern = _loosely(after[:stop]) or rf"(?={_loosely(head[start:])})|\Z"
             markup = "|".join(filter(None, map(_loosely, (head[:start], after[stop:])))) or "(?!)"
             if head[start:].strip():

@@ -9,8 +9,16 @@ from rlx.records import Ints
 
 
 def speller(tokenizer: Any, vocabulary: int) -> Callable[[Ints], str]:
+    # SentencePiece turns each ▁ into a space, also inside marks such as DeepSeek's.
+    marks = {
+        id: token.content for id, token in tokenizer.added_tokens_decoder.items() if "▁" in token.content.strip("▁")
+    }
+
     def by_tokenizer(token_ids: Ints) -> str:
-        return tokenizer.decode(token_ids.tolist(), clean_up_tokenization_spaces=False)
+        text = tokenizer.decode(token_ids.tolist(), clean_up_tokenization_spaces=False)
+        for id in marks.keys() & token_ids.tolist():
+            text = text.replace(marks[id].replace("▁", " "), marks[id])
+        return text
 
     if type(getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)).__name__ != "ByteLevel":
         return by_tokenizer

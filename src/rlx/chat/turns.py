@@ -143,7 +143,9 @@ class TurnWriter:
         if not found.has_reasoning or self.second_block.match(text):
             bare = {name: value for name, value in message.items() if name != "reasoning_content"}
             text, found = self._as_last(context, prompt, bare | {"content": answer})
-            text = self._block(reasoning.strip(), opening) + self._at_start.sub("", text)
+            rest = self._at_start.sub("", text)
+            spacing = " " if rest.startswith(" ") and not opening else ""  # as after "Assistant:"
+            text = spacing + self._block(reasoning.strip(), opening) + rest.removeprefix(spacing)
         elif marks.closing not in text and opening and not reasoning:
             text = (self._block("", opening) if self.is_open(opening) else opening) + self._at_start.sub("", text)
         elif self.is_open(opening) and marks.opening not in text:
