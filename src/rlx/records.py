@@ -82,13 +82,18 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """How an OpenAI client reaches one episode. Any one of the three ways is enough."""
+    """How a client of OpenAI or Anthropic reaches one episode. Any one of the three ways is enough."""
 
     base_url: str
     api_key: str
     model: str
     episode_url: str  # a base URL that holds the key, for clients whose API key cannot be set
     metadata: Mapping[str, str]  # for the request's `metadata`, where one client serves all episodes
+
+    @property
+    def anthropic_base_url(self) -> str:
+        """The base URL without /v1, which Anthropic's clients add themselves."""
+        return self.base_url.removesuffix("/v1")
 
 
 @dataclass(frozen=True, slots=True)

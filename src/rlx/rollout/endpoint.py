@@ -1,4 +1,6 @@
-"""An OpenAI-compatible endpoint in front of any engine, so that an unmodified agent can be trained.
+"""An HTTP endpoint in front of any engine, so that an unmodified agent can be trained.
+
+This is the transport: keys, routes and delivery. What requests and answers look like is up to `dialects`.
 
 Each episode has a random key, which both admits a request and says whose it is. It may travel as the API key, in the
 URL, or in the request's metadata. There is no other key, so nothing outlives its episode.
@@ -7,13 +9,12 @@ URL, or in the request's metadata. There is no other key, so nothing outlives it
 import asyncio
 import json
 import logging
+import re
 import resource
 import secrets
 import socket
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-from pydantic import ValidationError
 
 from rlx.chat.arguments import within_limits
 from rlx.config.sections import EndpointConfig
@@ -21,7 +22,11 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
 from rlx.rollout.causes import safe_text
 from rlx.rollout.conversation import Conversation
-from rlx.rollout.openai_format import ChatRequest, completion_body, stream_events
+from rlx.rollout.dialects.base import Answer, ChatRequest, Context, Dialect, FieldError, RefusalError
+from rlx.rollout.dialects.chat_completions import ChatCompletions
+from rlx.rollout.dialects.fields import count_items
+from rlx.rollout.dialects.messages import Messages
+from rlx.rollout.dialects.responses import Responses
 from rlx.rollout.slots import Slots
 from rlx.rollout.transcript import Prompt, Turn
 
@@ -32,44 +37,67 @@ log = logging.getLogger(__name__)
 
 _KEY_PREFIX = "rlx-"
 _METADATA_KEY = "rlx_episode"
-# The wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again.
-_OUT_OF_ROOM = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
 # An episode holds two sockets in this process, and up to four in a server of Gym, which inherits the same limit.
 _FILES_PER_EPISODE = 4
 _KEEP_ALIVE_SECONDS = 5.0
+_MOST_WARNINGS = 32
 _JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
 _OTHER_FILES = 256  # for the links to ranks and engines, the libraries and the run's records
+# OpenAI's and Anthropic's clients obey this, and would otherwise try a 500 again although it ends the run.
+_REFUSAL_HEADERS = {"x-should-retry": "false"}
+
+# Anthropic's clients add /v1 to their base URL, so it is there twice if they were given one that is meant for OpenAI's.
+_PATH = re.compile(r"(?:/episodes/(?P<key>[^/]+))?(?:/v1){1,2}/(?P<route>.*)")
+_ANSWERING: dict[str, type[Dialect]] = {
+    "chat/completions": ChatCompletions,
+    "responses": Responses,
+    "messages": Messages,
+}
+_COUNTING: dict[str, type[Dialect]] = {"responses/input_tokens": Responses, "messages/count_tokens": Messages}
+_ROUTES = [*(("POST", route) for route in _ANSWERING | _COUNTING), ("GET", "models")]
 
 
-class _RefusalError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        self.status, self.body = status, {"error": {"message": message, "type": code, "code": code, "param": None}}
+@dataclass(frozen=True)
+class _Episode:
+    conversation: Conversation
+    context: Context
+    answering: "set[asyncio.Task[Turn]]" = field(default_factory=set)
 
 
-def _no_episode() -> _RefusalError:
+def _no_episode() -> RefusalError:
     """Never 401, nor OpenAI's words for a bad key: on those, NeMo Gym switches off the client of all its episodes."""
     where = f"as the bearer token, in the URL, or in metadata.{_METADATA_KEY}"
-    return _RefusalError(403, "episode_not_found", f"Send the key of an episode in progress, {where}.")
+    return RefusalError(403, "episode_not_found", f"Send the key of an episode in progress, {where}.")
 
 
-def _invalid(conversation: Conversation, reason: str) -> _RefusalError:
+def _no_route() -> RefusalError:
+    routes = ", ".join(f"{method} /v1/{route}" for method, route in _ROUTES)
+    return RefusalError(404, "unknown_url", f"rlx serves only {routes}.")
+
+
+def _out_of_room() -> RefusalError:
+    """In the wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again."""
+    message = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
+    return RefusalError(400, "context_length_exceeded", message)
+
+
+def _invalid(
+    conversation: Conversation, reason: str, code: str = "invalid_request_error", param: str | None = None
+) -> RefusalError:
     conversation.invalid_request = reason = safe_text(reason)  # which may quote the request
-    # By either of these, NeMo Gym would take the refusal for a full context.
-    message = reason.replace("max_tokens", "the token limit").replace("context length", "context size")
-    return _RefusalError(400, "invalid_request_error", message)
+    return RefusalError(400, code, reason, param)
 
 
 class Endpoint:
     def __init__(self, config: EndpointConfig, model: str) -> None:
         self._config, self._model = config, model
-        self._episodes: dict[str, Conversation] = {}
+        self._episodes: dict[str, _Episode] = {}
         self._keys: dict[Conversation, str] = {}
-        self._answering: dict[str, set[asyncio.Task[Any]]] = {}
         self._starting = asyncio.Lock()
         self._runner: web.AppRunner | None = None
         self._origin = ""
-        self._has_warned = False
+        self._warnings: set[str] = set()
         self._slots = _slots_within_open_file_limit()
 
     async def base_url(self) -> str:
@@ -85,15 +113,15 @@ class Endpoint:
             if conversation in self._keys:  # it asked twice at once, and needs only one slot
                 self._slots.release()
         key = self._keys.setdefault(conversation, f"{_KEY_PREFIX}{secrets.token_hex(16)}")
-        self._episodes[key] = conversation
+        context = Context(self._model, conversation.transcript.chat_format.codec.tokenizer)
+        self._episodes.setdefault(key, _Episode(conversation, context))
         return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
 
     def dismiss(self, conversation: Conversation) -> None:
         """The episode is over: its key is void, and what it still asks for is not sampled."""
         if key := self._keys.pop(conversation, None):
-            del self._episodes[key]
             self._slots.release()
-            for task in list(self._answering.pop(key, ())):
+            for task in list(self._episodes.pop(key).answering):
                 task.cancel()
 
     async def close(self) -> None:
@@ -105,9 +133,7 @@ class Endpoint:
 
         host, port = self._config.host, self._config.port
         app = web.Application(client_max_size=self._config.max_request_mb * 2**20)
-        for prefix in ("", "/episodes/{key}"):
-            app.router.add_post(f"{prefix}/v1/chat/completions", self._handle)
-            app.router.add_get(f"{prefix}/v1/models", self._handle)
+        app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         try:
@@ -122,60 +148,35 @@ class Endpoint:
     async def _handle(self, request: "web.Request") -> "web.StreamResponse":
         from aiohttp import web
 
+        path = _PATH.fullmatch(request.path)
+        route, key_in_url = (path["route"], path["key"]) if path else ("", None)
+        dialect_type = _dialect_of(request, route)
         try:
+            if (request.method, route) not in _ROUTES:
+                raise _no_route()
             body = await self._read(request)
-            key = self._identify(request, body)
-            if request.method != "POST":
-                model = {"id": self._model, "object": "model", "created": 0, "owned_by": "rlx"}
-                return web.json_response({"object": "list", "data": [model]})
-            conversation = self._episodes[key]
-            chat = _parse(conversation, body)
-            if not conversation.has_room_for_items(len(chat.messages) + len(chat.tools or ())):
-                raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
-            prompt = _prompt(conversation, chat)
-            if not conversation.has_room(prompt):  # while a stream can still have a status
-                raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
-            answering = asyncio.create_task(self._answer(conversation, chat, prompt))
-            self._answering.setdefault(key, set()).add(answering)
-            answering.add_done_callback(self._answering[key].discard)
+            episode = self._identify(request, key_in_url, body)
+            if route == "models":
+                return web.json_response(dialect_type.models(self._model))
+            dialect = _parse(episode, dialect_type, body)
+            for name in dialect.request.unknown_fields[:_MOST_WARNINGS]:
+                self._warn_once(safe_text(f"The endpoint does not know the field {name!r:.80}, and ignores it."))
+            prompt = _prompt(episode.conversation, dialect.request)
+            if route in _COUNTING:
+                return web.json_response(dialect.token_count(len(prompt.token_ids)))
+            if not episode.conversation.has_room(prompt):  # while a stream can still have a status
+                raise _out_of_room()
+            answering = asyncio.create_task(_answer(episode.conversation, dialect.request, prompt))
+            episode.answering.add(answering)
+            answering.add_done_callback(episode.answering.discard)
             try:  # an engine that is taking new weights holds the request, and so do we
-                return await self._deliver(request, conversation, chat, answering)
+                return await _deliver(request, episode.conversation, dialect, prompt, answering)
             finally:
                 answering.cancel()  # if the client has left
-        except _RefusalError as refusal:
-            return web.json_response(refusal.body, status=refusal.status)
-
-    async def _deliver(
-        self, request: "web.Request", conversation: Conversation, chat: ChatRequest, answering: "asyncio.Task[Turn]"
-    ) -> "web.StreamResponse":
-        """Each answer that is sent is trained on, also where an agent asks the same thing again, and no other is."""
-        from aiohttp import web
-
-        def body() -> dict[str, Any]:
-            if answering.cancelled():  # its episode has ended
-                raise _no_episode()
-            completion_id = f"chatcmpl-{secrets.token_hex(8)}"
-            return completion_body(
-                chat, answering.result(), conversation.transcript.chat_format.codec, self._model, completion_id
-            )
-
-        response, is_sent = web.StreamResponse(headers=_STREAM_HEADERS if chat.stream else _JSON_HEADERS), False
-        try:
-            if chat.stream:
-                text = await _stream(request, response, chat, answering, body)
-            else:
-                await asyncio.wait([answering])
-                response.content_length = len(text := json.dumps(body()))  # which is ASCII
-                await response.prepare(request)
-            # Before the write, since a client that has read a long answer may leave before that has returned.
-            is_sent = bool(request.transport and not request.transport.is_closing())
-            await response.write_eof(text.encode())
-        except ConnectionError:
-            pass  # the client has left
-        finally:
-            if not is_sent and answering.done() and not answering.cancelled() and not answering.exception():
-                conversation.transcript.discard(answering.result())
-        return response
+        except RefusalError as refusal:
+            if refusal.code == "invalid_request_error":  # few agents pass on the reason
+                self._warn_once(f"The endpoint refused an agent's request. {refusal.message}")
+            return web.json_response(dialect_type.error(refusal), status=refusal.status, headers=_REFUSAL_HEADERS)
 
     async def _read(self, request: "web.Request") -> Any:
         """None for what is not JSON, which is refused once the sender is known."""
@@ -185,59 +186,104 @@ class Endpoint:
             return json.loads(await request.read()) if request.method == "POST" else {}
         except web.HTTPRequestEntityTooLarge:
             limit = f"endpoint.max_request_mb={self._config.max_request_mb}"
-            raise _RefusalError(413, "request_too_large", f"The request is larger than {limit}.") from None
+            raise RefusalError(413, "request_too_large", f"The request is larger than {limit}.") from None
         except (ValueError, RecursionError):
             return None
 
-    def _identify(self, request: "web.Request", body: Any) -> str:
+    def _identify(self, request: "web.Request", key_in_url: str | None, body: Any) -> _Episode:
         metadata = body.get("metadata") if isinstance(body, dict) else None
         offered = (
             metadata.get(_METADATA_KEY) if isinstance(metadata, dict) else None,
-            request.match_info.get("key"),
+            key_in_url,
             request.headers.get("Authorization", "").rpartition(" ")[2],
+            request.headers.get("x-api-key"),
         )
         keys = [key for key in offered if isinstance(key, str) and key.startswith(_KEY_PREFIX)]
         if key := next((key for key in keys if key in self._episodes), None):
-            return key
-        if not keys and request.method == "POST" and not self._has_warned:  # a late request is no cause for alarm
-            self._has_warned = True
-            log.warning(
+            return self._episodes[key]
+        if not keys and request.method == "POST":  # a late request is no cause for alarm
+            self._warn_once(
                 "The endpoint refused a request that names no episode. Either an agent loses its episode's key, or a "
                 "judge or a simulated user points at the policy and needs a model of its own."
             )
         raise _no_episode()
 
-    async def _answer(self, conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> Turn:
-        try:
-            turn = await conversation.answer(
-                prompt,
-                [] if chat.tool_choice == "none" else chat.tools or [],
-                max_new_tokens=chat.max_completion_tokens or chat.max_tokens,
-                stop=chat.stop_strings,
-            )
-        except RunError as fault:
-            raise _RefusalError(500, "server_error", first_line(fault)) from None
-        if turn is None:  # another request of the episode took the last turn
-            raise _RefusalError(400, "context_length_exceeded", _OUT_OF_ROOM)
-        return turn
+    def _warn_once(self, message: str) -> None:
+        """Messages that differ only in numbers, such as the index of an item, count as the same."""
+        kind = re.sub(r"\d+", "", message)
+        if kind not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.add(kind)
+            log.warning("%s", message)
 
 
-async def _stream(
+def _dialect_of(request: "web.Request", route: str) -> type[Dialect]:
+    """A route that belongs to no dialect is answered in that of its client."""
+    if dialect := _ANSWERING.get(route) or _ANSWERING.get(route.partition("/")[0]):
+        return dialect
+    return Messages if "anthropic-version" in request.headers else ChatCompletions
+
+
+async def _answer(conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> Turn:
+    tools = chat.tools if chat.may_call_tools else []
+    try:
+        turn = await conversation.answer(prompt, tools, max_new_tokens=chat.max_new_tokens, stop=chat.stop)
+    except RunError as fault:
+        raise RefusalError(500, "server_error", first_line(fault)) from None
+    if turn is None:  # another request of the episode took the last turn
+        raise _out_of_room()
+    return turn
+
+
+async def _deliver(
     request: "web.Request",
-    response: "web.StreamResponse",
-    chat: ChatRequest,
+    conversation: Conversation,
+    dialect: Dialect,
+    prompt: Prompt,
     answering: "asyncio.Task[Turn]",
-    body: Callable[[], dict[str, Any]],
+) -> "web.StreamResponse":
+    """Each answer that is sent is trained on, also where an agent asks the same thing again, and no other is."""
+    from aiohttp import web
+
+    response = web.StreamResponse(headers=_STREAM_HEADERS if dialect.request.stream else _JSON_HEADERS)
+    is_sent = False
+    try:
+        if dialect.request.stream:
+            await response.prepare(request)
+            await response.write(dialect.opening(len(prompt.token_ids)).encode())
+            text = await _last_events(response, conversation, dialect, answering)
+        else:
+            await asyncio.wait([answering])
+            text = json.dumps(dialect.body(_result(answering, conversation, dialect.request)))
+            response.content_length = len(text)  # which is ASCII
+            await response.prepare(request)
+        # Before the write, since a client that has read a long answer may leave before that has returned.
+        is_sent = bool(request.transport and not request.transport.is_closing())
+        await response.write_eof(text.encode())
+    except ConnectionError:
+        pass  # the client has left
+    finally:
+        if not is_sent and answering.done() and not answering.cancelled() and not answering.exception():
+            conversation.transcript.discard(answering.result())
+    return response
+
+
+async def _last_events(
+    response: "web.StreamResponse", conversation: Conversation, dialect: Dialect, answering: "asyncio.Task[Turn]"
 ) -> str:
-    """The events of the answer. Until it is there, comment lines keep clients and proxies from giving up."""
-    await response.prepare(request)
+    """The events of the answer. Until it is there, signs of life keep clients and proxies from giving up."""
     while not answering.done():  # it ends with its episode at the latest
-        await response.write(b": waiting\n\n")
+        await response.write(dialect.keep_alive().encode())
         await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS)
     try:
-        return "".join(stream_events(chat, body()))
-    except _RefusalError as refusal:
-        return f"data: {json.dumps(refusal.body)}\n\ndata: [DONE]\n\n"
+        return dialect.events(_result(answering, conversation, dialect.request))
+    except RefusalError as refusal:
+        return dialect.failure(refusal)
+
+
+def _result(answering: "asyncio.Task[Turn]", conversation: Conversation, chat: ChatRequest) -> Answer:
+    if answering.cancelled():  # its episode has ended
+        raise _no_episode()
+    return Answer.of(answering.result(), chat, conversation.transcript.chat_format)
 
 
 def _slots_within_open_file_limit() -> Slots:
@@ -251,23 +297,25 @@ def _slots_within_open_file_limit() -> Slots:
     )
 
 
-def _parse(conversation: Conversation, body: Any) -> ChatRequest:
+def _parse(episode: _Episode, dialect_type: type[Dialect], body: Any) -> Dialect:
+    conversation = episode.conversation
     try:
-        return ChatRequest.model_validate(within_limits(body))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"])) or "The body, as JSON"
-        raise _invalid(conversation, f"{name}: {problem['msg']}.") from None
+        if not conversation.has_room_for_items(count_items(within_limits(body))):
+            raise _out_of_room()
+        return dialect_type(body, episode.context)
+    except FieldError as error:
+        raise _invalid(conversation, str(error), error.code, safe_text(error.name) or None) from None
     except ValueError as error:
         raise _invalid(conversation, str(error)) from None
 
 
 def _prompt(conversation: Conversation, chat: ChatRequest) -> Prompt:
-    transcript, continues = conversation.transcript, chat.continue_final_message
+    transcript = conversation.transcript
     try:
-        messages = chat.messages[:-1] if continues else chat.messages
-        prompt = transcript.prompt(messages, chat.tools or [], chat.chat_template_kwargs)
-        if continues:
+        prompt = transcript.prompt(
+            chat.messages[:-1] if chat.has_prefill else chat.messages, chat.tools, chat.variables
+        )
+        if chat.has_prefill:
             prompt = transcript.prefilled(prompt, chat.messages[-1])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, UserError) as error:
         reason = f"The messages or tools cannot be read: {type(error).__name__}: {first_line(error)}"

@@ -1,0 +1,130 @@
+"""OpenAI's chat completions: `POST /v1/chat/completions`."""
+
+import json
+import secrets
+import time
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from rlx.rollout.dialects.base import Answer, ChatRequest, Context, Dialect, Json, RefusalError
+from rlx.rollout.dialects.fields import Items, Stops, validated
+from rlx.rollout.dialects.history import chat_call
+
+_DONE = "data: [DONE]\n\n"
+
+
+class _TextFormat(BaseModel):
+    type: Literal["text"] = "text"
+
+
+class _Body(BaseModel):
+    messages: Items[Json]
+    tools: Items[Json] | None = None
+    tool_choice: Literal["auto", "none"] | None = None  # forcing a call would change the distribution
+    response_format: _TextFormat | None = None  # and so would a grammar
+    parallel_tool_calls: bool | None = None
+    n: Literal[1] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: Stops | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    logprobs: bool | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None  # this and the next two are vLLM's
+    add_generation_prompt: bool | None = None
+    echo: bool | None = None
+    return_tokens_as_token_ids: bool | None = None  # NeMo Gym's training config insists on seeing the ids
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _opens_or_continues_a_turn(self) -> Self:
+        if self.add_generation_prompt is not None and self.add_generation_prompt == bool(self.continue_final_message):
+            raise ValueError("exactly one of add_generation_prompt and continue_final_message must be true")
+        return self
+
+
+class ChatCompletions(Dialect):
+    def __init__(self, body: Any, context: Context) -> None:
+        self._asked = asked = validated(_Body, body)
+        self._context = context
+        self.request = ChatRequest(
+            asked.messages,
+            asked.tools or [],
+            asked.chat_template_kwargs,
+            max_new_tokens=asked.max_completion_tokens or asked.max_tokens,
+            stop=asked.stop or (),
+            may_call_tools=asked.tool_choice != "none",
+            parallel_calls=asked.parallel_tool_calls is not False,
+            has_prefill=bool(asked.continue_final_message),
+            echo_prefill=bool(asked.echo),
+            stream=bool(asked.stream),
+        )
+
+    def body(self, answer: Answer) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text or (None if answer.tool_calls else "")}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.tool_calls:
+            calls = answer.tool_calls
+            message["tool_calls"] = [chat_call(call.id, call.name, json.dumps(call.arguments)) for call in calls]
+        token_ids, logprobs = answer.completion.token_ids.tolist(), answer.completion.logprobs.tolist()
+        if as_ids := self._asked.return_tokens_as_token_ids:
+            message |= {
+                "prompt_token_ids": answer.prompt_ids.tolist(),
+                "generation_token_ids": token_ids,
+                "generation_log_probs": logprobs,
+            }
+        choice = {
+            "index": 0,
+            "message": message,
+            "finish_reason": "tool_calls" if answer.tool_calls else answer.finish_reason,
+        }
+        if self._asked.logprobs:
+            names = [f"token_id:{id}" if as_ids else self._context.tokenizer.decode(id) for id in token_ids]
+            pairs = zip(names, logprobs, strict=True)
+            choice["logprobs"] = {
+                "content": [{"token": name, "logprob": value, "top_logprobs": []} for name, value in pairs]
+            }
+        counts = {"prompt_tokens": len(answer.prompt_ids), "completion_tokens": len(token_ids)}
+        return {
+            "id": f"chatcmpl-{secrets.token_hex(8)}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self._context.model,
+            "choices": [choice],
+            "usage": counts | {"total_tokens": sum(counts.values())},
+        }
+
+    def keep_alive(self) -> str:
+        return ": waiting\n\n"
+
+    def events(self, answer: Answer) -> str:
+        body = self.body(answer)
+        [choice] = body["choices"]
+        delta = choice["message"]
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
+        chunks: list[Json] = [
+            {"choices": [{"index": 0, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}]},
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+        ]
+        if (self._asked.stream_options or {}).get("include_usage"):
+            chunks.append({"choices": [], "usage": body["usage"]})
+        head = {name: body[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        return "".join(f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks) + _DONE
+
+    def failure(self, refusal: RefusalError) -> str:
+        return f"data: {json.dumps(self.error(refusal))}\n\n{_DONE}"
+
+    @staticmethod
+    def error(refusal: RefusalError) -> Json:
+        message = refusal.message
+        if refusal.code == "invalid_request_error":  # by either of these, NeMo Gym would take it for a full context
+            message = message.replace("max_tokens", "the token limit").replace("context length", "context size")
+        return Dialect.error(RefusalError(refusal.status, refusal.code, message))
