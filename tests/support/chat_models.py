@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _OPEN = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 NO_TOOLS = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}" + _OPEN
+SHOWS_VARIABLES = "{{ enable_thinking }}|{{ reasoning_effort }}|{{ thinking_budget }}" + NO_TOOLS
 # As Qwen3's: it knows tools, and hides the reasoning of answers that came before the last user message.
 FORGETFUL = (
     "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"

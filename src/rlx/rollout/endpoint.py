@@ -174,7 +174,7 @@ class Endpoint:
             finally:
                 answering.cancel()  # if the client has left
         except RefusalError as refusal:
-            if refusal.code == "invalid_request_error":  # few agents pass on the reason
+            if refusal.status in (400, 413) and refusal.code != "context_length_exceeded":  # few agents show why
                 self._warn_once(f"The endpoint refused an agent's request. {refusal.message}")
             return web.json_response(dialect_type.error(refusal), status=refusal.status, headers=_REFUSAL_HEADERS)
 

@@ -189,7 +189,7 @@ class Messages(Dialect):
         }
 
     def opening(self, prompt_tokens: int) -> str:
-        message = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(prompt_tokens, 0)}
+        message: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(prompt_tokens, 0)}
         return named_event({"type": "message_start", "message": self._head | message})
 
     def keep_alive(self) -> str:

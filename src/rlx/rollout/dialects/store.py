@@ -1,7 +1,6 @@
 """What one episode's responses leave behind, for later requests that refer to them by id."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ class ResponseStore:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[_Node | None, str], _Node] = {}
+        self._texts: dict[str, str] = {}
         self._responses: dict[str, _Node | None] = {}
         self._outputs: dict[str, _Node] = {}
         self.response_of_call: dict[str, str] = {}  # by their ids, and also for responses that are not stored
@@ -47,5 +47,6 @@ class ResponseStore:
         return json.loads(self._outputs[item_id].item) if item_id in self._outputs else None
 
     def _child(self, parent: _Node | None, item: Item) -> _Node:
-        text = sys.intern(json.dumps(item))  # one copy, also where the agent has rewritten what came before
+        text = json.dumps(item)
+        text = self._texts.setdefault(text, text)  # one copy, also where the agent has rewritten what came before
         return self._nodes.setdefault((parent, text), _Node(parent, text))
