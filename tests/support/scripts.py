@@ -84,6 +84,21 @@ def weather(prompt, rng):
     return chatter(prompt, rng) if results(prompt) else call("weather", city="Oslo")
 
 
+def two_cities(prompt, rng):
+    """Reasons and calls twice, with calls spaced as no template would, and then answers."""
+    if results(prompt):
+        return f"<think>both known</think>{chatter(prompt, rng)}"
+    calls = (call("weather", city=city).replace(": ", ":") for city in ("Oslo", "Rome"))
+    return f"<think>ask twice</think>Looking.{''.join(calls)}"
+
+
+def codex(prompt, rng):
+    if results(prompt):
+        return "<think>written</think>Done."
+    command = f"echo {rng.choice(['hello', 'bye'])} > greeting.txt"
+    return "<think>one command</think>I will write it.\n" + call("exec_command", cmd=command)
+
+
 def guess(prompt, rng):
     return str(rng.randint(1, 9))
 

@@ -114,7 +114,7 @@ class RolloutConfig(Section):
 @dataclass
 class EndpointConfig(Section):
     host: str = key(
-        "127.0.0.1", "where the OpenAI-compatible endpoint listens, if an environment uses it", min_length=1
+        "127.0.0.1", "where the endpoint for outside agents listens, if an environment uses it", min_length=1
     )
     port: int = key(0, "its port; 0 is any free one", ge=0, le=65535)
     max_request_mb: int = key(32, "largest request that it reads", ge=1)
