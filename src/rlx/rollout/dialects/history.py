@@ -27,7 +27,7 @@ def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | N
 
 
 def for_any_template(messages: list[Message]) -> list[Message]:
-    """The conversation in the shape that all chat templates take: one system message, and roles that alternate.
+    """The conversation in the shape that chat templates expect: one system message, and roles that alternate.
 
     A later system message becomes the user's, since templates refuse it or leave it out.
     """
