@@ -4,7 +4,7 @@ import anthropic
 import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 
-from rlx.rollout.dialects.base import Context
+from rlx.rollout.dialects.base import EpisodeContext
 from rlx.rollout.dialects.messages import Messages
 from tests.rollout.test_endpoint import OPENS_REASONING
 from tests.support.chat_models import FORGETFUL, NO_TOOLS, SHOWS_VARIABLES
@@ -198,7 +198,7 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_the_episode_goes_on(chat
 def test_every_field_of_the_official_client_is_known():
     headers = {"betas", "user_profile_id", "workspace_id"}
     body = dict.fromkeys([*MessageCreateParamsStreaming.__annotations__.keys() - headers, "novel"]) | {"messages": HI}
-    assert Messages(body, Context("tiny", None)).request.unknown_fields == ["novel"]
+    assert Messages(body, EpisodeContext("tiny", None)).request.unknown_fields == ["novel"]
 
 
 def test_the_model_is_listed(chatty):

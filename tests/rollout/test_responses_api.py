@@ -7,7 +7,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseCreateParams
 
-from rlx.rollout.dialects.base import Context
+from rlx.rollout.dialects.base import EpisodeContext
 from rlx.rollout.dialects.responses import Responses
 from rlx.rollout.dialects.store import ResponseStore
 from tests.support.chat_models import FORGETFUL, NO_TOOLS, SHOWS_VARIABLES
@@ -218,7 +218,9 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_the_episode_goes_on(chat
 
 def test_every_field_of_the_official_client_is_known():
     fields = {name for kind in ResponseCreateParams.__args__ for name in kind.__annotations__}
-    assert Responses(dict.fromkeys([*fields, "novel"]), Context("tiny", None)).request.unknown_fields == ["novel"]
+    assert Responses(dict.fromkeys([*fields, "novel"]), EpisodeContext("tiny", None)).request.unknown_fields == [
+        "novel"
+    ]
 
 
 def test_a_response_is_stored_only_if_asked_for_one_episode_and_without_its_instructions(chatty):

@@ -215,6 +215,7 @@ def test_a_window_gives_the_prompts_of_whole_renderings_and_they_lose_no_message
             "assistant<|channel|>analysis<|message|>So",
             ("So two", "4"),
         ),
+        ("gptoss", {"thinking": "So", "content": "It"}, " is<|return|>", "final<|message|>It", ("So", "It is")),
         ("gemma4", {"reasoning": "So"}, " two\n<channel|>4<turn|>", "model\n<|channel>thought\nSo", ("So two", "4")),
         ("mistral", {"content": "It is "}, "4.</s>", "[/INST] It is ", ("", "It is 4.")),
         ("mistral_large_4", {"content": "<think>So"}, " two[/THINK]4</s>", "[/INST][THINK]So", ("So two", "4")),

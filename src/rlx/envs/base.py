@@ -21,7 +21,7 @@ class RunContext:
     """What a run offers to an environment that starts servers of its own."""
 
     folder: Path  # the run folder
-    base_url: Callable[[], Awaitable[str]]  # starts the OpenAI-compatible endpoint, and gives its URL
+    base_url: Callable[[], Awaitable[str]]  # starts the endpoint for agents, and gives its URL
     _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
     _group_sizes: Sequence[int] = ()  # internal: in training, and in validation
     _data: Sequence[Path] = ()  # internal: what the config names as data, which a sandbox must not see

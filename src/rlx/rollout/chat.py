@@ -27,12 +27,12 @@ class Chat:
             prompt = transcript.prefilled(transcript.prompt(messages[:-1], tools), messages[-1])
         else:
             prompt = transcript.prompt(messages, tools)
-        turn = await self._conversation.answer(prompt, tools)
+        turn = await self._conversation.answer(prompt)
         self._conversation.check()
         return turn.reply if turn else Reply("", "length", "")
 
     async def address(self) -> Address:
-        """Where an OpenAI client reaches this episode, until the episode ends."""
+        """Where a client of OpenAI's or Anthropic's API reaches this episode, until the episode ends."""
         return await self._endpoint.admit(self._conversation)
 
     def waiting(self) -> AbstractContextManager[None]:

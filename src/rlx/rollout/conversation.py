@@ -55,14 +55,15 @@ class Conversation:
     async def answer(
         self,
         prompt: Prompt,
-        tools: Sequence[Tool] = (),
         *,
+        may_call_tools: bool = True,
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Turn | None:
         """None if the episode has used up its turns or its context."""
         if not self.has_room(prompt):
             return None
+        tools = prompt.context.tools if may_call_tools else ()
         room = self._max_seq_len - len(prompt.token_ids)
         limit = min(room, self._sampling.max_new_tokens, max_new_tokens or room)
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
@@ -79,15 +80,15 @@ class Conversation:
             raise
         finally:
             self.asking -= 1
-        turn = Turn(number, prompt, completion, self._reply(prompt, request, completion, reads_calls=bool(tools)))
+        turn = Turn(number, prompt, completion, self._reply(prompt, request, completion, tools))
         self.transcript.add(turn)
         return turn
 
-    def _reply(self, prompt: Prompt, request: Request, completion: Completion, *, reads_calls: bool) -> Reply:
+    def _reply(self, prompt: Prompt, request: Request, completion: Completion, tools: Sequence[Tool]) -> Reply:
         after = prompt.token_ids if prompt.prefill else None
         text = self._chat_format.text_of(completion.token_ids, request.sampling.stop, after)
-        tools = prompt.context.tools if reads_calls and completion.finish_reason == "stop" else ()
-        parsed = self._chat_format.parse(prompt.start.answer_so_far + text, tools)
+        is_complete = completion.finish_reason == "stop"
+        parsed = self._chat_format.parse(prompt.start.answer_so_far + text, tools if is_complete else ())
         # Nine letters and digits, which is all that Mistral's template takes.
         calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed.calls)]
         return Reply(text, completion.finish_reason, parsed.content, tuple(calls), parsed.reasoning, parsed.answer)

@@ -22,7 +22,7 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
 from rlx.rollout.causes import safe_text
 from rlx.rollout.conversation import Conversation
-from rlx.rollout.dialects.base import Answer, ChatRequest, Context, Dialect, FieldError, RefusalError
+from rlx.rollout.dialects.base import Answer, ChatRequest, Dialect, EpisodeContext, FieldError, RefusalError
 from rlx.rollout.dialects.chat_completions import ChatCompletions
 from rlx.rollout.dialects.fields import count_items
 from rlx.rollout.dialects.messages import Messages
@@ -61,7 +61,7 @@ _ROUTES = [*(("POST", route) for route in _ANSWERING | _COUNTING), ("GET", "mode
 @dataclass(frozen=True)
 class _Episode:
     conversation: Conversation
-    context: Context
+    context: EpisodeContext
     answering: "set[asyncio.Task[Turn]]" = field(default_factory=set)
 
 
@@ -113,7 +113,7 @@ class Endpoint:
             if conversation in self._keys:  # it asked twice at once, and needs only one slot
                 self._slots.release()
         key = self._keys.setdefault(conversation, f"{_KEY_PREFIX}{secrets.token_hex(16)}")
-        context = Context(self._model, conversation.transcript.chat_format.codec.tokenizer)
+        context = EpisodeContext(self._model, conversation.transcript.chat_format.codec.tokenizer)
         self._episodes.setdefault(key, _Episode(conversation, context))
         return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
 
@@ -224,9 +224,10 @@ def _dialect_of(request: "web.Request", route: str) -> type[Dialect]:
 
 
 async def _answer(conversation: Conversation, chat: ChatRequest, prompt: Prompt) -> Turn:
-    tools = chat.tools if chat.may_call_tools else []
     try:
-        turn = await conversation.answer(prompt, tools, max_new_tokens=chat.max_new_tokens, stop=chat.stop)
+        turn = await conversation.answer(
+            prompt, may_call_tools=chat.may_call_tools, max_new_tokens=chat.max_new_tokens, stop=chat.stop
+        )
     except RunError as fault:
         raise RefusalError(500, "server_error", first_line(fault)) from None
     if turn is None:  # another request of the episode took the last turn

@@ -87,7 +87,7 @@ class FieldError(ValueError):
 
 
 @dataclass(frozen=True)
-class Context:
+class EpisodeContext:
     """What a dialect knows of the episode."""
 
     model: str
@@ -105,7 +105,7 @@ class Dialect(ABC):
     request: ChatRequest
 
     @abstractmethod
-    def __init__(self, body: Any, context: Context) -> None:
+    def __init__(self, body: Any, context: EpisodeContext) -> None:
         """Raises FieldError."""
 
     @abstractmethod

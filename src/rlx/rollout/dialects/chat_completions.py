@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from rlx.rollout.dialects.base import Answer, ChatRequest, Context, Dialect, Json, RefusalError
+from rlx.rollout.dialects.base import Answer, ChatRequest, Dialect, EpisodeContext, Json, RefusalError
 from rlx.rollout.dialects.fields import Items, Stops, validated
 from rlx.rollout.dialects.history import chat_call
 
@@ -50,7 +50,7 @@ class _Body(BaseModel):
 
 
 class ChatCompletions(Dialect):
-    def __init__(self, body: Any, context: Context) -> None:
+    def __init__(self, body: Any, context: EpisodeContext) -> None:
         self._asked = asked = validated(_Body, body)
         self._context = context
         self.request = ChatRequest(

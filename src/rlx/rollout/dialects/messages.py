@@ -11,8 +11,8 @@ from rlx.records import Message, Tool
 from rlx.rollout.dialects.base import (
     Answer,
     ChatRequest,
-    Context,
     Dialect,
+    EpisodeContext,
     FieldError,
     Json,
     RefusalError,
@@ -140,7 +140,7 @@ class _Body(BaseModel):
 
 
 class Messages(Dialect):
-    def __init__(self, body: Any, context: Context) -> None:
+    def __init__(self, body: Any, context: EpisodeContext) -> None:
         asked = validated(_Body, body)
         choice, thinking = asked.tool_choice or _ToolChoice(), asked.thinking or _ThinkingConfig()
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": context.model}

@@ -12,8 +12,8 @@ from rlx.records import ToolCall
 from rlx.rollout.dialects.base import (
     Answer,
     ChatRequest,
-    Context,
     Dialect,
+    EpisodeContext,
     FieldError,
     Json,
     RefusalError,
@@ -91,7 +91,7 @@ class _Body(BaseModel):
 
 
 class Responses(Dialect):
-    def __init__(self, body: Any, context: Context) -> None:
+    def __init__(self, body: Any, context: EpisodeContext) -> None:
         self._asked = asked = validated(_Body, body)
         if _LOGPROBS in (asked.include or ()):
             raise FieldError("include", f"{_LOGPROBS} cannot be included. {_NO_LOGPROBS}")
