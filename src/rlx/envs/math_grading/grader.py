@@ -3,15 +3,13 @@
 import functools
 import logging
 import re
-import resource
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from rlx.envs.math_grading.extraction import extract_answer
 from rlx.envs.math_grading.spelling import MAX_CHARACTERS, has_prose, spellings
+from rlx.process.limits import limit_memory_growth
 
 _MEMORY_FOR_AN_ANSWER = 2**30  # bytes
 
@@ -40,11 +38,7 @@ class MathGrader:
     def with_memory_limit(cls) -> Self:
         """For a process that does nothing else. An answer that needs more meets a MemoryError."""
         grader = cls()
-        if sys.platform == "linux":  # macOS does not enforce the limit
-            in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-            if soft == resource.RLIM_INFINITY or soft > in_use + _MEMORY_FOR_AN_ANSWER:
-                resource.setrlimit(resource.RLIMIT_AS, (in_use + _MEMORY_FOR_AN_ANSWER, hard))
+        limit_memory_growth(_MEMORY_FOR_AN_ANSWER)
         return grader
 
     def grade(self, text: str, references: Sequence[str], cut_off: bool = False) -> Verdict:
