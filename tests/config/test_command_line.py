@@ -33,7 +33,13 @@ def composed(rlx, monkeypatch):
     return compose
 
 
-@pytest.mark.parametrize("name", [path.stem for path in (ROOT / "recipes").glob("*.yaml")])
+RECIPES = [
+    pytest.param(path.stem, marks=[pytest.mark.system] if "reasoning_gym" in path.stem else [])  # it needs its extra
+    for path in sorted((ROOT / "recipes").glob("*.yaml"))
+]
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_every_shipped_recipe_passes_a_dry_run_which_writes_nothing(rlx, name):
     earlier_stage = ["model.name=org/model"] * name.startswith("sudoku_")
     assert f"run         {name} in runs/{name}" in rlx(f"+recipe={name}", "dry_run=true", *earlier_stage)

@@ -105,3 +105,14 @@ def guess(prompt, rng):
 
 def boxes_one_or_two(prompt, rng):
     return f"\\boxed{{{rng.randint(1, 2)}}}"
+
+
+def doubles(prompt, rng):
+    return f"It is {2 * int(re.findall(r'twice ([0-9]+)', prompt)[0]) + rng.randint(0, 1)}."
+
+
+def chain_sums(prompt, rng):
+    """For reasoning-gym's chain_sum it is right half of the time, and for any other task never."""
+    terms = re.findall(r"problem: (.*) =", prompt)
+    total = sum(map(int, re.findall(r"-?\d+", terms[0].replace(" ", "")))) if terms else "unknown"
+    return f"<answer>{rng.choice([total, 'unknown'])}</answer>"

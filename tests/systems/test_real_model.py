@@ -1,7 +1,9 @@
 """The shipped recipes on SmolLM2, which `make test-setup` downloads."""
 
+import math
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 
@@ -50,6 +52,17 @@ def test_grpo_gym_has_episodes_of_several_turns_from_its_first_step():
 def test_grpo_tools_learns():
     rows = run("+recipe=grpo_tools", "checkpoint.every=0")
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
+
+
+@pytest.mark.matrix
+@pytest.mark.timeout(1800)
+def test_grpo_reasoning_gym_learns_more_than_a_constant_or_a_shuffle_scores():
+    rows = run("+recipe=grpo_reasoning_gym", "checkpoint.every=0")
+    assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
+    references = [line["answer"] for line in read_jsonl("run/rollouts/val_step_0.jsonl")]
+    best_constant = max(map(references.count, references)) / len(references)
+    shuffle = fmean(1 / math.factorial(len(reference.split(", "))) for reference in references)
+    assert rows[-1]["val/reward"] > max(best_constant, shuffle) + 0.1
 
 
 @pytest.mark.matrix

@@ -16,12 +16,14 @@ from rlx.config import rules
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
+from rlx.config.envs import ReasoningGymConfig
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
 from rlx.config.secrets import CONCEALED, Secrets
+from rlx.config.sections import GENERATED
 from rlx.config.slurm import apply_sbatch_variables, apply_site
 from rlx.config.store import preset_values
 from rlx.config.upgrades import keep_defaults, with_current_paths
@@ -95,6 +97,8 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
             folder = Path(config.run.dir, member).expanduser()
             keep_defaults(config, folder, flatten(written.command_line), flatten(written.recipe))
         _complete(config)
+        if "data.validation" not in given and _validates_by_default(config):
+            config.data.validation = GENERATED
         Secrets.of(to_dict(config), with_variables, names).activate()
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
@@ -149,6 +153,11 @@ def _complete(config: Config) -> None:
     checkpoint = config.checkpoint
     checkpoint.metric = checkpoint.metric or config.algorithm.headline
     checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)
+
+
+def _validates_by_default(config: Config) -> bool:
+    """env=reasoning_gym validates on tasks of its own, unless the run says where else its rows come from."""
+    return isinstance(config.env, ReasoningGymConfig) and not (config.data.validates or config.data.sources)
 
 
 def _entries(key: str, nodes: dict[str, Any], problems: list[str]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from rlx.config.fields import MISSING, Component, Section, key
 
+ANSWER_IN_TAGS = "Put your final answer, and nothing else, between <answer> and </answer>."
+
 
 @dataclass
 class MathConfig(Component):
@@ -22,6 +24,22 @@ class SudokuConfig(Component):
     size: int = key(4, "side of the grid: 4, 6 or 9")
     blanks: int | None = key(None, "empty cells in a generated puzzle; null is half of them", ge=1)
     puzzles: int = key(1000, "puzzles generated for training; a tenth as many are for validation", ge=1)
+
+
+@dataclass
+class ReasoningGymConfig(Component):
+    _target_: str = "rlx.envs.reasoning_gym.env.ReasoningGymEnv"
+
+    datasets: list[str] = key([], "names of reasoning-gym's data sets, such as [chain_sum,gcd]")
+    settings: dict[str, Any] = key({}, "the library's settings for each data set, such as chain_sum.max_terms=3")
+    train_size: int = key(1000, "tasks generated for training, shared evenly by the data sets", ge=1)
+    validation_size: int = key(100, "tasks generated for validation, shared likewise", ge=1)
+    seed: int = key(0, "chooses the tasks, which run.seed does not")
+    instruction: str | None = key(ANSWER_IN_TAGS, "follows each question; null is none")
+    worked_examples: int = key(0, "solved tasks of the same data set before each question, as earlier turns", ge=0)
+    partial_credit: bool = key(True, "whether the library's scores below 1 count; if not, they are 0")
+    workers: int = key(2, "processes that score answers", ge=1)
+    timeout: float = key(5.0, "seconds of processor time to score an answer, after which it scores 0", gt=0)
 
 
 @dataclass

@@ -7,7 +7,16 @@ from typing import Any
 from rlx.config import algorithms, sections
 from rlx.config.clusters import ClusterConfig, RayConfig, ServiceConfig, SlurmConfig
 from rlx.config.engines import GenerationConfig, SglangConfig, TrtllmConfig, VllmConfig
-from rlx.config.envs import FunctionConfig, GymConfig, MathConfig, PromptsConfig, SudokuConfig, SweConfig, ToolsConfig
+from rlx.config.envs import (
+    FunctionConfig,
+    GymConfig,
+    MathConfig,
+    PromptsConfig,
+    ReasoningGymConfig,
+    SudokuConfig,
+    SweConfig,
+    ToolsConfig,
+)
 from rlx.config.fields import MISSING, Component, Section, key
 from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
@@ -33,6 +42,7 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
     "env": {
         "math": MathConfig,
         "sudoku": SudokuConfig,
+        "reasoning_gym": ReasoningGymConfig,
         "function": FunctionConfig,
         "prompts": PromptsConfig,
         "tools": ToolsConfig,
