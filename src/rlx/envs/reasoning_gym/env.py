@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rlx.chat.reasoning import final_answer
 from rlx.config.envs import ANSWER_IN_TAGS
 from rlx.envs.base import Env, RunContext
 from rlx.envs.reasoning_gym.catalog import checked_settings
@@ -12,7 +13,6 @@ from rlx.envs.reasoning_gym.library import Entry, library_pool
 from rlx.envs.reasoning_gym.tasks import draw_tasks
 from rlx.records import Message, Reply, Reward, Row, Task
 from rlx.rollout.chat import Chat
-from rlx.rollout.reasoning import final_answer
 
 
 class ReasoningGymEnv(Env):
