@@ -117,6 +117,7 @@ def test_a_row_whose_calls_the_template_would_drop_is_refused(tmp_path):
         ("<think>\n", {"content": "4", "thinking": "Hm."}, "<think>\n«Hm.\n</think>\n\n4<|end|>»"),
         ("<think>\n", {"content": "Hm.</think>4"}, "<think>\n«Hm.\n</think>\n\n4<|end|>»"),
         ("", {"content": "<think>Hm.</think>4"}, "«<think>\nHm.\n</think>\n\n4<|end|>»"),
+        ("", {"content": "<think>Hm.</think>4", "reasoning": "Hm."}, "«<think>\nHm.\n</think>\n\n4<|end|>»"),
         ("<think></think>", {"content": "4"}, "<think></think>«4<|end|>»"),
         ("", {"content": "Stop at <|end|> there."}, "«Stop at <|end|> there.<|end|>»"),
     ],

@@ -32,6 +32,8 @@ def parse_calls(text, tools):
         ),
         (f"<think>{CALL}</think>\n{CALL}", f"<think>{CALL}</think>", ONE),
         ('so</think>{"name": "f", "parameters": {"n": 1}}', "so</think>", ONE),
+        (f"I use a <tool_call> tag.\n{CALL}", "I use a <tool_call> tag.", ONE),
+        (f"Or {CALL}?</think>4", f"Or {CALL}?</think>4", []),
         (f"<tool_call>{{oops}}</tool_call>{CALL}", "<tool_call>{oops}</tool_call>", ONE),
     ],
 )
@@ -44,6 +46,9 @@ def test_calls_are_parsed_in_each_format(text, content, calls):
     [
         "plain ",
         '{"name": "Ana"}',
+        '{"parameters": {"n": 1}}',
+        '<tool_call>{"arguments": {"n": 1}}</tool_call>',
+        "\n" * 300_000,
         '{"name": "f", "parameters": {}} and more',
         f"<think>{CALL}",
         CALL[:-3],
@@ -51,7 +56,7 @@ def test_calls_are_parsed_in_each_format(text, content, calls):
         "<tool_call><function=f><parameter=n>1</function></tool_call>",
         "<tool_call>" + "[" * 5000 + "</tool_call>",
     ],
-    ids=lambda text: text[:30],
+    ids=lambda text: repr(text[:30]),
 )
 def test_what_is_no_call_stays_text(text):
     assert parse_calls(text, TOOLS) == (text, [])
@@ -66,6 +71,12 @@ CODE = 'if a:\n    print("it\'s {b}, [c] = (d)</think>")'
         ("hermes", f"<tool_call>{json.dumps({'name': 'f', 'arguments': {'text': CODE}})}</tool_call>", {"text": CODE}),
         ("glm", f"<tool_call>f\n<arg_key>text</arg_key>\n<arg_value>{CODE}</arg_value></tool_call>", {"text": CODE}),
         ("glm", "<tool_call>f</tool_call>", {}),
+        ("llama3", '{"name": "f", "parameters": {"text": "a </think> b"}}', {"text": "a </think> b"}),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": {"text": "}</tool_call>"}}</tool_call>',
+            {"text": "}</tool_call>"},
+        ),
         (
             "gemma4",
             '<|tool_call>call:f{text:<|"|>{a:None}\n"<|"|>,o:{b c:[None]}}<tool_call|>',
@@ -125,9 +136,32 @@ def test_a_familys_malformed_call_stays_text(name, text):
         ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4", "Hm.", "4"),
         ("<|channel|>analysis<|message|>Hm.<|channel|>final<|message|>4", "Hm.", "4"),
         ("<|channel|>analysis<|message|>Hm, it is 4", "Hm, it is 4", ""),
+        ("<|channel|>analysis to=python code<|message|>print(4)", "print(4)", ""),
+        ("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final", "Hm.", ""),
+        ("<|channel|>commentary<|message|>1.<|end|><|start|>assistant<|channel|>final<|message|>4", "", "1.\n\n4"),
         ("<|channel|>final<|message|>Write </think> there.", "", "Write </think> there."),
     ],
 )
 def test_channels_are_no_part_of_a_reply(text, reasoning, answer):
     parsed = parse_reply(text, (), REASONING_MARKS["gpt_oss"], ())
     assert (parsed.reasoning, parsed.answer, parsed.content) == (reasoning, answer, answer)
+
+
+@pytest.mark.parametrize(
+    ("declared", "written", "value"),
+    [
+        ({"type": "string"}, "None", "None"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"$ref": "#/$defs/Level"}, "1", "1"),
+        ({"$ref": "#/$defs/Loop"}, "1", 1),
+        ({"type": "object"}, "{'a': [True, None]}", {"a": [True, None]}),
+    ],
+)
+def test_the_schema_types_a_value_in_a_tag(declared, written, value):
+    definitions = {"Level": {"type": "string", "enum": ["1", "2"]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    tool = {"function": {"name": "f", "parameters": {"properties": {"a": declared}, "$defs": definitions}}}
+    text = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
+    assert parse_calls(text, [tool]) == ("", [("f", {"a": value})])

@@ -88,8 +88,10 @@ class Reciter:
     async def generate(self, request):
         self.prompts.append(request.prompt_ids.tolist())
         token_ids = np.array(next(self._answers), np.int32)
-        assert [id in request.sampling.stop_token_ids for id in token_ids] == [False] * (len(token_ids) - 1) + [True]
-        return Completion(token_ids, np.zeros(len(token_ids), np.float32), 0 * token_ids, "stop")
+        stops = [id in request.sampling.stop_token_ids for id in token_ids]
+        assert not any(stops[:-1])
+        zeros = np.zeros(len(token_ids), np.float32)
+        return Completion(token_ids, zeros, 0 * token_ids, "stop" if stops[-1] else "length")
 
 
 def played(chat_format, answers, play):

@@ -279,3 +279,35 @@ def test_a_call_as_the_model_really_writes_it_stays_in_one_sequence(tmp_path, na
     _, trajectory, _ = played(chat_format, map(chat_format.codec.encode, [sampled, "Yes.</s>"]), play)
     [sequence] = trajectory.sequences
     assert marked(chat_format, sequence).endswith(f"«{sampled}»{following}«Yes.</s>»")
+
+
+def test_an_episode_goes_on_after_an_empty_or_unfinished_answer(tmp_path, subtests):
+    async def play(complete):
+        messages = [QUESTION]
+        for _ in range(4):
+            messages += [(await complete(messages)).message, {"role": "user", "content": "And?"}]
+
+    for name, template in templates().items():
+        if name.endswith("_training"):
+            continue
+        with subtests.test(name):
+            chat_format = family_format(tmp_path, template)
+            marks, encode = chat_format.marks, chat_format.codec.encode
+            texts = ["", marks.before, f"{marks.before}Hm.{marks.after}", "Yes."]
+            prompts = played(chat_format, [encode(f"{text}</s>") for text in texts], play)[2]
+            assert chat_format.codec.tokenizer.decode(prompts[-1]).count("And?") == 3
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "mistral_large_4", "qwen3"])
+@pytest.mark.parametrize("reasoning", ["", "So, "])
+def test_an_answer_that_was_cut_off_in_its_reasoning_goes_on_from_its_ids(tmp_path, name, reasoning):
+    chat_format = family_format(tmp_path, templates()[name])
+    texts = [chat_format.marks.before + reasoning, f"two{chat_format.marks.after}4</s>"]
+
+    async def play(complete):
+        return await complete([QUESTION, (await complete([QUESTION])).message])
+
+    reply, trajectory, _ = played(chat_format, map(chat_format.codec.encode, texts), play)
+    [sequence] = trajectory.sequences
+    assert marked(chat_format, sequence).endswith(f"«{''.join(texts)}»")
+    assert (reply.reasoning, reply.answer) == (f"{reasoning}two", "4")

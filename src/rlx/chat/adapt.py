@@ -20,6 +20,7 @@ class Traits:
 
     needs_parts: bool = False  # it reads content only as a list of parts
     has_system: bool = True
+    needs_text: bool = False  # it refuses an empty answer, which a model may well give
     marks: ReasoningMarks = THINK
     reasoning_field: str | None = "reasoning_content"  # without one, reasoning goes into the content
     reads_think: bool = True  # it takes a `<think>` block in the content for the reasoning
@@ -82,7 +83,7 @@ def hermes_call(function: dict[str, Any]) -> str:
 def _assistant(message: Message, traits: Traits) -> Message:
     shown = _with_reasoning_in_place(message, traits)
     if "tool_calls" not in message:
-        return shown
+        return shown | {"content": " "} if traits.needs_text and not shown["content"] else shown
     if not traits.writes_calls:
         text = shown["content"] + ("\n" if shown["content"][-1:].strip() else "")
         content = text + "\n".join(map(hermes_call, functions_of(message)))

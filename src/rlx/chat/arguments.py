@@ -17,6 +17,7 @@ Call = tuple[str, dict[str, Any]]
 MAX_NESTING = 100
 TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_NESTING} levels."
 
+_DEEPEST_UNION = 4
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 # Some templates escape nothing, so a string ends only at a quote where a value can end.
@@ -67,11 +68,16 @@ def _json_calls(body: Body) -> list[Call]:
 
 
 def _bare_json_calls(body: Body) -> list[Call]:
-    """The same without marks, where only its arguments tell a call from an answer in JSON."""
+    """Calls in JSON without marks, where only its arguments tell a call from an answer in JSON."""
     objects = _json_objects(body.text)
     if not all(each.keys() & {"parameters", "arguments"} for each in objects):
         raise ValueError("An object has no arguments.")
     return list(map(_call_in, objects))
+
+
+def _arguments_by_name(body: Body) -> list[Call]:
+    """Objects of the form {NAME: ARGUMENTS}."""
+    return [call for each in _json_objects(body.text) for call in each.items()]
 
 
 def _json_objects(text: str) -> list[dict[str, Any]]:
@@ -88,37 +94,51 @@ def _json_objects(text: str) -> list[dict[str, Any]]:
 def _call_in(written: dict[str, Any]) -> Call:
     name: Any = next((written[key] for key in _NAME_KEYS if key in written), None)
     arguments: Any = next((written[key] for key in _ARGUMENT_KEYS if key in written), {})
-    if name is None and len(written) == 1:  # Apertus writes {NAME: ARGUMENTS}
-        [(name, arguments)] = written.items()
     return name, _JSON.decode(arguments) if isinstance(arguments, str) else arguments
 
 
 def _tags(body: Body) -> list[Call]:
     """A tag for each argument. Tags have no types, so the tool's schema says which values are text."""
-    tag = re.compile(body.format.tag, re.DOTALL)
-    if tag.sub("", body.text).strip():
-        raise ValueError("There is text outside the tags.")
-    schema: dict[str, Any] = next(
-        (tool["function"] for tool in body.tools if tool["function"]["name"] == body.name), {}
-    )
-    parameters = schema.get("parameters")  # as a client wrote it, in any shape
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    arguments = {}
-    for match in tag.finditer(body.text):
-        key, value = match["key"].strip(), match["value"]
-        declared = properties.get(key) if isinstance(properties, dict) else None
-        is_text = match["string"] == "true" if "string" in tag.groupindex else _may_be_text(declared, value)
+    tag, text = re.compile(rf"\s*+{body.format.tag}", re.DOTALL), body.text.rstrip()
+    function = next((tool["function"] for tool in body.tools if tool["function"]["name"] == body.name), None)
+    parameters = function and function.get("parameters")
+    arguments, position = {}, 0
+    while position < len(text):
+        if not (match := tag.match(text, position)):
+            raise ValueError("There is text outside the tags.")
+        key, value, position = match["key"].strip(), match["value"], match.end()
+        if "string" in tag.groupindex:
+            is_text = match["string"] == "true"
+        else:
+            is_text = _is_text(value, _choices(_lookup(parameters, ["properties", key]), parameters))
         arguments[key] = value if is_text else _literal_or_text(value)
     return [(body.name, arguments)]
 
 
-def _may_be_text(declared: Any, value: str) -> bool:
-    if not isinstance(declared, dict):
-        return True
-    if isinstance(declared.get("enum"), list):
-        return value in declared["enum"]
-    choices = [choice for key in ("anyOf", "oneOf") if isinstance(declared.get(key), list) for choice in declared[key]]
-    return "string" in str(declared.get("type")) or any(_may_be_text(choice, value) for choice in choices)
+def _lookup(schema: Any, path: list[str]) -> Any:
+    """A part of a schema, which a client may have written in any shape. None if there is no such part."""
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema
+
+
+def _choices(schema: Any, root: Any, depth: int = 0) -> list[dict[str, Any]]:
+    """The alternatives that a schema allows, through unions and references. The depth ends references in a circle."""
+    if not isinstance(schema, dict) or depth > _DEEPEST_UNION:
+        return []
+    inner = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
+    if isinstance(reference := schema.get("$ref"), str):
+        inner.append(_lookup(root, reference.split("/")[1:]))
+    return [schema, *(choice for each in inner for choice in _choices(each, root, depth + 1))]
+
+
+def _is_text(value: str, choices: list[dict[str, Any]]) -> bool:
+    """An argument that the schema does not declare is text. A null is no text where the schema allows one."""
+    types = str([choice.get("type") for choice in choices if "enum" not in choice])
+    if value.strip() in ("null", "None") and ("null" in types or any(choice.get("nullable") for choice in choices)):
+        return False
+    listed = [member for choice in choices if isinstance(choice.get("enum"), list) for member in choice["enum"]]
+    return not choices or "string" in types or value in listed
 
 
 def _literal_or_text(text: str) -> Any:
@@ -192,6 +212,7 @@ _READERS: dict[str, Callable[[Body], list[Call]]] = {
     "json_arguments": _json_arguments,
     "json_calls": _json_calls,
     "bare_json_calls": _bare_json_calls,
+    "json_by_name": _arguments_by_name,
     "tags": _tags,
     "gemma": _gemma,
     "python_calls": _python_calls,

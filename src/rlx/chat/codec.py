@@ -40,7 +40,7 @@ class Codec:
         return token_ids
 
     def encode_shared(self, text: str) -> Ints:
-        """The same for a prompt that all episodes of a group begin with."""
+        """Encodes a prompt that all episodes of a group begin with, and remembers it."""
         return self.encode(text) if self._may_be_far_too_long(text) else self._encode_cached(text)
 
     def encode_after(self, before: str, text: str) -> Ints:

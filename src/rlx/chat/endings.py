@@ -3,78 +3,102 @@
 import itertools
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from rlx.chat import probes
 from rlx.chat.adapt import Traits
 from rlx.chat.codec import Codec, any_of
-from rlx.chat.formats import CALL_END_TOKENS, OPENING_END_TOKENS
+from rlx.chat.formats import CALL_END_TOKENS, NEXT_TURN_TOKENS
 from rlx.chat.template import ChatTemplate
 
 
 @dataclass(frozen=True)
 class Endings:
+    """The ways in which one model's turns end."""
+
     tokens: dict[str, int]  # those of the end tokens that text can spell, by their text
     token_ids: frozenset[int]  # all at which the model stops
-    openers: frozenset[str]  # end tokens that begin the next message
+    next_turn_tokens: frozenset[str]  # end tokens that begin the next message, as GLM's <|user|> does
     after_answer: str  # the end token for an answer that the template leaves without one
-    after_call: str  # the same for a turn with calls
-    trailer: str  # what the template writes between an answer and its end token
-    closing: str  # what it ends turns with if that is no token, so that the model must add an end token
-    next_user: str  # what follows an earlier answer, if that has neither an end token nor a closing
+    after_call: str  # the end token for a turn with calls that the template leaves without one
+    before_end_token: str  # what the template writes between an answer and its end token, as Cohere's does
+    end_text: str  # what it ends turns with if that is no token, so that the model must add an end token
+    next_user: str  # what follows an earlier answer, if that has neither an end token nor an end text
+    user_header: str  # what stands between an end token and the user's text
     is_marked: bool  # whether anything but white space follows an answer
     ends_with_token: bool  # whether a last answer has an end token
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """Finds where a turn may end in a rendering."""
-        return any_of([*self.tokens, self.closing, self.next_user])
+        return any_of([*self.tokens, self.end_text, self.next_user])
+
+
+@dataclass(frozen=True)
+class _Following:
+    """What a template writes after each kind of turn, up to the text of the next message."""
+
+    last_answer: str
+    earlier_answer: str
+    call: str
+    question: str | None  # only for a template that begins the next answer even if it is not asked to
 
 
 def find_endings(codec: Codec, template: ChatTemplate, traits: Traits) -> Endings:
     """The declared end tokens, and those that the template ends turns with. A base model declares only the former."""
-    tokenizer = codec.tokenizer
+    tokenizer, after = codec.tokenizer, _following(template, traits)
     added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if id < codec.vocabulary_size}
     tokens = {text: id for text, id in added.items() if id in codec.eos_token_ids}
-    answer, call = probes.assistant(probes.ANSWER), probes.assistant("", {"text": probes.VALUE})
-
-    def shown(*messages: dict[str, str], tools: bool = False, for_answer: bool = False) -> str:
-        return probes.attempt(template, traits, [probes.USER, *messages], [probes.TOOL] * tools, for_answer=for_answer)
-
-    last = shown(answer).partition(probes.ANSWER)[2]
-    earlier = shown(answer, probes.USER, for_answer=True).partition(probes.ANSWER)[2].partition(probes.QUESTION)[0]
-    called = shown(call, *probes.results(call), tools=True).partition(probes.VALUE)[2].partition(probes.RESULT)[0]
-
-    last_tokens, earlier_tokens = _leading_tokens(last, added), _leading_tokens(earlier, added)
-    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last_tokens, earlier_tokens, strict=False))
-    if shared := [token for token, _ in pairs]:
-        if shown() == shown(for_answer=True):  # it always begins the next answer, so other tokens follow its end token
-            after_question = _leading_tokens(shown().partition(probes.QUESTION)[2], added)[:1]
-            shared = [token for token in shared if token in after_question] or shared
-        undeclared = [] if tokens.keys() & shared else shared[-1:]
-    else:
-        # gpt-oss ends an earlier answer with the token that also ends its reasoning.
-        undeclared = [token for token in last_tokens[:1] + earlier_tokens[:1] if token != traits.marks.closing]
-    undeclared += [token for token in CALL_END_TOKENS if token in added and token in called]
-    tokens |= {token: added[token] for token in undeclared}
+    tokens |= {token: added[token] for token in _undeclared(after, added, tokens, traits)}
+    eos = tokenizer.eos_token if tokenizer.eos_token in tokens else min(tokens, key=tokens.__getitem__, default="")
 
     end_token = any_of(list(tokens))
-    eos = next((text for text in (tokenizer.eos_token, *sorted(tokens, key=added.__getitem__)) if text in tokens), "")
-    in_last, in_earlier, in_called = (end_token.search(text) for text in (last, earlier, called))
-    closing = "" if in_last else last.strip()
-    opens_next = in_earlier if not last.strip() else None
+    in_last, in_earlier, in_call = map(end_token.search, (after.last_answer, after.earlier_answer, after.call))
+    end_text = "" if in_last else after.last_answer.strip()
+    begins_next_turn = [in_earlier[0]] if in_earlier and not after.last_answer.strip() else []
+    has_own_end = in_earlier or (end_text and end_text in after.earlier_answer)
     return Endings(
         tokens=tokens,
         token_ids=codec.eos_token_ids | set(tokens.values()),
-        openers=frozenset([*OPENING_END_TOKENS, *([opens_next[0]] if opens_next else [])]),
-        after_answer=opens_next[0] if opens_next else eos,
-        after_call=in_called[0] if in_called and not closing else eos,
-        trailer=last[: in_last.start()].strip() if in_last else "",
-        closing=closing,
-        next_user="" if in_earlier or (closing and closing in earlier) else earlier.rstrip(),
-        is_marked=bool((last + earlier).strip()),
+        next_turn_tokens=frozenset([*NEXT_TURN_TOKENS, *begins_next_turn]),
+        after_answer=begins_next_turn[0] if begins_next_turn else eos,
+        after_call=in_call[0] if in_call and not end_text else eos,
+        before_end_token=after.last_answer[: in_last.start()].strip() if in_last else "",
+        end_text=end_text,
+        next_user="" if has_own_end else after.earlier_answer.rstrip(),
+        user_header=after.earlier_answer[in_earlier.end() :].strip() if in_earlier else "",
+        is_marked=bool((after.last_answer + after.earlier_answer).strip()),
         ends_with_token=bool(in_last),
     )
+
+
+def _following(template: ChatTemplate, traits: Traits) -> _Following:
+    render = partial(probes.attempt, template, traits)
+    answer, call = probes.assistant(probes.ANSWER), probes.assistant("", {"text": probes.VALUE})
+    with_next_question = render([probes.USER, answer, probes.USER], for_answer=True)
+    with_result = render([probes.USER, call, *probes.results(call)], [probes.TOOL])
+    question = render([probes.USER])
+    always_prompts = question == render([probes.USER], for_answer=True)
+    return _Following(
+        last_answer=render([probes.USER, answer]).partition(probes.ANSWER)[2],
+        earlier_answer=with_next_question.partition(probes.ANSWER)[2].partition(probes.QUESTION)[0],
+        call=with_result.partition(probes.VALUE)[2].partition(probes.RESULT)[0],
+        question=question.partition(probes.QUESTION)[2] if always_prompts else None,
+    )
+
+
+def _undeclared(after: _Following, added: dict[str, int], declared: dict[str, int], traits: Traits) -> list[str]:
+    """The added tokens that end a turn in this template, where no declared one does."""
+    after_calls = [token for token in CALL_END_TOKENS if token in added and token in after.call]
+    last, earlier = _leading_tokens(after.last_answer, added), _leading_tokens(after.earlier_answer, added)
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))
+    if not (after_every_answer := [token for token, _ in pairs]):
+        # Olmo ends the two in different ways. gpt-oss ends an earlier one with the token that also ends its reasoning.
+        return [token for token in last[:1] + earlier[:1] if token != traits.marks.closing] + after_calls
+    if after.question is not None:  # the next answer's header follows too, so take the token that also ends a question
+        ends_question = _leading_tokens(after.question, added)[:1]
+        after_every_answer = [token for token in after_every_answer if token in ends_question] or after_every_answer
+    return after_calls if declared.keys() & after_every_answer else after_every_answer[-1:] + after_calls
 
 
 def _leading_tokens(text: str, added: dict[str, int]) -> list[str]:

@@ -59,7 +59,7 @@ class ChatFormat:
         """The text of an answer: without the marks that end it, and up to the end of any stop string."""
         text = self._without_end_token(sampled, after)
         text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
-        mark = self.endings.trailer or self.endings.closing
+        mark = self.endings.before_end_token or self.endings.end_text
         return text.rstrip().removesuffix(mark).rstrip("\n") if mark and text.rstrip().endswith(mark) else text
 
     def _without_end_token(self, sampled: Ints, after: Ints | None = None) -> str:
@@ -75,8 +75,8 @@ class ChatFormat:
         match = endings.pattern.match(text)
         mark = match[0] if match else ""
         if mark in endings.tokens and self.has_ended(sampled):
-            if mark == last or not {mark, last} & endings.openers:
+            if mark == last or not {mark, last} & endings.next_turn_tokens:
                 return self.codec.encode_after(mark, text.removeprefix(mark))
-        elif mark and mark == endings.closing and self._without_end_token(sampled).rstrip().endswith(mark):
+        elif mark and mark == endings.end_text and self._without_end_token(sampled).rstrip().endswith(mark):
             text = text.removeprefix(mark)
         return self.codec.encode_after(last, text)

@@ -53,4 +53,4 @@ THINK = REASONING_MARKS["think"]
 CALL_FORMATS = {name: CallFormat(**keys) for name, keys in _LISTED["calls"].items()}
 COMMON_CALL_FORMATS = [CALL_FORMATS[name] for name in _LISTED["common_calls"]]
 CALL_END_TOKENS: list[str] = _LISTED["call_end_tokens"]
-OPENING_END_TOKENS: list[str] = _LISTED["opening_end_tokens"]
+NEXT_TURN_TOKENS: list[str] = _LISTED["next_turn_tokens"]

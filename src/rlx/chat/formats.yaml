@@ -21,9 +21,10 @@ reasoning:
   gpt_oss:
     before: "<|channel|>analysis<|message|>"
     after: "<|end|>"
-    open: '(?:\A|(?<=assistant))<\|channel\|>analysis<\|message\|>'
+    # A message to one of its built-in tools, which no run offers, counts as reasoning.
+    open: '(?:\A|(?<=assistant))<\|channel\|>(?:analysis|\w+ to=(?!functions\.)(?:[^<]|<\|constrain\|>){1,60})<\|message\|>'
     close: '<\|end\|>|(?=<\|channel\|>)'
-    markup: '<\|start\|>assistant|<\|end\|>|<\|channel\|>(?:final.{0,40}?|commentary|analysis)<\|message\|>'
+    markup: '<\|start\|>assistant|<\|end\|>|<\|channel\|>(?:final.{0,40}?|commentary|analysis)<\|message\|>|<\|channel\|>\w*\Z'
     final: ['<\|channel\|>', '<\|channel\|>final.{0,40}?<\|message\|>']
   muse:
     before: " to=self<|message|>"
@@ -45,7 +46,7 @@ calls:
     close: '</function>\s*</tool_call>'
     body: tags
     tag: '<parameter=(?P<key>[^>\s]+)>\n?(?P<value>.*?)\n?</parameter>'
-  llama3: {open: '\A\s*(?:<\|python_tag\|>)?(?=\s*\{)', close: '\Z', body: bare_json_calls}
+  llama3: {open: '\A\s*+(?:<\|python_tag\|>)?(?=\s*\{)', close: '\Z', body: bare_json_calls}
   glm:
     open: '<tool_call>\s*(?P<name>[\w.:/-]+)'
     close: '</tool_call>'
@@ -104,10 +105,10 @@ calls:
     close: '<\|tool_call_end\|>'
     body: json_arguments
     markup: '<\|tool_calls_section_(?:begin|end)\|>'
-  apertus: {open: '<\|tools_prefix\|>', close: '<\|tools_suffix\|>|\Z', body: json_calls}
+  apertus: {open: '<\|tools_prefix\|>', close: '<\|tools_suffix\|>|\Z', body: json_by_name}
   lfm: {open: '<\|tool_call_start\|>', close: '<\|tool_call_end\|>', body: python_calls}
   olmo: {open: '<function_calls>', close: '</function_calls>', body: python_calls}
-  llama4: {open: '\A\s*(?:<\|python_start\|>)?(?=\[)', close: '<\|python_end\|>|\Z', body: python_calls}
+  llama4: {open: '\A\s*+(?:<\|python_start\|>)?(?=\[)', close: '<\|python_end\|>|\Z', body: python_calls}
 
 # These are read for every model, after its family's own format, since a prompt can teach them to any.
 common_calls: [hermes, qwen_xml, llama3]
@@ -117,4 +118,4 @@ call_end_tokens:
   ["<|call|>", "<|observation|>", "<|tool_response>", "<start_function_response>", "<|eom_id|>", "<|tools_suffix|>"]
 
 # End tokens that begin the next message rather than close the model's.
-opening_end_tokens: ["<|user|>", "<|observation|>", "<|tool_response>", "<start_function_response>"]
+next_turn_tokens: ["<|user|>", "<|observation|>", "<|tool_response>", "<start_function_response>"]

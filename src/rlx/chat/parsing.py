@@ -1,5 +1,6 @@
-"""Reads reasoning and tool calls out of a model's text, with transformers' response parser."""
+"""Reads reasoning and tool calls out of a model's text."""
 
+import bisect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from rlx.chat.arguments import Body, Call, read_calls, within_limits
-from rlx.chat.formats import COMMON_CALL_FORMATS, CallFormat, ReasoningMarks
+from rlx.chat.formats import COMMON_CALL_FORMATS, THINK, CallFormat, ReasoningMarks
 from rlx.chat.reasoning import split_reasoning, split_think, without_markup
 from rlx.records import Tool
 
 # Given text without reasoning and the tools on offer, it returns the text without its calls, and the calls.
 CallReader = Callable[[str, Sequence[Tool]], tuple[str, list[Call]]]
+
+_CLOSINGS_TO_TRY = 16  # for a body in JSON, whose strings may hold the closing mark
 
 
 @dataclass(frozen=True)
@@ -26,58 +29,53 @@ class Parsed:
 
 
 def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers: Sequence[CallReader]) -> Parsed:
-    """The first reader to find calls decides. A malformed call stays text, and one in the reasoning is a thought."""
+    """A malformed call stays text, and a call inside the reasoning is only a thought."""
     think_block = split_think(text, marks)[0]
     reasoning, rest = split_reasoning(text, marks)
-    has_block, calls = rest != text, list[Call]()
-    for reader in readers if tools else ():
-        remainder, calls = reader(rest, tools)
-        if calls:
-            rest = remainder
-            break
+    if think_block and not think_block.lstrip().startswith(THINK.opening):
+        remainder, calls = _read_calls(text, tools, readers)
+        if calls and THINK.closing not in remainder:  # it stood in an argument, so there is no reasoning
+            think_block, reasoning, rest = "", "", text
+    has_block = rest != text
+    rest, calls = _read_calls(rest, tools, readers)
     rest = without_markup(rest, marks)
     rest = rest.rstrip() if calls else rest
     answer = rest.lstrip() if has_block else rest
     return Parsed(think_block + rest if think_block else answer, without_markup(reasoning, marks), answer, calls)
 
 
+def _read_calls(text: str, tools: Sequence[Tool], readers: Sequence[CallReader]) -> tuple[str, list[Call]]:
+    """The first reader that finds any calls decides."""
+    for reader in readers if tools else ():
+        remainder, calls = reader(text, tools)
+        if calls:
+            return remainder, calls
+    return text, []
+
+
 def format_reader(call_format: CallFormat) -> CallReader:
-    # The lookahead passes over a call that never closes, and keeps the whole text of one that turns out malformed.
-    whole = rf"(?=(?P<whole>(?:{call_format.open.replace('(?P<name>', '(?:')}).*?(?:{call_format.close})))"
-    has_name = "(?P<name>" in call_format.open
-    call = {
-        "open_pattern": f"{whole}(?:{call_format.open})",
-        "close_pattern": call_format.close,
-        "content_args": {"strip": False},
-        "transform": {"whole": "{whole}", "name": "{name}" if has_name else "", "body": "{content}"},
-    }
-    fields = {"call": call, "text": {"content_args": {"strip": False}}}
-    return partial(_read_format, call_format, {"start_anchor_pattern": r"\A", "fields": fields})
+    """Reads calls in a format that formats.yaml lists, or that was derived from a template."""
+    return partial(_read_format, call_format)
 
 
-def _read_format(
-    call_format: CallFormat, response_template: dict[str, Any], text: str, tools: Sequence[Tool]
-) -> tuple[str, list[Call]]:
-    from transformers.utils.chat_parsing import ResponseParser
-
-    if not re.search(call_format.open, text):
-        return text, []
-    parser = ResponseParser(response_template, prefix="")
-    remainder, calls = [], []
-    for event in [*parser.feed(text), *parser.finalize()[1]]:
-        if event["type"] != "region_close":
+def _read_format(call_format: CallFormat, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
+    closings = [match.span() for match in re.finditer(call_format.close, text)]
+    tries = _CLOSINGS_TO_TRY if "json" in call_format.body else 1
+    remainder, calls, position = [], list[Call](), 0
+    for opening in re.finditer(call_format.open, text):
+        if opening.start() < position:  # inside the call before
             continue
-        if event["field"] == "text":
-            remainder.append(re.sub(call_format.markup, "", event["value"]))
-        elif found := read_calls(Body(event["value"]["body"], event["value"]["name"], call_format, tools)):
-            calls += found
-        else:
-            remainder.append(event["value"]["whole"])
-    return "".join(remainder), calls
+        first, name = bisect.bisect_left(closings, (opening.end(), 0)), opening.groupdict().get("name", "")
+        for body_end, end in closings[first : first + tries]:
+            if found := read_calls(Body(text[opening.end() : body_end], name, call_format, tools)):
+                remainder.append(text[position : opening.start()])
+                calls, position = calls + found, end
+                break
+    return re.sub(call_format.markup, "", "".join([*remainder, text[position:]])), calls
 
 
 def tokenizer_reader(tokenizer: Any) -> CallReader:
-    """Reads calls as the tokenizer's own `response_template` says."""
+    """Reads calls with transformers' response parser, as the tokenizer's own `response_template` says."""
 
     def read(text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
         try:

@@ -79,13 +79,15 @@ def message_traits(template: ChatTemplate) -> Traits:
     if ANSWER not in attempt(template, traits, exchange):
         traits = Traits(needs_parts=ANSWER in attempt(template, Traits(needs_parts=True), exchange))
     has_system = ANSWER in attempt(template, traits, [{"role": "system", "content": ANSWER}, USER])
+    needs_text = bool(attempt(template, traits, exchange)) and not attempt(template, traits, [USER, assistant("")])
+    traits = replace(traits, has_system=has_system, needs_text=needs_text)
     field, shown = _reasoning_field(template, traits)
     marks = _marks_around(shown) if field else _marks_in_source(template.source)
     turn = attempt(template, traits, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])
     turn = turn.partition(QUESTION)[2]
     is_shown_once = REASONING in turn and turn.count(THINK.opening) == turn.count(THINK.closing) == 1
     reads_think = marks == THINK and (is_shown_once or not field)
-    traits = replace(traits, has_system=has_system, marks=marks, reasoning_field=field, reads_think=reads_think)
+    traits = replace(traits, marks=marks, reasoning_field=field, reads_think=reads_think)
     return replace(traits, marks=_with_answer_header(template, traits))
 
 

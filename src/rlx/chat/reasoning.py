@@ -32,7 +32,7 @@ def split_think(text: str, marks: ReasoningMarks) -> tuple[str, str]:
     """
     reasoning, closing, rest = text.partition(THINK.closing)
     is_opened = text.lstrip().startswith(THINK.opening)
-    is_closed_alone = closing and marks.opening == THINK.opening and "<tool_call>" not in reasoning
+    is_closed_alone = closing and marks.opening == THINK.opening
     return (reasoning + closing, rest) if is_opened or is_closed_alone else ("", text)
 
 
@@ -46,17 +46,14 @@ def split_reasoning(text: str, marks: ReasoningMarks) -> tuple[str, str]:
 
 
 def without_markup(text: str, marks: ReasoningMarks) -> str:
-    """A template may refuse text that holds its markup, so this also removes markup that a removal brings together."""
-    removed = 1
-    while removed:
-        text, removed = re.subn(marks.markup, "", text)
-    return text
+    """The text without the family's markup. Pieces that it stood between, such as two channels, stay apart."""
+    return "\n\n".join(filter(None, re.split(marks.markup, text)))
 
 
 def reasoning_and_answer(message: Message, marks: ReasoningMarks) -> tuple[str, str]:
     """The two parts of an assistant's plain message, whether its reasoning stands apart or inside its content."""
-    if reasoning := message.get("reasoning_content"):
-        return reasoning, message["content"]
     reasoning, rest = split_reasoning(message["content"], marks)
+    if apart := message.get("reasoning_content"):  # some data sets hold it in both places
+        return apart, rest.lstrip() if reasoning == apart.strip() else message["content"]
     answer = without_markup(rest, marks)
     return without_markup(reasoning, marks), answer if rest == message["content"] else answer.lstrip()

@@ -23,27 +23,37 @@ _CALLS = probes.assistant("", {"text": "a b", "count": 12, "items": ["c", "d"]},
 
 
 @dataclass(frozen=True)
-class Choice:
+class ToolSetup:
+    """How tools are shown to a template, and how calls are read."""
+
     writer: TurnWriter
     readers: list[CallReader]
     problem: str | None = None  # why tools cannot be used
 
 
-def choose(codec: Codec, template: ChatTemplate) -> Choice:
+def choose(codec: Codec, template: ChatTemplate) -> ToolSetup:
     """The first way that makes the round trip. If none does, the first that was tried, with its problem."""
     message_traits, failed = probes.message_traits(template), []
     for traits in probes.tool_traits(template, message_traits):
         writer = TurnWriter(template, traits, find_endings(codec, template, traits))
         try:
-            reader = _reader_of(writer, codec)
+            readers = _readers_of(writer, codec)
         except UserError as error:
-            failed.append(Choice(writer, COMMON_READERS, first_line(error)))
+            failed.append(ToolSetup(writer, COMMON_READERS, first_line(error)))
             continue
         if traits.writes_calls and traits.call_example == HERMES_EXAMPLE:
             writer = TurnWriter(template, _with_own_example(writer), writer.endings)
-        return Choice(writer, [reader, *COMMON_READERS])
+        return ToolSetup(writer, [*readers, *COMMON_READERS])
     writer = TurnWriter(template, message_traits, find_endings(codec, template, message_traits))
-    return next(iter(failed), Choice(writer, COMMON_READERS, "It lists tools, but leaves calls out of the history."))
+    return failed[0] if failed else ToolSetup(writer, COMMON_READERS, _why_calls_are_not_shown(writer))
+
+
+def _why_calls_are_not_shown(writer: TurnWriter) -> str:
+    try:
+        writer.render(Context([probes.USER, _CALLS], [probes.TOOL]), for_answer=False)
+    except UserError as error:
+        return first_line(error)
+    return "It lists tools, but leaves calls out of the history."
 
 
 def reasoning_problem(writer: TurnWriter) -> str | None:
@@ -62,16 +72,16 @@ def reasoning_problem(writer: TurnWriter) -> str | None:
 
 def _written(writer: TurnWriter, context: Context, message: Message) -> str:
     text = writer.write(context, writer.prompt(context), message).text
-    return text.rstrip().removesuffix(writer.endings.trailer)
+    return text.rstrip().removesuffix(writer.endings.before_end_token)
 
 
-def _reader_of(writer: TurnWriter, codec: Codec) -> CallReader:
-    """A reader that gets back the calls that the writer writes. Raises UserError if there is none."""
+def _readers_of(writer: TurnWriter, codec: Codec) -> list[CallReader]:
+    """The readers that get back the calls that the writer writes. Raises UserError if there is none."""
     messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.traits)
     prompt = writer.prompt(Context(messages, [probes.TOOL])).text
     if not all(result["content"] in prompt for result in probes.results(_CALLS)):
         raise UserError("It leaves the results of calls out.")
-    start = len(writer.prompt(Context(messages[:1], [probes.TOOL])).stem)
+    start = len(writer.prompt(Context(messages[:1], [probes.TOOL])).history)
     if probes.RESULT in prompt[start : writer.find(prompt, start, messages[1]).end]:
         raise UserError("It writes nothing at which a model could stop between its calls and their results.")
     turns = [
@@ -79,15 +89,22 @@ def _reader_of(writer: TurnWriter, codec: Codec) -> CallReader:
         for index, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
-    own = [tokenizer_reader(codec.tokenizer)] if getattr(codec.tokenizer, "response_template", None) else []
-    for reader in itertools.chain(map(format_reader, CALL_FORMATS.values()), own, _derived_readers(writer)):
+
+    def gets_calls_back(reader: CallReader) -> bool:
         parsed = [(parse_reply(text, [probes.TOOL], writer.marks, [reader]), functions) for text, functions in turns]
-        if all(
+        return all(
             not reply.answer.strip() and reply.calls == [(each["name"], each["arguments"]) for each in functions]
             for reply, functions in parsed
-        ):
-            return reader
-    raise UserError(f"It writes calls in a format that rlx cannot read: {turns[0][0]!r:.200}.")
+        )
+
+    # transformers' parser comes second, since one malformed call makes it lose the good ones too.
+    candidates = itertools.chain(map(format_reader, CALL_FORMATS.values()), _derived_readers(writer))
+    readers = list(itertools.islice(filter(gets_calls_back, candidates), 1))
+    if getattr(codec.tokenizer, "response_template", None):
+        readers += filter(gets_calls_back, [tokenizer_reader(codec.tokenizer)])
+    if not readers:
+        raise UserError(f"It writes calls in a format that rlx cannot read: {turns[0][0]!r:.200}.")
+    return readers
 
 
 def _one_call(writer: TurnWriter, message: Message) -> str:

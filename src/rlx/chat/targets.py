@@ -11,7 +11,7 @@ from rlx.chat.adapt import one_call_at_a_time
 from rlx.chat.format import ChatFormat
 from rlx.chat.messages import plain_tool
 from rlx.chat.reasoning import reasoning_and_answer
-from rlx.chat.turns import Context, PromptText, TurnWriter, Written, shared_start
+from rlx.chat.turns import Context, PromptText, TurnWriter, WrittenTurn, shared_start
 from rlx.errors import UserError
 from rlx.records import Ints, Message, TokenSequence, Tool
 
@@ -64,7 +64,7 @@ def written_sequences(
                 later.spans.append(span)
                 break
         else:
-            text = prompt.stem + written().text + written().end
+            text = prompt.history + written().text + written().end
             texts.append(_Text(text, [_Span(_start(prompt, written().text), len(text))]))
     return [_sequence(chat_format, text) for text in reversed(texts)]
 
@@ -77,7 +77,7 @@ def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Seq
     return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
 
 
-def _written(writer: TurnWriter, context: Context, prompt: PromptText, message: Message) -> Written:
+def _written(writer: TurnWriter, context: Context, prompt: PromptText, message: Message) -> WrittenTurn:
     written = writer.write(context, prompt, message)
     if not any(map(written.end.endswith, writer.endings.tokens)):
         raise UserError("The model has no token to end an answer. Set model.config_overrides.eos_token_id.")
@@ -98,15 +98,15 @@ def _warn_of_changed_text(has_calls: bool) -> None:
 
 def _start(prompt: PromptText, turn: str) -> int:
     """Where the loss begins: after as much of the prompt's opening as the turn has too."""
-    return len(prompt.stem) + shared_start(prompt.opening, turn)
+    return len(prompt.history) + shared_start(prompt.opening, turn)
 
 
 def _span_in(
-    text: str, writer: TurnWriter, prompt: PromptText, messages: list[Message], written: Callable[[], Written]
+    text: str, writer: TurnWriter, prompt: PromptText, messages: list[Message], written: Callable[[], WrittenTurn]
 ) -> _Span | None:
     """The first of the two messages in a later rendering. None if it cannot be trained there."""
-    start, endings = len(prompt.stem), writer.endings
-    if not text.startswith(prompt.stem):
+    start, endings = len(prompt.history), writer.endings
+    if not text.startswith(prompt.history):
         return None
     if not (found := writer.find_earlier(text, start, messages[0], messages[1]["role"])):
         return None
@@ -120,8 +120,8 @@ def _span_in(
         return None
     if found.mark in endings.tokens:
         return _Span(_start(prompt, turn), found.end + len(found.mark))
-    closing = found.mark if found.mark == endings.closing else ""
-    return _Span(_start(prompt, turn), found.end + len(closing), added=endings.after_answer)
+    end_text = found.mark if found.mark == endings.end_text else ""
+    return _Span(_start(prompt, turn), found.end + len(end_text), added=endings.after_answer)
 
 
 def _sequence(chat_format: ChatFormat, rendering: _Text) -> TokenSequence:

@@ -36,16 +36,16 @@ class Context:
 class PromptText:
     """A rendered prompt, cut where the assistant's turn begins."""
 
-    stem: str
+    history: str
     opening: str  # the block of reasoning that the template begins the turn with: open, or closed and empty
 
     @property
     def text(self) -> str:
-        return self.stem + self.opening
+        return self.history + self.opening
 
 
 @dataclass(frozen=True)
-class Found:
+class ShownTurn:
     """Where a turn ends in a rendering, and what the template has kept of it."""
 
     end: int
@@ -60,12 +60,12 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Written:
-    """A turn from the stem of its prompt on."""
+class WrittenTurn:
+    """A turn, with any opening that its prompt holds."""
 
     text: str
-    end: str  # its end token, after any closing
-    found: Found  # in the template's own rendering
+    end: str  # its end token, after any end text
+    found: ShownTurn  # in the template's own rendering
 
 
 class TurnWriter:
@@ -96,17 +96,17 @@ class TurnWriter:
         block = self._at_start.match(text)
         return (text[block.end() :] if block and not self.is_open(block[0]) else text).lstrip()
 
-    def find(self, text: str, start: int, message: Message) -> Found:
+    def find(self, text: str, start: int, message: Message) -> ShownTurn:
         """The turn that begins at `start`. End marks that the message itself holds do not end it."""
         reasoning, answer = (part.strip() for part in reasoning_and_answer(message, self.marks))
         functions = functions_of(message)
         calls = [function["name"] if self.traits.writes_calls else hermes_call(function) for function in functions]
         if self.endings.is_marked:
             pattern = self.endings.pattern
-            own = [part for part in (reasoning, answer) if pattern.search(part) and text.find(part, start) >= 0]
-            own += [json.dumps(function["arguments"], ensure_ascii=False) for function in functions]
+            strings = [part for part in (reasoning, answer) if pattern.search(part) and text.find(part, start) >= 0]
+            strings += [json.dumps(function["arguments"], ensure_ascii=False) for function in functions]
             marks = pattern.finditer(text, start)
-            for _ in range(sum(len(pattern.findall(part)) for part in own)):
+            for _ in range(sum(len(pattern.findall(part)) for part in strings)):
                 next(marks, None)
             end, mark = (match.start(), match[0]) if (match := next(marks, None)) else (len(text), "")
         else:
@@ -116,14 +116,18 @@ class TurnWriter:
         turn = text[start:end]
         thought = turn.rpartition(self.marks.closing)[0] or (turn if self.marks.opening in turn else "")
         has_calls = all(turn.count(call) >= calls.count(call) for call in calls)
-        return Found(end, mark, reasoning in thought, answer in turn, has_calls)
+        return ShownTurn(end, mark, reasoning in thought, answer in turn, has_calls)
 
-    def find_earlier(self, text: str, start: int, message: Message, next_role: str) -> Found | None:
-        """The same for a turn that others follow. None unless the template shows it whole, with an end of its own."""
+    def find_earlier(self, text: str, start: int, message: Message, next_role: str) -> ShownTurn | None:
+        """Finds a turn that others follow. None unless the template shows it whole, with an end of its own."""
         found, endings = self.find(text, start, message), self.endings
         if not endings.is_marked:
             return found if found.is_whole else None
-        if found.mark == endings.next_user or found.mark in endings.openers:
+        # A template may write no end after a turn of reasoning alone. The end that was found is then a later one.
+        header = endings.user_header
+        if header and text.count(header, start, found.end) > str(message).count(repr(header)[1:-1]):
+            return None
+        if found.mark == endings.next_user or found.mark in endings.next_turn_tokens:
             # The mark belongs to a later message, which must be the very next one.
             is_users = found.mark == endings.next_user and self.traits.writes_results
             is_next = next_role in (("user",) if is_users else ("user", "tool"))
@@ -132,7 +136,7 @@ class TurnWriter:
         has_lost_its_token = endings.ends_with_token and found.mark not in endings.tokens
         return found if found.is_whole and found.mark and is_next and not has_lost_its_token else None
 
-    def write(self, context: Context, prompt: PromptText, message: Message) -> Written:
+    def write(self, context: Context, prompt: PromptText, message: Message) -> WrittenTurn:
         """The turn as the template writes it, with the reasoning and the marks that the model would sample there.
 
         Templates drop reasoning, and open a block in the prompt that they do not close in an answer.
@@ -151,9 +155,9 @@ class TurnWriter:
         elif self.is_open(opening) and marks.opening not in text:
             text = opening + text
         if found.mark in self.endings.tokens:
-            return Written(text, found.mark, found)
+            return WrittenTurn(text, found.mark, found)
         end_token = self.endings.after_call if "tool_calls" in message else self.endings.after_answer
-        return Written(text, found.mark + end_token, found)
+        return WrittenTurn(text, found.mark + end_token, found)
 
     def prefill(self, context: Context, message: Message) -> str:
         """The start of a turn, up to where this message ends. If it has only reasoning so far, that stays open."""
@@ -170,16 +174,16 @@ class TurnWriter:
             return marks.opening + reasoning + marks.closing
         return (opening if self.is_open(opening) else marks.before) + reasoning + marks.after
 
-    def _as_last(self, context: Context, prompt: PromptText, message: Message) -> tuple[str, Found]:
+    def _as_last(self, context: Context, prompt: PromptText, message: Message) -> tuple[str, ShownTurn]:
         """What the template writes for the message at the end of the conversation, up to its end mark."""
         if not self.template.exists:
             text = self.render(Context([message]), for_answer=False)
             return text, self.find(text, 0, message)
-        text, start = self.render(context.of([*context.messages, message]), for_answer=False), len(prompt.stem)
-        if not text.startswith(prompt.stem):  # as when it moves the system prompt to a last message of the user
-            stem = self.prompt(context.of([probes.USER])).stem
+        text, start = self.render(context.of([*context.messages, message]), for_answer=False), len(prompt.history)
+        if not text.startswith(prompt.history):  # as when it moves the system prompt to a last message of the user
+            history = self.prompt(context.of([probes.USER])).history
             text = self.render(context.of([probes.USER, message]), for_answer=False)
-            start = shared_start(stem, text)
+            start = shared_start(history, text)
         found = self.find(text, start, message)
         turn = text[start : found.end]
         return turn if found.mark else turn.rstrip("\n"), found

@@ -41,10 +41,12 @@ class Windows:
         return self._after(context.of(before), messages[index:])
 
     def _after(self, context: Context, new: list[Message]) -> PromptText | None:
-        """What the new messages add to the stem of a prompt. None if they change it."""
-        stem = self._writer.prompt(context).stem
+        """What the new messages add to a prompt. None if they change it."""
+        history = self._writer.prompt(context).history
         prompt = self._writer.prompt(context.of(context.messages + new))
-        return PromptText(prompt.stem[len(stem) :], prompt.opening) if prompt.stem.startswith(stem) else None
+        return (
+            PromptText(prompt.history[len(history) :], prompt.opening) if prompt.history.startswith(history) else None
+        )
 
     def _probe(self, role: str, has_reasoning: bool, has_tools: bool, variables: str) -> bool:
         """Whether a message of this role leaves the history alone, and is written the same in a window."""

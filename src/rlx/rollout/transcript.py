@@ -22,7 +22,7 @@ from rlx.rollout.deltas import Delta, TextDigest, message_delta, messages_of, to
 class TurnStart:
     """What a prompt ends with, and what is needed to know that prompt again."""
 
-    stem: TextDigest  # of the template's text before the turn; the ids may spell earlier answers otherwise
+    history: TextDigest  # of the template's text before the turn; the ids may spell earlier answers otherwise
     settings: TextDigest  # of the tools and the template's variables
     text: str  # the start of the turn that the prompt holds: an opening of the reasoning, or a prefill
     answer_so_far: str  # the same as the start of a reply
@@ -92,15 +92,15 @@ class Transcript:
             return prompt
         whole = self.chat_format.writer.prompt(context)
         for turn in self._echoed_turns(plain):
-            tail = PromptText(whole.stem[turn.start.stem.length :], whole.opening)
-            is_shown = turn.reply.reasoning in tail.stem  # the quickest check, and the one that fails most often
+            tail = PromptText(whole.history[turn.start.history.length :], whole.opening)
+            is_shown = turn.reply.reasoning in tail.history  # the quickest check, and the one that fails most often
             if (
                 is_shown
-                and turn.start.stem.begins(whole.stem)
+                and turn.start.history.begins(whole.history)
                 and (prompt := self._after(turn, context, settings, tail))
             ):
                 return prompt
-        start = self._turn_start(TextDigest().extended(whole.stem), settings, whole.opening)
+        start = self._turn_start(TextDigest().extended(whole.history), settings, whole.opening)
         return Prompt(context, self._encoded(None, whole.text), start, None, whole.text)
 
     def prefilled(self, prompt: Prompt, message: Message) -> Prompt:
@@ -108,12 +108,11 @@ class Transcript:
         if message.get("role") != "assistant" or message.get("tool_calls"):
             raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
         [prefill], writer = self.chat_format.plain([message]), self.chat_format.writer
-        if not prefill["content"] and "reasoning_content" not in prefill:
-            return prompt
-        text = writer.prefill(prompt.context, prefill)
+        is_empty = not prefill["content"] and "reasoning_content" not in prefill
+        text = prompt.start.text if is_empty else writer.prefill(prompt.context, prefill)
         start = replace(prompt.start, text=text, answer_so_far=writer.as_reply(text), prefill=prefill)
         for turn in reversed(self.turns):  # an answer that was cut off goes on from its sampled ids
-            if turn.start.stem != start.stem or self.chat_format.has_ended(turn.completion.token_ids):
+            if turn.start.history != start.history or self.chat_format.has_ended(turn.completion.token_ids):
                 continue
             written = turn.start.text + turn.reply.text
             if not text.startswith(written) and says_the_same(prefill, turn.reply.message, writer.marks):
@@ -122,6 +121,8 @@ class Transcript:
                 last = self.chat_format.codec.decode(turn.completion.token_ids[-1:])
                 new = self.chat_format.codec.encode_after(last, new_text := start.text.removeprefix(written))
                 return Prompt(prompt.context, np.concatenate([turn.token_ids(), new]), start, turn, new_text)
+        if is_empty:
+            return prompt
         new_text = prompt.new_text.removesuffix(prompt.start.text) + text
         return replace(prompt, token_ids=self._encoded(prompt.continues, new_text), start=start, new_text=new_text)
 
@@ -201,20 +202,20 @@ class Transcript:
     def _after(self, turn: StoredTurn, context: Context, settings: TextDigest, tail: PromptText) -> Prompt | None:
         """The prompt that keeps this turn's ids. `tail` is the template's text from the start of that turn on."""
         writer, next_role = self.chat_format.writer, context.messages[len(turn.messages) + 1]["role"]
-        if not (found := writer.find_earlier(tail.stem, 0, turn.reply.message, next_role)):
+        if not (found := writer.find_earlier(tail.history, 0, turn.reply.message, next_role)):
             return None
         # An empty block of reasoning that the template drops is worth a branch only when the user speaks again.
         closing = writer.marks.closing
-        lost_block = closing in turn.start.text + turn.reply.text and closing not in tail.stem[: found.end]
+        lost_block = closing in turn.start.text + turn.reply.text and closing not in tail.history[: found.end]
         if lost_block and next_role != "tool":
             return None
-        start = self._turn_start(turn.start.stem.extended(tail.stem), settings, tail.opening)
+        start = self._turn_start(turn.start.history.extended(tail.history), settings, tail.opening)
         new_text = tail.text[found.end :]
         return Prompt(context, self._encoded(turn, new_text), start, turn, new_text)
 
-    def _turn_start(self, stem: TextDigest, settings: TextDigest, opening: str) -> TurnStart:
+    def _turn_start(self, history: TextDigest, settings: TextDigest, opening: str) -> TurnStart:
         writer = self.chat_format.writer
-        return TurnStart(stem, settings, opening, writer.marks.before if writer.is_open(opening) else "")
+        return TurnStart(history, settings, opening, writer.marks.before if writer.is_open(opening) else "")
 
     def _encoded(self, continues: StoredTurn | None, new_text: str) -> Ints:
         codec = self.chat_format.codec
