@@ -129,6 +129,12 @@ def test_an_answer_is_trained_with_its_reasoning_and_outside_any_open_block(chat
     assert marked(chat_format, sequence) == f"<|start|>user\nhi<|end|><|start|>assistant\n{trained}"
 
 
+def test_a_template_that_makes_only_prompts_has_the_answer_trained_after_them(chatty):
+    chat_format = ChatFormat(ModelConfig(chatty, chat_template="Q: {{ messages[0].content }} A:"))
+    [sequence] = written_sequences(chat_format, [*HI, {"role": "assistant", "content": " 4"}], 1, [])
+    assert marked(chat_format, sequence) == "Q: hi A:« 4<|end|>»"
+
+
 def test_a_tokenizer_without_offsets_gives_the_same_targets(tmp_path, monkeypatch):
     chat_format = family_format(tmp_path, NO_TOOLS, "sentencepiece")
     [fast] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])

@@ -165,3 +165,7 @@ def test_the_schema_types_a_value_in_a_tag(declared, written, value):
     tool = {"function": {"name": "f", "parameters": {"properties": {"a": declared}, "$defs": definitions}}}
     text = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
     assert parse_calls(text, [tool]) == ("", [("f", {"a": value})])
+
+
+def test_an_answer_keeps_the_indentation_of_its_first_line():
+    assert parse_reply("<think>Hm.</think>\n\n    return 1\n", (), THINK, ()).answer == "    return 1\n"

@@ -5,6 +5,7 @@ import itertools
 import logging
 import re
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -159,6 +160,26 @@ def test_wrong_answers_that_the_library_accepts_score_0():
     right = [(row["answer"], row) for row in rows.values()]
     found = rewards(env, [*zip(wrong, rows.values(), strict=True), *right])
     assert [reward.value for reward in found] == [0] * 4 + [1] * 4
+
+
+@pytest.mark.system
+def test_a_number_must_be_the_whole_reference():
+    env, rows = one_task_each("coin_flip", "gsm_symbolic", settings={"coin_flip": {"min_trials": 5, "max_trials": 5}})
+    coin, gsm = rows["coin_flip"], rows["gsm_symbolic"]
+    wrong = [("0", coin), (f"-{gsm['answer']}", gsm), (f"{gsm['answer']},000", gsm)]
+    right = [(str(Fraction(coin["answer"])), coin), (f"${float(gsm['answer']):,.2f}", gsm)]
+    assert [reward.value for reward in rewards(env, wrong + right)] == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.system
+def test_a_task_in_other_words_is_not_in_both_splits():
+    settings = {"calendar_arithmetic": {"tasks": ["is_leap_year"]}}
+    env = ReasoningGymEnv(["calendar_arithmetic"], settings, train_size=100, validation_size=20)
+    train, held_out = (
+        {re.search(r"\d{4}", row["prompt"][-1]["content"])[0] for row in env.generate(split)}
+        for split in ("train", "validation")
+    )
+    assert (len(train), len(held_out), train & held_out) == (100, 20, set())
 
 
 @pytest.mark.system

@@ -360,3 +360,13 @@ def test_episodes_beyond_the_limit_on_open_files_wait_without_timing_out(chatty,
     group = Stage(chatty, ["hi"] * 6, timeout=1).group(play, size=6)
     assert (len(group.trajectories), group.failures, max(most)) == (6, [], 2)
     assert caplog.text.count("The hard limit of 16 open files allows 2 agent episodes") == 1
+
+
+def test_chat_completions_follow_the_effort_and_name_a_field_that_they_ignore(chatty, caplog):
+    async def work(address):
+        assert (await post(address, reasoning_effort="high", logit_bias={"1": 5}, user="me"))[0] == 200
+
+    stage = Stage(chatty, ["one"], template="{{ reasoning_effort }}" + NO_TOOLS)
+    assert stage.marked(stage.trajectory(agent(work)))[0].startswith("high<|start|>")
+    assert "'logit_bias'" in caplog.text
+    assert "'user'" not in caplog.text

@@ -207,3 +207,18 @@ def test_the_model_is_listed(chatty):
         await ask(client)
 
     played(Stage(chatty, ["one"]), work)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner_plays_one_sequence(chatty, stream):
+    @anthropic.beta_async_tool
+    async def f(n: int) -> str:
+        """Doubles."""
+        return str(2 * n)
+
+    async def work(client):
+        runner = client.beta.messages.tool_runner(model="any", max_tokens=999, messages=HI, tools=[f], stream=stream)
+        assert (await runner.until_done()).content[0].text == "Done."
+
+    [sequence] = played(Stage(chatty, [call("f", n=21), "Done."]), work)
+    assert "<tool_response>42</tool_response>" in sequence

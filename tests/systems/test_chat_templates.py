@@ -311,3 +311,22 @@ def test_an_answer_that_was_cut_off_in_its_reasoning_goes_on_from_its_ids(tmp_pa
     [sequence] = trajectory.sequences
     assert marked(chat_format, sequence).endswith(f"«{''.join(texts)}»")
     assert (reply.reasoning, reply.answer) == (f"{reasoning}two", "4")
+
+
+def test_no_template_loses_system_text(tmp_path, subtests):
+    first, second, late = ({"role": "system", "content": f"Rule {number}."} for number in range(3))
+
+    async def play(complete):
+        messages = [first, second | {"role": "developer"}, QUESTION]
+        await complete([*messages, (await complete(messages)).message, late, {"role": "user", "content": "And?"}])
+
+    for name, template in templates().items():
+        if name.endswith("_training"):
+            continue
+        with subtests.test(name):
+            chat_format = family_format(tmp_path, template)
+            is_open = chat_format.writer.is_open(chat_format.writer.prompt(Context([QUESTION])).opening)
+            answer = chat_format.codec.encode(f"{chat_format.marks.after if is_open else ''}Yes.</s>")
+            prompts = played(chat_format, [answer] * 2, play)[2]
+            text = chat_format.codec.tokenizer.decode(prompts[-1])
+            assert [text.count(part) for part in ("Rule 0.", "Rule 1.", "Rule 2.", "Yes.", "And?")] == [1] * 5

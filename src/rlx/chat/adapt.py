@@ -19,7 +19,9 @@ class Traits:
     """What a template can read. Messages are reshaped only where a trait differs from its default."""
 
     needs_parts: bool = False  # it reads content only as a list of parts
-    has_system: bool = True
+    shows_answers: bool = True  # if not, it only makes prompts, and an answer follows its prompt as it is
+    has_system: bool = True  # if not, the system message goes before the user's first
+    has_later_system: bool = True  # if not, those at the start are joined, and later ones become the user's
     needs_text: bool = False  # it refuses an empty answer, which a model may well give
     marks: ReasoningMarks = THINK
     reasoning_field: str | None = "reasoning_content"  # without one, reasoning goes into the content
@@ -46,6 +48,8 @@ def adapted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> t
         messages = _with_results_from_user(messages)
     if tools and traits.call_example:
         messages, tools = _with_tool_guide(messages, tools, traits), []
+    if not traits.has_system or not traits.has_later_system:
+        messages = _with_system_text_in_place(messages, traits)
     if traits.needs_descriptions:
         tools = list(map(_described, tools))
     if traits.needs_parts:
@@ -151,9 +155,26 @@ def _with_tool_guide(messages: list[Message], tools: Sequence[Tool], traits: Tra
     first, *others = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{guide}"}, *others]
-    if traits.has_system:
-        return [{"role": "system", "content": guide}, *messages]
-    return [first | {"content": f"{guide}\n\n{first['content']}"}, *others]
+    return [{"role": "system", "content": guide}, *messages]
+
+
+def _with_system_text_in_place(messages: list[Message], traits: Traits) -> list[Message]:
+    """System text that the template would drop or refuse becomes part of a message that it shows."""
+    opening = (
+        list(itertools.takewhile(lambda message: message["role"] == "system", messages)) if traits.has_system else []
+    )
+    shown = [_joined("system", opening)] if len(opening) > 1 else list(opening)
+    for is_prompt, group in itertools.groupby(
+        messages[len(opening) :], lambda each: each["role"] in ("system", "user")
+    ):
+        in_a_row = list(group)
+        has_system_text = is_prompt and any(message["role"] == "system" for message in in_a_row)
+        shown += [_joined("user", in_a_row)] if has_system_text else in_a_row
+    return shown
+
+
+def _joined(role: str, messages: list[Message]) -> Message:
+    return {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
 
 
 def _described(tool: Tool) -> Tool:

@@ -59,8 +59,11 @@ class ChatFormat:
         """The text of an answer: without the marks that end it, and up to the end of any stop string."""
         text = self._without_end_token(sampled, after)
         text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
-        mark = self.endings.before_end_token or self.endings.end_text
-        return text.rstrip().removesuffix(mark).rstrip("\n") if mark and text.rstrip().endswith(mark) else text
+        # A model may also spell an end token with several others, and only then end.
+        for mark in filter(None, [*self.endings.tokens, self.endings.before_end_token, self.endings.end_text]):
+            if text.rstrip().endswith(mark):
+                text = text.rstrip().removesuffix(mark).rstrip("\n")
+        return text
 
     def _without_end_token(self, sampled: Ints, after: Ints | None = None) -> str:
         return self.codec.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)

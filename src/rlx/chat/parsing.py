@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx.chat.arguments import Body, Call, read_calls, within_limits
 from rlx.chat.formats import COMMON_CALL_FORMATS, THINK, CallFormat, ReasoningMarks
-from rlx.chat.reasoning import split_reasoning, split_think, without_markup
+from rlx.chat.reasoning import after_reasoning, split_reasoning, split_think, without_markup
 from rlx.records import Tool
 
 # Given text without reasoning and the tools on offer, it returns the text without its calls, and the calls.
@@ -40,7 +40,7 @@ def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers
     rest, calls = _read_calls(rest, tools, readers)
     rest = without_markup(rest, marks)
     rest = rest.rstrip() if calls else rest
-    answer = rest.lstrip() if has_block else rest
+    answer = after_reasoning(rest) if has_block else rest
     return Parsed(think_block + rest if think_block else answer, without_markup(reasoning, marks), answer, calls)
 
 

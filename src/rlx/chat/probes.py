@@ -13,7 +13,7 @@ from rlx.errors import UserError
 from rlx.records import Message, Tool
 
 QUESTION, REASONING, ANSWER, VALUE, RESULT = "rlxquestion", "rlxreasoning", "rlxanswer", "rlxvalue", "rlxresult"
-TOOL_NAME = "rlx_probe"
+SYSTEM, TOOL_NAME = "rlxsystem", "rlx_probe"
 _PARAMETERS = {
     "text": {"type": "string", "description": "?"},
     "count": {"type": "integer", "description": "?"},
@@ -77,10 +77,14 @@ def message_traits(template: ChatTemplate) -> Traits:
     """The traits that concern text and reasoning."""
     traits, exchange = Traits(), [USER, assistant(ANSWER)]
     if ANSWER not in attempt(template, traits, exchange):
-        traits = Traits(needs_parts=ANSWER in attempt(template, Traits(needs_parts=True), exchange))
-    has_system = ANSWER in attempt(template, traits, [{"role": "system", "content": ANSWER}, USER])
+        needs_parts = ANSWER in attempt(template, Traits(needs_parts=True), exchange)
+        traits = Traits(needs_parts=needs_parts, shows_answers=needs_parts or not attempt(template, traits, exchange))
+    system = {"role": "system", "content": SYSTEM}
+    is_usable = bool(attempt(template, traits, [USER]))  # some templates work only with tools
+    has_system = SYSTEM in attempt(template, traits, [system, USER]) or not is_usable
+    has_later_system = attempt(template, traits, [system, system, *exchange, system, USER]).count(SYSTEM) == 3
     needs_text = bool(attempt(template, traits, exchange)) and not attempt(template, traits, [USER, assistant("")])
-    traits = replace(traits, has_system=has_system, needs_text=needs_text)
+    traits = replace(traits, has_system=has_system, has_later_system=has_later_system, needs_text=needs_text)
     field, shown = _reasoning_field(template, traits)
     marks = _marks_around(shown) if field else _marks_in_source(template.source)
     turn = attempt(template, traits, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])

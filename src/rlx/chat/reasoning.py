@@ -50,10 +50,16 @@ def without_markup(text: str, marks: ReasoningMarks) -> str:
     return "\n\n".join(filter(None, re.split(marks.markup, text)))
 
 
+def after_reasoning(text: str) -> str:
+    """The text without the spacing that follows reasoning. The indentation of a first line stays."""
+    spacing = text[: len(text) - len(text.lstrip())]
+    return text[spacing.rindex("\n") + 1 :] if "\n" in spacing else text.lstrip()
+
+
 def reasoning_and_answer(message: Message, marks: ReasoningMarks) -> tuple[str, str]:
     """The two parts of an assistant's plain message, whether its reasoning stands apart or inside its content."""
     reasoning, rest = split_reasoning(message["content"], marks)
     if apart := message.get("reasoning_content"):  # some data sets hold it in both places
-        return apart, rest.lstrip() if reasoning == apart.strip() else message["content"]
+        return apart, after_reasoning(rest) if reasoning == apart.strip() else message["content"]
     answer = without_markup(rest, marks)
-    return without_markup(reasoning, marks), answer if rest == message["content"] else answer.lstrip()
+    return without_markup(reasoning, marks), answer if rest == message["content"] else after_reasoning(answer)

@@ -176,8 +176,8 @@ class TurnWriter:
 
     def _as_last(self, context: Context, prompt: PromptText, message: Message) -> tuple[str, ShownTurn]:
         """What the template writes for the message at the end of the conversation, up to its end mark."""
-        if not self.template.exists:
-            text = self.render(Context([message]), for_answer=False)
+        if not self.template.exists or not self.traits.shows_answers:
+            text = adapted([message], (), self.traits)[0][0]["content"]
             return text, self.find(text, 0, message)
         text, start = self.render(context.of([*context.messages, message]), for_answer=False), len(prompt.history)
         if not text.startswith(prompt.history):  # as when it moves the system prompt to a last message of the user

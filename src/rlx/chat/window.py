@@ -50,8 +50,8 @@ class Windows:
 
     def _probe(self, role: str, has_reasoning: bool, has_tools: bool, variables: str) -> bool:
         """Whether a message of this role leaves the history alone, and is written the same in a window."""
-        system = [{"role": "system", "content": "rlxsystem"}] if self._writer.traits.has_system else []
-        messages, reasoning = [*system, probes.USER], probes.REASONING if has_reasoning else ""
+        messages = [{"role": "system", "content": probes.SYSTEM}, probes.USER]
+        reasoning = probes.REASONING if has_reasoning else ""
         context = Context([], [probes.TOOL] if has_tools else [], json.loads(variables))
         next_roles = ["tool", "user", "tool", "tool", "user", "user"] if has_tools else ["user"] * 4
         for next_role in next_roles:

@@ -140,5 +140,7 @@ def _explain(error: Exception) -> str:
         if isinstance(cause, GrammarParseError):
             return f"{cause.full_key or 'An argument'} cannot be read: {KEEPING_A_DOLLAR}"
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+            if "is not a ListConfig" in str(cause):
+                return f"{cause.full_key} is a list. Write it in brackets, as in '{cause.full_key}=[a,b]'."
             return f"{cause.full_key}: {first_line(cause)}."
     return message.strip()

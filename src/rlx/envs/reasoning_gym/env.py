@@ -17,6 +17,7 @@ from rlx.rollout.chat import Chat
 
 class ReasoningGymEnv(Env):
     generates_by_default = True
+    _reads_final_answer = True
 
     def __init__(
         self,

@@ -30,11 +30,16 @@ _EXAMPLE_ANSWERS = {
     "propositional_logic": "example_answer",
     "rubiks_cube": "example_correct_answer",
 }
+# These ask one task in several wordings, so their metadata and their answer tell tasks apart, and their text does not.
+_REWORDED = ("bf", "calendar_arithmetic", "sentence_reordering", "simple_geometry")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One generated task."""
+
     question: str
+    identity: str  # the same for all wordings of a task
     reference: str | None
     pickled: bytes  # the library's whole entry, for its scorer; JSON would change tuples, fractions and integer keys
 
@@ -77,7 +82,9 @@ class Library:
         reference = entry["metadata"][_EXAMPLE_ANSWERS[name]] if name in _EXAMPLE_ANSWERS else entry["answer"]
         if not isinstance(reference, str | None):
             reference = json.dumps(reference)
-        return Entry(entry["question"], reference, pickle.dumps(entry))
+        metadata = {key: value for key, value in entry["metadata"].items() if key not in ("source_index", "difficulty")}
+        identity = repr((metadata, reference)) if name in _REWORDED else entry["question"]
+        return Entry(entry["question"], identity, reference, pickle.dumps(entry))
 
     def score(self, name: str, pickled: bytes, answer: str) -> float | str:
         """The library's score, or why there is none: some scorers raise on an answer that they cannot parse."""

@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 Scorer = Callable[[str, dict[str, Any]], float]  # takes the answer and the library's entry
@@ -62,4 +63,20 @@ def _score_puzzle24(answer: str, entry: dict[str, Any]) -> float:
     return float(bool(is_arithmetic) and numbers == sorted(entry["metadata"]["numbers"]) and parse_expr(answer) == 24)
 
 
-_MENDED: dict[str, Scorer] = {"game_of_life_halting": _score_halting, "puzzle24": _score_puzzle24}
+def _score_probability(answer: str, entry: dict[str, Any]) -> float:
+    """The library gives 1 for any start of the reference, such as 0. Its tolerance is kept."""
+    return float(abs(Fraction(answer) - Fraction(entry["answer"])) <= 1e-4)
+
+
+def _score_first_number(answer: str, entry: dict[str, Any]) -> float:
+    """The library drops the number's sign, and all from its first comma on."""
+    number = re.search(r"-?\d+(?:,\d{3})*(?:\.\d+)?", answer.replace("$", ""))
+    return float(number is not None and float(number[0].replace(",", "")) == float(entry["answer"]))
+
+
+_MENDED: dict[str, Scorer] = {
+    "coin_flip": _score_probability,
+    "game_of_life_halting": _score_halting,
+    "gsm_symbolic": _score_first_number,
+    "puzzle24": _score_puzzle24,
+}

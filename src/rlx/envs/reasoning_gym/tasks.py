@@ -21,14 +21,14 @@ _MAX_FRUITLESS_DRAWS = 500  # in a row; after these a data set is taken to have 
 _SECONDS_BETWEEN_NOTES = 15.0
 
 
-def split_of(question: str) -> str:
-    """The question alone decides, so no choice of seed, size or settings can validate on a training task."""
-    return "train" if derive_seed("reasoning_gym", question) % _VALIDATION_ONE_IN else "validation"
+def split_of(identity: str) -> str:
+    """The task alone decides, so no choice of seed, size or settings can validate on a training task."""
+    return "train" if derive_seed("reasoning_gym", identity) % _VALIDATION_ONE_IN else "validation"
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """Of one data set."""
+    """What was drawn from one data set."""
 
     examples: list[Entry]  # the same for both splits, and a task in neither
     tasks: list[Entry]
@@ -37,7 +37,7 @@ class Drawn:
 async def draw_tasks(
     settings: Mapping[str, Settings], split: str, size: int, examples: int, seed: int
 ) -> dict[str, Drawn]:
-    """By data set. They share `size` evenly, and each gets at least one task."""
+    """The tasks of each data set. The data sets share `size` evenly, and each gets at least one task."""
     share, remainder = divmod(size, len(settings))
     pool = library_pool("reasoning-gym generator", settings, 1, _SECONDS_FOR_A_TASK)
     drawn = {}
@@ -57,7 +57,7 @@ async def _draw(
     pool: KillablePool, name: str, split: str, count: int, seed: int, taken: Sequence[Entry]
 ) -> list[Entry]:
     entries: list[Entry] = []
-    seen = {entry.question for entry in taken}
+    seen = {entry.identity for entry in taken}
     faults: Counter[str] = Counter()
     last_fruitful, last_note = -1, time.monotonic()
     for draw in itertools.count():
@@ -72,8 +72,8 @@ async def _draw(
             entry = await pool.call("generate", name, block_seed, index)
             if isinstance(entry, str):
                 faults[entry] += 1
-            elif split_of(entry.question) == split and entry.question not in seen:
-                seen.add(entry.question)
+            elif split_of(entry.identity) == split and entry.identity not in seen:
+                seen.add(entry.identity)
                 if (
                     entry.reference is None
                     or await pool.call("score", name, entry.pickled, entry.reference.strip()) == 1

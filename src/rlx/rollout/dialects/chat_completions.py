@@ -3,26 +3,42 @@
 import json
 import secrets
 import time
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from rlx.rollout.dialects.base import Answer, ChatRequest, Dialect, EpisodeContext, Json, RefusalError
-from rlx.rollout.dialects.fields import Items, Stops, validated
+from rlx.rollout.dialects.fields import (
+    FORCED_CALL,
+    FORCED_FORMAT,
+    Items,
+    Stops,
+    effort_variables,
+    only,
+    unknown_fields,
+    validated,
+)
 from rlx.rollout.dialects.history import chat_call
 
 _DONE = "data: [DONE]\n\n"
-
-
-class _TextFormat(BaseModel):
-    type: Literal["text"] = "text"
+# These concern billing, caching and storage, and not what the answer says.
+_IGNORED = {
+    "metadata",
+    "user",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
 
 
 class _Body(BaseModel):
     messages: Items[Json]
     tools: Items[Json] | None = None
-    tool_choice: Literal["auto", "none"] | None = None  # forcing a call would change the distribution
-    response_format: _TextFormat | None = None  # and so would a grammar
+    tool_choice: Annotated[Any, only("auto", "none", because=FORCED_CALL)] = None
+    response_format: Annotated[Any, only({"type": "text"}, because=FORCED_FORMAT)] = None
+    reasoning_effort: str | None = None
     parallel_tool_calls: bool | None = None
     n: Literal[1] | None = None
     max_tokens: int | None = Field(None, ge=1)
@@ -56,7 +72,7 @@ class ChatCompletions(Dialect):
         self.request = ChatRequest(
             asked.messages,
             asked.tools or [],
-            asked.chat_template_kwargs,
+            effort_variables(asked.reasoning_effort) | (asked.chat_template_kwargs or {}),
             max_new_tokens=asked.max_completion_tokens or asked.max_tokens,
             stop=asked.stop or (),
             may_call_tools=asked.tool_choice != "none",
@@ -64,6 +80,7 @@ class ChatCompletions(Dialect):
             has_prefill=bool(asked.continue_final_message),
             echo_prefill=bool(asked.echo),
             stream=bool(asked.stream),
+            unknown_fields=[name for name in unknown_fields(body, _Body, _IGNORED) if body[name]],
         )
 
     def body(self, answer: Answer) -> Json:

@@ -77,3 +77,8 @@ def count_items(body: Any) -> int:
 def unknown_fields(body: dict[str, Any], model: type[BaseModel], ignored: Collection[str]) -> list[str]:
     known = {*model.model_fields, *ignored, *_SAMPLING_FIELDS}
     return [name for name in body if name not in known]
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """The template's variables for an effort of reasoning, as OpenAI names those."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

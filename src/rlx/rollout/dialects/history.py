@@ -58,7 +58,7 @@ def pack_reasoning(reasoning: str) -> str:
 
 
 def unpack_reasoning(packed: str) -> str | None:
-    """None for what another service wrote."""
+    """The reasoning in such a field, or None if another service wrote it."""
     try:
         return base64.b64decode(packed[len(_PACKED) :], validate=True).decode() if packed.startswith(_PACKED) else None
     except ValueError:

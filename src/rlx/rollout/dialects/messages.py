@@ -135,7 +135,9 @@ class _Body(BaseModel):
     compaction: Annotated[Any, only(because=_NO_EDITS)] = None
     container: Annotated[Any, only(because=_NOT_HOSTED)] = None
     mcp_servers: Annotated[Any, only(because=_NOT_HOSTED)] = None
-    thread: Annotated[Any, only(because="rlx keeps no threads. Send the whole history")] = None
+    thread: Annotated[
+        Any, only(because="rlx keeps no threads. Send the whole history, as Anthropic's tool runner then does")
+    ] = None
     resumption: Annotated[Any, only(because="rlx cannot resume an answer. Send its start as a prefill")] = None
 
 
@@ -215,7 +217,10 @@ class Messages(Dialect):
         if refusal.code == "context_length_exceeded":  # Anthropic has no code for it, so clients look for these words
             message = f"prompt is too long: {message}"
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        error: Json = {"type": kind, "message": message}
+        if refusal.param == "thread":  # at this code, the client's tool runner goes on without a thread
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     @staticmethod
     def models(name: str) -> Json:

@@ -150,7 +150,7 @@ def _flattened(entry: AnyTool) -> Iterator[OfferedTool]:
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
-    """Not with a dot, which some families' calls cannot hold."""
+    """The name of a namespace's tool. It has no dot, which some families' calls cannot hold."""
     return f"{namespace}__{name}" if namespace else name
 
 

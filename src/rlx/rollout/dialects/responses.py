@@ -20,7 +20,15 @@ from rlx.rollout.dialects.base import (
     named_event,
     new_id,
 )
-from rlx.rollout.dialects.fields import FORCED_CALL, FORCED_FORMAT, Items, only, unknown_fields, validated
+from rlx.rollout.dialects.fields import (
+    FORCED_CALL,
+    FORCED_FORMAT,
+    Items,
+    effort_variables,
+    only,
+    unknown_fields,
+    validated,
+)
 from rlx.rollout.dialects.history import for_any_template, pack_reasoning
 from rlx.rollout.dialects.response_items import (
     AdditionalTools,
@@ -100,12 +108,10 @@ class Responses(Dialect):
         added = [tool for item in self._items if isinstance(item, AdditionalTools) for tool in item.tools]
         self._tools = offered_tools([*(asked.tools or ()), *added])
         system = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
-        effort = self._reasoning.effort
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         self.request = ChatRequest(
             for_any_template([*system, *chat_messages(self._items, context.store.response_of_call)]),
             [tool.for_model for tool in self._tools.values()],
-            variables | (asked.chat_template_kwargs or {}),
+            effort_variables(self._reasoning.effort) | (asked.chat_template_kwargs or {}),
             max_new_tokens=asked.max_output_tokens,
             may_call_tools=asked.tool_choice != "none",
             parallel_calls=asked.parallel_tool_calls is not False,
