@@ -8,7 +8,7 @@ import transformers
 
 from rlx.chat.format import ChatFormat
 from rlx.chat.targets import written_sequences
-from rlx.config.sections import ModelConfig
+from rlx.config.sections import LoraConfig, ModelConfig
 from rlx.errors import UserError
 from tests.support.chat_models import NO_TOOLS, save_chat_model
 from tests.support.episodes import HI, Stage
@@ -141,6 +141,29 @@ def test_a_tokenizer_without_offsets_gives_the_same_targets(tmp_path, monkeypatc
     monkeypatch.setattr(type(chat_format.codec.tokenizer), "is_fast", False)
     [slow] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
     assert marked(chat_format, slow) == marked(chat_format, fast)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            NO_TOOLS,
+            "<|start|>user\nhi<|end|>\n<|start|>assistant\n«a</s>»\n<|start|>user\nhi<|end|>\n<|start|>assistant\n«b</s>»",
+        ),
+        (
+            "{% for m in messages %}{{ '<|user|>' if m.role == 'user' else '<|assistant|>' }}{{ m.content }}"
+            "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}",
+            "<|user|>hi<|assistant|>«a</s>»<|user|>hi<|assistant|>«b</s>»",
+        ),
+    ],
+    ids=["closes the turn", "begins the next"],
+)
+def test_under_lora_a_base_model_is_taught_the_end_token_that_it_knows(tmp_path, text, expected):
+    family_format(tmp_path, text)
+    chat_format = ChatFormat(ModelConfig(str(tmp_path), lora=LoraConfig(rank=2)))
+    messages = [*HI, {"role": "assistant", "content": "a"}, *HI, {"role": "assistant", "content": "b"}]
+    [sequence] = written_sequences(chat_format, messages, 1, [])
+    assert marked(chat_format, sequence) == expected
 
 
 def test_a_base_model_is_taught_its_templates_end_token_and_saved_with_it(rlx):

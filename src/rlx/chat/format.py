@@ -26,6 +26,9 @@ class ChatFormat:
         self.writer, self._readers = choice.writer, choice.readers
         self.endings, self.marks, self.windows = self.writer.endings, self.writer.marks, Windows(self.writer)
         self.part_separator = probes.part_separator(template)
+        # A base model has never written its template's end token, and LoRA cannot teach one: the output head is frozen.
+        undeclared = [token for token, id in self.endings.tokens.items() if id not in self.codec.eos_token_ids]
+        self.unlearnable_ends = undeclared if model.lora.rank and self.codec.tokenizer.eos_token else []
         self.tool_problem, self.reasoning_problem = choice.problem, round_trip.reasoning_problem(self.writer)
 
     def require_tools(self) -> None:

@@ -125,17 +125,27 @@ def _span_in(
 
 
 def _sequence(chat_format: ChatFormat, rendering: _Text) -> TokenSequence:
-    pieces, spans, position, shift = [], [], 0, 0
+    text, spans, position = "", [], 0
     for span in reversed(rendering.spans):
-        pieces += [rendering.text[position : span.stop], span.added]
-        spans.append((span.start + shift, span.stop + shift + len(span.added)))
-        position, shift = span.stop, shift + len(span.added)
-    token_ids, turns = chat_format.codec.encode_with_spans("".join(pieces), spans)
+        turn, after = _with_learnable_end(chat_format, rendering.text[span.start : span.stop] + span.added)
+        text += rendering.text[position : span.start]
+        spans.append((len(text), len(text) + len(turn)))
+        text, position = text + turn + after, span.stop
+    token_ids, turns = chat_format.codec.encode_with_spans(text[: spans[-1][1]], spans)
     loss_mask = np.zeros(len(token_ids), bool)
-    for turn in turns:
-        loss_mask[turn] = True
+    for tokens in turns:
+        loss_mask[tokens] = True
     loss_mask[0] = False  # nothing predicts the first token
     return TokenSequence(token_ids, loss_mask)
+
+
+def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
+    """The turn with an end token that the model can learn, and any token that must still begin the next message."""
+    for token in chat_format.unlearnable_ends:
+        if turn.endswith(token):
+            after = token if token in chat_format.endings.next_turn_tokens else ""
+            return turn.removesuffix(token) + chat_format.codec.tokenizer.eos_token, after
+    return turn, ""
 
 
 def _joined_turns(chat_format: ChatFormat, context: Context, trained: list[int]) -> TokenSequence:

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import itertools
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
@@ -29,8 +28,6 @@ from rlx.trainers.base import Trainer
 from rlx.trainers.session import Session
 from rlx.trainers.update import lr_share
 
-log = logging.getLogger(__name__)
-
 S = TypeVar("S", bound=SupervisedConfig)
 
 _REMEDY = "Raise model.max_seq_len, and for a masked model generation.max_new_tokens, or shorten the rows."
@@ -53,7 +50,6 @@ class SupervisedTrainer(Trainer[S]):
         config, data = self._config, self._experiment.data
         assert data.train is not None
         self._chat_format = ChatFormat(config.model, self._today)
-        self._warn_of_unlearned_end()
         self._order = Order(data.train, config.run.seed, config.data.shuffle)
         self._cursor, self._too_long = self._order.cursor_of(session.state.data), TooLong(self._order, _REMEDY)
         self._policy = await self._start_policies()
@@ -62,18 +58,6 @@ class SupervisedTrainer(Trainer[S]):
         self._members: dict[str, list[int]] = {}  # of those, by the start of their metrics' names
         if data.validation:
             self._validate = partial(self._validation, data.validation)
-
-    def _warn_of_unlearned_end(self) -> None:
-        codec, endings = self._codec, self._chat_format.endings
-        undeclared = [token for token, id in endings.tokens.items() if id not in codec.eos_token_ids]
-        if undeclared and self._config.model.lora.rank:
-            log.warning(
-                "The chat template ends turns with %s, which this model does not declare, as is usual for a base "
-                "model. LoRA leaves the output head as it is, so the model may never learn to stop there. Train all "
-                "weights, start from a chat model, or set model.chat_template to one that ends turns with %s.",
-                undeclared[0],
-                codec.tokenizer.eos_token,
-            )
 
     async def _step(self, session: Session) -> None:
         samples, ledger = await session.interruptible(self._next_samples())

@@ -21,9 +21,8 @@ def chat_call(call_id: str, name: str, arguments: str | dict[str, Any]) -> dict[
 
 
 def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> Tool:
-    """With a description and parameters even if the client gave none, since many templates read both."""
-    parameters = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+    optional = {"description": description, "parameters": parameters}
+    return {"type": "function", "function": {"name": name} | {key: value for key, value in optional.items() if value}}
 
 
 def for_any_template(messages: list[Message]) -> list[Message]:
