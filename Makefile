@@ -50,7 +50,7 @@ FORCE:
 
 # Holds rlx's calls against the real TensorRT-LLM in .venvs/trtllm. It needs no GPU.
 check-trtllm: trtllm
-	PYTHONPATH=src/rlx/process/elsewhere scripts/with-cuda-stubs .venvs/trtllm/bin/python -m rlx.generation.trtllm.check
+	PYTHONPATH=src/rlx/process/import_shim scripts/with-cuda-stubs .venvs/trtllm/bin/python -m rlx.generation.trtllm.check
 
 .venvs/resolved/.installed: scripts/resolve-pins constraints-gpu.txt $(VENV)/.installed .venvs/sglang-cpu/.installed
 	scripts/resolve-pins $(BIN)/uv $(@D)

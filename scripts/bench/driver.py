@@ -11,9 +11,9 @@ from unittest import mock
 import numpy as np
 
 from rlx.__main__ import main as rlx
-from rlx.generation.base import Needs
+from rlx.generation.base import EngineCapabilities
 from rlx.models.forest import grow_forest
-from rlx.policy.base import Part
+from rlx.policy.base import RankInfo
 from rlx.policy.packing import pack
 from rlx.records import Batch, Completion, MicroBatching, Request, Scores
 
@@ -33,8 +33,8 @@ class Free:
 class Engine(Free):
     words = np.random.default_rng(0).zipf(1.2, 10**6).astype(np.int32) % 40_000 + 100  # about as frequent as words are
 
-    async def start(self) -> Needs:
-        return Needs("none")
+    async def start(self) -> EngineCapabilities:
+        return EngineCapabilities("none")
 
     async def generate(self, request: Request) -> Completion:
         length = request.sampling.max_new_tokens
@@ -48,8 +48,8 @@ class Engine(Free):
 
 
 class Policy(Free):
-    async def start(self) -> Part:
-        return Part(0, 1, 4096, True, MicroBatching(32768, 32768), can_retry=False, can_offload=False)
+    async def start(self) -> RankInfo:
+        return RankInfo(0, 1, 4096, True, MicroBatching(32768, 32768), can_retry=False, can_offload=False)
 
     async def accumulate(self, batch: Batch, _: Any) -> Scores:
         """Packs the batch as a rank would, and runs no model."""

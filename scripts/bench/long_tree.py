@@ -16,7 +16,7 @@ from rlx.algorithms.losses import PolicyLoss
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.records import Batch, Sample, TokenSequence
+from rlx.records import Batch, TokenSequence, TrainingSample
 
 WORDS, BRANCHES = 150_000, 8
 
@@ -33,7 +33,9 @@ async def train(folder: str, tokens: int) -> None:
     rng, answer = np.random.default_rng(0), tokens // 2 // BRANCHES
     prompt, ones = rng.integers(WORDS, size=tokens // 2), np.ones(answer, np.float32)
     sequences = [np.append(prompt, rng.integers(WORDS, size=answer)).astype(np.int32) for _ in range(BRANCHES)]
-    samples = [Sample([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))], ones, ones) for ids in sequences]
+    samples = [
+        TrainingSample([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))], ones, ones) for ids in sequences
+    ]
     device = "cuda" if torch.cuda.is_available() else "cpu"
     policy = FsdpPolicy(
         PolicyConfig(micro_batch_tokens=tokens),

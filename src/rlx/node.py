@@ -18,7 +18,7 @@ from rlx.artifacts.console import log_to_console
 from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
 from rlx.config.secrets import conceal_tracebacks, concealing_errors
 from rlx.errors import Interrupted, RunError, exit_on_error
-from rlx.process.offspring import quiet_ray, short_tmp
+from rlx.process.subprocesses import quiet_ray, short_tmp
 
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 _JOIN_SECONDS = 300

@@ -203,7 +203,7 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class TrainingSample:
     """An episode or a pair, as a loss sees it. A policy reads `sequences` and `candidates`, and a loss the rest."""
 
     sequences: list[TokenSequence]
@@ -223,7 +223,7 @@ class Sample:
 
     def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
         """The fields that have a row for each trained token, at these tokens."""
-        values = {entry.name: getattr(self, entry.name) for entry in fields(Sample)}
+        values = {entry.name: getattr(self, entry.name) for entry in fields(TrainingSample)}
         return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
@@ -239,7 +239,7 @@ class MicroBatching:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    samples: list[Sample]
+    samples: list[TrainingSample]
     temperature: float = 1.0
     seed: int = 0  # of any noise that scoring adds
     likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities

@@ -14,7 +14,10 @@ from typing import Any
 from rlx.artifacts.bases import settings_of
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
+from rlx.artifacts.run import Run
 from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.stopping import Stopper
+from rlx.builder.experiment import Experiment
 from rlx.config.build import build, check_own_class, locate
 from rlx.config.identity import MODELS, differences
 from rlx.config.named_models import with_folders
@@ -23,9 +26,6 @@ from rlx.config.schema import GROUPS, Config
 from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, UserError, first_line, is_disk_full
 from rlx.export import ExportOptions, export
 from rlx.process.limits import raise_open_file_limit
-from rlx.trainers.experiment import Experiment
-from rlx.trainers.session import Session
-from rlx.trainers.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
@@ -171,6 +171,6 @@ def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunM
 
 async def _train(config: Config, experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
     """`config` is as the user wrote it, which is what the loggers get."""
-    with Session(config, folder, stopper).open() as session:
+    with Run(config, folder, stopper).open() as session:
         trainer = build(config.algorithm, experiment=experiment, folder=folder, cluster=build(config.cluster))
         await trainer.train(session)

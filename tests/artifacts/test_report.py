@@ -74,8 +74,8 @@ def test_a_long_run_gives_a_small_page(rlx, small, report):
 
 def test_the_page_is_kept_current(rlx, small, monkeypatch):
     seen = []
-    monkeypatch.setattr("rlx.trainers.session._REPORT_SECONDS", 0)
-    monkeypatch.setattr("rlx.trainers.session.refresh_report", lambda *_: seen.append(len(metrics("run"))))
+    monkeypatch.setattr("rlx.artifacts.run._REPORT_SECONDS", 0)
+    monkeypatch.setattr("rlx.artifacts.run.refresh_report", lambda *_: seen.append(len(metrics("run"))))
     rlx(*small)
     assert seen[0] < seen[-1] == 3
 

@@ -138,7 +138,7 @@ def test_a_template_that_makes_only_prompts_has_the_answer_trained_after_them(ch
 def test_a_tokenizer_without_offsets_gives_the_same_targets(tmp_path, monkeypatch):
     chat_format = family_format(tmp_path, NO_TOOLS, "sentencepiece")
     [fast] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
-    monkeypatch.setattr(type(chat_format.codec.tokenizer), "is_fast", False)
+    monkeypatch.setattr(type(chat_format.tokenizer.pretrained), "is_fast", False)
     [slow] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
     assert marked(chat_format, slow) == marked(chat_format, fast)
 

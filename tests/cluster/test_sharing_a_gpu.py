@@ -21,9 +21,9 @@ def gpu(monkeypatch):
     """Runs take their device for a GPU with so many free bytes, of 80 GiB. Returns what the engines are told."""
     placements, real = [], TorchEngine.__init__
 
-    def start_engine(self, *args, placement, **kwargs):
-        placements.append(placement)
-        real(self, *args, placement=placement, **kwargs)
+    def start_engine(self, *args, sharing, **kwargs):
+        placements.append(sharing)
+        real(self, *args, sharing=sharing, **kwargs)
 
     def with_free(size):
         async def measure(_):

@@ -9,7 +9,7 @@ import yaml
 from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, PpoConfig
 from rlx.config.idle import idle_clip
 from rlx.config.schema import GROUPS, Config, to_dict
-from rlx.trainers.gap import Tolerance
+from rlx.trainers.mismatch import Tolerance
 from tests.support.configs import checked, write
 from tests.support.runs import metrics, weights
 

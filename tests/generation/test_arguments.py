@@ -10,7 +10,7 @@ from rlx.config.engines import SglangConfig, TrtllmConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.generation import gpu_memory
-from rlx.generation.base import Placement
+from rlx.generation.base import DeviceSharing
 from rlx.generation.sglang import server
 from rlx.generation.sglang.engine import SglangEngine
 from rlx.generation.trtllm.arguments import llm_arguments
@@ -18,7 +18,7 @@ from rlx.generation.trtllm.engine import TrtllmEngine
 from tests.support.models import load_plain
 from tests.support.runs import ROOT
 
-SLEEPING = Placement(colocated=True, sleeps=True, memory_share=0.5)
+SLEEPING = DeviceSharing(colocated=True, sleeps=True, memory_share=0.5)
 
 
 @pytest.fixture
@@ -30,10 +30,10 @@ def trtllm(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt_llm", package)
     weight_bytes = 2 * load_plain(tiny()).num_parameters()
 
-    def arguments(placement, free=10, tensor_parallel=1, **options):
+    def arguments(sharing, free=10, tensor_parallel=1, **options):
         monkeypatch.setattr(gpu_memory, "free_and_total", lambda: (free * weight_bytes, 10 * weight_bytes))
         config = TrtllmConfig(tensor_parallel=tensor_parallel, engine_args={"trtllm": options})
-        engine = TrtllmEngine(config, model=ModelConfig(name=tiny()), device="cuda", placement=placement)
+        engine = TrtllmEngine(config, model=ModelConfig(name=tiny()), device="cuda", sharing=sharing)
         engine.max_seq_len = 100
         return llm_arguments(engine)
 
@@ -52,11 +52,11 @@ def test_trtllm_takes_its_share_of_the_total_for_weights_and_cache(trtllm, free,
 def test_trtllm_leaves_room_on_a_fuller_gpu_and_refuses_weights_that_cannot_fit(trtllm):
     assert trtllm(SLEEPING, free=4)["kv_cache_config"].free_gpu_memory_fraction == 0.9
     with pytest.raises(UserError, match=r"Raise generation\.tensor_parallel"):
-        trtllm(Placement(memory_share=0.05))
+        trtllm(DeviceSharing(memory_share=0.05))
 
 
 def test_trtllm_is_prepared_for_sleep_only_if_it_will_sleep(trtllm):
-    sleeping, staying = trtllm(SLEEPING), trtllm(Placement(colocated=True))
+    sleeping, staying = trtllm(SLEEPING), trtllm(DeviceSharing(colocated=True))
     assert sleeping["kv_cache_config"].use_kv_cache_manager_v2 is False
     assert {tag.value for tag in sleeping["sleep_config"].restore_modes} == {"model_weights", "kv_cache"}
     assert staying["kv_cache_config"].use_kv_cache_manager_v2 == "auto"
@@ -76,7 +76,7 @@ def test_trtllm_has_a_graph_for_every_batch_and_the_users_options_win(trtllm):
 
 def test_sglang_takes_its_share_of_the_total(monkeypatch):
     monkeypatch.setattr(gpu_memory, "free_and_total", lambda: (60, 80))
-    engine = SglangEngine(SglangConfig(), model=ModelConfig(name="any"), device="cuda", placement=SLEEPING)
+    engine = SglangEngine(SglangConfig(), model=ModelConfig(name="any"), device="cuda", sharing=SLEEPING)
     engine.max_seq_len = 100
     arguments = engine._arguments()
     assert arguments["mem_fraction_static"] * 60 == pytest.approx(40)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from rlx.cluster.transports import DirectParcel
 from rlx.config.build import build
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
-from rlx.generation.base import Delivery
+from rlx.generation.base import WeightUpdate
 from rlx.generation.torch.decoder import SharedPromptDecoder
+from rlx.generation.transports import DirectBucket
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, gap, mixed_requests
 from tests.support.models import FAMILIES, load_plain
@@ -47,7 +47,7 @@ def run(folder, requests, **settings):
 async def update(engine, model, version):
     await engine.pause()
     for name, parameter in model.named_parameters():
-        await engine.load_weights(Delivery([DirectParcel({name: parameter.detach()})], 0, True))
+        await engine.load_weights(WeightUpdate([DirectBucket({name: parameter.detach()})], 0, True))
     await engine.resume(version)
 
 
@@ -120,7 +120,9 @@ def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):
         async with engine_of(tiny()) as engine:
             await engine.pause()
             await engine.load_weights(
-                Delivery([DirectParcel({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data})], 0, True)
+                WeightUpdate(
+                    [DirectBucket({"model.embed_tokens.weight": plain.model.embed_tokens.weight.data})], 0, True
+                )
             )
             await engine.resume(1)
             return await engine.generate(request)

@@ -11,14 +11,15 @@ import torch
 from rlx.algorithms.distillation import DistillLoss
 from rlx.algorithms.losses import PolicyLoss
 from rlx.algorithms.supervised import DpoLoss, SftLoss
-from rlx.cluster.fitting import Fit
-from rlx.cluster.rank import Rank
-from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.config.build import build
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.policy.client import PolicyClient
+from rlx.policy.micro_batch_size import MicroBatchSize
+from rlx.policy.worker import TrainingWorker
+from rlx.policy.worker_group import WorkerGroup
 from rlx.process.worker import Embedded
-from rlx.records import Batch, MicroBatching, Sample, TokenSequence
+from rlx.records import Batch, MicroBatching, TokenSequence, TrainingSample
 from tests.support.models import gradient, relative_error
 from tests.support.policies import weighted_sum
 
@@ -34,18 +35,18 @@ def episode(rng, turns):
     trained = sum(int(sequence.loss_mask.sum()) for sequence in sequences)
     advantages, *logprobs = rng.normal(size=(5, trained)).astype(np.float32)
     sampler, old, reference, teacher = (0.1 * row - 4 for row in logprobs)
-    return Sample(sequences, advantages, sampler, old, reference, teacher_logprobs=teacher)
+    return TrainingSample(sequences, advantages, sampler, old, reference, teacher_logprobs=teacher)
 
 
 def run(folder, samples, loss, micro_batching):
     """The scores, the gradient, the most tokens in one pass, and how often the first layer ran for each pass."""
 
     async def go():
-        ranks, rank, passes, layer_calls = Ranks(), Rank(0, 1, "cpu"), [], []
+        ranks, rank, passes, layer_calls = WorkerGroup(), TrainingWorker(0, 1, "cpu"), [], []
         ranks.handles[0] = Embedded("rank", rank)
         context = {"model": ModelConfig(name=folder), "optim": OptimConfig(), "seed": 0, "device": "cpu"}
-        fit = Fit("policy", {}, trained=True, chosen=micro_batching)
-        policy = await RankedPolicy.start(ranks, partial(build, PolicyConfig(), **context), fit)
+        fit = MicroBatchSize("policy", {}, trained=True, chosen=micro_batching)
+        policy = await PolicyClient.start(ranks, partial(build, PolicyConfig(), **context), fit)
         module = rank.shareable_model(0).module
         module.get_input_embeddings().register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
         module.model.layers[0].mlp.register_forward_pre_hook(lambda *_: layer_calls.append(1))

@@ -8,14 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlx.cluster.rank import Rank
-from rlx.cluster.ranks import RankedPolicy, Ranks
-from rlx.cluster.sync import WeightSync
 from rlx.config.build import build
-from rlx.config.layout import Layout, Place
+from rlx.config.layout import Device, Layout
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
-from rlx.generation.base import Needs, checksums
+from rlx.generation.base import EngineCapabilities, checksums
+from rlx.generation.weight_sync import WeightSync
+from rlx.policy.client import PolicyClient
+from rlx.policy.worker import TrainingWorker
+from rlx.policy.worker_group import WorkerGroup
 from rlx.process.worker import Embedded
 from tests.support.checkpoints import FAMILIES, load_stored, save_checkpoint
 from tests.support.policies import World, group
@@ -27,8 +28,8 @@ class Recorder:
     def __init__(self):
         self.received = {}
 
-    def load_weights(self, delivery):
-        bucket = delivery.parcels[0].open(torch.device("cpu"), delivery.receiver)
+    def load_weights(self, update):
+        bucket = update.buckets[0].open(torch.device("cpu"), update.receiver)
         assert not bucket.keys() & self.received.keys()
         self.received |= {name: tensor.clone() for name, tensor in bucket.items()}
         return [checksums(bucket)]
@@ -36,20 +37,20 @@ class Recorder:
 
 async def sent_by(policy, checkpoint=True, colocated=False):
     """What each engine gets: one beside each rank, or a single one that the first rank serves."""
-    places = [Place(rank, None) for rank in range(len(policy.ranks.handles))]
+    places = [Device(rank, None) for rank in range(len(policy.ranks.handles))]
     layout = Layout(places, [[place] for place in (places if colocated else places[:1])], colocated)
     recorders = [Recorder() for _ in layout.replicas]
-    sync = WeightSync(policy, layout, Needs("", checkpoint), "shared", Path.cwd(), 0.02)
+    sync = WeightSync(policy, layout, EngineCapabilities("", checkpoint), "shared", Path.cwd(), 0.02)
     await sync.send({index: Embedded("engine", recorder) for index, recorder in enumerate(recorders)}, True)
     return [recorder.received for recorder in recorders]
 
 
 def sent_by_one_rank(folder, checkpoint=True, **model):
     async def main():
-        ranks = Ranks()
-        ranks.handles[0] = Embedded("rank", Rank(0, 1, "cpu"))
+        ranks = WorkerGroup()
+        ranks.handles[0] = Embedded("rank", TrainingWorker(0, 1, "cpu"))
         context = {"model": ModelConfig(name=folder, **model), "optim": OptimConfig(), "seed": 0, "device": "cpu"}
-        [sent] = await sent_by(await RankedPolicy.start(ranks, partial(build, PolicyConfig(), **context)), checkpoint)
+        [sent] = await sent_by(await PolicyClient.start(ranks, partial(build, PolicyConfig(), **context)), checkpoint)
         await ranks.close()
         return sent
 

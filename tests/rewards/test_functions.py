@@ -249,7 +249,7 @@ def test_a_reward_process_ends_quietly(chatty, module, capfd):
 def test_a_rows_tools_are_offered_and_the_call_is_graded(chatty, module):
     stage = Stage(chatty, [call("weather", city="Oslo")], template=FORGETFUL)
     single, [message] = shown(stage, module(SHOWS), tools=[{"type": "function", "function": {"name": "weather"}}])
-    assert '"weather"' in stage.codec.tokenizer.decode(stage.engine.requests[0].prompt_ids)
+    assert '"weather"' in stage.tokenizer.pretrained.decode(stage.engine.requests[0].prompt_ids)
     assert single == call("weather", city="Oslo")
     assert message["tool_calls"][0]["function"] == {"name": "weather", "arguments": {"city": "Oslo"}}
 

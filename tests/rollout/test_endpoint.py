@@ -269,9 +269,11 @@ def test_text_far_beyond_the_context_is_refused_without_being_encoded(chatty, mo
         assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
 
     stage = Stage(chatty, ["one"], max_seq_len=100)
-    lengths, encode = [], stage.codec.tokenizer.encode
+    lengths, encode = [], stage.tokenizer.pretrained.encode
     monkeypatch.setattr(
-        stage.codec.tokenizer, "encode", lambda text, **options: lengths.append(len(text)) or encode(text, **options)
+        stage.tokenizer.pretrained,
+        "encode",
+        lambda text, **options: lengths.append(len(text)) or encode(text, **options),
     )
     stage.trajectory(agent(work))
     assert sum(lengths) < 100_000

@@ -9,7 +9,7 @@ from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.errors import RunError
 from rlx.records import Completion, Sampling
 from rlx.rollout.endpoint import Endpoint
-from rlx.rollout.episodes import Episodes
+from rlx.rollout.worker import RolloutWorker
 from tests.support.models import END, EOS, VOCABULARY
 
 TASK = Task("train:0", "test", [{"role": "user", "content": "hi"}], None, {"prompt": "hi"}, "tasks.jsonl, line 7")
@@ -35,7 +35,7 @@ class Scripted:
 def play(tiny):
     def run(episode, engine=None, size=1, max_seq_len=None, **settings):
         chat_format = ChatFormat(ModelConfig(name=tiny(), max_seq_len=max_seq_len))
-        episodes = Episodes(
+        episodes = RolloutWorker(
             episode,
             engine or Scripted(["a", "<eos>"]),
             chat_format,

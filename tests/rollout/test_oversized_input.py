@@ -85,9 +85,9 @@ def test_an_xml_call_is_read_whatever_its_schema_and_its_depth(parameters):
 
 
 def test_a_huge_text_of_few_tokens_is_encoded_whole(chatty):
-    codec = Stage(chatty, [], max_seq_len=50).codec
-    codec.tokenizer.add_tokens(
+    tokenizer = Stage(chatty, [], max_seq_len=50).tokenizer
+    tokenizer.pretrained.add_tokens(
         [AddedToken("<|end|>", rstrip=True, special=True, normalized=False)], special_tokens=True
     )
-    token_ids = codec.encode("a<|end|>" + " " * 200_000 + "question")
-    assert codec.tokenizer.decode(token_ids) == "a<|end|>question"
+    token_ids = tokenizer.encode("a<|end|>" + " " * 200_000 + "question")
+    assert tokenizer.pretrained.decode(token_ids) == "a<|end|>question"

@@ -106,7 +106,7 @@ def test_whatever_an_agent_does_each_answer_is_trained_once_after_its_own_prompt
         trained += [
             (sequence.token_ids[:start].tolist(), sequence.token_ids[start:end].tolist()) for start, end in edges
         ]
-    answers = [stage.codec.tokenizer.encode(f"{text}<|end|>") for text in texts]
+    answers = [stage.tokenizer.pretrained.encode(f"{text}<|end|>") for text in texts]
     sampled = zip((request.prompt_ids.tolist() for request in stage.engine.requests), answers, strict=True)
     assert sorted(trained) == sorted(sampled)
     assert trajectory.generated_tokens == len(list(itertools.chain(*answers)))
@@ -140,7 +140,7 @@ def test_a_prefill_with_calls_is_refused(chatty):
 def long_episode(folder, template, before_last_turn):
     """200 turns, to each of which the model adds 80 tokens and a tool 80 or so."""
     stage = Stage(save_chat_model(folder), [], template=template)
-    stage.codec.max_seq_len, stage.engine.requests = 2**16, collections.deque(maxlen=0)
+    stage.tokenizer.max_seq_len, stage.engine.requests = 2**16, collections.deque(maxlen=0)
     stage.engine._texts = (f"{number:017}{ODD_CALL}" for number in range(200))
 
     async def play(task, chat):
@@ -178,13 +178,13 @@ def test_an_episode_of_200_turns_holds_under_2_mb(tmp_path):
 def test_a_turn_renders_only_its_own_messages_unless_the_template_needs_all(tmp_path, monkeypatch, is_numbered):
     template = FORGETFUL.replace("{{ m.role }}\n", "{{ m.role }}\n{{ loop.index if m.role == 'tool' }}")
     stage, play = long_episode(tmp_path, template if is_numbered else FORGETFUL, lambda: None)
-    apply, rendered = stage.codec.tokenizer.apply_chat_template, []
+    apply, rendered = stage.tokenizer.pretrained.apply_chat_template, []
 
     def counting(messages, **options):
         rendered.append(len(messages))
         return apply(messages, **options)
 
-    monkeypatch.setattr(stage.codec.tokenizer, "apply_chat_template", counting)
+    monkeypatch.setattr(stage.tokenizer.pretrained, "apply_chat_template", counting)
     [sequence] = stage.trajectory(play).sequences
-    assert ("tool\n399000" in stage.codec.tokenizer.decode(sequence.token_ids)) == is_numbered
+    assert ("tool\n399000" in stage.tokenizer.pretrained.decode(sequence.token_ids)) == is_numbered
     assert (sum(rendered) > 200 * 15) == is_numbered

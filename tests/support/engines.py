@@ -9,19 +9,20 @@ import numpy as np
 import pytest
 import torch
 
-from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
-from rlx.cluster.rank import Rank
-from rlx.cluster.ranks import RankedPolicy, Ranks
-from rlx.cluster.replicas import Replicas
-from rlx.cluster.sync import WeightSync
 from rlx.config.build import build
-from rlx.config.layout import Layout, Place
+from rlx.config.layout import Device, Layout
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import UserError
-from rlx.generation.base import Placement
+from rlx.generation.base import DeviceSharing
+from rlx.generation.interpreter import engine_python
+from rlx.generation.pool import EnginePool
+from rlx.generation.weight_sync import WeightSync
+from rlx.policy.client import PolicyClient
+from rlx.policy.worker import TrainingWorker
+from rlx.policy.worker_group import WorkerGroup
 from rlx.process.link import Child
 from rlx.process.worker import Embedded
 from rlx.records import Request, Sampling
@@ -109,19 +110,19 @@ class Rig:
         self._runner.close()
 
     async def _start(self):
-        span, place = self.config.tensor_parallel, Place(0, None)
-        self._layout, self._ranks = Layout([place], [[place] * span], True), Ranks()
+        span, place = self.config.tensor_parallel, Device(0, None)
+        self._layout, self._ranks = Layout([place], [[place] * span], True), WorkerGroup()
         gpus = PRETENDED_GPUS[:span] if self.is_double else visible_gpus()[:span] if self.device == "cuda" else []
         node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
-        context = {"device": self.device, "shared": None, "placement": Placement(True, True, 0.2)}
+        context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
         factory = partial(build, self.config, model=self._models[0], **context)
         options = {"patience": 120, "python": self._python, "gpus": range(len(gpus))}
-        self.engines = Replicas([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
+        self.engines = EnginePool([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:
             if self._python:  # a virtualenv of its own, which is lent rlx
                 patch.setenv("PYTHONPATH", str(ROOT / "tests/doubles") if self.is_double else "")
             patch.setenv("PMI_RANK", "0")  # as under srun
             self._needs = await self.engines.start()
-        self._ranks.handles[0] = Embedded("rank", Rank(0, 1, self.device))
+        self._ranks.handles[0] = Embedded("rank", TrainingWorker(0, 1, self.device))
         policy = partial(build, PolicyConfig(), optim=OptimConfig(), seed=0, device=self.device)
-        self._policies = [await RankedPolicy.start(self._ranks, partial(policy, model=model)) for model in self._models]
+        self._policies = [await PolicyClient.start(self._ranks, partial(policy, model=model)) for model in self._models]

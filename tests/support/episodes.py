@@ -11,9 +11,9 @@ from rlx.config.rewards import RewardConfig
 from rlx.config.schema import Config
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
 from rlx.records import Sampling
-from rlx.rewards.panel import Panel
+from rlx.rewards.manager import RewardManager
 from rlx.rollout.endpoint import Endpoint
-from rlx.rollout.episodes import Episodes
+from rlx.rollout.worker import RolloutWorker
 from tests.support.scripted import Parrot
 
 HI = [{"role": "user", "content": "hi"}]
@@ -22,8 +22,8 @@ HI = [{"role": "user", "content": "hi"}]
 class Stage:
     def __init__(self, model, texts, *, template=None, max_seq_len=None, **rollout):
         self.chat_format = ChatFormat(ModelConfig(name=model, chat_template=template, max_seq_len=max_seq_len))
-        self.codec = self.chat_format.codec
-        self.engine = Parrot(self.codec.tokenizer, texts)
+        self.tokenizer = self.chat_format.tokenizer
+        self.engine = Parrot(self.tokenizer.pretrained, texts)
         self._config = RolloutConfig(**{"retries": 0, **rollout})
 
     def group(self, play, **settings):
@@ -33,22 +33,22 @@ class Stage:
         """One group after another. With an `env`, they are graded as a run grades them."""
         config = Config(rollout=self._config, algorithm=GrpoConfig(), cluster=ClusterConfig())
         config.rewards = {name: RewardConfig(**keys) for name, keys in (rewards or {}).items()}
-        panel = Panel(config, env, {}) if env else None
+        reward_manager = RewardManager(config, env, {}) if env else None
 
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
-            episodes = Episodes(play, self.engine, self.chat_format, endpoint, self._config, panel)
+            episodes = RolloutWorker(play, self.engine, self.chat_format, endpoint, self._config, reward_manager)
             task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), Sampling(4000, 0.7)
             try:
                 if env:
                     env.check(task)
                     await env.start(RunContext(Path.cwd(), None))
-                    await panel.start(self.codec, None, None, None, ())
+                    await reward_manager.start(self.tokenizer, None, None, None, ())
                 return [await episodes.play_group(task, epoch, size, sampling, 0) for epoch in range(count)]
             finally:
                 await endpoint.close()
                 if env:
-                    await panel.close()
+                    await reward_manager.close()
                     await env.close()
 
         return asyncio.run(main())
@@ -63,6 +63,8 @@ class Stage:
         texts = []
         for sequence in trajectory.sequences:
             marks = zip(sequence.token_ids, sequence.loss_mask, strict=True)
-            parts = [("«{}»" if trained else "{}").format(self.codec.tokenizer.decode(id)) for id, trained in marks]
+            parts = [
+                ("«{}»" if trained else "{}").format(self.tokenizer.pretrained.decode(id)) for id, trained in marks
+            ]
             texts.append("".join(parts).replace("»«", ""))
         return texts

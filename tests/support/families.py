@@ -105,7 +105,7 @@ def played(chat_format, answers, play):
 
 def marked(chat_format, sequence):
     """The sequence's text, with its trained parts in «»."""
-    text, position, decode = "", 0, chat_format.codec.decode
+    text, position, decode = "", 0, chat_format.tokenizer.decode
     for turn in sequence.answers():
         before, answer = sequence.token_ids[: turn.start], sequence.token_ids[turn]
         context = decode(before[position:], after=before[:position] if position else None)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlx.records import Sample, TokenSequence
+from rlx.records import TokenSequence, TrainingSample
 
 
 def random_sequences(rng, count, vocabulary=40, branch=20):
@@ -25,4 +25,4 @@ def random_samples(rng, count, branch=20):
         sequences.append(TokenSequence(token_ids, loss_mask))
     units = [sequences[3 * index : 3 * index + rng.integers(1, 4)] for index in range(count)]
     weights = [rng.normal(size=sum(s.loss_mask.sum() for s in unit)).astype(np.float32) for unit in units]
-    return [Sample(unit, row, np.zeros_like(row)) for unit, row in zip(units, weights, strict=True)]
+    return [TrainingSample(unit, row, np.zeros_like(row)) for unit, row in zip(units, weights, strict=True)]

@@ -11,14 +11,15 @@ from torch.distributed.checkpoint import FileSystemReader, load
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
-from rlx.cluster.rank import Rank
-from rlx.cluster.ranks import RankedPolicy, Ranks
 from rlx.config.build import build
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.policy.client import PolicyClient
+from rlx.policy.worker import TrainingWorker
+from rlx.policy.worker_group import WorkerGroup
 from rlx.process.link import Child
-from rlx.records import Batch, Sample, TokenSequence
+from rlx.records import Batch, TokenSequence, TrainingSample
 from tests.support.models import load_plain, plain_logprobs
 
 
@@ -74,10 +75,10 @@ def group(prompt, answers):
     sequences = [np.array([*prompt, *answer], np.int32) for answer in answers]
     masks = [np.arange(len(sequence)) >= len(prompt) for sequence in sequences]
     ones = [np.ones(len(answer), np.float32) for answer in answers]
-    return [Sample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
+    return [TrainingSample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
 
 
-class InspectedRank(Rank):
+class InspectedRank(TrainingWorker):
     def allocated(self):
         return torch.cuda.memory_allocated()
 
@@ -108,7 +109,7 @@ class World:
 
     def __init__(self, size, device="cpu"):
         self._runner, self._size, self._device = asyncio.Runner(), size, device
-        self.run, self._ranks, self.policies = self._runner.run, Ranks(), 0
+        self.run, self._ranks, self.policies = self._runner.run, WorkerGroup(), 0
         self.run(self._start())
 
     def policy(self, folder, backend="fsdp", model=None, optim=None, frozen=False, **settings):
@@ -116,7 +117,7 @@ class World:
         self.policies += 1
         context = {"model": model, "optim": None if frozen else optim or OptimConfig(), "seed": 0}
         config = (ShardedAlone if backend == "sharded_alone" else GROUPS["policy"][backend])(**settings)
-        return self.run(RankedPolicy.start(self._ranks, partial(build, config, device=self._device, **context)))
+        return self.run(PolicyClient.start(self._ranks, partial(build, config, device=self._device, **context)))
 
     def ask_first_rank(self, method, *args):
         return self.run(self._ranks.call(method, *args))[0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlx.algorithms.losses import PolicyLoss
-from rlx.records import Batch, Sample, TokenSequence
+from rlx.records import Batch, TokenSequence, TrainingSample
 
 _PROMPT = 32
 
@@ -14,7 +14,7 @@ def batch_of(tokens):
     for first in (1, 2):
         token_ids = (first + np.arange(length, dtype=np.int32)) % 1000
         sequence = TokenSequence(token_ids, np.arange(length) >= _PROMPT)
-        samples.append(Sample([sequence], *np.ones((2, length - _PROMPT), np.float32)))
+        samples.append(TrainingSample([sequence], *np.ones((2, length - _PROMPT), np.float32)))
     return Batch(samples)
 
 

@@ -72,7 +72,7 @@ def applied(tokenizer, messages, tools=None, **options):
 
 def assert_has_the_templates_tokens(chat_format, sequence, text, answer):
     """They may differ only after the last answer: in what follows its end token, or in an end token that is added."""
-    tokenizer, token_ids = chat_format.codec.tokenizer, sequence.token_ids.tolist()
+    tokenizer, token_ids = chat_format.tokenizer.pretrained, sequence.token_ids.tolist()
     expected = tokenizer.encode(text, add_special_tokens=False)
     assert token_ids[-1] in chat_format.endings.token_ids
     assert token_ids == expected[: len(token_ids)] or token_ids[:-1] == expected
@@ -81,7 +81,7 @@ def assert_has_the_templates_tokens(chat_format, sequence, text, answer):
 
 def check_supervised_tokens(chat_format):
     """Returns how many of the two conversations the template writes whole, so that there is something to compare."""
-    tokenizer, compared = chat_format.codec.tokenizer, 0
+    tokenizer, compared = chat_format.tokenizer.pretrained, 0
     text, prompt = applied(tokenizer, CHAT), applied(tokenizer, CHAT[:-1], add_generation_prompt=True)
     last = written_sequences(chat_format, CHAT, 1, [])[-1]
     block = re.search(r"(<think>|<\|channel>thought\n<channel\|>)\s*\Z", prompt)
@@ -106,7 +106,7 @@ def check_supervised_tokens(chat_format):
 def check_round_trip(chat_format):
     """What supervised training teaches, sampled in an episode, gives the conversation back."""
     sequences = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
-    tokenizer, answers = chat_format.codec.tokenizer, []
+    tokenizer, answers = chat_format.tokenizer.pretrained, []
     for sequence in sequences:
         for turn in sequence.answers():
             assert "room 1" not in tokenizer.decode(sequence.token_ids[turn])
@@ -142,7 +142,7 @@ def test_every_template_makes_the_round_trip_and_gives_its_own_tokens(tmp_path, 
     for name, template in templates().items():
         with subtests.test(name):
             chat_format = family_format(tmp_path, template, kind)
-            if "find_room" in applied(chat_format.codec.tokenizer, [QUESTION], [ROOM]):
+            if "find_room" in applied(chat_format.tokenizer.pretrained, [QUESTION], [ROOM]):
                 with_tools.add(name)
             compared += check_supervised_tokens(chat_format)
             if name in REFUSED:
@@ -159,7 +159,7 @@ def test_every_template_makes_the_round_trip_and_gives_its_own_tokens(tmp_path, 
 
 def random_episode(chat_format, rng, turns):
     """Answers as the template writes them, with calls and user messages mixed. Returns each prompt and its messages."""
-    writer, tokenizer, messages = chat_format.writer, chat_format.codec.tokenizer, [QUESTION]
+    writer, tokenizer, messages = chat_format.writer, chat_format.tokenizer.pretrained, [QUESTION]
     has_reasoning, shares_of_calls, histories = rng.random() < 0.5, rng.choice([0.5, 1]), []
 
     def answers():
@@ -194,7 +194,7 @@ def test_a_window_gives_the_prompts_of_whole_renderings_and_they_lose_no_message
             monkeypatch.setattr(chat_format.windows, "tail", lambda context, index: None)
             assert windowed == random_episode(chat_format, random.Random(name), 8)
             prompt_ids, messages = windowed[-1]
-            text = chat_format.codec.tokenizer.decode(prompt_ids)
+            text = chat_format.tokenizer.pretrained.decode(prompt_ids)
             assert all(text.count(message["content"]) == 1 for message in messages if message["role"] != "assistant")
 
 
@@ -231,7 +231,7 @@ def test_a_prefill_is_written_in_its_familys_way(tmp_path, kind, name, prefill, 
     async def play(complete):
         return await complete([QUESTION, {"role": "assistant", **prefill}])
 
-    reply, trajectory, _ = played(chat_format, [chat_format.codec.encode_after("</s>", sampled)], play)
+    reply, trajectory, _ = played(chat_format, [chat_format.tokenizer.encode_after("</s>", sampled)], play)
     assert marked(chat_format, trajectory.sequences[0]).endswith(f"{prompt_end}«{sampled}»")
     assert (reply.reasoning, reply.answer) == parts
 
@@ -276,7 +276,7 @@ def test_a_call_as_the_model_really_writes_it_stays_in_one_sequence(tmp_path, na
         assert [call.arguments for call in reply.tool_calls] == [{"who": "Ann"}]
         await complete([QUESTION, reply.message, reply.tool_calls[0].result("12")], [ROOM])
 
-    _, trajectory, _ = played(chat_format, map(chat_format.codec.encode, [sampled, "Yes.</s>"]), play)
+    _, trajectory, _ = played(chat_format, map(chat_format.tokenizer.encode, [sampled, "Yes.</s>"]), play)
     [sequence] = trajectory.sequences
     assert marked(chat_format, sequence).endswith(f"«{sampled}»{following}«Yes.</s>»")
 
@@ -292,10 +292,10 @@ def test_an_episode_goes_on_after_an_empty_or_unfinished_answer(tmp_path, subtes
             continue
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
-            marks, encode = chat_format.marks, chat_format.codec.encode
+            marks, encode = chat_format.marks, chat_format.tokenizer.encode
             texts = ["", marks.before, f"{marks.before}Hm.{marks.after}", "Yes."]
             prompts = played(chat_format, [encode(f"{text}</s>") for text in texts], play)[2]
-            assert chat_format.codec.tokenizer.decode(prompts[-1]).count("And?") == 3
+            assert chat_format.tokenizer.pretrained.decode(prompts[-1]).count("And?") == 3
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "mistral_large_4", "qwen3"])
@@ -307,7 +307,7 @@ def test_an_answer_that_was_cut_off_in_its_reasoning_goes_on_from_its_ids(tmp_pa
     async def play(complete):
         return await complete([QUESTION, (await complete([QUESTION])).message])
 
-    reply, trajectory, _ = played(chat_format, map(chat_format.codec.encode, texts), play)
+    reply, trajectory, _ = played(chat_format, map(chat_format.tokenizer.encode, texts), play)
     [sequence] = trajectory.sequences
     assert marked(chat_format, sequence).endswith(f"«{''.join(texts)}»")
     assert (reply.reasoning, reply.answer) == (f"{reasoning}two", "4")
@@ -326,7 +326,7 @@ def test_no_template_loses_system_text(tmp_path, subtests):
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
             is_open = chat_format.writer.is_open(chat_format.writer.prompt(Context([QUESTION])).opening)
-            answer = chat_format.codec.encode(f"{chat_format.marks.after if is_open else ''}Yes.</s>")
+            answer = chat_format.tokenizer.encode(f"{chat_format.marks.after if is_open else ''}Yes.</s>")
             prompts = played(chat_format, [answer] * 2, play)[2]
-            text = chat_format.codec.tokenizer.decode(prompts[-1])
+            text = chat_format.tokenizer.pretrained.decode(prompts[-1])
             assert [text.count(part) for part in ("Rule 0.", "Rule 1.", "Rule 2.", "Yes.", "And?")] == [1] * 5

@@ -68,7 +68,7 @@ def test_a_reward_function_is_shown_what_trl_would_show_it(chatty, parses):
     from trl import chat_template_utils
 
     stage = Stage(chatty, ["<think>\nhm\n</think>\n\nIt is 7.<|start|>"])
-    tokenizer = stage.codec.tokenizer
+    tokenizer = stage.tokenizer.pretrained
     if parses:
         fields = {"reasoning_content": {"open": "<think>", "close": "</think>"}, "content": {"close": "<|end|>"}}
         tokenizer.response_template = {
@@ -77,7 +77,7 @@ def test_a_reward_function_is_shown_what_trl_would_show_it(chatty, parses):
             "fields": fields,
         }
     episode = stage.trajectory(PromptsEnv().play)
-    found = trl_arguments(stage.codec, Task("t", "test", HI, None, {"prompt": HI}, "here"), [episode], 1)
+    found = trl_arguments(stage.tokenizer, Task("t", "test", HI, None, {"prompt": HI}, "here"), [episode], 1)
     [ids], prompt_ids = found["completion_ids"], stage.engine.requests[0].prompt_ids.tolist()
     if parses:
         expected = chat_template_utils.parse_response(tokenizer, ids, prefix=prompt_ids)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from rlx.errors import UserError
-from rlx.process.offspring import NO_REPORTS
+from rlx.process.subprocesses import NO_REPORTS
 from rlx.records import Request, Sampling
 from tests.support.checkpoints import load_stored, save_checkpoint
 from tests.support.engines import PRETENDED_GPUS, PROMPT, Rig, gap
@@ -65,7 +65,7 @@ def test_its_ray_counts_only_the_engines_cpus_and_gpus(rig):
 def test_the_workers_have_the_users_home_and_are_lent_rlx(rig):
     for worker in rig.workers:
         assert worker["variables"]["HOME"] == str(Path.home())
-        assert Path(worker["rlx"]).is_relative_to(ROOT / "src/rlx/process/elsewhere")
+        assert Path(worker["rlx"]).is_relative_to(ROOT / "src/rlx/process/import_shim")
         assert worker["variables"].items() >= NO_REPORTS.items()
 
 
@@ -133,7 +133,7 @@ def test_a_family_that_loads_only_as_a_whole_can_sample_and_is_refused_for_train
 
 
 def check(doubles):
-    variables = {"PYTHONPATH": f"{ROOT}/src/rlx/process/elsewhere:{doubles}", "SLURM_JOB_ID": "1"}
+    variables = {"PYTHONPATH": f"{ROOT}/src/rlx/process/import_shim:{doubles}", "SLURM_JOB_ID": "1"}
     command = [sys.executable, "-m", "rlx.generation.trtllm.check"]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlx.artifacts.backlog import read_backlog, write_backlog
+from rlx.artifacts.rollout_buffer import read_rollout_buffer, write_rollout_buffer
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.store import preset_values
 from rlx.records import Group, Reward, Task, Trajectory
@@ -76,5 +76,5 @@ def test_an_episode_records_each_turns_limit_and_a_backlog_keeps_it(chatty):
     expected = [[first.stop - first.start, 7], [second.stop - second.start, 200 - second.start]]
     assert trajectory.turn_lengths == expected
 
-    write_backlog(Path("backlog"), {0: Group(TASK, 0, "trained", [trajectory])}, {})
-    assert read_backlog(Path("backlog"), {}, lambda place: (0, TASK))[0].trajectories[0].turn_lengths == expected
+    write_rollout_buffer(Path("backlog"), {0: Group(TASK, 0, "trained", [trajectory])}, {})
+    assert read_rollout_buffer(Path("backlog"), {}, lambda place: (0, TASK))[0].trajectories[0].turn_lengths == expected

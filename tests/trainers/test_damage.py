@@ -16,8 +16,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 
-from rlx.artifacts.backlog import read_backlog, write_backlog
 from rlx.artifacts.checkpoints import Checkpoints
+from rlx.artifacts.rollout_buffer import read_rollout_buffer, write_rollout_buffer
 from rlx.errors import UserError
 from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
 from tests.support.runs import assert_same_run, checkpoints, weights, write_jsonl
@@ -76,12 +76,12 @@ def test_no_change_to_a_byte_of_the_backlog_gives_other_groups():
     sequence = TokenSequence(np.arange(6, dtype=np.int32), np.arange(6) > 2)
     played = {"logprobs": -np.ones(3, np.float32), "versions": np.zeros(3, np.int32), "reward": Reward(0.5)}
     trajectory = Trajectory(sequences=[sequence], messages=[], finish_reason="stop", turns=1, **played)
-    write_backlog(path, {0: Group(task, 0, "trained", [trajectory], [])}, {})
-    whole, refused = repr(read_backlog(path, {}, lambda _: (0, task))), 0
+    write_rollout_buffer(path, {0: Group(task, 0, "trained", [trajectory], [])}, {})
+    whole, refused = repr(read_rollout_buffer(path, {}, lambda _: (0, task))), 0
     for place in range(size := path.stat().st_size):
         flip(path, place, bit := place % 8)
         try:
-            assert repr(read_backlog(path, {}, lambda _: (0, task))) == whole
+            assert repr(read_rollout_buffer(path, {}, lambda _: (0, task))) == whole
         except UserError:
             refused += 1
         flip(path, place, bit)

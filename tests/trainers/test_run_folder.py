@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlx.artifacts import files
+from rlx.artifacts.run import Run
 from rlx.errors import RankLostError
-from rlx.trainers.session import Session
 from tests.support import faults
 from tests.support.models import save_model
 from tests.support.runs import assert_same_run, checkpoints, metrics, weights, write_jsonl
@@ -24,7 +24,7 @@ def after_step(monkeypatch):
     """Calls a function once, when a run has concluded this step."""
 
     def arrange(step, function):
-        real, pending = Session.conclude, [function]
+        real, pending = Run.conclude, [function]
 
         async def conclude(self, validate):
             await real(self, validate)
@@ -32,7 +32,7 @@ def after_step(monkeypatch):
                 await self._saver.finish()
                 pending.pop()()
 
-        monkeypatch.setattr(Session, "conclude", conclude)
+        monkeypatch.setattr(Run, "conclude", conclude)
 
     return arrange
 

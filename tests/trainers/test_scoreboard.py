@@ -5,8 +5,8 @@ import pytest
 
 from rlx import Reward, Task
 from rlx.records import Group, Trajectory
-from rlx.trainers.scoreboard import Scoreboard
-from rlx.trainers.statistics import validation_metrics
+from rlx.rollout.metrics import validation_metrics
+from rlx.rollout.scoreboard import Scoreboard
 
 
 def task(index, question, answer="1", **row):

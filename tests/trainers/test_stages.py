@@ -27,8 +27,8 @@ from tests.support.stages import HEADLINES, STAGES, stage
 def test_the_held_out_metric_improves(rlx, tiny, on_device, name, overrides, gain):
     rlx(*stage(name, tiny), on_device, "run.steps=20", *overrides.split())
     first, *_, last = metrics("run")
-    headline = HEADLINES.get(name, "val/loss")
-    assert (last[headline] - first[headline]) / gain > 1
+    primary_metric = HEADLINES.get(name, "val/loss")
+    assert (last[primary_metric] - first[primary_metric]) / gain > 1
     found = {metric for metric in last if "/env/" not in metric}
     assert found <= set(metrics_of(GROUPS["algorithm"][name]()))
     assert all(f"`{metric}`" in (ROOT / "docs/metrics.md").read_text() for metric in found)

@@ -86,7 +86,7 @@ def test_a_turn_of_weight_0_is_only_context(chatty):
     messages[3]["weight"] = 0
     [weighted] = written_sequences(chat_format, messages, 1, [])
     assert weighted.token_ids.tolist() == whole.token_ids.tolist()
-    assert chat_format.codec.tokenizer.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
+    assert chat_format.tokenizer.pretrained.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
 
 
 def test_each_validation_source_has_its_own_loss_and_adding_one_lets_the_run_resume(rlx, tiny):
@@ -106,12 +106,12 @@ def test_written_turns_get_the_contexts_of_a_rollout(chatty):
     call = {"function": {"name": "f", "arguments": '{"n": 1}'}}
     messages = said("q", "<think>hm</think>one", "r")
     messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}, *said("", "two")[1:]]
-    sequences, decode = written_sequences(chat_format, messages, 1, []), chat_format.codec.tokenizer.decode
+    sequences, decode = written_sequences(chat_format, messages, 1, []), chat_format.tokenizer.pretrained.decode
     assert [decode(own.token_ids[own.loss_mask]) for own in sequences] == [
         "<think>hm</think>one<|end|>",
         '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call><|end|>two<|end|>',
     ]
-    assert decode(sequences[1].token_ids) + "\n" == chat_format.codec.tokenizer.apply_chat_template(
+    assert decode(sequences[1].token_ids) + "\n" == chat_format.tokenizer.pretrained.apply_chat_template(
         [
             *messages[:3],
             {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"n": 1}}}]},

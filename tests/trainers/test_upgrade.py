@@ -19,7 +19,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import locate
 from rlx.config.history import CHANGES, Added, Changed, Moved
 from rlx.config.schema import GROUPS
-from rlx.rollout.episodes import Episodes
+from rlx.rollout.worker import RolloutWorker
 from tests.stored_runs.make import RUNS
 from tests.support.runs import ROOT, metrics, read_jsonl, weights
 
@@ -97,7 +97,7 @@ def test_a_stored_run_goes_on_as_its_release_went_on(rlx, name, later, upgrade, 
     if later:
         upgrade()
     if name == "async":  # all that is left to train on is in the backlog
-        monkeypatch.delattr(Episodes, "play_group")
+        monkeypatch.delattr(RolloutWorker, "play_group")
     assert "from step 2" in rlx(*arguments)
     assert_continued(name)
     if later:

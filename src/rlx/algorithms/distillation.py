@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlx.algorithms.losses import PolicyLoss, Terms, join
-from rlx.records import Sample
+from rlx.records import TrainingSample
 
 _LEAST_REST = 1e-6  # float32 cannot tell a smaller remainder from none
 
@@ -35,7 +35,7 @@ class DistillLoss:
     def splittable(self) -> bool:
         return self.policy.splittable
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         if samples[0].candidates is None:
             return self._sampled(scores, samples)
         loss, sums = self.policy([row[:, 0] for row in scores], samples)
@@ -47,7 +47,7 @@ class DistillLoss:
         loss = loss + torch.stack(terms).sum() / self.policy.denominator
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 
-    def _sampled(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def _sampled(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL.
 
         A token that the teacher lacks gets none. The student loses it all the same, as the others gain.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlx.algorithms.importance import importance_weights
 from rlx.algorithms.kl import kl_estimate
-from rlx.records import Floats, Sample
+from rlx.records import Floats, TrainingSample
 
 _MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
 
@@ -22,7 +22,7 @@ def join(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(rows)).to(device)  # type: ignore[arg-type]
 
 
-def denominator(samples: Sequence[Sample], normalization: str, max_new_tokens: int) -> float:
+def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_tokens: int) -> float:
     """What a whole optimizer step's loss is divided by. Count this before skipping or splitting anything.
 
     Under `constant`, max_new_tokens is only a scale. It must not follow the turns or the limits that episodes met, or
@@ -52,7 +52,7 @@ class PolicyLoss:
         """GSPO's ratio and the sequence mask depend on the scores of a whole episode."""
         return self.kind != "gspo" and self.correction != "sequence_mask"
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
         logprobs = torch.cat(list(scores))
         lengths = [len(row) for row in scores]
@@ -107,7 +107,7 @@ class ValueLoss:
 
     splittable = True
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         values = torch.cat(list(scores))
         returns = join([sample.returns for sample in samples], values.device)
         errors = (values - returns).square()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from rlx.algorithms.losses import Terms, join
-from rlx.records import Sample
+from rlx.records import TrainingSample
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class SftLoss:
 
     splittable = True
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         loss = -torch.cat(list(scores)).sum() / self.tokens
         return loss, {"loss": loss.detach()}
 
@@ -30,7 +30,7 @@ class DpoLoss:
     length_normalize: bool = False
     sft_weight: float = 0.0
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         margins, likelihoods = [], []
         for logprobs, sample in zip(scores, samples, strict=True):
             ratios, chosen = logprobs - join([sample.reference_logprobs], logprobs.device), _chosen_tokens(sample)
@@ -46,7 +46,7 @@ class DpoLoss:
 class RewardLoss:
     pairs: int
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[Sample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         """Each sample has two scores."""
         return bradley_terry(torch.stack([row[0] - row[1] for row in scores]), self.pairs)
 
@@ -57,5 +57,5 @@ def bradley_terry(margins: Tensor, pairs: int) -> Terms:
     return loss, {"loss": loss.detach(), "accuracy": right.sum() / pairs, "margin": margins.sum() / pairs}
 
 
-def _chosen_tokens(sample: Sample) -> int:
+def _chosen_tokens(sample: TrainingSample) -> int:
     return int((sample.advantages > 0).sum())

@@ -136,7 +136,7 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step}"
 
-    def backlog(self, step: int) -> Path:
+    def rollout_buffer(self, step: int) -> Path:
         return self.path(step) / _BACKLOG
 
     def state(self, step: int) -> RunState:

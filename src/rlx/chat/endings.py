@@ -7,9 +7,9 @@ from functools import cached_property, partial
 
 from rlx.chat import probes
 from rlx.chat.adapt import Traits
-from rlx.chat.codec import Codec, any_of
 from rlx.chat.formats import CALL_END_TOKENS, NEXT_TURN_TOKENS
 from rlx.chat.template import ChatTemplate
+from rlx.chat.tokenizer import ModelTokenizer, any_of
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,21 @@ class _Following:
     question: str | None  # only for a template that begins the next answer even if it is not asked to
 
 
-def find_endings(codec: Codec, template: ChatTemplate, traits: Traits) -> Endings:
+def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, traits: Traits) -> Endings:
     """The declared end tokens, and those that the template ends turns with. A base model declares only the former."""
-    tokenizer, after = codec.tokenizer, _following(template, traits)
-    added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if id < codec.vocabulary_size}
-    tokens = {text: id for text, id in added.items() if id in codec.eos_token_ids}
+    pretrained_tokenizer, after = tokenizer.pretrained, _following(template, traits)
+    added = {
+        token.content: id
+        for id, token in pretrained_tokenizer.added_tokens_decoder.items()
+        if id < tokenizer.vocabulary_size
+    }
+    tokens = {text: id for text, id in added.items() if id in tokenizer.eos_token_ids}
     tokens |= {token: added[token] for token in _undeclared(after, added, tokens, traits)}
-    eos = tokenizer.eos_token if tokenizer.eos_token in tokens else min(tokens, key=tokens.__getitem__, default="")
+    eos = (
+        pretrained_tokenizer.eos_token
+        if pretrained_tokenizer.eos_token in tokens
+        else min(tokens, key=tokens.__getitem__, default="")
+    )
 
     end_token = any_of(list(tokens))
     in_last, in_earlier, in_call = map(end_token.search, (after.last_answer, after.earlier_answer, after.call))
@@ -59,7 +67,7 @@ def find_endings(codec: Codec, template: ChatTemplate, traits: Traits) -> Ending
     has_own_end = in_earlier or (end_text and end_text in after.earlier_answer)
     return Endings(
         tokens=tokens,
-        token_ids=codec.eos_token_ids | set(tokens.values()),
+        token_ids=tokenizer.eos_token_ids | set(tokens.values()),
         next_turn_tokens=frozenset([*NEXT_TURN_TOKENS, *begins_next_turn]),
         after_answer=begins_next_turn[0] if begins_next_turn else eos,
         after_call=in_call[0] if in_call and not end_text else eos,

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from rlx.chat import probes, round_trip
-from rlx.chat.codec import Codec
 from rlx.chat.formats import THINK
 from rlx.chat.messages import plain_message, with_inline_reasoning
 from rlx.chat.parsing import Parsed, parse_reply
 from rlx.chat.template import ChatTemplate
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.chat.window import Windows
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
@@ -20,15 +20,15 @@ class ChatFormat:
 
     def __init__(self, model: ModelConfig, today: datetime | None = None) -> None:
         """Templates that print the date print `today`, so that a resumed run has the same prompts."""
-        self.codec = Codec(model)
-        template = ChatTemplate(self.codec.tokenizer, model.chat_template_kwargs, today or datetime.now())
-        choice = round_trip.choose(self.codec, template)
+        self.tokenizer = ModelTokenizer(model)
+        template = ChatTemplate(self.tokenizer.pretrained, model.chat_template_kwargs, today or datetime.now())
+        choice = round_trip.choose(self.tokenizer, template)
         self.writer, self._readers = choice.writer, choice.readers
         self.endings, self.marks, self.windows = self.writer.endings, self.writer.marks, Windows(self.writer)
         self.part_separator = probes.part_separator(template)
         # A base model has never written its template's end token, and LoRA cannot teach one: the output head is frozen.
-        undeclared = [token for token, id in self.endings.tokens.items() if id not in self.codec.eos_token_ids]
-        self.unlearnable_ends = undeclared if model.lora.rank and self.codec.tokenizer.eos_token else []
+        undeclared = [token for token, id in self.endings.tokens.items() if id not in self.tokenizer.eos_token_ids]
+        self.unlearnable_ends = undeclared if model.lora.rank and self.tokenizer.pretrained.eos_token else []
         self.tool_problem, self.reasoning_problem = choice.problem, round_trip.reasoning_problem(self.writer)
 
     def require_tools(self) -> None:
@@ -69,7 +69,7 @@ class ChatFormat:
         return text
 
     def _without_end_token(self, sampled: Ints, after: Ints | None = None) -> str:
-        return self.codec.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)
+        return self.tokenizer.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)
 
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> Parsed:
         """The parts of a turn's whole text. Calls are read only if there are tools, which must be plain."""
@@ -77,12 +77,12 @@ class ChatFormat:
 
     def tokens_after(self, sampled: Ints, text: str) -> Ints:
         """The tokens of the text that follows an answer, less the template's end mark if the model wrote its own."""
-        endings, last = self.endings, self.codec.decode(sampled[-1:])
+        endings, last = self.endings, self.tokenizer.decode(sampled[-1:])
         match = endings.pattern.match(text)
         mark = match[0] if match else ""
         if mark in endings.tokens and self.has_ended(sampled):
             if mark == last or not {mark, last} & endings.next_turn_tokens:
-                return self.codec.encode_after(mark, text.removeprefix(mark))
+                return self.tokenizer.encode_after(mark, text.removeprefix(mark))
         elif mark and mark == endings.end_text and self._without_end_token(sampled).rstrip().endswith(mark):
             text = text.removeprefix(mark)
-        return self.codec.encode_after(last, text)
+        return self.tokenizer.encode_after(last, text)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from rlx.chat import probes
 from rlx.chat.adapt import HERMES_EXAMPLE, Traits, one_call_at_a_time
-from rlx.chat.codec import Codec
 from rlx.chat.endings import find_endings
 from rlx.chat.formats import CALL_FORMATS, CallFormat
 from rlx.chat.messages import functions_of
 from rlx.chat.parsing import COMMON_READERS, CallReader, format_reader, parse_reply, tokenizer_reader
 from rlx.chat.reasoning import split_reasoning
 from rlx.chat.template import ChatTemplate
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.chat.turns import Context, TurnWriter
 from rlx.errors import UserError, first_line
 from rlx.records import Message
@@ -31,20 +31,20 @@ class ToolSetup:
     problem: str | None = None  # why tools cannot be used
 
 
-def choose(codec: Codec, template: ChatTemplate) -> ToolSetup:
+def choose(tokenizer: ModelTokenizer, template: ChatTemplate) -> ToolSetup:
     """The first way that makes the round trip. If none does, the first that was tried, with its problem."""
     message_traits, failed = probes.message_traits(template), []
     for traits in probes.tool_traits(template, message_traits):
-        writer = TurnWriter(template, traits, find_endings(codec, template, traits))
+        writer = TurnWriter(template, traits, find_endings(tokenizer, template, traits))
         try:
-            readers = _readers_of(writer, codec)
+            readers = _readers_of(writer, tokenizer)
         except UserError as error:
             failed.append(ToolSetup(writer, COMMON_READERS, first_line(error)))
             continue
         if traits.writes_calls and traits.call_example == HERMES_EXAMPLE:
             writer = TurnWriter(template, _with_own_example(writer), writer.endings)
         return ToolSetup(writer, [*readers, *COMMON_READERS])
-    writer = TurnWriter(template, message_traits, find_endings(codec, template, message_traits))
+    writer = TurnWriter(template, message_traits, find_endings(tokenizer, template, message_traits))
     return failed[0] if failed else ToolSetup(writer, COMMON_READERS, _why_calls_are_not_shown(writer))
 
 
@@ -75,7 +75,7 @@ def _written(writer: TurnWriter, context: Context, message: Message) -> str:
     return text.rstrip().removesuffix(writer.endings.before_end_token)
 
 
-def _readers_of(writer: TurnWriter, codec: Codec) -> list[CallReader]:
+def _readers_of(writer: TurnWriter, tokenizer: ModelTokenizer) -> list[CallReader]:
     """The readers that get back the calls that the writer writes. Raises UserError if there is none."""
     messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.traits)
     prompt = writer.prompt(Context(messages, [probes.TOOL])).text
@@ -100,8 +100,8 @@ def _readers_of(writer: TurnWriter, codec: Codec) -> list[CallReader]:
     # transformers' parser comes second, since one malformed call makes it lose the good ones too.
     candidates = itertools.chain(map(format_reader, CALL_FORMATS.values()), _derived_readers(writer))
     readers = list(itertools.islice(filter(gets_calls_back, candidates), 1))
-    if getattr(codec.tokenizer, "response_template", None):
-        readers += filter(gets_calls_back, [tokenizer_reader(codec.tokenizer)])
+    if getattr(tokenizer.pretrained, "response_template", None):
+        readers += filter(gets_calls_back, [tokenizer_reader(tokenizer.pretrained)])
     if not readers:
         raise UserError(f"It writes calls in a format that rlx cannot read: {turns[0][0]!r:.200}.")
     return readers

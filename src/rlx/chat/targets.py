@@ -71,9 +71,9 @@ def written_sequences(
 
 def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
     """For a reward model. transformers reads it at the last token that is no padding, so a mark follows that one."""
-    codec, context = chat_format.codec, Context(chat_format.plain(messages), list(map(plain_tool, tools)))
-    token_ids = codec.encode(chat_format.writer.render(context, for_answer=False))
-    length = int(np.flatnonzero(token_ids != codec.pad_token_id).max(initial=0)) + 1
+    tokenizer, context = chat_format.tokenizer, Context(chat_format.plain(messages), list(map(plain_tool, tools)))
+    token_ids = tokenizer.encode(chat_format.writer.render(context, for_answer=False))
+    length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
     return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
 
 
@@ -131,7 +131,7 @@ def _sequence(chat_format: ChatFormat, rendering: _Text) -> TokenSequence:
         text += rendering.text[position : span.start]
         spans.append((len(text), len(text) + len(turn)))
         text, position = text + turn + after, span.stop
-    token_ids, turns = chat_format.codec.encode_with_spans(text[: spans[-1][1]], spans)
+    token_ids, turns = chat_format.tokenizer.encode_with_spans(text[: spans[-1][1]], spans)
     loss_mask = np.zeros(len(token_ids), bool)
     for tokens in turns:
         loss_mask[tokens] = True
@@ -144,19 +144,21 @@ def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
     for token in chat_format.unlearnable_ends:
         if turn.endswith(token):
             after = token if token in chat_format.endings.next_turn_tokens else ""
-            return turn.removesuffix(token) + chat_format.codec.tokenizer.eos_token, after
+            return turn.removesuffix(token) + chat_format.tokenizer.pretrained.eos_token, after
     return turn, ""
 
 
 def _joined_turns(chat_format: ChatFormat, context: Context, trained: list[int]) -> TokenSequence:
     """Without a template there is no text of the whole. As in a rollout, each answer follows its prompt's tokens."""
-    codec, writer, pieces, shown = chat_format.codec, chat_format.writer, list[Ints](), 0
+    tokenizer, writer, pieces, shown = chat_format.tokenizer, chat_format.writer, list[Ints](), 0
     for index in trained:
         before = context.of(context.messages[:index])
         prompt = writer.prompt(before)
         written = _written(writer, before, prompt, context.messages[index])
-        pieces.append(codec.encode_after(written.end, prompt.text[shown:]) if pieces else codec.encode(prompt.text))
-        pieces.append(codec.encode_after("", written.text.removeprefix(prompt.opening) + written.end))
+        pieces.append(
+            tokenizer.encode_after(written.end, prompt.text[shown:]) if pieces else tokenizer.encode(prompt.text)
+        )
+        pieces.append(tokenizer.encode_after("", written.text.removeprefix(prompt.opening) + written.end))
         shown = len(writer.render(context.of(context.messages[: index + 1]), for_answer=False))
     loss_mask = np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))
     return TokenSequence(np.concatenate(pieces), loss_mask)

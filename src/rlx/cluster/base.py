@@ -10,16 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rlx.cluster import backends
-from rlx.cluster.engine_model import engine_model
-from rlx.cluster.fitting import Fit, circumstances, from_estimate
-from rlx.cluster.interpreter import engine_python
 from rlx.cluster.nodes import Node
-from rlx.cluster.rank import Rank
-from rlx.cluster.ranks import RankedPolicy, Ranks
-from rlx.cluster.replicas import Replicas
-from rlx.cluster.sync import WeightSync, choose_transport
 from rlx.config.clusters import ClusterConfig
-from rlx.config.layout import Place, plan_layout
+from rlx.config.layout import Device, plan_layout
 from rlx.config.memory.choices import GIB
 from rlx.config.memory.estimate import RunMemory, estimate
 from rlx.config.named_models import named_models
@@ -27,9 +20,17 @@ from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 from rlx.errors import RankLostError, UserError
-from rlx.generation.base import Placement
+from rlx.generation.base import DeviceSharing
+from rlx.generation.engine_model import engine_model
+from rlx.generation.interpreter import engine_python
+from rlx.generation.pool import EnginePool
+from rlx.generation.weight_sync import WeightSync, choose_transport
 from rlx.models import download, folders, pretrained
-from rlx.process.together import gather
+from rlx.policy.client import PolicyClient
+from rlx.policy.micro_batch_size import MicroBatchSize, circumstances, from_estimate
+from rlx.policy.worker import TrainingWorker
+from rlx.policy.worker_group import WorkerGroup
+from rlx.process.concurrency import gather
 from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
 from rlx.records import MicroBatching
 
@@ -73,15 +74,15 @@ class Cluster(abc.ABC):
         self._free_bytes: int | None = None  # on the fullest GPU of a rank, before any model was loaded
         self._gpu_bytes: int | None = None
         self._micro_batching: MicroBatching | None = None
-        self._movable: list[RankedPolicy] = []  # the models that are not needed while the engines sample
+        self._movable: list[PolicyClient] = []  # the models that are not needed while the engines sample
         self._offloads = False
         self._version = 0  # of the weights that the engines have
-        self._ranks = Ranks()
+        self._ranks = WorkerGroup()
         self.started.push_async_callback(self._ranks.close)
 
     async def start_policy(
         self, model: ModelConfig | None = None, *, frozen: bool = False, scalar: bool = False
-    ) -> RankedPolicy:
+    ) -> PolicyClient:
         """Of `model.name`, or of another model. The first call starts the ranks, which later policies share."""
         config = self._config
         if model and not scalar:
@@ -90,14 +91,16 @@ class Cluster(abc.ABC):
             await self._start_ranks()
         context = {"optim": None if frozen else config.optim, "seed": config.run.seed, "device": self.device}
         factory = _with_model(backends.factory(config, config.policy, scalar=scalar, **context), model or config.model)
-        fit = Fit(_role(model, frozen, scalar), self._micro_batches["models"], not frozen, self._micro_batching)
-        policy = await RankedPolicy.start(self._ranks, factory, fit)
+        fit = MicroBatchSize(
+            _role(model, frozen, scalar), self._micro_batches["models"], not frozen, self._micro_batching
+        )
+        policy = await PolicyClient.start(self._ranks, factory, fit)
         self._check_unchanged(model or config.model)
         if not (frozen and scalar):  # a reward model scores episodes while the engines sample
             self._movable.append(policy)
         return policy
 
-    async def start_engine(self, starting: Awaitable[RankedPolicy | None]) -> Replicas:
+    async def start_engine(self, starting: Awaitable[PolicyClient | None]) -> EnginePool:
         """Replicas that sample from this policy, if there is one. They load while it does, unless in its way."""
         config, layout, shared = self._config, self._layout, None
         if self._embedded_engine or (layout.colocated and self.device == "cuda"):
@@ -105,12 +108,12 @@ class Cluster(abc.ABC):
             may_share = self._embedded_engine and not config.algorithm.staleness and self.settings.weight_sync == "auto"
             if (policy := await starting) and may_share:
                 shared = await policy.shareable_model()
-        placement = await self._make_room_for_engines(shares_model=shared is not None)
-        context = {"device": self.device, "shared": shared, "placement": placement}
+        sharing = await self._make_room_for_engines(shares_model=shared is not None)
+        context = {"device": self.device, "shared": shared, "sharing": sharing}
         model = await engine_model(config, self._folder, self.started)
         factory = _with_model(backends.factory(config, config.generation, scalar=False, **context), model)
         group_size = config.group_size
-        self._replicas = Replicas(
+        self._replicas = EnginePool(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],
             max_restarts=self.settings.max_restarts,
             affinity=min(group_size, config.algorithm.prompts_per_step * group_size // len(layout.replicas)),
@@ -197,10 +200,10 @@ class Cluster(abc.ABC):
         """The dry run's estimate, for the memory that is really free."""
         return estimate(self._config, self._layout, self._free_bytes, can_offload) if self._free_bytes else None
 
-    async def _make_room_for_engines(self, shares_model: bool) -> Placement:
+    async def _make_room_for_engines(self, shares_model: bool) -> DeviceSharing:
         """Decide how the engines share the ranks' devices, and leave them that. On GPUs, the policies have started."""
         if not self._layout.colocated:
-            return Placement()
+            return DeviceSharing()
         share = _COLOCATED_SHARE
         can_offload = not shares_model and all(policy.can_offload for policy in self._movable)
         if (memory := self._estimate(can_offload)) and self._gpu_bytes:
@@ -211,7 +214,7 @@ class Cluster(abc.ABC):
                 "That adds to time/sync and time/train; GPUs of their own (cluster.colocate=false) would spare it.",
                 freed / GIB,
             )
-        return Placement(True, self._takes_turns, share)
+        return DeviceSharing(True, self._takes_turns, share)
 
     async def _clear_for_sampling(self) -> int:
         """The ranks give up what they can spare of their devices. Returns the bytes that one moves to host memory."""
@@ -230,7 +233,7 @@ class Cluster(abc.ABC):
 
     async def _start_rank(self, rank: int) -> None:
         name, places = f"training rank {rank}", self._layout.ranks
-        factory = partial(Rank, rank, len(places), self.device)
+        factory = partial(TrainingWorker, rank, len(places), self.device)
         if self._embedded_policy:
             self._ranks.handles[rank] = Embedded(name, factory())
             return
@@ -247,7 +250,7 @@ class Cluster(abc.ABC):
         return await self._spawn(name, factory, layout.replicas[index], layout.workers, self._python)
 
     async def _spawn(
-        self, name: str, factory: Callable[[], Any], own: list[Place], peers: list[Place], python: str | None = None
+        self, name: str, factory: Callable[[], Any], own: list[Device], peers: list[Device], python: str | None = None
     ) -> Worker:
         at_once = [*self._layout.ranks, *self._layout.workers] if self._config.algorithm.staleness else peers
         node, gpus = self._nodes[own[0].node], [place.gpu for place in own if place.gpu is not None]
@@ -288,5 +291,5 @@ def _check_policy(policy: PolicyConfig, model: ModelConfig) -> None:
     """What a dry run leaves open, since it may be made elsewhere and contacts no hub."""
     if policy.package and not is_installed(policy.package):
         raise UserError(f"policy={policy.name} is not installed. Run `make install EXTRAS={policy.name}`.")
-    if misfits := list(policy.misfits(pretrained.load_config(model).get_text_config().to_dict())):
-        raise UserError("\n".join(misfits))
+    if layout_errors := list(policy.layout_errors(pretrained.load_config(model).get_text_config().to_dict())):
+        raise UserError("\n".join(layout_errors))

@@ -16,9 +16,9 @@ from rlx.cluster.base import Cluster
 from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray_gateway import Gateway, NodeLostError
 from rlx.errors import RunError, UserError
+from rlx.process.concurrency import cancel
 from rlx.process.link import Launch
-from rlx.process.offspring import NO_REPORTS, private_ray, ray_scratch
-from rlx.process.together import cancel
+from rlx.process.subprocesses import NO_REPORTS, private_ray, ray_scratch
 from rlx.process.worker import Worker, WorkerDiedError
 
 _START_SECONDS = 300

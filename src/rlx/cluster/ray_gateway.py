@@ -12,7 +12,7 @@ from typing import Any
 from rlx.cluster.nodes import Machine
 from rlx.errors import RunError, UserError, first_line
 from rlx.process.link import Child, Launch
-from rlx.process.offspring import end_with_this_process
+from rlx.process.subprocesses import end_with_this_process
 
 _PLACE_SECONDS = 30
 _RETURN_SECONDS = 60

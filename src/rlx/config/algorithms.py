@@ -16,7 +16,7 @@ class AlgorithmConfig(Component):
     samples: ClassVar[bool] = True  # whether it plays episodes, and so needs engines
     trains: ClassVar[bool] = True
     scoring: ClassVar[Scoring | None] = None  # how it scores a masked model; None if it cannot take one
-    headline: ClassVar[str] = "val/reward"  # its held-out metric
+    primary_metric: ClassVar[str] = "val/reward"  # its held-out metric
 
     @property
     def staleness(self) -> int:
@@ -135,7 +135,7 @@ class DistillConfig(GrpoConfig):
     forward_share: float = key(0.0, "with top_k, the share of KL(teacher, student); the rest is reverse", ge=0, le=1)
     reward_weight: float = key(0.0, "weight of the rewards' advantages beside the teacher", ge=0)
 
-    name, headline = "distill", "val/teacher_kl"
+    name, primary_metric = "distill", "val/teacher_kl"
 
     @property
     def teacher_names(self) -> list[str]:
@@ -161,7 +161,7 @@ class DiffuGrpoConfig(GrpoConfig):
 class SupervisedConfig(AlgorithmConfig):
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 32)
 
-    samples, headline = False, "val/loss"
+    samples, primary_metric = False, "val/loss"
     pairs: ClassVar[bool] = True  # whether a row holds a chosen and a rejected answer
 
 

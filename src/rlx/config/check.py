@@ -151,7 +151,7 @@ def _complete(config: Config) -> None:
         if algorithm.quantized_sampler is None and config.generation.is_quantized:
             algorithm.quantized_sampler = True
     checkpoint = config.checkpoint
-    checkpoint.metric = checkpoint.metric or config.algorithm.headline
+    checkpoint.metric = checkpoint.metric or config.algorithm.primary_metric
     checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)
 
 

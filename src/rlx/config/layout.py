@@ -10,19 +10,19 @@ from rlx.errors import UserError
 
 
 @dataclass(frozen=True)
-class Place:
+class Device:
     node: int
     gpu: int | None  # among the run's own on that node; None is the node's CPU
 
 
 @dataclass(frozen=True)
 class Layout:
-    ranks: list[Place]
-    replicas: list[list[Place]]  # for each engine, its workers, which are on one node
+    ranks: list[Device]
+    replicas: list[list[Device]]  # for each engine, its workers, which are on one node
     colocated: bool
 
     @property
-    def workers(self) -> list[Place]:
+    def workers(self) -> list[Device]:
         return [place for replica in self.replicas for place in replica]
 
     @property
@@ -30,7 +30,7 @@ class Layout:
         return "cpu" if [*self.ranks, *self.workers][0].gpu is None else "cuda"
 
     def __str__(self) -> str:
-        def describe(places: list[Place], noun: str) -> str:
+        def describe(places: list[Device], noun: str) -> str:
             first, last = places[0].node, places[-1].node
             nodes = f"node {first}" if first == last else f"nodes {first}-{last}"
             return f"{len(places)} {noun}{'s' * (len(places) > 1)} on {nodes}"
@@ -74,7 +74,7 @@ def check_ranks(config: Config, ranks: int) -> None:
 def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
     nodes, ranks, replicas = config.cluster.nodes, config.policy.workers, config.generation.replicas
     gpus, span = (
-        [Place(node, gpu) for node in range(nodes) for gpu in range(per_node)],
+        [Device(node, gpu) for node in range(nodes) for gpu in range(per_node)],
         config.generation.tensor_parallel,
     )
     if per_node % span:
@@ -104,8 +104,8 @@ def _on_cpus(config: Config, colocated: bool) -> Layout:
     if not colocated and (half := config.cluster.nodes // 2):
         training, generating = training[:-half], generating[-half:]
 
-    def spread(count: int, nodes: range) -> list[Place]:
-        return [Place(nodes[index * len(nodes) // count], None) for index in range(count)]
+    def spread(count: int, nodes: range) -> list[Device]:
+        return [Device(nodes[index * len(nodes) // count], None) for index in range(count)]
 
     policy = config.policy
     unit = policy.tensor_parallel * policy.pipeline_parallel * math.lcm(policy.context_parallel, policy.expert_parallel)

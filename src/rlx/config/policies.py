@@ -53,7 +53,7 @@ class PolicyConfig(Component):
     def own_backend_args(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
-    def misfits(self, model: dict[str, Any]) -> Iterator[str]:
+    def layout_errors(self, model: dict[str, Any]) -> Iterator[str]:
         """Where the layout does not divide the model of this config.json."""
         heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
         if heads and heads % self.tensor_parallel:
@@ -77,8 +77,8 @@ class MegatronConfig(PolicyConfig):
     name, package, has_lora = "megatron", "megatron.core", False
     lacks = ("shard_size", "cpu_offload")
 
-    def misfits(self, model: dict[str, Any]) -> Iterator[str]:
-        yield from super().misfits(model)
+    def layout_errors(self, model: dict[str, Any]) -> Iterator[str]:
+        yield from super().layout_errors(model)
         if (family := model.get("model_type")) not in MEGATRON_FAMILIES and not is_installed("megatron.bridge"):
             yield (
                 f"policy=megatron knows {', '.join(MEGATRON_FAMILIES)}, and this model is {family}. Use policy=fsdp, "

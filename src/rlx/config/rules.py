@@ -118,7 +118,7 @@ def _policy(config: Config) -> Iterator[str]:
             yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
     # A model whose config is not at hand is checked when the run starts.
     if (policy.package or policy.tensor_parallel > 1) and (model := read_config(config.model)):
-        yield from policy.misfits(model | (model.get("text_config") or {}))
+        yield from policy.layout_errors(model | (model.get("text_config") or {}))
 
 
 def _engine(config: Config) -> Iterator[str]:
@@ -175,7 +175,7 @@ def _logging(config: Config) -> Iterator[str]:
     named = metric.startswith((*played, "val/env/", "val/benchmark/"))
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
-    if metric.startswith("val/") and metric != config.algorithm.headline and not config.data.validates:
+    if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
     if metric == "train/kl" and not getattr(config.algorithm, "kl_coef", 0):
         yield "checkpoint.metric=train/kl is measured only with a reference. Set algorithm.kl_coef, or another metric."

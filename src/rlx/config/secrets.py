@@ -18,7 +18,7 @@ from rlx.errors import RunError
 from rlx.terminal import escape_uncaught_errors
 
 T = TypeVar("T")
-Place = tuple[Any, ...]  # the names and the indices that lead to a value
+KeyPath = tuple[Any, ...]  # the names and the indices that lead to a value
 
 SECRET_NAME = r"\w*(?:KEY|TOKEN|SECRET|PASSWORD)"
 REFERENCE = r"\$\{oc\.env:(\w+)\}"
@@ -110,7 +110,7 @@ class Secrets:
         # A plain word is a secret only as a whole value, or where a credential stands.
         conceal_text = _text_concealer(stand_ins, [secret for secret in stand_ins if not is_word(secret)], least)
 
-        def conceal(place: Place, item: Any) -> Any:
+        def conceal(place: KeyPath, item: Any) -> Any:
             key = dotted(place)
             if (written := self._as_written(key, item)) is not None:
                 return conceal_text(_without_default(key, written))
@@ -293,15 +293,15 @@ def _with_spans_replaced(text: str, stand_ins: dict[str, str], least: Evidence =
     return "".join([*pieces, text[position:]])
 
 
-def dotted(place: Place) -> str:
+def dotted(place: KeyPath) -> str:
     """The key as a recipe has it, where the arguments of a user's class stand beside the other keys."""
     return ".".join(str(name) for name in place if name != "own_arguments")
 
 
-def _walk(value: Any) -> list[tuple[Place, Any]]:
+def _walk(value: Any) -> list[tuple[KeyPath, Any]]:
     found = []
 
-    def note(place: Place, item: Any) -> Any:
+    def note(place: KeyPath, item: Any) -> Any:
         found.append((place, item))
         return item
 
@@ -309,7 +309,7 @@ def _walk(value: Any) -> list[tuple[Place, Any]]:
     return found
 
 
-def map_places(value: Any, change: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+def map_places(value: Any, change: Callable[[KeyPath, Any], Any], place: KeyPath = ()) -> Any:
     """A copy in which `change` has seen each value, through dataclasses, mappings and lists, from the outside in.
 
     What `change` replaces is not looked into.

@@ -38,7 +38,7 @@ class ModelConfig(Section):
     block_causal: bool = key(False, "a masked model's block sees only itself and what comes before it")
     lora: LoraConfig = field(default_factory=LoraConfig)
 
-    def companion(self, name: str) -> "ModelConfig":
+    def auxiliary(self, name: str) -> "ModelConfig":
         """For another model of the run, such as a teacher."""
         return ModelConfig(name, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
 

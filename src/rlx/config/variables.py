@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.config.secrets import Place, Secrets, dotted, map_places, map_texts
+from rlx.config.secrets import KeyPath, Secrets, dotted, map_places, map_texts
 
 _CALL = re.compile(r"(?<!\\)\$\{\s*oc\.env\s*:")
 _MARK = "\ue000"  # stands for the $ of a variable, while the other interpolations are resolved
@@ -26,7 +26,7 @@ def written_with_variables(composed: DictConfig) -> dict[str, str]:
     OmegaConf.register_new_resolver("rlx.mark", mark, replace=True)
     marked = OmegaConf.create(map_texts(raw, lambda text: _CALL.sub("${rlx.mark:", text)))
 
-    def visit(place: Place, text: Any) -> Any:
+    def visit(place: KeyPath, text: Any) -> Any:
         if isinstance(text, str) and "${" in text:
             read.clear()
             try:
@@ -53,13 +53,13 @@ def _spelled(default: Any) -> str:
     return default if is_plain else QuotedString(default, Quote.single).with_quotes()
 
 
-def _at(config: Any, place: Place) -> Any:
+def _at(config: Any, place: KeyPath) -> Any:
     for name in place:
         config = config[name]
     return OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
 
 
-def _marked_texts(value: Any, place: Place) -> Iterator[tuple[str, str]]:
+def _marked_texts(value: Any, place: KeyPath) -> Iterator[tuple[str, str]]:
     if isinstance(value, str) and _MARK in value:
         yield dotted(place), value.replace("${", "\\${").replace(_MARK, "$")
     elif isinstance(value, list | dict):

@@ -16,12 +16,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rlx.artifacts import files
-from rlx.cluster.interpreter import engine_python
 from rlx.config.engines import GenerationConfig
 from rlx.config.schema import GROUPS
 from rlx.doctor.child import in_child
 from rlx.doctor.finding import Finding
 from rlx.errors import UserError, exit_on_error
+from rlx.generation.interpreter import engine_python
 
 # The three stages follow each other, and their limits add up to less than five minutes.
 _DRIVER_SECONDS, _CHECK_SECONDS, _TRAINING_SECONDS = 45, 130, 115

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _CHECKED_VALUES = 2**14  # of each tensor
 
 
-class Parcel(Protocol):
+class BucketHandle(Protocol):
     """Some weights on their way, under their Hugging Face names. It says where to get them, and holds none."""
 
     def open(self, device: "torch.device", receiver: int) -> "dict[str, Tensor]":
@@ -23,16 +23,16 @@ class Parcel(Protocol):
 
 
 @dataclass(frozen=True)
-class Delivery:
+class WeightUpdate:
     """One bucket for an engine."""
 
-    parcels: list[Parcel]  # for each of its workers
+    buckets: list[BucketHandle]  # for each of its workers
     receiver: int  # the number of its first worker among all that receive this bucket
     first: bool  # of an update; an earlier one that was broken off is void
 
 
 @dataclass(frozen=True)
-class Needs:
+class EngineCapabilities:
     """What the weight sync must know of an engine."""
 
     collectives: str  # the library that it would broadcast with
@@ -41,7 +41,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceSharing:
     """How an engine shares its devices with the training ranks."""
 
     colocated: bool = False  # whether a training rank is on them too
@@ -60,12 +60,12 @@ class Sampler(Protocol):
 
 
 class Engine(Sampler, Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=, placement=)`.
+    """Built as `Class(config.generation, model=, device=, shared=, sharing=)`.
 
     `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
     """
 
-    async def start(self) -> Needs: ...
+    async def start(self) -> EngineCapabilities: ...
 
     async def pause(self) -> None:
         """Returns once no token is being computed. Requests wait, and keep what they have sampled."""
@@ -76,7 +76,7 @@ class Engine(Sampler, Protocol):
     async def wake(self) -> None:
         """Take the memory back, and stay paused: all the weights have to be loaded."""
 
-    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
+    async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
         """Only while paused. Returns the `checksums` of what each worker has loaded."""
 
     async def resume(self, version: int) -> None:

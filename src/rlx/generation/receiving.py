@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from rlx.generation.base import Parcel, checksums
+from rlx.generation.base import BucketHandle, checksums
 
 
-def address(parcel: Parcel, receiver: int) -> str:
+def address(parcel: BucketHandle, receiver: int) -> str:
     """As text, which is all that every engine's calls carry unharmed."""
     return base64.b64encode(pickle.dumps((parcel, receiver))).decode()
 

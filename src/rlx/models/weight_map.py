@@ -129,7 +129,7 @@ class WeightMap:
         return not self._state[name].requires_grad and any(re.search(pattern, name) for pattern in patterns)
 
     def _check(self, absent: list[str]) -> None:
-        model, missing, misfits = self.stored.name, list(self._expected(absent)), []
+        model, missing, mismatches = self.stored.name, list(self._expected(absent)), []
         for name, link in self.links.items():
             if name != link.weights[0]:
                 continue
@@ -137,11 +137,11 @@ class WeightMap:
             if len(expected) > len(link.tensors):
                 missing += [key for key in expected if not any(key.endswith(own) for own in link.tensors)]
             elif len(expected) < len(link.tensors):
-                misfits.append(f"{name} is made of {len(link.tensors)} tensors and should be of {len(expected)}")
+                mismatches.append(f"{name} is made of {len(link.tensors)} tensors and should be of {len(expected)}")
             else:
                 for tensor, key in zip(sorted(link.tensors), sorted(expected), strict=True):
                     if (shape := self.stored.tensors[tensor].shape) != expected[key]:
-                        misfits.append(f"{tensor} is {list(shape)} and should be {list(expected[key])}")
+                        mismatches.append(f"{tensor} is {list(shape)} and should be {list(expected[key])}")
         suspects = "its config.json" + (" or model.config_overrides" if self.stored.model.config_overrides else "")
         if missing:
             others = f" It has {_summary(self.unused)}, for which that class has no place." if self.unused else ""
@@ -149,10 +149,10 @@ class WeightMap:
                 f"{model} lacks weights of {type(self.blank).__name__}, which would stay random: {_summary(missing)}."
                 f"{others}\nName a complete copy of the model, or correct {suspects}."
             )
-        if misfits:
-            more = f", and {len(misfits) - 3} more do not fit" if len(misfits) > 3 else ""
+        if mismatches:
+            more = f", and {len(mismatches) - 3} more do not fit" if len(mismatches) > 3 else ""
             raise UserError(
-                f"The weights of {model} do not fit {type(self.blank).__name__}: {'; '.join(misfits[:3])}{more}.\n"
+                f"The weights of {model} do not fit {type(self.blank).__name__}: {'; '.join(mismatches[:3])}{more}.\n"
                 f"Correct {suspects}."
             )
 

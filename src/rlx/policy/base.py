@@ -8,13 +8,13 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from rlx.models.base import Model
-from rlx.records import Batch, MicroBatching, Sample, Scores
+from rlx.records import Batch, MicroBatching, Scores, TrainingSample
 
 # From the scores of samples to a term of the step's loss, and figures to be added up. The samples are whole episodes,
 # unless the loss has a true attribute `splittable`: then the sequences of a long one may come in separate calls.
-Loss = Callable[[Sequence[Tensor], Sequence[Sample]], tuple[Tensor, dict[str, Tensor]]]
+Loss = Callable[[Sequence[Tensor], Sequence[TrainingSample]], tuple[Tensor, dict[str, Tensor]]]
 # Which weights: those that training changes, all of them, or all as a checkpoint names and splits them.
-Extent = Literal["trained", "all", "checkpoint"]
+WeightSelection = Literal["trained", "all", "checkpoint"]
 
 
 class Policy(Protocol):
@@ -43,7 +43,7 @@ class Policy(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class RankInfo:
     """Which of the parts of a batch a rank works on, and what else the driver must know of its backend."""
 
     index: int
@@ -62,9 +62,11 @@ class PolicyBackend(Policy, Protocol):
     Where there are several ranks, torch's default process group is set up.
     """
 
-    async def start(self) -> Part: ...
+    async def start(self) -> RankInfo: ...
 
-    def weights(self, bucket_bytes: int, extent: Extent, every_rank: bool = True) -> AsyncIterator[dict[str, Tensor]]:
+    def weights(
+        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
+    ) -> AsyncIterator[dict[str, Tensor]]:
         """Whole tensors under their Hugging Face names, in the dtype that a loaded model has them in.
 
         One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first

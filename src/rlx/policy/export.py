@@ -15,7 +15,7 @@ from rlx.models.base import Model, loaded_dtype
 from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
-from rlx.policy.base import Extent
+from rlx.policy.base import WeightSelection
 from rlx.policy.model_folder import write_folder
 from rlx.policy.parameters import replaced, slots, whole
 
@@ -45,7 +45,7 @@ def all_weights(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor
 
 
 def named_weights(
-    model: Model, weight_map: WeightMap, device: torch.device, extent: Extent
+    model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection
 ) -> Iterator[tuple[str, Tensor]]:
     """The whole tensors that an engine is sent.
 
@@ -53,8 +53,8 @@ def named_weights(
     may hold them as parameters, which it discards when it sleeps.
     """
     module = model.module
-    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), extent != "trained")
-    if extent != "checkpoint":
+    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), selection != "trained")
+    if selection != "checkpoint":
         return named
     return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
 

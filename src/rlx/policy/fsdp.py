@@ -17,7 +17,7 @@ from rlx.models.base import Model, load_module
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, free_memory, use_device
 from rlx.policy import lora, parameters
-from rlx.policy.base import Extent, Loss, Part
+from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.export import export, named_weights
 from rlx.policy.lora_targets import check_targets
 from rlx.policy.model_folder import in_buckets
@@ -29,7 +29,7 @@ from rlx.policy.sharding import Sharding
 from rlx.policy.splitting import describe_failure
 from rlx.policy.storage import Storage
 from rlx.policy.tally import Tally, most
-from rlx.records import Batch, Metrics, Sample, Scores
+from rlx.records import Batch, Metrics, Scores, TrainingSample
 
 
 class FsdpPolicy:
@@ -46,10 +46,10 @@ class FsdpPolicy:
         self._host = HostMemory(self._device)
         self._device_parameters: dict[parameters.Slot, Tensor] = {}  # while the module has views of host memory
 
-    async def start(self) -> Part:
+    async def start(self) -> RankInfo:
         await compute(self._load_model)
         index, count = (self._sharding.part, self._sharding.parts) if self._sharding else (0, 1)
-        return Part(
+        return RankInfo(
             index,
             count,
             hidden_size=self.model.module.config.get_text_config().hidden_size,
@@ -112,7 +112,7 @@ class FsdpPolicy:
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
             passes = await compute(most, passes)
-        begun: list[list[Sample]] = []
+        begun: list[list[TrainingSample]] = []
         for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
             begun.append([batch.samples[index] for index in indices])
             micro_batch, last = replace(batch, samples=begun[-1]), number == len(passes) - 1
@@ -182,9 +182,9 @@ class FsdpPolicy:
         parameters.replace(parameters.slots(self.model.module), lambda slot, _: self._device_parameters[slot])
 
     async def weights(
-        self, bucket_bytes: int, extent: Extent, every_rank: bool = True
+        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, extent), bucket_bytes)
+        buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, selection), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 

@@ -17,11 +17,11 @@ from rlx.models.head import Query
 from rlx.models.masked_lm import MaskedLM
 from rlx.policy.base import Loss
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.records import Batch, Ints, MicroBatching, Sample, Scores
+from rlx.records import Batch, Ints, MicroBatching, Scores, TrainingSample
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Pass(Sample):
+class Pass(TrainingSample):
     """The part of a sample that one reading scores."""
 
     reading: Reading
@@ -32,9 +32,9 @@ class MaskedScorer:
     def __init__(self, model: MaskedLM) -> None:
         self._model, token = model, np.full(1, model.mask_id == 0, np.int32)  # any but the mask, which has no score
         reading = Reading(View(token, 0), np.zeros(1, np.intp))
-        self.filler: Sample = Pass([], *np.zeros((2, 1), np.float32), reading=reading, targets=token)
+        self.filler: TrainingSample = Pass([], *np.zeros((2, 1), np.float32), reading=reading, targets=token)
 
-    def passes(self, samples: Sequence[Sample]) -> int:
+    def passes(self, samples: Sequence[TrainingSample]) -> int:
         return min(len(samples), 1)
 
     def tokens(self, samples: Sequence[Any]) -> int:
@@ -82,7 +82,7 @@ class MaskedPolicy(FsdpPolicy):
             values[number][indices] = row
         return replace(scores, values=values)
 
-    def _passes(self, sample: Sample, seed: int) -> Iterator[tuple[NDArray[np.intp], Pass]]:
+    def _passes(self, sample: TrainingSample, seed: int) -> Iterator[tuple[NDArray[np.intp], Pass]]:
         """Each with the indices of its tokens among the sample's trained ones."""
         before = 0
         for sequence in sample.sequences:

@@ -31,7 +31,7 @@ def declare_end_tokens(model: ModelConfig, folder: Path) -> None:
     if not folders.matching(folder, *folders.TOKENIZER_FILES):
         return
     chat_format = ChatFormat(model)
-    declared, token_ids = chat_format.codec.eos_token_ids, chat_format.endings.token_ids
+    declared, token_ids = chat_format.tokenizer.eos_token_ids, chat_format.endings.token_ids
     if token_ids != declared:
         path = folder / "generation_config.json"
         settings = json.loads(path.read_bytes()) if path.exists() else {}
@@ -46,21 +46,28 @@ def set_padding(model: ModelConfig, folder: Path) -> int:
     config had none, the new one must not be the token that conversations end with.
     """
     chat_format = ChatFormat(model)
-    codec = chat_format.codec
-    tokenizer, pad_token_id = codec.tokenizer, codec.pad_token_id
-    if pad_token_id is None or not 0 <= pad_token_id < len(tokenizer):
+    tokenizer = chat_format.tokenizer
+    pretrained_tokenizer, pad_token_id = tokenizer.pretrained, tokenizer.pad_token_id
+    if pad_token_id is None or not 0 <= pad_token_id < len(pretrained_tokenizer):
         conversation = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        last = codec.encode(chat_format.writer.render(Context(conversation), for_answer=False))[-1]
-        vocabulary, size = tokenizer.get_vocab(), pretrained.load_config(model).get_text_config().vocab_size
+        last = tokenizer.encode(chat_format.writer.render(Context(conversation), for_answer=False))[-1]
+        vocabulary, size = pretrained_tokenizer.get_vocab(), pretrained.load_config(model).get_text_config().vocab_size
         # The longest token is the last resort: text that holds it is the least likely to be split otherwise for it.
         longest = vocabulary[max(sorted(vocabulary), key=len)]
-        candidates = [tokenizer.pad_token_id, *tokenizer.all_special_ids, *tokenizer.added_tokens_decoder, longest]
+        candidates = [
+            pretrained_tokenizer.pad_token_id,
+            *pretrained_tokenizer.all_special_ids,
+            *pretrained_tokenizer.added_tokens_decoder,
+            longest,
+        ]
         pad_token_id = next(id for id in candidates if id is not None and id != last and id < size)
-    if (tokenizer.pad_token_id, tokenizer.padding_side) != (pad_token_id, "right"):
-        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_token_id)
-        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"  # on the left, it shifts positions
+    if (pretrained_tokenizer.pad_token_id, pretrained_tokenizer.padding_side) != (pad_token_id, "right"):
+        pretrained_tokenizer.pad_token = pretrained_tokenizer.convert_ids_to_tokens(pad_token_id)
+        pretrained_tokenizer.padding_side = pretrained_tokenizer.init_kwargs["padding_side"] = (
+            "right"  # on the left, it shifts positions
+        )
         (folder / "special_tokens_map.json").unlink(missing_ok=True)  # the copy would bring the old pad token back
-        tokenizer.save_pretrained(folder)
+        pretrained_tokenizer.save_pretrained(folder)
     return pad_token_id
 
 

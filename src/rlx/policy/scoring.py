@@ -15,25 +15,25 @@ from rlx.models.head import Query
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
-from rlx.records import Batch, Ints, MicroBatching, Sample, TokenSequence
+from rlx.records import Batch, Ints, MicroBatching, TokenSequence, TrainingSample
 
 _GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
 
 # A rank with less to do than the others passes this through the model, since they need its shards.
-FILLER = Sample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))], *np.zeros((2, 1), np.float32))
+FILLER = TrainingSample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))], *np.zeros((2, 1), np.float32))
 
 
 class Scorer(Protocol):
-    filler: Sample
+    filler: TrainingSample
 
-    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
+    def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
 
-    def tokens(self, samples: Sequence[Sample]) -> int:
+    def tokens(self, samples: Sequence[TrainingSample]) -> int:
         """The size of a micro-batch, as `split` counts it."""
 
-    def passes(self, samples: Sequence[Sample]) -> int:
+    def passes(self, samples: Sequence[TrainingSample]) -> int:
         """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
 
     def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
@@ -46,13 +46,13 @@ class Splitter:
     def __init__(self, share: bool) -> None:
         self._share = share
 
-    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
+    def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
         units = {index: unit for index, sample in enumerate(samples) if (unit := contexts(sample))}
         indices = list(units)
         batches = pack(list(units.values()), micro_batching.tokens, self._share, micro_batching.limit)
         return [[indices[position] for position in batch] for batch in batches]
 
-    def tokens(self, samples: Sequence[Sample]) -> int:
+    def tokens(self, samples: Sequence[TrainingSample]) -> int:
         return distinct_tokens([context for sample in samples for context in contexts(sample)], self._share)
 
 
@@ -94,14 +94,14 @@ class NextTokenScorer:
         self._model, self._share, self._context = model, share and model.takes_forests, context
         self._splitter = Splitter(self._share)
 
-    def passes(self, samples: Sequence[Sample]) -> int:
+    def passes(self, samples: Sequence[TrainingSample]) -> int:
         sequences = sum(len(_scored(sample)) for sample in samples)
         return min(sequences, 1) if self._model.takes_forests else sequences
 
-    def split(self, samples: Sequence[Sample], micro_batching: MicroBatching) -> list[list[int]]:
+    def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
         return self._splitter.split(samples, micro_batching)
 
-    def tokens(self, samples: Sequence[Sample]) -> int:
+    def tokens(self, samples: Sequence[TrainingSample]) -> int:
         return self._splitter.tokens(samples)
 
     def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
@@ -126,7 +126,7 @@ class NextTokenScorer:
 def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = slice(None)) -> Query:
     """The query for the trained tokens of all the samples, in order, or for the chosen ones among those tokens."""
 
-    def targets(sample: Sample) -> Ints:
+    def targets(sample: TrainingSample) -> Ints:
         own = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
         return own if sample.candidates is None else np.column_stack([own, sample.candidates])
 
@@ -147,18 +147,18 @@ def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.devic
     return MicroBatching(tokens, 4 * tokens, recompute)
 
 
-def contexts(sample: Sample) -> list[Ints]:
+def contexts(sample: TrainingSample) -> list[Ints]:
     """What the model must read to score the sample."""
     return [_context(sequence) for sequence in _scored(sample)]
 
 
-def by_sample(scores: Tensor, samples: Sequence[Sample]) -> list[Tensor]:
+def by_sample(scores: Tensor, samples: Sequence[TrainingSample]) -> list[Tensor]:
     return list(
         scores.split([sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences) for sample in samples])
     )
 
 
-def _scored(sample: Sample) -> list[TokenSequence]:
+def _scored(sample: TrainingSample) -> list[TokenSequence]:
     return [sequence for sequence in sample.sequences if sequence.loss_mask.any()]
 
 

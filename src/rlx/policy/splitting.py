@@ -9,7 +9,7 @@ from rlx.errors import DeviceMemoryError
 from rlx.policy.base import Loss
 from rlx.policy.packing import distinct_tokens
 from rlx.policy.scoring import contexts
-from rlx.records import Floats, Sample, Scores
+from rlx.records import Floats, Scores, TrainingSample
 
 
 def may_split(loss: Loss | None) -> bool:
@@ -17,18 +17,18 @@ def may_split(loss: Loss | None) -> bool:
     return loss is None or getattr(loss, "splittable", False)
 
 
-def is_longer(sample: Sample, tokens: int, share: bool) -> bool:
+def is_longer(sample: TrainingSample, tokens: int, share: bool) -> bool:
     """Whether a pass over this sample alone runs over more than so many tokens."""
     at_most = sum(len(sequence.token_ids) for sequence in sample.sequences)  # which is much faster to count
     return at_most > tokens and distinct_tokens(contexts(sample), share) > tokens
 
 
-def split_long(samples: Sequence[Sample], limit: int, share: bool) -> list[list[Sample]]:
+def split_long(samples: Sequence[TrainingSample], limit: int, share: bool) -> list[list[TrainingSample]]:
     """The pieces of each sample: itself, or one for each of its sequences. Packing joins again those that fit."""
     return [_by_sequence(sample) if is_longer(sample, limit, share) else [sample] for sample in samples]
 
 
-def rejoin(scores: Scores, pieces: Sequence[Sequence[Sample]]) -> Scores:
+def rejoin(scores: Scores, pieces: Sequence[Sequence[TrainingSample]]) -> Scores:
     """From the scores of all the pieces, in order, those of the samples that they came from."""
     rows = iter(scores.values)
     values: list[Floats] = []
@@ -39,8 +39,8 @@ def rejoin(scores: Scores, pieces: Sequence[Sequence[Sample]]) -> Scores:
 
 def describe_failure(
     error: DeviceMemoryError,
-    begun: Sequence[Sequence[Sample]],
-    tokens: Callable[[Sequence[Sample]], int],
+    begun: Sequence[Sequence[TrainingSample]],
+    tokens: Callable[[Sequence[TrainingSample]], int],
     loss: Loss | None,
     in_flight: int = 1,
 ) -> None:
@@ -51,11 +51,11 @@ def describe_failure(
     error.divisible = len(failed) > 1 or (sequences > 1 and may_split(loss))
 
 
-def _by_sequence(sample: Sample) -> list[Sample]:
+def _by_sequence(sample: TrainingSample) -> list[TrainingSample]:
     pieces, start = [], 0
     for sequence in sample.sequences:
         if trained := int(sequence.loss_mask.sum()):
             columns = sample.columns(slice(start, start + trained))
-            pieces.append(Sample([sequence], **columns, episode_tokens=sample.trained_in_episode))
+            pieces.append(TrainingSample([sequence], **columns, episode_tokens=sample.trained_in_episode))
             start += trained
     return pieces

@@ -31,7 +31,7 @@ class Launch:
         variables |= self.variables
         if self.python:  # which need not have rlx, and whose compilers look for its own programs
             for key, first in (
-                ("PYTHONPATH", Path(__file__).with_name("elsewhere")),
+                ("PYTHONPATH", Path(__file__).with_name("import_shim")),
                 ("PATH", Path(self.python).parent),
             ):
                 variables[key] = os.pathsep.join(filter(None, [str(first), variables.get(key)]))

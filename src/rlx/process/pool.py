@@ -8,9 +8,9 @@ import psutil
 
 from rlx.errors import RunError
 from rlx.process import progress
+from rlx.process.concurrency import cancel, gather
 from rlx.process.link import Child, Launch
 from rlx.process.timeouts import fair_timeout
-from rlx.process.together import cancel, gather
 from rlx.process.worker import Worker, WorkerDiedError
 
 _START_SECONDS = 600.0  # a user's module may load a model when it is imported

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from rlx.process.together import cancel
+from rlx.process.concurrency import cancel
 
 T = TypeVar("T")
 

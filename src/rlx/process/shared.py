@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rlx.process import progress
+from rlx.process.concurrency import gather
 from rlx.process.link import Launch
 from rlx.process.pool import Killable
 from rlx.process.timeouts import fair_timeout
-from rlx.process.together import gather
 from rlx.process.worker import WorkerDiedError
 
 _PING_SECONDS = 5.0

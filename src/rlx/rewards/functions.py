@@ -6,13 +6,13 @@ import sys
 from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
 
-from rlx.chat.codec import Codec
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.config.rewards import RewardConfig
 from rlx.envs.function import RewardFunction
+from rlx.process.concurrency import gather
 from rlx.process.link import Launch
 from rlx.process.pool import KillablePool
 from rlx.process.shared import DisturbedError, SharedProcess
-from rlx.process.together import gather
 from rlx.process.user_modules import Source, imported_sources
 from rlx.records import Task, Trajectory
 from rlx.rewards.base import Grader
@@ -121,11 +121,11 @@ class BatchGrader(FunctionGrader):
 
     needs_group = True
 
-    def start(self, codec: Codec, steps: int, columns: Sequence[str]) -> None:
-        self._codec, self._steps, self._columns = codec, steps, columns
+    def start(self, tokenizer: ModelTokenizer, steps: int, columns: Sequence[str]) -> None:
+        self._tokenizer, self._steps, self._columns = tokenizer, steps, columns
 
     async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
-        arguments = trl_arguments(self._codec, task, trajectories, self._steps, self._columns)
+        arguments = trl_arguments(self._tokenizer, task, trajectories, self._steps, self._columns)
         verdicts = await self.tried(
             lambda: self._verdicts(self._pool.call("score_batch", self._function.path, arguments))
         )

@@ -19,7 +19,7 @@ from typing import Any, SupportsFloat
 from rlx.config.build import locate
 from rlx.process import forks
 from rlx.process.calls import call
-from rlx.process.offspring import end_with_this_process
+from rlx.process.subprocesses import end_with_this_process
 from rlx.process.user_modules import Source, import_from, imported_sources
 from rlx.records import Reward, Row
 from rlx.rollout.causes import Cause

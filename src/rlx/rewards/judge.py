@@ -9,7 +9,7 @@ from rlx.chat.messages import with_inline_reasoning
 from rlx.chat.reasoning import final_answer
 from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError, suggest
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.records import Message, Reward, Task, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rewards.judge_client import JudgeClient

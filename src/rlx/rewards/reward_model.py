@@ -11,7 +11,7 @@ from rlx.chat.targets import judged_sequence
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.records import Batch, Reward, Sample, Task, TokenSequence, Trajectory
+from rlx.records import Batch, Reward, Task, TokenSequence, TrainingSample, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rollout.scores import Verdict, checked_reward
 
@@ -34,13 +34,13 @@ class RewardModel(Grader):
 
     async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
         sequences = [judged_sequence(self._chat_format, trajectory.messages, task.tools) for trajectory in trajectories]
-        samples = [Sample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
+        samples = [TrainingSample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[Verdict] = []
         for sequence in sequences:
             try:
                 if not self._fits(sequence):
-                    limit = self._chat_format.codec.max_seq_len
+                    limit = self._chat_format.tokenizer.max_seq_len
                     raise ValueError(f"the episode is longer than the {limit} tokens of {self.key}.")
                 verdicts.append(checked_reward(Reward(next(scores)[0])))
             except ValueError as error:
@@ -48,4 +48,4 @@ class RewardModel(Grader):
         return verdicts
 
     def _fits(self, sequence: TokenSequence) -> bool:
-        return len(sequence.token_ids) - 1 <= self._chat_format.codec.max_seq_len
+        return len(sequence.token_ids) - 1 <= self._chat_format.tokenizer.max_seq_len

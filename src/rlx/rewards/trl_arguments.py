@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from rlx.chat.codec import Codec
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.records import Message, Task, Trajectory
 
 
 def trl_arguments(
-    codec: Codec, task: Task, trajectories: Sequence[Trajectory], steps: int, columns: Sequence[str] = ()
+    tokenizer: ModelTokenizer, task: Task, trajectories: Sequence[Trajectory], steps: int, columns: Sequence[str] = ()
 ) -> dict[str, Any]:
     """TRL's data is a table, so any of the data's `columns` that this row lacks is None."""
     count, row = len(trajectories), dict.fromkeys(columns) | task.row
     arguments = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
     if isinstance(prompt := task.row.get("prompt"), str):  # what TRL calls the standard format
         arguments["prompts"] = [prompt] * count
-        arguments["completions"] = [codec.without_special_tokens(episode.completion) for episode in trajectories]
+        arguments["completions"] = [tokenizer.without_special_tokens(episode.completion) for episode in trajectories]
     else:
         arguments["prompts"] = [episode.messages[: episode.first_answer] for episode in trajectories]
-        arguments["completions"] = [_answers(codec, task, episode) for episode in trajectories]
+        arguments["completions"] = [_answers(tokenizer, task, episode) for episode in trajectories]
     arguments["completion_ids"] = list(map(_completion_ids, trajectories))
     step = min(int(episode.versions.min(initial=steps)) for episode in trajectories)
     return arguments | {"trainer_state": SimpleNamespace(global_step=step, max_steps=steps)}
@@ -33,22 +33,22 @@ def _completion_ids(episode: Trajectory) -> list[int]:
     return [token for sequence in episode.sequences for token in sequence.token_ids[sequence.loss_mask].tolist()]
 
 
-def _answers(codec: Codec, task: Task, episode: Trajectory) -> list[Message]:
+def _answers(tokenizer: ModelTokenizer, task: Task, episode: Trajectory) -> list[Message]:
     messages = list(map(dict, episode.messages[episode.first_answer :]))
     answers = [message for message in messages if message["role"] == "assistant"]
     for answer in answers:
-        answer["content"] = codec.without_special_tokens(answer["content"])
-    if getattr(codec.tokenizer, "response_template", None) is None:
+        answer["content"] = tokenizer.without_special_tokens(answer["content"])
+    if getattr(tokenizer.pretrained, "response_template", None) is None:
         return messages
     # TRL has such a tokenizer parse each answer, which takes the reasoning out of the content.
     turns = [(sequence.token_ids, span) for sequence in episode.sequences for span in sequence.answers()]
     for answer, (token_ids, span) in zip(reversed(answers), reversed(turns), strict=False):
         try:
-            parsed = codec.tokenizer.parse_response(
+            parsed = tokenizer.pretrained.parse_response(
                 token_ids[span].tolist(), prefix=token_ids[: span.start].tolist(), tools=list(task.tools) or None
             )
         except (ValueError, TypeError):  # a malformed call, whose plain text TRL shows too
             continue
-        content = (parsed.get("content") or "").removesuffix(codec.tokenizer.eos_token or "")
+        content = (parsed.get("content") or "").removesuffix(tokenizer.pretrained.eos_token or "")
         answer.update(parsed, content=content)
     return messages

@@ -9,16 +9,16 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
 from rlx.data.order import Order, TooLong
 from rlx.errors import UserError
-from rlx.process.together import cancel
+from rlx.process.concurrency import cancel
 from rlx.records import Group, Sampling, Task
-from rlx.rollout.episodes import Episodes
 from rlx.rollout.failures import FailureWatch
 from rlx.rollout.scheduler import Scheduler
+from rlx.rollout.worker import RolloutWorker
 
 
-class Collector:
+class RolloutCollector:
     def __init__(
-        self, config: Config, order: Order, episodes: Episodes, sampling: Sampling, keep: Callable[[Group], bool]
+        self, config: Config, order: Order, episodes: RolloutWorker, sampling: Sampling, keep: Callable[[Group], bool]
     ) -> None:
         self._config, self._order, self._episodes, self._sampling, self._keep = config, order, episodes, sampling, keep
         self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.staleness)
@@ -34,14 +34,14 @@ class Collector:
         """The ledger's position. A resume plays the groups beyond it again, except for those in the `backlog`."""
         return self._order.state(self._scheduler.cursor)
 
-    def backlog(self) -> dict[int, Group]:
+    def rollout_buffer(self) -> dict[int, Group]:
         """A synchronous run keeps none: it resumes exactly only if a step's requests are batched as they were."""
-        return self._scheduler.backlog | self._restored if self._config.algorithm.staleness else {}
+        return self._scheduler.rollout_buffer | self._restored if self._config.algorithm.staleness else {}
 
-    def restore(self, state: dict[str, Any], backlog: dict[int, Group]) -> None:
+    def restore(self, state: dict[str, Any], rollout_buffer: dict[int, Group]) -> None:
         algorithm = self._config.algorithm
         self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, self._order.cursor_of(state))
-        self._restored = backlog
+        self._restored = rollout_buffer
 
     async def next_groups(self, step: int) -> list[Group]:
         """The groups for the step after `step`, whose weights the engine must have by now."""

@@ -32,7 +32,7 @@ class Conversation:
     ) -> None:
         self.transcript, self.watchdog = Transcript(chat_format), watchdog
         self._generate, self._chat_format, self._sampling = generate, chat_format, sampling
-        self._max_seq_len = chat_format.codec.max_seq_len
+        self._max_seq_len = chat_format.tokenizer.max_seq_len
         self._seed, self._max_turns = seed, max_turns
         self._requests = 0
         self.asking = 0  # requests in progress

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from rlx.chat.codec import shared_length
+from rlx.chat.tokenizer import shared_length
 from rlx.records import Ints, Message
 
 S = TypeVar("S", Ints, list[Message])

@@ -113,7 +113,7 @@ class Endpoint:
             if conversation in self._keys:  # it asked twice at once, and needs only one slot
                 self._slots.release()
         key = self._keys.setdefault(conversation, f"{_KEY_PREFIX}{secrets.token_hex(16)}")
-        context = EpisodeContext(self._model, conversation.transcript.chat_format.codec.tokenizer)
+        context = EpisodeContext(self._model, conversation.transcript.chat_format.tokenizer.pretrained)
         self._episodes.setdefault(key, _Episode(conversation, context))
         return Address(base_url, key, self._model, f"{self._origin}/episodes/{key}/v1", {_METADATA_KEY: key})
 

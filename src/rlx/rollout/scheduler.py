@@ -30,7 +30,7 @@ class Scheduler:
         return self._max_staleness > 0 or self._running == 0
 
     @property
-    def backlog(self) -> dict[int, Group]:
+    def rollout_buffer(self) -> dict[int, Group]:
         """By place, the groups that have finished and are not yet taken."""
         return dict(enumerate(self.pending, self.cursor)) | self._finished
 

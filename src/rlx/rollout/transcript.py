@@ -118,8 +118,8 @@ class Transcript:
             if not text.startswith(written) and says_the_same(prefill, turn.reply.message, writer.marks):
                 start = replace(start, text=written, answer_so_far=turn.start.answer_so_far + turn.reply.text)
             if turn.reply.text and start.text.startswith(written):
-                last = self.chat_format.codec.decode(turn.completion.token_ids[-1:])
-                new = self.chat_format.codec.encode_after(last, new_text := start.text.removeprefix(written))
+                last = self.chat_format.tokenizer.decode(turn.completion.token_ids[-1:])
+                new = self.chat_format.tokenizer.encode_after(last, new_text := start.text.removeprefix(written))
                 return Prompt(prompt.context, np.concatenate([turn.token_ids(), new]), start, turn, new_text)
         if is_empty:
             return prompt
@@ -218,9 +218,9 @@ class Transcript:
         return TurnStart(history, settings, opening, writer.marks.before if writer.is_open(opening) else "")
 
     def _encoded(self, continues: StoredTurn | None, new_text: str) -> Ints:
-        codec = self.chat_format.codec
+        tokenizer = self.chat_format.tokenizer
         if continues is None:
-            return codec.encode(new_text) if self.turns else codec.encode_shared(new_text)
+            return tokenizer.encode(new_text) if self.turns else tokenizer.encode_shared(new_text)
         new = self.chat_format.tokens_after(continues.completion.token_ids, new_text)
         return np.concatenate([continues.token_ids(), new])
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlx.config.envs import SandboxConfig
 from rlx.errors import UserError
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.process.worker import StartWorker
 from rlx.sandbox.base import Sandbox, SandboxLostError
 from rlx.sandbox.commands import NO_SANDBOX

@@ -6,20 +6,20 @@ from contextlib import AsyncExitStack
 from datetime import datetime
 from typing import Generic, TypeVar
 
+from rlx.artifacts.run import Run, Validate
 from rlx.artifacts.run_folder import RunFolder
-from rlx.chat.codec import Codec
+from rlx.builder.experiment import Experiment
 from rlx.chat.format import ChatFormat
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.cluster.base import Cluster
-from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import AlgorithmConfig
-from rlx.trainers.experiment import Experiment
-from rlx.trainers.session import Session, Validate
+from rlx.policy.client import PolicyClient
 
 A = TypeVar("A", bound=AlgorithmConfig)
 
 
 class Trainer(abc.ABC, Generic[A]):
-    _policy: RankedPolicy
+    _policy: PolicyClient
     _chat_format: ChatFormat
 
     def __init__(self, algorithm: A, *, experiment: Experiment, folder: RunFolder, cluster: Cluster) -> None:
@@ -28,7 +28,7 @@ class Trainer(abc.ABC, Generic[A]):
         self._today = datetime.fromisoformat(folder.manifest["created"])
         self._validate: Validate | None = None
 
-    async def train(self, session: Session) -> None:
+    async def train(self, session: Run) -> None:
         async with AsyncExitStack() as started:
             started.push_async_callback(self._cluster.close)
             started.push_async_callback(session.close)
@@ -47,19 +47,19 @@ class Trainer(abc.ABC, Generic[A]):
             await session.finish(self._deliver)
 
     @property
-    def _codec(self) -> Codec:
-        return self._chat_format.codec
+    def _tokenizer(self) -> ModelTokenizer:
+        return self._chat_format.tokenizer
 
     @abc.abstractmethod
-    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+    async def _start(self, session: Run, started: AsyncExitStack) -> None:
         """Load the models, and call `session.restore`. Put what must be undone on `started`."""
 
     @abc.abstractmethod
-    async def _step(self, session: Session) -> None:
+    async def _step(self, session: Run) -> None:
         """Do a step's work, and call `session.advance`."""
 
     async def _deliver(self) -> None:
         with self._folder.new_model() as folder:
             await self._policy.export(folder)
             if not (folder / "tokenizer_config.json").exists():  # a user's own backend need not write a tokenizer
-                self._codec.tokenizer.save_pretrained(folder)
+                self._tokenizer.pretrained.save_pretrained(folder)

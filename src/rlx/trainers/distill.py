@@ -9,15 +9,15 @@ import torch
 
 from rlx.algorithms.distillation import DistillLoss, top_k_kl
 from rlx.algorithms.losses import PolicyLoss, join
+from rlx.artifacts.saving import Weights
 from rlx.config.algorithms import DistillConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.policy.base import Policy
-from rlx.records import Batch, Group, Metrics, Sample, Scores
+from rlx.policy.vocabulary import score_narrowed, vocabulary_size
+from rlx.records import Batch, Group, Metrics, Scores, TrainingSample
 from rlx.trainers.credit import Credit
-from rlx.trainers.narrow_models import score_narrowed, vocabulary_size
 from rlx.trainers.rl import RLTrainer
-from rlx.trainers.saving import Weights
 from rlx.trainers.update import Update
 
 _VALIDATION_TOP_K = 64  # a greedy answer is no sample, so its own tokens cannot estimate a KL
@@ -30,7 +30,7 @@ class Teachers:
     sizes: Mapping[str, int]  # of their vocabularies, with any padding
     student_size: int
 
-    async def advise(self, batch: Batch, envs: Sequence[str]) -> list[Sample]:
+    async def advise(self, batch: Batch, envs: Sequence[str]) -> list[TrainingSample]:
         """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.likeliest`.
 
         A teacher's probabilities are over the ids that the student has too, and are 0 for those that it lacks itself.
@@ -54,13 +54,13 @@ class Teachers:
 
 class DistillTrainer(RLTrainer[DistillConfig]):
     async def _start_helpers(self) -> dict[str, Weights]:
-        models = {name: self._config.model.companion(name) for name in self._algorithm.teacher_names}
-        sizes = {name: vocabulary_size("algorithm.teacher", model, self._codec) for name, model in models.items()}
+        models = {name: self._config.model.auxiliary(name) for name in self._algorithm.teacher_names}
+        sizes = {name: vocabulary_size("algorithm.teacher", model, self._tokenizer) for name, model in models.items()}
         for name, model in models.items():
-            if (limit := pretrained.context_length(model, pretrained.load_config(model))) < self._codec.max_seq_len:
+            if (limit := pretrained.context_length(model, pretrained.load_config(model))) < self._tokenizer.max_seq_len:
                 raise UserError(f"The teacher {name} reads {limit} tokens at most. Set model.max_seq_len={limit}.")
         policies = {name: await self._cluster.start_policy(model, frozen=True) for name, model in models.items()}
-        self._teachers = Teachers(self._algorithm, policies, sizes, self._codec.vocabulary_size)
+        self._teachers = Teachers(self._algorithm, policies, sizes, self._tokenizer.vocabulary_size)
         return {}
 
     def _update(self, credits: list[Credit], step: int) -> "DistillUpdate":
@@ -69,7 +69,7 @@ class DistillTrainer(RLTrainer[DistillConfig]):
     async def _validation_metrics(self, groups: list[Group]) -> Metrics:
         played = [(group.task.env, own) for group in groups for own in group.trajectories]
         batch = Batch(
-            [Sample(own.sequences, own.logprobs, own.logprobs) for _, own in played],
+            [TrainingSample(own.sequences, own.logprobs, own.logprobs) for _, own in played],
             self._config.generation.temperature,
         )
         envs = [env for env, _ in played]

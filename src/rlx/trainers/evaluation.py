@@ -5,21 +5,21 @@ from contextlib import AsyncExitStack
 
 from rlx.artifacts import checksums
 from rlx.artifacts.checkpoints import write_versioned
+from rlx.artifacts.run import Run
 from rlx.config.algorithms import EvalConfig
 from rlx.config.rewards import OWN
 from rlx.errors import UserError
 from rlx.records import Group, Metrics, Task
+from rlx.rollout import validation
 from rlx.rollout.failures import FailureWatch
-from rlx.trainers import validation
+from rlx.rollout.scoreboard import Scoreboard, ks_of
 from rlx.trainers.playing import PlayingTrainer
-from rlx.trainers.scoreboard import Scoreboard, ks_of
-from rlx.trainers.session import Session
 
 _COUNTS = ("val/too_long_prompts", "val/failed_episodes")
 
 
 class Evaluator(PlayingTrainer[EvalConfig]):
-    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+    async def _start(self, session: Run, started: AsyncExitStack) -> None:
         await super()._start(session, started)
         config, tasks = self._config, self._experiment.data.train
         assert tasks is not None
@@ -46,10 +46,10 @@ class Evaluator(PlayingTrainer[EvalConfig]):
                 "evaluate in a new run.dir."
             )
 
-    async def _start_policies(self, session: Session) -> None:
+    async def _start_policies(self, session: Run) -> None:
         await session.restore({})
 
-    async def _step(self, session: Session) -> None:
+    async def _step(self, session: Run) -> None:
         with session.timing("rollout"):
             groups = await session.interruptible(self._watch(self._play, session.step))
         self._folder.rollouts.write(

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlx.config.algorithms import JustGrpoConfig
 from rlx.config.diffusion import Diffusion
-from rlx.records import Sample, TokenSequence
+from rlx.records import TokenSequence, TrainingSample
 from rlx.trainers.credit import Credit
 from rlx.trainers.rl import RLTrainer
 from rlx.trainers.update import Update
@@ -18,7 +18,7 @@ class JustGrpoTrainer(RLTrainer[JustGrpoConfig]):
 
 
 class FractionUpdate(Update[JustGrpoConfig]):
-    def _sample(self, credit: Credit) -> Sample:
+    def _sample(self, credit: Credit) -> TrainingSample:
         """Of each block, the tokens that the sampler found least likely: those where it had a choice."""
         sample, diffusion = super()._sample(credit), Diffusion.of(self._config)
         assert diffusion is not None
@@ -32,4 +32,4 @@ class FractionUpdate(Update[JustGrpoConfig]):
             loss_mask = sequence.loss_mask.copy()
             loss_mask[sequence.loss_mask] = kept[first:start]
             sequences.append(TokenSequence(sequence.token_ids, loss_mask, sampled=sequence.loss_mask))
-        return Sample(sequences, sample.advantages[kept], sample.sampler_logprobs[kept])
+        return TrainingSample(sequences, sample.advantages[kept], sample.sampler_logprobs[kept])

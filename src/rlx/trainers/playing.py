@@ -7,32 +7,37 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypeVar
 
+from rlx.artifacts.run import Run
 from rlx.chat.format import ChatFormat
-from rlx.cluster.ranks import RankedPolicy
 from rlx.config.project import data_paths
 from rlx.envs.base import RunContext
 from rlx.errors import RunError, users_code
 from rlx.models.download import hub_id
+from rlx.policy.client import PolicyClient
 from rlx.process import progress
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.records import Group, Sampling
 from rlx.rollout.endpoint import Endpoint
-from rlx.rollout.episodes import Episodes
+from rlx.rollout.worker import RolloutWorker
 from rlx.trainers.base import A, Trainer
-from rlx.trainers.session import Session
 
 T = TypeVar("T")
 
 
 class PlayingTrainer(Trainer[A]):
-    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+    async def _start(self, session: Run, started: AsyncExitStack) -> None:
         """The cheapest first, so that a mistake shows early."""
-        config, cluster, env, panel = self._config, self._cluster, self._experiment.env, self._experiment.panel
+        config, cluster, env, reward_manager = (
+            self._config,
+            self._cluster,
+            self._experiment.env,
+            self._experiment.reward_manager,
+        )
         endpoint = Endpoint(config.endpoint, hub_id(config.model.name))
         group_sizes = [config.group_size]
         if self._experiment.data.validation:
             group_sizes.append(config.validation.samples_per_prompt)
-        for part in (endpoint, env, panel):
+        for part in (endpoint, env, reward_manager):
             started.push_async_callback(part.close)
         data = data_paths(config.data)
         with users_code("The environment"):
@@ -41,14 +46,18 @@ class PlayingTrainer(Trainer[A]):
         self._chat_format = ChatFormat(config.model, self._today)
         self._check_chat_format()
 
-        async def start_models() -> RankedPolicy | None:
+        async def start_models() -> PolicyClient | None:
             start_reward_model = partial(cluster.start_policy, frozen=True, scalar=True)
-            await panel.start(self._codec, config, self._today, start_reward_model, self._experiment.columns())
+            await reward_manager.start(
+                self._tokenizer, config, self._today, start_reward_model, self._experiment.columns()
+            )
             return await self._start_policies(session)
 
         starting = asyncio.create_task(start_models())
         _, self._engines = await gather(starting, cluster.start_engine(starting))
-        self._episodes = Episodes(env.play, self._engines, self._chat_format, endpoint, config.rollout, panel)
+        self._episodes = RolloutWorker(
+            env.play, self._engines, self._chat_format, endpoint, config.rollout, reward_manager
+        )
         generation, stop_ids = config.generation, self._chat_format.endings.token_ids
         self._sampling = Sampling(
             generation.max_new_tokens, generation.temperature, stop=tuple(generation.stop), stop_token_ids=stop_ids
@@ -64,7 +73,7 @@ class PlayingTrainer(Trainer[A]):
             chat_format.require_reasoning()
 
     @abc.abstractmethod
-    async def _start_policies(self, session: Session) -> RankedPolicy | None:
+    async def _start_policies(self, session: Run) -> PolicyClient | None:
         """Returns the one that the engines follow."""
 
     async def _watch(self, rollouts: Callable[[int], Awaitable[T]], step: int) -> T:

@@ -8,22 +8,22 @@ import numpy as np
 
 from rlx.algorithms.advantages import gae
 from rlx.algorithms.losses import ValueLoss
+from rlx.artifacts.saving import Weights
 from rlx.config.algorithms import PpoConfig
 from rlx.policy.base import Policy
+from rlx.policy.vocabulary import Narrowed, score_narrowed, vocabulary_size
 from rlx.records import Floats, Metrics
 from rlx.trainers.credit import Credit
-from rlx.trainers.narrow_models import Narrowed, score_narrowed, vocabulary_size
 from rlx.trainers.rl import RLTrainer
-from rlx.trainers.saving import Weights
 from rlx.trainers.update import Update
 
 
 class PpoTrainer(RLTrainer[PpoConfig]):
     async def _start_helpers(self) -> dict[str, Weights]:
-        model, self._critic_size = self._config.model, self._codec.vocabulary_size
+        model, self._critic_size = self._config.model, self._tokenizer.vocabulary_size
         if name := self._algorithm.critic:
-            model = model.companion(name)
-            self._critic_size = vocabulary_size("algorithm.critic", model, self._codec)
+            model = model.auxiliary(name)
+            self._critic_size = vocabulary_size("algorithm.critic", model, self._tokenizer)
         self._critic = await self._cluster.start_policy(model, scalar=True)
         return {"critic": self._critic}
 

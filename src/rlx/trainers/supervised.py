@@ -15,17 +15,17 @@ import torch
 
 from rlx.algorithms.supervised import DpoLoss, RewardLoss, SftLoss
 from rlx.artifacts.checkpoints import POLICY
+from rlx.artifacts.run import Run
 from rlx.chat.format import ChatFormat
 from rlx.chat.targets import judged_sequence, written_sequences
-from rlx.cluster.ranks import RankedPolicy
 from rlx.config.algorithms import DpoConfig, RmConfig, SftConfig, SupervisedConfig
 from rlx.data.mixture import Tasks
 from rlx.data.order import Order, TooLong
 from rlx.errors import UserError
 from rlx.policy.base import Loss
-from rlx.records import Batch, Message, Metrics, Sample, Task, TokenSequence, Tool
+from rlx.policy.client import PolicyClient
+from rlx.records import Batch, Message, Metrics, Task, TokenSequence, Tool, TrainingSample
 from rlx.trainers.base import Trainer
-from rlx.trainers.session import Session
 from rlx.trainers.update import lr_share
 
 S = TypeVar("S", bound=SupervisedConfig)
@@ -35,18 +35,18 @@ _REMEDY = "Raise model.max_seq_len, and for a masked model generation.max_new_to
 
 class SupervisedTrainer(Trainer[S]):
     @abc.abstractmethod
-    def _loss(self, samples: Sequence[Sample]) -> Loss: ...
+    def _loss(self, samples: Sequence[TrainingSample]) -> Loss: ...
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
         return written_sequences(self._chat_format, [*prompt, *rest], len(prompt), tools)
 
-    async def _start_policies(self) -> RankedPolicy:
+    async def _start_policies(self) -> PolicyClient:
         return await self._cluster.start_policy()
 
-    async def _with_references(self, samples: list[Sample]) -> list[Sample]:
+    async def _with_references(self, samples: list[TrainingSample]) -> list[TrainingSample]:
         return samples
 
-    async def _start(self, session: Session, started: AsyncExitStack) -> None:
+    async def _start(self, session: Run, started: AsyncExitStack) -> None:
         config, data = self._config, self._experiment.data
         assert data.train is not None
         self._chat_format = ChatFormat(config.model, self._today)
@@ -54,12 +54,12 @@ class SupervisedTrainer(Trainer[S]):
         self._cursor, self._too_long = self._order.cursor_of(session.state.data), TooLong(self._order, _REMEDY)
         self._policy = await self._start_policies()
         await session.restore({POLICY: self._policy})
-        self._held_out: list[Sample] = []
+        self._held_out: list[TrainingSample] = []
         self._members: dict[str, list[int]] = {}  # of those, by the start of their metrics' names
         if data.validation:
             self._validate = partial(self._validation, data.validation)
 
-    async def _step(self, session: Session) -> None:
+    async def _step(self, session: Run) -> None:
         samples, ledger = await session.interruptible(self._next_samples())
         lr = self._config.optim.lr * lr_share(self._config, session.step, 1)
         with session.timing("train"):
@@ -78,9 +78,9 @@ class SupervisedTrainer(Trainer[S]):
         }
         session.advance(metrics, self._order.state(self._cursor))
 
-    async def _next_samples(self) -> tuple[list[Sample], list[dict[str, Any]]]:
+    async def _next_samples(self) -> tuple[list[TrainingSample], list[dict[str, Any]]]:
         """A step's, and how each task from the cursor on ends."""
-        samples: list[Sample] = []
+        samples: list[TrainingSample] = []
         ledger: list[dict[str, Any]] = []
         while len(samples) < self._algorithm.prompts_per_step:
             epoch, task = self._order.at(self._cursor + len(ledger))
@@ -90,7 +90,7 @@ class SupervisedTrainer(Trainer[S]):
             ledger.append({"epoch": epoch, "task_id": task.id, "outcome": "trained" if sample else "too_long"})
         return samples, ledger
 
-    async def _sample(self, task: Task) -> Sample | None:
+    async def _sample(self, task: Task) -> TrainingSample | None:
         """None if it is too long: cutting an answer short would teach the model not to end."""
         await asyncio.sleep(0)  # so that a signal is heard
         try:
@@ -102,10 +102,10 @@ class SupervisedTrainer(Trainer[S]):
             return None
         counts = [sum(int(sequence.loss_mask.sum()) for sequence in side) for side in sides]
         signs = np.repeat(np.array([1, -1], np.float32)[: len(sides)], counts)
-        return Sample(sequences, signs, np.zeros_like(signs))
+        return TrainingSample(sequences, signs, np.zeros_like(signs))
 
     def _fits(self, sequence: TokenSequence) -> bool:
-        return len(sequence.token_ids) <= self._codec.max_seq_len
+        return len(sequence.token_ids) <= self._tokenizer.max_seq_len
 
     async def _validation(self, tasks: Tasks, step: int) -> Metrics:
         places, size = self._config.validation.places(len(tasks)), self._algorithm.prompts_per_step
@@ -124,7 +124,7 @@ class SupervisedTrainer(Trainer[S]):
         return dict(sums) | {"val/too_long_prompts": len(places) - len(self._held_out)}
 
     async def _prepare_validation(self, tasks: Iterable[Task]) -> None:
-        fitting: list[Sample] = []
+        fitting: list[TrainingSample] = []
         members: dict[str, list[int]] = defaultdict(list)
         for task in tasks:
             if (sample := await self._sample(task)) is None:
@@ -144,7 +144,7 @@ class SupervisedTrainer(Trainer[S]):
 
 
 class SftTrainer(SupervisedTrainer[SftConfig]):
-    def _loss(self, samples: Sequence[Sample]) -> Loss:
+    def _loss(self, samples: Sequence[TrainingSample]) -> Loss:
         return SftLoss(sum(len(sample.advantages) for sample in samples))
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
@@ -157,7 +157,7 @@ class SftTrainer(SupervisedTrainer[SftConfig]):
 
     def _on_canvas(self, sequence: TokenSequence, answer: slice) -> TokenSequence:
         """A masked model learns where to stop from the end marks that fill the rest of its canvas."""
-        end = min(answer.start + self._config.generation.max_new_tokens, self._codec.max_seq_len)
+        end = min(answer.start + self._config.generation.max_new_tokens, self._tokenizer.max_seq_len)
         token_ids = np.pad(sequence.token_ids[: answer.stop], (0, max(end - answer.stop, 0)), "edge")
         return TokenSequence(token_ids, np.arange(len(token_ids)) >= answer.start)
 
@@ -167,25 +167,25 @@ class SftTrainer(SupervisedTrainer[SftConfig]):
 
 
 class DpoTrainer(SupervisedTrainer[DpoConfig]):
-    def _loss(self, samples: Sequence[Sample]) -> Loss:
+    def _loss(self, samples: Sequence[TrainingSample]) -> Loss:
         algorithm, chosen = self._algorithm, sum(int((sample.advantages > 0).sum()) for sample in samples)
         return DpoLoss(len(samples), chosen, algorithm.beta, algorithm.length_normalize, algorithm.sft_weight)
 
-    async def _start_policies(self) -> RankedPolicy:
+    async def _start_policies(self) -> PolicyClient:
         self._reference = await self._cluster.start_policy(frozen=True)
         return await super()._start_policies()
 
-    async def _with_references(self, samples: list[Sample]) -> list[Sample]:
+    async def _with_references(self, samples: list[TrainingSample]) -> list[TrainingSample]:
         scores = (await self._reference.score(Batch(samples))).values
         return [replace(sample, reference_logprobs=row) for sample, row in zip(samples, scores, strict=True)]
 
 
 class RmTrainer(SupervisedTrainer[RmConfig]):
-    def _loss(self, samples: Sequence[Sample]) -> Loss:
+    def _loss(self, samples: Sequence[TrainingSample]) -> Loss:
         return RewardLoss(len(samples))
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
         return [judged_sequence(self._chat_format, [*prompt, *rest], tools)]
 
-    async def _start_policies(self) -> RankedPolicy:
+    async def _start_policies(self) -> PolicyClient:
         return await self._cluster.start_policy(scalar=True)

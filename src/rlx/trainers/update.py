@@ -17,9 +17,9 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Metrics, Sample, Scores
+from rlx.records import Batch, Floats, Metrics, Scores, TrainingSample
 from rlx.trainers.credit import Credit
-from rlx.trainers.gap import Probe, Tolerance, mean_gap
+from rlx.trainers.mismatch import Probe, Tolerance, mean_gap
 
 _GAP_SAMPLES = 2  # scored if none of the current weights is trained on, so that the sampler gap is still known
 
@@ -65,9 +65,11 @@ class Update(Generic[G]):
             if self._probe:
                 await self._probe.close()
 
-    def _sample(self, credit: Credit) -> Sample:
+    def _sample(self, credit: Credit) -> TrainingSample:
         trajectory = credit.trajectory
-        return Sample(trajectory.sequences, np.full_like(trajectory.logprobs, credit.advantage), trajectory.logprobs)
+        return TrainingSample(
+            trajectory.sequences, np.full_like(trajectory.logprobs, credit.advantage), trajectory.logprobs
+        )
 
     async def _run(self) -> Metrics:
         algorithm = self._algorithm

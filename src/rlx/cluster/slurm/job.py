@@ -17,7 +17,7 @@ from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.artifacts.folder_lock import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
-from rlx.config.secrets import Interpolated, Place, Secrets, dotted, map_places, revealed, show_whole
+from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, map_places, revealed, show_whole
 from rlx.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Frozen:
         """Returns the variables that `load` needs. The format may change, since the copy of rlx beside it reads it."""
         secrets, unsaved, written = Secrets.active(), {}, {}
 
-        def take_out(place: Place, value: Any) -> Any:
+        def take_out(place: KeyPath, value: Any) -> Any:
             key = dotted(place)
             source = None if is_dataclass(value) else secrets.interpolated.get(key)
             if not (source or isinstance(value, str | int)):
@@ -131,7 +131,7 @@ class Frozen:
             )
         unsaved, interpolated = json.loads(os.environ[_UNSAVED]), {}
 
-        def put_back(place: Place, value: Any) -> Any:
+        def put_back(place: KeyPath, value: Any) -> Any:
             value = unsaved.get(repr(place), value)
             if (key := dotted(place)) in written:
                 interpolated[key] = Interpolated(value, written[key])

@@ -12,8 +12,8 @@ from rlx.cluster.slurm.commands import in_container
 from rlx.config.clusters import ClusterConfig, ServiceConfig
 from rlx.config.services import service_variable
 from rlx.errors import RunError
+from rlx.process.concurrency import cancel, gather
 from rlx.process.service import Service
-from rlx.process.together import cancel, gather
 
 log = logging.getLogger(__name__)
 

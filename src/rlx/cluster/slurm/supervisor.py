@@ -21,8 +21,8 @@ from rlx.cluster.slurm.services import Services
 from rlx.config.clusters import slurm_seconds
 from rlx.config.secrets import concealed, concealing_errors, revealed
 from rlx.errors import RunError, exit_on_error, first_line
+from rlx.process.concurrency import cancel
 from rlx.process.limits import raise_open_file_limit
-from rlx.process.together import cancel
 
 log = logging.getLogger(__name__)
 

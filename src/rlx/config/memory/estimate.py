@@ -129,14 +129,14 @@ def models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
     algorithm, model = config.algorithm, config.model
     models = [(model, True)] if algorithm.trains else []
     if isinstance(algorithm, PpoConfig):
-        models.append((model.companion(algorithm.critic) if algorithm.critic else model, True))
+        models.append((model.auxiliary(algorithm.critic) if algorithm.critic else model, True))
     if isinstance(algorithm, DpoConfig) or (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef):
         models.append((model, False))
     if isinstance(algorithm, DistillConfig):
-        models += [(model.companion(name), False) for name in algorithm.teacher_names]
+        models += [(model.auxiliary(name), False) for name in algorithm.teacher_names]
     return models + _reward_models(config)
 
 
 def _reward_models(config: Config) -> list[tuple[ModelConfig, bool]]:
     names = [str(reward.model) for reward in config.rewards.values() if reward.is_reward_model]
-    return [(config.model.companion(name), False) for name in names]
+    return [(config.model.auxiliary(name), False) for name in names]

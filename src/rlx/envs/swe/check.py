@@ -25,7 +25,7 @@ from rlx.envs.swe.instance import Instance, MissingImageError
 from rlx.envs.swe.pulling import Puller
 from rlx.envs.swe.script_runner import require_swebench
 from rlx.errors import UserError, exit_on_error
-from rlx.process.together import cancel
+from rlx.process.concurrency import cancel
 from rlx.records import Reward, Row
 from rlx.sandbox.base import SandboxLostError
 from rlx.terminal import say

@@ -11,7 +11,7 @@ from rlx.envs.swe.protection import permitted
 from rlx.envs.swe.pytest_runner import run_pytest
 from rlx.envs.swe.script_runner import ScriptRunner
 from rlx.envs.swe.verdict import Verdict
-from rlx.process.together import cancel
+from rlx.process.concurrency import cancel
 from rlx.records import Reward
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.pool import Sandboxes

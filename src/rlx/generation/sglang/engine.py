@@ -17,7 +17,7 @@ import torch
 
 from rlx.errors import RunError
 from rlx.generation import gpu_memory
-from rlx.generation.outside import Leg, OutsideEngine
+from rlx.generation.external import ExternalEngine, Leg
 from rlx.records import Sampling
 
 _LOADER = "rlx.generation.sglang.server.load"
@@ -25,7 +25,7 @@ _MARGIN = 8  # tokens at the end of its context that SGLang keeps for itself
 _MEMORY = ["kv_cache", "cuda_graph"]  # besides the weights
 
 
-class SglangEngine(OutsideEngine):
+class SglangEngine(ExternalEngine):
     async def launch(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port, key = probe.getsockname()[1], secrets.token_hex(32)
@@ -33,7 +33,7 @@ class SglangEngine(OutsideEngine):
         variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_HOST_IP": "127.0.0.1"}
         if self.device == "cpu":
             variables["SGLANG_USE_CPU_ENGINE"] = "1"
-        if self.placement.colocated:  # training ranks leave unequal amounts of memory free, which it would refuse
+        if self.sharing.colocated:  # training ranks leave unequal amounts of memory free, which it would refuse
             variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
         private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
         arguments = self._arguments() | self.config.own_engine_args | private
@@ -74,10 +74,10 @@ class SglangEngine(OutsideEngine):
         }
 
     def _gpu_arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"enable_memory_saver": self.placement.sleeps}
+        arguments: dict[str, Any] = {"enable_memory_saver": self.sharing.sleeps}
         if "mem_fraction_static" not in self.config.own_engine_args:
             # Its fraction is for weights and cache, and is of the memory that is free before it loads the weights.
-            arguments["mem_fraction_static"] = gpu_memory.fraction_of_free(self.placement.memory_share)
+            arguments["mem_fraction_static"] = gpu_memory.fraction_of_free(self.sharing.memory_share)
         return arguments
 
     async def _is_up(self) -> bool:

@@ -3,12 +3,12 @@
 import asyncio
 import random
 
-from rlx.generation.draft import Draft
+from rlx.generation.partial_completion import PartialCompletion
 from rlx.generation.torch.history import History
 from rlx.records import Completion, Request
 
 
-class Answer(Draft):
+class Answer(PartialCompletion):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import DeviceMemoryError, RunError
-from rlx.generation.base import Delivery, Needs, checksums, collectives
+from rlx.generation.base import EngineCapabilities, WeightUpdate, checksums, collectives
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
@@ -44,10 +44,10 @@ class TorchEngine:
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
 
-    async def start(self) -> Needs:
+    async def start(self) -> EngineCapabilities:
         self._tokenizer = pretrained.load_tokenizer(self._model_config)
         self.model = self.model or await compute(self._load_model)
-        return Needs(collectives(self._device.type))
+        return EngineCapabilities(collectives(self._device.type))
 
     def _load_model(self) -> Model:
         dtype = compute_dtype(self._model_config, self._device)
@@ -76,8 +76,8 @@ class TorchEngine:
     async def wake(self) -> None:
         await compute(self._replace_weights, lambda old: old.new_empty(old.shape))
 
-    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
-        bucket = await call(delivery.parcels[0].open, self._device, delivery.receiver)
+    async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
+        bucket = await call(update.buckets[0].open, self._device, update.receiver)
         return [await compute(self._copy_weights, bucket)]
 
     async def resume(self, version: int) -> None:

@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from rlx.errors import UserError
 from rlx.generation import gpu_memory
-from rlx.generation.outside import OutsideEngine
+from rlx.generation.external import ExternalEngine
 from rlx.models import download
 from rlx.records import Sampling
 
@@ -16,7 +16,7 @@ EXTENSION = "rlx.generation.trtllm.extension.Extension"
 CACHE_TAG, WEIGHTS_TAG = "kv_cache", "model_weights"
 
 
-def llm_arguments(engine: OutsideEngine) -> dict[str, Any]:
+def llm_arguments(engine: ExternalEngine) -> dict[str, Any]:
     """The arguments of AsyncLLM. The user's own options come last, and win."""
     from tensorrt_llm.llmapi.llm_args import CudaGraphConfig, ExecutorMemoryType, KvCacheConfig, SleepConfig
 
@@ -43,8 +43,8 @@ def llm_arguments(engine: OutsideEngine) -> dict[str, Any]:
     if engine.device == "cuda" and "free_gpu_memory_fraction" not in cache:
         # Its fraction is for the cache alone, and is of the memory that is free once the weights are loaded.
         weight_bytes = _checkpoint_elements(engine) * getattr(torch, engine.dtype).itemsize // config.tensor_parallel
-        cache["free_gpu_memory_fraction"] = gpu_memory.fraction_of_free(engine.placement.memory_share, weight_bytes)
-    if engine.placement.sleeps:
+        cache["free_gpu_memory_fraction"] = gpu_memory.fraction_of_free(engine.sharing.memory_share, weight_bytes)
+    if engine.sharing.sleeps:
         # New weights follow every sleep, so the old ones need no copy on the host. Any padding in them must be zero.
         modes = {ExecutorMemoryType(WEIGHTS_TAG): "MEMSET", ExecutorMemoryType(CACHE_TAG): "NONE"}
         arguments["sleep_config"] = SleepConfig(restore_modes=modes)
@@ -81,7 +81,7 @@ def memory_tags() -> list[str]:
     return [kind.value for kind in ExecutorMemoryType if not kind.value.startswith("_")]
 
 
-def _checkpoint_elements(engine: OutsideEngine) -> int:
+def _checkpoint_elements(engine: ExternalEngine) -> int:
     paths = list(download.weights_folder(engine.model).glob("model*.safetensors"))
     if not paths:
         raise UserError(

@@ -16,7 +16,7 @@ from typing import Any
 from rlx.config.engines import TrtllmConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import first_line
-from rlx.generation.base import Placement
+from rlx.generation.base import DeviceSharing
 from rlx.generation.trtllm import arguments
 from rlx.generation.trtllm.engine import TrtllmEngine
 from rlx.process.link import Launch
@@ -43,14 +43,14 @@ _CALLS: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 
 
-def _check_llm_arguments(placement: Placement, **settings: Any) -> None:
+def _check_llm_arguments(sharing: DeviceSharing, **settings: Any) -> None:
     from tensorrt_llm.llmapi.llm_args import TorchLlmArgs
 
     with tempfile.TemporaryDirectory() as folder:
         config = TrtllmConfig(
             engine_args={"trtllm": {"kv_cache_config": {"free_gpu_memory_fraction": 0.5}}}, **settings
         )
-        engine = TrtllmEngine(config, model=ModelConfig(name=folder), device="cuda", placement=placement)
+        engine = TrtllmEngine(config, model=ModelConfig(name=folder), device="cuda", sharing=sharing)
         engine.max_seq_len = 4096
         # AsyncLLM adds the orchestrator. Without gpus_per_node, the class would count this machine's GPUs.
         TorchLlmArgs(**arguments.llm_arguments(engine), orchestrator_type="ray", gpus_per_node=8)
@@ -90,9 +90,11 @@ def _list_families() -> str:
 
 def main() -> int:
     checks: dict[str, Callable[[], str | None]] = {
-        "the arguments of an engine that sleeps": partial(_check_llm_arguments, Placement(colocated=True, sleeps=True)),
+        "the arguments of an engine that sleeps": partial(
+            _check_llm_arguments, DeviceSharing(colocated=True, sleeps=True)
+        ),
         "the arguments of an engine with experts on two GPUs": partial(
-            _check_llm_arguments, Placement(), tensor_parallel=2, expert_parallel=True
+            _check_llm_arguments, DeviceSharing(), tensor_parallel=2, expert_parallel=True
         ),
         "the sampling parameters": _check_sampling,
         "the memory tags": _check_memory_tags,

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlx.errors import UserError
-from rlx.generation.outside import Leg, OutsideEngine
+from rlx.generation.external import ExternalEngine, Leg
 from rlx.generation.trtllm import arguments
-from rlx.process.offspring import private_ray, scratch_of_this_process
+from rlx.process.subprocesses import private_ray, scratch_of_this_process
 from rlx.records import Sampling
 
 _CHECK_SECONDS = 5.0
@@ -21,7 +21,7 @@ _VARIABLES = {
 }
 
 
-class TrtllmEngine(OutsideEngine):
+class TrtllmEngine(ExternalEngine):
     async def launch(self) -> None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:  # of the Ray that started this process
             del os.environ[name]

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rlx.generation.outside import Leg, OutsideEngine
+from rlx.generation.external import ExternalEngine, Leg
 from rlx.records import Sampling
 
 _VARIABLES = {
@@ -14,15 +14,15 @@ _VARIABLES = {
 }
 
 
-class VllmEngine(OutsideEngine):
+class VllmEngine(ExternalEngine):
     async def launch(self) -> None:
         os.environ.update(_VARIABLES | dict(os.environ))
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        config, model, placement = self.config, self.model, self.placement
+        config, model, sharing = self.config, self.model, self.sharing
         # Its share is of the GPU's total memory, as rlx's is.
-        on_gpus = {"gpu_memory_utilization": placement.memory_share, "enable_sleep_mode": placement.sleeps}
+        on_gpus = {"gpu_memory_utilization": sharing.memory_share, "enable_sleep_mode": sharing.sleeps}
         on_cpus = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "block_size": 32}
         arguments = {
             **(on_gpus if self.device == "cuda" else on_cpus),

@@ -16,7 +16,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models.device import compute_dtype
-from rlx.policy.base import Extent
+from rlx.policy.base import WeightSelection
 from rlx.policy.export import export_tensors
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
@@ -98,10 +98,10 @@ class BridgedWeights:
     def __init__(self, model: BridgedModel, optimizer: DistributedAdamW) -> None:
         self._model, self._optimizer, self.storage = model, optimizer, Storage(sharded=False)
 
-    def stream(self, extent: Extent, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def stream(self, selection: WeightSelection, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The bridge gives every rank the whole checkpoint, with the routers' biases."""
         named = self._model.bridge.export_hf_weights([self._model.module], cpu=False, show_progress=False)
-        if extent == "checkpoint":  # rounding a router's float32 bias would change which experts it picks
+        if selection == "checkpoint":  # rounding a router's float32 bias would change which experts it picks
             return ((name, tensor) for name, tensor in named)
         return ((name, tensor.to(self._model.dtype)) for name, tensor in named)
 

@@ -17,14 +17,14 @@ from rlx.errors import DeviceMemoryError
 from rlx.models import pretrained
 from rlx.models.device import compute, free_memory, use_device
 from rlx.policy import cpu_shims
-from rlx.policy.base import Extent, Loss, Part
+from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.scoring import FILLER, Splitter, default_micro_batching
 from rlx.policy.splitting import describe_failure
 from rlx.policy.tally import Tally, most
 from rlx.process import progress
-from rlx.records import Batch, Sample, Scores
+from rlx.records import Batch, Scores, TrainingSample
 
 _RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
@@ -37,10 +37,10 @@ class MegatronPolicy:
         self._device = use_device(device)
         self._host = HostMemory(self._device)
 
-    async def start(self) -> Part:
+    async def start(self) -> RankInfo:
         return await compute(self._start)
 
-    def _start(self) -> Part:
+    def _start(self) -> RankInfo:
         warnings.filterwarnings("ignore", module=r"megatron\.")  # of each optional package that is absent
         if self._device.type == "cpu":
             cpu_shims.for_megatron()
@@ -52,7 +52,7 @@ class MegatronPolicy:
         share, settings = self._model.shares_prefixes, self._model.config
         self._splitter, self._micro_batching = Splitter(share), default_micro_batching(config, hub, self._device)
         self._configured_recomputation = {name: getattr(settings, name) for name in _RECOMPUTE_LAYERS}
-        return Part(
+        return RankInfo(
             parallel_state.get_data_parallel_rank(),
             parallel_state.get_data_parallel_world_size(),
             hidden_size=hub.hidden_size,
@@ -88,7 +88,7 @@ class MegatronPolicy:
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
         await self.restore()
-        begun: list[list[Sample]] = []
+        begun: list[list[TrainingSample]] = []
         try:
             return await compute(self._run_pipeline, batch, loss, begun)
         except DeviceMemoryError as error:
@@ -103,7 +103,7 @@ class MegatronPolicy:
         ).items():
             setattr(self._model.config, name, value)
 
-    def _run_pipeline(self, batch: Batch, loss: Loss | None, begun: list[list[Sample]]) -> Scores:
+    def _run_pipeline(self, batch: Batch, loss: Loss | None, begun: list[list[TrainingSample]]) -> Scores:
         """Each micro-batch is added to `begun` as it enters the model."""
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -161,9 +161,9 @@ class MegatronPolicy:
         await compute(self._host.restore)
 
     async def weights(
-        self, bucket_bytes: int, extent: Extent, every_rank: bool = True
+        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        buckets = in_buckets(self._weights.stream(extent, every_rank), bucket_bytes)
+        buckets = in_buckets(self._weights.stream(selection, every_rank), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 

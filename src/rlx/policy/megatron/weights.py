@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rlx.policy.base import Extent
+from rlx.policy.base import WeightSelection
 from rlx.policy.export import export_tensors
 from rlx.policy.megatron import checkpoint
 from rlx.policy.megatron.model import MappedModel
@@ -22,9 +22,9 @@ class MappedWeights:
             for parameter in model.mapped:
                 optimizer.put(parameter, MASTER, model.stored(parameter))
 
-    def stream(self, extent: Extent, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def stream(self, selection: WeightSelection, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
         named = self._model.whole(self._optimizer.readable, self._model.dtype, every_rank)
-        return self._model.weight_map.as_stored(named) if extent == "checkpoint" else named
+        return self._model.weight_map.as_stored(named) if selection == "checkpoint" else named
 
     def save(self, folder: Path) -> None:
         checkpoint.save(self._model, self._optimizer, self.storage, folder)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlx.artifacts.run_folder import RunFolder
+from rlx.builder.data_plan import data_entries
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.engine_options import check_engine_options
 from rlx.config.layout import plan_layout
@@ -16,7 +17,6 @@ from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
 from rlx.envs.base import Env
 from rlx.text import printable
-from rlx.trainers.data_plan import data_entries
 
 _LABEL_WIDTH = 12
 

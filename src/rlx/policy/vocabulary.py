@@ -11,22 +11,24 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rlx.chat.codec import Codec
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Sample, TokenSequence
+from rlx.records import Batch, Floats, TokenSequence, TrainingSample
 
 log = logging.getLogger(__name__)
 
 
-def vocabulary_size(key: str, model: ModelConfig, codec: Codec) -> int:
+def vocabulary_size(key: str, model: ModelConfig, tokenizer: ModelTokenizer) -> int:
     """The ids that this model has room for. It is refused unless they mean what they mean to the policy."""
-    pretrained.check_same_tokens(key, model, codec.tokenizer)
+    pretrained.check_same_tokens(key, model, tokenizer.pretrained)
     size: int = pretrained.load_config(model).get_text_config().vocab_size
-    lacking = {id: token for token, id in codec.tokenizer.get_vocab().items() if size <= id < codec.vocabulary_size}
-    if ordinary := lacking.keys() - codec.tokenizer.added_tokens_decoder.keys():
+    lacking = {
+        id: token for token, id in tokenizer.pretrained.get_vocab().items() if size <= id < tokenizer.vocabulary_size
+    }
+    if ordinary := lacking.keys() - tokenizer.pretrained.added_tokens_decoder.keys():
         raise UserError(
             f"{key}={model.name} has {size} embeddings, and so lacks tokens of the policy, such as "
             f"{lacking[min(ordinary)]!r}. Choose a model of the policy's family."
@@ -41,11 +43,11 @@ def vocabulary_size(key: str, model: ModelConfig, codec: Codec) -> int:
 class Narrowed:
     """A sample without the ids that a model lacks."""
 
-    sample: Sample
+    sample: TrainingSample
     rows: NDArray[np.intp]  # for each trained token of the original, the one of `sample` that follows the same text
 
     @classmethod
-    def of(cls, sample: Sample, size: int) -> Self:
+    def of(cls, sample: TrainingSample, size: int) -> Self:
         if all(sequence.token_ids.max(initial=0) < size for sequence in sample.sequences):
             return cls(sample, np.arange(sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences)))
         sequences, rows, trained = [], [], 0

@@ -7,7 +7,7 @@ import numpy as np
 from rlx.records import Completion, FinishReason, Request
 
 
-class Draft:
+class PartialCompletion:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.reason: FinishReason | None = None

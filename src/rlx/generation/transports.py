@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rlx.artifacts import files
-from rlx.cluster import rendezvous
 from rlx.errors import failed_write
-from rlx.generation.base import Parcel
+from rlx.generation.base import BucketHandle
+from rlx.policy import rendezvous
 from rlx.process.calls import call
 
 Bucket = dict[str, Tensor]
@@ -29,7 +29,7 @@ _ALIGNMENT = 16  # bytes; a tensor must begin at a multiple of the size of its e
 class Sender:
     """A parcel holds until the next is packed."""
 
-    def pack(self, bucket: Bucket) -> Parcel:
+    def pack(self, bucket: Bucket) -> BucketHandle:
         raise NotImplementedError
 
     async def send(self) -> None:
@@ -74,7 +74,7 @@ def _device_of(bucket: Bucket) -> torch.device:
 
 
 @dataclass(frozen=True)
-class DirectParcel:
+class DirectBucket:
     bucket: Bucket
 
     def open(self, device: torch.device, receiver: int) -> Bucket:
@@ -84,12 +84,12 @@ class DirectParcel:
 class Direct(Sender):
     """Within one process."""
 
-    def pack(self, bucket: Bucket) -> Parcel:
-        return DirectParcel(bucket)
+    def pack(self, bucket: Bucket) -> BucketHandle:
+        return DirectBucket(bucket)
 
 
 @dataclass(frozen=True)
-class _MemoryParcel:
+class _SharedMemoryBucket:
     contents: Contents
     path: Path
 
@@ -99,7 +99,7 @@ class _MemoryParcel:
 
 
 @dataclass(frozen=True)
-class _IpcParcel:
+class _IpcBucket:
     contents: Contents
     handle: tuple[Any, ...]
 
@@ -116,16 +116,16 @@ class Shared(Sender):
         self._buffer: Tensor | None = None
         self._descriptor: int | None = None
 
-    def pack(self, bucket: Bucket) -> Parcel:
+    def pack(self, bucket: Bucket) -> BucketHandle:
         contents, device = Contents.of(bucket), _device_of(bucket)
         if self._buffer is None or len(self._buffer) < contents.nbytes:
             self.close()
             self._buffer = self._allocate(contents, device)
         contents.fill(self._buffer, bucket)
         if device.type == "cpu":
-            return _MemoryParcel(contents, Path(f"/proc/{os.getpid()}/fd/{self._descriptor}"))
+            return _SharedMemoryBucket(contents, Path(f"/proc/{os.getpid()}/fd/{self._descriptor}"))
         torch.cuda.synchronize()  # the engine's stream does not wait for ours
-        return _IpcParcel(contents, reduce_tensor(self._buffer)[1])
+        return _IpcBucket(contents, reduce_tensor(self._buffer)[1])
 
     def rest(self) -> None:
         if self._buffer is not None and self._buffer.is_cuda:  # a CPU keeps it, since new pages are slow to come
@@ -148,7 +148,7 @@ class Shared(Sender):
 
 
 @dataclass(frozen=True)
-class _FileParcel:
+class _FileBucket:
     path: Path
 
     def open(self, device: torch.device, receiver: int) -> Bucket:
@@ -162,7 +162,7 @@ class Files(Sender):
         self._folder = folder
         self._path: Path | None = None
 
-    def pack(self, bucket: Bucket) -> Parcel:
+    def pack(self, bucket: Bucket) -> BucketHandle:
         self.rest()
         # A new name each time, since a network file system may serve an old file's content from its cache.
         self._path = files.unfinished(self._folder / f"weights-{secrets.token_hex(8)}.safetensors")
@@ -170,7 +170,7 @@ class Files(Sender):
             save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, self._path)
         except SafetensorError as error:
             raise failed_write(error) from None
-        return _FileParcel(self._path)
+        return _FileBucket(self._path)
 
     def rest(self) -> None:
         if self._path:
@@ -196,7 +196,7 @@ class _Group:
 
 
 @dataclass(frozen=True)
-class _BroadcastParcel:
+class _BroadcastBucket:
     contents: Contents
     address: str
     port: int
@@ -226,12 +226,12 @@ class Broadcast(Sender):
         self._group: _Group | None = None
         self._flat: Tensor | None = None
 
-    def pack(self, bucket: Bucket) -> Parcel:
+    def pack(self, bucket: Bucket) -> BucketHandle:
         self.rest()  # so that two buffers are never held at once
         contents = Contents.of(bucket)
         self._flat = torch.empty(contents.nbytes, dtype=torch.uint8, device=_device_of(bucket))
         contents.fill(self._flat, bucket)
-        return _BroadcastParcel(contents, self._address, self._store.port, self._token, self._receivers)
+        return _BroadcastBucket(contents, self._address, self._store.port, self._token, self._receivers)
 
     async def send(self) -> None:
         await call(self._broadcast, self._flat)

@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlx.cluster import rendezvous
-from rlx.cluster.transports import Sender
-from rlx.generation.base import Parcel, checksums
+from rlx.generation.base import BucketHandle, checksums
+from rlx.generation.transports import Sender
 from rlx.models.base import Model
 from rlx.models.device import compute, free_memory
 from rlx.models.gpu_check import require_working_gpu
-from rlx.policy.base import Extent, Loss, Part, PolicyBackend
+from rlx.policy import rendezvous
+from rlx.policy.base import Loss, PolicyBackend, RankInfo, WeightSelection
 from rlx.records import Batch, Scores
 
 
-class Rank:
+class TrainingWorker:
     """A policy is named by its number, in the order of the starts."""
 
     def __init__(self, rank: int, ranks: int, device: str) -> None:
@@ -48,7 +48,7 @@ class Rank:
 
         await compute(join)
 
-    async def start(self, factory: Callable[[], PolicyBackend]) -> tuple[int, Part]:
+    async def start(self, factory: Callable[[], PolicyBackend]) -> tuple[int, RankInfo]:
         self._policies.append(policy := factory())
         return len(self._policies) - 1, await policy.start()
 
@@ -105,10 +105,10 @@ class Rank:
             self._sender.close()
         self._sender = factory() if factory else None
 
-    def begin_sync(self, policy: int, bucket_bytes: int, extent: Extent, every_rank: bool = True) -> None:
-        self._buckets = self._policies[policy].weights(bucket_bytes, extent, every_rank)
+    def begin_sync(self, policy: int, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True) -> None:
+        self._buckets = self._policies[policy].weights(bucket_bytes, selection, every_rank)
 
-    async def next_parcel(self) -> tuple[Parcel | None, dict[str, int]] | None:
+    async def next_parcel(self) -> tuple[BucketHandle | None, dict[str, int]] | None:
         """None after the last. Every rank helps to gather a bucket, and those with a sender pack it."""
         if (bucket := await anext(self._buckets, None)) is None:
             if self._sender:

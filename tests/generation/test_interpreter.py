@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from rlx.cluster import interpreter
 from rlx.config.engines import SglangConfig
 from rlx.errors import UserError
+from rlx.generation import interpreter
 
 
 def test_an_engine_that_cannot_run_here_says_what_to_do_and_a_dry_run_works(rlx, small, monkeypatch):

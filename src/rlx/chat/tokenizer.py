@@ -17,25 +17,25 @@ _PIECE, _TOKENS_PER_CUT = 2**15, 64  # characters that are counted at a time, an
 _CONTEXT_TOKENS = 4  # enough to hold a whole character
 
 
-class Codec:
+class ModelTokenizer:
     """A model's tokenizer, with the limits of its vocabulary and of its context."""
 
     def __init__(self, model: ModelConfig) -> None:
         config = pretrained.load_config(model)
-        self.tokenizer = pretrained.load_tokenizer(model)
-        self.eos_token_ids = pretrained.eos_token_ids(model, config, self.tokenizer)  # those that its files declare
+        self.pretrained = pretrained.load_tokenizer(model)
+        self.eos_token_ids = pretrained.eos_token_ids(model, config, self.pretrained)  # those that its files declare
         self.max_seq_len = pretrained.context_length(model, config)
         self.has_experts = pretrained.has_experts(config)
         self.pad_token_id: int | None = getattr(config.get_text_config(), "pad_token_id", None)
         self.vocabulary_size: int = config.get_text_config().vocab_size
         self._encode_cached = functools.lru_cache(maxsize=256)(self.encode)
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token.content for token in self.pretrained.added_tokens_decoder.values() if token.special]
         self._special_token = any_of(special)
 
     def encode(self, text: str) -> Ints:
         """The tokens of a text from its start."""
         # A template writes its own BOS; the tokenizer would add a second.
-        if not len(token_ids := self._encode(text, add_special_tokens=not self.tokenizer.chat_template)):
+        if not len(token_ids := self._encode(text, add_special_tokens=not self.pretrained.chat_template)):
             raise UserError("A prompt became no tokens. Check model.tokenizer and model.chat_template.")
         return token_ids
 
@@ -55,14 +55,14 @@ class Codec:
         """The tokens of a whole rendering, and for each span of characters the tokens that hold any of them."""
         if self._may_be_far_too_long(text) and len(token_ids := self.encode(text)) > self.max_seq_len:
             return token_ids, [slice(self.max_seq_len, None)]  # too long for any use
-        if not self.tokenizer.is_fast:  # it gives no offsets
+        if not self.pretrained.is_fast:  # it gives no offsets
             token_ids = self.encode(text)
             return token_ids, [
                 slice(shared_length(self.encode(text[:start]), token_ids), len(self.encode(text[:stop])))
                 for start, stop in spans
             ]
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoding = self.tokenizer(_well_formed(text), **options)
+        encoding = self.pretrained(_well_formed(text), **options)
         ends = np.maximum.accumulate([end for _, end in encoding["offset_mapping"]])
         tokens = [slice(ends.searchsorted(start, "right"), ends.searchsorted(stop) + 1) for start, stop in spans]
         return self._in_vocabulary(np.array(encoding["input_ids"], np.int32), text), tokens
@@ -74,7 +74,7 @@ class Codec:
         """Of a text far beyond the context, a start that seems to exceed it too, since encoding all would take long."""
         tokens = 0
         for start in range(0, len(text), _PIECE) if self._may_be_far_too_long(text) else ():
-            piece = self.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+            piece = self.pretrained.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
             tokens += len(piece) - _TOKENS_PER_CUT
             if tokens > self.max_seq_len:
                 return text[: start + _PIECE]
@@ -82,7 +82,7 @@ class Codec:
 
     def _encode(self, text: str, add_special_tokens: bool) -> Ints:
         text = _well_formed(text)
-        encode = functools.partial(self.tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        encode = functools.partial(self.pretrained.encode, add_special_tokens=add_special_tokens, verbose=False)
         token_ids = np.array(encode(start := self._within_reach(text)), np.int32)
         if len(start) < len(text) and len(token_ids) <= self.max_seq_len:  # one token may swallow whole pieces
             token_ids = np.array(encode(text), np.int32)
@@ -98,7 +98,7 @@ class Codec:
 
     @functools.cached_property
     def _spell(self) -> Callable[[Ints], str]:
-        return speller(self.tokenizer, self.vocabulary_size)
+        return speller(self.pretrained, self.vocabulary_size)
 
     def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
         """The text of these tokens. SentencePiece drops a space at the start, unless they come `after` others."""

@@ -9,15 +9,15 @@ from rlx.artifacts.rollouts import Rollouts, describe
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.records import Group, Sampling, Task
-from rlx.rollout.episodes import Episodes
 from rlx.rollout.failures import FailureWatch
+from rlx.rollout.worker import RolloutWorker
 from rlx.seeds import derive_seed
 
 
 async def validate(
-    config: Config, tasks: Tasks, episodes: Episodes, sampling: Sampling, rollouts: Rollouts, step: int
+    config: Config, tasks: Tasks, episodes: RolloutWorker, sampling: Sampling, rollouts: Rollouts, step: int
 ) -> list[Group]:
     groups = await play(config, (tasks[index] for index in config.validation.places(len(tasks))), episodes, sampling)
     require_any(groups)
@@ -26,7 +26,11 @@ async def validate(
 
 
 async def play(
-    config: Config, tasks: Iterable[Task], episodes: Episodes, sampling: Sampling, earlier: FailureWatch | None = None
+    config: Config,
+    tasks: Iterable[Task],
+    episodes: RolloutWorker,
+    sampling: Sampling,
+    earlier: FailureWatch | None = None,
 ) -> list[Group]:
     """All at once, and looked at in order, so that a dead grader shows early. `earlier` is from those before."""
     own = config.validation

@@ -16,6 +16,8 @@ from rlx.artifacts.folder_lock import FolderLostError
 from rlx.artifacts.loggers import LoggedRun, Logger
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.saving import Saver, Weights
+from rlx.artifacts.stopping import Stopper
 from rlx.artifacts.summary import summary
 from rlx.config.build import build
 from rlx.config.identity import MODELS
@@ -23,8 +25,6 @@ from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import concealed
 from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint
 from rlx.records import Group, Metrics
-from rlx.trainers.saving import Saver, Weights
-from rlx.trainers.stopping import Stopper
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _REPORT_SECONDS = 30.0  # between refreshes, or as long as keeps them to a hundr
 Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
 
 
-class Session:
+class Run:
     """One process's part of a run."""
 
     def __init__(self, config: Config, folder: RunFolder, stopper: Stopper) -> None:
@@ -43,7 +43,7 @@ class Session:
         self.state = replace(folder.checkpoints.newest(), models=records, model_settings=settings)
         self._stopper = stopper
         self._saver: Saver | None = None
-        self.backlog: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
+        self.rollout_buffer: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
         self._loggers: list[Logger] = []
         self._first = next((row for row in folder.metrics if row["step"]), None)
         self._recent: deque[Metrics] = deque(maxlen=min(health.WINDOW, config.run.steps))
@@ -110,7 +110,7 @@ class Session:
             yield
         except Exception as error:
             if self._saver and self.step and not isinstance(error, RankLostError | FolderLostError):
-                await self._saver.begin(self.state, self.backlog())
+                await self._saver.begin(self.state, self.rollout_buffer())
                 await self._saver.finish()
                 await self._write_report()
             raise
@@ -146,7 +146,7 @@ class Session:
             state.recorded = True
             every = self._config.checkpoint.every
             if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
-                await saver.begin(state, self.backlog())
+                await saver.begin(state, self.rollout_buffer())
                 self._check_ranking()
         if time.monotonic() >= self._report_due and self.step < run.steps:
             await self._write_report()
@@ -169,8 +169,8 @@ class Session:
 
     def _close_backlog(self) -> None:
         """A scheduler's signal hits the sandboxes too, so what ends after it may have a false reward."""
-        before, backlog = set(self.backlog()), self.backlog
-        self.backlog = lambda: {place: group for place, group in backlog().items() if place in before}
+        before, rollout_buffer = set(self.rollout_buffer()), self.rollout_buffer
+        self.rollout_buffer = lambda: {place: group for place, group in rollout_buffer().items() if place in before}
 
     def _stamp(self) -> None:
         seconds = time.monotonic() - self._step_began

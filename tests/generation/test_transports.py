@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 import torch
 
-from rlx.cluster import rendezvous, transports
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
-from rlx.cluster.sync import bucket_bytes
+from rlx.generation import transports
 from rlx.generation.base import checksums, collectives
 from rlx.generation.receiving import address
+from rlx.generation.weight_sync import bucket_bytes
+from rlx.policy import rendezvous
 from rlx.process.link import Child
 from tests.support.engines import visible_gpus
 from tests.support.receiver import Receiver

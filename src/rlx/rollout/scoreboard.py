@@ -17,7 +17,7 @@ from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Metrics, Task
-from rlx.trainers.statistics import figures_of, floor_of, means, problem_of, subsets_of
+from rlx.rollout.metrics import figures_of, floor_of, means, problem_of, subsets_of
 
 Line = dict[str, Any]  # a saved rollout
 

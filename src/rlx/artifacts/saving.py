@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from rlx.artifacts.backlog import write_backlog
 from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.rollout_buffer import write_rollout_buffer
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.schema import Config
 from rlx.errors import first_line
-from rlx.process.together import cancel
+from rlx.process.concurrency import cancel
 from rlx.records import Group
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,11 @@ class Saver:
         self._config, self._folder, self._weights, self._took = config, folder, weights, took
         self._writing: asyncio.Task[None] | None = None
 
-    async def begin(self, state: RunState, backlog: Mapping[int, Group]) -> None:
+    async def begin(self, state: RunState, rollout_buffer: Mapping[int, Group]) -> None:
         """Returns once the weights are free to change."""
         await self.finish()
         copied = asyncio.Event()
-        self._writing = asyncio.create_task(self._write(copy.deepcopy(state), backlog, copied))
+        self._writing = asyncio.create_task(self._write(copy.deepcopy(state), rollout_buffer, copied))
         waiting = asyncio.create_task(copied.wait())
         # The ranks are watched for stalls, which ends this wait.
         await asyncio.wait([self._writing, waiting], return_when=asyncio.FIRST_COMPLETED)
@@ -62,7 +62,7 @@ class Saver:
         except Exception as error:
             log.warning("The last checkpoint was not completed: %s", first_line(error))
 
-    async def _write(self, state: RunState, backlog: Mapping[int, Group], copied: asyncio.Event) -> None:
+    async def _write(self, state: RunState, rollout_buffer: Mapping[int, Group], copied: asyncio.Event) -> None:
         start, checkpoints = time.monotonic(), self._folder.checkpoints
 
         async def save_weights(folder: Path) -> None:
@@ -73,8 +73,10 @@ class Saver:
                 await weights.saved()
 
         await checkpoints.save(state, save_weights)
-        if backlog:  # afterwards, since a checkpoint is whole without it
+        if rollout_buffer:  # afterwards, since a checkpoint is whole without it
             identity = self._folder.manifest["identity"]
-            await asyncio.to_thread(write_backlog, checkpoints.backlog(state.step), backlog, identity)
+            await asyncio.to_thread(
+                write_rollout_buffer, checkpoints.rollout_buffer(state.step), rollout_buffer, identity
+            )
         await asyncio.to_thread(self._folder.prune, self._config)
         self._took(time.monotonic() - start)

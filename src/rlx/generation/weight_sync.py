@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from rlx.cluster import transports
-from rlx.cluster.ranks import RankedPolicy
 from rlx.config.layout import Layout
 from rlx.errors import RankLostError, RunError, UserError
-from rlx.generation.base import Delivery, Needs, Parcel, collectives
-from rlx.process.together import collective
+from rlx.generation import transports
+from rlx.generation.base import BucketHandle, EngineCapabilities, WeightUpdate, collectives
+from rlx.policy.client import PolicyClient
+from rlx.process.concurrency import collective
 from rlx.process.worker import Handle, WorkerDiedError
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,13 @@ def bucket_bytes(free: int, total: int) -> int:
 
 class WeightSync:
     def __init__(
-        self, policy: RankedPolicy, layout: Layout, needs: Needs, transport: str, folder: Path, bucket_mb: float | None
+        self,
+        policy: PolicyClient,
+        layout: Layout,
+        needs: EngineCapabilities,
+        transport: str,
+        folder: Path,
+        bucket_mb: float | None,
     ) -> None:
         if needs.obstacle:
             raise UserError(needs.obstacle)
@@ -74,9 +80,9 @@ class WeightSync:
                 await self._ranks.call_each(
                     "set_sender", [(sender if rank in sources else None,) for rank in sorted(self._ranks.handles)]
                 )
-            extent = "checkpoint" if self._as_checkpoint else "all" if frozen_too else "trained"
+            selection = "checkpoint" if self._as_checkpoint else "all" if frozen_too else "trained"
             await self._ranks.call(
-                "begin_sync", self._policy.number, await self._bucket_bytes(), extent, sources != {0}
+                "begin_sync", self._policy.number, await self._bucket_bytes(), selection, sources != {0}
             )
             first = True
             while (packed := await self._ranks.call("next_parcel"))[0]:
@@ -99,11 +105,12 @@ class WeightSync:
         return transports.Shared if self._transport == "shared" else transports.Direct
 
     async def _deliver(
-        self, engines: Mapping[int, Handle], packed: list[tuple[Parcel, dict[str, int]]], first: bool
+        self, engines: Mapping[int, Handle], packed: list[tuple[BucketHandle, dict[str, int]]], first: bool
     ) -> None:
         calls = [
             engine.call(
-                "load_weights", Delivery([packed[rank][0] for rank in self._sources[index]], number * self._span, first)
+                "load_weights",
+                WeightUpdate([packed[rank][0] for rank in self._sources[index]], number * self._span, first),
             )
             for number, (index, engine) in enumerate(engines.items())
         ]

@@ -12,8 +12,8 @@ from rlx.config.schema import Config
 from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
-from rlx.process.together import cancel
-from rlx.records import Batch, Floats, Request, Sample, Sampling, TokenSequence
+from rlx.process.concurrency import cancel
+from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Probe:
         self._request = Request(like.token_ids[:start], sampling, seed, urgent=True)
         self._sampling = asyncio.create_task(sampler.generate(self._request))
 
-    async def samples(self) -> list[Sample]:
+    async def samples(self) -> list[TrainingSample]:
         """Empty if the engines are in trouble. That shows again outside the update, where the run can save first."""
         try:
             completion, prompt = await asyncio.wait_for(self._sampling, _PROBE_SECONDS), self._request.prompt_ids
@@ -39,13 +39,13 @@ class Probe:
             return []
         token_ids = np.concatenate([prompt, completion.token_ids])
         sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
-        return [Sample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)]
+        return [TrainingSample([sequence], np.zeros_like(completion.logprobs), completion.logprobs)]
 
     async def close(self) -> None:
         await cancel([self._sampling])
 
 
-def mean_gap(samples: Sequence[Sample], scores: Sequence[Floats]) -> float:
+def mean_gap(samples: Sequence[TrainingSample], scores: Sequence[Floats]) -> float:
     total = sum(float(np.abs(row - sample.sampler_logprobs).sum()) for sample, row in zip(samples, scores, strict=True))
     return total / sum(map(len, scores))
 
@@ -71,7 +71,7 @@ class Tolerance:
         return cls(2 * limit, f"{basis} and the routing of experts") if has_experts else cls(limit, basis)
 
     async def enforce(
-        self, policy: Policy, samples: Sequence[Sample], scores: Sequence[Floats], temperature: float
+        self, policy: Policy, samples: Sequence[TrainingSample], scores: Sequence[Floats], temperature: float
     ) -> None:
         if (gap := mean_gap(samples, scores)) <= self.limit:
             return

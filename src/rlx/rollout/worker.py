@@ -12,7 +12,7 @@ from rlx.config.sections import RolloutConfig
 from rlx.errors import RunError, UserError
 from rlx.generation.base import Sampler
 from rlx.process import progress
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.records import Completion, Group, GroupMember, Request, Reward, Sampling, Task, Trajectory
 from rlx.rollout.causes import cause_of, safe_text
 from rlx.rollout.chat import Chat
@@ -29,7 +29,7 @@ Play = Callable[[Task, Chat], Awaitable[float | Reward]]
 Result = tuple[Trajectory | None, str | None]  # what there is to train on, and the cause if the episode failed
 
 
-class Episodes:
+class RolloutWorker:
     def __init__(
         self,
         play: Play,
@@ -58,7 +58,7 @@ class Episodes:
             prompt = Transcript(self._chat_format).prompt(task.messages)
         except (UserError, ValueError) as error:
             raise UserError(f"{task.origin}: {error}") from None
-        return len(prompt.token_ids) < self._chat_format.codec.max_seq_len
+        return len(prompt.token_ids) < self._chat_format.tokenizer.max_seq_len
 
     async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
         seeds = [derive_seed(seed, epoch, task.id, sample) for sample in range(size)]

@@ -8,76 +8,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from rlx.cluster.fitting import LESS_STATE, Fit
-from rlx.cluster.nodes import LOOPBACK
-from rlx.errors import DeviceMemoryError, RankLostError, RetryFromCheckpoint, RunError, UserError
+from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, RunError, UserError
 from rlx.models.base import Model
-from rlx.policy.base import Loss, Part, PolicyBackend
+from rlx.policy.base import Loss, PolicyBackend, RankInfo
+from rlx.policy.micro_batch_size import LESS_STATE, MicroBatchSize
 from rlx.policy.packing import balance
 from rlx.policy.splitting import is_longer, may_split, rejoin, split_long
 from rlx.policy.tally import Tally
-from rlx.process.together import collective, gather
-from rlx.process.worker import Handle, WorkerDiedError
-from rlx.records import Batch, MicroBatching, Sample, Scores
+from rlx.policy.worker_group import WorkerGroup
+from rlx.records import Batch, MicroBatching, Scores, TrainingSample
 
 log = logging.getLogger(__name__)
 
 
-class Ranks:
-    def __init__(self) -> None:
-        self.handles: dict[int, Handle] = {}
-        self.address = LOOPBACK  # of rank 0
-        self.turn = asyncio.Lock()  # collectives must reach every rank in one order; each holder's calls are watched
-        self._broken: BaseException | None = None
-
-    async def connect(self, address: str) -> None:
-        """Form the process group, at the address of rank 0."""
-        self.address = address
-        await self.call("join", address, await self.call_one(0, "listen", address))
-
-    async def call(self, method: str, *args: Any) -> list[Any]:
-        return await self.call_each(method, [args] * len(self.handles))
-
-    async def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        if self._broken:
-            raise self._broken
-        outcomes = await collective(self.handles[rank].call(method, *args) for rank, args in enumerate(arguments))
-        if not (errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]):
-            return outcomes
-        if deaths := [str(error) for error in errors if isinstance(error, WorkerDiedError)]:
-            errors.insert(0, RankLostError("\n".join(deaths)))
-        error = next((error for error in errors if isinstance(error, RunError | OSError)), errors[0])
-        if deaths or len(errors) < len(outcomes):  # the ranks are out of step for good
-            self._broken = error
-        raise error
-
-    async def call_one(self, rank: int, method: str, *args: Any) -> Any:
-        """For work that involves no other rank."""
-        try:
-            return await self.handles[rank].call(method, *args)
-        except WorkerDiedError as death:
-            self._broken = RankLostError(str(death))
-            raise self._broken from None
-
-    def abandon(self, error: RunError) -> None:
-        """The ranks are in no state to go on, and every later call raises this error."""
-        self._broken = error
-
-    async def close(self) -> None:
-        await gather(*(handle.close() for handle in self.handles.values()))
-
-
-class RankedPolicy:
+class PolicyClient:
     """A `Policy`. Each rank is sent only its part of a batch, and all are told the same size of micro-batch."""
 
-    def __init__(self, ranks: Ranks, number: int, parts: list[Part], fit: Fit) -> None:
+    def __init__(self, ranks: WorkerGroup, number: int, parts: list[RankInfo], fit: MicroBatchSize) -> None:
         self.ranks, self.number, self._parts, self.fit = ranks, number, parts, fit
         self.can_offload = parts[0].can_offload
         self._accumulated: list[tuple[Batch, Loss]] = []  # since the last step
 
     @classmethod
-    async def start(cls, ranks: Ranks, factory: Callable[[], PolicyBackend], fit: Fit | None = None) -> Self:
-        fit = fit or Fit("policy", {}, trained=True)
+    async def start(
+        cls, ranks: WorkerGroup, factory: Callable[[], PolicyBackend], fit: MicroBatchSize | None = None
+    ) -> Self:
+        fit = fit or MicroBatchSize("policy", {}, trained=True)
         async with ranks.turn:
             with _state_must_fit(fit.name):
                 started = await ranks.call("start", factory)
@@ -175,7 +131,7 @@ class RankedPolicy:
             tally.add(shares[part], scores)
         return rejoin(tally.scores(), pieces)
 
-    def _for_longest(self, micro_batching: MicroBatching, samples: Sequence[Sample]) -> MicroBatching:
+    def _for_longest(self, micro_batching: MicroBatching, samples: Sequence[TrainingSample]) -> MicroBatching:
         """Decided here for the whole batch, since ranks that exchange tokens must all recompute, or none."""
         if (most := micro_batching.recompute_above) is not None:
             share = self._parts[0].shares_prefixes

@@ -3,8 +3,8 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from rlx.chat.codec import Codec
 from rlx.chat.format import ChatFormat
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.chat.turns import Context
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
@@ -16,8 +16,8 @@ HELLO = [{"role": "user", "content": "hello"}]
 def prompt_of(model, today=None):
     """The prompt for HELLO, through its tokens."""
     chat_format = ChatFormat(model, today)
-    token_ids = chat_format.codec.encode(chat_format.writer.prompt(Context(HELLO)).text)
-    return chat_format.codec.tokenizer.decode(token_ids)
+    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(Context(HELLO)).text)
+    return chat_format.tokenizer.pretrained.decode(token_ids)
 
 
 @pytest.mark.parametrize(
@@ -52,12 +52,12 @@ def test_every_eos_id_is_known_and_left_out_of_the_text(tiny):
     chat_format = ChatFormat(ModelConfig(name=tiny()))
     assert chat_format.endings.token_ids == {EOS, END}
     assert chat_format.text_of(np.array([4, 5, END])) == "ab"
-    token_ids = np.array(chat_format.codec.tokenizer.convert_tokens_to_ids(["a", "he"]))
+    token_ids = np.array(chat_format.tokenizer.pretrained.convert_tokens_to_ids(["a", "he"]))
     assert chat_format.text_of(token_ids, stop=["zz", "ah"]) == "ah"
 
 
 def test_config_overrides_reach_the_model(tiny):
-    assert Codec(ModelConfig(name=tiny(), config_overrides={"max_position_embeddings": 99})).max_seq_len == 99
+    assert ModelTokenizer(ModelConfig(name=tiny(), config_overrides={"max_position_embeddings": 99})).max_seq_len == 99
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,13 @@ def test_mistakes_are_named(tiny, settings, message):
 
 
 def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
-    codec, rng = Codec(ModelConfig(name=chatty)), np.random.default_rng(0)
-    assert codec._spell.__name__ == "by_table"
+    tokenizer, rng = ModelTokenizer(ModelConfig(name=chatty)), np.random.default_rng(0)
+    assert tokenizer._spell.__name__ == "by_table"
     for token_ids in (np.append(rng.integers(258, size=30), 5).astype(np.int32) for _ in range(200)):
-        assert codec.decode(token_ids) == codec.tokenizer.decode(token_ids.tolist(), clean_up_tokenization_spaces=False)
-    assert codec.decode(np.array([], np.int32)) == ""
+        assert tokenizer.decode(token_ids) == tokenizer.pretrained.decode(
+            token_ids.tolist(), clean_up_tokenization_spaces=False
+        )
+    assert tokenizer.decode(np.array([], np.int32)) == ""
 
 
 def test_a_repeated_rendering_follows_every_change_to_its_input(tiny):

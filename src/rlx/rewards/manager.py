@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
-from rlx.chat.codec import Codec
+from rlx.chat.tokenizer import ModelTokenizer
 from rlx.config.rewards import COMPONENTS, OWN, RewardConfig
 from rlx.config.schema import Config
 from rlx.config.services import with_services
 from rlx.envs.base import Env
 from rlx.envs.function import RewardFunction
-from rlx.process.together import gather
+from rlx.process.concurrency import gather
 from rlx.records import Reward, Task, Trajectory
 from rlx.rewards.base import Grader
 from rlx.rewards.functions import BatchGrader, FunctionGrader, Hosts
@@ -22,11 +22,11 @@ from rlx.rollout.scores import Verdicts
 log = logging.getLogger(__name__)
 
 
-class Panel:
+class RewardManager:
     """All parts of a run's reward: the entries of `rewards`, and the function that `env.reward` names."""
 
     def __init__(
-        self, config: Config, env: Env, env_by_source: Mapping[str, Env], earlier: "Panel | None" = None
+        self, config: Config, env: Env, env_by_source: Mapping[str, Env], earlier: "RewardManager | None" = None
     ) -> None:
         """After a restart, the user's code stays that of the `earlier` panel."""
         self._config, self._env, self._env_by_source = config, env, env_by_source
@@ -56,16 +56,21 @@ class Panel:
         return [definition for grader in self._graders.values() for definition in grader.definitions()]
 
     async def start(
-        self, codec: Codec, config: Config, today: datetime, start_model: StartModel, columns: Sequence[str]
+        self,
+        tokenizer: ModelTokenizer,
+        config: Config,
+        today: datetime,
+        start_model: StartModel,
+        columns: Sequence[str],
     ) -> None:
         """`config` names the folders of the models. `columns` are those that any row of the run has."""
         await self._hosts.start()
         for grader in self._all_graders():
             if isinstance(grader, BatchGrader):
-                grader.start(codec, self._config.run.steps, columns)
+                grader.start(tokenizer, self._config.run.steps, columns)
             if isinstance(grader, RewardModel):
                 name = config.rewards[grader.key.removeprefix("rewards.")].model
-                await grader.start(config.model.companion(str(name)), today, start_model)
+                await grader.start(config.model.auxiliary(str(name)), today, start_model)
 
     async def close(self) -> None:
         await gather(self._hosts.shared.close(), *(grader.close() for grader in self._all_graders()))

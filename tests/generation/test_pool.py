@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rlx.cluster.replicas import Replicas
 from rlx.errors import RunError
+from rlx.generation.pool import EnginePool
 from rlx.process.worker import WorkerDiedError
 from rlx.records import Completion, Request, Sampling
 
@@ -51,7 +51,7 @@ def with_replicas(test, count=2, max_restarts=1, affinity=1):
             engines.append(Fake(f"engine {index}"))
             return engines[-1]
 
-        replicas = Replicas([partial(start, n) for n in range(count)], max_restarts=max_restarts, affinity=affinity)
+        replicas = EnginePool([partial(start, n) for n in range(count)], max_restarts=max_restarts, affinity=affinity)
         await replicas.start()
 
         async def ask(prompt, episode=None):

@@ -20,12 +20,12 @@ import torch
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, first_line
-from rlx.generation.base import Delivery, Needs, Placement, collectives
-from rlx.generation.draft import Draft
+from rlx.generation.base import DeviceSharing, EngineCapabilities, WeightUpdate, collectives
+from rlx.generation.partial_completion import PartialCompletion
 from rlx.generation.receiving import address
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
-from rlx.process.offspring import end_with_this_process
+from rlx.process.subprocesses import end_with_this_process
 from rlx.records import Completion, Request, Sampling
 from rlx.seeds import derive_seed
 
@@ -36,13 +36,13 @@ _ABORT_SECONDS = 0.1
 _MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
 
 
-class OutsideEngine(abc.ABC):
+class ExternalEngine(abc.ABC):
     """It has a process to itself. A subclass translates the abstract calls, and keeps no state about requests."""
 
     def __init__(
-        self, config: GenerationConfig, *, model: ModelConfig, device: str, placement: Placement, **_: Any
+        self, config: GenerationConfig, *, model: ModelConfig, device: str, sharing: DeviceSharing, **_: Any
     ) -> None:
-        self.config, self.model, self.device, self.placement = config, model, device, placement
+        self.config, self.model, self.device, self.sharing = config, model, device, sharing
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
         self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
@@ -92,7 +92,7 @@ class OutsideEngine(abc.ABC):
         """Why the launched engine cannot take new weights, and the remedy. A run that sends none may still use it."""
         return None
 
-    async def start(self) -> Needs:
+    async def start(self) -> EngineCapabilities:
         if os.getpgrp() == os.getpid():
             end_with_this_process()
         os.environ["DO_NOT_TRACK"] = "1"
@@ -111,10 +111,12 @@ class OutsideEngine(abc.ABC):
                 f"above. Check generation.engine_args.{name}, that it supports this model{gpu}."
             ) from None
         self._running.set()
-        return Needs(collectives(self.device), checkpoint=True, obstacle=await self._explained(self.update_obstacle()))
+        return EngineCapabilities(
+            collectives(self.device), checkpoint=True, obstacle=await self._explained(self.update_obstacle())
+        )
 
     async def generate(self, request: Request) -> Completion:
-        draft = Draft(request)
+        draft = PartialCompletion(request)
         async with nullcontext() if request.urgent else self._slots:
             while not draft.reason:
                 while not self._running.is_set():
@@ -134,13 +136,13 @@ class OutsideEngine(abc.ABC):
     async def sleep(self) -> None:
         await self.pause(sleep=True)
 
-    async def load_weights(self, delivery: Delivery) -> list[dict[str, int]]:
-        if delivery.first or self._sent is None:
+    async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
+        if update.first or self._sent is None:
             if self._sent is not None:
                 await self._explained(self.end_update())
             await self._explained(self.begin_update())
             self._sent = {}
-        messages = [address(parcel, delivery.receiver + worker) for worker, parcel in enumerate(delivery.parcels)]
+        messages = [address(parcel, update.receiver + worker) for worker, parcel in enumerate(update.buckets)]
         found = await self._explained(self.receive(messages))
         self._sent |= found[0]
         return found
@@ -158,7 +160,7 @@ class OutsideEngine(abc.ABC):
         sys.stderr.flush()
         os._exit(1)
 
-    async def _extend(self, draft: Draft) -> None:
+    async def _extend(self, draft: PartialCompletion) -> None:
         request, done, name, version = draft.request, len(draft.token_ids), next(self._names), self._version
         sampling = replace(
             request.sampling,

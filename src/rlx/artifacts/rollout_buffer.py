@@ -17,7 +17,7 @@ from rlx.errors import UserError, first_line
 from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
 
 
-def write_backlog(path: Path, groups: Mapping[int, Group], identity: dict[str, Any]) -> None:
+def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict[str, Any]) -> None:
     """`groups` are by their places in the order of the data. In the JSON, an array is the name of its tensor."""
     arrays: dict[str, np.ndarray] = {}
 
@@ -62,7 +62,9 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def read_backlog(path: Path, identity: dict[str, Any], at: Callable[[int], tuple[int, Task]]) -> dict[int, Group]:
+def read_rollout_buffer(
+    path: Path, identity: dict[str, Any], at: Callable[[int], tuple[int, Task]]
+) -> dict[int, Group]:
     """None of them if the run has changed since, as by a new reward. `at` gives the epoch and the task of a place."""
     if not path.exists():
         return {}

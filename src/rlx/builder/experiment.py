@@ -10,6 +10,7 @@ from typing import Any, Self
 from rlx.artifacts.bases import Base
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
+from rlx.builder.plan import plan_text
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
@@ -25,16 +26,15 @@ from rlx.envs.base import Env, joined_sources
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError, suggest, users_code
 from rlx.process.imports import import_hashes
-from rlx.rewards.panel import Panel
-from rlx.trainers.plan import plan_text
-from rlx.trainers.scoreboard import ks_of
+from rlx.rewards.manager import RewardManager
+from rlx.rollout.scoreboard import ks_of
 
 
 @dataclass(frozen=True)
 class Experiment:
     config: Config
     env: Env
-    panel: Panel
+    reward_manager: RewardManager
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     learning_env: Env  # the environments of all other rows, whose code a resume compares
@@ -51,7 +51,7 @@ class Experiment:
             unnamed, owners = _environments(config)
             env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
             # Before the data, which may take long, since it keeps the user's code as it is now.
-            panel = Panel(config, unnamed or env, owners)
+            reward_manager = RewardManager(config, unnamed or env, owners)
             data = load_data(
                 config.data,
                 unnamed or env,
@@ -71,7 +71,7 @@ class Experiment:
         learning = {name: owner for name, owner in owners.items() if name not in validating}
         if (template := config.model.chat_template) and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, env, panel, data, validating, MixtureEnv(learning, unnamed), template)
+        return cls(config, env, reward_manager, data, validating, MixtureEnv(learning, unnamed), template)
 
     def restarted(self) -> Self:
         """With new environments, since each is started only once. The data and the user's code stay as they were."""
@@ -79,11 +79,11 @@ class Experiment:
         with users_code("The environment"):
             unnamed, owners = _environments(config)
             env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
-            panel = Panel(config, unnamed or env, owners, earlier=self.panel)
+            reward_manager = RewardManager(config, unnamed or env, owners, earlier=self.reward_manager)
             data = for_new_envs(
                 self.data, config.data, {UNNAMED: unnamed or env, **owners}, not config.algorithm.trains
             )
-        return replace(self, env=env, panel=panel, data=data)
+        return replace(self, env=env, reward_manager=reward_manager, data=data)
 
     def check_names(self) -> None:
         """Once more after the environment's start, since a Gym may name its agents only then."""
@@ -93,11 +93,13 @@ class Experiment:
         """Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
-        code = joined_sources([self.learning_env.source_code(), *self.panel.source_code()])
+        code = joined_sources([self.learning_env.source_code(), *self.reward_manager.source_code()])
         contents: dict[str, Any] = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
             "reward code": code,
-            "reward imports": import_hashes([*self.learning_env._reward_definitions(), *self.panel.definitions()]),
+            "reward imports": import_hashes(
+                [*self.learning_env._reward_definitions(), *self.reward_manager.definitions()]
+            ),
         }
         if self.chat_template:
             contents["model.chat_template"] = self.chat_template

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rlx.errors import RunError
-from rlx.generation.base import Needs
-from rlx.process.together import cancel, gather
+from rlx.generation.base import EngineCapabilities
+from rlx.process.concurrency import cancel, gather
 from rlx.process.worker import Handle, WorkerDiedError
 from rlx.records import Completion, Request
 
@@ -53,7 +53,7 @@ class Load:
             del self.prompts[prompt]
 
 
-class Replicas:
+class EnginePool:
     """A `Sampler`. A request whose engine dies is put to another, so its episode never learns of that."""
 
     def __init__(self, starters: list[Callable[[], Awaitable[Handle]]], *, max_restarts: int, affinity: int) -> None:
@@ -72,7 +72,7 @@ class Replicas:
         self._awake = asyncio.Event()  # cleared from `sleep` to the next `update`
         self._changed = asyncio.Event()
 
-    async def start(self) -> Needs:
+    async def start(self) -> EngineCapabilities:
         needs = await gather(*map(self._start_engine, range(len(self._starters))))
         self._current = dict(self._engines)
         self._awake.set()
@@ -155,7 +155,7 @@ class Replicas:
         for engine in engines.values():
             engine.excused = ()
 
-    async def _start_engine(self, index: int) -> Needs:
+    async def _start_engine(self, index: int) -> EngineCapabilities:
         self._engines[index] = await self._starters[index]()
         return await self._engines[index].call("start")
 

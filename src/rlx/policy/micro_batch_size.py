@@ -55,7 +55,7 @@ def from_estimate(choice: MicroBatch, policy: PolicyConfig) -> MicroBatching:
     )
 
 
-class Fit:
+class MicroBatchSize:
     """The micro-batching of one model. It lives under the model's name in `saved`, which is part of the run's state."""
 
     def __init__(self, name: str, saved: dict[str, Any], trained: bool, chosen: MicroBatching | None = None) -> None:

@@ -1,0 +1,54 @@
+"""The driver's side of the training ranks: one call goes to all of them."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from rlx.cluster.nodes import LOOPBACK
+from rlx.errors import RankLostError, RunError
+from rlx.process.concurrency import collective, gather
+from rlx.process.worker import Handle, WorkerDiedError
+
+
+class WorkerGroup:
+    def __init__(self) -> None:
+        self.handles: dict[int, Handle] = {}
+        self.address = LOOPBACK  # of rank 0
+        self.turn = asyncio.Lock()  # collectives must reach every rank in one order; each holder's calls are watched
+        self._broken: BaseException | None = None
+
+    async def connect(self, address: str) -> None:
+        """Form the process group, at the address of rank 0."""
+        self.address = address
+        await self.call("join", address, await self.call_one(0, "listen", address))
+
+    async def call(self, method: str, *args: Any) -> list[Any]:
+        return await self.call_each(method, [args] * len(self.handles))
+
+    async def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if self._broken:
+            raise self._broken
+        outcomes = await collective(self.handles[rank].call(method, *args) for rank, args in enumerate(arguments))
+        if not (errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]):
+            return outcomes
+        if deaths := [str(error) for error in errors if isinstance(error, WorkerDiedError)]:
+            errors.insert(0, RankLostError("\n".join(deaths)))
+        error = next((error for error in errors if isinstance(error, RunError | OSError)), errors[0])
+        if deaths or len(errors) < len(outcomes):  # the ranks are out of step for good
+            self._broken = error
+        raise error
+
+    async def call_one(self, rank: int, method: str, *args: Any) -> Any:
+        """For work that involves no other rank."""
+        try:
+            return await self.handles[rank].call(method, *args)
+        except WorkerDiedError as death:
+            self._broken = RankLostError(str(death))
+            raise self._broken from None
+
+    def abandon(self, error: RunError) -> None:
+        """The ranks are in no state to go on, and every later call raises this error."""
+        self._broken = error
+
+    async def close(self) -> None:
+        await gather(*(handle.close() for handle in self.handles.values()))
