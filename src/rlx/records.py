@@ -204,11 +204,15 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class TrainingSample:
-    """An episode or a pair, as a loss sees it. A policy reads `sequences` and `candidates`, and a loss the rest."""
+    """An episode, a demonstration or a preference pair, as a loss sees it.
+
+    A policy reads `sequences` and `candidates`, and a loss the rest. Each array has a row for each trained token,
+    through the sequences in order, and is None where the algorithm has no use for it.
+    """
 
     sequences: list[TokenSequence]
-    advantages: Floats  # [trained tokens], like all below; in supervised data 1, or -1 in a rejected answer
-    sampler_logprobs: Floats
+    advantages: Floats | None = None
+    sampler_logprobs: Floats | None = None
     old_logprobs: Floats | None = None  # None while the weights are still those at the start of the step
     reference_logprobs: Floats | None = None
     returns: Floats | None = None
@@ -216,10 +220,11 @@ class TrainingSample:
     candidates: Ints | None = None  # [trained tokens, k]: scored too, so that a token's scores are [1 + k]
     teacher_logprobs: Floats | None = None  # of the candidates, if there are any
     episode_tokens: int | None = None  # if this is a piece of an episode, the trained tokens of the whole
+    chosen_tokens: int | None = None  # in a pair, so many trained tokens are the chosen answer's, and come first
 
     @property
-    def trained_in_episode(self) -> int:
-        return self.episode_tokens or len(self.advantages)
+    def trained_tokens(self) -> int:
+        return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
 
     def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
         """The fields that have a row for each trained token, at these tokens."""

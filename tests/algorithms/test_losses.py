@@ -4,7 +4,7 @@ import torch
 
 from rlx.algorithms.kl import kl_estimate
 from rlx.algorithms.losses import PolicyLoss, denominator
-from rlx.records import TrainingSample
+from rlx.records import TokenSequence, TrainingSample
 from tests.support.objective import plain_loss
 
 SETTINGS = [
@@ -21,6 +21,11 @@ SETTINGS = [
 ]
 
 
+def sample_of(advantages, *columns):
+    tokens = 1 + len(advantages)
+    return TrainingSample([TokenSequence(np.zeros(tokens, np.int32), np.arange(tokens) > 0)], advantages, *columns)
+
+
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("on_policy", [False, True])
 def test_loss_and_gradient_equal_the_plain_ones_however_the_batch_is_split(settings, on_policy):
@@ -32,7 +37,7 @@ def test_loss_and_gradient_equal_the_plain_ones_however_the_batch_is_split(setti
         rows.append((current.clone().requires_grad_(), current if on_policy else old, sampler, reference, advantages))
     scores = [row[0] for row in rows]
     samples = [
-        TrainingSample([], advantages.numpy(), sampler.numpy(), None if on_policy else old.numpy(), reference.numpy())
+        sample_of(advantages.numpy(), sampler.numpy(), None if on_policy else old.numpy(), reference.numpy())
         for _, old, sampler, reference, advantages in rows
     ]
     expected = plain_loss(rows, max_new_tokens=16, **settings)
@@ -46,14 +51,14 @@ def test_loss_and_gradient_equal_the_plain_ones_however_the_batch_is_split(setti
 
 
 def test_the_token_mean_is_over_the_step_and_not_over_micro_batches():
-    samples = [TrainingSample([], row, row) for row in (np.float32([-1]), np.zeros(9, np.float32), np.float32([]))]
+    samples = [sample_of(row, row) for row in (np.float32([-1]), np.zeros(9, np.float32), np.float32([]))]
     loss = PolicyLoss(denominator(samples, "token", 16))
     parts = [loss([torch.zeros(len(sample.advantages))], [sample])[0] for sample in samples]
     assert float(sum(parts)) == pytest.approx(0.1)
 
 
 def test_clipped_tokens_are_counted():
-    sample = TrainingSample([], np.float32([1, 1, -1, -1]), np.zeros(4, np.float32), np.zeros(4, np.float32))
+    sample = sample_of(np.float32([1, 1, -1, -1]), np.zeros(4, np.float32), np.zeros(4, np.float32))
     assert PolicyLoss(4)([torch.tensor([1.0, -1.0, 1.0, -1.0])], [sample])[1]["clipped"] == 2
 
 
@@ -71,6 +76,6 @@ def test_the_expected_kl_estimate_and_its_gradient_are_the_true_ones(estimator):
 def test_wild_ratios_leave_the_gradient_finite(correction):
     scores = torch.tensor([-0.1, -200.0, -0.1], requires_grad=True)
     far = np.float32([-200, -0.1, -200])
-    sample = TrainingSample([], np.float32([1, -1, 0]), np.roll(far, 1), far, far)
+    sample = sample_of(np.float32([1, -1, 0]), np.roll(far, 1), far, far)
     PolicyLoss(3, kl_coef=0.1, correction=correction)([scores], [sample])[0].backward()
     assert scores.grad.isfinite().all()

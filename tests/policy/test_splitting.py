@@ -35,7 +35,9 @@ def episode(rng, turns):
     trained = sum(int(sequence.loss_mask.sum()) for sequence in sequences)
     advantages, *logprobs = rng.normal(size=(5, trained)).astype(np.float32)
     sampler, old, reference, teacher = (0.1 * row - 4 for row in logprobs)
-    return TrainingSample(sequences, advantages, sampler, old, reference, teacher_logprobs=teacher)
+    return TrainingSample(
+        sequences, advantages, sampler, old, reference, teacher_logprobs=teacher, chosen_tokens=len(advantages) // 2
+    )
 
 
 def run(folder, samples, loss, micro_batching):

@@ -43,7 +43,10 @@ class DistillLoss:
         kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_share)
         terms = [row.sum() for row in kl.split(list(map(len, scores)))]
         if self.policy.normalization == "sequence":
-            terms = [term / sample.trained_in_episode for term, sample in zip(terms, samples, strict=True)]
+            terms = [
+                term / (sample.episode_tokens or len(row))
+                for term, row, sample in zip(terms, scores, samples, strict=True)
+            ]
         loss = loss + torch.stack(terms).sum() / self.policy.denominator
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 

@@ -28,7 +28,7 @@ def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_t
     Under `constant`, max_new_tokens is only a scale. It must not follow the turns or the limits that episodes met, or
     a token's weight would again depend on what was sampled.
     """
-    lengths = [len(sample.advantages) for sample in samples if len(sample.advantages)]
+    lengths = [tokens for sample in samples if (tokens := sample.trained_tokens)]
     return {"token": sum(lengths), "sequence": len(lengths), "constant": len(lengths) * max_new_tokens}[normalization]
 
 
@@ -62,7 +62,8 @@ class PolicyLoss:
         def sequence_sum(values: Tensor) -> Tensor:
             return torch.cat([row.sum().expand(len(row)) for row in values.split(lengths)])
 
-        length = joined([np.full(len(sample.advantages), sample.trained_in_episode, np.float32) for sample in samples])
+        episode_lengths = [sample.episode_tokens or tokens for sample, tokens in zip(samples, lengths, strict=True)]
+        length = joined([np.repeat(np.array(episode_lengths, np.float32), lengths)])
         advantages = joined([sample.advantages for sample in samples])
         known = samples[0].old_logprobs is not None
         old = joined([sample.old_logprobs for sample in samples]) if known else logprobs.detach()

@@ -1,4 +1,4 @@
-"""The losses on written answers. A pair is one sample, whose `advantages` are 1 where chosen and -1 where rejected."""
+"""The losses on written answers. A pair is one sample, which holds the chosen answer and then the rejected one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class DpoLoss:
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         margins, likelihoods = [], []
         for logprobs, sample in zip(scores, samples, strict=True):
-            ratios, chosen = logprobs - join([sample.reference_logprobs], logprobs.device), _chosen_tokens(sample)
+            ratios, chosen = logprobs - join([sample.reference_logprobs], logprobs.device), sample.chosen_tokens
             total = torch.mean if self.length_normalize else torch.sum
             margins.append(self.beta * (total(ratios[:chosen]) - total(ratios[chosen:])))
             likelihoods.append(logprobs[:chosen].sum())
@@ -55,7 +55,3 @@ def bradley_terry(margins: Tensor, pairs: int) -> Terms:
     loss, margins = -logsigmoid(margins).sum() / pairs, margins.detach()
     right = (margins.sign() + 1) / 2  # a tie is a coin's toss, as all are before training
     return loss, {"loss": loss.detach(), "accuracy": right.sum() / pairs, "margin": margins.sum() / pairs}
-
-
-def _chosen_tokens(sample: TrainingSample) -> int:
-    return int((sample.advantages > 0).sum())

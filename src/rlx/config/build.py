@@ -4,6 +4,8 @@ import importlib
 import inspect
 import sys
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,16 @@ from rlx.errors import UserError, first_line, suggest
 def build(component: Component, **context: Any) -> Any:
     """A backend or a trainer: its class gets its config, what the caller provides, and any arguments of its own."""
     return _call(component._target_, component.own_arguments, component, **context)
+
+
+def call_target(component: Component, **context: Any) -> Any:
+    """Call a trainer's function with what the caller provides, and with any arguments of its own."""
+    return _call(component._target_, component.own_arguments, **context)
+
+
+def factory(component: Component, **context: Any) -> Callable[..., Any]:
+    """A picklable callable that builds a backend or an engine in another process, with any further keywords."""
+    return partial(build, component, **context)
 
 
 def build_from_keys(component: Component) -> Any:

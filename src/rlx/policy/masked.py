@@ -77,7 +77,7 @@ class MaskedPolicy(FsdpPolicy):
         """The loss is a sum over tokens, so those of the passes add up to the samples'."""
         parts = [(number, *part) for number, own in enumerate(batch.samples) for part in self._passes(own, batch.seed)]
         scores = await super()._run(replace(batch, samples=[own for _, _, own in parts]), loss)
-        values = [np.zeros_like(sample.advantages) for sample in batch.samples]
+        values = [np.zeros(sample.trained_tokens, np.float32) for sample in batch.samples]
         for (number, indices, _), row in zip(parts, scores.values, strict=True):
             values[number][indices] = row
         return replace(scores, values=values)

@@ -21,7 +21,7 @@ _GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
 
 # A rank with less to do than the others passes this through the model, since they need its shards.
-FILLER = TrainingSample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))], *np.zeros((2, 1), np.float32))
+FILLER = TrainingSample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))])
 
 
 class Scorer(Protocol):

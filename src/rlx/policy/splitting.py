@@ -56,6 +56,6 @@ def _by_sequence(sample: TrainingSample) -> list[TrainingSample]:
     for sequence in sample.sequences:
         if trained := int(sequence.loss_mask.sum()):
             columns = sample.columns(slice(start, start + trained))
-            pieces.append(TrainingSample([sequence], **columns, episode_tokens=sample.trained_in_episode))
+            pieces.append(TrainingSample([sequence], **columns, episode_tokens=sample.trained_tokens))
             start += trained
     return pieces

@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from rlx.chat.format import ChatFormat
 from rlx.chat.targets import judged_sequence
 from rlx.config.sections import ModelConfig
@@ -34,7 +32,7 @@ class RewardModel(Grader):
 
     async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
         sequences = [judged_sequence(self._chat_format, trajectory.messages, task.tools) for trajectory in trajectories]
-        samples = [TrainingSample([own], *np.ones((2, 1), np.float32)) for own in sequences if self._fits(own)]
+        samples = [TrainingSample([own]) for own in sequences if self._fits(own)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[Verdict] = []
         for sequence in sequences:

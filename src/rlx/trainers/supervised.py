@@ -73,7 +73,7 @@ class SupervisedTrainer(Trainer[S]):
             "train/lr": lr,
             "train/epoch": ledger[-1]["epoch"],
             "train/too_long_prompts": len(ledger) - len(samples),
-            "tokens/trained": sum(len(sample.advantages) for sample in samples),
+            "tokens/trained": sum(sample.trained_tokens for sample in samples),
             "tokens/computed": scores.tokens_computed,
         }
         session.advance(metrics, self._order.state(self._cursor))
@@ -100,9 +100,8 @@ class SupervisedTrainer(Trainer[S]):
         sequences = list(itertools.chain(*sides))
         if not all(map(self._fits, sequences)):
             return None
-        counts = [sum(int(sequence.loss_mask.sum()) for sequence in side) for side in sides]
-        signs = np.repeat(np.array([1, -1], np.float32)[: len(sides)], counts)
-        return TrainingSample(sequences, signs, np.zeros_like(signs))
+        chosen_tokens = TrainingSample(sides[0]).trained_tokens if self._algorithm.pairs else None
+        return TrainingSample(sequences, chosen_tokens=chosen_tokens)
 
     def _fits(self, sequence: TokenSequence) -> bool:
         return len(sequence.token_ids) <= self._tokenizer.max_seq_len
@@ -145,7 +144,7 @@ class SupervisedTrainer(Trainer[S]):
 
 class SftTrainer(SupervisedTrainer[SftConfig]):
     def _loss(self, samples: Sequence[TrainingSample]) -> Loss:
-        return SftLoss(sum(len(sample.advantages) for sample in samples))
+        return SftLoss(sum(sample.trained_tokens for sample in samples))
 
     def _sequences(self, prompt: list[Message], rest: list[Message], tools: list[Tool]) -> list[TokenSequence]:
         if self._algorithm.train_on == "last":
@@ -168,7 +167,7 @@ class SftTrainer(SupervisedTrainer[SftConfig]):
 
 class DpoTrainer(SupervisedTrainer[DpoConfig]):
     def _loss(self, samples: Sequence[TrainingSample]) -> Loss:
-        algorithm, chosen = self._algorithm, sum(int((sample.advantages > 0).sum()) for sample in samples)
+        algorithm, chosen = self._algorithm, sum(sample.chosen_tokens or 0 for sample in samples)
         return DpoLoss(len(samples), chosen, algorithm.beta, algorithm.length_normalize, algorithm.sft_weight)
 
     async def _start_policies(self) -> PolicyClient:
