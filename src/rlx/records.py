@@ -247,7 +247,7 @@ class Batch:
     samples: list[TrainingSample]
     temperature: float = 1.0
     seed: int = 0  # of any noise that scoring adds
-    likeliest: int = 0  # if k, a token's scores are [2, k]: the ids of the likeliest there, and their log-probabilities
+    top_k: int = 0  # if k, the k most probable tokens at each trained position are scored, and not the token there
     micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
 
@@ -256,6 +256,7 @@ class Batch:
 class Scores:
     """What a policy found in one pass over a batch."""
 
-    values: list[Floats]  # for each sample, [trained tokens]
+    values: list[Floats]  # for each sample, [trained tokens]; under `Batch.top_k`, [trained tokens, k]
     tokens_computed: int
     sums: Metrics = field(default_factory=dict)  # the loss's own figures, added up over micro-batches
+    top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from rlx.config.diffusion import Diffusion
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
-from rlx.generation.torch.masked import MaskedEngine
+from rlx.generation.torch.engine import TorchEngine
 from rlx.models.canvas import Painter
 from rlx.records import Request, Sampling
 from tests.support import faults
@@ -116,7 +116,7 @@ def test_decoding_by_confidence_follows_a_plain_loop(masked):
 
     async def decode():
         context = {"model": ModelConfig(masked(), masked=True), "device": "cpu", "shared": None}
-        engine = MaskedEngine(GenerationConfig(), diffusion=Diffusion("exact", 10, 4, 2, by_confidence=True), **context)
+        engine = TorchEngine(GenerationConfig(), diffusion=Diffusion("exact", 10, 4, 2, by_confidence=True), **context)
         await engine.start()
         return await engine.generate(Request(np.array(prompt, np.int32), Sampling(10, 0.0), 0))
 

@@ -90,7 +90,7 @@ class Cluster(abc.ABC):
         if not self._ranks.handles:
             await self._start_ranks()
         context = {"optim": None if frozen else config.optim, "seed": config.run.seed, "device": self.device}
-        factory = _with_model(backends.factory(config, config.policy, scalar=scalar, **context), model or config.model)
+        factory = _with_model(backends.policy_factory(config, scalar=scalar, **context), model or config.model)
         fit = MicroBatchSize(
             _role(model, frozen, scalar), self._micro_batches["models"], not frozen, self._micro_batching
         )
@@ -111,7 +111,7 @@ class Cluster(abc.ABC):
         sharing = await self._make_room_for_engines(shares_model=shared is not None)
         context = {"device": self.device, "shared": shared, "sharing": sharing}
         model = await engine_model(config, self._folder, self.started)
-        factory = _with_model(backends.factory(config, config.generation, scalar=False, **context), model)
+        factory = _with_model(backends.engine_factory(config, **context), model)
         group_size = config.group_size
         self._replicas = EnginePool(
             [partial(self._start_replica, index, factory) for index in range(len(layout.replicas))],

@@ -4,9 +4,13 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from rlx.config.fields import Component, key
+
+# What a model gives for a token: its log-probability after the tokens before it, a number (as a critic or a reward
+# model does), or its log-probability under a mask (as a diffusion model does).
+ModelKind = Literal["causal", "scalar", "masked"]
 
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 

@@ -60,7 +60,7 @@ class Sampler(Protocol):
 
 
 class Engine(Sampler, Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=, sharing=)`.
+    """Built as `Class(config.generation, model=, device=, shared=, sharing=)`, and `diffusion=` for a masked model.
 
     `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
     """

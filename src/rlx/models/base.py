@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,10 @@ class Model:
     def new_weights(cls, config: ModelConfig, blank: Any) -> list[str]:
         """Those that this kind of model adds to a checkpoint that lacks them."""
         return []
+
+    @classmethod
+    def initialize_new_weights(cls, module: Any, names: Sequence[str]) -> None:
+        """Give their first values to those of `new_weights` that the checkpoint lacked."""
 
     @classmethod
     def blank(cls, config: ModelConfig) -> Any:

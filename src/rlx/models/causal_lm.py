@@ -16,7 +16,7 @@ from rlx.models.attention import IMPLEMENTATION, Attend, LayerOptions
 from rlx.models.base import Model, Split, gathered, probe_tokens
 from rlx.models.device import is_out_of_memory
 from rlx.models.forest import Forest, grow_forest
-from rlx.models.head import Head, Query
+from rlx.models.head import Head, Query, TokenScores
 from rlx.models.precision import Float32Arithmetic, keep_activations_in
 from rlx.models.tree_attention import TreeAttention, forest_inputs
 
@@ -71,11 +71,11 @@ class CausalLM(Model):
             output = self.module.forward(input_ids=token_ids[None], **{"use_cache": False, **kept, **kwargs})
         return (output.logits[0] if kept else output.logits[0, rows]).float(), output
 
-    def read(self, hidden: Tensor, query: Query) -> Tensor:
+    def read(self, hidden: Tensor, query: Query) -> TokenScores:
         """The scores at these rows of `hidden`."""
         return self.head.read(hidden, query)
 
-    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> Tensor:
+    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> TokenScores:
         return query.of_logits(self.plain(token_ids, rows)[0])
 
     def _outputs(self, hidden: Tensor) -> Tensor:

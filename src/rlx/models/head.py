@@ -1,6 +1,6 @@
 """The output head. For training it works through the vocabulary in tiles, so that no logits outlive their tile."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,20 +16,33 @@ _WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary
 
 
 @dataclass(frozen=True)
+class TokenScores:
+    """The answer to a `Query`, with a row for each position that was asked about."""
+
+    values: Tensor
+    top_k_ids: Tensor | None = None  # int32 [rows, k], if the query has `top_k`
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        ids = [part.top_k_ids for part in parts if part.top_k_ids is not None]
+        return cls(torch.cat([part.values for part in parts]), torch.cat(ids) if ids else None)
+
+
+@dataclass(frozen=True)
 class Query:
     """What is asked at each of some rows."""
 
     targets: Tensor  # [rows] or [rows, k]: the tokens whose log-probabilities are wanted
     temperature: float
-    likeliest: int = 0  # instead, [rows, 2, k]: so many ids, which float32 holds exactly, and their log-probabilities
+    top_k: int = 0  # if k, the k most probable tokens are wanted in place of the targets
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
 
-    def of_logits(self, logits: Tensor) -> Tensor:
+    def of_logits(self, logits: Tensor) -> TokenScores:
         logprobs = (logits[:, : self.vocabulary_size] / self.temperature).log_softmax(1)
-        if self.likeliest:
-            values, ids = logprobs.topk(min(self.likeliest, logprobs.shape[1]))
-            return torch.stack([ids.float(), values], 1)
-        return logprobs.gather(1, _as_columns(self.targets)).view(self.targets.shape)
+        if self.top_k:
+            values, ids = logprobs.topk(min(self.top_k, logprobs.shape[1]))
+            return TokenScores(values, ids.int())
+        return TokenScores(logprobs.gather(1, _as_columns(self.targets)).view(self.targets.shape))
 
 
 @dataclass(frozen=True)
@@ -51,11 +64,11 @@ class Head:
         logits = self._logits(hidden, self.layer.weight, self.layer.bias)
         return torch.cat(self.gathered(logits), 1) if self.group else logits
 
-    def read(self, hidden: Tensor, query: Query) -> Tensor:
-        if not query.likeliest:
-            return self.logprobs(hidden, query.targets, query.temperature, query.vocabulary_size)
+    def read(self, hidden: Tensor, query: Query) -> TokenScores:
+        if not query.top_k:
+            return TokenScores(self.logprobs(hidden, query.targets, query.temperature, query.vocabulary_size))
         rows = max(128, _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
-        return torch.cat([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
+        return TokenScores.concatenate([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, size: int | None = None) -> Tensor:
         """The log-probability of each row's target or targets among the first `size` ids, with gradients."""

@@ -1,5 +1,6 @@
 """A language model that gives a number at each position: a critic, or a reward model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.causal_lm import CausalLM
-from rlx.models.head import Query
+from rlx.models.head import Query, TokenScores
 
 SAVED_AS = "ForSequenceClassification"
 
@@ -38,12 +39,20 @@ class ScalarLM(CausalLM):
             return []
         return [name for name, _ in blank.score.named_parameters("score")]
 
-    def read(self, hidden: Tensor, query: Query) -> Tensor:
+    @classmethod
+    def initialize_new_weights(cls, module: Any, names: Sequence[str]) -> None:
+        """A new head starts at zero: the same under every layout, and with no noise in the first values."""
+        for name in names:
+            old = module.get_parameter(name)
+            zeros = torch.nn.Parameter(torch.zeros(old.shape, device=old.device))
+            setattr(module.score, name.removeprefix("score."), zeros)
+
+    def read(self, hidden: Tensor, query: Query) -> TokenScores:
         head = self.module.score
         bias = 0.0 if head.bias is None else head.bias.float()
-        return (hidden.float() * head.weight.float()).sum(1) + bias  # bfloat16 would round values coarsely
+        return TokenScores((hidden.float() * head.weight.float()).sum(1) + bias)  # bfloat16 would round coarsely
 
-    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> Tensor:
+    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> TokenScores:
         with self.precision():
             hidden = self.module.base_model(input_ids=token_ids[None], use_cache=False)[0]
         return self.read(hidden[0, rows], query)

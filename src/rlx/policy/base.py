@@ -56,8 +56,9 @@ class RankInfo:
 
 
 class PolicyBackend(Policy, Protocol):
-    """One rank of a policy, built as `Class(config.policy, model=, optim=, seed=, device=)`; frozen if `optim` is None.
+    """One rank of a policy, built as `Class(config.policy, model=, kind=, diffusion=, optim=, seed=, device=)`.
 
+    `kind` is a `ModelKind`, and `diffusion` is None unless that is "masked". The model is frozen if `optim` is None.
     All ranks get each call, each with its part of the batch, which may be empty. Gradients add up over the parts.
     Where there are several ranks, torch's default process group is set up.
     """

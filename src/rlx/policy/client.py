@@ -11,10 +11,10 @@ from typing import Any, Self
 from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, RunError, UserError
 from rlx.models.base import Model
 from rlx.policy.base import Loss, PolicyBackend, RankInfo
+from rlx.policy.collecting import ScoreCollector
 from rlx.policy.micro_batch_size import LESS_STATE, MicroBatchSize
 from rlx.policy.packing import balance
 from rlx.policy.splitting import is_longer, may_split, rejoin, split_long
-from rlx.policy.tally import Tally
 from rlx.policy.worker_group import WorkerGroup
 from rlx.records import Batch, MicroBatching, Scores, TrainingSample
 
@@ -125,11 +125,11 @@ class PolicyClient:
         method, more = ("accumulate", (loss,)) if loss else ("score", ())
         found = await self.ranks.call_each(method, [(self.number, batches[part.index], *more) for part in self._parts])
 
-        tally = Tally(len(samples))
+        collector = ScoreCollector(len(samples), batch.top_k)
         # Of the ranks that work on a part, the last has the end of any pipeline.
         for part, scores in {part.index: scores for part, scores in zip(self._parts, found, strict=True)}.items():
-            tally.add(shares[part], scores)
-        return rejoin(tally.scores(), pieces)
+            collector.add(shares[part], scores)
+        return rejoin(collector.scores(), pieces)
 
     def _for_longest(self, micro_batching: MicroBatching, samples: Sequence[TrainingSample]) -> MicroBatching:
         """Decided here for the whole batch, since ranks that exchange tokens must all recompute, or none."""

@@ -10,36 +10,50 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rlx.config.policies import PolicyConfig
+from rlx.config.diffusion import Diffusion
+from rlx.config.policies import ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, UserError
 from rlx.models.base import Model, load_module
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, free_memory, use_device
+from rlx.models.head import TokenScores
+from rlx.models.kinds import MODEL_CLASSES
+from rlx.models.masked_lm import MaskedLM
 from rlx.policy import lora, parameters
 from rlx.policy.base import Loss, RankInfo, WeightSelection
+from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.export import export, named_weights
 from rlx.policy.lora_targets import check_targets
+from rlx.policy.masked import MaskedScorer
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.recomputation import Recomputation
-from rlx.policy.scoring import NextTokenScorer, Scorer, default_micro_batching
+from rlx.policy.scoring import NextTokenScorer, Scorer, by_sample, default_micro_batching, to_record
 from rlx.policy.sharding import Sharding
 from rlx.policy.splitting import describe_failure
 from rlx.policy.storage import Storage
-from rlx.policy.tally import Tally, most
 from rlx.records import Batch, Metrics, Scores, TrainingSample
 
 
 class FsdpPolicy:
-    kind: type[Model] = CausalLM
     sharding = Sharding  # what loads the model and spreads it over the ranks
 
     def __init__(
-        self, config: PolicyConfig, *, model: ModelConfig, optim: OptimConfig | None, seed: int, device: str
+        self,
+        config: PolicyConfig,
+        *,
+        model: ModelConfig,
+        kind: ModelKind = "causal",
+        diffusion: Diffusion | None = None,
+        optim: OptimConfig | None,
+        seed: int,
+        device: str,
     ) -> None:
         self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
+        self._kind, self._diffusion = kind, diffusion
+        self._model_class = MODEL_CLASSES[kind]
         self._device = use_device(device)
         self._adapters: Any = None
         self._sharding: Sharding | None = None
@@ -61,14 +75,14 @@ class FsdpPolicy:
 
     def _load_model(self) -> None:
         config = self._config
-        self._weight_map = self.kind.weight_map(self._model_config)
+        self._weight_map = self._model_class.weight_map(self._model_config)
         torch.manual_seed(self._seed)  # for model.allow_missing_weights
         if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_group):
-            self._sharding = self.sharding(config, self._device, self.kind)
+            self._sharding = self.sharding(config, self._device, self._model_class)
             self.model = self._sharding.load(self._weight_map, self._adapt)
         else:
             self._adapt(module := load_module(self._weight_map, self._device, torch.float32))
-            self.model = self.kind(module, self._model_config)
+            self.model = self._model_class(module, self._model_config)
         self._scorer = self._make_scorer()
         module = self.model.module
         self._micro_batching = default_micro_batching(config, module.config.get_text_config(), self._device)
@@ -89,12 +103,17 @@ class FsdpPolicy:
             self._sharding.rest()
 
     def _make_scorer(self) -> Scorer:
+        if isinstance(self.model, MaskedLM):
+            assert self._diffusion is not None
+            return MaskedScorer(self.model, self._diffusion)
         assert isinstance(self.model, CausalLM)
         context = self._sharding.context if self._sharding else None
         return NextTokenScorer(self.model, self._config.share_prefixes, context)
 
     def _adapt(self, module: Any) -> None:
-        if self._optim and self._model_config.lora.rank:
+        self._model_class.initialize_new_weights(module, self._weight_map.added)
+        # A critic trains all its weights, also beside a policy with LoRA.
+        if self._optim and self._model_config.lora.rank and self._kind != "scalar":
             torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
             self._adapters = lora.add_adapters(module, self._model_config.lora)
 
@@ -106,44 +125,49 @@ class FsdpPolicy:
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
         await self.restore()
-        micro_batching, tally = batch.micro_batching or self._micro_batching, Tally(len(batch.samples))
+        expanded = self._scorer.expand(batch)
+        return self._scorer.collect(batch, expanded, await self._run_micro_batches(expanded, loss))
+
+    async def _run_micro_batches(self, batch: Batch, loss: Loss | None) -> Scores:
+        micro_batching = batch.micro_batching or self._micro_batching
+        collector = ScoreCollector(len(batch.samples), batch.top_k)
         self._recomputation.switch(micro_batching.recompute)
         split = self._scorer.split(batch.samples, micro_batching)
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
-            passes = await compute(most, passes)
+            passes = await compute(max_over_ranks, passes)
         begun: list[list[TrainingSample]] = []
         for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
             begun.append([batch.samples[index] for index in indices])
             micro_batch, last = replace(batch, samples=begun[-1]), number == len(passes) - 1
             try:  # a call for each, so that an engine can work in between
-                tally.add(indices, await compute(self._run_micro_batch, micro_batch, passes[number], last, loss))
+                collector.add(indices, await compute(self._run_micro_batch, micro_batch, passes[number], last, loss))
             except DeviceMemoryError as error:
                 describe_failure(error, begun, self._scorer.tokens, loss)
                 raise
         if self._sharding:
             await compute(self._sharding.rest)
-        return tally.scores()
+        return collector.scores()
 
     def _run_micro_batch(self, batch: Batch, passes: int, last: bool, loss: Loss | None) -> Scores:
         samples = batch.samples
 
-        def forward() -> tuple[list[Tensor], int, list[Tensor]]:
-            scores, tokens = self._scorer(batch) if samples else ([], 0)
+        def forward() -> tuple[TokenScores | None, int, list[Tensor]]:
+            scores, tokens = self._scorer(batch) if samples else (None, 0)
             missing = range(passes - self._scorer.passes(samples))
-            return scores, tokens, [self._scorer(Batch([self._scorer.filler]))[0][0] for _ in missing]
+            return scores, tokens, [self._scorer(Batch([self._scorer.filler]))[0].values for _ in missing]
 
         sums: Metrics = {}
         with torch.set_grad_enabled(loss is not None):
             scores, tokens, fillers = self._sharding.run(forward, last) if self._sharding else forward()
             if loss:
                 terms = [0 * filler.sum() for filler in fillers]
-                if samples:
-                    value, figures = loss(scores, samples)
+                if scores is not None:
+                    value, figures = loss(by_sample(scores.values, samples), samples)
                     terms.append(value)
                     sums = {name: float(figure) for name, figure in figures.items()}
                 torch.autograd.backward(terms)
-        return Scores([row.detach().cpu().numpy() for row in scores], tokens, sums)
+        return Scores([], 0) if scores is None else to_record(scores, samples, tokens, sums)
 
     async def step(self, lr: float) -> float:
         await self.restore()

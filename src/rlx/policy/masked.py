@@ -1,97 +1,110 @@
-"""A masked model as a policy. A sample becomes a sample for each pass, so memory is that of one pass, not of all."""
+"""Scores a masked model. Each forward pass becomes a sample, so that memory is that of one pass and not of all."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from rlx.config.diffusion import Diffusion
-from rlx.config.policies import PolicyConfig
 from rlx.models.canvas import Reading, View
-from rlx.models.head import Query
+from rlx.models.head import TokenScores
 from rlx.models.masked_lm import MaskedLM
-from rlx.policy.base import Loss
-from rlx.policy.fsdp import FsdpPolicy
-from rlx.records import Batch, Ints, MicroBatching, Scores, TrainingSample
+from rlx.policy.scoring import query_of
+from rlx.records import Batch, MicroBatching, Scores, TokenSequence, TrainingSample
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Pass(TrainingSample):
-    """The part of a sample that one reading scores."""
+class PassSample(TrainingSample):
+    """This is a sample that is trained on only those tokens of one answer that a single forward pass scores."""
 
     reading: Reading
-    targets: Ints
+    source: int  # the index in the batch of the sample that it came from
+    token_indices: NDArray[np.intp]  # of its trained tokens among that sample's
 
 
 class MaskedScorer:
-    def __init__(self, model: MaskedLM) -> None:
-        self._model, token = model, np.full(1, model.mask_id == 0, np.int32)  # any but the mask, which has no score
-        reading = Reading(View(token, 0), np.zeros(1, np.intp))
-        self.filler: TrainingSample = Pass([], *np.zeros((2, 1), np.float32), reading=reading, targets=token)
+    """This is the `Scorer` of a masked model. Its loss must be a sum over tokens, so that the passes' losses add up."""
+
+    def __init__(self, model: MaskedLM, diffusion: Diffusion) -> None:
+        self._model = model
+        self._painter = model.painter(diffusion)
+        token_ids = np.array([1 if model.mask_id == 0 else 0], np.int32)  # any but the mask, which has no score
+        first = np.zeros(1, np.intp)
+        self.filler: TrainingSample = PassSample(
+            [TokenSequence(token_ids, np.ones(1, bool))],
+            reading=Reading(View(token_ids, 0), first),
+            source=0,
+            token_indices=first,
+        )
+
+    def expand(self, batch: Batch) -> Batch:
+        samples: list[TrainingSample] = []
+        for source, sample in enumerate(batch.samples):
+            samples += self._split_by_pass(sample, source, batch.seed)
+        return replace(batch, samples=samples)
+
+    def collect(self, batch: Batch, expanded: Batch, scores: Scores) -> Scores:
+        values = [np.zeros(sample.trained_tokens, np.float32) for sample in batch.samples]
+        for sample, row in zip(_as_passes(expanded.samples), scores.values, strict=True):
+            values[sample.source][sample.token_indices] = row
+        return replace(scores, values=values)
 
     def passes(self, samples: Sequence[TrainingSample]) -> int:
         return min(len(samples), 1)
 
-    def tokens(self, samples: Sequence[Any]) -> int:
-        return sum(len(sample.reading.view.token_ids) for sample in samples)
+    def tokens(self, samples: Sequence[TrainingSample]) -> int:
+        return sum(_input_lengths(samples))
 
-    def split(self, samples: Sequence[Any], micro_batching: MicroBatching) -> list[list[int]]:
-        def length(index: int) -> int:
-            return len(samples[index].reading.view.token_ids)
-
+    def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
+        """The inputs of a micro-batch have one length, since not every model heeds padding."""
+        lengths = _input_lengths(samples)
+        by_length = sorted(range(len(samples)), key=lambda index: lengths[index])
         batches = []
-        for tokens, group in itertools.groupby(sorted(range(len(samples)), key=length), length):
-            indices, size = list(group), max(1, micro_batching.tokens // tokens)
+        for length, group in itertools.groupby(by_length, lambda index: lengths[index]):
+            indices = list(group)
+            size = max(1, micro_batching.tokens // length)
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
 
-    def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
-        model, passes = self._model, [sample for sample in batch.samples if isinstance(sample, Pass)]
-        readings = [own.reading for own in passes]
+    def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
+        model = self._model
+        readings = [sample.reading for sample in _as_passes(batch.samples)]
         logits = model.logits([reading.view for reading in readings], [reading.places for reading in readings])
-        query = Query(model.tensor(np.concatenate([own.targets for own in passes])), batch.temperature)
+        logprobs = query_of(batch, model.device).of_logits(logits).values
         weights = np.concatenate([np.full(len(reading.places), reading.weights, np.float32) for reading in readings])
-        scores = query.of_logits(logits) * torch.from_numpy(weights).to(model.device)
-        tokens = sum(len(reading.view.token_ids) for reading in readings)
-        return list(scores.split([len(reading.places) for reading in readings])), tokens
+        return TokenScores(logprobs * torch.from_numpy(weights).to(model.device)), self.tokens(batch.samples)
 
-
-class MaskedPolicy(FsdpPolicy):
-    kind = MaskedLM
-    model: MaskedLM
-
-    def __init__(self, config: PolicyConfig, *, diffusion: Diffusion, **context: Any) -> None:
-        super().__init__(config, **context)
-        self._diffusion = diffusion
-
-    def _make_scorer(self) -> MaskedScorer:
-        self._painter = self.model.painter(self._diffusion)
-        return MaskedScorer(self.model)
-
-    async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
-        """The loss is a sum over tokens, so those of the passes add up to the samples'."""
-        parts = [(number, *part) for number, own in enumerate(batch.samples) for part in self._passes(own, batch.seed)]
-        scores = await super()._run(replace(batch, samples=[own for _, _, own in parts]), loss)
-        values = [np.zeros(sample.trained_tokens, np.float32) for sample in batch.samples]
-        for (number, indices, _), row in zip(parts, scores.values, strict=True):
-            values[number][indices] = row
-        return replace(scores, values=values)
-
-    def _passes(self, sample: TrainingSample, seed: int) -> Iterator[tuple[NDArray[np.intp], Pass]]:
-        """Each with the indices of its tokens among the sample's trained ones."""
-        before = 0
+    def _split_by_pass(self, sample: TrainingSample, source: int, seed: int) -> Iterator[PassSample]:
+        episode_tokens = sample.episode_tokens or sample.trained_tokens
+        trained_before = 0
         for sequence in sample.sequences:
-            token_ids, index_of = sequence.token_ids, before + np.cumsum(sequence.loss_mask) - 1
-            before += int(sequence.loss_mask.sum())
-            for span in sequence.answers():
-                for reading in self._painter.readings(
-                    token_ids[: span.start], token_ids[span], sequence.loss_mask[span], seed
-                ):
-                    indices = index_of[span][reading.places]
-                    targets = token_ids[span][reading.places]
-                    yield indices, Pass([], **sample.columns(indices), reading=reading, targets=targets)
+            token_ids, loss_mask = sequence.token_ids, sequence.loss_mask
+            sampled = loss_mask if sequence.sampled is None else sequence.sampled
+            index_of = trained_before + np.cumsum(loss_mask) - 1
+            trained_before += int(loss_mask.sum())
+            for answer in sequence.answers():
+                prompt = token_ids[: answer.start]
+                for reading in self._painter.readings(prompt, token_ids[answer], loss_mask[answer], seed):
+                    scored = np.zeros_like(loss_mask)
+                    scored[answer.start + reading.places] = True
+                    yield PassSample(
+                        [TokenSequence(token_ids, scored, sampled)],
+                        **sample.columns(index_of[scored]),
+                        episode_tokens=episode_tokens,
+                        reading=reading,
+                        source=source,
+                        token_indices=index_of[scored],
+                    )
+
+
+def _as_passes(samples: Sequence[TrainingSample]) -> list[PassSample]:
+    passes = [sample for sample in samples if isinstance(sample, PassSample)]
+    assert len(passes) == len(samples), "The batch has not been through `expand`."
+    return passes
+
+
+def _input_lengths(samples: Sequence[TrainingSample]) -> list[int]:
+    return [len(sample.reading.view.token_ids) for sample in _as_passes(samples)]

@@ -11,11 +11,11 @@ from torch import Tensor
 from rlx.config.policies import PolicyConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
-from rlx.models.head import Query
+from rlx.models.head import Query, TokenScores
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
-from rlx.records import Batch, Ints, MicroBatching, TokenSequence, TrainingSample
+from rlx.records import Batch, Ints, Metrics, MicroBatching, Scores, TokenSequence, TrainingSample
 
 _GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
@@ -25,7 +25,15 @@ FILLER = TrainingSample([TokenSequence(np.zeros(2, np.int32), np.array([False, T
 
 
 class Scorer(Protocol):
+    """A scorer is what differs between the kinds of model: how samples go through the model and become scores."""
+
     filler: TrainingSample
+
+    def expand(self, batch: Batch) -> Batch:
+        """The batch as the other methods take it. A sample may become several, each with some of its tokens."""
+
+    def collect(self, batch: Batch, expanded: Batch, scores: Scores) -> Scores:
+        """The scores of `batch`, from those of what `expand` made of it."""
 
     def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
@@ -36,8 +44,8 @@ class Scorer(Protocol):
     def passes(self, samples: Sequence[TrainingSample]) -> int:
         """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
 
-    def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
-        """The scores of each sample's trained tokens, and how many tokens the model ran over."""
+    def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
+        """The scores of all the samples' trained tokens, and how many tokens the model ran over."""
 
 
 class Splitter:
@@ -64,7 +72,7 @@ class Packed:
     ) -> None:
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         forest = grow_forest([_context(sequence) for sequence in sequences], share)
-        self._samples, self._context, self.tokens = batch.samples, context, len(forest)
+        self._context, self.tokens = context, len(forest)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
         rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
         parents = np.concatenate(rows)
@@ -78,11 +86,14 @@ class Packed:
         self._parents = torch.tensor(parents[is_local] - local.start, device=device)
         self._query = query_of(batch, device, is_local)
 
-    def scores(self, hidden: Tensor, read: Callable[[Tensor, Query], Tensor]) -> list[Tensor]:
+    def scores(self, hidden: Tensor, read: Callable[[Tensor, Query], TokenScores]) -> TokenScores:
         scores = read(hidden.index_select(0, self._parents), self._query)
-        if self._context and self._is_local is not None:
-            scores = self._context.join(scores, self._is_local)
-        return by_sample(scores, self._samples)
+        if self._context is None or self._is_local is None:
+            return scores
+        values = self._context.join(scores.values, self._is_local)
+        if scores.top_k_ids is None:
+            return TokenScores(values)
+        return TokenScores(values, self._context.join(scores.top_k_ids, self._is_local))
 
 
 class NextTokenScorer:
@@ -94,6 +105,12 @@ class NextTokenScorer:
         self._model, self._share, self._context = model, share and model.takes_forests, context
         self._splitter = Splitter(self._share)
 
+    def expand(self, batch: Batch) -> Batch:
+        return batch
+
+    def collect(self, batch: Batch, expanded: Batch, scores: Scores) -> Scores:
+        return scores
+
     def passes(self, samples: Sequence[TrainingSample]) -> int:
         sequences = sum(len(_scored(sample)) for sample in samples)
         return min(sequences, 1) if self._model.takes_forests else sequences
@@ -104,7 +121,7 @@ class NextTokenScorer:
     def tokens(self, samples: Sequence[TrainingSample]) -> int:
         return self._splitter.tokens(samples)
 
-    def __call__(self, batch: Batch) -> tuple[list[Tensor], int]:
+    def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
         model = self._model
         if not model.takes_forests:
             return self._plain(batch)
@@ -112,7 +129,7 @@ class NextTokenScorer:
         hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
         return packed.scores(hidden, model.read), packed.tokens
 
-    def _plain(self, batch: Batch) -> tuple[list[Tensor], int]:
+    def _plain(self, batch: Batch) -> tuple[TokenScores, int]:
         model, query = self._model, query_of(batch, self._model.device)
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         targets = query.targets.split([int(sequence.loss_mask.sum()) for sequence in sequences])
@@ -120,7 +137,7 @@ class NextTokenScorer:
             model.read_plainly(model.tensor(_context(own)), model.tensor(_rows(own)), replace(query, targets=wanted))
             for own, wanted in zip(sequences, targets, strict=True)
         ]
-        return by_sample(torch.cat(scores), batch.samples), sum(len(_context(sequence)) for sequence in sequences)
+        return TokenScores.concatenate(scores), sum(len(_context(sequence)) for sequence in sequences)
 
 
 def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = slice(None)) -> Query:
@@ -131,7 +148,7 @@ def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = sl
         return own if sample.candidates is None else np.column_stack([own, sample.candidates])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
-    return Query(joined, batch.temperature, batch.likeliest, batch.vocabulary_size)
+    return Query(joined, batch.temperature, batch.top_k, batch.vocabulary_size)
 
 
 def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:
@@ -152,10 +169,18 @@ def contexts(sample: TrainingSample) -> list[Ints]:
     return [_context(sequence) for sequence in _scored(sample)]
 
 
-def by_sample(scores: Tensor, samples: Sequence[TrainingSample]) -> list[Tensor]:
-    return list(
-        scores.split([sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences) for sample in samples])
-    )
+def by_sample(rows: Tensor, samples: Sequence[TrainingSample]) -> list[Tensor]:
+    """Splits a tensor that has a row for each trained token of the samples."""
+    return list(rows.split([sample.trained_tokens for sample in samples]))
+
+
+def to_record(scores: TokenScores, samples: Sequence[TrainingSample], tokens: int, sums: Metrics) -> Scores:
+    """Copies a micro-batch's scores to the host, and splits them by sample."""
+
+    def arrays(rows: Tensor) -> list[Any]:
+        return [part.numpy() for part in by_sample(rows.detach().cpu(), samples)]
+
+    return Scores(arrays(scores.values), tokens, sums, None if scores.top_k_ids is None else arrays(scores.top_k_ids))
 
 
 def _scored(sample: TrainingSample) -> list[TokenSequence]:

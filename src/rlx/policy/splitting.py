@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from rlx.errors import DeviceMemoryError
 from rlx.policy.base import Loss
 from rlx.policy.packing import distinct_tokens
 from rlx.policy.scoring import contexts
-from rlx.records import Floats, Scores, TrainingSample
+from rlx.records import Scores, TrainingSample
 
 
 def may_split(loss: Loss | None) -> bool:
@@ -30,11 +31,13 @@ def split_long(samples: Sequence[TrainingSample], limit: int, share: bool) -> li
 
 def rejoin(scores: Scores, pieces: Sequence[Sequence[TrainingSample]]) -> Scores:
     """From the scores of all the pieces, in order, those of the samples that they came from."""
-    rows = iter(scores.values)
-    values: list[Floats] = []
-    for parts in pieces:
-        values.append(next(rows) if len(parts) == 1 else np.concatenate([next(rows) for _ in parts]))
-    return replace(scores, values=values)
+
+    def joined(arrays: list[Any]) -> list[Any]:
+        rows = iter(arrays)
+        return [next(rows) if len(parts) == 1 else np.concatenate([next(rows) for _ in parts]) for parts in pieces]
+
+    top_k_ids = None if scores.top_k_ids is None else joined(scores.top_k_ids)
+    return replace(scores, values=joined(scores.values), top_k_ids=top_k_ids)
 
 
 def describe_failure(

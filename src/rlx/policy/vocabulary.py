@@ -6,7 +6,7 @@ the narrower model reads the episode without it.
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, TokenSequence, TrainingSample
+from rlx.records import Batch, Scores, TokenSequence, TrainingSample
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,13 @@ class Narrowed:
         return cls(replace(sample, sequences=sequences, **sample.columns(last_of_each_row)), joined)
 
 
-async def score_narrowed(model: Policy, batch: Batch, size: int) -> list[Floats]:
+async def score_narrowed(model: Policy, batch: Batch, size: int) -> Scores:
     """What a model with `size` ids reads off the text before each trained token."""
     narrowed = [Narrowed.of(sample, size) for sample in batch.samples]
     scores = await model.score(replace(batch, samples=[each.sample for each in narrowed]))
-    return [values[each.rows] for values, each in zip(scores.values, narrowed, strict=True)]
+
+    def widened(arrays: list[Any]) -> list[Any]:
+        return [array[each.rows] for array, each in zip(arrays, narrowed, strict=True)]
+
+    top_k_ids = None if scores.top_k_ids is None else widened(scores.top_k_ids)
+    return replace(scores, values=widened(scores.values), top_k_ids=top_k_ids)

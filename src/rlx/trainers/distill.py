@@ -31,21 +31,22 @@ class Teachers:
     student_size: int
 
     async def advise(self, batch: Batch, envs: Sequence[str]) -> list[TrainingSample]:
-        """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.likeliest`.
+        """The samples with what their environments' teachers say: of the sampled tokens, or of `batch.top_k`.
 
         A teacher's probabilities are over the ids that the student has too, and are 0 for those that it lacks itself.
         """
-        batch = replace(batch, likeliest=min(batch.likeliest, self.student_size, *self.sizes.values()))
+        batch = replace(batch, top_k=min(batch.top_k, self.student_size, *self.sizes.values()))
         samples, names = list(batch.samples), [self.config.teachers.get(env) or self.config.teacher for env in envs]
         for name, policy in self.policies.items():
             indices = [index for index, own in enumerate(names) if own == name]
             size = self.sizes[name]
             limit = self.student_size if size > self.student_size else None
             asked = replace(batch, samples=[samples[index] for index in indices], vocabulary_size=limit)
-            for index, row in zip(indices, await score_narrowed(policy, asked, size), strict=True):
-                sample = samples[index]
-                if batch.likeliest:
-                    samples[index] = replace(sample, candidates=row[:, 0].astype(np.int32), teacher_logprobs=row[:, 1])
+            scores = await score_narrowed(policy, asked, size)
+            for position, index in enumerate(indices):
+                sample, row = samples[index], scores.values[position]
+                if scores.top_k_ids is not None:
+                    samples[index] = replace(sample, candidates=scores.top_k_ids[position], teacher_logprobs=row)
                 else:
                     sampled = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
                     samples[index] = replace(sample, teacher_logprobs=np.where(sampled < size, row, -np.inf))
@@ -74,7 +75,7 @@ class DistillTrainer(RLTrainer[DistillConfig]):
         )
         envs = [env for env, _ in played]
         async with self._cluster.scoring_between_steps():
-            samples = await self._teachers.advise(replace(batch, likeliest=_VALIDATION_TOP_K), envs)
+            samples = await self._teachers.advise(replace(batch, top_k=_VALIDATION_TOP_K), envs)
             student = (await self._policy.score(replace(batch, samples=samples))).values
         cpu, teacher = torch.device("cpu"), [sample.teacher_logprobs for sample in samples]
         kl = top_k_kl(join(student, cpu)[:, 1:], join(teacher, cpu), forward_share=0.0)
@@ -91,7 +92,7 @@ class DistillUpdate(Update[DistillConfig]):
         self._amend(advantages=[self._algorithm.reward_weight * self._samples[i].advantages for i in self._counted])
         for credit in self._credits:
             credit.advantage *= self._algorithm.reward_weight
-        batch = replace(self._batch(self._counted), likeliest=self._algorithm.top_k or 0)
+        batch = replace(self._batch(self._counted), top_k=self._algorithm.top_k or 0)
         advised = await self._teachers.advise(batch, [self._credits[index].group.task.env for index in self._counted])
         self._advised = dict(zip(self._counted, advised, strict=True))
 

@@ -44,7 +44,7 @@ class PpoUpdate(Update[PpoConfig]):
         for row, own in zip(rewards, advantages, strict=True):
             row[-1] += own[-1]
         algorithm = self._algorithm
-        values = await score_narrowed(self._critic, self._batch(self._counted), self._critic_size)
+        values = (await score_narrowed(self._critic, self._batch(self._counted), self._critic_size)).values
         estimates = [gae(*pair, algorithm.gamma, algorithm.gae_lambda) for pair in zip(rewards, values, strict=True)]
         advantages, returns = [own for own, _ in estimates], [own for _, own in estimates]
         self._amend(returns=returns, old_values=values)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rlx.config.diffusion import Diffusion
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import DeviceMemoryError, RunError
@@ -16,12 +17,14 @@ from rlx.generation.base import EngineCapabilities, WeightUpdate, checksums, col
 from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
+from rlx.generation.torch.masked import MaskedDecoder
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
 from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute, compute_dtype, free_memory, use_device
+from rlx.models.masked_lm import MaskedLM
 from rlx.process.calls import call
 from rlx.records import Completion, Request
 
@@ -29,12 +32,18 @@ log = logging.getLogger(__name__)
 
 
 class TorchEngine:
-    kind: type[Model] = CausalLM
-
     def __init__(
-        self, config: GenerationConfig, *, model: ModelConfig, device: str, shared: Model | None, **_: object
+        self,
+        config: GenerationConfig,
+        *,
+        model: ModelConfig,
+        device: str,
+        shared: Model | None,
+        diffusion: Diffusion | None = None,
+        **_: object,
     ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
+        self._diffusion = diffusion
         self.model = shared
         self._version = self._sleeps = 0
         # Both are lowered when memory runs out, and go back to the usual ones for later work.
@@ -51,7 +60,8 @@ class TorchEngine:
 
     def _load_model(self) -> Model:
         dtype = compute_dtype(self._model_config, self._device)
-        return self.kind(self.kind.load(self._model_config, self._device, dtype), self._model_config)
+        model_class = MaskedLM if self._diffusion else CausalLM
+        return model_class(model_class.load(self._model_config, self._device, dtype), self._model_config)
 
     async def generate(self, request: Request) -> Completion:
         answer = Answer(request)
@@ -148,6 +158,10 @@ class TorchEngine:
 
     def _new_decoding(self) -> Callable[[list[Answer]], None]:
         """What takes each of the running answers a step further."""
+        if isinstance(self.model, MaskedLM):
+            assert self._diffusion is not None
+            unmasking = MaskedDecoder(self.model, self._diffusion, self._tokenizer, self._draw)
+            return lambda answers: unmasking.advance(answers, self._version)
         assert isinstance(self.model, CausalLM)
         decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
         return lambda answers: self._advance(decoder, answers)

@@ -1,4 +1,4 @@
-"""The embedded engine for a masked model: each pass fills some places of each answer's canvas."""
+"""Decoding for a masked model: each pass fills some places of each answer's canvas."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rlx.config.diffusion import Diffusion
-from rlx.config.engines import GenerationConfig
 from rlx.generation.torch.answer import Answer
-from rlx.generation.torch.engine import TorchEngine
 from rlx.models.canvas import Painter, View
 from rlx.models.head import Query
 from rlx.models.masked_lm import MaskedLM
+
+# From logits, and the answer that each of their rows belongs to, a token id and its log-probability for each row.
+Draw = Callable[[Tensor, list[Answer]], tuple[list[int], list[float]]]
 
 
 class Canvas:
@@ -42,20 +43,16 @@ class Canvas:
             self.filled[int(places[n])] = token_ids[n], logprobs[n], version
 
 
-class MaskedEngine(TorchEngine):
-    kind = MaskedLM
-    model: MaskedLM
+class MaskedDecoder:
+    """This decoder keeps a canvas for each running answer, and unmasks a step of each in one pass."""
 
-    def __init__(self, config: GenerationConfig, *, diffusion: Diffusion, **context: Any) -> None:
-        super().__init__(config, **context)
-        self._diffusion = diffusion
-
-    def _new_decoding(self) -> Callable[[list[Answer]], None]:
-        self._painter, self._canvases = self.model.painter(self._diffusion), dict[Answer, Canvas]()
-        return self._unmask
+    def __init__(self, model: MaskedLM, diffusion: Diffusion, tokenizer: Any, draw: Draw) -> None:
+        self._model, self._diffusion, self._tokenizer, self._draw = model, diffusion, tokenizer, draw
+        self._painter = model.painter(diffusion)
+        self._canvases: dict[Answer, Canvas] = {}
 
     @torch.no_grad()
-    def _unmask(self, answers: list[Answer]) -> None:
+    def advance(self, answers: list[Answer], version: int) -> None:
         self._canvases = {answer: self._canvases.get(answer) or Canvas(self._painter, answer) for answer in answers}
         passes = {answer: (canvas.view(), canvas.open_places()) for answer, canvas in self._canvases.items()}
         for group, logits in self._logits(passes):
@@ -63,7 +60,7 @@ class MaskedEngine(TorchEngine):
             start = 0
             for answer in group:
                 canvas, own = self._canvases[answer], slice(start, start := start + len(passes[answer][1]))
-                canvas.fill(token_ids[own], logprobs[own], self._version)
+                canvas.fill(token_ids[own], logprobs[own], version)
                 while not answer.reason and len(answer.token_ids) in canvas.filled:  # it ends at its first end mark
                     answer.append(*canvas.filled[len(answer.token_ids)], self._tokenizer)
         if self._diffusion.scoring == "one_pass":
@@ -78,12 +75,12 @@ class MaskedEngine(TorchEngine):
             passes[answer] = reading.view, reading.places
         for group, logits in self._logits(passes):
             for answer, own in zip(group, logits.split([len(answer.token_ids) for answer in group]), strict=True):
-                query = Query(self.model.tensor(answer.token_ids), answer.request.sampling.temperature or 1.0)
-                answer.logprobs = query.of_logits(own).tolist()
+                query = Query(self._model.tensor(answer.token_ids), answer.request.sampling.temperature or 1.0)
+                answer.logprobs = query.of_logits(own).values.tolist()
 
     def _logits(self, passes: dict[Answer, tuple[View, NDArray[np.intp]]]) -> Iterator[tuple[list[Answer], Tensor]]:
         by_length = defaultdict(list)
         for answer, (view, _) in passes.items():
             by_length[len(view.token_ids)].append(answer)
         for group in by_length.values():
-            yield group, self.model.logits([passes[own][0] for own in group], [passes[own][1] for own in group])
+            yield group, self._model.logits([passes[own][0] for own in group], [passes[own][1] for own in group])

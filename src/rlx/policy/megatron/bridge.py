@@ -16,13 +16,14 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models.device import compute_dtype
+from rlx.models.head import TokenScores
 from rlx.policy.base import WeightSelection
 from rlx.policy.export import export_tensors
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
 from rlx.policy.megatron.settings import run_settings
 from rlx.policy.megatron.source import whole_weight_map
-from rlx.policy.scoring import by_sample, query_of
+from rlx.policy.scoring import query_of
 from rlx.policy.storage import Storage
 from rlx.records import Batch
 
@@ -75,15 +76,13 @@ class BridgedModel:
             max_seqlen_kv=max(lengths),
         )
 
-        def scores(logits: Tensor) -> list[Tensor]:
+        def scores(logits: Tensor) -> TokenScores:
             own = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
             query = query_of(batch, self.device)
-            if query.likeliest or query.vocabulary_size or query.targets.ndim > 1:
-                found = query.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(own))
-            else:
-                entropy = tensor_parallel.vocab_parallel_cross_entropy
-                found = -entropy(own[:, None] / batch.temperature, query.targets[:, None])[:, 0]
-            return by_sample(found, batch.samples)
+            if query.top_k or query.vocabulary_size or query.targets.ndim > 1:
+                return query.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(own))
+            entropy = tensor_parallel.vocab_parallel_cross_entropy
+            return TokenScores(-entropy(own[:, None] / batch.temperature, query.targets[:, None])[:, 0])
 
         return (
             self.module(token_ids.long()[None], positions[None], None, packed_seq_params=packing),

@@ -14,7 +14,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
-from rlx.models.head import Head
+from rlx.models.head import Head, TokenScores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.layers import Attention, Norm, Tree
@@ -25,7 +25,7 @@ from rlx.policy.scoring import Packed
 from rlx.records import Batch
 
 # What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
-Output = tuple[Tensor, Callable[[Tensor], list[Tensor]], int]
+Output = tuple[Tensor, Callable[[Tensor], TokenScores], int]
 
 
 class MappedModel:
@@ -84,7 +84,7 @@ class MappedModel:
             packed_seq_params=Tree(attend=packed.attend, options=self._options),
         )
 
-        def scores(hidden: Tensor) -> list[Tensor]:
+        def scores(hidden: Tensor) -> TokenScores:
             if self.config.sequence_parallel:  # the head sums its gradient over the ranks itself
                 hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
             tied = module.share_embeddings_and_output_weights and module.pre_process

@@ -11,18 +11,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlx.config.policies import MEGATRON_FAMILIES, PolicyConfig
+from rlx.config.diffusion import Diffusion
+from rlx.config.policies import MEGATRON_FAMILIES, ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
-from rlx.errors import DeviceMemoryError
+from rlx.errors import DeviceMemoryError, UserError
 from rlx.models import pretrained
 from rlx.models.device import compute, free_memory, use_device
 from rlx.policy import cpu_shims
 from rlx.policy.base import Loss, RankInfo, WeightSelection
+from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
-from rlx.policy.scoring import FILLER, Splitter, default_micro_batching
+from rlx.policy.scoring import FILLER, Splitter, by_sample, default_micro_batching, to_record
 from rlx.policy.splitting import describe_failure
-from rlx.policy.tally import Tally, most
 from rlx.process import progress
 from rlx.records import Batch, Scores, TrainingSample
 
@@ -31,8 +32,18 @@ _RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "unifo
 
 class MegatronPolicy:
     def __init__(
-        self, config: PolicyConfig, *, model: ModelConfig, optim: OptimConfig | None, seed: int, device: str
+        self,
+        config: PolicyConfig,
+        *,
+        model: ModelConfig,
+        kind: ModelKind = "causal",
+        diffusion: Diffusion | None = None,
+        optim: OptimConfig | None,
+        seed: int,
+        device: str,
     ) -> None:
+        if kind != "causal":
+            raise UserError(f"policy=megatron runs no {kind} model. Choose policy=fsdp.")
         self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
         self._device = use_device(device)
         self._host = HostMemory(self._device)
@@ -107,10 +118,13 @@ class MegatronPolicy:
         """Each micro-batch is added to `begun` as it enters the model."""
         from megatron.core.pipeline_parallel import get_forward_backward_func
 
-        micro_batching, tally = batch.micro_batching or self._micro_batching, Tally(len(batch.samples))
+        micro_batching = batch.micro_batching or self._micro_batching
+        collector = ScoreCollector(len(batch.samples), batch.top_k)
         self._switch_recomputation(micro_batching.recompute and loss is not None)
         split = self._splitter.split(batch.samples, micro_batching)
-        split += [[]] * (most([len(split)])[0] - len(split))  # experts on other ranks wait for this one's tokens
+        split += [[]] * (
+            max_over_ranks([len(split)])[0] - len(split)
+        )  # experts on other ranks wait for this one's tokens
 
         def forward(micro_batches: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
             indices = next(micro_batches)
@@ -120,12 +134,13 @@ class MegatronPolicy:
 
             def finish(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
                 scores = score(output)
-                value, figures = loss(scores, samples) if loss and samples else (0 * scores[0].sum(), {})
+                if loss and samples:
+                    value, figures = loss(by_sample(scores.values, samples), samples)
+                else:
+                    value, figures = 0 * scores.values.sum(), {}
                 if samples:
-                    values = [row.detach().cpu().numpy() for row in scores]
-                    tally.add(
-                        indices, Scores(values, tokens, {name: float(figure) for name, figure in figures.items()})
-                    )
+                    sums = {name: float(figure) for name, figure in figures.items()}
+                    collector.add(indices, to_record(scores, samples, tokens, sums))
                 return value, torch.tensor(0, dtype=torch.int), {}
 
             return output, finish
@@ -141,7 +156,7 @@ class MegatronPolicy:
                     micro_batch_size=1,
                     forward_only=loss is None,
                 )
-        return tally.scores()
+        return collector.scores()
 
     async def step(self, lr: float) -> float:
         await self.restore()

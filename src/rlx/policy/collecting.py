@@ -1,0 +1,41 @@
+"""Helpers for a batch that is worked through in parts, by several ranks or in several micro-batches."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from rlx.records import Floats, Ints, Scores
+
+
+class ScoreCollector:
+    """A collector puts the scores of a batch's parts back into the order of its samples, and adds up their figures."""
+
+    def __init__(self, samples: int, top_k: int) -> None:
+        no_rows = (0, top_k) if top_k else (0,)  # for a sample that has nothing to score, and so is in no part
+        self._values: list[Floats] = [np.empty(no_rows, np.float32)] * samples
+        self._top_k_ids: list[Ints] | None = [np.empty(no_rows, np.int32)] * samples if top_k else None
+        self._tokens = 0
+        self._sums = Counter[str]()
+
+    def add(self, indices: Sequence[int], part: Scores) -> None:
+        for index, values in zip(indices, part.values, strict=True):
+            self._values[index] = values
+        if self._top_k_ids is not None:
+            for index, ids in zip(indices, part.top_k_ids or [], strict=True):
+                self._top_k_ids[index] = ids
+        self._tokens += part.tokens_computed
+        self._sums.update(part.sums)
+
+    def scores(self) -> Scores:
+        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids)
+
+
+def max_over_ranks(counts: list[int]) -> list[int]:
+    """Returns the highest of all ranks' counts at each index. The ranks' lists may differ in length."""
+    counts_by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(counts_by_rank, counts)
+    return [max(column) for column in zip_longest(*counts_by_rank, fillvalue=0)]
