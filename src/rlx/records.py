@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,18 @@ Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
 Outcome = Literal["trained", "filtered", "too_long", "failed"]
 
+T = TypeVar("T")
+
+
+def required(value: T | None) -> T:
+    """Return an optional field that an earlier stage has filled in."""
+    assert value is not None
+    return value
+
 
 @dataclass(slots=True)
 class Task:
-    """One problem for the model."""
+    """A task is one problem for the model."""
 
     id: str
     env: str  # the name of the environment that plays it
@@ -40,7 +48,7 @@ class Task:
 
 @dataclass(frozen=True, slots=True)
 class Reward:
-    """How an episode went."""
+    """A reward says how an episode went."""
 
     value: float  # what the model is trained on
     components: Mapping[str, float] = field(default_factory=dict)  # logged as train/reward/NAME
@@ -49,18 +57,20 @@ class Reward:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """This is one call of a tool that the model wrote."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
     def result(self, content: str) -> Message:
-        """The message that answers this call."""
+        """Return the message that answers this call."""
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": content}
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One answer of the model."""
+    """A reply is one answer of the model, as text."""
 
     text: str  # all that it wrote
     finish_reason: FinishReason  # "length" if a limit cut it off
@@ -71,7 +81,7 @@ class Reply:
 
     @property
     def message(self) -> Message:
-        """The answer as a message, to append to a conversation."""
+        """This is the answer as a message, to append to a conversation."""
         calls = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
@@ -82,7 +92,7 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Address:
-    """How a client of OpenAI or Anthropic reaches one episode. Any one of the three ways is enough."""
+    """An address says how a client of OpenAI or Anthropic reaches one episode. Any one of the three ways is enough."""
 
     base_url: str
     api_key: str
@@ -92,13 +102,13 @@ class Address:
 
     @property
     def anthropic_base_url(self) -> str:
-        """The base URL without /v1, which Anthropic's clients add themselves."""
+        """This is the base URL without /v1, which Anthropic's clients add themselves."""
         return self.base_url.removesuffix("/v1")
 
 
 @dataclass(frozen=True, slots=True)
 class GroupMember:
-    """An episode's place in its group, for graders outside rlx that compare a group's answers."""
+    """This is an episode's position in its group, for graders outside rlx that compare a group's answers."""
 
     group_id: str  # random, since a grader may outlive the run and see the same task again
     group_size: int
@@ -108,6 +118,8 @@ class GroupMember:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """These are the sampling parameters of a request."""
+
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
@@ -118,6 +130,8 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A request asks an engine for one answer."""
+
     prompt_ids: Ints
     sampling: Sampling
     seed: int
@@ -127,7 +141,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """What an engine sampled, the token that stopped it included."""
+    """A completion holds the tokens that an engine sampled for a request, the token that stopped it included."""
 
     token_ids: Ints
     logprobs: Floats  # under the distribution that each token was drawn from
@@ -138,28 +152,28 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
-    """Tokens in the context that they were sampled in."""
+    """This holds sampled tokens in the context that they were sampled in."""
 
     token_ids: Ints
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
     sampled: NDArray[np.bool_] | None = None  # where `loss_mask` holds only some of those
 
     def answers(self) -> list[slice]:
-        """Where each turn's sampled tokens lie."""
+        """Return where each turn's sampled tokens lie."""
         mask = self.loss_mask if self.sampled is None else self.sampled
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
         return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def first_answer(messages: Sequence[Message], turns: int) -> int:
-    """Where the model's own turns begin; a prompt may hold worked examples."""
+    """Return the index of the model's first turn. A prompt may hold worked examples."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return answers[-min(turns, len(answers))]
 
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
-    """One scored episode. It has a sequence for each branch of its history."""
+    """A trajectory is one scored episode. It has a sequence for each branch of its history."""
 
     sequences: list[TokenSequence]
     logprobs: Floats  # [sampled tokens], through the sequences in order
@@ -168,10 +182,10 @@ class Trajectory:
     turns: int
     finish_reason: FinishReason
     reward: Reward
-    # For graders, and so absent from the graded episodes in a backlog of the first release.
+    # For graders, and so absent from the graded episodes in a rollout buffer of the first release.
     completion: str = ""  # the last answer as it was written, with any opening of its reasoning that the prompt held
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
-    # For each turn, the tokens that it sampled and its limit. Empty in a backlog of the first release.
+    # For each turn, the tokens that it sampled and its limit. Empty in a rollout buffer of the first release.
     turn_lengths: Sequence[Sequence[int]] = ()
 
     @property
@@ -189,7 +203,7 @@ class Trajectory:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The episodes of one task in one epoch, whose rewards are compared with each other."""
+    """A group holds the episodes of one task in one epoch, whose rewards are compared with each other."""
 
     task: Task
     epoch: int
@@ -203,8 +217,36 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
+class TaskOutcome:
+    """This says what became of a row of supervised data in one epoch."""
+
+    task: Task
+    epoch: int
+    outcome: Literal["trained", "too_long"]
+
+
+@dataclass(slots=True)
+class ScoredEpisode:
+    """This is a trajectory with the reward and the advantage that the algorithm gives it."""
+
+    group: Group
+    trajectory: Trajectory
+    shaped_reward: float  # after rescaling and the length penalty
+    advantage: float = 0.0  # the mean over its tokens, where they differ
+    masked: bool = False  # if so, it is left out of its group's baseline and of the loss
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """This is what a step leaves to be recorded."""
+
+    metrics: Metrics
+    episodes: Sequence[ScoredEpisode] = ()  # those of an RL step, which are saved as its rollouts
+
+
+@dataclass(frozen=True, slots=True)
 class TrainingSample:
-    """An episode, a demonstration or a preference pair, as a loss sees it.
+    """A training sample is an episode, a demonstration or a preference pair, as a loss sees it.
 
     A policy reads `sequences` and `candidates`, and a loss the rest. Each array has a row for each trained token,
     through the sequences in order, and is None where the algorithm has no use for it.
@@ -221,20 +263,27 @@ class TrainingSample:
     teacher_logprobs: Floats | None = None  # of the candidates, if there are any
     episode_tokens: int | None = None  # if this is a piece of an episode, the trained tokens of the whole
     chosen_tokens: int | None = None  # in a pair, so many trained tokens are the chosen answer's, and come first
+    # Whether the weights at the start of the step sampled all its tokens. Not some of them: a token's log-probability
+    # also depends on the cache of those before it.
+    on_policy: bool = False
 
     @property
     def trained_tokens(self) -> int:
         return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
 
+    def tokens_only(self) -> "TrainingSample":
+        """Return the sample without its columns, which scoring does not need."""
+        return TrainingSample(self.sequences)
+
     def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
-        """The fields that have a row for each trained token, at these tokens."""
+        """Return the fields that have a row for each trained token, at these tokens."""
         values = {entry.name: getattr(self, entry.name) for entry in fields(TrainingSample)}
         return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray)}
 
 
 @dataclass(frozen=True, slots=True)
 class MicroBatching:
-    """How a policy works through a batch. It decides the memory that this takes, and not the result."""
+    """This says how a policy splits a batch into forward passes. It decides the memory, and not the result."""
 
     tokens: int  # to aim at in one forward pass
     limit: int  # how far a pass may exceed that, where a cut would have a long prefix computed twice
@@ -244,6 +293,8 @@ class MicroBatching:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """A batch is what a policy scores or trains on in one call."""
+
     samples: list[TrainingSample]
     temperature: float = 1.0
     seed: int = 0  # of any noise that scoring adds
@@ -254,7 +305,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """What a policy found in one pass over a batch."""
+    """Scores are a policy's outputs for a batch: log-probabilities, or the values of a scalar head."""
 
     values: list[Floats]  # for each sample, [trained tokens]; under `Batch.top_k`, [trained tokens, k]
     tokens_computed: int

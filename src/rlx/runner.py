@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -12,13 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from rlx.artifacts.bases import settings_of
+from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
-from rlx.artifacts.run import Run
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.stopping import Stopper
+from rlx.builder.build import build_loop
 from rlx.builder.experiment import Experiment
-from rlx.config.build import build, check_own_class, locate
+from rlx.builder.loggers import open_recorder
+from rlx.config.build import call_target, check_own_class, locate
 from rlx.config.identity import MODELS, differences
 from rlx.config.named_models import with_folders
 from rlx.config.paths import has_progress, is_exported_first
@@ -33,7 +36,7 @@ _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def prepare(config: Config) -> Experiment:
-    """All the checks that need no model: the environment is built and the data read. Nothing is written."""
+    """Make all the checks that need no model: the environment is built and the data read. Nothing is written."""
     for group in GROUPS:
         check_own_class(getattr(config, group), group)
     experiment = Experiment.of(config)
@@ -46,7 +49,7 @@ def prepare(config: Config) -> Experiment:
 
 
 def try_out(config: Config) -> None:
-    """All that can be checked before a sweep starts any member."""
+    """Check all that can be checked before a sweep starts any member."""
     prepare(config)
     if config.cluster.submit:
         locate(config.cluster.submit, "cluster")(config, "", trial=True)
@@ -114,9 +117,11 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
 def _train_through_faults(
     experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper]
 ) -> None:
-    """A lost rank is met by a resume, which is the one way back that every other stop takes too."""
-    config, identity, restart = experiment.config, experiment.identity(), 0
-    limit, is_restart = config.cluster.max_restarts, False
+    """When a rank dies, the run resumes from its last checkpoint, as it does after any other stop."""
+    config, identity = experiment.config, experiment.identity()
+    limit = config.cluster.max_restarts
+    restart = 0
+    is_restart = False
     while True:
         models = _models(config, folder)
         identity[MODELS] = models.records()
@@ -143,7 +148,8 @@ def _train_through_faults(
                 ) from None
             step = folder.checkpoints.newest().step
             log.warning("%s\nThe run goes back to step %d (restart %d of %d).", error, step, restart, limit)
-        experiment, is_restart = experiment.restarted(), True
+        experiment = experiment.restarted()
+        is_restart = True
 
 
 def _models(config: Config, folder: RunFolder) -> RunModels:
@@ -151,13 +157,13 @@ def _models(config: Config, folder: RunFolder) -> RunModels:
 
 
 def _check_same_models(folder: RunFolder, identity: dict[str, Any]) -> None:
-    """Also under run.accept_changes, which covers only what had changed when the user gave it."""
+    """This holds under run.accept_changes too, which covers only what had changed when the user gave it."""
     if changes := list(differences(folder.manifest["identity"], identity)):
         raise UserError("The run cannot restart:\n  " + "\n  ".join(changes) + "\nRestore that model, and resume.")
 
 
 def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunModels) -> Config:
-    """The config with a folder in Hugging Face's format for each model, which is all that engines and policies load."""
+    """Return the config with a folder in Hugging Face's format for each model, which is all that backends load."""
     config, fetched = experiment.config, models.fetch()
     if "{" in (experiment.chat_template or ""):  # the text in place of its file, which may be edited later
         config = replace(config, model=replace(config.model, chat_template=experiment.chat_template))
@@ -170,7 +176,42 @@ def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunM
 
 
 async def _train(config: Config, experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
-    """`config` is as the user wrote it, which is what the loggers get."""
-    with Run(config, folder, stopper).open() as session:
-        trainer = build(config.algorithm, experiment=experiment, folder=folder, cluster=build(config.cluster))
-        await trainer.train(session)
+    """Go on from the last checkpoint. `config` is as the user wrote it, which is what the loggers get."""
+    manifest = folder.manifest
+    state = replace(
+        folder.checkpoints.newest(), models=manifest["identity"][MODELS], model_settings=manifest["model_settings"]
+    )
+    with stopper.listening(), open_recorder(config, folder, state) as recorder, _handling_stops(folder, state, stopper):
+        async with build_loop(experiment, folder, state, stopper, recorder) as loop:
+            with _startup_objects_frozen():
+                await call_target(config.algorithm, run=loop.run, **loop.parts)
+                await loop.run.finish()
+
+
+@contextmanager
+def _handling_stops(folder: RunFolder, state: RunState, stopper: Stopper) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interruption:
+        cause = "by a signal" if interruption.signal else "ahead of cluster.time"
+        log.info("Stopped %s after step %d. To resume:\n  %s", cause, state.step, folder.manifest["command"])
+        raise
+    except RankLostError as error:
+        if isinstance(error, RetryFromCheckpoint):
+            folder.checkpoints.keep_micro_batches(state.micro_batches)
+        if not stopper.signal:
+            raise
+        log.warning("%s", error)  # and no restart, since the run was told to stop
+    if stopper.signal:  # too late to stop this run, but a sweep must not go on to the next
+        raise Interrupted(stopper.signal)
+
+
+@contextmanager
+def _startup_objects_frozen() -> Iterator[None]:
+    """A large step sets off several full garbage collections, and each would walk all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

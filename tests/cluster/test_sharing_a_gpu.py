@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForSequenceClassification
 
-from rlx.cluster.base import Cluster
+from rlx.builder.engines import EngineStarter
+from rlx.builder.ranks import GpuMemory
 from rlx.generation.torch.engine import TorchEngine
 from rlx.policy.offload import HostMemory
 from tests.support.models import load_plain, make_tokenizer
@@ -26,10 +27,10 @@ def gpu(monkeypatch):
         real(self, *args, sharing=sharing, **kwargs)
 
     def with_free(size):
-        async def measure(_):
-            return size, 80 * GIB
+        async def measure(ranks, device):
+            return GpuMemory(size, 80 * GIB)
 
-        monkeypatch.setattr(Cluster, "_measure_gpus", measure)
+        monkeypatch.setattr("rlx.builder.build.measure_gpus", measure)
         monkeypatch.setattr(TorchEngine, "__init__", start_engine)
         return placements
 
@@ -111,14 +112,8 @@ def test_a_run_whose_ranks_leave_the_device_while_the_engine_samples_is_the_same
 
 @pytest.mark.matrix
 def test_so_it_is_with_sharded_ranks_and_an_engine_in_another_process(rlx, small, gpu, monkeypatch):
-    real = Cluster.start_engine
-
-    async def after_the_policy(self, starting):  # as on GPUs
-        await starting
-        return await real(self, starting)
-
     gpu(79 * GIB)
-    monkeypatch.setattr(Cluster, "start_engine", after_the_policy)
+    monkeypatch.setattr(EngineStarter, "_waits_for_models", lambda _: True)  # as on GPUs
     run = [*small, "policy.workers=2", "generation.replicas=1", "algorithm.kl_coef=0.1", "checkpoint.every=1"]
     rlx(*run, "run.dir=staying")
     monkeypatch.setattr("rlx.config.memory.estimate.must_offload", lambda *_: True)

@@ -9,7 +9,7 @@ import yaml
 from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, PpoConfig
 from rlx.config.idle import idle_clip
 from rlx.config.schema import GROUPS, Config, to_dict
-from rlx.trainers.mismatch import Tolerance
+from rlx.trainers.mismatch import MismatchLimit
 from tests.support.configs import checked, write
 from tests.support.runs import metrics, weights
 
@@ -82,7 +82,7 @@ def test_a_clip_that_cannot_act_is_named():
 )
 def test_only_an_option_that_quantises_loosens_the_limit(engine, options, is_quantized):
     config = Config(algorithm=GrpoConfig(), generation=GROUPS["generation"][engine](engine_args={engine: options}))
-    assert Tolerance.of(config, on_gpus=True, has_experts=False).limit == (0.2 if is_quantized else 0.06)
+    assert MismatchLimit.of(config, on_gpus=True, has_experts=False).value == (0.2 if is_quantized else 0.06)
 
 
 def test_a_quantised_sampler_is_corrected_for_in_a_synchronous_run():

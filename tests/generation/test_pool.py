@@ -95,8 +95,8 @@ def test_a_dead_engine_gets_the_current_weights_and_its_requests_again_until_the
         async def send(to, frozen_too):
             sent.extend(to.values())
 
-        sent, replicas.send_weights = [], send
-        await replicas.update(5)
+        sent = []
+        await replicas.update(5, send)
         asked = await ask(1)
         await engines[0].close()
         await asyncio.sleep(0.01)
@@ -125,7 +125,10 @@ def test_an_engine_that_is_being_restarted_sleeps_with_the_others():
         async def send(to, frozen_too):
             await loaded.wait()
 
-        loaded, replicas.send_weights = asyncio.Event(), send
+        loaded = asyncio.Event()
+        loaded.set()
+        await replicas.update(0, send)
+        loaded.clear()
         await engines[0].close()
         await asyncio.sleep(0.01)
         sleeping = asyncio.create_task(replicas.sleep())

@@ -54,9 +54,9 @@ def receive_elsewhere(device):
 
 def test_mixed_buckets_arrive_whole(receive_elsewhere, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", Machine.here(LOOPBACK, []).interface)
-    senders = [transports.Shared(), transports.Files(tmp_path)]
+    senders = [transports.SharedMemorySender(), transports.FileSender(tmp_path)]
     if device == "cpu":  # NCCL refuses two ranks on one GPU
-        senders.append(transports.Broadcast(LOOPBACK, 1))
+        senders.append(transports.BroadcastSender(LOOPBACK, 1))
     for sender in senders:
         assert_delivers(sender, receive_elsewhere, device)
     assert not list(tmp_path.iterdir())
@@ -69,7 +69,7 @@ def assert_delivers(sender, receive, device):
         torch.testing.assert_close(received, {name: tensor.cpu() for name, tensor in bucket.items()}, rtol=0, atol=0)
         assert sums == checksums(bucket) == checksums(received)
         if seed == 2:
-            sender.rest()
+            sender.free_buffers()
     sender.close()
 
 
@@ -78,18 +78,18 @@ def assert_delivers(sender, receive, device):
 def test_a_broadcast_reaches_another_gpu(receive_elsewhere, device):
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each of the two ranks")
-    assert_delivers(transports.Broadcast(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
+    assert_delivers(transports.BroadcastSender(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
-    sender, bucket = transports.Shared(), mixed_bucket(0, 1_000_000, device)
+    sender, bucket = transports.SharedMemorySender(), mixed_bucket(0, 1_000_000, device)
     before = torch.cuda.memory_allocated()
     for _ in range(3):
         receive_elsewhere(sender, bucket)
     assert torch.cuda.memory_allocated() >= before + bucket["weight"].nbytes
-    sender.rest()
+    sender.free_buffers()
     assert torch.cuda.memory_allocated() <= before
 
 

@@ -339,11 +339,11 @@ def test_a_lone_rank_retries_with_less_and_counts_no_gradient_twice(start, tiny,
     world.save(policy, "saved")
     plain_backward(plain := load_plain(tiny(family)), first + second, 0.7)
     assert relative_error(first_moment("saved", plain), gradient(plain)) < 1e-4
-    assert policy.fit.current.tokens < 200
+    assert policy.micro_batch_size.current.tokens < 200
 
     with pytest.raises(UserError, match="nothing left to shrink"):
         world.run(policy.accumulate(Batch(second, 0.7), TooLargeLoss(sequences=0)))
-    assert policy.fit.current.recompute
+    assert policy.micro_batch_size.current.recompute
 
 
 @pytest.mark.parametrize(
@@ -354,8 +354,8 @@ def test_recomputation_is_switched_between_batches(start, tiny, backend, family,
     samples = random_samples(np.random.default_rng(0), 6)
     batches = [Batch(samples, micro_batching=MicroBatching(1000, 1000, on)) for on in (False, True, False)]
     assert [world.ask_first_rank("count_mlp_calls", policy.number, batch) for batch in batches] == [2, 4, 2]
-    policy.fit.shrink(DeviceMemoryError("A lone sample does not fit."), trains=True)
-    assert policy.fit.current.recompute
+    policy.micro_batch_size.shrink(DeviceMemoryError("A lone sample does not fit."), trains=True)
+    assert policy.micro_batch_size.current.recompute
     assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved") < 1e-4
 
 
@@ -427,7 +427,7 @@ def test_megatron_ranks_that_wait_for_one_without_memory_are_given_up_at_once(st
     try:
         with pytest.raises(RetryFromCheckpoint, match="goes on with micro-batches"):
             world.run(policy.accumulate(Batch(random_samples(np.random.default_rng(0), 10)), TooLargeLoss(sequences=4)))
-        assert policy.fit.current.tokens < 200
+        assert policy.micro_batch_size.current.tokens < 200
         with pytest.raises(RetryFromCheckpoint):
             world.save(policy, "saved")
     finally:

@@ -101,8 +101,8 @@ class Rig:
     async def update(self, model, transport="shared"):
         """To the weights of this one of the folders."""
         sync = WeightSync(self._policies[model], self._layout, self._needs, transport, self._scratch, 0.05)
-        self.engines.send_weights, self.version = sync.send, self.version + 1
-        await self.engines.update(self.version)
+        self.version += 1
+        await self.engines.update(self.version, sync.send)
 
     def close(self):
         self.run(self.engines.close())

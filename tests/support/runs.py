@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 # Children fork from a server that has the libraries loaded, which saves each of them several seconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["rlx.policy.fsdp", "rlx.trainers.rl", "transformers.models.llama.modeling_llama"])
+_CONTEXT.set_forkserver_preload(["rlx.policy.fsdp", "rlx.builder.build", "transformers.models.llama.modeling_llama"])
 
 
 @dataclass

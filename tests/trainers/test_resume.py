@@ -110,9 +110,7 @@ def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(child, sma
     assert (run.result().status, checkpoints("run")) == (130, [1])
 
 
-@pytest.mark.parametrize(
-    "failing", ["rlx.cluster.local.LocalCluster.sync_weights", "rlx.policy.fsdp.FsdpPolicy.export"]
-)
+@pytest.mark.parametrize("failing", ["rlx.generation.engines.Engines.sync", "rlx.policy.fsdp.FsdpPolicy.export"])
 def test_a_failure_after_an_update_does_not_lose_it(rlx, small, monkeypatch, failing):
     async def fail(_, argument):
         if argument:

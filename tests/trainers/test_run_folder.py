@@ -21,18 +21,18 @@ from tests.support.stages import stage
 
 @pytest.fixture
 def after_step(monkeypatch):
-    """Calls a function once, when a run has concluded this step."""
+    """Calls a function once, when a run has ended this step."""
 
     def arrange(step, function):
-        real, pending = Run.conclude, [function]
+        real, pending = Run.end_step, [function]
 
-        async def conclude(self, validate):
-            await real(self, validate)
+        async def end_step(self, *metrics):
+            await real(self, *metrics)
             if self.step == step and pending:
-                await self._saver.finish()
+                await self._saver.wait()
                 pending.pop()()
 
-        monkeypatch.setattr(Run, "conclude", conclude)
+        monkeypatch.setattr(Run, "end_step", end_step)
 
     return arrange
 

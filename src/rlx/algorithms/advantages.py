@@ -12,7 +12,7 @@ _CANCELLED = 1e-4
 
 
 def group_advantages(rewards: Sequence[float], baseline: str, normalize: bool) -> list[float]:
-    """Each reward against the others of its group. Equal rewards give exact zeros, so their samples can be skipped."""
+    """Compare each reward with its group. Equal rewards give exact zeros, so their samples can be skipped."""
     if baseline == "none":
         return list(rewards)
     if not differ(rewards):
@@ -28,7 +28,7 @@ def group_advantages(rewards: Sequence[float], baseline: str, normalize: bool) -
 
 
 def whiten(advantages: Sequence[Floats]) -> list[Floats]:
-    """To mean 0 and variance 1 over all the tokens of a batch."""
+    """Scale to mean 0 and variance 1 over all the tokens of a batch."""
     tokens = np.concatenate([np.empty(0), *advantages], dtype=np.float64)
     if not len(tokens) or not differ([tokens.min(), tokens.max()]):
         return [np.zeros_like(row) for row in advantages]
@@ -37,23 +37,26 @@ def whiten(advantages: Sequence[Floats]) -> list[Floats]:
 
 
 def decoupled_advantages(
-    parts: Sequence[Mapping[str, float]], weights: Mapping[str, float], baseline: str, normalize: bool
+    rewards: Sequence[Mapping[str, float]], weights: Mapping[str, float], baseline: str, normalize: bool
 ) -> list[float]:
-    """GDPO: each part of the reward is compared among the episodes that have it, and only then are they added."""
-    totals, largest = [0.0] * len(parts), 0.0
+    """Compare, as GDPO does, each component of the reward among the episodes that have it, and then add them up."""
+    totals = [0.0] * len(rewards)
+    largest_term = 0.0
     for name, weight in weights.items():
-        having = [index for index, own in enumerate(parts) if name in own]
-        advantages = group_advantages([parts[index][name] for index in having], baseline, normalize)
-        for index, advantage in zip(having, advantages, strict=True):
+        having_it = [index for index, components in enumerate(rewards) if name in components]
+        advantages = group_advantages([rewards[index][name] for index in having_it], baseline, normalize)
+        for index, advantage in zip(having_it, advantages, strict=True):
             totals[index] += weight * advantage
-            largest = max(largest, abs(weight * advantage))
-    # Parts that cancel leave a remainder, which the division by the step's deviation would blow up.
-    return totals if any(abs(total) > _CANCELLED * largest for total in totals) else [0.0] * len(parts)
+            largest_term = max(largest_term, abs(weight * advantage))
+    # Components that cancel leave a remainder, which the division by the step's deviation would blow up.
+    if all(abs(total) <= _CANCELLED * largest_term for total in totals):
+        return [0.0] * len(rewards)
+    return totals
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> tuple[Floats, Floats]:
-    """The advantages and the returns of one episode's sampled tokens. What the environment wrote is stepped over."""
-    surprises = rewards + gamma * np.append(values[1:], 0.0) - values
-    backwards = itertools.accumulate(surprises[::-1].tolist(), lambda later, own: own + gamma * lam * later)
+    """Return the advantages and the returns of one episode's sampled tokens. The environment's are stepped over."""
+    td_errors = (rewards + gamma * np.append(values[1:], 0.0) - values).tolist()
+    backwards = itertools.accumulate(reversed(td_errors), lambda later, td_error: td_error + gamma * lam * later)
     advantages = np.array(list(backwards)[::-1], np.float32)
     return advantages, advantages + values

@@ -7,27 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.algorithms.losses import PolicyLoss, Terms, join
-from rlx.records import TrainingSample
+from rlx.algorithms.losses import PolicyLoss, Terms, concatenated
+from rlx.records import TrainingSample, required
 
-_LEAST_REST = 1e-6  # float32 cannot tell a smaller remainder from none
+_LEAST_REMAINDER = 1e-6  # float32 cannot tell a smaller remainder from none
 
 
 def top_k_kl(student: Tensor, teacher: Tensor, forward_share: float) -> Tensor:
-    """From log-probabilities [tokens, k] to [tokens].
+    """Return the KL at each token, from the log-probabilities [tokens, k] of the teacher's top k.
 
     All other tokens count as one more outcome. Renormalising instead would leave the student's mass on them unseen.
     """
 
-    def with_rest(logprobs: Tensor) -> Tensor:
-        return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST).log()], 1)
+    def with_remainder(logprobs: Tensor) -> Tensor:
+        return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REMAINDER).log()], 1)
 
-    student, teacher = with_rest(student), with_rest(teacher)
+    student, teacher = with_remainder(student), with_remainder(teacher)
     return ((teacher - student) * (forward_share * teacher.exp() - (1 - forward_share) * student.exp())).sum(1)
 
 
 @dataclass(frozen=True)
 class DistillLoss:
+    """This is the policy loss with the KL to a teacher, over the teacher's top k or from the sampled tokens."""
+
     policy: PolicyLoss
     forward_share: float
 
@@ -35,11 +37,14 @@ class DistillLoss:
     def splittable(self) -> bool:
         return self.policy.splittable
 
+    def has_gradient(self, sample: TrainingSample) -> bool:
+        return True
+
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         if samples[0].candidates is None:
-            return self._sampled(scores, samples)
+            return self._from_sampled_tokens(scores, samples)
         loss, sums = self.policy([row[:, 0] for row in scores], samples)
-        teacher = join([sample.teacher_logprobs for sample in samples], loss.device)
+        teacher = concatenated([sample.teacher_logprobs for sample in samples], loss.device)
         kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_share)
         terms = [row.sum() for row in kl.split(list(map(len, scores)))]
         if self.policy.normalization == "sequence":
@@ -50,17 +55,17 @@ class DistillLoss:
         loss = loss + torch.stack(terms).sum() / self.policy.denominator
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 
-    def _sampled(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
+    def _from_sampled_tokens(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL.
 
         A token that the teacher lacks gets none. The student loses it all the same, as the others gain.
         """
-        taught, total = [], 0.0
+        with_teacher_advantages, total = [], 0.0
         for row, sample in zip(scores, samples, strict=True):
-            assert sample.teacher_logprobs is not None
             old = row.detach().cpu().numpy() if sample.old_logprobs is None else sample.old_logprobs
-            teacher = np.where(np.isneginf(sample.teacher_logprobs), old, sample.teacher_logprobs)
-            taught.append(replace(sample, advantages=sample.advantages + teacher - old))
+            teacher = required(sample.teacher_logprobs)
+            teacher = np.where(np.isneginf(teacher), old, teacher)
+            with_teacher_advantages.append(replace(sample, advantages=required(sample.advantages) + teacher - old))
             total += float((old - teacher).sum())
-        loss, sums = self.policy(scores, taught)
+        loss, sums = self.policy(scores, with_teacher_advantages)
         return loss, sums | {"teacher_kl": torch.tensor(total)}

@@ -7,7 +7,7 @@ from torch import Tensor
 def importance_weights(
     log_ratio: Tensor, sequence_mean: Tensor, correction: str, bounds: tuple[float, float]
 ) -> tuple[Tensor, Tensor]:
-    """The weight of each token, and whether it lay out of bounds.
+    """Return the weight of each token, and whether it lay out of bounds.
 
     Both tensors are [tokens]: trainer minus sampler log-probability, and the mean of that over the token's sequence.
     """

@@ -8,7 +8,7 @@ _MAX_ESTIMATE = 10.0
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
-    """One estimate for each token, bounded so that a single outlier cannot take over a step."""
+    """Return one estimate for each token, bounded so that a single outlier cannot take over a step."""
     log_ratio = reference - logprobs
     bounded = log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
     estimate = {"k1": -bounded, "k2": bounded.square() / 2, "k3": bounded.expm1() - bounded}[estimator]

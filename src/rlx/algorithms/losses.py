@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlx.algorithms.importance import importance_weights
 from rlx.algorithms.kl import kl_estimate
-from rlx.records import Floats, TrainingSample
+from rlx.records import Floats, TrainingSample, required
 
 _MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
 
@@ -18,12 +18,13 @@ _MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
 Terms = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's part of a loss, and figures to be added up
 
 
-def join(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(rows)).to(device)  # type: ignore[arg-type]
+def concatenated(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
+    """Return one tensor over the tokens of several samples, from a column of each."""
+    return torch.from_numpy(np.concatenate([required(row) for row in rows])).to(device)
 
 
 def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_tokens: int) -> float:
-    """What a whole optimizer step's loss is divided by. Count this before skipping or splitting anything.
+    """Return what a whole optimizer step's loss is divided by. Count it before skipping or splitting.
 
     Under `constant`, max_new_tokens is only a scale. It must not follow the turns or the limits that episodes met, or
     a token's weight would again depend on what was sampled.
@@ -34,7 +35,10 @@ def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_t
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    """A micro-batch's part of the step's loss. The parts add up to the same, however the step was split."""
+    """This is the loss of GRPO and its relatives.
+
+    A call gives one micro-batch's part of it. The parts add up to the same, however the optimizer step was split.
+    """
 
     denominator: float
     kind: str = "clipped"
@@ -52,57 +56,64 @@ class PolicyLoss:
         """GSPO's ratio and the sequence mask depend on the scores of a whole episode."""
         return self.kind != "gspo" and self.correction != "sequence_mask"
 
+    def has_gradient(self, sample: TrainingSample) -> bool:
+        """Without a KL term, a sample whose advantages are all 0 has none, and needs no forward pass."""
+        return bool(self.kl_coef or required(sample.advantages).any())
+
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
         logprobs = torch.cat(list(scores))
         lengths = [len(row) for row in scores]
-
-        joined = partial(join, device=logprobs.device)
+        column = partial(concatenated, device=logprobs.device)
 
         def sequence_sum(values: Tensor) -> Tensor:
             return torch.cat([row.sum().expand(len(row)) for row in values.split(lengths)])
 
         episode_lengths = [sample.episode_tokens or tokens for sample, tokens in zip(samples, lengths, strict=True)]
-        length = joined([np.repeat(np.array(episode_lengths, np.float32), lengths)])
-        advantages = joined([sample.advantages for sample in samples])
-        known = samples[0].old_logprobs is not None
-        old = joined([sample.old_logprobs for sample in samples]) if known else logprobs.detach()
+        episode_length = column([np.repeat(np.array(episode_lengths, np.float32), lengths)])
+        advantages = column([sample.advantages for sample in samples])
+        has_old = samples[0].old_logprobs is not None
+        old = column([sample.old_logprobs for sample in samples]) if has_old else logprobs.detach()
 
-        log_ratio = sequence_sum(logprobs - old) / length if self.kind == "gspo" else logprobs - old
+        log_ratio = sequence_sum(logprobs - old) / episode_length if self.kind == "gspo" else logprobs - old
         losses, clipped = self._surrogate(log_ratio.clamp(max=_MAX_LOG_RATIO).exp(), advantages, logprobs)
         sums = {"clipped": clipped.sum()}
 
         if self.correction != "none":
-            gap = old - joined([sample.sampler_logprobs for sample in samples])
-            total = sequence_sum(gap)
-            log_weights = total if self.kind == "gspo" else gap
-            weights, outside = importance_weights(log_weights, total / length, self.correction, self.importance_bounds)
+            log_mismatch = old - column([sample.sampler_logprobs for sample in samples])
+            sequence_log_mismatch = sequence_sum(log_mismatch)
+            log_weights = sequence_log_mismatch if self.kind == "gspo" else log_mismatch
+            weights, outside = importance_weights(
+                log_weights, sequence_log_mismatch / episode_length, self.correction, self.importance_bounds
+            )
             losses = losses * weights
             sums["out_of_bounds"] = outside.sum()
         if self.kl_coef:
-            kl = kl_estimate(logprobs, joined([sample.reference_logprobs for sample in samples]), self.kl_estimator)
+            kl = kl_estimate(logprobs, column([sample.reference_logprobs for sample in samples]), self.kl_estimator)
             losses = losses + self.kl_coef * kl
             sums["kl"] = kl.detach().sum()
 
-        loss = (losses / length if self.normalization == "sequence" else losses).sum() / self.denominator
+        loss = (losses / episode_length if self.normalization == "sequence" else losses).sum() / self.denominator
         return loss, sums | {"loss": loss.detach()}
 
     def _surrogate(self, ratio: Tensor, advantages: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss of each token, and whether a clip decided it."""
+        """Return the loss of each token, and whether a clip decided it."""
         if self.kind == "reinforce":
             return -advantages * logprobs, torch.zeros_like(ratio, dtype=torch.bool)
         bounded = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         if self.kind == "cispo":
             return -advantages * bounded.detach() * logprobs, bounded != ratio
-        plain = -advantages * ratio
-        losses = torch.where(-advantages * bounded > plain, -advantages * bounded, plain)
+        unclipped = -advantages * ratio
+        losses = torch.where(-advantages * bounded > unclipped, -advantages * bounded, unclipped)
         if self.dual_clip:
             losses = torch.where((advantages < 0) & (ratio > self.dual_clip), -advantages * self.dual_clip, losses)
-        return losses, losses != plain
+        return losses, losses != unclipped
 
 
 @dataclass(frozen=True)
 class ValueLoss:
+    """This is PPO's loss for the critic: half the squared error of the values, with their change clipped."""
+
     tokens: int  # of the whole optimizer step
     clip: float | None
 
@@ -110,10 +121,10 @@ class ValueLoss:
 
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         values = torch.cat(list(scores))
-        returns = join([sample.returns for sample in samples], values.device)
+        returns = concatenated([sample.returns for sample in samples], values.device)
         errors = (values - returns).square()
         if self.clip:
-            old = join([sample.old_values for sample in samples], values.device)
+            old = concatenated([sample.old_values for sample in samples], values.device)
             bounded = (values.clamp(old - self.clip, old + self.clip) - returns).square()
             errors = torch.where(bounded > errors, bounded, errors)
         loss = errors.sum() / (2 * self.tokens)

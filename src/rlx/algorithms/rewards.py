@@ -15,17 +15,17 @@ def rescale(reward: float, source: Sequence[float] | None, target: Sequence[floa
 
 
 def overlong_share(length: int, limit: int, fraction: float) -> float:
-    """How far a length reaches into the last `fraction` of the limit: 0 before that part, 1 at the limit and beyond."""
+    """Return how far a length reaches into the last `fraction` of the limit: 0 before it, and 1 from the limit on."""
     buffer = limit * fraction
     return min(max((length - (limit - buffer)) / buffer, 0.0), 1.0) if buffer else 0.0
 
 
 def differ(rewards: Sequence[float]) -> bool:
-    """Whether a group can teach anything: its rewards differ by more than rounding."""
+    """A group can teach something only if its rewards differ by more than rounding."""
     return len(rewards) > 1 and not at_least(min(rewards), max(rewards))
 
 
 def at_least(reward: float, bound: float) -> bool:
-    """Allows for the rounding of a few steps in float32, in which many graders compute, but never for a millionth."""
+    """This allows for the rounding of a few steps in float32, in which many graders compute, but never a millionth."""
     size = max(abs(reward), abs(bound))
     return reward >= bound - max(min(3e-7 * size, 1e-6), 1e-12 * size, 1e-12)

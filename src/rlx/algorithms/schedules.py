@@ -4,7 +4,7 @@ import math
 
 
 def lr_factor(update: int, total: int, warmup: int, schedule: str, floor: float) -> float:
-    """The share of the peak rate for this update, counted from 0. No update has a rate of 0."""
+    """Return the learning rate of this update, counted from 0, as a fraction of the peak. It is never 0."""
     if update < warmup:
         return (update + 1) / warmup
     progress = (update - warmup) / (total - warmup)

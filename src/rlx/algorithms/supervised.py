@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rlx.algorithms.losses import Terms, join
-from rlx.records import TrainingSample
+from rlx.algorithms.losses import Terms, concatenated
+from rlx.records import TrainingSample, required
 
 
 @dataclass(frozen=True)
 class SftLoss:
+    """This is the mean negative log-probability of the trained tokens."""
+
     tokens: int  # of the whole optimizer step, like the counts below
 
     splittable = True
@@ -24,6 +26,8 @@ class SftLoss:
 
 @dataclass(frozen=True)
 class DpoLoss:
+    """This is the loss of direct preference optimization, with an optional SFT term on the chosen answers."""
+
     pairs: int
     chosen_tokens: int
     beta: float
@@ -33,9 +37,10 @@ class DpoLoss:
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
         margins, likelihoods = [], []
         for logprobs, sample in zip(scores, samples, strict=True):
-            ratios, chosen = logprobs - join([sample.reference_logprobs], logprobs.device), sample.chosen_tokens
-            total = torch.mean if self.length_normalize else torch.sum
-            margins.append(self.beta * (total(ratios[:chosen]) - total(ratios[chosen:])))
+            log_ratios = logprobs - concatenated([sample.reference_logprobs], logprobs.device)
+            chosen = required(sample.chosen_tokens)
+            reduce = torch.mean if self.length_normalize else torch.sum
+            margins.append(self.beta * (reduce(log_ratios[:chosen]) - reduce(log_ratios[chosen:])))
             likelihoods.append(logprobs[:chosen].sum())
         loss, sums = bradley_terry(torch.stack(margins), self.pairs)
         loss = loss - self.sft_weight * torch.stack(likelihoods).sum() / self.chosen_tokens
@@ -44,6 +49,8 @@ class DpoLoss:
 
 @dataclass(frozen=True)
 class RewardLoss:
+    """This is the Bradley-Terry loss of a reward model."""
+
     pairs: int
 
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
@@ -52,6 +59,7 @@ class RewardLoss:
 
 
 def bradley_terry(margins: Tensor, pairs: int) -> Terms:
-    loss, margins = -logsigmoid(margins).sum() / pairs, margins.detach()
+    loss = -logsigmoid(margins).sum() / pairs
+    margins = margins.detach()
     right = (margins.sign() + 1) / 2  # a tie is a coin's toss, as all are before training
     return loss, {"loss": loss.detach(), "accuracy": right.sum() / pairs, "margin": margins.sum() / pairs}

@@ -1,210 +1,228 @@
-"""What surrounds the steps of any loop: resuming, recording, checkpoints, and stopping without loss."""
+"""What surrounds the steps of every loop: counting them, validation, records, checkpoints and stopping without loss."""
 
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import replace
-from functools import partial
-from typing import Any, Self, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
 
-from rlx.artifacts import health
-from rlx.artifacts.console import Progress
+from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.folder_lock import FolderLostError
-from rlx.artifacts.loggers import LoggedRun, Logger
+from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.report.page import refresh_report
+from rlx.artifacts.rollouts import describe
 from rlx.artifacts.run_folder import RunFolder
-from rlx.artifacts.saving import Saver, Weights
+from rlx.artifacts.saving import CheckpointSaver
 from rlx.artifacts.stopping import Stopper
 from rlx.artifacts.summary import summary
-from rlx.config.build import build
-from rlx.config.identity import MODELS
-from rlx.config.schema import Config, to_dict
-from rlx.config.secrets import concealed
-from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint
-from rlx.records import Group, Metrics
+from rlx.config.schema import Config
+from rlx.errors import RankLostError
+from rlx.records import Group, Metrics, StepResult, TaskOutcome
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _REPORT_SECONDS = 30.0  # between refreshes, or as long as keeps them to a hundredth of the time
 
-Validate = Callable[[int], Coroutine[Any, Any, Metrics]]
+Validate = Callable[[int], Coroutine[Any, Any, Metrics]]  # from the number of steps done to the val/ metrics
+RolloutBuffer = Mapping[int, Group]  # the groups that are finished and not yet trained on, by their index in the data
+
+
+class StepProfiler(Protocol):
+    """A profiler is told where each step begins and ends, and chooses which ones to trace."""
+
+    async def begin_step(self, step: int) -> None: ...
+
+    async def end_step(self) -> None: ...
 
 
 class Run:
-    """One process's part of a run."""
+    """A run is the bookkeeping of a loop. The loop does a step's work, calls `commit`, and then `end_step`."""
 
-    def __init__(self, config: Config, folder: RunFolder, stopper: Stopper) -> None:
-        self._config, self._folder = config, folder
-        records, settings = folder.manifest["identity"][MODELS], folder.manifest["model_settings"]
-        self.state = replace(folder.checkpoints.newest(), models=records, model_settings=settings)
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        state: RunState,
+        *,
+        stopper: Stopper,
+        recorder: MetricsRecorder,
+        saver: CheckpointSaver,
+        profiler: StepProfiler,
+        validate: Validate | None,
+        export: Callable[[], Awaitable[None]],
+        rollout_buffer: Callable[[], RolloutBuffer] = dict,
+    ) -> None:
+        """`state` is that of the last checkpoint, and is kept up to date. `export` writes what the run is for."""
+        self._config = config
+        self._folder = folder
+        self._state = state
         self._stopper = stopper
-        self._saver: Saver | None = None
-        self.rollout_buffer: Callable[[], Mapping[int, Group]] = dict  # the finished groups that a checkpoint keeps
-        self._loggers: list[Logger] = []
-        self._first = next((row for row in folder.metrics if row["step"]), None)
-        self._recent: deque[Metrics] = deque(maxlen=min(health.WINDOW, config.run.steps))
-        self._symptoms: set[str] = set()
-        self._times: Metrics = {}
+        self._recorder = recorder
+        self._saver = saver
+        self._profiler = profiler
+        self._validate = validate
+        self._export = export
+        self._rollout_buffer = rollout_buffer
+        self._buffered_before_signal: set[int] | None = None
+        self._phase_seconds: Metrics = {}
         self._step_began = time.monotonic()
         self._report_due = self._step_began + _REPORT_SECONDS
+        stopper.call_on_signal(self._note_buffered_groups)
 
     @property
     def step(self) -> int:
-        """How many steps are done, which is also the version of the weights."""
-        return self.state.step
+        """This is the number of steps done, which is also the version of the weights."""
+        return self._state.step
 
-    @contextmanager
-    def open(self) -> Iterator[Self]:
-        manifest, first_step = self._folder.manifest, self.step + self.state.recorded
-        run = LoggedRun(
-            manifest["id"], str(self._config.run.name), self._folder.path, concealed(to_dict(self._config)), first_step
-        )
-        with ExitStack() as stack:
-            self._stopper.on_signal = self._close_backlog
-            stack.enter_context(self._stopper.listening())
-            stack.push(lambda kind, *_: self._close_loggers(failed=kind not in (None, Interrupted)))
-            self._loggers.extend(build(logger, run=run) for logger in self._config.logger.values())
-            self._progress = Progress(self.step, self._config.run.steps)
-            stack.callback(self._progress.close)
-            try:
-                yield self
-            except Interrupted as interruption:
-                cause = "by a signal" if interruption.signal else "ahead of cluster.time"
-                log.info("Stopped %s after step %d. To resume:\n  %s", cause, self.step, manifest["command"])
-                raise
-            except RankLostError as error:
-                if isinstance(error, RetryFromCheckpoint):
-                    self._folder.checkpoints.keep_micro_batches(self.state.micro_batches)
-                if not self._stopper.signal:
-                    raise
-                log.warning("%s", error)  # and no restart, since the run was told to stop
-            if self._stopper.signal:  # too late to stop this run, but a sweep must not go on to the next
-                raise Interrupted(self._stopper.signal)
-
-    async def restore(self, weights: Mapping[str, Weights]) -> None:
-        """Load the weights of the last checkpoint, each from its subfolder, and save them from now on."""
-        if self.step:
-            for name, own in weights.items():
-                await own.load(self._folder.checkpoints.path(self.step) / name)
-            self._folder.prune(self._config)  # a kill may have come before the last pruning
-        self._saver = Saver(self._config, self._folder, weights, partial(self._stopper.measured, "save"))
-
-    async def close(self) -> None:
-        """Before the weights go."""
-        if self._saver:
-            await self._saver.close()
-
-    async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
-        """For long work that leaves the weights alone. If it is stopped or fails, the steps so far are saved."""
-        async with self.saving_on_failure():
-            return await self._stopper.unless_stopped(work)
-
-    @asynccontextmanager
-    async def saving_on_failure(self) -> AsyncIterator[None]:
-        """For work that leaves the weights alone, and that a stop should wait for."""
-        try:
-            yield
-        except Exception as error:
-            if self._saver and self.step and not isinstance(error, RankLostError | FolderLostError):
-                await self._saver.begin(self.state, self.rollout_buffer())
-                await self._saver.finish()
-                await self._write_report()
-            raise
+    @property
+    def finished(self) -> bool:
+        return self.step >= self._config.run.steps
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
+        """Measure the block as this step's metric time/PHASE."""
         start = time.monotonic()
         yield
-        self._times[f"time/{phase}"] = time.monotonic() - start
+        self._phase_seconds[f"time/{phase}"] = time.monotonic() - start
 
-    def advance(self, metrics: Metrics, data: dict[str, Any]) -> None:
-        """The weights have taken a step, with these metrics, and the data stands here."""
+    async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await long work that leaves the weights alone. A signal or the deadline cancels it, and the run is saved."""
+        return await self.saving_on_failure(self._stopper.unless_stopped(work))
+
+    async def saving_on_failure(self, work: Awaitable[T]) -> T:
+        """Await work that leaves the weights alone. If it fails, the steps so far are saved first."""
+        try:
+            return await work
+        except Exception as error:
+            can_save = not isinstance(error, RankLostError | FolderLostError)
+            if self.step and can_save:
+                await self._begin_checkpoint()
+                await self._saver.wait()
+                await self._write_report()
+            raise
+
+    def commit(self, tasks: Sequence[Group | TaskOutcome], result: StepResult, data_state: dict[str, Any]) -> None:
+        """Count one more step. From here on, a checkpoint holds the new weights with the new position in the data."""
         step = self.step + 1
-        self.state = replace(self.state, step=step, metrics={"step": step, **metrics}, recorded=False, data=data)
-        self._stamp()
+        if result.episodes:
+            self._save_rollouts(step, result)
+        self._folder.ledger.append(self._ledger_entry(step, task) for task in tasks)
+        self._state.step = step
+        self._state.metrics = {"step": step, **result.metrics}
+        self._state.recorded = False
+        self._state.data = data_state
+        self._add_timings()
 
-    async def conclude(self, validate: Validate | None) -> None:
-        """Validate, record and save the current step, each where it is due and not done yet."""
-        run, state, saver = self._config.run, self.state, self._saver
-        assert saver is not None
-        await saver.check()
-        if self._times:
-            self._stamp()
-            self._stopper.measured("update", state.metrics["time/step"] - self._times.get("time/rollout", 0.0))
-        if not state.recorded:
-            if validate and (self.step == 0 or self._due(run.validate_every)):
-                start = time.monotonic()
-                state.metrics |= await self.interruptible(validate(self.step))
-                state.metrics["time/validation"] = time.monotonic() - start
-            if len(state.metrics) > 1:
-                async with self.saving_on_failure():
-                    self._record(state.metrics)
-            state.recorded = True
-            every = self._config.checkpoint.every
-            if self.step and ((every and self._due(every)) or self.step in self._folder.checkpoints.steps()):
-                await saver.begin(state, self.rollout_buffer())
-                self._check_ranking()
-        if time.monotonic() >= self._report_due and self.step < run.steps:
+    async def end_step(self, metrics: Metrics | None = None) -> None:
+        """Validate, record and save the current step, each where it is due and not done yet.
+
+        `metrics` are those that were not known at the commit. A loop also calls this before its first step, which
+        validates the starting model, or completes a resumed step that was not recorded.
+        """
+        self._state.metrics |= metrics or {}
+        await self._saver.raise_if_failed()
+        if self._phase_seconds:
+            self._add_timings()
+            rollout_seconds = self._phase_seconds.get("time/rollout", 0.0)
+            self._stopper.note_duration("update", self._state.metrics["time/step"] - rollout_seconds)
+        if not self._state.recorded:
+            await self._validate_if_due()
+            await self.saving_on_failure(self._record())
+            await self._save_if_due()
+        if time.monotonic() >= self._report_due and not self.finished:
             await self._write_report()
-        self._times, self._step_began = {}, time.monotonic()
+        await self._profiler.end_step()
 
-    async def finish(self, deliver: Callable[[], Awaitable[None]]) -> None:
-        assert self._saver is not None
-        self._progress.close()
-        await self._saver.finish()
-        async with self.saving_on_failure():
-            await deliver()
+        self._phase_seconds = {}
+        self._step_began = time.monotonic()
+        if not self.finished:
+            await self._profiler.begin_step(self.step + 1)
+
+    async def finish(self) -> None:
+        """Export the result, mark the run as finished, and print its summary."""
+        self._recorder.close_progress_bar()
+        await self._saver.wait()
+        await self.saving_on_failure(self._export())
         self._folder.finish(self.step)
         await self._write_report()
         log.info(summary(self._folder))
 
-    async def _write_report(self) -> None:
-        start = time.monotonic()
-        await asyncio.to_thread(refresh_report, self._folder)
-        self._report_due = time.monotonic() + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))
+    def _save_rollouts(self, step: int, result: StepResult) -> None:
+        lines = (
+            describe(
+                episode.group,
+                episode.trajectory,
+                self._config.run.save_tokens,
+                shaped_reward=episode.shaped_reward,
+                advantage=episode.advantage,
+            )
+            for episode in result.episodes
+        )
+        self._folder.rollouts.write(step, lines)
 
-    def _close_backlog(self) -> None:
-        """A scheduler's signal hits the sandboxes too, so what ends after it may have a false reward."""
-        before, rollout_buffer = set(self.rollout_buffer()), self.rollout_buffer
-        self.rollout_buffer = lambda: {place: group for place, group in rollout_buffer().items() if place in before}
+    def _ledger_entry(self, step: int, ended: Group | TaskOutcome) -> dict[str, Any]:
+        outcome: str = ended.outcome
+        if outcome == "trained" and not self._config.algorithm.trains:
+            outcome = "evaluated"
+        entry = {"step": step, "epoch": ended.epoch, "task_id": ended.task.id, "outcome": outcome}
+        if isinstance(ended, Group) and ended.failures:
+            entry |= {"origin": ended.task.origin, "failures": ended.failures}
+        return entry
 
-    def _stamp(self) -> None:
+    def _add_timings(self) -> None:
         seconds = time.monotonic() - self._step_began
-        self.state.metrics |= self._times | {"time/step": seconds}
-        if {"time/rollout", "time/train"} <= self._times.keys():
-            self.state.metrics["time/trainer_idle_share"] = self._times["time/rollout"] / seconds
+        self._state.metrics |= self._phase_seconds | {"time/step": seconds}
+        if "time/rollout" in self._phase_seconds and "time/train" in self._phase_seconds:
+            self._state.metrics["time/trainer_idle_share"] = self._phase_seconds["time/rollout"] / seconds
 
-    def _check_ranking(self) -> None:
+    def _is_due(self, every: int) -> bool:
+        """The last step is always due, also where `every` is 0."""
+        return self.step == self._config.run.steps or (every > 0 and self.step % every == 0)
+
+    async def _validate_if_due(self) -> None:
+        if self._validate and (self.step == 0 or self._is_due(self._config.run.validate_every)):
+            start = time.monotonic()
+            self._state.metrics |= await self.interruptible(self._validate(self.step))
+            self._state.metrics["time/validation"] = time.monotonic() - start
+
+    async def _record(self) -> None:
+        if self._state.metrics.keys() != {"step"}:  # step 0 has no metrics unless it was validated
+            self._recorder.record(self._state.metrics)
+        self._state.recorded = True
+
+    async def _save_if_due(self) -> None:
+        if not self.step:
+            return
+        every = self._config.checkpoint.every
+        # A checkpoint that was written at a stop lacks this step's validation, and is brought up to date.
+        if (every and self._is_due(every)) or self.step in self._folder.checkpoints.steps():
+            await self._begin_checkpoint()
+            self._warn_if_unranked()
+
+    async def _begin_checkpoint(self) -> None:
+        groups = self._rollout_buffer()
+        if self._buffered_before_signal is not None:
+            groups = {index: group for index, group in groups.items() if index in self._buffered_before_signal}
+        await self._saver.begin(self._state, groups)
+
+    def _note_buffered_groups(self) -> None:
+        """A scheduler's signal hits the sandboxes too, so a group that ends after it may have a false reward."""
+        if self._buffered_before_signal is None:
+            self._buffered_before_signal = set(self._rollout_buffer())
+
+    def _warn_if_unranked(self) -> None:
         metric = str(self._config.checkpoint.metric)
-        expected = not metric.startswith("val/") or self._config.data.validates
-        if expected and self._config.checkpoint.keep_top_k and metric not in self.state.metrics:
+        is_expected = not metric.startswith("val/") or self._config.data.validates
+        if is_expected and self._config.checkpoint.keep_top_k and metric not in self._state.metrics:
             log.warning(
                 "Some checkpoints have no %s, and so rank last. Check checkpoint.metric, and that checkpoint.every "
                 "is a multiple of run.validate_every.",
                 metric,
             )
 
-    def _due(self, every: int) -> bool:
-        return self.step == self._config.run.steps or bool(every and self.step % every == 0)
-
-    def _record(self, metrics: Metrics) -> None:
-        self._folder.metrics.append([metrics])
-        for logger in self._loggers:
-            logger.log(metrics)
-        self._progress.show(metrics)
-        if self.step:
-            self._first = self._first or metrics
-            self._recent.append(metrics)
-        if self._first and len(self._recent) == self._recent.maxlen:
-            for name, message in health.symptoms(self._first, self._recent):
-                if name not in self._symptoms:
-                    self._symptoms.add(name)
-                    log.warning(message)
-
-    def _close_loggers(self, failed: bool) -> None:
-        for logger in self._loggers:
-            logger.close(failed)
+    async def _write_report(self) -> None:
+        start = time.monotonic()
+        await asyncio.to_thread(refresh_report, self._folder)
+        self._report_due = time.monotonic() + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))

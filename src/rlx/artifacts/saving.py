@@ -1,4 +1,4 @@
-"""Writes checkpoints while training goes on, one at a time."""
+"""Writes checkpoints while training goes on."""
 
 import asyncio
 import copy
@@ -19,64 +19,73 @@ from rlx.records import Group
 log = logging.getLogger(__name__)
 
 
-class Weights(Protocol):
+class Saveable(Protocol):
+    """This is a trained model, which begins to write itself in `save` and is done when `saved` returns."""
+
     async def save(self, folder: Path) -> None: ...
 
     async def saved(self) -> None: ...
 
-    async def load(self, folder: Path) -> None: ...
 
+class CheckpointSaver:
+    """This writes one checkpoint at a time in the background, and then deletes those that are no longer kept."""
 
-class Saver:
     def __init__(
-        self, config: Config, folder: RunFolder, weights: Mapping[str, Weights], took: Callable[[float], None]
+        self,
+        config: Config,
+        folder: RunFolder,
+        models: Mapping[str, Saveable],
+        note_duration: Callable[[float], None],
     ) -> None:
-        self._config, self._folder, self._weights, self._took = config, folder, weights, took
+        """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds."""
+        self._config = config
+        self._folder = folder
+        self._models = models
+        self._note_duration = note_duration
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self, state: RunState, rollout_buffer: Mapping[int, Group]) -> None:
-        """Returns once the weights are free to change."""
-        await self.finish()
+        """Begin a checkpoint, and return once the weights are free to change."""
+        await self.wait()
         copied = asyncio.Event()
         self._writing = asyncio.create_task(self._write(copy.deepcopy(state), rollout_buffer, copied))
         waiting = asyncio.create_task(copied.wait())
         # The ranks are watched for stalls, which ends this wait.
         await asyncio.wait([self._writing, waiting], return_when=asyncio.FIRST_COMPLETED)
         await cancel([waiting])
-        await self.check()
+        await self.raise_if_failed()
 
-    async def check(self) -> None:
+    async def raise_if_failed(self) -> None:
         """Raise the error of a save that has failed meanwhile."""
         if self._writing and self._writing.done():
-            await self.finish()
+            await self.wait()
 
-    async def finish(self) -> None:
+    async def wait(self) -> None:
+        """Return once the checkpoint that was begun is complete."""
         writing, self._writing = self._writing, None
         if writing:
             await writing
 
     async def close(self) -> None:
-        """For a run that fails for another reason: a save that has begun may still succeed."""
+        """Wait for a save that has begun, which may still succeed in a run that fails for another reason."""
         try:
-            await self.finish()
+            await self.wait()
         except Exception as error:
             log.warning("The last checkpoint was not completed: %s", first_line(error))
 
     async def _write(self, state: RunState, rollout_buffer: Mapping[int, Group], copied: asyncio.Event) -> None:
         start, checkpoints = time.monotonic(), self._folder.checkpoints
 
-        async def save_weights(folder: Path) -> None:
-            for name, weights in self._weights.items():
-                await weights.save(folder / name)
+        async def save_models(folder: Path) -> None:
+            for name, model in self._models.items():
+                await model.save(folder / name)
             copied.set()
-            for weights in self._weights.values():
-                await weights.saved()
+            for model in self._models.values():
+                await model.saved()
 
-        await checkpoints.save(state, save_weights)
-        if rollout_buffer:  # afterwards, since a checkpoint is whole without it
-            identity = self._folder.manifest["identity"]
-            await asyncio.to_thread(
-                write_rollout_buffer, checkpoints.rollout_buffer(state.step), rollout_buffer, identity
-            )
+        await checkpoints.save(state, save_models)
+        if rollout_buffer:  # afterwards, since a checkpoint is complete without it
+            path, identity = checkpoints.rollout_buffer(state.step), self._folder.manifest["identity"]
+            await asyncio.to_thread(write_rollout_buffer, path, rollout_buffer, identity)
         await asyncio.to_thread(self._folder.prune, self._config)
-        self._took(time.monotonic() - start)
+        self._note_duration(time.monotonic() - start)

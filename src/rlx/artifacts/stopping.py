@@ -18,11 +18,14 @@ _MAX_MARGIN = 300.0
 
 
 class Stopper:
+    """The stopper cancels a run's long waits when a signal comes, or when only the time to save is left."""
+
     def __init__(self, started: float, time_limit: float | None) -> None:
-        self._started, self._time_limit = started, time_limit
+        self._started = started
+        self._time_limit = time_limit
         self.signal: int | None = None
         self._signalled = asyncio.Event()
-        self.on_signal: Callable[[], None] = lambda: None
+        self._callbacks: list[Callable[[], None]] = []
         self._longest = {"update": 0.0, "save": 0.0}
 
     @contextmanager
@@ -36,7 +39,8 @@ class Stopper:
 
         def announce() -> None:
             self._signalled.set()
-            self.on_signal()
+            for callback in self._callbacks:
+                callback()
             say("\nSaving and stopping. Ctrl-C now stops at once, without saving.", error=True)
 
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -44,12 +48,15 @@ class Stopper:
         with forks.handling(_SIGNALS if under_nohup else (*_SIGNALS, signal.SIGHUP), on_signal):
             yield
 
-    def measured(self, work: str, seconds: float) -> None:
+    def call_on_signal(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def note_duration(self, work: str, seconds: float) -> None:
         """An "update" or a "save" took so long. Neither can be interrupted, so the deadline leaves time for both."""
         self._longest[work] = max(self._longest[work], seconds)
 
     async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
-        """The result of the work; or Interrupted, with the work cancelled."""
+        """Return the result of the work, or cancel it and raise Interrupted."""
         task, signalled = asyncio.create_task(work), asyncio.create_task(self._signalled.wait())
         try:
             if self.signal is None and (left := self._time_left()) != 0:

@@ -11,7 +11,7 @@ from rlx.artifacts.bases import Base
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.plan import plan_text
-from rlx.config.algorithms import DistillConfig, SupervisedConfig
+from rlx.config.algorithms import SupervisedConfig, TeacherConfig
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
 from rlx.config.fingerprints import recorded
@@ -164,11 +164,11 @@ def _check_names(config: Config, env: Env, data: Data) -> None:
     if (envs := env._names_in_play(loaded)) is None:
         return
     named = {f"rewards.{name}.envs": reward.envs for name, reward in config.rewards.items()}
-    if isinstance(algorithm := config.algorithm, DistillConfig):
+    if isinstance(algorithm := config.algorithm, TeacherConfig):
         named["algorithm.teachers"] = list(algorithm.teachers)
     for key, names in named.items():
         for name in sorted(set(names) - envs):
             raise UserError(f"{key} names {name}, which is no environment of this data. {suggest(name, sorted(envs))}")
-    if isinstance(algorithm, DistillConfig) and not algorithm.teacher:
+    if isinstance(algorithm, TeacherConfig) and algorithm.teachers and not algorithm.teacher:
         for name in sorted(envs - algorithm.teachers.keys()):
             raise UserError(f"The tasks of {name} have no teacher. Set algorithm.teachers.{name} or algorithm.teacher.")

@@ -1,1 +1,1 @@
-"""Where policies and engines run, and how weights travel between them."""
+"""Where a run's processes go: the driver's own process, child processes, or the nodes of Ray and Slurm."""

@@ -41,6 +41,8 @@ _PASSED_ON = (
 
 @dataclass(frozen=True)
 class Machine:
+    """This describes the hardware of a node, and how to reach it."""
+
     address: str  # at which the other nodes reach it
     interface: str | None  # that has this address
     cores: int
@@ -48,12 +50,12 @@ class Machine:
 
     @classmethod
     def here(cls, address: str, gpus: list[str]) -> "Machine":
-        """Describes the machine that this is called on."""
-        own = LOOPBACK if address.startswith("127.") else address
+        """Describe the machine that this is called on."""
+        local_address = LOOPBACK if address.startswith("127.") else address
         interfaces = (
             name
             for name, entries in psutil.net_if_addrs().items()
-            if any(entry.family == socket.AF_INET and entry.address == own for entry in entries)
+            if any(entry.family == socket.AF_INET and entry.address == local_address for entry in entries)
         )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return cls(address, next(interfaces, None), cores, gpus)
@@ -61,6 +63,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Node:
+    """A node is a machine on which the driver can start processes."""
+
     machine: Machine
     spawn: Spawn
 
@@ -74,7 +78,7 @@ class Node:
         defaults: Mapping[str, str] | None = None,
         python: str | None = None,
     ) -> Worker:
-        """A process that sees only its own GPUs. `defaults` are variables that the user's own override."""
+        """Start a process that sees only these GPUs. `defaults` are environment variables that the user's override."""
         defaults = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **(defaults or {})}
         if self.machine.interface:  # or gloo looks the host's name up, and may listen where no peer can reach it
             defaults["GLOO_SOCKET_IFNAME"] = self.machine.interface

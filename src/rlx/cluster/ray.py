@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlx.cluster.base import Cluster
 from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray_gateway import Gateway, NodeLostError
+from rlx.config.clusters import ClusterConfig
 from rlx.errors import RunError, UserError
 from rlx.process.concurrency import cancel
 from rlx.process.link import Launch
@@ -25,42 +26,52 @@ _START_SECONDS = 300
 _STOP_SECONDS = 20
 
 
-class RayCluster(Cluster):
-    nodes_are_joining = False
+class RayCluster:
+    """This cluster takes its nodes from Ray, as a placement group."""
 
-    async def allocate(self, folder: Path) -> list[Node]:
-        settings = self.settings
-        scratch = self.started.enter_context(ray_scratch())
-        variables = {**NO_REPORTS, "RAY_AUTH_MODE": "token"} if settings.address else private_ray(Path(scratch))
-        self._gateway = await Worker.start(Launch("Ray client", variables=variables), Gateway)
-        self.started.push_async_callback(self._stop)
+    is_local = False
+
+    def __init__(self, config: ClusterConfig, *, nodes_are_joining: bool = False) -> None:
+        """If `nodes_are_joining`, as at the start of a Slurm job, missing nodes are waited for and not refused."""
+        self._config = config
+        self._nodes_are_joining = nodes_are_joining
+
+    @contextlib.asynccontextmanager
+    async def allocate(self, folder: Path) -> AsyncIterator[list[Node]]:
+        with ray_scratch() as scratch:
+            joins = bool(self._config.address)
+            variables = {**NO_REPORTS, "RAY_AUTH_MODE": "token"} if joins else private_ray(Path(scratch))
+            gateway = await Worker.start(Launch("Ray client", variables=variables), Gateway)
+            try:
+                machines = await self._reserve(gateway, scratch, folder)
+                yield [Node(machine, partial(_link, gateway, index, machine)) for index, machine in enumerate(machines)]
+            finally:
+                with contextlib.suppress(RunError, TimeoutError):  # Ray's processes end with the client's in any case
+                    await asyncio.wait_for(gateway.call("disconnect"), _STOP_SECONDS)
+                await gateway.close()
+
+    async def _reserve(self, gateway: Worker, scratch: str, folder: Path) -> list[Machine]:
+        config = self._config
         try:
             async with asyncio.timeout(_START_SECONDS):
-                await self._gateway.call("connect", settings.address, scratch)
-                if self.nodes_are_joining:
-                    await self._gateway.call("await_nodes", settings.nodes)
-                machines: list[Machine] = await self._gateway.call(
-                    "reserve", settings.nodes, settings.gpus_per_node, folder
-                )
+                await gateway.call("connect", config.address, scratch)
+                if self._nodes_are_joining:
+                    await gateway.call("await_nodes", config.nodes)
+                return await gateway.call("reserve", config.nodes, config.gpus_per_node, folder)
         except TimeoutError:
             raise UserError(
                 f"Ray and its nodes did not answer in {_START_SECONDS} s. Check cluster.address, and their load."
             ) from None
-        return [Node(machine, partial(self._link, index, machine)) for index, machine in enumerate(machines)]
 
-    async def _link(self, node: int, machine: Machine, launch: Launch) -> "_Relay":
-        token = secrets.token_hex(8)
-        where = await self._gateway.call("spawn", node, token, launch)
-        return _Relay(self._gateway, node, token, f"{where} on {machine.address}")
 
-    async def _stop(self) -> None:
-        with contextlib.suppress(RunError, TimeoutError):  # Ray's processes end with the client's in any case
-            await asyncio.wait_for(self._gateway.call("disconnect"), _STOP_SECONDS)
-        await self._gateway.close()
+async def _link(gateway: Worker, node: int, machine: Machine, launch: Launch) -> "_Relay":
+    token = secrets.token_hex(8)
+    where = await gateway.call("spawn", node, token, launch)
+    return _Relay(gateway, node, token, f"{where} on {machine.address}")
 
 
 class _Relay:
-    """A `Link` to a process on one of the nodes."""
+    """A relay carries the messages of a process on one of the nodes, through the Ray client."""
 
     def __init__(self, gateway: Worker, node: int, token: str, where: str) -> None:
         self._gateway, self._node, self._token, self.where = gateway, node, token, where

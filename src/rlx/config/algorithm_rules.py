@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig
+from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
 from rlx.config.paths import model_problems
 from rlx.config.rewards import COMPONENTS, OWN
 from rlx.config.schema import Config
@@ -24,6 +24,9 @@ def algorithm_problems(config: Config) -> Iterator[str]:
             yield "algorithm=distill has no teacher. Set algorithm.teacher, or algorithm.teachers.ENV for each."
         if algorithm.kl_in_reward:
             yield "algorithm=distill keeps any KL to the starting model in the loss. Set algorithm.kl_in_reward=false."
+    if isinstance(algorithm, PpoConfig) and algorithm.teacher_names and not algorithm.reward_weight:
+        yield "algorithm.reward_weight=0 leaves the critic without any effect. Raise it, or choose algorithm=distill."
+    if isinstance(algorithm, TeacherConfig):
         yield from model_problems("algorithm.teacher", algorithm.teacher, may_come=may_come)
         for env, name in algorithm.teachers.items():
             if not isinstance(name, str):

@@ -10,6 +10,8 @@ Scoring = Literal["exact", "one_pass", "noised"]
 
 @dataclass
 class AlgorithmConfig(Component):
+    """These are the keys of every algorithm. Its `_target_` is the function that holds its loop."""
+
     prompts_per_step: int = key(8, "tasks in a step", ge=1)
 
     name: ClassVar[str]  # of the option
@@ -25,7 +27,9 @@ class AlgorithmConfig(Component):
 
 @dataclass
 class GrpoConfig(AlgorithmConfig):
-    _target_: str = "rlx.trainers.rl.RLTrainer"
+    """GRPO compares the episodes of one prompt with each other. Every RL algorithm has its keys."""
+
+    _target_: str = "rlx.trainers.rl.train"
     group_size: int = key(8, "episodes for each prompt", ge=1)
     max_staleness: int = key(0, "steps that sampling may run ahead of training; 0 is synchronous", ge=0)
     minibatches: int = key(
@@ -96,7 +100,7 @@ class GrpoConfig(AlgorithmConfig):
 
     @property
     def optimizer_steps(self) -> int:
-        """For each batch. The first is taken from the weights that `old` has, so its ratio is exactly 1."""
+        """So many are taken on each batch. The first starts from the old policy, so its ratio is exactly 1."""
         return self.minibatches * self.passes
 
     @property
@@ -106,8 +110,25 @@ class GrpoConfig(AlgorithmConfig):
 
 
 @dataclass
-class PpoConfig(GrpoConfig):
-    _target_: str = "rlx.trainers.ppo.PpoTrainer"
+class TeacherConfig(GrpoConfig):
+    """These are the keys of the algorithms that can learn from a teacher: distill, and ppo."""
+
+    teacher: str | None = key(None, "a hub id or a folder, with the student's tokenizer", min_length=1)
+    teachers: dict[str, Any] = key({}, "by environment, the teacher that takes its place")
+    top_k: int | None = key(None, "match so many of the teacher's most probable tokens; null is the sampled one", ge=1)
+    forward_share: float = key(0.0, "with top_k, the share of KL(teacher, student); the rest is reverse", ge=0, le=1)
+    reward_weight: float = key(1.0, "weight of the rewards' advantages beside the teacher", ge=0)
+
+    @property
+    def teacher_names(self) -> list[str]:
+        names = [name for name in (self.teacher, *self.teachers.values()) if name]
+        return list(dict.fromkeys(names))
+
+
+@dataclass
+class PpoConfig(TeacherConfig):
+    """PPO takes each token's advantage from a critic."""
+
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 64)
     group_size: int = changed(GrpoConfig, "group_size", 1)
     baseline: str = changed(GrpoConfig, "baseline", "none")
@@ -123,59 +144,66 @@ class PpoConfig(GrpoConfig):
 
 
 @dataclass
-class DistillConfig(GrpoConfig):
-    _target_: str = "rlx.trainers.distill.DistillTrainer"
+class DistillConfig(TeacherConfig):
+    """On-policy distillation pulls the policy towards a teacher, on the answers that the policy samples."""
+
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 64)
     group_size: int = changed(GrpoConfig, "group_size", 1)
     baseline: str = changed(GrpoConfig, "baseline", "none")
     advantage_normalization: str = changed(GrpoConfig, "advantage_normalization", "none")
-    teacher: str | None = key(None, "a hub id or a folder, with the student's tokenizer", min_length=1)
-    teachers: dict[str, Any] = key({}, "by environment, the teacher that takes its place")
-    top_k: int | None = key(None, "match so many of the teacher's likeliest tokens; null is the sampled one", ge=1)
-    forward_share: float = key(0.0, "with top_k, the share of KL(teacher, student); the rest is reverse", ge=0, le=1)
-    reward_weight: float = key(0.0, "weight of the rewards' advantages beside the teacher", ge=0)
+    reward_weight: float = changed(TeacherConfig, "reward_weight", 0.0)
 
-    name, primary_metric = "distill", "val/teacher_kl"
-
-    @property
-    def teacher_names(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, [self.teacher, *self.teachers.values()])))
+    name = "distill"
+    primary_metric = "val/teacher_kl"
 
 
 @dataclass
 class JustGrpoConfig(GrpoConfig):
-    _target_: str = "rlx.trainers.just_grpo.JustGrpoTrainer"
+    """JustGRPO is GRPO on the exact log-probabilities of a masked model that decodes from left to right."""
+
     train_fraction: float = key(1.0, "train on this share of each block: the least likely tokens", gt=0, le=1)
 
-    name, scoring = "just_grpo", "exact"
+    name = "just_grpo"
+    scoring = "exact"
 
 
 @dataclass
 class DiffuGrpoConfig(GrpoConfig):
+    """Diffu-GRPO is GRPO on a masked model's log-probabilities as one forward pass estimates them."""
+
     prompt_mask: float = key(0.15, "chance that a token of the prompt is masked in the scoring pass", ge=0, lt=1)
 
-    name, scoring = "diffu_grpo", "one_pass"
+    name = "diffu_grpo"
+    scoring = "one_pass"
 
 
 @dataclass
 class SupervisedConfig(AlgorithmConfig):
+    """These are the keys of the algorithms that train on written answers."""
+
+    _target_: str = "rlx.trainers.supervised.train"
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 32)
 
-    samples, primary_metric = False, "val/loss"
+    samples = False
+    primary_metric = "val/loss"
     pairs: ClassVar[bool] = True  # whether a row holds a chosen and a rejected answer
 
 
 @dataclass
 class SftConfig(SupervisedConfig):
-    _target_: str = "rlx.trainers.supervised.SftTrainer"
+    """Supervised fine-tuning trains on demonstrations."""
+
     train_on: str = key("all", "which of a conversation's assistant turns carry loss", choices=("all", "last"))
 
-    name, pairs, scoring = "sft", False, "noised"
+    name = "sft"
+    pairs = False
+    scoring = "noised"
 
 
 @dataclass
 class DpoConfig(SupervisedConfig):
-    _target_: str = "rlx.trainers.supervised.DpoTrainer"
+    """Direct preference optimization trains on pairs of a chosen and a rejected answer."""
+
     beta: float = key(0.1, "scale of the implicit reward; a higher one stays closer to the starting model", gt=0)
     length_normalize: bool = key(False, "take the mean of an answer's log-ratios instead of their sum")
     sft_weight: float = key(0.0, "weight of the SFT loss on the chosen answers", ge=0)
@@ -185,16 +213,20 @@ class DpoConfig(SupervisedConfig):
 
 @dataclass
 class RmConfig(SupervisedConfig):
-    _target_: str = "rlx.trainers.supervised.RmTrainer"
+    """This trains a reward model on pairs of a chosen and a rejected answer."""
 
     name = "rm"
 
 
 @dataclass
 class EvalConfig(AlgorithmConfig):
-    _target_: str = "rlx.trainers.evaluation.Evaluator"
+    """An evaluation samples and scores, and trains nothing."""
+
+    _target_: str = "rlx.trainers.evaluation.evaluate"
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 256)
     k: list[int] = key([], "for pass@k and cons@k; empty is 1 and validation.samples_per_prompt")
     confidence: float = key(0.95, "of the intervals", gt=0, lt=1)
 
-    name, trains, scoring = "eval", False, "exact"
+    name = "eval"
+    trains = False
+    scoring = "exact"

@@ -74,6 +74,19 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("optim.decay_norms", default=False, earlier=True),
     Added("model.lora.strict_targets", default=True, earlier=False),
     Added("model.allow_missing_weights", default=False, earlier=True),
+    Moved("rlx.trainers.rl.RLTrainer", "rlx.trainers.rl.train"),
+    Moved("rlx.trainers.ppo.PpoTrainer", "rlx.trainers.rl.train"),
+    Moved("rlx.trainers.distill.DistillTrainer", "rlx.trainers.rl.train"),
+    Moved("rlx.trainers.just_grpo.JustGrpoTrainer", "rlx.trainers.rl.train"),
+    Moved("rlx.trainers.supervised.SftTrainer", "rlx.trainers.supervised.train"),
+    Moved("rlx.trainers.supervised.DpoTrainer", "rlx.trainers.supervised.train"),
+    Moved("rlx.trainers.supervised.RmTrainer", "rlx.trainers.supervised.train"),
+    Moved("rlx.trainers.evaluation.Evaluator", "rlx.trainers.evaluation.evaluate"),
+    # These are new to algorithm=ppo. A run of algorithm=distill has always stored them.
+    Added("algorithm.teacher", default=None, earlier=None),
+    Added("algorithm.top_k", default=None, earlier=None),
+    Added("algorithm.forward_share", default=0.0, earlier=0.0),
+    Added("algorithm.reward_weight", default=1.0, earlier=1.0),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any
 
-from rlx.config.algorithms import AlgorithmConfig, DistillConfig, GrpoConfig
+from rlx.config.algorithms import AlgorithmConfig, GrpoConfig, TeacherConfig
 from rlx.config.clusters import SLURM_KEYS
 from rlx.config.schema import Config
 
@@ -64,7 +64,9 @@ def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
         yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
         yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]
         yield algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]
-    if isinstance(algorithm, DistillConfig):
+    if isinstance(algorithm, TeacherConfig) and not algorithm.teacher_names:
+        yield False, "algorithm.teacher", ["algorithm.top_k", "algorithm.forward_share", "algorithm.reward_weight"]
+    elif isinstance(algorithm, TeacherConfig):
         yield algorithm.top_k, "algorithm.top_k", ["algorithm.forward_share"]
         shaping = ["baseline", "combine_rewards", "overlong_fraction", "reward_target_range"]
         yield algorithm.reward_weight, "algorithm.reward_weight", [f"algorithm.{name}" for name in shaping]

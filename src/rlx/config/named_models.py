@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 
-from rlx.config.algorithms import DistillConfig, PpoConfig
+from rlx.config.algorithms import PpoConfig, TeacherConfig
 from rlx.config.schema import Config
 from rlx.config.upgrades import set_key
 
@@ -18,7 +18,7 @@ def named_models(config: Config) -> dict[str, str]:
         names |= {f"rewards.{name}.model": each.model for name, each in config.rewards.items() if each.is_reward_model}
     if isinstance(algorithm, PpoConfig):
         names["algorithm.critic"] = algorithm.critic
-    if isinstance(algorithm, DistillConfig):
+    if isinstance(algorithm, TeacherConfig):
         names["algorithm.teacher"] = algorithm.teacher
         names |= {_TEACHERS + env: teacher for env, teacher in algorithm.teachers.items()}
     return {key: name for key, name in names.items() if name}
@@ -29,7 +29,7 @@ def with_folders(config: Config, folders: Mapping[str, str]) -> Config:
     config = copy.deepcopy(config)
     config.model.revision = None
     for key, folder in folders.items():
-        if isinstance(config.algorithm, DistillConfig) and key.startswith(_TEACHERS):
+        if isinstance(config.algorithm, TeacherConfig) and key.startswith(_TEACHERS):
             config.algorithm.teachers[key.removeprefix(_TEACHERS)] = folder  # an environment's name may have dots
         else:
             set_key(config, key, folder)

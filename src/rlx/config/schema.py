@@ -27,8 +27,8 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
         schema.name: schema
         for schema in (
             algorithms.GrpoConfig,
-            algorithms.PpoConfig,
             algorithms.DistillConfig,
+            algorithms.PpoConfig,
             algorithms.SftConfig,
             algorithms.DpoConfig,
             algorithms.RmConfig,

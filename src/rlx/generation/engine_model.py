@@ -16,8 +16,8 @@ from rlx.process import calls
 log = logging.getLogger(__name__)
 
 
-async def engine_model(config: Config, run: Path, started: AsyncExitStack) -> ModelConfig:
-    """An outside engine that loaded quantised files could not take the policy's plain weights, so it gets a copy."""
+async def engine_model(config: Config, run: Path, cleanup: AsyncExitStack) -> ModelConfig:
+    """An external engine that loaded quantised files could not take the policy's plain weights, so it gets a copy."""
     if not (config.generation.package and config.algorithm.trains):
         return config.model
     stored = await calls.call(StoredModel, config.model)
@@ -25,7 +25,7 @@ async def engine_model(config: Config, run: Path, started: AsyncExitStack) -> Mo
         return config.model
     folder = files.unfinished(run / "dequantized_model")
     shutil.rmtree(folder, ignore_errors=True)  # left by a kill
-    started.callback(shutil.rmtree, folder, ignore_errors=True)
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     log.info("Writing a dequantised copy of %s for the engines, which is removed when they stop.", stored.name)
     await calls.call(write_dequantized, stored, folder)
     return replace(config.model, name=str(folder))

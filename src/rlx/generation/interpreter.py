@@ -14,7 +14,7 @@ _LOOK_SECONDS = 60
 
 
 def engine_python(config: GenerationConfig, device: str) -> str | None:
-    """None for an engine that is part of rlx and may stay in its process."""
+    """Return the interpreter, or None for an engine that is part of rlx and may stay in its process."""
     name, package = config.name, config.package
     if config.python:  # the user's own build, which may well run on a CPU
         python = str(Path(shutil.which(config.python) or config.python).absolute())
@@ -43,11 +43,7 @@ def engine_python(config: GenerationConfig, device: str) -> str | None:
 def _has(python: str, package: str) -> bool:
     code = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
     try:
-        return (
-            subprocess.run(
-                [python, "-c", code], stdin=subprocess.DEVNULL, timeout=_LOOK_SECONDS, check=False
-            ).returncode
-            == 0
-        )
+        result = subprocess.run([python, "-c", code], stdin=subprocess.DEVNULL, timeout=_LOOK_SECONDS, check=False)
+        return result.returncode == 0
     except subprocess.TimeoutExpired:
         raise UserError(f"{python} did not answer in {_LOOK_SECONDS} s. Check generation.python.") from None

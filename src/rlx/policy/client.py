@@ -1,4 +1,4 @@
-"""The driver's side of the training ranks: many processes that act as one policy."""
+"""The driver's side of a model on the training ranks: it splits each batch among them, and joins their scores."""
 
 import asyncio
 import logging
@@ -22,24 +22,34 @@ log = logging.getLogger(__name__)
 
 
 class PolicyClient:
-    """A `Policy`. Each rank is sent only its part of a batch, and all are told the same size of micro-batch."""
+    """This is the `Policy` that a learner holds, behind which stand all the training ranks.
 
-    def __init__(self, ranks: WorkerGroup, number: int, parts: list[RankInfo], fit: MicroBatchSize) -> None:
-        self.ranks, self.number, self._parts, self.fit = ranks, number, parts, fit
-        self.can_offload = parts[0].can_offload
+    Each rank is sent only its data-parallel shard of a batch, and all are told the same size of micro-batch.
+    """
+
+    def __init__(
+        self, ranks: WorkerGroup, model_id: int, rank_infos: list[RankInfo], micro_batch_size: MicroBatchSize
+    ) -> None:
+        """`model_id` tells this model from the others on the same ranks."""
+        self.ranks = ranks
+        self.model_id = model_id
+        self.micro_batch_size = micro_batch_size
+        self.can_offload = rank_infos[0].can_offload
+        self._rank_infos = rank_infos
         self._accumulated: list[tuple[Batch, Loss]] = []  # since the last step
 
     @classmethod
     async def start(
-        cls, ranks: WorkerGroup, factory: Callable[[], PolicyBackend], fit: MicroBatchSize | None = None
+        cls, ranks: WorkerGroup, factory: Callable[[], PolicyBackend], micro_batch_size: MicroBatchSize | None = None
     ) -> Self:
-        fit = fit or MicroBatchSize("policy", {}, trained=True)
-        async with ranks.turn:
-            with _state_must_fit(fit.name):
+        """Load a model on every rank, by calling `factory` there."""
+        micro_batch_size = micro_batch_size or MicroBatchSize("policy", {}, trained=True)
+        async with ranks.lock:
+            with _state_must_fit(micro_batch_size.role):
                 started = await ranks.call("start", factory)
-        number, first = started[0]
-        fit.begin(first.micro_batching)
-        return cls(ranks, number, [part for _, part in started], fit)
+        model_id, first_rank = started[0]
+        micro_batch_size.choose(default=first_rank.micro_batching)
+        return cls(ranks, model_id, [rank_info for _, rank_info in started], micro_batch_size)
 
     async def score(self, batch: Batch) -> Scores:
         # Ranks that were stopped halfway would be out of step, and could not save.
@@ -63,7 +73,7 @@ class PolicyClient:
         await self._call("save", folder)
 
     async def saved(self) -> None:
-        await self.ranks.call("saved", self.number)  # out of turn, since training goes on meanwhile
+        await self.ranks.call("saved", self.model_id)  # without the lock, since training goes on meanwhile
 
     async def load(self, folder: Path) -> None:
         await self._call("load", folder)
@@ -75,13 +85,13 @@ class PolicyClient:
         return await self._call("shareable_model")
 
     async def _call(self, method: str, *args: Any) -> Any:
-        async with self.ranks.turn:
-            with _state_must_fit(self.fit.name):
-                return (await self.ranks.call(method, self.number, *args))[0]
+        async with self.ranks.lock:
+            with _state_must_fit(self.micro_batch_size.role):
+                return (await self.ranks.call(method, self.model_id, *args))[0]
 
     async def _run_within_memory(self, batch: Batch, loss: Loss | None) -> Scores:
         """Try again with less for as long as memory runs out. This ends, since `shrink` raises when it cannot."""
-        async with self.ranks.turn:
+        async with self.ranks.lock:
             lost: list[tuple[Batch, Loss]] = []  # earlier batches of this step, whose gradients were discarded
             while True:
                 try:
@@ -95,14 +105,14 @@ class PolicyClient:
                         self._accumulated.append((batch, loss))
                     return scores
                 if loss:  # the failed pass has added a part of its gradient, which must not count twice
-                    await self.ranks.call("discard_gradients", self.number)
+                    await self.ranks.call("discard_gradients", self.model_id)
                     lost = self._accumulated
 
     def _shrink(self, error: DeviceMemoryError, trains: bool) -> None:
-        """Returns if the ranks can try again as they are."""
-        can_retry = len(self._parts) == 1 and self._parts[0].can_retry
+        """Lower the micro-batch size. This returns only if the ranks can try again as they are."""
+        can_retry = len(self._rank_infos) == 1 and self._rank_infos[0].can_retry
         try:
-            message = self.fit.shrink(error, trains)
+            message = self.micro_batch_size.shrink(error, trains)
             if not can_retry:
                 raise RetryFromCheckpoint(message) from None
         except RunError as ending:
@@ -112,40 +122,46 @@ class PolicyClient:
         log.warning("%s", message)
 
     async def _run(self, batch: Batch, loss: Loss | None) -> Scores:
-        first, micro_batching = self._parts[0], self.fit.current
-        pieces = [[sample] for sample in batch.samples]
+        backend, micro_batching = self._rank_infos[0], self.micro_batch_size.current
+        pieces_by_sample = [[sample] for sample in batch.samples]
         if may_split(loss):
-            pieces = split_long(batch.samples, micro_batching.limit, first.shares_prefixes)
-        samples = [piece for parts in pieces for piece in parts]
+            pieces_by_sample = split_long(batch.samples, micro_batching.limit, backend.shares_prefixes)
+        samples = [piece for pieces in pieces_by_sample for piece in pieces]
         batch = replace(batch, micro_batching=self._for_longest(micro_batching, samples))
 
-        units = [[sequence.token_ids for sequence in sample.sequences] for sample in samples]
-        shares = balance(units, first.count, first.shares_prefixes, first.hidden_size)
-        batches = [replace(batch, samples=[samples[index] for index in share]) for share in shares]
-        method, more = ("accumulate", (loss,)) if loss else ("score", ())
-        found = await self.ranks.call_each(method, [(self.number, batches[part.index], *more) for part in self._parts])
+        token_ids = [[sequence.token_ids for sequence in sample.sequences] for sample in samples]
+        shards = balance(token_ids, backend.count, backend.shares_prefixes, backend.hidden_size)
+        batches = [replace(batch, samples=[samples[index] for index in shard]) for shard in shards]
+        if loss:
+            arguments = [(self.model_id, batches[rank.index], loss) for rank in self._rank_infos]
+            scores_by_rank = await self.ranks.call_each("accumulate", arguments)
+        else:
+            scores_by_rank = await self.ranks.call_each(
+                "score", [(self.model_id, batches[rank.index]) for rank in self._rank_infos]
+            )
 
+        # Of the ranks that work on one shard, the last has the end of any pipeline.
+        scores_by_shard = {rank.index: scores for rank, scores in zip(self._rank_infos, scores_by_rank, strict=True)}
         collector = ScoreCollector(len(samples), batch.top_k)
-        # Of the ranks that work on a part, the last has the end of any pipeline.
-        for part, scores in {part.index: scores for part, scores in zip(self._parts, found, strict=True)}.items():
-            collector.add(shares[part], scores)
-        return rejoin(collector.scores(), pieces)
+        for shard, scores in scores_by_shard.items():
+            collector.add(shards[shard], scores)
+        return rejoin(collector.scores(), pieces_by_sample)
 
     def _for_longest(self, micro_batching: MicroBatching, samples: Sequence[TrainingSample]) -> MicroBatching:
-        """Decided here for the whole batch, since ranks that exchange tokens must all recompute, or none."""
-        if (most := micro_batching.recompute_above) is not None:
-            share = self._parts[0].shares_prefixes
-            if any(is_longer(sample, most, share) for sample in samples):
+        """Recomputation is decided here for the whole batch, since ranks that exchange tokens must agree."""
+        if (threshold := micro_batching.recompute_above) is not None:
+            shares_prefixes = self._rank_infos[0].shares_prefixes
+            if any(is_longer(sample, threshold, shares_prefixes) for sample in samples):
                 return replace(micro_batching, recompute=True)
         return micro_batching
 
 
 @contextmanager
-def _state_must_fit(name: str) -> Iterator[None]:
-    """For work outside the passes through the model, which no smaller micro-batch would help."""
+def _state_must_fit(role: str) -> Iterator[None]:
+    """Explain a lack of memory outside the passes through the model, which no smaller micro-batch would help."""
     try:
         yield
     except DeviceMemoryError as error:
         raise UserError(
-            f"{error}\nThe {name}'s weights and optimizer state leave too little room. What would help: {LESS_STATE}."
+            f"{error}\nThe {role}'s weights and optimizer state leave too little room. What would help: {LESS_STATE}."
         ) from None

@@ -19,7 +19,7 @@ LESS_STATE = (
     "more training GPUs (policy.workers, cluster.nodes); policy.cpu_offload=true or model.lora.rank=16 under "
     "policy=fsdp; a larger policy.tensor_parallel or pipeline_parallel under policy=megatron; a smaller model"
 )
-_LONGEST_STRETCH = 2  # on a GPU, how many times its usual size a micro-batch may have to keep a shared prefix whole
+_LARGEST_EXCESS = 2  # on a GPU, how many times its usual size a micro-batch may have to keep a shared prefix whole
 _DECIDING_KEYS = (
     *("name", "micro_batch_tokens", "activation_checkpointing", "share_prefixes", "cpu_offload", "shard_size"),
     *("tensor_parallel", "sequence_parallel", "context_parallel", "pipeline_parallel", "expert_parallel"),
@@ -27,7 +27,7 @@ _DECIDING_KEYS = (
 
 
 def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict[str, Any]:
-    """What a choice of micro-batches was made for. A resume keeps the choice only if all of this is the same."""
+    """Return what a choice of micro-batches depends on. A resume keeps the choice only if all of this is the same."""
     return {
         "gpu_bytes": gpu_bytes,
         "ranks": len(layout.ranks),
@@ -45,31 +45,34 @@ def from_estimate(choice: MicroBatch, policy: PolicyConfig) -> MicroBatching:
     """What the user set is kept exactly. What was left open may give way to a long sample."""
     if not choice.limit:
         log.warning("By the estimate, the free memory leaves no margin for a micro-batch. The run tries a small one.")
-    stretched = max(choice.tokens, min(choice.limit, _LONGEST_STRETCH * choice.tokens))
+    limit_for_long_prefixes = max(choice.tokens, min(choice.limit, _LARGEST_EXCESS * choice.tokens))
     may_recompute = policy.activation_checkpointing is None and not choice.recompute
     return MicroBatching(
         tokens=choice.tokens,
-        limit=policy.micro_batch_tokens or stretched,
+        limit=policy.micro_batch_tokens or limit_for_long_prefixes,
         recompute=choice.recompute,
         recompute_above=choice.limit if may_recompute else None,
     )
 
 
 class MicroBatchSize:
-    """The micro-batching of one model. It lives under the model's name in `saved`, which is part of the run's state."""
+    """This is the micro-batching of one model. It is kept under the model's role in `saved`, in the run's state."""
 
-    def __init__(self, name: str, saved: dict[str, Any], trained: bool, chosen: MicroBatching | None = None) -> None:
-        self.name, self._saved, self._trained, self._chosen = name, saved, trained, chosen
+    def __init__(self, role: str, saved: dict[str, Any], trained: bool, chosen: MicroBatching | None = None) -> None:
+        self.role = role
+        self._saved = saved
+        self._trained = trained
+        self._chosen = chosen
 
     @property
     def current(self) -> MicroBatching:
-        return MicroBatching(**self._saved[self.name])
+        return MicroBatching(**self._saved[self.role])
 
-    def begin(self, default: MicroBatching) -> None:
+    def choose(self, default: MicroBatching) -> None:
         """Take what was saved, or else what was chosen for this machine, or else the backend's default."""
-        origin = ", as before" if self.name in self._saved else ""
-        self._saved.setdefault(self.name, asdict(self._chosen or default))
-        log.info("The %s takes %s%s.", self.name, self._describe(), origin)
+        origin = ", as before" if self.role in self._saved else ""
+        self._saved.setdefault(self.role, asdict(self._chosen or default))
+        log.info("The %s takes %s%s.", self.role, self._describe(), origin)
 
     def shrink(self, error: DeviceMemoryError, trains: bool) -> str:
         """Go on with less than what failed, and return a message that says so. Raises if nothing is left to shrink."""
@@ -82,12 +85,12 @@ class MicroBatchSize:
         else:
             recomputed = ", although its layers are recomputed" if trains else ""
             raise UserError(
-                f"{error}\nThe {self.name} has nothing left to shrink: its micro-batch of {error.tokens:,} tokens "
+                f"{error}\nThe {self.role} has nothing left to shrink: its micro-batch of {error.tokens:,} tokens "
                 f"cannot be split{recomputed}. What would help: a lower model.max_seq_len or "
                 f"generation.max_new_tokens; a larger policy.context_parallel; {LESS_STATE}."
             ) from None
-        self._saved[self.name] = asdict(smaller)
-        return f"{error}\nThe {self.name} goes on with {self._describe()}."
+        self._saved[self.role] = asdict(smaller)
+        return f"{error}\nThe {self.role} goes on with {self._describe()}."
 
     def _describe(self) -> str:
         current = self.current

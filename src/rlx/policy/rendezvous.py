@@ -10,7 +10,7 @@ PATIENCE = timedelta(days=1)
 
 
 def open_store(address: str) -> TCPStore:
-    """On a free port of this address alone. Left to itself, torch listens on every interface."""
+    """Open a store on a free port of this address alone. By itself, torch listens on every interface."""
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
     return TCPStore(address, port, None, True, PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach())

@@ -6,7 +6,7 @@ the narrower model reads the episode without it.
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,8 @@ from rlx.records import Batch, Scores, TokenSequence, TrainingSample
 log = logging.getLogger(__name__)
 
 
-def vocabulary_size(key: str, model: ModelConfig, tokenizer: ModelTokenizer) -> int:
-    """The ids that this model has room for. It is refused unless they mean what they mean to the policy."""
+def checked_vocabulary_size(key: str, model: ModelConfig, tokenizer: ModelTokenizer) -> int:
+    """Return how many embeddings this model has. It is refused unless its ids mean what they mean to the policy."""
     pretrained.check_same_tokens(key, model, tokenizer.pretrained)
     size: int = pretrained.load_config(model).get_text_config().vocab_size
     lacking = {
@@ -40,38 +40,38 @@ def vocabulary_size(key: str, model: ModelConfig, tokenizer: ModelTokenizer) -> 
 
 
 @dataclass(frozen=True)
-class Narrowed:
-    """A sample without the ids that a model lacks."""
+class RestrictedSample:
+    """This is a sample without the ids that a model lacks."""
 
     sample: TrainingSample
     rows: NDArray[np.intp]  # for each trained token of the original, the one of `sample` that follows the same text
 
-    @classmethod
-    def of(cls, sample: TrainingSample, size: int) -> Self:
-        if all(sequence.token_ids.max(initial=0) < size for sequence in sample.sequences):
-            return cls(sample, np.arange(sum(int(sequence.loss_mask.sum()) for sequence in sample.sequences)))
-        sequences, rows, trained = [], [], 0
-        for sequence in sample.sequences:
-            kept = sequence.token_ids < size
-            kept[-1] = True  # nothing reads the last token, but its place may be scored
-            places = (kept.cumsum() - kept)[sequence.loss_mask]
-            token_ids = sequence.token_ids[kept].clip(max=size - 1)
-            loss_mask = np.isin(np.arange(len(token_ids)), places)
-            sequences.append(TokenSequence(token_ids, loss_mask))
-            rows.append(trained + loss_mask.cumsum()[places] - 1)
-            trained += int(loss_mask.sum())
-        joined = np.concatenate(rows)
-        last_of_each_row = np.searchsorted(joined, np.arange(trained), side="right") - 1
-        return cls(replace(sample, sequences=sequences, **sample.columns(last_of_each_row)), joined)
+
+def restrict_to_vocabulary(sample: TrainingSample, size: int) -> RestrictedSample:
+    if all(sequence.token_ids.max(initial=0) < size for sequence in sample.sequences):
+        return RestrictedSample(sample, np.arange(sample.trained_tokens))
+    sequences, rows_by_sequence, trained_tokens = [], [], 0
+    for sequence in sample.sequences:
+        kept = sequence.token_ids < size
+        kept[-1] = True  # nothing reads the last token, but its position may be scored
+        trained_positions = (kept.cumsum() - kept)[sequence.loss_mask]
+        token_ids = sequence.token_ids[kept].clip(max=size - 1)
+        loss_mask = np.isin(np.arange(len(token_ids)), trained_positions)
+        sequences.append(TokenSequence(token_ids, loss_mask))
+        rows_by_sequence.append(trained_tokens + loss_mask.cumsum()[trained_positions] - 1)
+        trained_tokens += int(loss_mask.sum())
+    rows = np.concatenate(rows_by_sequence)
+    last_of_each_row = np.searchsorted(rows, np.arange(trained_tokens), side="right") - 1
+    return RestrictedSample(replace(sample, sequences=sequences, **sample.columns(last_of_each_row)), rows)
 
 
-async def score_narrowed(model: Policy, batch: Batch, size: int) -> Scores:
-    """What a model with `size` ids reads off the text before each trained token."""
-    narrowed = [Narrowed.of(sample, size) for sample in batch.samples]
-    scores = await model.score(replace(batch, samples=[each.sample for each in narrowed]))
+async def score_within_vocabulary(model: Policy, batch: Batch, size: int) -> Scores:
+    """Return what a model with `size` ids reads off the text before each trained token."""
+    restricted = [restrict_to_vocabulary(sample, size) for sample in batch.samples]
+    scores = await model.score(replace(batch, samples=[each.sample for each in restricted]))
 
-    def widened(arrays: list[Any]) -> list[Any]:
-        return [array[each.rows] for array, each in zip(arrays, narrowed, strict=True)]
+    def for_all_tokens(arrays: list[Any]) -> list[Any]:
+        return [array[each.rows] for array, each in zip(arrays, restricted, strict=True)]
 
-    top_k_ids = None if scores.top_k_ids is None else widened(scores.top_k_ids)
-    return replace(scores, values=widened(scores.values), top_k_ids=top_k_ids)
+    top_k_ids = None if scores.top_k_ids is None else for_all_tokens(scores.top_k_ids)
+    return replace(scores, values=for_all_tokens(scores.values), top_k_ids=top_k_ids)

@@ -11,10 +11,13 @@ from rlx.process.worker import Handle, WorkerDiedError
 
 
 class WorkerGroup:
+    """This holds a handle to the `TrainingWorker` of each rank. Once they are out of step, every call raises."""
+
     def __init__(self) -> None:
         self.handles: dict[int, Handle] = {}
         self.address = LOOPBACK  # of rank 0
-        self.turn = asyncio.Lock()  # collectives must reach every rank in one order; each holder's calls are watched
+        # Collectives must reach every rank in one order. The stall watch ends any holder's calls.
+        self.lock = asyncio.Lock()
         self._broken: BaseException | None = None
 
     async def connect(self, address: str) -> None:
@@ -26,6 +29,7 @@ class WorkerGroup:
         return await self.call_each(method, [args] * len(self.handles))
 
     async def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call all ranks at once, each with its own arguments. Of their errors, the likeliest cause is raised."""
         if self._broken:
             raise self._broken
         outcomes = await collective(self.handles[rank].call(method, *args) for rank, args in enumerate(arguments))
@@ -39,7 +43,7 @@ class WorkerGroup:
         raise error
 
     async def call_one(self, rank: int, method: str, *args: Any) -> Any:
-        """For work that involves no other rank."""
+        """Call one rank, for work that involves no other."""
         try:
             return await self.handles[rank].call(method, *args)
         except WorkerDiedError as death:

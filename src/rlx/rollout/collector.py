@@ -13,38 +13,67 @@ from rlx.process.concurrency import cancel
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.failures import FailureWatch
 from rlx.rollout.scheduler import Scheduler
+from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
 
 
 class RolloutCollector:
+    """The collector plays groups of episodes in the order of the data, and hands them over a batch at a time.
+
+    In an asynchronous run it goes on with later batches while the learner updates, as far as staleness allows.
+    """
+
     def __init__(
-        self, config: Config, order: Order, episodes: RolloutWorker, sampling: Sampling, keep: Callable[[Group], bool]
+        self,
+        config: Config,
+        order: Order,
+        worker: RolloutWorker,
+        sampling: Sampling,
+        *,
+        keep: Callable[[Group], bool],
+        state: dict[str, Any],
+        buffered: dict[int, Group],
     ) -> None:
-        self._config, self._order, self._episodes, self._sampling, self._keep = config, order, episodes, sampling, keep
-        self._scheduler = Scheduler(config.algorithm.prompts_per_step, config.algorithm.staleness)
+        """`keep` is the filter of dynamic sampling. `state` and `buffered` are from the last checkpoint, or empty."""
+        algorithm = config.algorithm
+        self._config = config
+        self._order = order
+        self._worker = worker
+        self._sampling = sampling
+        self._keep = keep
+        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, order.cursor_of(state))
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long = TooLong(order, "Raise model.max_seq_len to leave room for an answer, or shorten them.")
         # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
         self._failures = FailureWatch(config.group_size, config.rollout)
-        self._restored: dict[int, Group] = {}  # by place: finished before a resume, and not yet admitted again
+        self._restored = dict(buffered)  # by index: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None
 
     def state(self) -> dict[str, Any]:
-        """The ledger's position. A resume plays the groups beyond it again, except for those in the `backlog`."""
+        """Return the position in the data. A resume plays the groups beyond it again, unless they are buffered."""
         return self._order.state(self._scheduler.cursor)
 
     def rollout_buffer(self) -> dict[int, Group]:
-        """A synchronous run keeps none: it resumes exactly only if a step's requests are batched as they were."""
-        return self._scheduler.rollout_buffer | self._restored if self._config.algorithm.staleness else {}
+        """Return the groups that are finished and not yet trained on, by their index in the order of the data.
 
-    def restore(self, state: dict[str, Any], rollout_buffer: dict[int, Group]) -> None:
-        algorithm = self._config.algorithm
-        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, self._order.cursor_of(state))
-        self._restored = rollout_buffer
+        A synchronous run keeps none, since it resumes exactly only if a step's requests are batched as they were.
+        """
+        if not self._config.algorithm.staleness:
+            return {}
+        return self._scheduler.rollout_buffer | self._restored
 
-    async def next_groups(self, step: int) -> list[Group]:
-        """The groups for the step after `step`, whose weights the engine must have by now."""
+    async def next_batch(self, step: int) -> list[Group]:
+        """Return the groups for the step after `step`, whose weights the engines must have by now.
+
+        Among them are those that were filtered, failed or too long, and for which others were played.
+        """
+        return await unless_stalled(self._collect(step), self._worker, self._config)
+
+    async def close(self) -> None:
+        await cancel(self._playing)
+
+    async def _collect(self, step: int) -> list[Group]:
         self._scheduler.open(self._config.run.steps - step)
         self._start_groups()
         while self._error is None:
@@ -55,36 +84,34 @@ class RolloutCollector:
             await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
         raise self._error
 
-    async def close(self) -> None:
-        await cancel(self._playing)
-
     def _start_groups(self) -> None:
         if self._error or not self._scheduler.may_start_round:
             return
-        while (place := self._scheduler.admit()) is not None:
-            epoch, task = self._order.at(place)
-            if place in self._restored:
-                self._finish(place, self._restored.pop(place))
-            elif self._episodes.fits(task):
-                self._playing.add(playing := asyncio.create_task(self._play(place, epoch, task)))
+        while (index := self._scheduler.admit()) is not None:
+            epoch, task = self._order.at(index)
+            if index in self._restored:
+                self._finish(index, self._restored.pop(index))
+            elif self._worker.fits(task):
+                playing = asyncio.create_task(self._play(index, epoch, task))
+                self._playing.add(playing)
                 playing.add_done_callback(self._playing.discard)
             else:  # found out now, so that its replacement joins this round
-                self._finish(place, Group(task, epoch, "too_long"))
+                self._finish(index, Group(task, epoch, "too_long"))
 
-    async def _play(self, place: int, epoch: int, task: Task) -> None:
+    async def _play(self, index: int, epoch: int, task: Task) -> None:
         try:
             size, seed = self._config.group_size, self._config.run.seed
-            group = await self._episodes.play_group(task, epoch, size, self._sampling, seed)
+            group = await self._worker.play_group(task, epoch, size, self._sampling, seed)
             if group.outcome == "trained" and not self._keep(group):
                 group = replace(group, outcome="filtered")
-            self._finish(place, group)
+            self._finish(index, group)
             self._start_groups()
         except Exception as error:
             self._error = self._error or error
         self._changed.set()
 
-    def _finish(self, place: int, group: Group) -> None:
-        self._scheduler.finish(place, group)
+    def _finish(self, index: int, group: Group) -> None:
+        self._scheduler.finish(index, group)
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
             self._failures.after(self._scheduler.pending)  # which raises now, instead of at the end of the step

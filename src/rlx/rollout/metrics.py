@@ -16,13 +16,13 @@ _BY_SUBSET = ("reward", "reward_floor", "length", "turns", "truncated", "failed_
 
 
 def problem_of(task: Task) -> bytes:
-    """The same for copies of a problem. Without an answer, anything in the row may be what tells two apart."""
+    """Return a key that copies of a problem share. Without an answer, anything in the row may tell two apart."""
     content = [task.messages, task.answer, task.tools] if task.messages and task.answer is not None else task.row
     return xxh3_128_digest(to_json([subsets_of(task), content]))
 
 
 def subsets_of(task: Task) -> list[str]:
-    """The parts of the data that the task belongs to and that have figures of their own, as metrics name them."""
+    """Return the subsets of the data that hold the task and have metrics of their own, as those name them."""
     return [f"env/{task.env}", f"benchmark/{task._benchmark}"] if task._benchmark else [f"env/{task.env}"]
 
 
@@ -32,7 +32,7 @@ def validation_metrics(groups: Sequence[Group], group_size: int) -> Metrics:
 
 
 def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
-    """The mean reward over problems if each failed episode had earned the lowest reward seen, or 0 if that is lower."""
+    """Return the mean reward over problems if each failed episode had earned the lowest reward seen, or 0 if lower."""
     lowest = min([0.0, *itertools.chain(*scored)])
     return fmean(fmean([*rewards, *[lowest] * count]) for rewards, count in zip(scored, failed, strict=True))
 
@@ -46,13 +46,13 @@ def _with_subsets(prefix: str, groups: Sequence[Group], describe: Callable[[Sequ
 
 
 def figures_of(components: Mapping[str, float], length: int, turns: int, truncated: bool) -> Metrics:
-    """Of one episode, beside its reward."""
+    """Return the metrics of one episode, apart from its total reward."""
     rewards = {f"reward/{name}": value for name, value in components.items()}
     return rewards | {"length": length, "turns": turns, "truncated": truncated}
 
 
 def means(rows: Iterable[Metrics]) -> Metrics:
-    """Each over the rows that have it."""
+    """Return the mean of each metric over the rows that have it."""
     values = defaultdict(list)
     for row in rows:
         for name, value in row.items():
@@ -62,9 +62,10 @@ def means(rows: Iterable[Metrics]) -> Metrics:
 
 def _describe(groups: Sequence[Group]) -> Metrics:
     episodes = (
-        {"reward": own.reward.value} | figures_of(own.reward.components, own.generated_tokens, own.turns, own.truncated)
+        {"reward": trajectory.reward.value}
+        | figures_of(trajectory.reward.components, trajectory.generated_tokens, trajectory.turns, trajectory.truncated)
         for group in groups
-        for own in group.trajectories
+        for trajectory in group.trajectories
     )
     return means(episodes) | {
         "too_long_prompts": sum(group.outcome == "too_long" for group in groups),
@@ -85,13 +86,13 @@ def _describe_problems(groups: Sequence[Group], group_size: int) -> Metrics:
 
 
 def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
-    """Over all that was played, filtered groups too: without them the reward would hover near a half."""
+    """These cover all that was played, since without the filtered groups the reward would hover near a half."""
     played = [group for group in groups if group.trajectories]
     rewards = [[trajectory.reward.value for trajectory in group.trajectories] for group in played]
     trajectories = [trajectory for group in played for trajectory in group.trajectories]
     trained = [trajectory for group in played if group.outcome == "trained" for trajectory in group.trajectories]
     tokens = sum(trajectory.generated_tokens for trajectory in trajectories)
-    surprise = -sum(float(trajectory.logprobs.sum(dtype=float)) for trajectory in trajectories)
+    negative_logprob = -sum(float(trajectory.logprobs.sum(dtype=float)) for trajectory in trajectories)
     staleness = [version - int(trajectory.versions.min(initial=version)) for trajectory in trained]
     compared = [group for group in rewards if len(group) > 1]
     uniform = {"train/groups_uniform": fmean(not differ(group) for group in compared)} if compared else {}
@@ -99,7 +100,8 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
         _with_subsets("train", groups, _describe)
         | uniform
         | {
-            "train/entropy": surprise / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
+            "train/entropy": negative_logprob
+            / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
             "train/groups_all_right": fmean(at_least(min(group), 1) for group in rewards),
             "train/groups_all_wrong": fmean(at_least(0, max(group)) for group in rewards),
             "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),

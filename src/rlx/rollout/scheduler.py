@@ -9,11 +9,14 @@ from rlx.records import Group
 
 
 class Scheduler:
+    """The scheduler knows each group by its index in the endless order of the data."""
+
     def __init__(self, groups_per_step: int, max_staleness: int, cursor: int = 0) -> None:
-        self._groups_per_step, self._max_staleness = groups_per_step, max_staleness
-        self.cursor = cursor  # every place in the order before this one has ended, and none after it
+        self._groups_per_step = groups_per_step
+        self._max_staleness = max_staleness
+        self.cursor = cursor  # every group before this one has ended, and none after it
         self.pending: list[Group] = []  # finished without a gap from the cursor on, up to a step's worth
-        self._finished: dict[int, Group] = {}  # by place, beyond those
+        self._finished: dict[int, Group] = {}  # by index, beyond those
         self._next = cursor
         self._running = 0
         self._usable = 0  # running, or finished and fit to train on
@@ -31,11 +34,11 @@ class Scheduler:
 
     @property
     def rollout_buffer(self) -> dict[int, Group]:
-        """By place, the groups that have finished and are not yet taken."""
+        """These are the groups that have finished and are not yet taken, by their index."""
         return dict(enumerate(self.pending, self.cursor)) | self._finished
 
     def admit(self) -> int | None:
-        """The place in the order of the next group to start, if there is room for one."""
+        """Return the index of the next group to start, if there is room for one."""
         if self._usable >= self._capacity:
             return None
         self._running += 1
@@ -43,24 +46,24 @@ class Scheduler:
         self._next += 1
         return self._next - 1
 
-    def finish(self, place: int, group: Group) -> None:
+    def finish(self, index: int, group: Group) -> None:
         self._running -= 1
         self._usable -= group.outcome != "trained"
-        self._finished[place] = group
-        self._settle()
+        self._finished[index] = group
+        self._extend_pending()
 
     def take(self) -> list[Group] | None:
-        """A step's groups, with those passed over among them; None until all have finished."""
+        """Return a step's groups, with those passed over among them, or None until all have finished."""
         if self._usable_pending < self._groups_per_step:
             return None
         groups, self.pending, self._usable_pending = self.pending, [], 0
         self.cursor += len(groups)
         self._usable -= self._groups_per_step
         self._capacity -= self._groups_per_step  # the room comes back with the new weights
-        self._settle()
+        self._extend_pending()
         return groups
 
-    def _settle(self) -> None:
+    def _extend_pending(self) -> None:
         while self._usable_pending < self._groups_per_step and self.cursor + len(self.pending) in self._finished:
             self.pending.append(self._finished.pop(self.cursor + len(self.pending)))
             self._usable_pending += self.pending[-1].outcome == "trained"

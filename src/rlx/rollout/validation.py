@@ -1,4 +1,4 @@
-"""Validation: the same environment and engine as training, with its own sampling."""
+"""Plays validation tasks, with the environment and the engines of training, and with sampling settings of their own."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -12,47 +12,66 @@ from rlx.errors import UserError
 from rlx.process.concurrency import gather
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.failures import FailureWatch
+from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
 from rlx.seeds import derive_seed
 
 
-async def validate(
-    config: Config, tasks: Tasks, episodes: RolloutWorker, sampling: Sampling, rollouts: Rollouts, step: int
-) -> list[Group]:
-    groups = await play(config, (tasks[index] for index in config.validation.places(len(tasks))), episodes, sampling)
-    require_any(groups)
-    rollouts.write(step, lines_of(config, groups), validation=True)
-    return groups
+class Validation:
+    """This plays the validation set of an RL run, and saves its rollouts."""
+
+    def __init__(
+        self, config: Config, tasks: Tasks, worker: RolloutWorker, sampling: Sampling, saved_rollouts: Rollouts
+    ) -> None:
+        """`sampling` is that of training."""
+        self._config = config
+        self._tasks = tasks
+        self._worker = worker
+        self._sampling = sampling
+        self._saved_rollouts = saved_rollouts
+        self.group_size = config.validation.samples_per_prompt
+
+    async def play(self, step: int) -> list[Group]:
+        config = self._config
+        tasks = (self._tasks[index] for index in config.validation.places(len(self._tasks)))
+        failures = FailureWatch(self.group_size, config.rollout)
+        groups = await play_groups(config, tasks, self._worker, self._sampling, failures)
+        require_an_episode(groups)
+        self._saved_rollouts.write(step, rollout_lines(config, groups), validation=True)
+        return groups
 
 
-async def play(
-    config: Config,
-    tasks: Iterable[Task],
-    episodes: RolloutWorker,
-    sampling: Sampling,
-    earlier: FailureWatch | None = None,
+async def play_groups(
+    config: Config, tasks: Iterable[Task], worker: RolloutWorker, sampling: Sampling, failures: FailureWatch
 ) -> list[Group]:
-    """All at once, and looked at in order, so that a dead grader shows early. `earlier` is from those before."""
-    own = config.validation
-    sampling = replace(sampling, temperature=own.temperature, top_p=own.top_p, top_k=own.top_k)
+    """Play all tasks at once, under the `validation` keys. `failures` holds those of the groups before them."""
+    validation = config.validation
+    sampling = replace(sampling, temperature=validation.temperature, top_p=validation.top_p, top_k=validation.top_k)
     seed = derive_seed(config.run.seed, "validation")  # the same at every step, so that only the weights differ
-    playing = [
-        asyncio.create_task(episodes.play_group(task, 0, own.samples_per_prompt, sampling, seed)) for task in tasks
-    ]
 
-    async def watch() -> None:
-        failures = earlier or FailureWatch(own.samples_per_prompt, config.rollout)
-        for task in playing:
-            failures = failures.after([await task])
+    async def play_all() -> list[Group]:
+        playing = [
+            asyncio.create_task(worker.play_group(task, 0, validation.samples_per_prompt, sampling, seed))
+            for task in tasks
+        ]
+        *groups, _ = await gather(*playing, _watch_failures(playing, failures))
+        return groups
 
-    return (await gather(*playing, watch()))[:-1]
-
-
-def lines_of(config: Config, groups: Sequence[Group]) -> list[dict[str, Any]]:
-    return [describe(group, own, config.run.save_tokens) for group in groups for own in group.trajectories]
+    return await unless_stalled(play_all(), worker, config)
 
 
-def require_any(groups: Sequence[Group]) -> None:
+async def _watch_failures(playing: Sequence[asyncio.Task[Group]], failures: FailureWatch) -> None:
+    """Look at the groups in order as they end, so that a dead grader stops the run early."""
+    for group in playing:
+        failures = failures.after([await group])
+
+
+def rollout_lines(config: Config, groups: Sequence[Group]) -> list[dict[str, Any]]:
+    with_tokens = config.run.save_tokens
+    return [describe(group, trajectory, with_tokens) for group in groups for trajectory in group.trajectories]
+
+
+def require_an_episode(groups: Sequence[Group]) -> None:
     if any(group.trajectories for group in groups):
         return
     if failed := next((group for group in groups if group.failures), None):

@@ -1,1 +1,1 @@
-"""The training loop, and what surrounds each of its steps."""
+"""The training loops, and the learner that makes an RL step's update."""

@@ -13,6 +13,4 @@ from rlx.config.clusters import ClusterConfig
 def allocation(settings: ClusterConfig) -> Cluster:
     if settings.nodes == 1:  # which has no use for Ray
         return LocalCluster(settings)
-    cluster = RayCluster(replace(settings, address=os.environ[HEAD]))
-    cluster.nodes_are_joining = True
-    return cluster
+    return RayCluster(replace(settings, address=os.environ[HEAD]), nodes_are_joining=True)

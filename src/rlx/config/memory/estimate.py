@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rlx.config.algorithms import DistillConfig, DpoConfig, GrpoConfig, PpoConfig
+from rlx.config.algorithms import DpoConfig, GrpoConfig, PpoConfig, TeacherConfig
 from rlx.config.layout import Layout
 from rlx.config.memory.choices import (
     PROCESS_BYTES,
@@ -132,7 +132,7 @@ def models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
         models.append((model.auxiliary(algorithm.critic) if algorithm.critic else model, True))
     if isinstance(algorithm, DpoConfig) or (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef):
         models.append((model, False))
-    if isinstance(algorithm, DistillConfig):
+    if isinstance(algorithm, TeacherConfig):
         models += [(model.auxiliary(name), False) for name in algorithm.teacher_names]
     return models + _reward_models(config)
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rlx.algorithms.episodes import episode_advantages, passes_dynamic_sampling
 from rlx.artifacts.rollout_buffer import read_rollout_buffer, write_rollout_buffer
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.store import preset_values
 from rlx.records import Group, Reward, Task, Trajectory
-from rlx.trainers.credit import assign_credit, worth_training
 from tests.support.episodes import HI, Stage
 
 TASK = Task("t", "test", HI, None, {}, "here")
@@ -30,15 +30,15 @@ def episode(reward, turns=((1, 50),)):
 
 
 def shaped(config, *episodes, max_new_tokens=50):
-    credits = assign_credit(config, [Group(TASK, 0, "trained", list(episodes))], max_new_tokens, weigh)
-    return [credit.shaped_reward for credit in credits]
+    scored = episode_advantages(config, [Group(TASK, 0, "trained", list(episodes))], max_new_tokens, weigh)
+    return [each.shaped_reward for each in scored]
 
 
 @pytest.mark.parametrize("combine", ["sum", "gdpo"])
 def test_rewards_outside_a_range_that_nobody_set_stay_different(combine):
     config, group = dapo(combine_rewards=combine), Group(TASK, 0, "trained", [episode(3), episode(4), episode(20)])
-    assert worth_training(config, weigh, group)
-    low, middle, high = (credit.advantage for credit in assign_credit(config, [group], 50, weigh))
+    assert passes_dynamic_sampling(config, weigh, group)
+    low, middle, high = (each.advantage for each in episode_advantages(config, [group], 50, weigh))
     assert low < middle < high
     assert shaped(config, *map(episode, [-2, 0, 0.25, 1, 7])) == [-5, -1, -0.5, 1, 13]
 

@@ -1,0 +1,96 @@
+"""Turns the groups of a step into one advantage for each episode: reward shaping, baselines and normalisation."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import stdev
+
+from rlx.algorithms.advantages import decoupled_advantages, group_advantages
+from rlx.algorithms.rewards import differ, overlong_share, rescale
+from rlx.config.algorithms import GrpoConfig
+from rlx.records import Group, Reward, ScoredEpisode, Task, Trajectory
+
+_LENGTH_PENALTY = ""  # its name among the components of a reward, which no component of the user's can have
+
+# From a task and the names of its reward's components to the weight of each.
+RewardWeights = Callable[[Task, Iterable[str]], Mapping[str, float]]
+
+
+def passes_dynamic_sampling(config: GrpoConfig, reward_weights: RewardWeights, group: Group) -> bool:
+    """Dynamic sampling looks at unshaped rewards, since a length penalty would make an all-wrong group look useful."""
+    if not config.dynamic_sampling:
+        return True
+    rewards = [trajectory.reward for trajectory in group.trajectories if not _is_masked(config, trajectory)]
+    if config.combine_rewards == "gdpo":
+        weights = _weights_of(group, reward_weights)
+        return any(decoupled_advantages(_components(config, rewards, weights), weights, "mean", normalize=True))
+    return differ([_rescaled(config, reward.value) for reward in rewards])
+
+
+def episode_advantages(
+    config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, reward_weights: RewardWeights
+) -> list[ScoredEpisode]:
+    """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage."""
+    episodes: list[ScoredEpisode] = []
+    for group in groups:
+        if group.outcome != "trained":
+            continue
+        members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
+        unmasked = [episode for episode in members if not episode.masked]
+        advantages = _within_group(config, unmasked, _weights_of(group, reward_weights))
+        for episode, advantage in zip(unmasked, advantages, strict=True):
+            episode.advantage = advantage
+        episodes += members
+
+    if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
+        # This keeps their size from growing with the number of components. Their mean is 0 already.
+        advantages = [episode.advantage for episode in episodes if not episode.masked]
+        deviation = stdev(advantages) if differ(advantages) else 1.0
+        for episode in episodes:
+            episode.advantage /= deviation
+    return episodes
+
+
+def _shaped(config: GrpoConfig, group: Group, trajectory: Trajectory, max_new_tokens: int) -> ScoredEpisode:
+    length_penalty = config.overlong_penalty * _overlong_share(config, trajectory, max_new_tokens)
+    shaped_reward = _rescaled(config, trajectory.reward.value) - length_penalty
+    return ScoredEpisode(group, trajectory, shaped_reward, masked=_is_masked(config, trajectory))
+
+
+def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: int) -> float:
+    """The turn that came nearest to its limit decides. A sum would punish more turns, and a mean reward padding."""
+    lengths = trajectory.turn_lengths
+    if config.overlong_scope == "episode" or not lengths:
+        lengths = [(trajectory.generated_tokens, max_new_tokens)]
+    return max(overlong_share(length, limit, config.overlong_fraction) for length, limit in lengths)
+
+
+def _weights_of(group: Group, reward_weights: RewardWeights) -> Mapping[str, float]:
+    names = {name for trajectory in group.trajectories for name in trajectory.reward.components}
+    return reward_weights(group.task, names)
+
+
+def _within_group(config: GrpoConfig, episodes: list[ScoredEpisode], weights: Mapping[str, float]) -> list[float]:
+    normalize = config.advantage_normalization == "group"
+    if config.combine_rewards == "sum":
+        return group_advantages([episode.shaped_reward for episode in episodes], config.baseline, normalize)
+    rewards = _components(config, [episode.trajectory.reward for episode in episodes], weights)
+    for components, episode in zip(rewards, episodes, strict=True):
+        components[_LENGTH_PENALTY] = episode.shaped_reward - _rescaled(config, episode.trajectory.reward.value)
+    return decoupled_advantages(rewards, {**weights, _LENGTH_PENALTY: 1.0}, config.baseline, normalize)
+
+
+def _components(config: GrpoConfig, rewards: list[Reward], weights: Mapping[str, float]) -> list[dict[str, float]]:
+    """Return each reward's rescaled components. The fixed reward of a failed episode stands for each of them."""
+    rescaled = []
+    for reward in rewards:
+        components = reward.components or dict.fromkeys(weights, reward.value)
+        rescaled.append({name: _rescaled(config, value) for name, value in components.items()})
+    return rescaled
+
+
+def _is_masked(config: GrpoConfig, trajectory: Trajectory) -> bool:
+    return config.mask_truncated and trajectory.truncated
+
+
+def _rescaled(config: GrpoConfig, reward: float) -> float:
+    target = config.reward_target_range
+    return rescale(reward, config.reward_source_range, target) if target else reward

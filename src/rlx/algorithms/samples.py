@@ -1,0 +1,67 @@
+"""The stages of an update that need no model. Each is a function from training samples to training samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rlx.algorithms.advantages import whiten
+from rlx.algorithms.kl import kl_estimate
+from rlx.records import Floats, ScoredEpisode, TrainingSample, required
+
+
+def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
+    """Give each sampled token the advantage of its episode. `step` is the version of the weights that will train."""
+    trajectory = episode.trajectory
+    return TrainingSample(
+        trajectory.sequences,
+        advantages=np.full_like(trajectory.logprobs, episode.advantage),
+        sampler_logprobs=trajectory.logprobs,
+        on_policy=bool((trajectory.versions == step).all()),
+    )
+
+
+def keep_least_likely_tokens(sample: TrainingSample, block_size: int, fraction: float) -> TrainingSample:
+    """Keep, as JustGRPO does, a fraction of each block: the tokens that the sampler found least likely."""
+    sampler_logprobs = required(sample.sampler_logprobs)
+    kept = np.zeros(len(sampler_logprobs), bool)
+    sequences = []
+    answer_start = 0  # like the other positions here, among the sample's sampled tokens
+    for sequence in sample.sequences:
+        sequence_start = answer_start
+        for answer in sequence.answers():
+            answer_end = answer_start + answer.stop - answer.start
+            for block_start in range(answer_start, answer_end, block_size):
+                block = sampler_logprobs[block_start : min(block_start + block_size, answer_end)]
+                least_likely = np.argsort(block, kind="stable")[: math.ceil(fraction * len(block))]
+                kept[block_start + least_likely] = True
+            answer_start = answer_end
+        loss_mask = sequence.loss_mask.copy()
+        loss_mask[sequence.loss_mask] = kept[sequence_start:answer_start]
+        sequences.append(replace(sequence, loss_mask=loss_mask, sampled=sequence.loss_mask))
+    return replace(sample, sequences=sequences, **sample.columns(np.flatnonzero(kept)))
+
+
+def kl_to_reference(sample: TrainingSample, estimator: str) -> Floats:
+    """Estimate, for each token, the KL from the policy at the start of the step to the reference."""
+    old = torch.from_numpy(required(sample.old_logprobs))
+    reference = torch.from_numpy(required(sample.reference_logprobs))
+    return kl_estimate(old, reference, estimator).numpy()
+
+
+def subtract_penalties(samples: Sequence[TrainingSample], penalties: Sequence[Floats]) -> list[TrainingSample]:
+    return [
+        replace(sample, advantages=required(sample.advantages) - penalty)
+        for sample, penalty in zip(samples, penalties, strict=True)
+    ]
+
+
+def whiten_advantages(samples: Sequence[TrainingSample]) -> list[TrainingSample]:
+    whitened = whiten([required(sample.advantages) for sample in samples])
+    return [replace(sample, advantages=advantages) for sample, advantages in zip(samples, whitened, strict=True)]
+
+
+def scale_advantages(samples: Sequence[TrainingSample], factor: float) -> list[TrainingSample]:
+    return [replace(sample, advantages=factor * required(sample.advantages)) for sample in samples]

@@ -1,0 +1,275 @@
+"""Starts everything that a config names, in order, and hands it to the algorithm's loop complete."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any, cast
+
+from rlx.algorithms.episodes import passes_dynamic_sampling
+from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.recorder import MetricsRecorder
+from rlx.artifacts.rollout_buffer import read_rollout_buffer
+from rlx.artifacts.run import RolloutBuffer, Run, Validate
+from rlx.artifacts.run_folder import RunFolder
+from rlx.artifacts.saving import CheckpointSaver
+from rlx.artifacts.stopping import Stopper
+from rlx.builder.engines import EngineStarter
+from rlx.builder.experiment import Experiment
+from rlx.builder.model_files import ModelFiles
+from rlx.builder.models import Models, start_models
+from rlx.builder.ranks import ModelStarter, check_backend, measure_gpus, start_ranks
+from rlx.chat.format import ChatFormat
+from rlx.chat.samples import supervised_sample
+from rlx.cluster.base import Cluster
+from rlx.cluster.placement import Placement
+from rlx.config.algorithms import GrpoConfig
+from rlx.config.build import build
+from rlx.config.project import data_paths
+from rlx.data.batches import SupervisedBatches, SupervisedValidationSet
+from rlx.data.order import Order
+from rlx.envs.base import RunContext
+from rlx.errors import users_code
+from rlx.generation.engines import Engines
+from rlx.models.download import hub_id
+from rlx.policy.base import Policy
+from rlx.policy.profiler import Profiler
+from rlx.process.concurrency import gather
+from rlx.records import Sampling, required
+from rlx.rollout.collector import RolloutCollector
+from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.evaluation import Evaluation
+from rlx.rollout.validation import Validation
+from rlx.rollout.worker import RolloutWorker
+from rlx.trainers import rl
+from rlx.trainers.learner import Learner
+from rlx.trainers.mismatch import MismatchCheck, MismatchLimit
+from rlx.trainers.supervised import SupervisedLearner
+
+
+@dataclass(frozen=True)
+class Loop:
+    """These are the arguments of the function that `algorithm._target_` names."""
+
+    run: Run
+    parts: dict[str, Any]  # the others, by their names
+
+
+@dataclass(frozen=True)
+class _RolloutParts:
+    """This is all that has been started in a run that plays episodes."""
+
+    chat_format: ChatFormat
+    models: Models
+    engines: Engines
+    worker: RolloutWorker
+    sampling: Sampling
+
+
+@asynccontextmanager
+async def build_loop(
+    experiment: Experiment, folder: RunFolder, state: RunState, stopper: Stopper, recorder: MetricsRecorder
+) -> AsyncIterator[Loop]:
+    """Start the run from `state`. All that was started is closed when the block ends, or when the start fails."""
+    # The processes go last, since the environment's servers and a checkpoint in progress still need them.
+    async with AsyncExitStack() as processes, AsyncExitStack() as cleanup:
+        builder = Builder(experiment, folder, state, stopper, recorder, processes=processes, cleanup=cleanup)
+        yield await stopper.unless_stopped(builder.build())
+
+
+class Builder:
+    """The builder starts the parts of one launch. The cheapest come first, so that a mistake shows early."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        state: RunState,
+        stopper: Stopper,
+        recorder: MetricsRecorder,
+        *,
+        processes: AsyncExitStack,
+        cleanup: AsyncExitStack,
+    ) -> None:
+        """`processes` will close the nodes, the ranks and the engines, and `cleanup` everything else."""
+        self._experiment = experiment
+        self._config = experiment.config
+        self._folder = folder
+        self._state = state
+        self._stopper = stopper
+        self._recorder = recorder
+        self._processes = processes
+        self._cleanup = cleanup
+        self._model_files = ModelFiles(experiment.config)
+        self._today = datetime.fromisoformat(folder.manifest["created"])  # for chat templates, also after a resume
+
+    async def build(self) -> Loop:
+        config = self._config
+        if config.algorithm.trains:
+            check_backend(config.policy, config.model)
+        cluster: Cluster = build(config.cluster)
+        nodes = await self._processes.enter_async_context(cluster.allocate(self._folder.path.absolute()))
+        placement = Placement(config, nodes, is_local=cluster.is_local)
+        if not config.algorithm.samples:
+            return await self._supervised_loop(placement)
+        started = await self._start_rollout_parts(placement)
+        return self._rl_loop(started, placement) if config.algorithm.trains else self._evaluation_loop(started)
+
+    def _rl_loop(self, started: _RolloutParts, placement: Placement) -> Loop:
+        config, folder, state, data = self._config, self._folder, self._state, self._experiment.data
+        models, engines, reward_weights = started.models, started.engines, self._experiment.reward_manager.weights
+        policy = required(models.policy)
+
+        order = Order(required(data.train), config.run.seed, config.data.shuffle)
+        buffer_file = folder.checkpoints.rollout_buffer(state.step)
+        rollouts = RolloutCollector(
+            config,
+            order,
+            started.worker,
+            started.sampling,
+            keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), reward_weights),
+            state=state.data,
+            buffered=read_rollout_buffer(buffer_file, folder.manifest["identity"], order.at) if state.step else {},
+        )
+
+        limit = MismatchLimit.of(config, placement.layout.device == "cuda", started.chat_format.tokenizer.has_experts)
+        learner = Learner(
+            config,
+            policy,
+            reward_weights=reward_weights,
+            mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
+            reference=models.reference,
+            teachers=models.teachers,
+            critic=models.critic,
+        )
+
+        validate = None
+        if data.validation:
+            validation = Validation(config, data.validation, started.worker, started.sampling, folder.rollouts)
+            validate = partial(rl.validate, validation, learner, engines)
+        export = partial(self._export_model, policy, started.chat_format)
+        run = self._new_run(models, validate, export, rollouts.rollout_buffer)
+        self._cleanup.push_async_callback(rollouts.close)
+        return Loop(run, {"rollouts": rollouts, "learner": learner, "engines": engines})
+
+    def _evaluation_loop(self, started: _RolloutParts) -> Loop:
+        tasks = required(self._experiment.data.train)
+        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state)
+        run = self._new_run(started.models, validate=None, export=evaluation.write_results)
+        return Loop(run, {"evaluation": evaluation})
+
+    async def _supervised_loop(self, placement: Placement) -> Loop:
+        config, data = self._config, self._experiment.data
+        chat_format = ChatFormat(config.model, self._today)
+        models = await self._start_models(await self._start_ranks(placement), chat_format)
+        policy = required(models.policy)
+
+        tokenize = partial(supervised_sample, config, chat_format)
+        order = Order(required(data.train), config.run.seed, config.data.shuffle)
+        batches = SupervisedBatches(order, tokenize, config.algorithm.prompts_per_step, self._state.data)
+        learner = SupervisedLearner(config, policy, models.reference)
+
+        validate = None
+        if data.validation:
+            validate = partial(learner.validate, SupervisedValidationSet(config, data.validation, tokenize))
+        run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
+        return Loop(run, {"batches": batches, "learner": learner})
+
+    async def _start_rollout_parts(self, placement: Placement) -> _RolloutParts:
+        config, experiment = self._config, self._experiment
+        engine_starter = EngineStarter(config, placement, self._folder.path.absolute(), self._model_files)
+        endpoint = await self._start_environment(placement)
+        chat_format = ChatFormat(config.model, self._today)
+        _check_chat_format(chat_format, experiment)
+
+        async def start_rewards_and_models() -> Models:
+            starter = await self._start_ranks(placement)
+            await experiment.reward_manager.start(
+                chat_format.tokenizer, config, self._today, starter.start_reward_model, experiment.columns()
+            )
+            return await self._start_models(starter, chat_format)
+
+        loading = asyncio.create_task(start_rewards_and_models())
+        models, engines = await gather(loading, engine_starter.start(loading, self._processes))
+        worker = RolloutWorker(
+            experiment.env.play, engines.pool, chat_format, endpoint, config.rollout, experiment.reward_manager
+        )
+        sampling = Sampling(
+            config.generation.max_new_tokens,
+            config.generation.temperature,
+            stop=tuple(config.generation.stop),
+            stop_token_ids=chat_format.endings.token_ids,
+        )
+        return _RolloutParts(chat_format, models, engines, worker, sampling)
+
+    async def _start_environment(self, placement: Placement) -> Endpoint:
+        """Start the environment, and return the endpoint through which its agents reach the policy."""
+        config, experiment = self._config, self._experiment
+        endpoint = Endpoint(config.endpoint, hub_id(config.model.name))
+        for part in (endpoint, experiment.env, experiment.reward_manager):
+            self._cleanup.push_async_callback(part.close)
+        group_sizes = [config.group_size]
+        if experiment.data.validation:
+            group_sizes.append(config.validation.samples_per_prompt)
+        node_starters = placement.node_starters(self._processes)
+        context = RunContext(self._folder.path, endpoint.base_url, node_starters, group_sizes, data_paths(config.data))
+        with users_code("The environment"):
+            await experiment.env.start(context)
+        experiment.check_names()
+        return endpoint
+
+    async def _start_ranks(self, placement: Placement) -> ModelStarter:
+        ranks = await start_ranks(placement, self._processes)
+        gpu_memory = await measure_gpus(ranks, placement.layout.device)
+        return ModelStarter(self._config, placement, ranks, gpu_memory, self._model_files, self._state.micro_batches)
+
+    async def _start_models(self, starter: ModelStarter, chat_format: ChatFormat) -> Models:
+        """Start the learner's models, with the weights of the last checkpoint if there is one."""
+        models = await start_models(self._config, starter, chat_format.tokenizer)
+        if step := self._state.step:
+            for name, model in models.trained.items():
+                await model.load(self._folder.checkpoints.path(step) / name)
+            self._folder.prune(self._config)  # a kill may have come before the last pruning
+        return models
+
+    def _new_run(
+        self,
+        models: Models,
+        validate: Validate | None,
+        export: Callable[[], Awaitable[None]],
+        rollout_buffer: Callable[[], RolloutBuffer] = dict,
+    ) -> Run:
+        config, folder = self._config, self._folder
+        saver = CheckpointSaver(config, folder, models.trained, partial(self._stopper.note_duration, "save"))
+        self._cleanup.push_async_callback(saver.close)
+        return Run(
+            config,
+            folder,
+            self._state,
+            stopper=self._stopper,
+            recorder=self._recorder,
+            saver=saver,
+            profiler=Profiler(models.ranks, config.run.profile, folder.path.absolute() / "profiles"),
+            validate=validate,
+            export=export,
+            rollout_buffer=rollout_buffer,
+        )
+
+    async def _export_model(self, policy: Policy, chat_format: ChatFormat) -> None:
+        with self._folder.new_model() as folder:
+            await policy.export(folder)
+            if not (folder / "tokenizer_config.json").exists():  # a user's own backend need not write a tokenizer
+                chat_format.tokenizer.pretrained.save_pretrained(folder)
+
+
+def _check_chat_format(chat_format: ChatFormat, experiment: Experiment) -> None:
+    """Refuse a template that fails the round trip of what this run is known to need."""
+    env, data = experiment.env, experiment.data
+    task_sets = [tasks for tasks in (data.train, data.validation) if tasks]
+    all_tasks = (tasks[index] for tasks in task_sets for index in range(len(tasks)))
+    if chat_format.tool_problem and (env._offers_tools or any(task.tools for task in all_tasks)):
+        chat_format.require_tools()
+    if env._reads_final_answer:
+        chat_format.require_reasoning()

@@ -1,0 +1,78 @@
+"""The engines as the training loop sees them: they get new weights, and give way to the policy on shared devices."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from rlx.generation.pool import EnginePool
+from rlx.generation.weight_sync import WeightSync
+from rlx.policy.client import PolicyClient
+from rlx.policy.worker_group import WorkerGroup
+
+
+@dataclass(frozen=True)
+class TrainingMemory:
+    """This is the device memory that the ranks can spare while colocated engines sample."""
+
+    ranks: WorkerGroup
+    on_gpus: bool
+    offloaded: Sequence[PolicyClient]  # the models that wait in host memory meanwhile
+
+    async def release(self) -> int:
+        """Give the memory up, and return the bytes that one rank has moved to host memory."""
+        moved = [await model.offload() for model in self.offloaded]
+        if self.on_gpus:
+            await self.ranks.call("free_memory")
+        return sum(moved)
+
+    async def reclaim(self) -> None:
+        for model in self.offloaded:
+            await model.restore()
+
+
+class Engines:
+    """This keeps a pool of engines at the policy's weights, and has both take turns on the devices that they share."""
+
+    def __init__(
+        self,
+        pool: EnginePool,
+        weight_sync: WeightSync | None,
+        *,
+        take_turns: bool,
+        training_memory: TrainingMemory | None,
+    ) -> None:
+        """There is no `weight_sync` if the engine samples from the policy's own tensors, or if nothing trains."""
+        self.pool = pool
+        self._weight_sync = weight_sync
+        self._take_turns = take_turns
+        self._training_memory = training_memory
+
+    async def make_room(self) -> None:
+        """Put colocated engines to sleep until the next `sync`, so that the ranks have their devices for an update."""
+        if self._take_turns:
+            await self.pool.sleep()
+        if self._training_memory:
+            await self._training_memory.reclaim()
+
+    async def sync(self, version: int) -> None:
+        """Send the policy's weights, and return once the engines sample from them. `version` counts the steps done."""
+        if self._take_turns and self._training_memory:
+            await self._training_memory.release()
+        await self.pool.update(version, self._weight_sync.send if self._weight_sync else None)
+
+    @asynccontextmanager
+    async def room_for_scoring(self) -> AsyncIterator[None]:
+        """Bring offloaded models back for a forward pass between two steps. No episode may be running."""
+        are_offloaded = bool(self._training_memory and self._training_memory.offloaded)
+        if are_offloaded:
+            await self.make_room()
+        yield
+        if are_offloaded:
+            await self.sync(self.pool.version)
+
+    def reset_idle_time(self) -> None:
+        self.pool.reset_idle_time()
+
+    def idle_share(self) -> float:
+        """Return the mean share of the time since `reset_idle_time` in which an engine had no request."""
+        return self.pool.idle_share()

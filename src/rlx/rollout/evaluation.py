@@ -1,0 +1,99 @@
+"""Plays the tasks of `algorithm=eval` a step at a time, and keeps their scores."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from rlx.artifacts import checksums
+from rlx.artifacts.checkpoints import RunState, write_versioned
+from rlx.artifacts.run_folder import RunFolder
+from rlx.config.algorithms import EvalConfig
+from rlx.config.rewards import OWN
+from rlx.config.schema import Config
+from rlx.data.mixture import Tasks
+from rlx.errors import UserError
+from rlx.records import Group, Metrics, Sampling, StepResult, Task
+from rlx.rollout.failures import FailureWatch
+from rlx.rollout.scoreboard import Scoreboard, ks_of
+from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
+from rlx.rollout.worker import RolloutWorker
+
+
+class Evaluation:
+    """An evaluation goes once through its tasks. On a resume, it reads its scores back from the saved rollouts."""
+
+    def __init__(
+        self,
+        config: Config,
+        tasks: Tasks,
+        worker: RolloutWorker,
+        sampling: Sampling,
+        folder: RunFolder,
+        state: RunState,
+    ) -> None:
+        self._config = config
+        self._algorithm = cast(EvalConfig, config.algorithm)
+        self._tasks = tasks
+        self._worker = worker
+        self._sampling = sampling
+        self._folder = folder
+        env_has_weight = OWN not in config.rewards or config.rewards[OWN].weight != 0
+        ks = ks_of(config, tasks)
+        self._scoreboard = Scoreboard(config.group_size, ks, self._algorithm.confidence, env_has_weight)
+        self._failures = FailureWatch(config.group_size, config.rollout)
+        self._too_long_prompts = int(state.metrics.get("val/too_long_prompts", 0))
+        self._failed_episodes = int(state.metrics.get("val/failed_episodes", 0))
+        # This is one for each step's rollouts. The first release stored none.
+        self._checksums: list[str] = list(state.data.get("rollouts", []))
+        self._read_scores(state.step)
+
+    def state(self) -> dict[str, Any]:
+        return {"rollouts": list(self._checksums)}
+
+    async def play(self, step: int) -> list[Group]:
+        """Play the tasks that follow those of so many steps."""
+        config = self._config
+        groups = await play_groups(config, self._tasks_of(step), self._worker, self._sampling, self._failures)
+        self._failures = self._failures.after(groups)
+        if step + 1 == config.run.steps and not self._metrics()["val/prompts"]:
+            require_an_episode(groups)
+        return groups
+
+    def add(self, groups: Sequence[Group], step: int) -> StepResult:
+        """Save the rollouts that `play` gave for this step, and return the metrics over all steps so far."""
+        saved_rollouts, lines = self._folder.rollouts, rollout_lines(self._config, groups)
+        saved_rollouts.write(step + 1, lines, validation=True)
+        self._checksums.append(checksums.of_file(saved_rollouts.path(step + 1, validation=True)))
+        self._scoreboard.add([group.task for group in groups if group.outcome != "too_long"], lines)
+        self._too_long_prompts += sum(group.outcome == "too_long" for group in groups)
+        self._failed_episodes += sum(len(group.failures) for group in groups)
+        return StepResult(self._metrics() | {"tokens/generated": sum(line["generated_tokens"] for line in lines)})
+
+    async def write_results(self) -> None:
+        self._folder.check_held()
+        write_versioned(self._folder.results, {"confidence": self._algorithm.confidence, "metrics": self._metrics()})
+
+    def _read_scores(self, steps_done: int) -> None:
+        too_long = {entry["task_id"] for entry in self._folder.ledger if entry["outcome"] == "too_long"}
+        for step in range(steps_done):
+            self._check_rollouts(step)
+            played = [task for task in self._tasks_of(step) if task.id not in too_long]
+            self._scoreboard.add(played, self._folder.rollouts.read(step + 1, validation=True))
+
+    def _check_rollouts(self, step: int) -> None:
+        path = self._folder.rollouts.path(step + 1, validation=True)
+        if path.exists() and step >= len(self._checksums):
+            self._checksums.append(checksums.of_file(path))
+        if not path.exists() or checksums.of_file(path) != self._checksums[step]:
+            raise UserError(
+                f"{path} is missing or damaged, and the evaluation needs its scores. Restore it from a copy, or "
+                "evaluate in a new run.dir."
+            )
+
+    def _tasks_of(self, step: int) -> list[Task]:
+        size = self._algorithm.prompts_per_step
+        indices = self._config.validation.places(len(self._tasks))[step * size : (step + 1) * size]
+        return [self._tasks[index] for index in indices]
+
+    def _metrics(self) -> Metrics:
+        counts = {"val/too_long_prompts": self._too_long_prompts, "val/failed_episodes": self._failed_episodes}
+        return self._scoreboard.metrics() | counts
