@@ -23,10 +23,15 @@ def descend(loss, model, optimizer):
     return norm.item()
 
 
-def test_ppo_follows_a_plain_loop(rlx, tiny):
+@pytest.mark.parametrize("teaching", [None, "sampled tokens", "top k"])
+def test_ppo_follows_a_plain_loop_with_and_without_a_teacher(rlx, tiny, teaching):
     settings = ["algorithm.passes=2", "algorithm.gamma=0.9", "algorithm.gae_lambda=0.8", "algorithm.value_clip=0.02"]
+    if teaching:
+        settings += [f"algorithm.teacher={tiny('qwen3', seed=1)}", "algorithm.reward_weight=0.5"]
+    if teaching == "top k":
+        settings += ["algorithm.top_k=5"]
     rlx(*stage("ppo", tiny), *settings, "run.steps=2", "run.save_tokens=true", "optim.eps=1e-5")
-    policy = load_plain(tiny())
+    policy, teacher = load_plain(tiny()), load_plain(tiny("qwen3", seed=1)).requires_grad_(False)
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1)
     critic.score.weight.data.zero_()
     optimizers = {
@@ -35,6 +40,12 @@ def test_ppo_follows_a_plain_loop(rlx, tiny):
 
     def values(ids, mask):
         return critic.score(critic.model(ids[None])[0])[0, :-1, 0][mask[1:]]
+
+    def top_k_kl(ids, mask):
+        ours, theirs = (model(ids[None]).logits[0, :-1][mask[1:]].softmax(1) for model in (policy, teacher))
+        ours, theirs = (each.gather(1, theirs.topk(5).indices) for each in (ours, theirs))
+        ours, theirs = (torch.cat([each, 1 - each.sum(1, keepdim=True)], 1) for each in (ours, theirs))
+        return (ours * (ours / theirs).log()).sum(1)
 
     for found in metrics("run")[1:]:
         batch, advantages = list(sequences(found["step"])), []
@@ -48,6 +59,10 @@ def test_ppo_follows_a_plain_loop(rlx, tiny):
             advantages += row
         returns = (advantages := torch.tensor(advantages)) + old_values
         advantages = (advantages - advantages.mean()) / advantages.std(correction=0)
+        if teaching:
+            advantages = 0.5 * advantages
+        if teaching == "sampled tokens":
+            advantages += torch.cat([plain_logprobs(teacher, *own) for _, *own in batch]) - old
         value_loss = norm = 0.0
         for _ in range(2):
             now = torch.cat([values(*own) for _, *own in batch])
@@ -63,8 +78,17 @@ def test_ppo_follows_a_plain_loop(rlx, tiny):
             if found["step"] > 1:  # after the critic's warm-up
                 ratio = (torch.cat([plain_logprobs(policy, *own) for _, *own in batch]) - old).exp()
                 loss = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()
+                if teaching == "top k":
+                    loss = loss + torch.cat([top_k_kl(*own) for _, *own in batch]).mean()
                 norm += descend(loss, policy, optimizers[policy]) / 2
         assert (found["train/value_loss"], found["train/grad_norm"]) == pytest.approx((value_loss, norm), rel=1e-3)
+        assert ("train/teacher_kl" in found) == bool(teaching and found["step"] > 1)
+    assert ("val/teacher_kl" in found) == bool(teaching)
+
+
+def test_a_teacher_is_refused_where_it_would_leave_the_critic_idle(rlx, tiny):
+    arguments = [*stage("ppo", tiny), f"algorithm.teacher={tiny()}", "algorithm.reward_weight=0"]
+    assert "leaves the critic without any effect" in rlx(*arguments, status=2)
 
 
 @pytest.mark.parametrize(("top_k", "family"), [("null", "llama"), (5, "llama"), (5, "mamba")])
