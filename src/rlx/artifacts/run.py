@@ -82,10 +82,11 @@ class Run:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        """Measure the block as this step's metric time/PHASE."""
+        """Add the seconds of the block to this step's metric time/PHASE."""
         start = time.monotonic()
         yield
-        self._phase_seconds[f"time/{phase}"] = time.monotonic() - start
+        name = f"time/{phase}"
+        self._phase_seconds[name] = self._phase_seconds.get(name, 0.0) + time.monotonic() - start
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
         """Await long work that leaves the weights alone. A signal or the deadline cancels it, and the run is saved."""
@@ -107,7 +108,8 @@ class Run:
         """Count one more step. From here on, a checkpoint holds the new weights with the new position in the data."""
         step = self.step + 1
         if result.episodes:
-            self._save_rollouts(step, result)
+            with self.timing("train"):
+                self._save_rollouts(step, result)
         self._folder.ledger.append(self._ledger_entry(step, task) for task in tasks)
         self._state.step = step
         self._state.metrics = {"step": step, **result.metrics}

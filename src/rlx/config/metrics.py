@@ -1,6 +1,6 @@
 """The names of the metrics, so that `checkpoint.metric` can be checked before the run. docs/metrics.md defines them."""
 
-from rlx.config.algorithms import AlgorithmConfig
+from rlx.config.algorithms import AlgorithmConfig, TeacherConfig
 
 METRICS = (
     "step",
@@ -49,16 +49,19 @@ _SUPERVISED = (
     *("val/too_long_prompts", "tokens/trained", "tokens/computed", "time/step", "time/train", "time/validation"),
 )
 _PAIRS = ("train/accuracy", "train/margin", "val/accuracy", "val/margin")
+_WITH_A_TEACHER = ("train/teacher_kl", "val/teacher_kl")
 _OWN = {
     "ppo": ("train/value_loss", "train/value_grad_norm", "train/explained_variance"),
-    "distill": ("train/teacher_kl", "val/teacher_kl"),
     "dpo": _PAIRS,
     "rm": _PAIRS,
 }
 
 
 def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
-    return (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+    names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+    if isinstance(algorithm, TeacherConfig) and algorithm.teacher_names:
+        return (*names, *_WITH_A_TEACHER)
+    return names
 
 
 def best_end(metric: str) -> str:
