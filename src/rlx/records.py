@@ -1,7 +1,7 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 import numpy as np
@@ -158,8 +158,8 @@ def first_answer(messages: Sequence[Message], turns: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Trajectory:
-    """One scored episode. It has a sequence for each branch of its history."""
+class Episode:
+    """What the model did in one episode, before it is scored. It has a sequence for each branch of its history."""
 
     sequences: list[TokenSequence]
     logprobs: Floats  # [sampled tokens], through the sequences in order
@@ -167,7 +167,7 @@ class Trajectory:
     messages: list[Message]
     turns: int
     finish_reason: FinishReason
-    reward: Reward
+    _: KW_ONLY
     # For graders, and so absent from the graded episodes in a backlog of the first release.
     completion: str = ""  # the last answer as it was written, with any opening of its reasoning that the prompt held
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
@@ -185,6 +185,16 @@ class Trajectory:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    def scored(self, reward: Reward) -> "Trajectory":
+        return Trajectory(**{entry.name: getattr(self, entry.name) for entry in fields(Episode)}, reward=reward)
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory(Episode):
+    """An episode with its reward."""
+
+    reward: Reward
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,7 @@ def prepare(config: Config) -> Experiment:
     for group in GROUPS:
         check_own_class(getattr(config, group), group)
     experiment = Experiment.of(config)
+    config = experiment.config
     if experiment.data.train:
         folder, identity = RunFolder(Path(str(config.run.dir))), experiment.identity()
         if has_progress(folder.path):  # a new run reads its models' files only once it starts
@@ -47,7 +48,7 @@ def prepare(config: Config) -> Experiment:
 
 def try_out(config: Config) -> None:
     """All that can be checked before a sweep starts any member."""
-    prepare(config)
+    config = prepare(config).config
     if config.cluster.submit:
         locate(config.cluster.submit, "cluster")(config, "", trial=True)
 
@@ -57,8 +58,9 @@ def launch(config: Config, command: str) -> None:
     if not config.cluster.submit:
         run(config, command, config.cluster.seconds)
         return
-    print(prepare(config).plan(), flush=True)
-    locate(config.cluster.submit, "cluster")(config, command)
+    experiment = prepare(config)
+    print(experiment.plan(), flush=True)
+    locate(config.cluster.submit, "cluster")(experiment.config, command)
 
 
 def run(config: Config, command: str, seconds: float | None) -> None:
@@ -70,7 +72,7 @@ def run(config: Config, command: str, seconds: float | None) -> None:
     raise_open_file_limit()
     folder = RunFolder(Path(str(config.run.dir)))
     with _plain_write_errors(folder, command), folder.lock():
-        if folder.earlier_manifest(config.run) and folder.is_finished(config.run.steps):
+        if folder.earlier_manifest(config.run) and folder.is_finished(experiment.config.run.steps):
             if folder.is_report_stale:  # a kill came between the last step and the report
                 refresh_report(folder)
             log.info(folder.finished_note)

@@ -9,9 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rlx.config.rewards import RewardConfig
 from rlx.envs.function import FunctionEnv
 from rlx.envs.prompts import PromptsEnv
 from rlx.errors import UserError
+from rlx.rewards.loading import RewardFunction
 from tests.support.chat_models import FORGETFUL, NO_TOOLS
 from tests.support.episodes import Stage
 from tests.support.runs import assert_gone, named, read_jsonl
@@ -183,14 +185,14 @@ def test_the_kind_of_a_function_follows_from_its_parameters(module, signature, t
     path = module(f"def score({signature}): ...") + ".score"
     if takes_batches is None:
         with pytest.raises(UserError, match=r"must take \(completion, row\)"):
-            FunctionEnv(path)
+            RewardFunction.of("env", RewardConfig(function=path))
     else:
-        assert FunctionEnv(path)._reward_function.takes_batches == takes_batches
+        assert RewardFunction.of("env", RewardConfig(function=path)).takes_batches == takes_batches
 
 
 def test_a_batch_function_may_look_the_completions_up_in_its_keywords(module):
     path = module("def score(solution, **kwargs): return [len(text) for text in kwargs['completions']]") + ".score"
-    assert FunctionEnv(path)._reward_function.takes_batches
+    assert RewardFunction.of("env", RewardConfig(function=path)).takes_batches
 
 
 SHOWS = """

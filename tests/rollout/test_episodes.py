@@ -5,9 +5,15 @@ import pytest
 
 from rlx import Reward, Task
 from rlx.chat.format import ChatFormat
+from rlx.config.algorithms import GrpoConfig
+from rlx.config.clusters import ClusterConfig
+from rlx.config.schema import Config
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
+from rlx.data.loading import UNNAMED
+from rlx.envs.prompts import PromptsEnv
 from rlx.errors import RunError
 from rlx.records import Completion, Sampling
+from rlx.rewards.manager import RewardManager
 from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.worker import RolloutWorker
 from tests.support.models import END, EOS, VOCABULARY
@@ -41,6 +47,7 @@ def play(tiny):
             chat_format,
             Endpoint(EndpointConfig(), "tiny"),
             RolloutConfig(**settings),
+            RewardManager(Config(algorithm=GrpoConfig(), cluster=ClusterConfig()), {UNNAMED: PromptsEnv()}),
         )
         return asyncio.run(episodes.play_group(TASK, 0, size, Sampling(8, stop_token_ids=frozenset({EOS, END})), 0))
 

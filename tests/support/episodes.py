@@ -10,6 +10,8 @@ from rlx.config.clusters import ClusterConfig
 from rlx.config.rewards import RewardConfig
 from rlx.config.schema import Config
 from rlx.config.sections import EndpointConfig, ModelConfig, RolloutConfig
+from rlx.data.loading import UNNAMED
+from rlx.envs.prompts import PromptsEnv
 from rlx.records import Sampling
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.endpoint import Endpoint
@@ -30,10 +32,10 @@ class Stage:
         return self.groups(play, **settings)[0]
 
     def groups(self, play, size=1, row=None, answer=None, env=None, rewards=None, tools=(), count=1):
-        """One group after another. With an `env`, they are graded as a run grades them."""
+        """One group after another, graded as a run grades them."""
         config = Config(rollout=self._config, algorithm=GrpoConfig(), cluster=ClusterConfig())
         config.rewards = {name: RewardConfig(**keys) for name, keys in (rewards or {}).items()}
-        reward_manager = RewardManager(config, env, {}) if env else None
+        reward_manager = RewardManager(config, {UNNAMED: env or PromptsEnv()})
 
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
@@ -43,12 +45,12 @@ class Stage:
                 if env:
                     env.check(task)
                     await env.start(RunContext(Path.cwd(), None))
-                    await reward_manager.start(self.tokenizer, None, None, None, ())
+                await reward_manager.start(self.tokenizer, config, None, None, ())
                 return [await episodes.play_group(task, epoch, size, sampling, 0) for epoch in range(count)]
             finally:
                 await endpoint.close()
+                await reward_manager.close()
                 if env:
-                    await reward_manager.close()
                     await env.close()
 
         return asyncio.run(main())

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from rlx.chat.format import ChatFormat
 from rlx.config.sections import ModelConfig
-from rlx.records import Completion, Reward, Sampling
+from rlx.records import Completion, Sampling
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation
 from rlx.rollout.watchdog import Watchdog
@@ -100,7 +100,7 @@ def played(chat_format, answers, play):
     settings = {"seed": 0, "max_turns": 1000, "watchdog": Watchdog(60)}
     conversation = Conversation(engine.generate, chat_format, sampling, **settings)
     result = asyncio.run(play(Chat(conversation, None, None).complete))
-    return result, conversation.trajectory(Reward(0)), engine.prompts
+    return result, conversation.episode(), engine.prompts
 
 
 def marked(chat_format, sequence):

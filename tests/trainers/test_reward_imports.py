@@ -1,5 +1,6 @@
 """A resume notices an edit to any of the user's modules that the reward imports."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -63,6 +64,20 @@ def test_an_edit_to_an_imported_module_refuses_the_resume(rlx, small, choice):
     write("marking_rules.py", "BONUS = 2\nPASSWORD = 'not-for-the-run-folder'\n")
     assert "the imported module marking_rules has changed" in rlx(*arguments, status=2)
     assert "from step 1" in rlx(*arguments, "run.accept_changes=true", "dry_run=true")
+
+
+def test_the_recorded_code_has_each_module_once_in_the_order_of_stored_runs(rlx, small):
+    texts = {
+        "marking": "def score(completion, row):\n    return 0\n\ndef first():\n    return 1",
+        "marking_tool": "def second():\n    return 2",
+        "marking_extra": "def extra(completion, row):\n    return 3",
+    }
+    for name, text in texts.items():
+        write(f"{name}.py", text)
+    env = ["env=tools", "env.python_tool=false", "env.tools=[marking_tool.second,marking.first]"]
+    arguments = [argument for argument in small if not argument.startswith("env")]
+    rlx(*arguments, *env, "env.reward=marking.score", "+rewards.extra.function=marking_extra.extra", "run.steps=1")
+    assert json.loads(Path("run/run.json").read_text())["identity"]["reward code"] == "\n".join(texts.values())
 
 
 def test_imports_are_followed_through_packages_and_functions_without_running_them():

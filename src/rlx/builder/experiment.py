@@ -10,80 +10,80 @@ from typing import Any, Self
 from rlx.artifacts.bases import Base
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
+from rlx.builder.environments import Environments
 from rlx.builder.plan import plan_text
 from rlx.config.algorithms import DistillConfig, SupervisedConfig
-from rlx.config.build import build_from_keys
-from rlx.config.fields import Component
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
 from rlx.config.schema import Config
-from rlx.config.services import with_services
-from rlx.data.loading import UNNAMED, Data, for_new_envs, has_unnamed_rows, load_data, only_validates, sets_of
+from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
-from rlx.envs.base import Env, joined_sources
-from rlx.envs.mixture import MixtureEnv
+from rlx.envs.base import Env
 from rlx.errors import UserError, suggest, users_code
-from rlx.process.imports import import_hashes
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.scoreboard import ks_of
 
 
 @dataclass(frozen=True)
 class Experiment:
-    config: Config
-    env: Env
-    reward_manager: RewardManager
+    """All of a run that exists before any model is loaded. A dry run builds this, and nothing else."""
+
+    config: Config  # as checked, but for an evaluation's run.steps, which follows from the data
+    environments: Environments
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
-    learning_env: Env  # the environments of all other rows, whose code a resume compares
     chat_template: str | None  # the text of model.chat_template
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """The environment is built and the data read. An evaluation's `run.steps` follows from that."""
+        """Build the environments and read the data. The given config is left as it is."""
         algorithm = config.algorithm
         reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
         with users_code("The environment"):
-            unnamed, owners = _environments(config)
-            env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
-            # Before the data, which may take long, since it keeps the user's code as it is now.
-            reward_manager = RewardManager(config, unnamed or env, owners)
+            # These come before the data, which may take long, since they keep the user's code as it is now.
+            environments = Environments.of(config)
             data = load_data(
                 config.data,
-                unnamed or env,
+                environments.unnamed or environments.combined,
                 download=not config.dry_run,
                 reader=reader,
                 evaluating=not algorithm.trains,
-                owners=owners,
+                owners=environments.by_source,
                 max_prompts=config.validation.max_prompts,
                 part_separator=line_break if config.dry_run else functools.cache(lambda: _part_separator(config)),
             )
         if data.train and not algorithm.trains:
-            config.run.steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
+            steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
+            config = replace(config, run=replace(config.run, steps=steps))
             ks_of(config, data.train)
-        _check_names(config, env, data)
+        _check_names(config, environments.combined, data)
         sources = config.data.sources if algorithm.trains else {}
-        validating = tuple(name for name, source in sources.items() if only_validates(source, owners[name]))
-        learning = {name: owner for name, owner in owners.items() if name not in validating}
-        if (template := config.model.chat_template) and "{" not in template:
+        validating = [name for name, source in sources.items() if only_validates(source, environments.by_source[name])]
+        template = config.model.chat_template
+        if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, env, reward_manager, data, validating, MixtureEnv(learning, unnamed), template)
+        return cls(config, environments, data, tuple(validating), template)
+
+    @property
+    def env(self) -> Env:
+        return self.environments.combined
+
+    @property
+    def reward_manager(self) -> RewardManager:
+        return self.environments.reward_manager
 
     def restarted(self) -> Self:
-        """With new environments, since each is started only once. The data and the user's code stay as they were."""
+        """Return a copy with new environments, since each starts only once. The data and the user's code stay."""
         config = self.config
         with users_code("The environment"):
-            unnamed, owners = _environments(config)
-            env = MixtureEnv(owners, unnamed) if owners or not unnamed else unnamed
-            reward_manager = RewardManager(config, unnamed or env, owners, earlier=self.reward_manager)
-            data = for_new_envs(
-                self.data, config.data, {UNNAMED: unnamed or env, **owners}, not config.algorithm.trains
-            )
-        return replace(self, env=env, reward_manager=reward_manager, data=data)
+            environments = Environments.of(config, earlier=self.environments)
+            envs = {UNNAMED: environments.unnamed or environments.combined, **environments.by_source}
+            data = for_new_envs(self.data, config.data, envs, not config.algorithm.trains)
+        return replace(self, environments=environments, data=data)
 
     def check_names(self) -> None:
         """Once more after the environment's start, since a Gym may name its agents only then."""
@@ -93,13 +93,9 @@ class Experiment:
         """Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
-        code = joined_sources([self.learning_env.source_code(), *self.reward_manager.source_code()])
         contents: dict[str, Any] = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
-            "reward code": code,
-            "reward imports": import_hashes(
-                [*self.learning_env._reward_definitions(), *self.reward_manager.definitions()]
-            ),
+            **self.environments.reward_code(without_sources=self.validating_sources),
         }
         if self.chat_template:
             contents["model.chat_template"] = self.chat_template
@@ -116,19 +112,6 @@ class Experiment:
 
     def plan(self) -> str:
         return plan_text(self.config, self.data, self.env)
-
-
-def _environments(config: Config) -> tuple[Env | None, dict[str, Env]]:
-    """The one for data.train and data.validation, if the run reads those, and that of each source."""
-
-    def built(component: Component) -> Env:
-        if not isinstance(env := build_from_keys(with_services(component, config)), Env):
-            raise UserError(f"env._target_={component._target_} is no environment. Make it a subclass of rlx.Env.")
-        return env
-
-    shared = functools.cache(lambda: built(config.env))
-    owners = {name: built(source.env) if source.env else shared() for name, source in config.data.sources.items()}
-    return shared() if has_unnamed_rows(config.data, owners, not config.algorithm.trains) else None, owners
 
 
 def _part_separator(config: Config) -> str:

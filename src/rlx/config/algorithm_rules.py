@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig
 from rlx.config.paths import model_problems
-from rlx.config.rewards import COMPONENTS, OWN
+from rlx.config.rewards import COMPONENTS, ENV_REWARD
 from rlx.config.schema import Config
 
 
@@ -45,7 +45,7 @@ def algorithm_problems(config: Config) -> Iterator[str]:
 def reward_problems(config: Config) -> Iterator[str]:
     for name, reward in config.rewards.items():
         key = f"rewards.{name}"
-        if name in (OWN, COMPONENTS) and (reward.function or reward.model or reward.url):
+        if name in (ENV_REWARD, COMPONENTS) and (reward.function or reward.model or reward.url):
             yield f"{key} is the environment's own reward, and takes only a weight. Give yours another name."
         if reward.function and (reward.model or reward.url):
             yield f"{key} has a function and a model or url. Make an entry for each."

@@ -21,6 +21,7 @@ from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
+from rlx.config.rewards import reward_schema
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
 from rlx.config.secrets import CONCEALED, Secrets
 from rlx.config.sections import GENERATED
@@ -167,7 +168,8 @@ def _entries(key: str, nodes: dict[str, Any], problems: list[str]) -> dict[str, 
         if not re.fullmatch(r"[\w-]+", name):
             problems.append(f"{key}.{name}: a name has only letters, digits, _ and -.")
         elif isinstance(node, dict):
-            entries[name] = _validate(NAMED[key], node, f"{key}.{name}.", problems)
+            schema, node = reward_schema(node) if key == "rewards" else (NAMED[key], node)
+            entries[name] = _validate(schema, node, f"{key}.{name}.", problems)
         elif node is not None:
             problems.append(f"{key}.{name} takes keys, such as {next(documented_keys(NAMED[key]))[0]}. See --help.")
     return {name: entry for name, entry in entries.items() if entry}

@@ -6,14 +6,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
-
-if TYPE_CHECKING:
-    from rlx.envs.function import RewardFunction
+from rlx.rollout.scores import NoReward
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,12 @@ class Env(abc.ABC):
 
     generates_by_default = False  # whether an unset data.train means `generated`
     reads_prompts = True  # if not, rows need no prompt column, and tasks have only their `row`
-    _reward_function: "RewardFunction | None" = None  # internal: its verdict takes the place of what `play` returns
+    _tool_functions: Sequence[Callable[..., Any]] = ()  # internal: a resume compares their code too
     _offers_tools = False  # internal: if so, a chat template that cannot show calls is refused at the start
     _reads_final_answer = False  # internal: the same for one whose reasoning cannot be told from its answer
-    _gives_reward = True  # internal: if not, what `play` returns only stands in for one
 
     @abc.abstractmethod
-    async def play(self, task: Task, chat: Chat) -> float | Reward:
+    async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
         """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
 
     def name(self, task: Task) -> str:
@@ -59,10 +56,6 @@ class Env(abc.ABC):
     def source_code(self) -> str:
         """The user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
-
-    def _reward_definitions(self) -> list[object]:
-        """Internal: the classes, functions and modules that decide the reward. A resume compares what they import."""
-        return [type(self)]
 
     def _names_in_play(self, loaded: set[str]) -> set[str] | None:
         """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""
@@ -86,7 +79,3 @@ def source_of(*definitions: Any) -> str:
     return "\n".join(
         ast.unparse(ast.parse(Path(path).read_bytes())) for path in dict.fromkeys(paths) if path.endswith(".py")
     )
-
-
-def joined_sources(sources: Iterable[str]) -> str:
-    return "\n".join(dict.fromkeys(filter(None, sources)))

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 
-from rlx.envs.base import Env, RunContext, joined_sources
+from rlx.envs.base import Env, RunContext
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
+from rlx.rollout.scores import NoReward
 
 
 class MixtureEnv(Env):
@@ -18,7 +19,7 @@ class MixtureEnv(Env):
         self._offers_tools = any(env._offers_tools for env in self._distinct)
         self._reads_final_answer = any(env._reads_final_answer for env in self._distinct)
 
-    async def play(self, task: Task, chat: Chat) -> float | Reward:
+    async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
         return await self._env_of(task).play(task, chat)
 
     def _env_of(self, task: Task) -> Env:
@@ -32,12 +33,6 @@ class MixtureEnv(Env):
 
     def _unchecked(self) -> Iterable[str]:
         return dict.fromkeys(phrase for env in self._distinct for phrase in env._unchecked())
-
-    def source_code(self) -> str:
-        return joined_sources(env.source_code() for env in self._distinct)
-
-    def _reward_definitions(self) -> list[object]:
-        return [definition for env in self._distinct for definition in env._reward_definitions()]
 
     async def start(self, run: RunContext) -> None:
         for env in self._distinct:

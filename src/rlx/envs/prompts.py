@@ -1,13 +1,14 @@
-"""One answer, and no reward of its own: for distillation, or where `rewards` has them all."""
+"""`env=prompts`: the model answers once, for distillation or for the entries of `rewards` to score."""
 
 from rlx.envs.base import Env
 from rlx.records import Task
 from rlx.rollout.chat import Chat
+from rlx.rollout.scores import NO_REWARD, NoReward
 
 
 class PromptsEnv(Env):
-    _gives_reward = False
+    """An environment in which the model answers once, and which gives no reward itself."""
 
-    async def play(self, task: Task, chat: Chat) -> float:
+    async def play(self, task: Task, chat: Chat) -> NoReward:
         await chat.complete(task.messages, task.tools)
-        return 0.0
+        return NO_REWARD

@@ -1,1 +1,1 @@
-"""The parts of a reward beside the environment's own: functions, reward models and judges."""
+"""The reward manager and its graders: the user's functions, reward models and judges."""

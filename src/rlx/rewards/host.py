@@ -16,7 +16,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
-from rlx.config.build import locate
 from rlx.process import forks
 from rlx.process.calls import call
 from rlx.process.subprocesses import end_with_this_process
@@ -29,8 +28,8 @@ _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)  # a scheduler sends them to the
 
 
 @dataclass
-class Outcome:
-    """What a call came to."""
+class CallResult:
+    """The result of one call of a reward function, as it is sent back to the driver."""
 
     rewards: list[Reward | None] = field(default_factory=list)
     failure: Cause | None = None
@@ -39,45 +38,51 @@ class Outcome:
 
 
 class FunctionHost:
-    def __init__(self, paths: Sequence[str], search_path: Sequence[str], sources: Mapping[str, Source]) -> None:
-        self._pid, self._for_life = os.getpid(), ExitStack()
-        atexit.register(self._for_life.close)  # any later, the modules that it needs may be gone
-        self._for_life.callback(_flush_open_files)
+    """The object in a reward process, which loads the functions and answers the driver's calls."""
+
+    def __init__(
+        self, loaders: Mapping[str, Callable[[], Any]], search_path: Sequence[str], sources: Mapping[str, Source]
+    ) -> None:
+        self._pid = os.getpid()
+        self._until_exit = ExitStack()
+        atexit.register(self._until_exit.close)  # any later, the modules that it needs may be gone
+        self._until_exit.callback(_flush_open_files)
         # What get_event_loop() gives a plain function, which could not run the loop that answers calls.
-        asyncio.set_event_loop(self._for_life.enter_context(closing(asyncio.new_event_loop())))
-        self._known_modules, self._module_count = set(sources), 0
+        asyncio.set_event_loop(self._until_exit.enter_context(closing(asyncio.new_event_loop())))
+        self._known_modules = set(sources)
+        self._module_count = 0
         self._thread = threading.local()
         self._let_children_be_ended()
         self._watch_for_signal_handlers()
         sys.path[:] = search_path
         import_from(sources)
-        self._functions = {path: self._on_main_thread(locate, path, "The reward function") for path in paths}
+        self._functions = {function_id: self._on_main_thread(load) for function_id, load in loaders.items()}
 
     def ping(self) -> None:
         pass
 
-    async def score_in_thread(self, path: str, completion: str, row: Row) -> Outcome:
+    async def score_in_thread(self, function_id: str, completion: str, row: Row) -> CallResult:
         """An async function runs on the event loop instead."""
-        outcome = Outcome()
+        result = CallResult()
 
         def in_thread() -> Any:
-            self._thread.outcome = outcome
-            return self._run(self._functions[path], completion, row)
+            self._thread.result = result
+            return self._run(self._functions[function_id], completion, row)
 
         async def score() -> list[Reward | None]:
             return [checked_reward(await call(in_thread))]
 
-        return await self._fill(outcome, score())
+        return await self._fill(result, score())
 
-    async def score(self, path: str, completion: str, row: Row) -> Outcome:
+    async def score(self, function_id: str, completion: str, row: Row) -> CallResult:
         async def score() -> list[Reward | None]:
-            reward = self._on_main_thread(self._functions[path], completion, row)
+            reward = self._on_main_thread(self._functions[function_id], completion, row)
             return [checked_reward(await reward if inspect.isawaitable(reward) else reward)]
 
-        return await self._fill(Outcome(), score())
+        return await self._fill(CallResult(), score())
 
-    async def score_batch(self, path: str, arguments: dict[str, Any]) -> Outcome:
-        return await self._fill(Outcome(), self._batch(self._functions[path], arguments))
+    async def score_batch(self, function_id: str, arguments: dict[str, Any]) -> CallResult:
+        return await self._fill(CallResult(), self._batch(self._functions[function_id], arguments))
 
     async def _batch(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Reward | None]:
         columns: dict[str, list[Any]] = defaultdict(list)
@@ -100,18 +105,18 @@ class FunctionHost:
             for index, value in enumerate(values)
         ]
 
-    async def _fill(self, outcome: Outcome, scoring: Awaitable[list[Reward | None]]) -> Outcome:
+    async def _fill(self, result: CallResult, scoring: Awaitable[list[Reward | None]]) -> CallResult:
         try:
-            outcome.rewards = await scoring
+            result.rewards = await scoring
         except BaseException as error:  # sys.exit too
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            outcome.failure = Cause.of(error)
+            result.failure = Cause.of(error)
         self._end_if_forked()
         if len(sys.modules) != self._module_count:
-            self._module_count, outcome.sources = len(sys.modules), imported_sources(self._known_modules)
-            self._known_modules.update(outcome.sources)
-        return outcome
+            self._module_count, result.sources = len(sys.modules), imported_sources(self._known_modules)
+            self._known_modules.update(result.sources)
+        return result
 
     def _on_main_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The function sees no running event loop, as in a plain script, so that it may run one of its own."""
@@ -137,18 +142,18 @@ class FunctionHost:
         """Children would inherit that a signal is ignored, but not that it is handled by doing nothing."""
         for number in _JOB_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        self._for_life.enter_context(forks.handling(_JOB_SIGNALS, lambda *_: None))
+        self._until_exit.enter_context(forks.handling(_JOB_SIGNALS, lambda *_: None))
         pipe = end_with_this_process().stdin
         assert pipe is not None
-        self._for_life.enter_context(forks.not_inherited(pipe.fileno()))
+        self._until_exit.enter_context(forks.not_inherited(pipe.fileno()))
 
     def _watch_for_signal_handlers(self) -> None:
         """Time limits by signal raise in a thread, and many graders turn any exception into a reward of 0."""
         set_handler = signal.signal
 
         def watched(number: Any, handler: Any) -> Any:
-            if outcome := getattr(self._thread, "outcome", None):
-                outcome.needs_main_thread = True
+            if result := getattr(self._thread, "result", None):
+                result.needs_main_thread = True
             return set_handler(number, handler)
 
         signal.signal = watched  # type: ignore[assignment]

@@ -10,31 +10,36 @@ from rlx.chat.reasoning import final_answer
 from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError, suggest
 from rlx.process.concurrency import gather
-from rlx.records import Message, Reward, Task, Trajectory
+from rlx.records import Episode, Message, Reward, Task
 from rlx.rewards.base import Grader
 from rlx.rewards.judge_client import JudgeClient
 from rlx.rewards.ratings import rating_in
-from rlx.rollout.scores import Verdict
+from rlx.rollout.scores import RewardResult
 
 _PAUSE_SECONDS = 0.5
 _FIELD = re.compile(r"(?<!\\boxed)\{([A-Za-z_]\w*)\}")
 
 
 class Judge(Grader):
-    def __init__(self, name: str, config: RewardConfig) -> None:
+    """A grader that asks a model behind an OpenAI-compatible server to rate each episode."""
+
+    def __init__(self, name: str, config: RewardConfig, **_: object) -> None:
         super().__init__(name, config)
+        self.config = config
         self._client = JudgeClient(self.key, config)
 
-    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
-        questions = [self._question(task, trajectory) for trajectory in trajectories]
-        return await gather(*(self.tried(partial(self._rate, question), _PAUSE_SECONDS) for question in questions))
+    async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
+        questions = [self._question(task, episode) for episode in episodes]
+        return await gather(
+            *(self.with_retries(partial(self._rate, question), _PAUSE_SECONDS) for question in questions)
+        )
 
     async def close(self) -> None:
         await self._client.close()
 
-    def _question(self, task: Task, trajectory: Trajectory) -> str:
+    def _question(self, task: Task, episode: Episode) -> str:
         """In one pass, so that braces in the model's own text stay text."""
-        prompt, answers = trajectory.messages[: trajectory.first_answer], trajectory.messages[trajectory.first_answer :]
+        prompt, answers = episode.messages[: episode.first_answer], episode.messages[episode.first_answer :]
         values = task.row | {"prompt": _text(prompt), "completion": _text(answers), "answer": task.answer}
         for name in (name for name in _FIELD.findall(self.config.prompt) if values.get(name) is None):
             raise UserError(f"{self.key}.prompt has {{{name}}}, and {task.origin} has none. {suggest(name, values)}")

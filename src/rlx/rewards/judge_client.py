@@ -13,7 +13,7 @@ from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError
 from rlx.process import progress
 from rlx.process.timeouts import fair_timeout
-from rlx.rewards.base import HopelessError
+from rlx.rewards.base import NonRetryableError
 from rlx.rollout.causes import safe_text
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
@@ -57,7 +57,7 @@ class JudgeClient:
             if self._answered is None and not is_limited:
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
             if now - min(asked, self._unavailable_since) >= patience:
-                raise HopelessError(f"{cause}, and has done so for {patience:g} s ({self._key}.patience).")
+                raise NonRetryableError(f"{cause}, and has done so for {patience:g} s ({self._key}.patience).")
             await asyncio.sleep(min(pause, told or pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
             progress.tick()
@@ -69,7 +69,7 @@ class JudgeClient:
     async def _wait_as_told(self) -> None:
         while (left := self._resume_at - time.monotonic()) > 0:
             if left > self._config.patience:
-                raise HopelessError(
+                raise NonRetryableError(
                     f"the judge of {self._key} asks to be left alone for {left:.0f} s, which is more than "
                     f"{self._key}.patience={self._config.patience:g}."
                 )
@@ -126,7 +126,7 @@ class JudgeClient:
         named = [name for name in self._config.request if re.search(rf"\b{re.escape(name)}\b", text)]
         if str(error.code).startswith(("unsupported_", "unknown_")) or (named and not _TOO_LONG.search(text)):
             raise UserError(f"No try can help, since {cause}\nChange {self._key}.request.")
-        raise HopelessError(cause)
+        raise NonRetryableError(cause)
 
     async def _is_unavailable(self, error: openai.APIConnectionError | openai.APIStatusError) -> bool:
         """Whether the judge is away, as opposed to failing on this question. One that it has answered tells."""

@@ -1,4 +1,4 @@
-"""Puts episodes before their graders, and adds the verdicts up."""
+"""Has each entry of the rewards score the episodes, and adds the scores up."""
 
 import logging
 import math
@@ -6,54 +6,74 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.config.rewards import COMPONENTS, OWN, RewardConfig
+from rlx.config.build import call_target
+from rlx.config.fields import Component
+from rlx.config.rewards import COMPONENTS, ENV_REWARD, RewardConfig, RewardEntry
 from rlx.config.schema import Config
 from rlx.config.services import with_services
+from rlx.data.loading import UNNAMED
 from rlx.envs.base import Env
-from rlx.envs.function import RewardFunction
+from rlx.envs.function import FunctionEnv
+from rlx.envs.tools import ToolsEnv
 from rlx.process.concurrency import gather
-from rlx.records import Reward, Task, Trajectory
-from rlx.rewards.base import Grader
-from rlx.rewards.functions import BatchGrader, FunctionGrader, Hosts
-from rlx.rewards.reward_model import RewardModel, StartModel
+from rlx.records import Episode, Reward, Task
+from rlx.rewards.base import Grader, GraderContext, StartModel
+from rlx.rewards.processes import RewardProcesses
 from rlx.rollout.causes import UnscoredError
-from rlx.rollout.scores import Verdicts
+from rlx.rollout.scores import NO_REWARD, NoReward, RewardResults
 
 log = logging.getLogger(__name__)
 
 
 class RewardManager:
-    """All parts of a run's reward: the entries of `rewards`, and the function that `env.reward` names."""
+    """The manager holds a grader for each entry of the rewards, and combines their results into an episode's reward.
 
-    def __init__(
-        self, config: Config, env: Env, env_by_source: Mapping[str, Env], earlier: "RewardManager | None" = None
-    ) -> None:
-        """After a restart, the user's code stays that of the `earlier` panel."""
-        self._config, self._env, self._env_by_source = config, env, env_by_source
-        samples = config.algorithm.samples
-        self._rewards: dict[str, RewardConfig] = with_services(config.rewards, config) if samples else {}
-        self._functions = {
-            name: RewardFunction(reward.function, f"rewards.{name}.function", reward.max_concurrent)
-            for name, reward in self._rewards.items()
-            if reward.function
+    The entry named `env` is the environment's reward: the function that `env.reward` names, or what `play` returns.
+    """
+
+    def __init__(self, config: Config, envs: Mapping[str, Env], earlier: "RewardManager | None" = None) -> None:
+        """`envs` has the environment of each source, with that of data.train and data.validation under UNNAMED.
+
+        After a restart, the user's code stays that of the `earlier` manager.
+        """
+        self._entries: dict[str, RewardEntry] = {}
+        if config.algorithm.samples:
+            self._entries = with_services(config.rewards, config)
+        self._processes: RewardProcesses = RewardProcesses(earlier._processes.sources if earlier else {})
+        self._built: list[tuple[RewardEntry, Grader]] = []
+        env_graders = {source: self._build(ENV_REWARD, _env_entry(env, config)) for source, env in envs.items()}
+        named = {name: self._build(name, entry) for name, entry in self._entries.items()}
+        # By source and then by name. Sources differ only in the entry `env`.
+        self._graders: dict[str, dict[str, Grader]] = {
+            source: {name: grader for name, grader in (named | {ENV_REWARD: env_grader}).items() if grader}
+            for source, env_grader in env_graders.items()
         }
-        of_envs = [each._reward_function for each in (env, *env_by_source.values()) if each._reward_function]
-        self._hosts: Hosts = Hosts([*of_envs, *self._functions.values()], earlier._hosts.sources if earlier else {})
-        self._graders = {name: grader for name in self._rewards if (grader := self._grader(name))}
-        self._env_graders = {(function.path, function.workers): self._env_grader(function) for function in of_envs}
+
+    def _build(self, name: str, entry: RewardEntry | None) -> Grader | None:
+        """Returns None for an entry that is only a weight. Sources with the same `env.reward` share its limits."""
+        if not (entry and entry.grader_target):
+            return None
+        for built_from, grader in self._built:
+            if (grader.name, built_from) == (name, entry):
+                return grader
+        grader = call_target(Component(entry.grader_target), name=name, config=entry, processes=self._processes)
+        self._built.append((entry, grader))
+        return grader
+
+    def user_code(self, source: str) -> dict[str, Sequence[object]]:
+        """Return, by entry, the user's functions and modules that may score the episodes of a source."""
+        return {name: grader.user_code for name, grader in self._graders[source].items()}
 
     def weights(self, task: Task, parts: Iterable[str]) -> dict[str, float]:
-        """For a reward that has these parts. Empty if the environment's own reward is all there is."""
-        named = {name: reward.weight for name, reward in self._rewards.items() if self._applies(name, task)}
-        if (weight := named.pop(COMPONENTS, None)) is not None:  # a grader's own figures have its name and a slash
-            named = {name: weight for name in sorted(parts) if name != OWN and "/" not in name} | named
-        return {OWN: 1.0} | named if self._rewards else {}
-
-    def source_code(self) -> list[str]:
-        return [grader.source_code() for grader in self._graders.values()]
-
-    def definitions(self) -> list[object]:
-        return [definition for grader in self._graders.values() for definition in grader.definitions()]
+        """Return the weights for a reward that has these parts, or nothing if the config has no `rewards`."""
+        if not self._entries:
+            return {}
+        weights = {name: entry.weight for name, entry in self._entries.items() if self._applies(name, task)}
+        if COMPONENTS in weights:
+            # What a grader logs besides its reward is called NAME/..., and is no component of the environment's.
+            components = [name for name in sorted(parts) if name != ENV_REWARD and "/" not in name]
+            weights = dict.fromkeys(components, weights.pop(COMPONENTS)) | weights
+        return {ENV_REWARD: 1.0} | weights
 
     async def start(
         self,
@@ -63,100 +83,93 @@ class RewardManager:
         start_model: StartModel,
         columns: Sequence[str],
     ) -> None:
-        """`config` names the folders of the models. `columns` are those that any row of the run has."""
-        await self._hosts.start()
-        for grader in self._all_graders():
-            if isinstance(grader, BatchGrader):
-                grader.start(tokenizer, self._config.run.steps, columns)
-            if isinstance(grader, RewardModel):
-                name = config.rewards[grader.key.removeprefix("rewards.")].model
-                await grader.start(config.model.auxiliary(str(name)), today, start_model)
+        """GraderContext describes the arguments."""
+        await self._processes.start()
+        for _, grader in self._built:
+            await grader.start(GraderContext(tokenizer, config, today, start_model, columns))
 
     async def close(self) -> None:
-        await gather(self._hosts.shared.close(), *(grader.close() for grader in self._all_graders()))
+        await gather(self._processes.close(), *(grader.close() for _, grader in self._built))
 
-    async def grade_episode(self, task: Task, trajectory: Trajectory) -> Verdicts:
-        return (await self._grade(task, [trajectory], needs_group=False))[0]
+    async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
+        [results] = await self._grade(task, [episode], needs_group=False)
+        return results if env_reward is NO_REWARD else {ENV_REWARD: env_reward, **results}
 
     async def grade_group(
-        self, task: Task, trajectories: Sequence[Trajectory], verdicts: Sequence[Verdicts]
+        self, task: Task, episodes: Sequence[Episode], results: Sequence[RewardResults]
     ) -> list[Reward | Exception]:
-        of_group = await self._grade(task, trajectories, needs_group=True)
+        group_results = await self._grade(task, episodes, needs_group=True)
         return [
-            self._combined(task, {OWN: trajectory.reward, **alone, **together})
-            for trajectory, alone, together in zip(trajectories, verdicts, of_group, strict=True)
+            self._combine(task, {**alone, **in_group}) for alone, in_group in zip(results, group_results, strict=True)
         ]
 
-    async def _grade(self, task: Task, trajectories: Sequence[Trajectory], *, needs_group: bool) -> list[Verdicts]:
-        graders = {name: grader for name, grader in self._graders.items() if self._applies(name, task)}
-        if function := self._env_of(task)._reward_function:
-            graders[OWN] = self._env_graders[function.path, function.workers]
-        graders = {name: grader for name, grader in graders.items() if grader.needs_group == needs_group}
-        columns = await gather(*(grader.grade(task, trajectories) for grader in graders.values())) if graders else []
-        by_name = dict(zip(graders, columns, strict=True))
-        return [{name: column[index] for name, column in by_name.items()} for index in range(len(trajectories))]
+    async def _grade(self, task: Task, episodes: Sequence[Episode], *, needs_group: bool) -> list[RewardResults]:
+        graders = [
+            grader
+            for name, grader in self._graders_of(task).items()
+            if grader.needs_group == needs_group and (name == ENV_REWARD or self._applies(name, task))
+        ]
+        results = await gather(*(grader.grade(task, episodes) for grader in graders)) if graders else []
+        return [
+            {grader.name: of_grader[index] for grader, of_grader in zip(graders, results, strict=True)}
+            for index in range(len(episodes))
+        ]
 
-    def _combined(self, task: Task, verdicts: Verdicts) -> Reward | Exception:
-        components: dict[str, float] = {}
+    def _combine(self, task: Task, results: RewardResults) -> Reward | Exception:
+        """Return the weighted sum with each result as a component, or the first error among the results."""
+        graders = self._graders_of(task)
+        # An environment that gives no reward, as under env=prompts, is logged as giving 0.
+        components: dict[str, float] = {} if ENV_REWARD in results else {ENV_REWARD: 0.0}
         info: dict[str, object] = {}
-        for name in dict.fromkeys([OWN, *self._graders]):
-            if isinstance(verdict := verdicts.get(name), Exception):
-                return verdict
-            if verdict is not None:
-                prefix = "" if name == OWN else f"{name}/"
-                components |= {prefix + part: value for part, value in verdict.components.items()}
-                components[name] = verdict.value
-                info |= {prefix + part: value for part, value in verdict.info.items()}
-        for name in self._rewards.keys() - self._graders.keys() - components.keys() - {OWN, COMPONENTS}:
+        for name in dict.fromkeys([ENV_REWARD, *graders]):
+            result = results.get(name)
+            if isinstance(result, Exception):
+                return result
+            if result is not None:
+                prefix = "" if name == ENV_REWARD else f"{name}/"
+                components |= {prefix + part: value for part, value in result.components.items()}
+                components[name] = result.value
+                info |= {prefix + part: value for part, value in result.info.items()}
+        for name in self._entries.keys() - graders.keys() - components.keys() - {ENV_REWARD, COMPONENTS}:
             if self._applies(name, task):
                 log.warning("rewards.%s has no function, model or url, and %s gives no such component.", name, task.env)
-        weights = self.weights(task, components) or {OWN: 1.0}
-        if unscored := self._unscored(task, weights, components):
-            return unscored
+        weights = self.weights(task, components) or {ENV_REWARD: 1.0}
+        if ENV_REWARD not in results:
+            del weights[ENV_REWARD]
+        if error := self._unscored_error(task, weights, components):
+            return error
         total = math.fsum(weight * components[name] for name, weight in weights.items() if name in components)
-        if not self._rewards:
-            del components[OWN]
+        if not self._entries:
+            del components[ENV_REWARD]
         return Reward(total, components, info)
 
-    def _unscored(self, task: Task, weights: Mapping[str, float], scored: Iterable[str]) -> UnscoredError | None:
-        """An answer has no reward if parts that carry weight were asked for one, and none of them gave one."""
+    def _unscored_error(self, task: Task, weights: Mapping[str, float], scored: Iterable[str]) -> UnscoredError | None:
+        """An answer has no reward if entries that carry weight were asked for one, and none of them gave one."""
         asked = [name for name, weight in weights.items() if weight]
-        if not self._env_of(task)._gives_reward and OWN in asked:
-            asked.remove(OWN)
-        if (components := self._rewards.get(COMPONENTS)) and components.weight and self._applies(COMPONENTS, task):
+        if COMPONENTS in self._entries and self._entries[COMPONENTS].weight and self._applies(COMPONENTS, task):
             asked.append(COMPONENTS)
         if not asked or set(asked) & set(scored):
             return None
-        keys = ", ".join("env.reward" if name == OWN else f"rewards.{name}" for name in asked)
+        keys = ", ".join("env.reward" if name == ENV_REWARD else f"rewards.{name}" for name in asked)
         return UnscoredError(
             f"{keys} gave the answer no score, so it is left out of its group. If it should count as wrong, return a "
             "number for it, or set rollout.failure_reward."
         )
 
-    def _env_of(self, task: Task) -> Env:
-        return self._env_by_source.get(task.env, self._env)
+    def _graders_of(self, task: Task) -> dict[str, Grader]:
+        """A task of a source has that source's name as its `env`."""
+        return self._graders[task.env if task.env in self._graders else UNNAMED]
 
     def _applies(self, name: str, task: Task) -> bool:
-        return task.env in (self._rewards[name].envs or [task.env])
+        envs = self._entries[name].envs
+        return not envs or task.env in envs
 
-    def _all_graders(self) -> list[Grader]:
-        return [*self._graders.values(), *self._env_graders.values()]
 
-    def _grader(self, name: str) -> Grader | None:
-        config = self._rewards[name]
-        if config.url:
-            from rlx.rewards.judge import Judge  # OpenAI's client is slow to import
-
-            return Judge(name, config)
-        if config.function:
-            return self._function_grader(name, config, self._functions[name], f"rewards.{name}.timeout")
-        return RewardModel(name, config) if config.model else None
-
-    def _env_grader(self, function: RewardFunction) -> Grader:
-        rollout = self._config.rollout
-        config = RewardConfig(max_concurrent=function.workers, retries=rollout.retries, timeout=rollout.timeout)
-        return self._function_grader(OWN, config, function, "rollout.timeout")
-
-    def _function_grader(self, name: str, config: RewardConfig, function: RewardFunction, limit: str) -> Grader:
-        kind = BatchGrader if function.takes_batches else FunctionGrader
-        return kind(name, config, function, self._hosts, limit)
+def _env_entry(env: Env, config: Config) -> RewardConfig | None:
+    """Return the entry that `env.reward` stands for, if that is set. Its retries and timeout are those of `rollout`."""
+    if not (isinstance(env, FunctionEnv | ToolsEnv) and env.reward):
+        return None
+    entry = RewardConfig(function=env.reward, retries=config.rollout.retries, timeout=config.rollout.timeout)
+    if isinstance(env, FunctionEnv):
+        entry.max_concurrent = env.workers
+    return entry

@@ -1,40 +1,41 @@
 """A reward model as a grader. It is a frozen policy on the training ranks."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from datetime import datetime
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from rlx.chat.format import ChatFormat
 from rlx.chat.targets import judged_sequence
-from rlx.config.sections import ModelConfig
+from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.records import Batch, Reward, Task, TokenSequence, TrainingSample, Trajectory
-from rlx.rewards.base import Grader
-from rlx.rollout.scores import Verdict, checked_reward
-
-if TYPE_CHECKING:
-    from rlx.policy.base import Policy
-
-StartModel = Callable[[ModelConfig], Awaitable["Policy"]]
+from rlx.records import Batch, Episode, Reward, Task, TokenSequence, TrainingSample
+from rlx.rewards.base import Grader, GraderContext
+from rlx.rollout.scores import RewardResult, checked_reward
 
 
 class RewardModel(Grader):
+    """A grader that has a frozen scalar model on the training ranks score each episode."""
+
     needs_group = True  # since each call is a collective of all the ranks
 
-    async def start(self, model: ModelConfig, today: datetime, start_model: StartModel) -> None:
+    def __init__(self, name: str, config: RewardConfig, **_: object) -> None:
+        super().__init__(name, config)
+        self.config = config
+
+    async def start(self, context: GraderContext) -> None:
+        model = context.config.model.auxiliary(context.config.rewards[self.name].model)
         if not pretrained.saved_as(pretrained.load_config(model), "ForSequenceClassification"):
             raise UserError(
                 f"{self.key}.model={self.config.model} has no reward head. Name the model/ of a run of algorithm=rm, "
                 f"or serve this one and set {self.key}.url to use it as a judge."
             )
-        self._chat_format, self._policy = ChatFormat(model, today), await start_model(model)
+        self._chat_format = ChatFormat(model, context.today)
+        self._policy = await context.start_model(model)
 
-    async def grade(self, task: Task, trajectories: Sequence[Trajectory]) -> list[Verdict]:
-        sequences = [judged_sequence(self._chat_format, trajectory.messages, task.tools) for trajectory in trajectories]
+    async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
+        sequences = [judged_sequence(self._chat_format, episode.messages, task.tools) for episode in episodes]
         samples = [TrainingSample([own]) for own in sequences if self._fits(own)]
         scores = iter((await self._policy.score(Batch(samples))).values)
-        verdicts: list[Verdict] = []
+        verdicts: list[RewardResult] = []
         for sequence in sequences:
             try:
                 if not self._fits(sequence):

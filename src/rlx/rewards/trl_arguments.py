@@ -5,27 +5,27 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.records import Message, Task, Trajectory
+from rlx.records import Episode, Message, Task
 
 
 def trl_arguments(
-    tokenizer: ModelTokenizer, task: Task, trajectories: Sequence[Trajectory], steps: int, columns: Sequence[str] = ()
+    tokenizer: ModelTokenizer, task: Task, episodes: Sequence[Episode], steps: int, columns: Sequence[str] = ()
 ) -> dict[str, Any]:
     """TRL's data is a table, so any of the data's `columns` that this row lacks is None."""
-    count, row = len(trajectories), dict.fromkeys(columns) | task.row
+    count, row = len(episodes), dict.fromkeys(columns) | task.row
     arguments = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
     if isinstance(prompt := task.row.get("prompt"), str):  # what TRL calls the standard format
         arguments["prompts"] = [prompt] * count
-        arguments["completions"] = [tokenizer.without_special_tokens(episode.completion) for episode in trajectories]
+        arguments["completions"] = [tokenizer.without_special_tokens(episode.completion) for episode in episodes]
     else:
-        arguments["prompts"] = [episode.messages[: episode.first_answer] for episode in trajectories]
-        arguments["completions"] = [_answers(tokenizer, task, episode) for episode in trajectories]
-    arguments["completion_ids"] = list(map(_completion_ids, trajectories))
-    step = min(int(episode.versions.min(initial=steps)) for episode in trajectories)
+        arguments["prompts"] = [episode.messages[: episode.first_answer] for episode in episodes]
+        arguments["completions"] = [_answers(tokenizer, task, episode) for episode in episodes]
+    arguments["completion_ids"] = list(map(_completion_ids, episodes))
+    step = min(int(episode.versions.min(initial=steps)) for episode in episodes)
     return arguments | {"trainer_state": SimpleNamespace(global_step=step, max_steps=steps)}
 
 
-def _completion_ids(episode: Trajectory) -> list[int]:
+def _completion_ids(episode: Episode) -> list[int]:
     """All after the prompt, results of tools included. An episode that branches has only its sampled tokens."""
     first, *others = episode.sequences
     if not others and first.loss_mask.any():
@@ -33,7 +33,7 @@ def _completion_ids(episode: Trajectory) -> list[int]:
     return [token for sequence in episode.sequences for token in sequence.token_ids[sequence.loss_mask].tolist()]
 
 
-def _answers(tokenizer: ModelTokenizer, task: Task, episode: Trajectory) -> list[Message]:
+def _answers(tokenizer: ModelTokenizer, task: Task, episode: Episode) -> list[Message]:
     messages = list(map(dict, episode.messages[episode.first_answer :]))
     answers = [message for message in messages if message["role"] == "assistant"]
     for answer in answers:

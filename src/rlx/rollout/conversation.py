@@ -7,7 +7,7 @@ import numpy as np
 
 from rlx.chat.format import ChatFormat
 from rlx.errors import RunError
-from rlx.records import Completion, Reply, Request, Reward, Sampling, Tool, ToolCall, Trajectory
+from rlx.records import Completion, Episode, Reply, Request, Sampling, Tool, ToolCall
 from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -100,19 +100,18 @@ class Conversation:
         if self._refused and not self._requests:
             raise PromptTooLongError
 
-    def trajectory(self, reward: Reward) -> Trajectory:
+    def episode(self) -> Episode:
         if not (chains := self.transcript.branches()):
             raise RuntimeError("The episode ended without an answer from the model, so there is nothing to train on.")
         completions, last = [turn.completion for chain in chains for turn in chain], self.transcript.turns[-1]
         cut_off = any(completion.finish_reason == "length" for completion in completions)
-        return Trajectory(
+        return Episode(
             sequences=list(map(sequence_of, chains)),
             logprobs=_joined([completion.logprobs for completion in completions]),
             versions=_joined([completion.versions for completion in completions]),
             messages=self.transcript.messages(),
             turns=len(completions),
             finish_reason="length" if self._refused or cut_off else "stop",
-            reward=reward,
             # An episode that ran out of turns or context while it was still calling tools gave no answer.
             completion="" if self._refused and last.reply.tool_calls else last.start.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),

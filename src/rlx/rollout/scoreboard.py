@@ -12,7 +12,7 @@ from rlx.algorithms.estimates import cons_at_k, interval, pass_at_k
 from rlx.algorithms.rewards import at_least
 from rlx.chat.reasoning import final_answer
 from rlx.config.algorithms import EvalConfig
-from rlx.config.rewards import OWN
+from rlx.config.rewards import ENV_REWARD
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
@@ -85,7 +85,7 @@ class Scoreboard:
     def _is_right(self, line: Line) -> bool:
         """Where the environment has checked an answer, a bonus for format or a penalty does not change that."""
         if self._env_has_weight and "extracted" in line["grader"]:
-            return at_least(line["reward_components"].get(OWN, line["reward"]), 1)
+            return at_least(line["reward_components"].get(ENV_REWARD, line["reward"]), 1)
         return at_least(line["reward"], 1)
 
     def _scores(self, problem: _Problem) -> Metrics:

@@ -1,28 +1,43 @@
-"""What episodes ask of the run's rewards, and what counts as a reward."""
+"""The rollout worker's view of the reward manager, and the check of a reward that a user's code returned."""
 
+import enum
 import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, SupportsFloat
 
-from rlx.records import Reward, Task, Trajectory
+from rlx.records import Episode, Reward, Task
 
-Verdict = Reward | Exception | None  # of one part of the reward; None where it does not apply
-Verdicts = Mapping[str, Verdict]  # by the part's name
+RewardResult = Reward | Exception | None  # of one entry of the rewards; None where that does not apply to the answer
+RewardResults = Mapping[str, RewardResult]  # by the entry's name
+
+
+class NoReward(enum.Enum):
+    """The type of NO_REWARD, which `play` returns in an environment that leaves all scoring to the reward manager.
+
+    None cannot say that, since it more often comes from a forgotten `return`, which must fail the episode.
+    """
+
+    NO_REWARD = enum.auto()
+
+
+NO_REWARD = NoReward.NO_REWARD
 
 
 class Rewards(Protocol):
-    async def grade_episode(self, task: Task, trajectory: Trajectory) -> Verdicts:
-        """The parts that need only this episode, which can be graded while its group is still being sampled."""
+    """The part of the reward manager that a rollout worker calls."""
+
+    async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
+        """Score the entries that need only this episode, while the rest of its group is still being sampled."""
 
     async def grade_group(
-        self, task: Task, trajectories: Sequence[Trajectory], verdicts: Sequence[Verdicts]
+        self, task: Task, episodes: Sequence[Episode], results: Sequence[RewardResults]
     ) -> list[Reward | Exception]:
-        """The final rewards, from those verdicts and from the parts that see the whole group."""
+        """Score the entries that need the whole group, and combine them with `results` into the final rewards."""
 
 
 def checked_reward(reward: Any) -> Reward:
-    """A reward of plain, finite numbers from what a user's code returned. Raises ValueError for anything else."""
+    """Turn what a user's code returned into a Reward of plain, finite numbers, or raise ValueError."""
 
     def number(value: Any) -> float:
         if not isinstance(value, SupportsFloat) or not math.isfinite(value):

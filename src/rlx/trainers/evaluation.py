@@ -7,7 +7,7 @@ from rlx.artifacts import checksums
 from rlx.artifacts.checkpoints import write_versioned
 from rlx.artifacts.run import Run
 from rlx.config.algorithms import EvalConfig
-from rlx.config.rewards import OWN
+from rlx.config.rewards import ENV_REWARD
 from rlx.errors import UserError
 from rlx.records import Group, Metrics, Task
 from rlx.rollout import validation
@@ -23,7 +23,7 @@ class Evaluator(PlayingTrainer[EvalConfig]):
         await super()._start(session, started)
         config, tasks = self._config, self._experiment.data.train
         assert tasks is not None
-        env_has_weight = OWN not in config.rewards or config.rewards[OWN].weight != 0
+        env_has_weight = ENV_REWARD not in config.rewards or config.rewards[ENV_REWARD].weight != 0
         ks, confidence = ks_of(config, tasks), self._algorithm.confidence
         self._scoreboard = Scoreboard(config.group_size, ks, confidence, env_has_weight)
         self._failures = FailureWatch(config.group_size, config.rollout)

@@ -1,0 +1,78 @@
+"""Builds a run's environments and its reward manager, and collects the user's code in them for the resume check."""
+
+import functools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rlx.config.build import build_from_keys
+from rlx.config.fields import Component
+from rlx.config.rewards import ENV_REWARD
+from rlx.config.schema import Config
+from rlx.config.services import with_services
+from rlx.data.loading import UNNAMED, has_unnamed_rows
+from rlx.envs.base import Env, source_of
+from rlx.envs.mixture import MixtureEnv
+from rlx.errors import UserError
+from rlx.process.imports import import_hashes
+from rlx.rewards.manager import RewardManager
+
+
+@dataclass(frozen=True)
+class Environments:
+    """The environments of a run, with the reward manager that scores their episodes."""
+
+    by_source: dict[str, Env]  # for each entry of data.sources
+    unnamed: Env | None  # for data.train and data.validation, if the run reads those
+    combined: Env  # plays any task of the run
+    reward_manager: RewardManager
+
+    @classmethod
+    def of(cls, config: Config, earlier: "Environments | None" = None) -> Self:
+        """After a restart, the code of the reward functions stays that of the `earlier` ones."""
+        default = functools.cache(lambda: _build_env(config.env, config))
+        by_source = {
+            name: _build_env(source.env, config) if source.env else default()
+            for name, source in config.data.sources.items()
+        }
+        unnamed = default() if has_unnamed_rows(config.data, by_source, not config.algorithm.trains) else None
+        combined = unnamed if unnamed and not by_source else MixtureEnv(by_source, unnamed)
+        earlier_manager = earlier.reward_manager if earlier else None
+        reward_manager = RewardManager(config, _with_unnamed(by_source, unnamed), earlier_manager)
+        return cls(by_source, unnamed, combined, reward_manager)
+
+    def reward_code(self, without_sources: Collection[str]) -> dict[str, Any]:
+        """Return the user's code that decides the rewards, and the hashes of the user's modules that it imports.
+
+        Stored runs hold this text, so its order must stay: each environment with its `env.reward`, then the rewards.
+        """
+        by_source = {name: env for name, env in self.by_source.items() if name not in without_sources}
+        env_texts, entry_texts = [], []
+        definitions: list[object] = []
+        for source, env in _with_unnamed(by_source, self.unnamed).items():
+            by_entry = self.reward_manager.user_code(source)
+            definitions += [type(env), *env._tool_functions]
+            definitions += [definition for user_code in by_entry.values() for definition in user_code]
+            env_reward = source_of(*by_entry.pop(ENV_REWARD, ()))
+            env_texts.append(_joined([env_reward, *map(source_of, env._tool_functions), env.source_code()]))
+            entry_texts += [source_of(*user_code) for user_code in by_entry.values()]
+        return {
+            "reward code": _joined([_joined(env_texts), *entry_texts]),
+            "reward imports": import_hashes(definitions),
+        }
+
+
+def _build_env(component: Component, config: Config) -> Env:
+    env = build_from_keys(with_services(component, config))
+    if not isinstance(env, Env):
+        raise UserError(f"env._target_={component._target_} is no environment. Make it a subclass of rlx.Env.")
+    return env
+
+
+def _with_unnamed(by_source: dict[str, Env], unnamed: Env | None) -> dict[str, Env]:
+    return by_source | {UNNAMED: unnamed} if unnamed else by_source
+
+
+def _joined(texts: Iterable[str]) -> str:
+    """Join the texts that are not empty, each only once."""
+    return "\n".join(dict.fromkeys(text for text in texts if text))

@@ -1,0 +1,138 @@
+"""Loads the user's reward function from an entry of the rewards, and finds out how to call it."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from rlx.config.build import call_target, locate
+from rlx.config.rewards import ENV_REWARD, CustomRewardConfig, RewardEntry
+from rlx.config.schema import to_dict
+from rlx.errors import UserError, suggest, users_code
+
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    """What the driver knows of a user's reward function. The function is called only in the reward processes."""
+
+    key: str  # the config key that names it
+    path: str
+    load: Callable[[], Callable[..., Any]]  # picklable, since each of those processes loads the function anew
+    is_async: bool
+    takes_batches: bool  # as TRL's do; if not, it takes (completion, row)
+    user_code: list[object]  # the functions, classes and modules that define it
+
+    @classmethod
+    def of(cls, name: str, config: RewardEntry) -> Self:
+        """The function is loaded once here, so that a dry run finds a wrong path, argument or signature."""
+        path = str(config.function)
+        if isinstance(config, CustomRewardConfig):
+            key = f"rewards.{name}._target_"
+            load = partial(_instantiate, config, key)
+            paths = list(_targets_in(to_dict(config)))
+        else:
+            key = "env.reward" if name == ENV_REWARD else f"rewards.{name}.function"
+            load = partial(locate, path, key)
+            paths = [path]
+        with users_code(f"{key}={path}"):
+            function = load()
+        signature = inspect.signature(function)
+        takes_batches = _takes_batches(function, signature)
+        if not takes_batches and not _takes_two(signature):
+            raise UserError(
+                f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in TRL."
+            )
+        user_code: list[object] = [_module_named_in(each) for each in paths]
+        if isinstance(config, CustomRewardConfig):
+            user_code += [locate(each, key) for each in paths]
+        user_code.append(getattr(function, "func", function))  # a partial has a func
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return cls(key, path, load, is_async, takes_batches, user_code)
+
+    @property
+    def id(self) -> str:
+        """Two entries may have one `_target_` with different arguments, so the path alone is not unique."""
+        return f"{self.key}={self.path}"
+
+
+class _WithArguments(partial[Any]):
+    """A partial whose keywords win over those of a call, since a batch function is also passed each data column."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **(kwargs | self.keywords))
+
+
+def _instantiate(config: CustomRewardConfig, key: str) -> Callable[..., Any]:
+    """The `_target_` makes a reward function from the user's arguments, unless it takes completions itself."""
+    target = locate(config._target_, key)
+    parameters = inspect.signature(target).parameters
+    if not inspect.isclass(target) and parameters.keys() & {"completion", *_TRL_ARGUMENTS}:
+        return _with_arguments(target, config, key)
+    function = call_target(config)
+    if not callable(function):
+        raise UserError(
+            f"{key}={config._target_} gave a value of type {type(function).__name__}. It must give a reward "
+            "function, or an object with a method __call__(self, completion, row)."
+        )
+    return function
+
+
+def _with_arguments(function: Callable[..., Any], config: CustomRewardConfig, key: str) -> Callable[..., Any]:
+    arguments = call_target(replace(config, _target_=f"{__name__}.instantiated_arguments"))
+    signature = inspect.signature(function)
+    for name in arguments:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            hint = suggest(name, signature.parameters)
+            raise UserError(f"{key}={config._target_} has no argument {name}. {hint}") from None
+    return _WithArguments(function, **arguments)
+
+
+def instantiated_arguments(**arguments: Any) -> dict[str, Any]:
+    """As a `_target_`, this returns its arguments once Hydra has built those that have a `_target_` themselves."""
+    return arguments
+
+
+def _targets_in(value: Any) -> Iterator[str]:
+    """Yield each `_target_` in a piece of the config, however deep."""
+    if isinstance(value, dict):
+        if "_target_" in value:
+            yield value["_target_"]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _targets_in(item)
+
+
+def _module_named_in(path: str) -> object:
+    """Return the module in which a dotted path was looked up. It may only import what the path names."""
+    parts = path.split(".")
+    prefixes = [".".join(parts[:length]) for length in range(1, len(parts))]
+    return next(sys.modules[prefix] for prefix in reversed(prefixes) if prefix in sys.modules)
+
+
+def _takes_batches(function: object, signature: inspect.Signature) -> bool:
+    """TRL passes every argument by name, so the completions need not be the first parameter, or any."""
+    names = list(signature.parameters)
+    if "completions" in names or _TRL_ARGUMENTS & set(names[:2]):
+        return True
+    if _takes_two(signature) or "completion" in names:
+        return False
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    if inspect.Parameter.VAR_KEYWORD in kinds and inspect.isfunction(function):
+        # f(solution, **kwargs) looks the completions up by name, while f(text, **kwargs) is a mistake.
+        names += [constant for constant in function.__code__.co_consts if isinstance(constant, str)]
+    return kinds == [inspect.Parameter.VAR_KEYWORD] or bool(_TRL_ARGUMENTS & set(names))
+
+
+def _takes_two(signature: inspect.Signature) -> bool:
+    try:
+        signature.bind("completion", {})
+    except TypeError:
+        return False
+    return True
