@@ -1,12 +1,11 @@
 """A session on a NeMo-Skills sandbox server. What it isolates, and its caps on memory, are that server's affair."""
 
-import asyncio
 import logging
-import time
 import uuid
 from typing import Any
 
 import aiohttp
+import tenacity
 
 from rlx.config.envs import SandboxConfig
 from rlx.errors import first_line
@@ -47,15 +46,18 @@ class RemoteSandbox:
         return Output(text, {"completed": 0, "timeout": None}.get(answer["process_status"], 1))
 
     async def _execute(self, request: dict[str, Any]) -> dict[str, Any]:
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                async with self._http.post(f"{self._url}/execute", json=request) as response:
-                    return await response.json()
-            except aiohttp.ClientConnectorError:  # nothing was sent, so the code cannot run twice
-                if time.monotonic() >= deadline:
-                    raise
-                await asyncio.sleep(1)
+        async def post() -> dict[str, Any]:
+            async with self._http.post(f"{self._url}/execute", json=request) as response:
+                return await response.json()
+
+        retrying = tenacity.AsyncRetrying(
+            # Nothing was sent after this error, so the code cannot run twice.
+            retry=tenacity.retry_if_exception_type(aiohttp.ClientConnectorError),
+            stop=tenacity.stop_after_delay(self._patience),
+            wait=tenacity.wait_fixed(1),
+            reraise=True,
+        )
+        return await retrying(post)
 
     async def close(self) -> None:
         try:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import operator
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import tenacity
 import yaml
 
 from rlx.envs.gym import launch
@@ -78,8 +80,10 @@ class Fleet:
         self._waiting_for = f"{what} at {urlsplit(url).hostname}:{_port(url)}"
         if not await is_listening(url):
             log.warning("Waiting for %s, where nothing answers yet.", self._waiting_for)
-            while not await is_listening(url):
-                await asyncio.sleep(_HEALTH_SECONDS)
+            polling = tenacity.AsyncRetrying(
+                retry=tenacity.retry_if_result(operator.not_), wait=tenacity.wait_fixed(_HEALTH_SECONDS)
+            )
+            await polling(is_listening, url)
 
     def waiting_for(self) -> str:
         return self._waiting_for
@@ -106,12 +110,14 @@ class Fleet:
     async def _until_ready(self, name: str, url: str) -> None:
         """The caller sets the time limit."""
         self._waiting_for = name
-        while True:
-            self.check()
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):  # not up yet
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((aiohttp.ClientError, TimeoutError)),  # it is not up yet
+            wait=tenacity.wait_fixed(_POLL_SECONDS),
+        ):
+            with attempt:
+                self.check()
                 async with self.http.get(url, timeout=aiohttp.ClientTimeout(_HEALTH_SECONDS), raise_for_status=True):
-                    return
-            await asyncio.sleep(_POLL_SECONDS)
+                    pass
 
     async def _get_json(self, url: str) -> Any:
         async with self.http.get(url, timeout=aiohttp.ClientTimeout(30), raise_for_status=True) as response:
