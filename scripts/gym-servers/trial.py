@@ -16,7 +16,7 @@ import yaml
 from examples import Example
 
 from rlx.envs.gym.layout import MODEL, POLICY, Layout
-from rlx.envs.gym.obstacles import COHORT_SIZE
+from rlx.envs.gym.unsupported import COHORT_SIZE
 from rlx.examples import gym
 from tests.support.runs import Child, read_jsonl, write_jsonl
 

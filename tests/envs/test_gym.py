@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlx.envs.gym import obstacles
+from rlx.envs.gym import unsupported
 from rlx.envs.gym.layout import Layout, Route
 from rlx.envs.gym.results import reward_of
 from tests.support.gym import POLICY, agent, model, model_named, resources
@@ -56,7 +56,7 @@ def test_a_row_whose_agent_is_in_doubt_is_refused(route, default, words):
 def found(servers, attached=False):
     layout = Layout(CONFIG | {"agent": agent("verifier")} | servers)
     used = layout.used_by("agent")
-    return " ".join(text for own in used for text in obstacles.server_obstacles(layout, own, attached=attached))
+    return " ".join(text for own in used for text in unsupported.server_problems(layout, own, attached=attached))
 
 
 def judged_by(judge, **settings):
@@ -80,7 +80,7 @@ def test_what_cannot_work_is_named(servers, words):
     assert words in found(servers)
 
 
-def test_a_judge_of_its_own_or_one_that_is_switched_off_is_no_obstacle():
+def test_a_judge_of_its_own_or_one_that_is_switched_off_is_accepted():
     assert not found(judged_by(model("http://judge/v1")))
     assert not found(judged_by(model(URL), should_use_judge=False))
     assert not found({"agent": agent(None, "own", llm_server=POLICY)})
@@ -103,7 +103,7 @@ def test_an_agent_that_needs_rlxs_policy_server_is_refused_only_in_a_gym_that_ru
 )
 def test_a_row_that_the_endpoint_would_refuse_is_refused_beforehand(parameters, words):
     with pytest.raises(ValueError, match=words):
-        obstacles.check_request(parameters)
+        unsupported.check_request(parameters)
 
 
 def reward(implementation="simple_agent", **result):

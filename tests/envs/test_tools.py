@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 
 from rlx import RunContext, ToolError
-from rlx.envs.toolbox import Function
+from rlx.envs.toolbox import FunctionTool
 from rlx.envs.tools import ToolsEnv
 from rlx.errors import UserError
 from rlx.examples import lookup
@@ -24,7 +24,7 @@ async def scale(json: int, row, unit: Literal["m", "km"] = "m"):
 
 
 def test_a_functions_schema_comes_from_its_signature_without_the_row():
-    assert Function(scale).schema["function"] == {
+    assert FunctionTool(scale).schema["function"] == {
         "name": "scale",
         "description": "Scale a length.",
         "parameters": {

@@ -206,7 +206,7 @@ def test_gym_reads_the_env_yaml_that_a_jobs_copy_of_the_project_lacks(monkeypatc
     Path("project").mkdir()
     Path("project/env.yaml").write_text("judge_api_key: dummy")
     monkeypatch.setenv("RLX_PROJECT", str(Path("project").absolute()))
-    layout = launch.resolve(launch.find_python(None), [], {}, launch.URL_TO_COME, None, 300)
+    layout = launch.resolve(launch.find_python(None), [], {}, launch.PLACEHOLDER_URL, None, 300)
     assert layout.config["judge_api_key"] == "dummy"
 
 

@@ -166,7 +166,7 @@ def test_forged_results_and_broken_code_score_0_and_are_no_failure(style):
 
 
 @matrix
-def test_a_canary_that_the_runner_never_selects_does_not_cost_the_right_patch_its_reward():
+def test_a_must_fail_test_that_the_runner_never_selects_does_not_cost_the_right_patch_its_reward():
     named = [f"tests/test_sums.py::{name}" for name in ("test_sum", "test_zero", "test_known_to_fail")]
     row = cloned_row("pytest", shlex.join(["python3", "-m", "pytest", "-rA", *named]))
     assert scores(row, [apply(row["patch"])]) == [1]

@@ -20,7 +20,7 @@ from rlx.rewards.manager import RewardManager
 
 @dataclass(frozen=True)
 class Environments:
-    """The environments of a run, with the reward manager that scores their episodes."""
+    """These are the environments of a run, with the reward manager that scores their episodes."""
 
     by_source: dict[str, Env]  # for each entry of data.sources
     unnamed: Env | None  # for data.train and data.validation, if the run reads those

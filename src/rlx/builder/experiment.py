@@ -1,4 +1,4 @@
-"""A run before any model is loaded: its checked config, its environment and its data."""
+"""Prepares a run as far as that needs no model: its environments are built, and its data is read."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ from rlx.rollout.scoreboard import ks_of
 
 @dataclass(frozen=True)
 class Experiment:
-    """All of a run that exists before any model is loaded. A dry run builds this, and nothing else."""
+    """This is all of a run that exists before any model is loaded. A dry run builds this, and nothing else."""
 
     config: Config  # as checked, but for an evaluation's run.steps, which follows from the data
     environments: Environments
@@ -86,11 +86,11 @@ class Experiment:
         return replace(self, environments=environments, data=data)
 
     def check_names(self) -> None:
-        """Once more after the environment's start, since a Gym may name its agents only then."""
+        """Check the keys that name environments again after their start, since a Gym may name its agents only then."""
         _check_names(self.config, self.env, self.data)
 
     def identity(self) -> dict[str, Any]:
-        """Files count by their content, so they may move."""
+        """Return the settings that a resume compares. Files count by their content, so they may move."""
         train = self.data.train
         assert train is not None
         contents: dict[str, Any] = {
@@ -103,7 +103,7 @@ class Experiment:
         return recorded(identity(replace(self.config, data=replace(self.config.data, sources=sources)), contents))
 
     def columns(self) -> list[str]:
-        """The columns that hold something in any row, of those whose names could be a function's parameters."""
+        """Return the columns that hold something in any row, of those whose names could be a function's parameters."""
         names: list[str] = []
         for tasks in (*sets_of(self.data.train).values(), *sets_of(self.data.validation).values()):
             names += itertools.chain(tasks.usage.unread, *tasks.usage.columns_by_role().values())
@@ -115,7 +115,7 @@ class Experiment:
 
 
 def _part_separator(config: Config) -> str:
-    """What the endpoint puts between the text parts of a message. Only a row that has several asks for it."""
+    """Return what the endpoint puts between the text parts of a message. Only a row that has several asks for it."""
     from rlx.chat.format import ChatFormat  # it imports transformers
 
     folder = RunFolder(Path(str(config.run.dir)))
@@ -137,21 +137,26 @@ def _check_names(config: Config, env: Env, data: Data) -> None:
         return
     for tasks in (data.train, data.validation):
         unnamed = sets_of(tasks).get(UNNAMED)
-        for name in sorted(unnamed.envs & config.data.sources.keys()) if unnamed else ():
-            raise UserError(f"data.sources.{name} has the name of the run's own environment. Give it another.")
+        if unnamed and (clashes := unnamed.envs & config.data.sources.keys()):
+            raise UserError(f"data.sources.{min(clashes)} has the name of the run's own environment. Give it another.")
     if not config.algorithm.samples:
         return
     loaded = data.train.envs | (data.validation.envs if data.validation else set())
     if data.unread:  # a dry run has not read the sources that are on the hub
         loaded |= config.data.sources.keys()
-    if (envs := env._names_in_play(loaded)) is None:
+    envs = env._task_names(loaded)
+    if envs is None:
         return
     named = {f"rewards.{name}.envs": reward.envs for name, reward in config.rewards.items()}
-    if isinstance(algorithm := config.algorithm, DistillConfig):
+    algorithm = config.algorithm
+    if isinstance(algorithm, DistillConfig):
         named["algorithm.teachers"] = list(algorithm.teachers)
     for key, names in named.items():
-        for name in sorted(set(names) - envs):
+        if unknown := set(names) - envs:
+            name = min(unknown)
             raise UserError(f"{key} names {name}, which is no environment of this data. {suggest(name, sorted(envs))}")
     if isinstance(algorithm, DistillConfig) and not algorithm.teacher:
-        for name in sorted(envs - algorithm.teachers.keys()):
+        without_teacher = envs - algorithm.teachers.keys()
+        if without_teacher:
+            name = min(without_teacher)
             raise UserError(f"The tasks of {name} have no teacher. Set algorithm.teachers.{name} or algorithm.teacher.")

@@ -1,4 +1,4 @@
-"""The `env` group. An option's keys are the keyword arguments of its class."""
+"""This module defines the options of the `env` group. An option's keys are the keyword arguments of its class."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,8 @@ ANSWER_IN_TAGS = "Put your final answer, and nothing else, between <answer> and 
 
 @dataclass
 class MathConfig(Component):
+    """These are the keys of `env=math`."""
+
     _target_: str = "rlx.envs.math.MathEnv"
 
     workers: int = key(2, "processes that compare answers", ge=1)
@@ -19,6 +21,8 @@ class MathConfig(Component):
 
 @dataclass
 class SudokuConfig(Component):
+    """These are the keys of `env=sudoku`."""
+
     _target_: str = "rlx.envs.sudoku.SudokuEnv"
 
     size: int = key(4, "side of the grid: 4, 6 or 9")
@@ -28,6 +32,8 @@ class SudokuConfig(Component):
 
 @dataclass
 class ReasoningGymConfig(Component):
+    """These are the keys of `env=reasoning_gym`."""
+
     _target_: str = "rlx.envs.reasoning_gym.env.ReasoningGymEnv"
 
     datasets: list[str] = key([], "names of reasoning-gym's data sets, such as [chain_sum,gcd]")
@@ -44,6 +50,8 @@ class ReasoningGymConfig(Component):
 
 @dataclass
 class FunctionConfig(Component):
+    """These are the keys of `env=function`."""
+
     _target_: str = "rlx.envs.function.FunctionEnv"
 
     reward: str = key(MISSING, "dotted path of f(completion, row) -> float, or of a batch function as TRL's")
@@ -52,11 +60,15 @@ class FunctionConfig(Component):
 
 @dataclass
 class PromptsConfig(Component):
+    """These are the keys of `env=prompts`."""
+
     _target_: str = "rlx.envs.prompts.PromptsEnv"
 
 
 @dataclass
 class SandboxConfig(Section):
+    """These are the keys under `env.sandbox`, which say where the model's code runs and with which limits."""
+
     backend: str = key(
         "bubblewrap",
         "where the model's code runs; none isolates nothing; a task's image always runs under Apptainer",
@@ -75,6 +87,8 @@ class SandboxConfig(Section):
 
 @dataclass
 class ToolsConfig(Component):
+    """These are the keys of `env=tools`."""
+
     _target_: str = "rlx.envs.tools.ToolsEnv"
 
     python_tool: bool = key(True, "offer a stateful Python interpreter, in a sandbox")
@@ -85,6 +99,8 @@ class ToolsConfig(Component):
 
 @dataclass
 class SweConfig(Component):
+    """These are the keys of `env=swe`."""
+
     _target_: str = "rlx.envs.swe.env.SweEnv"
 
     repos: str = key(".", "the folder that holds a git clone at each row's `repo`")
@@ -95,6 +111,8 @@ class SweConfig(Component):
 
 @dataclass
 class GymConfig(Component):
+    """These are the keys of `env=gym`."""
+
     _target_: str = "rlx.envs.gym.env.GymEnv"
 
     configs: list[str] = key([], "Gym's YAML files for the servers to start, found here or in Gym's package")

@@ -1,4 +1,4 @@
-"""An entry of `rewards`: a named part of an episode's reward."""
+"""This module defines an entry of `rewards`: a named part of an episode's reward."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
@@ -28,7 +28,7 @@ End your reply with a line of the form "Rating: N", and write nothing after it."
 
 @dataclass
 class RewardConfig(Section):
-    """An entry of `rewards` that is a function, a reward model, a judge, or only the weight of a component."""
+    """This is an entry of `rewards` that is a function, a reward model, a judge, or only the weight of a component."""
 
     weight: float = key(1.0, "in the sum, or under GDPO; 0 only logs it")
     function: str | None = key(None, "dotted path of f(completion, row), or of a batch function as TRL's")
@@ -65,7 +65,7 @@ def _as_in_any_entry(name: str) -> Any:
 
 @dataclass
 class CustomRewardConfig(Component):
-    """An entry of `rewards` whose `_target_` is the user's, and gives a reward function.
+    """This is an entry of `rewards` whose `_target_` is the user's, and gives a reward function.
 
     It has fewer keys than a RewardConfig, so that the user's arguments may be called `model`, `url` or `prompt`.
     """

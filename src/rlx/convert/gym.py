@@ -7,7 +7,7 @@ from typing import Any
 from rlx.config.secrets import map_texts
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
-from rlx.envs.gym import launch, obstacles
+from rlx.envs.gym import launch, unsupported
 from rlx.envs.gym.layout import AGENT, Layout
 from rlx.errors import UserError
 
@@ -33,13 +33,13 @@ def translate_gym(source: Source, recipe: Recipe) -> None:
 def _note_obstacles(recipe: Recipe, paths: list[str], overrides: dict[str, Any]) -> None:
     try:
         known = map_texts(overrides, lambda text: text.replace("???", "to/come"))
-        layout = launch.resolve(launch.find_python(None), paths, known, launch.URL_TO_COME, None, _SECONDS)
+        layout = launch.resolve(launch.find_python(None), paths, known, launch.PLACEHOLDER_URL, None, _SECONDS)
     except UserError as error:
-        lack = error.lack if isinstance(error, launch.NotHereError) else " ".join(str(error).splitlines()[:2])
+        lack = error.reason if isinstance(error, launch.GymUnavailableError) else " ".join(str(error).splitlines()[:2])
         recipe.unchecked.append(f"Gym's own config files, which a dry run checks. Here: {lack}")
         # The folder of an agent's config tells which agent it is.
         folders = [parts for path in paths if (parts := PurePosixPath(path).parts)[0] == AGENT and len(parts) > 2]
         layout = Layout({parts[1]: {AGENT: {parts[1]: {}}} for parts in folders} | overrides)
     sizes = [recipe.values["algorithm.group_size"]]
     for server in layout.servers.values():
-        recipe.obstacles += [*obstacles.server_obstacles(layout, server), *obstacles.group_obstacles(server, sizes)]
+        recipe.obstacles += [*unsupported.server_problems(layout, server), *unsupported.group_problems(server, sizes)]

@@ -1,1 +1,1 @@
-"""Environments: each plays one episode through a Chat and returns its reward."""
+"""An environment plays one episode through a Chat, and returns its reward."""

@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""This module defines the base class of environments."""
 
 import abc
 import ast
@@ -16,7 +16,7 @@ from rlx.rollout.scores import NoReward
 
 @dataclass(frozen=True)
 class RunContext:
-    """What a run offers to an environment that starts servers of its own."""
+    """This is what a run offers to an environment that starts servers itself."""
 
     folder: Path  # the run folder
     base_url: Callable[[], Awaitable[str]]  # starts the endpoint for agents, and gives its URL
@@ -26,10 +26,10 @@ class RunContext:
 
 
 class Env(abc.ABC):
-    """Plays episodes, many at once, so whatever belongs to one episode stays inside `play`.
+    """An environment plays episodes, many at once, so whatever belongs to one episode stays inside `play`.
 
-    The keys under `env` are the constructor's arguments. A dry run calls the constructor too: check the
-    arguments there, and leave anything slow to `start`.
+    The keys under `env` are the constructor's arguments. A dry run calls the constructor too: check the arguments
+    there, and leave anything slow to `start`.
     """
 
     generates_by_default = False  # whether an unset data.train means `generated`
@@ -43,37 +43,43 @@ class Env(abc.ABC):
         """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
 
     def name(self, task: Task) -> str:
-        """The name that a task's metrics go under, where one class stands for several environments."""
+        """Return the name that a task's metrics go under, where one class stands for several environments."""
         return type(self).__name__.removesuffix("Env").lower() or "env"
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise ValueError if this task cannot be played. Every row passes through here before the run starts."""
 
     def generate(self, split: str) -> Iterable[Row]:
-        """The rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
+        """Return the rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
         return ()
 
     def source_code(self) -> str:
-        """The user's code that decides the reward. A resume is refused if it has changed."""
+        """Return the user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
-    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
-        """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""
+    def _task_names(self, loaded: set[str]) -> set[str] | None:
+        """Internal: return the names that tasks will have in the run, or None if only `start` can tell.
+
+        `loaded` are those that `name` gave when the rows were read.
+        """
         return loaded
 
     def _unchecked(self) -> Iterable[str]:
-        """Internal: phrases for the dry run's list of what only the start of a run can tell."""
+        """Internal: return phrases for the dry run's list of what only the start of a run can tell."""
         return ()
 
     async def start(self, run: RunContext) -> None:  # noqa: B027
-        """Runs before the model loads."""
+        """This runs before the model loads."""
 
     async def close(self) -> None:  # noqa: B027
-        """Runs however the run ends, also if `start` raised."""
+        """This runs however the run ends, also if `start` raised."""
 
 
 def source_of(*definitions: Any) -> str:
-    """The modules that define these, without comments and layout. Not rlx's own, which an upgrade changes."""
+    """Return the source of the modules that define these, without comments and layout.
+
+    Modules of rlx are left out, since an upgrade changes them.
+    """
     modules = [module for module in map(inspect.getmodule, definitions) if module]
     paths = [getattr(module, "__file__", None) or "" for module in modules if not module.__name__.startswith("rlx.")]
     return "\n".join(

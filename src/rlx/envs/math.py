@@ -1,10 +1,10 @@
-"""One answer, worth 1 if it equals the row's reference."""
+"""`env=math`: the model answers once, and earns 1 if that equals the row's reference."""
 
 from collections.abc import Iterable, Sequence
 
 from rlx.chat.reasoning import final_answer
 from rlx.envs.base import Env, RunContext
-from rlx.envs.math_grading.grader import MathGrader, Verdict
+from rlx.envs.math_grading.grader import GradeResult, MathGrader
 from rlx.envs.math_grading.references import accepted_answers
 from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.process.pool import KillablePool
@@ -13,6 +13,8 @@ from rlx.rollout.chat import Chat
 
 
 class MathEnv(Env):
+    """This environment compares the model's final answer with the row's reference, in processes that it can kill."""
+
     _reads_final_answer = True
 
     def __init__(self, workers: int = 2, timeout: float = 5.0, worked_example: bool = True) -> None:
@@ -23,20 +25,21 @@ class MathEnv(Env):
         return await self.grade(await chat.complete(task.messages, task.tools), task, chat)
 
     async def grade(self, reply: Reply, task: Task, chat: Chat) -> Reward:
-        references, text = accepted_answers(task), final_answer(reply.content)
+        references = accepted_answers(task)
+        text = final_answer(reply.content)
         info: dict[str, object] = {"expected": task.answer}
         with chat.waiting():
             try:
-                verdict = await self._graders.call("grade", text, references, reply.finish_reason == "length")
+                result = await self._graders.call("grade", text, references, reply.finish_reason == "length")
             except TimeoutError:  # the answer is at fault, as 9^9^9^9 is, unless the reference alone takes as long
-                verdict = Verdict(unreadable_reference=await self._unreadable(references))
+                result = GradeResult(unreadable_reference=await self._unreadable(references))
                 info["timed_out"] = True
-        if verdict.unreadable_reference:
+        if result.unreadable_reference:
             raise ValueError(
                 f"The reference {references[0]!r:.200} cannot be compared with answers: "
-                f"{verdict.unreadable_reference}. Write it as a number, a formula in LaTeX or plain words."
+                f"{result.unreadable_reference}. Write it as a number, a formula in LaTeX or plain words."
             )
-        return Reward(float(verdict.correct), info=info | {"extracted": verdict.extracted, "value": verdict.value})
+        return Reward(float(result.correct), info=info | {"extracted": result.extracted, "value": result.value})
 
     async def _unreadable(self, references: Sequence[str]) -> str | None:
         try:

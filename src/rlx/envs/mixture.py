@@ -1,4 +1,4 @@
-"""The environments of `data.sources`, as one."""
+"""Combines the environments of `data.sources` into one."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
@@ -10,9 +10,12 @@ from rlx.rollout.scores import NoReward
 
 
 class MixtureEnv(Env):
+    """This environment hands each task to the environment of its source."""
+
     def __init__(self, by_source: Mapping[str, Env], unnamed: Env | None = None) -> None:
         """`unnamed` plays the tasks of data.train and data.validation, where the run has those too."""
-        self._by_source, self._unnamed = by_source, unnamed
+        self._by_source = by_source
+        self._unnamed = unnamed
         envs = [*by_source.values(), unnamed] if unnamed else by_source.values()
         self._distinct = list({id(env): env for env in envs}.values())
         self._started = AsyncExitStack()
@@ -23,12 +26,14 @@ class MixtureEnv(Env):
         return await self._env_of(task).play(task, chat)
 
     def _env_of(self, task: Task) -> Env:
-        return self._by_source.get(task.env, self._unnamed) if self._unnamed else self._by_source[task.env]
+        if self._unnamed and task.env not in self._by_source:
+            return self._unnamed
+        return self._by_source[task.env]
 
-    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
+    def _task_names(self, loaded: set[str]) -> set[str] | None:
         if not self._unnamed:
             return loaded
-        names = self._unnamed._names_in_play(loaded - self._by_source.keys())
+        names = self._unnamed._task_names(loaded - self._by_source.keys())
         return None if names is None else names | (loaded & self._by_source.keys())
 
     def _unchecked(self) -> Iterable[str]:

@@ -7,7 +7,7 @@ from rlx.rollout.scores import NO_REWARD, NoReward
 
 
 class PromptsEnv(Env):
-    """An environment in which the model answers once, and which gives no reward itself."""
+    """This is an environment in which the model answers once, and which gives no reward itself."""
 
     async def play(self, task: Task, chat: Chat) -> NoReward:
         await chat.complete(task.messages, task.tools)

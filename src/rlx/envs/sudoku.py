@@ -1,4 +1,4 @@
-"""Sudoku. The reward is the share of blank cells that the answer fills rightly."""
+"""`env=sudoku`: the reward is the share of blank cells that the answer fills rightly."""
 
 import re
 from collections.abc import Iterator
@@ -23,19 +23,24 @@ _NOT_CELLS = re.compile(
 
 
 class SudokuEnv(Env):
+    """In this environment, the model solves a generated sudoku in one answer."""
+
     generates_by_default = True
     _reads_final_answer = True
 
     def __init__(self, size: int = 4, blanks: int | None = None, puzzles: int = 1000) -> None:
         if size not in BOXES:
             raise UserError(f"env.size={size} is not a sudoku. Choose 4, 6 or 9.")
-        self._size, self._blanks, self._count = size, blanks or size * size // 2, puzzles
+        self._size = size
+        self._blanks = blanks or size * size // 2
+        self._count = puzzles
         if self._blanks > MAX_BLANKS[size]:
             raise UserError(f"env.blanks={blanks} is too many for one solution. Set at most {MAX_BLANKS[size]}.")
 
     async def play(self, task: Task, chat: Chat) -> Reward:
         reply = await chat.complete(task.messages, task.tools)
-        puzzle, solution = _digits(task.row["puzzle"]), _digits(task.answer)
+        puzzle = _digits(task.row["puzzle"])
+        solution = _digits(task.answer)
         grid = _answered_grid(final_answer(reply.content), self._size, reply.finish_reason == "length")
         blanks = [cell for cell, digit in enumerate(puzzle) if digit == "0"]
         right = sum(grid[cell] == solution[cell] for cell in blanks) if grid else 0
@@ -43,7 +48,8 @@ class SudokuEnv(Env):
         return Reward(right / len(blanks), {"solved": float(grid == solution)}, info)
 
     def check(self, task: Task) -> None:
-        puzzle, cells = _digits(task.row.get("puzzle")), self._size**2
+        puzzle = _digits(task.row.get("puzzle"))
+        cells = self._size**2
         if len(puzzle) != cells or "0" not in puzzle or len(_digits(task.answer)) != cells:
             raise ValueError(
                 f"env=sudoku needs a 'puzzle' with 0 for blanks and an answer, each as text of {cells} digits. "
@@ -51,7 +57,8 @@ class SudokuEnv(Env):
             )
 
     def generate(self, split: str) -> Iterator[Row]:
-        size, (height, width) = self._size, BOXES[self._size]
+        size = self._size
+        (height, width) = BOXES[self._size]
         count = self._count if split == "train" else max(1, self._count // 10)
         for puzzle, solution in puzzles(size, self._blanks, count, split):
             grid = "\n".join(" ".join(puzzle[start : start + size]) for start in range(0, size * size, size))
@@ -72,6 +79,6 @@ def _answered_grid(text: str, size: int, cut_off: bool) -> str | None:
 
 
 def _last_grid(text: str, size: int) -> str | None:
-    """The last stretch of digits and punctuation that is long enough. Words break a stretch, so "4x4" stays out."""
-    stretches = [_digits(stretch) for stretch in re.split(r"[^\W\d_]+", _NOT_CELLS.sub(" ", text))]
-    return next((digits[-size * size :] for digits in reversed(stretches) if len(digits) >= size * size), None)
+    """Find the last run of digits and punctuation that is long enough. A word ends a run, so "4x4" stays out."""
+    runs = [_digits(run) for run in re.split(r"[^\W\d_]+", _NOT_CELLS.sub(" ", text))]
+    return next((digits[-size * size :] for digits in reversed(runs) if len(digits) >= size * size), None)

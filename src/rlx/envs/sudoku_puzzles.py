@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from rlx.seeds import derive_seed
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # height and width
-MAX_BLANKS = {4: 11, 6: 25, 9: 54}  # beyond these, digging at random seldom gets there
+MAX_BLANKS = {4: 11, 6: 25, 9: 54}  # beyond these, removing digits at random seldom gets there
 
 
 def puzzles(size: int, blanks: int, count: int, split: str) -> Iterator[tuple[str, str]]:
-    """Pairs of puzzle and solution, as digits. A solution belongs to one split, so that none can be memorised."""
+    """Yield pairs of puzzle and solution, as digits. A solution belongs to one split, so that none can be memorised."""
     rng = random.Random(derive_seed("sudoku", size, split))
     while count:
         solution = _solution(size, rng)
-        if (derive_seed(*solution) % 8 == 0) == (split == "validation") and (
-            puzzle := _dig(solution, size, blanks, rng)
-        ):
+        is_for_validation = derive_seed(*solution) % 8 == 0
+        if is_for_validation != (split == "validation"):
+            continue
+        if puzzle := _remove_digits(solution, size, blanks, rng):
             count -= 1
             yield "".join(map(str, puzzle)), "".join(map(str, solution))
 
@@ -29,7 +30,7 @@ def _solution(size: int, rng: random.Random) -> list[int]:
     return grid
 
 
-def _dig(solution: list[int], size: int, blanks: int, rng: random.Random) -> list[int] | None:
+def _remove_digits(solution: list[int], size: int, blanks: int, rng: random.Random) -> list[int] | None:
     grid = solution.copy()
     for cell in rng.sample(range(len(grid)), len(grid)):
         grid[cell] = 0
@@ -44,7 +45,8 @@ def _dig(solution: list[int], size: int, blanks: int, rng: random.Random) -> lis
 
 def _fill(grid: list[int], size: int, rng: random.Random) -> bool:
     """Complete the grid in place, if that can be done, always at the cell with the fewest candidates."""
-    peers, digits = _peers(size), set(range(1, size + 1))
+    peers = _peers(size)
+    digits = set(range(1, size + 1))
     free = {
         cell: digits.difference([grid[peer] for peer in peers[cell]]) for cell, digit in enumerate(grid) if not digit
     }
@@ -71,7 +73,7 @@ def _fill(grid: list[int], size: int, rng: random.Random) -> bool:
 
 @functools.cache
 def _peers(size: int) -> list[list[int]]:
-    """For each cell, the others in its row, its column and its box."""
+    """Return, for each cell, the others in its row, its column and its box."""
     height, width = BOXES[size]
     units = [(cell // size, cell % size, (cell // size // height, cell % size // width)) for cell in range(size**2)]
     return [

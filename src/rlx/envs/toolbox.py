@@ -1,4 +1,4 @@
-"""Python functions as tools, and the loop in which the model calls them."""
+"""Offers Python functions as tools, and runs the loop in which the model calls them."""
 
 import inspect
 import json
@@ -14,11 +14,15 @@ from rlx.records import Message, Reply, Row, Tool, ToolCall
 from rlx.rollout.chat import Chat
 
 
-class Function:
-    """A tool's schema comes from the signature and the docstring. A parameter named `row` is filled by rlx."""
+class FunctionTool:
+    """This is a Python function as a tool.
+
+    Its schema comes from the signature and the docstring. A parameter named `row` is filled by rlx.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, function.__name__
+        self.function = function
+        self.name = function.__name__
         try:
             parameters = dict(inspect.signature(function, eval_str=True).parameters)
             self._wants_row = parameters.pop("row", None) is not None
@@ -56,9 +60,10 @@ class Function:
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
-async def use_tools(chat: Chat, messages: Sequence[Message], functions: Sequence[Function], row: Row) -> Reply:
+async def use_tools(chat: Chat, messages: Sequence[Message], functions: Sequence[FunctionTool], row: Row) -> Reply:
     """Let the model call tools until it answers without one, or meets a limit. Returns that last reply."""
-    by_name, conversation = {function.name: function for function in functions}, list(messages)
+    by_name = {function.name: function for function in functions}
+    conversation = list(messages)
 
     async def result_of(request: ToolCall) -> str:
         if request.name not in by_name:

@@ -9,7 +9,7 @@ from rlx.config.build import locate
 from rlx.config.envs import SandboxConfig
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math import MathEnv
-from rlx.envs.toolbox import Function, use_tools
+from rlx.envs.toolbox import FunctionTool, use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
@@ -19,6 +19,8 @@ from rlx.sandbox.pool import Sandboxes
 
 
 class ToolsEnv(Env):
+    """In this environment the model calls tools, and its first answer without a call is graded."""
+
     _offers_tools = True
 
     def __init__(
@@ -30,8 +32,10 @@ class ToolsEnv(Env):
     ) -> None:
         self.reward = reward  # as in FunctionEnv; without it, the last answer is graded as maths
         self._tool_functions = [locate(path, "env.tools") for path in tools]
-        self._functions = [Function(function) for function in self._tool_functions]
-        names = [function.name for function in self._functions] + ["python"] * python_tool
+        self._tools = [FunctionTool(function) for function in self._tool_functions]
+        names = [tool.name for tool in self._tools]
+        if python_tool:
+            names.append("python")
         if not names or len(set(names)) < len(names):
             raise UserError(f"env=tools needs tools, each with a name of its own, and has {names}. Check env.tools.")
         self._sandboxes = Sandboxes(SandboxConfig(**(sandbox or {}))) if python_tool else None
@@ -41,10 +45,10 @@ class ToolsEnv(Env):
     async def play(self, task: Task, chat: Chat) -> Reward | NoReward:
         async with AsyncExitStack() as opened:
             python = [self._python_tool(self._sandboxes, chat, opened)] if self._sandboxes else []
-            reply = await use_tools(chat, task.messages, [*python, *self._functions], copy.deepcopy(task.row))
+            reply = await use_tools(chat, task.messages, [*python, *self._tools], copy.deepcopy(task.row))
         return await self._math.grade(reply, task, chat) if self._math else NO_REWARD
 
-    def _python_tool(self, sandboxes: Sandboxes, chat: Chat, opened: AsyncExitStack) -> Function:
+    def _python_tool(self, sandboxes: Sandboxes, chat: Chat, opened: AsyncExitStack) -> FunctionTool:
         sandbox: Sandbox | None = None  # opened on first use, since many episodes never call it
 
         async def python(code: str) -> str:
@@ -58,7 +62,7 @@ class ToolsEnv(Env):
                 await opened.aclose()
                 return f"Error: the sandbox was restarted, and its variables and files are gone: {error}."
 
-        return Function(python)
+        return FunctionTool(python)
 
     def check(self, task: Task) -> None:
         if self._math:
@@ -66,7 +70,7 @@ class ToolsEnv(Env):
 
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:
-            self._sandboxes.place(run._nodes, [run.folder, *run._data])
+            self._sandboxes.run_on(run._nodes, [run.folder, *run._data])
             await self._sandboxes.check()
         if self._math:
             await self._math.start(run)

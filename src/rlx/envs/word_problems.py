@@ -1,4 +1,4 @@
-"""One-step word problems: a two-digit count gains or loses a one-digit one."""
+"""This module generates one-step word problems: a two-digit count gains or loses a one-digit one."""
 
 import itertools
 import random
@@ -17,12 +17,14 @@ A: 31 - 4 = 27"""
 
 
 def word_problems(split: str) -> Iterator[Row]:
-    """Always the same rows. No sum of the validation split occurs in the training split, in any wording."""
+    """Yield the same rows each time. No sum of the validation split occurs in the training split, in any wording."""
     rng = random.Random(0)
     sums = list(itertools.product(range(10, 100), range(2, 10), (1, -1)))
     rng.shuffle(sums)
     for start, change, sign in sums[:_VALIDATION_SIZE] if split == "validation" else sums[_VALIDATION_SIZE:]:
-        name, things, event = rng.choice(_NAMES), rng.choice(_THINGS), rng.choice(_VERBS[sign]).format(change)
+        name = rng.choice(_NAMES)
+        things = rng.choice(_THINGS)
+        event = rng.choice(_VERBS[sign]).format(change)
         yield {
             "prompt": f"{name} has {start} {things} and {event}. How many {things} does {name} have now?",
             "answer": str(start + sign * change),

@@ -1,1 +1,1 @@
-"""Tasks and tools for the shipped recipes, which need no download."""
+"""This package has the tasks and tools of the shipped recipes, which need no download."""

@@ -1,4 +1,4 @@
-"""Rows for two environments that come with NeMo Gym: a counter that is changed through a tool, and maths."""
+"""Generates rows for two environments that come with NeMo Gym: a counter that is changed through a tool, and maths."""
 
 import json
 import random
@@ -17,7 +17,7 @@ _INCREMENT = {
 
 
 def tasks(split: str) -> Iterator[Row]:
-    """Three counter tasks for each maths task."""
+    """Yield three counter tasks for each maths task."""
     rng = random.Random(split)
     sums = [(first, second) for first in range(1, 40) for second in range(1, 40)]
     sums = [pair for pair in sums if (sum(pair) % 8 == 0) == (split == "validation")]
@@ -27,7 +27,7 @@ def tasks(split: str) -> Iterator[Row]:
 
 
 def python_tasks(split: str) -> Iterator[Row]:
-    """Large products, for the Python tool of Gym's ns_tools."""
+    """Yield large products, for the Python tool of Gym's ns_tools."""
     code = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
     tool = {
         "type": "function",
@@ -38,7 +38,8 @@ def python_tasks(split: str) -> Iterator[Row]:
     }
     rng = random.Random(split)
     for _ in range(10_000):
-        first, second = rng.randrange(10**8), rng.randrange(10**8)
+        first = rng.randrange(10**8)
+        second = rng.randrange(10**8)
         row = _maths({"prompt": f"What is {first} * {second}? Put it in \\boxed{{}}.", "answer": str(first * second)})
         row["responses_create_params"]["tools"] = [tool]
         yield row | {"agent_ref": {"type": "responses_api_agents", "name": "ns_tools_simple_agent"}}

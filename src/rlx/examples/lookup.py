@@ -1,4 +1,4 @@
-"""Questions whose answers can be had only through a tool: each row draws its numbers anew."""
+"""This module generates questions whose answers can be had only through a tool: each row draws its numbers anew."""
 
 import random
 from collections.abc import Iterator
@@ -24,7 +24,9 @@ def tasks(split: str) -> Iterator[Row]:
     worked = [*_worked("Zoe", 57), *_worked("Sam", 82)]
     for _ in range(1000 if split == "train" else 64):
         rooms = dict(zip(_NAMES, rng.sample(range(100, 1000), len(_NAMES)), strict=True))
-        question = rng.choice(_QUESTIONS).format(name=(name := rng.choice(_NAMES)))
+        template = rng.choice(_QUESTIONS)
+        name = rng.choice(_NAMES)
+        question = template.format(name=name)
         yield {"messages": [*worked, {"role": "user", "content": question}], "answer": rooms[name], "rooms": rooms}
 
 

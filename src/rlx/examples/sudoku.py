@@ -1,4 +1,7 @@
-"""4x4 sudoku for a masked model that is small enough for a CPU. `python -m rlx.examples.sudoku DIR` writes one."""
+"""Generates 4x4 sudoku for a masked model that is small enough for a CPU.
+
+`python -m rlx.examples.sudoku DIR` writes one.
+"""
 
 import argparse
 from collections.abc import Iterator
@@ -15,19 +18,19 @@ def grids(split: str) -> Iterator[Row]:
 
 
 def write_model(folder: Path) -> None:
-    """A BERT with random weights and a token for each digit."""
+    """Write a BERT with random weights and a token for each digit."""
     import torch
     import transformers
     from tokenizers import Tokenizer, decoders, models
 
-    words = [*"01234", "<pad>", "<eos>", "<mask>"]
-    core = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, []))
+    vocabulary = [*"01234", "<pad>", "<eos>", "<mask>"]
+    core = Tokenizer(models.BPE({token: id for id, token in enumerate(vocabulary)}, []))
     core.decoder = decoders.Fuse()
     special = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "mask")}
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
     sizes = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3, "num_attention_heads": 6}
     config = transformers.BertConfig(
-        vocab_size=len(words), pad_token_id=5, max_position_embeddings=40, initializer_range=0.08, **sizes
+        vocab_size=len(vocabulary), pad_token_id=5, max_position_embeddings=40, initializer_range=0.08, **sizes
     )
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
@@ -37,6 +40,7 @@ def write_model(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m rlx.examples.sudoku", description=write_model.__doc__)
     parser.add_argument("folder", type=Path, help="a new folder")
-    if (folder := parser.parse_args().folder).exists():
+    folder = parser.parse_args().folder
+    if folder.exists():
         parser.error(f"{folder} exists. Name a new folder.")
     write_model(folder)

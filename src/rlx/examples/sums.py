@@ -1,4 +1,4 @@
-"""Demonstrations and preferences on the quickstart's word problems."""
+"""This module generates demonstrations and preferences on the quickstart's word problems."""
 
 import random
 import re
@@ -18,7 +18,8 @@ def pairs(split: str) -> Iterator[Row]:
     """The rejected answer has the wrong operation, or slips in the result."""
     rng = random.Random(split)
     for row in word_problems(split):
-        start, right = _numbers(row)[0], int(row["answer"])
+        start = _numbers(row)[0]
+        right = int(row["answer"])
         wrong = _worked(row, 2 * start - right) if rng.random() < 0.7 else _worked(row, right, rng.choice((-10, 10)))
         yield {"prompt": row["prompt"], "chosen": _worked(row, right), "rejected": wrong}
 

@@ -1,4 +1,4 @@
-"""A few small repairs in SWE-bench's format, with their files in the row instead of in a repository."""
+"""Generates a few small repairs in SWE-bench's format, with their files in the row instead of in a repository."""
 
 import difflib
 from collections.abc import Iterator
@@ -24,7 +24,8 @@ _BUGS = (
 
 def tasks(split: str) -> Iterator[Row]:
     for module, problem, code, wrong, right, holds, fails in _BUGS[:4] if split == "train" else _BUGS[4:]:
-        source, tests = f"{module}.py", f"tests/test_{module}.py"
+        source = f"{module}.py"
+        tests = f"tests/test_{module}.py"
         old_tests = f"from {module} import *\n\n\ndef test_old():\n    assert {holds}\n"
         yield {
             "instance_id": module,

@@ -1,4 +1,4 @@
-"""The base class of graders, which limits and retries their calls."""
+"""This module defines the base class of graders, which limits and retries their calls."""
 
 import abc
 import asyncio
@@ -34,7 +34,7 @@ class NonRetryableError(Exception):
 
 @dataclass(frozen=True)
 class GraderContext:
-    """What graders need that exists only once the run has started."""
+    """This is what graders need that exists only once the run has started."""
 
     tokenizer: ModelTokenizer  # the policy's
     config: Config  # in which each model is named by its folder

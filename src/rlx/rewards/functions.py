@@ -1,4 +1,4 @@
-"""The graders that call a user's function: on one completion, or on a batch as TRL does."""
+"""This module defines the graders that call a user's function: on one completion, or on a batch as TRL does."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ def function_grader(name: str, config: RewardEntry, processes: RewardProcesses) 
 
 
 class _FunctionGrader(Grader):
-    """A grader that calls a user's function in other processes."""
+    """This is a grader that calls a user's function in other processes."""
 
     _processes_on_any_machine: int  # its pool may have so many, or one for each core if that is more
 
@@ -61,7 +61,7 @@ class _FunctionGrader(Grader):
 
 
 class CompletionGrader(_FunctionGrader):
-    """A grader for f(completion, row), which runs in a thread of the shared process unless it needs one to itself."""
+    """This grader calls f(completion, row) in a thread of the shared process, unless it needs a process to itself."""
 
     _processes_on_any_machine = 8  # these functions may wait rather than compute
     _needs_main_thread = False
@@ -100,7 +100,7 @@ class CompletionGrader(_FunctionGrader):
 
 
 class BatchGrader(_FunctionGrader):
-    """A grader for a function written for TRL, which gets a whole group and runs on a main thread, as it does there."""
+    """This grader calls a function written for TRL with an entire group, on a main thread as TRL does."""
 
     needs_group = True
     _processes_on_any_machine = 1

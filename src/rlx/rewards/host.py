@@ -1,4 +1,4 @@
-"""The user's reward functions in a process of their own, where one may block, spin, fork or exit without harm."""
+"""Runs the user's reward functions in a separate process, where one may block, spin, fork or exit without harm."""
 
 import asyncio
 import atexit
@@ -29,7 +29,7 @@ _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)  # a scheduler sends them to the
 
 @dataclass
 class CallResult:
-    """The result of one call of a reward function, as it is sent back to the driver."""
+    """This is the result of one call of a reward function, as it is sent back to the driver."""
 
     rewards: list[Reward | None] = field(default_factory=list)
     failure: Cause | None = None
@@ -38,7 +38,7 @@ class CallResult:
 
 
 class FunctionHost:
-    """The object in a reward process, which loads the functions and answers the driver's calls."""
+    """This is the object in a reward process, which loads the functions and answers the driver's calls."""
 
     def __init__(
         self, loaders: Mapping[str, Callable[[], Any]], search_path: Sequence[str], sources: Mapping[str, Source]
@@ -87,7 +87,8 @@ class FunctionHost:
     async def _batch(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Reward | None]:
         columns: dict[str, list[Any]] = defaultdict(list)
         metrics: dict[str, list[float]] = defaultdict(list)
-        count, parameters = len(arguments["completions"]), inspect.signature(function).parameters
+        count = len(arguments["completions"])
+        parameters = inspect.signature(function).parameters
         # As in TRL, further calls under one name add to a column, and a metric is the mean of its values.
         arguments["log_extra"] = lambda column, values: columns[column].extend(values)
         arguments["log_metric"] = lambda name, value: metrics[name].append(float(value))
@@ -109,12 +110,14 @@ class FunctionHost:
         try:
             result.rewards = await scoring
         except BaseException as error:  # sys.exit too
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             result.failure = Cause.of(error)
         self._end_if_forked()
         if len(sys.modules) != self._module_count:
-            self._module_count, result.sources = len(sys.modules), imported_sources(self._known_modules)
+            self._module_count = len(sys.modules)
+            result.sources = imported_sources(self._known_modules)
             self._known_modules.update(result.sources)
         return result
 

@@ -1,4 +1,4 @@
-"""A model as judge, behind any URL that speaks OpenAI's chat completions."""
+"""Uses a model as a judge, behind any URL that speaks OpenAI's chat completions."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _FIELD = re.compile(r"(?<!\\boxed)\{([A-Za-z_]\w*)\}")
 
 
 class Judge(Grader):
-    """A grader that asks a model behind an OpenAI-compatible server to rate each episode."""
+    """This is a grader that asks a model behind an OpenAI-compatible server to rate each episode."""
 
     def __init__(self, name: str, config: RewardConfig, **_: object) -> None:
         super().__init__(name, config)
@@ -38,11 +38,14 @@ class Judge(Grader):
         await self._client.close()
 
     def _question(self, task: Task, episode: Episode) -> str:
-        """In one pass, so that braces in the model's own text stay text."""
-        prompt, answers = episode.messages[: episode.first_answer], episode.messages[episode.first_answer :]
+        """Fill in the prompt in one pass, so that braces in the model's own text stay text."""
+        prompt = episode.messages[: episode.first_answer]
+        answers = episode.messages[episode.first_answer :]
         values = task.row | {"prompt": _text(prompt), "completion": _text(answers), "answer": task.answer}
-        for name in (name for name in _FIELD.findall(self.config.prompt) if values.get(name) is None):
-            raise UserError(f"{self.key}.prompt has {{{name}}}, and {task.origin} has none. {suggest(name, values)}")
+        for name in _FIELD.findall(self.config.prompt):
+            if values.get(name) is None:
+                hint = suggest(name, values)
+                raise UserError(f"{self.key}.prompt has {{{name}}}, and {task.origin} has none. {hint}")
         return _FIELD.sub(lambda match: str(values[match[1]]), self.config.prompt)
 
     async def _rate(self, question: str) -> Reward:
@@ -65,7 +68,8 @@ def _without_reasoning(reply: str) -> str:
 def _text(messages: list[Message]) -> str:
     def said(message: Message) -> str:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        return "\n".join(filter(None, [with_inline_reasoning(message)["content"], *calls]))
+        content = with_inline_reasoning(message)["content"]
+        return "\n".join([content, *calls] if content else calls)
 
     if len(messages) == 1:
         return said(messages[0])

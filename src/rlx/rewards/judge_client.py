@@ -23,42 +23,47 @@ _TOO_LONG = re.compile(r"context.(length|window|size)|too (long|large)|maximum (
 
 
 class JudgeClient:
-    """The client's own retries are off: they count tries where an outage needs time, and retry a spent quota."""
+    """This is the connection to one judge, which waits out rate limits and outages.
+
+    The retries of OpenAI's client are off: they count tries where an outage needs time, and retry a spent quota.
+    """
 
     def __init__(self, key: str, config: RewardConfig) -> None:
-        self._key, self._config = key, config
+        self._key = key
+        self._config = config
         self._headers: dict[str, str | openai.Omit] = dict.fromkeys(_private_headers(), openai.omit)
         if variable := config.api_key_env:
             if not os.environ.get(variable):
                 raise UserError(f"{key}.api_key_env names a variable that is not set. Export the key in it.")
             self._headers["Authorization"] = f"Bearer {os.environ[variable]}"
         self._client: openai.AsyncOpenAI | None = None
-        self._answered: str | None = None  # the latest question that the judge answered
+        self._last_answered: str | None = None  # the latest question that the judge answered
         self._unavailable_since: float | None = None
         self._resume_at = 0.0  # what the judge tells one call holds for all
 
     async def ask(self, question: str) -> str:
-        """The judge's whole reply."""
-        asked, pause = time.monotonic(), _FIRST_PAUSE
+        """Return the judge's reply, reasoning included."""
+        first_asked = time.monotonic()
+        pause = _FIRST_PAUSE
         while True:
-            await self._wait_as_told()
+            await self._wait_for_retry_after()
             try:
                 return await self._request(question)
             except (openai.APIConnectionError, openai.APIStatusError) as error:
                 cause = self._cause(error)
-                told = _retry_after(error.response.headers) if isinstance(error, openai.APIStatusError) else None
-                if told is None and not await self._is_unavailable(error):
+                retry_after = _retry_after(error.response.headers) if isinstance(error, openai.APIStatusError) else None
+                if retry_after is None and not await self._is_unavailable(error):
                     raise RuntimeError(cause) from None
-                is_limited = told is not None or isinstance(error, openai.RateLimitError)
+                is_limited = retry_after is not None or isinstance(error, openai.RateLimitError)
             now = time.monotonic()
             self._unavailable_since = self._unavailable_since or now
-            self._resume_at = max(self._resume_at, now + (told or 0.0))
+            self._resume_at = max(self._resume_at, now + (retry_after or 0.0))
             patience = self._config.patience
-            if self._answered is None and not is_limited:
+            if self._last_answered is None and not is_limited:
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
-            if now - min(asked, self._unavailable_since) >= patience:
+            if now - min(first_asked, self._unavailable_since) >= patience:
                 raise NonRetryableError(f"{cause}, and has done so for {patience:g} s ({self._key}.patience).")
-            await asyncio.sleep(min(pause, told or pause))
+            await asyncio.sleep(min(pause, retry_after or pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
             progress.tick()
 
@@ -66,14 +71,14 @@ class JudgeClient:
         if self._client:
             await self._client.close()
 
-    async def _wait_as_told(self) -> None:
-        while (left := self._resume_at - time.monotonic()) > 0:
-            if left > self._config.patience:
+    async def _wait_for_retry_after(self) -> None:
+        while (seconds_left := self._resume_at - time.monotonic()) > 0:
+            if seconds_left > self._config.patience:
                 raise NonRetryableError(
-                    f"the judge of {self._key} asks to be left alone for {left:.0f} s, which is more than "
+                    f"the judge of {self._key} asks to be left alone for {seconds_left:.0f} s, which is more than "
                     f"{self._key}.patience={self._config.patience:g}."
                 )
-            await asyncio.sleep(min(left, _LONGEST_PAUSE))
+            await asyncio.sleep(min(seconds_left, _LONGEST_PAUSE))
             progress.tick()
 
     async def _request(self, question: str) -> str:
@@ -94,10 +99,12 @@ class JudgeClient:
                 )
         except TimeoutError:
             raise TimeoutError(f"the judge gave no reply within {self._key}.timeout={config.timeout:g} s.") from None
-        self._answered, self._unavailable_since = question, None
+        self._last_answered = question
+        self._unavailable_since = None
         try:
             choice = response.http_response.json()["choices"][0]
-            finish_reason, reply = choice.get("finish_reason"), choice["message"].get("content") or ""
+            finish_reason = choice.get("finish_reason")
+            reply = choice["message"].get("content") or ""
             if isinstance(reply, list):  # as from Mistral's models, whose reasoning is a part of another type
                 reply = "".join(part["text"] for part in reply if part["type"] == "text")
         except (ValueError, LookupError, TypeError, AttributeError):
@@ -112,10 +119,11 @@ class JudgeClient:
         return reply
 
     def _cause(self, error: openai.APIConnectionError | openai.APIStatusError) -> str:
-        """Raises instead if no later try can help."""
+        """Describe an error that may pass, or raise if no later try can help."""
         if isinstance(error, openai.APIConnectionError):
             return f"the judge of {self._key} cannot be reached ({error.__cause__ or error!r})"
-        status, text = error.status_code, " ".join(error.response.text.split())
+        status = error.status_code
+        text = " ".join(error.response.text.split())
         cause = safe_text(f"the judge of {self._key} answered {status}: {text}")
         if status in (401, 403, 404):
             raise UserError(f"No try can help, since {cause}\nCheck its url, model and api_key_env.")
@@ -129,15 +137,18 @@ class JudgeClient:
         raise NonRetryableError(cause)
 
     async def _is_unavailable(self, error: openai.APIConnectionError | openai.APIStatusError) -> bool:
-        """Whether the judge is away, as opposed to failing on this question. One that it has answered tells."""
+        """Tell whether the judge is down, as opposed to failing on this question.
+
+        To find out, a question that it has answered before is asked again.
+        """
         if isinstance(error, openai.RateLimitError):
             return True
-        if self._answered is None:
+        if self._last_answered is None:
             return not isinstance(error, openai.APIStatusError) or error.status_code in (502, 503, 504)
         if self._unavailable_since:
             return True
         try:
-            await self._request(self._answered)
+            await self._request(self._last_answered)
         except (openai.APIConnectionError, openai.APIStatusError, TimeoutError):
             return True
         except ValueError:  # a poor reply is still a reply
@@ -148,11 +159,11 @@ class JudgeClient:
 def _private_headers() -> list[str]:
     """The client would send these, from the user's OPENAI_ variables, to whichever server the judge is on."""
     custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-    return [*filter(None, custom), "Authorization", "OpenAI-Organization", "OpenAI-Project"]
+    return [name for name in custom if name] + ["Authorization", "OpenAI-Organization", "OpenAI-Project"]
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a server asks its clients to wait."""
+    """Return the seconds that a server asks its clients to wait."""
     value = headers.get("retry-after", "")
     try:
         if milliseconds := headers.get("retry-after-ms"):

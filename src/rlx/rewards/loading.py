@@ -17,7 +17,10 @@ _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 
 @dataclass(frozen=True)
 class RewardFunction:
-    """What the driver knows of a user's reward function. The function is called only in the reward processes."""
+    """This is what the driver knows of a user's reward function.
+
+    The function is called only in the reward processes.
+    """
 
     key: str  # the config key that names it
     path: str
@@ -60,7 +63,7 @@ class RewardFunction:
 
 
 class _WithArguments(partial[Any]):
-    """A partial whose keywords win over those of a call, since a batch function is also passed each data column."""
+    """This partial's keywords win over those of a call, since a batch function is also passed each data column."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **(kwargs | self.keywords))

@@ -1,4 +1,4 @@
-"""The child processes in which a run's reward functions are called."""
+"""Starts the child processes in which a run's reward functions are called."""
 
 import os
 import sys
@@ -15,7 +15,10 @@ from rlx.rewards.loading import RewardFunction
 
 
 class RewardProcesses:
-    """The processes of a run's reward functions. Each imports the user's code as it was when the run began."""
+    """These are the processes of a run's reward functions.
+
+    Each imports the user's code as it was when the run began.
+    """
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         """`sources` are the user's modules that the run has kept from before a restart."""

@@ -13,7 +13,7 @@ _SENTENCE_END = r"(?<!\beq)(?<!\bno)(?<!\bp)(?<!\bvs)(?<!\bfig)(?<!\bapprox)[.!]
 
 # The line that the default prompt asks for. Where a reply ends with one, the scores before it are those of single
 # criteria, or belong to the subject, as in a problem about a game.
-_VERDICT = rf"^[# ]*(?:(?:final|overall) (?:rating|score|grade)|rating) ?:[ \[]*{_RATING}"
+_FINAL_LINE = rf"^[# ]*(?:(?:final|overall) (?:rating|score|grade)|rating) ?:[ \[]*{_RATING}"
 # These count wherever they stand. A label after another word, as in "clarity score: 8", belongs to something else.
 _MARKED = (
     rf"""(?:^|[.!?,;{{])[^\w\n]{{0,12}}{_LABEL}["']?\s*(?:\([^()]*\)\s*)?(?::|=|is:?)[\s"'\[]*{_RATING}""",
@@ -40,25 +40,28 @@ _PLAIN_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FULLWIDTH COLON}", "--
 
 
 def rating_in(reply: str, max_score: float) -> float:
-    """The rating, from 0 to `max_score`. Raises ValueError, with what is wrong, rather than guess."""
+    """Return the rating, from 0 to `max_score`. Raises ValueError, with what is wrong, rather than guess."""
     text = re.sub(r"[*`$]|__|\\[\[\]]|</?answer>", "", reply).translate(_PLAIN_SIGNS)
     text = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", text)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines())
     text = re.sub(r"\n{3,}", "\n\n", text).strip()  # a judge may run on in blanks, which would slow the patterns
-    marks = [_VERDICT] if re.match(_VERDICT, text.rpartition("\n")[2], _FLAGS) else _MARKED
+    marks = [_FINAL_LINE] if re.match(_FINAL_LINE, text.rpartition("\n")[2], _FLAGS) else _MARKED
     found = [match for pattern in marks for match in re.finditer(pattern, text, _FLAGS)]
-    found = found or [match for pattern in _CLOSING if (match := re.search(rf"{pattern}[ .!]*\Z", text, _FLAGS))][:1]
+    if not found:
+        closings = [re.search(rf"{pattern}[ .!]*\Z", text, _FLAGS) for pattern in _CLOSING]
+        found = [match for match in closings if match][:1]
     if not found:
         raise ValueError("marked no rating")
-    tops = [match["top"] for pattern in _SCALES for match in re.finditer(pattern, text, _FLAGS)]
+    scale_maxima = [match["top"] for pattern in _SCALES for match in re.finditer(pattern, text, _FLAGS)]
     for match in found:
         after = text[match.end("rating") :]
         if re.match(_NOT_ONE_NUMBER, after, _FLAGS):
             raise ValueError("gave no single number as its rating")
         if share := re.match(rf'[\]"]* ?\(?{_OUT_OF}', after, _FLAGS):
-            tops.append(share["top"])
-    if other := next((top for top in tops if float(top) != max_score), None):
-        raise ValueError(f"rated out of {other}, and its max_score is {max_score:g}")
+            scale_maxima.append(share["top"])
+    for maximum in scale_maxima:
+        if float(maximum) != max_score:
+            raise ValueError(f"rated out of {maximum}, and its max_score is {max_score:g}")
     rating, *others = {float(match["rating"]) for match in found}
     if others:
         raise ValueError("marked several ratings that differ")

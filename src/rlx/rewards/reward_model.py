@@ -1,4 +1,4 @@
-"""A reward model as a grader. It is a frozen policy on the training ranks."""
+"""Uses a reward model as a grader. It is a frozen policy on the training ranks."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from rlx.rollout.scores import RewardResult, checked_reward
 
 
 class RewardModel(Grader):
-    """A grader that has a frozen scalar model on the training ranks score each episode."""
+    """This is a grader that has a frozen scalar model on the training ranks score each episode."""
 
     needs_group = True  # since each call is a collective of all the ranks
 
@@ -33,7 +33,7 @@ class RewardModel(Grader):
 
     async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
         sequences = [judged_sequence(self._chat_format, episode.messages, task.tools) for episode in episodes]
-        samples = [TrainingSample([own]) for own in sequences if self._fits(own)]
+        samples = [TrainingSample([sequence]) for sequence in sequences if self._fits(sequence)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[RewardResult] = []
         for sequence in sequences:

@@ -1,4 +1,4 @@
-"""The arguments that TRL's GRPOTrainer would give a reward function for a group."""
+"""Builds the arguments that TRL's GRPOTrainer would give a reward function for a group."""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -12,7 +12,8 @@ def trl_arguments(
     tokenizer: ModelTokenizer, task: Task, episodes: Sequence[Episode], steps: int, columns: Sequence[str] = ()
 ) -> dict[str, Any]:
     """TRL's data is a table, so any of the data's `columns` that this row lacks is None."""
-    count, row = len(episodes), dict.fromkeys(columns) | task.row
+    count = len(episodes)
+    row = dict.fromkeys(columns) | task.row
     arguments = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
     if isinstance(prompt := task.row.get("prompt"), str):  # what TRL calls the standard format
         arguments["prompts"] = [prompt] * count
@@ -26,7 +27,7 @@ def trl_arguments(
 
 
 def _completion_ids(episode: Episode) -> list[int]:
-    """All after the prompt, results of tools included. An episode that branches has only its sampled tokens."""
+    """Return all after the prompt, results of tools included. An episode that branches has only its sampled tokens."""
     first, *others = episode.sequences
     if not others and first.loss_mask.any():
         return first.token_ids[first.loss_mask.argmax() :].tolist()

@@ -1,4 +1,4 @@
-"""Why an episode failed, in words that are safe to show and to save: without secrets, escaped and cut."""
+"""Describes why an episode failed, in text that is safe to show and to save: without secrets, escaped and cut."""
 
 import traceback
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ class UnscoredError(Exception):
 
 @dataclass(frozen=True)
 class Cause:
+    """This is why an episode failed, as text that can cross between processes."""
+
     summary: str  # one line
     details: str  # the traceback, without the frames of rlx
     kind: str  # the same for failures that need not be shown twice
@@ -27,14 +29,14 @@ class Cause:
     def of(cls, error: BaseException) -> Self:
         details = traceback.TracebackException.from_exception(error)
         where = f"{details.stack[-1].filename}:{details.stack[-1].lineno}" if details.stack else ""
-        theirs = [frame for frame in details.stack if not Path(frame.filename).is_relative_to(_RLX)]
-        details.stack = traceback.StackSummary.from_list(theirs)
+        user_frames = [frame for frame in details.stack if not Path(frame.filename).is_relative_to(_RLX)]
+        details.stack = traceback.StackSummary.from_list(user_frames)
         name = type(error).__name__
         return cls(safe_text(f"{name}: {first_line(error)}"), safe_text("".join(details.format())), f"{name} {where}")
 
 
 class ReportedError(Exception):
-    """An error in another process, whose class this one may lack."""
+    """This is an error in another process, whose class this one may lack."""
 
     def __init__(self, cause: Cause) -> None:
         super().__init__(cause.summary)

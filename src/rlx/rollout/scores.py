@@ -1,4 +1,4 @@
-"""The rollout worker's view of the reward manager, and the check of a reward that a user's code returned."""
+"""Defines the rollout worker's view of the reward manager, and checks the rewards that a user's code returns."""
 
 import enum
 import json
@@ -13,7 +13,7 @@ RewardResults = Mapping[str, RewardResult]  # by the entry's name
 
 
 class NoReward(enum.Enum):
-    """The type of NO_REWARD, which `play` returns in an environment that leaves all scoring to the reward manager.
+    """This is the type of NO_REWARD, which `play` returns where the reward manager does all the scoring.
 
     None cannot say that, since it more often comes from a forgotten `return`, which must fail the episode.
     """
@@ -25,7 +25,7 @@ NO_REWARD = NoReward.NO_REWARD
 
 
 class Rewards(Protocol):
-    """The part of the reward manager that a rollout worker calls."""
+    """This is the part of the reward manager that a rollout worker calls."""
 
     async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
         """Score the entries that need only this episode, while the rest of its group is still being sampled."""

@@ -30,7 +30,7 @@ Play = Callable[[Task, Chat], Awaitable[float | Reward | NoReward]]
 
 @dataclass(frozen=True)
 class _Finished:
-    """An episode that the environment played to its end."""
+    """This is an episode that the environment played to its end."""
 
     episode: Episode
     env_reward: Reward | NoReward
@@ -38,7 +38,7 @@ class _Finished:
 
 @dataclass(frozen=True)
 class _Failed:
-    """An episode that failed, in its environment or in a reward."""
+    """This is an episode that failed, in its environment or in a reward."""
 
     cause: str
     trajectory: Trajectory | None = None  # with rollout.failure_reward, it is trained on all the same
@@ -178,7 +178,8 @@ class RolloutWorker:
 
 
 def _group_of(task: Task, epoch: int, outcomes: Sequence[Trajectory | _Failed]) -> Group:
-    trajectories, failures = [], []
+    trajectories = []
+    failures = []
     for outcome in outcomes:
         if isinstance(outcome, Trajectory):
             trajectories.append(outcome)

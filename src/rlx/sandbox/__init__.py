@@ -1,1 +1,1 @@
-"""Where code that the model wrote is run."""
+"""This package runs the code that the model wrote, in isolation."""

@@ -1,4 +1,4 @@
-"""What a sandbox is."""
+"""This module defines the interface of a sandbox."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,17 +10,20 @@ class SandboxLostError(Exception):
 
 @dataclass(frozen=True)
 class Output:
+    """This is what a command or a cell printed, with its exit status."""
+
     text: str
     status: int | None  # None if the time ran out
 
     def __str__(self) -> str:
-        """As the model is shown it."""
+        """Return the text that the model is shown."""
         note = {0: "", None: "[Timed out.]"}.get(self.status, f"[Exit status {self.status}.]")
-        return "\n".join(filter(None, [self.text.strip("\n"), note])) or "[No output.]"
+        lines = [line for line in (self.text.strip("\n"), note) if line]
+        return "\n".join(lines) or "[No output.]"
 
 
 class Sandbox(Protocol):
-    """Its files, and the variables of its interpreter, last until it is closed."""
+    """A sandbox runs the model's code. Its files, and the variables of its interpreter, last until it is closed."""
 
     async def python(self, code: str) -> Output:
         """Run code as a notebook's cell: the value of a last expression is printed."""

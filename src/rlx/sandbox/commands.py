@@ -1,4 +1,4 @@
-"""The command line that starts the sandbox's server under each backend."""
+"""Builds the command line that starts the sandbox's server under each backend."""
 
 import json
 import os
@@ -32,11 +32,14 @@ NO_SANDBOX = "To run the model's code with your own rights and files instead, se
 def server_command(
     config: SandboxConfig, image: str | None, overlay: Path | None = None, private: Sequence[Path] = ()
 ) -> list[str]:
-    """`private` are the paths that it must not see."""
+    """Return the command line. `private` are the paths that it must not see."""
     python = str(Path(config.python or sys.executable).absolute())
-    path, folder, uid = f"{Path(python).parent}:{_SYSTEM_PATH}", "/tmp/work", 0
+    path = f"{Path(python).parent}:{_SYSTEM_PATH}"
+    folder = "/tmp/work"
+    uid = 0
     if image:
-        path, folder = f"/opt/miniconda3/envs/testbed/bin:{_SYSTEM_PATH}", IMAGE_FOLDER
+        path = f"/opt/miniconda3/envs/testbed/bin:{_SYSTEM_PATH}"
+        folder = IMAGE_FOLDER
         # The server prefers conda's own Python, since a task's may be as old as 3.5.
         launcher = [*_apptainer(image, overlay), "/usr/bin/env", f"PATH=/opt/miniconda3/bin:{path}", "python3"]
     elif config.backend == "none":
@@ -52,7 +55,7 @@ def server_command(
         "folder": folder,
         "image": bool(image),
         "isolated": isolated,
-        "own_user": isolated and not image,
+        "dedicated_user": isolated and not image,
         "variables": _VARIABLES | {"PATH": path},
         "memory": config.memory_mb * 2**20,
         "disk": config.disk_mb * 2**20,
@@ -62,7 +65,7 @@ def server_command(
 
 
 def _is_root() -> bool:
-    """The machine's own root, and not one that a user namespace pretends."""
+    """Tell whether this is the machine's real root, and not one that a user namespace pretends."""
     return os.geteuid() == 0 and int(Path("/proc/self/uid_map").read_text().split()[2]) > 2**31
 
 
@@ -86,7 +89,7 @@ def find_apptainer(image: str) -> str:
 
 
 def overlay_command(config: SandboxConfig, image: str, overlay: Path) -> list[str]:
-    """The command that makes a sparse file of `disk_mb` for all that a sandbox writes into its image."""
+    """Return the command that makes a sparse file of `disk_mb` for all that a sandbox writes into its image."""
     size = max(config.disk_mb, _SMALLEST_OVERLAY_MB)
     return [find_apptainer(image), "--silent", "overlay", "create", "--sparse", "--size", str(size), str(overlay)]
 

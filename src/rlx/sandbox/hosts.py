@@ -1,4 +1,7 @@
-"""Sandboxes on the nodes of a cluster. One process on each node starts their servers, and passes calls on to them."""
+"""Runs sandboxes on the nodes of a cluster.
+
+One process on each node starts their servers, and passes calls on to them.
+"""
 
 import asyncio
 import contextlib
@@ -15,8 +18,11 @@ from rlx.sandbox.local import LocalServer
 from rlx.sandbox.workspace import Server
 
 
-class Host:
-    """The driver's side of one node. If the process there dies, its episodes fail, and the next gets a new one."""
+class SandboxNode:
+    """This is the driver's side of one node.
+
+    If the process there dies, its episodes fail, and the next gets a new one.
+    """
 
     def __init__(self, config: SandboxConfig, private: Sequence[Path], start: StartWorker) -> None:
         self._start = partial(start, "sandbox host", partial(_Servers, config, private))
@@ -38,8 +44,11 @@ class Host:
 
 
 class _HostedServer:
+    """This is the driver's handle on one sandbox server on another node."""
+
     def __init__(self, worker: Worker, number: int) -> None:
-        self._worker, self._number = worker, number
+        self._worker = worker
+        self._number = number
 
     async def call(self, method: str, arguments: list[Any], seconds: float) -> Any:
         return await self.ask("call", method, arguments, seconds)
@@ -59,10 +68,14 @@ class _HostedServer:
 
 
 class _Servers:
-    """What runs on the node. A sandbox's own errors go back as answers, so that they keep their kind."""
+    """These are the sandbox servers of one node, as its process holds them.
+
+    A sandbox's own errors go back as answers, so that they keep their kind.
+    """
 
     def __init__(self, config: SandboxConfig, private: Sequence[Path]) -> None:
-        self._config, self._private = config, private
+        self._config = config
+        self._private = private
         self._servers: dict[int, LocalServer] = {}
 
     async def start(self, number: int, image: str | None) -> Exception | None:

@@ -1,4 +1,4 @@
-"""A sandbox's server on this machine: one process tree, with the server at its root."""
+"""Runs a sandbox's server on this machine, as one process tree, with the server at its root."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from rlx.config.envs import SandboxConfig
 from rlx.process.timeouts import fair_timeout
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.commands import overlay_command, server_command
-from rlx.sandbox.workspace import SLACK_SECONDS, distrust
+from rlx.sandbox.workspace import SLACK_SECONDS, bad_answer_loses_sandbox
 
 _MAX_ANSWER_BYTES = 64 * 2**20
 _PULL_SECONDS = 1800.0  # the first start of an image from a registry downloads and converts it
@@ -23,12 +23,15 @@ _APPTAINER_VARIABLES = ("PATH", "HOME", "APPTAINER_CACHEDIR", "APPTAINER_TMPDIR"
 
 
 class LocalServer:
+    """This is a sandbox server in a child process, which is called through its standard input and output."""
+
     def __init__(self, process: asyncio.subprocess.Process, errors: IO[bytes]) -> None:
-        self._process, self._errors = process, errors
+        self._process = process
+        self._errors = errors
 
     @classmethod
     async def start(cls, config: SandboxConfig, private: Sequence[Path], image: str | None = None) -> Self:
-        """Raises RuntimeError with the backend's own complaint, if it does not come up."""
+        """Raises RuntimeError with the backend's error message, if it does not come up."""
         if not (image and config.overlay):
             return await cls._start(server_command(config, image, private=private), image)
         # Apptainer holds the file open, so its name can go at once, and a killed run leaves nothing behind.
@@ -56,16 +59,16 @@ class LocalServer:
         try:
             await server.call("write", [{}], _PULL_SECONDS if image and "://" in image else 4 * SLACK_SECONDS)
         except BaseException as error:
-            complaint = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
+            error_output = os.pread(errors.fileno(), 2000, 0).decode(errors="replace").strip()
             await server.close()
             if isinstance(error, SandboxLostError):
-                raise RuntimeError(f"the sandbox did not start: {complaint or error}") from None
+                raise RuntimeError(f"the sandbox did not start: {error_output or error}") from None
             raise
         return server
 
     async def call(self, method: str, arguments: list[Any], seconds: float) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None
-        with distrust():
+        with bad_answer_loses_sandbox():
             async with fair_timeout(seconds):  # what runs out of time here is put down to the model
                 self._process.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
                 await self._process.stdin.drain()

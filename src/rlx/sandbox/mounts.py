@@ -1,4 +1,4 @@
-"""What bubblewrap shows of this machine: its programs and one Python, less whatever of the user's lies among them."""
+"""Decides what bubblewrap shows of this machine: its programs and one Python, without the user's files among them."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -8,15 +8,18 @@ from rlx.config.project import project_folder
 from rlx.errors import UserError
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
-# No program runs without these, so they cannot be hidden as a whole.
+# No program runs without these, so they cannot be hidden entirely.
 _ESSENTIAL = ("/usr", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/bin", "/sbin", "/lib", "/lib64")
 _PROJECT_MARKS = (".git", "pyproject.toml")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH", "XDG_CACHE_HOME", "NETRC")
 
 
-def private_paths(of_the_run: Iterable[Path]) -> list[Path]:
-    """With those of the run: the project, the home folder, and Hugging Face's caches, which hold data and a token."""
-    needed = {path.resolve() for path in (Path.cwd(), project_folder(), *(path.expanduser() for path in of_the_run))}
+def private_paths(run_paths: Iterable[Path]) -> list[Path]:
+    """Return the paths that a sandbox must not see.
+
+    They are the run's paths, the project, the home folder, and Hugging Face's caches, which hold data and a token.
+    """
+    needed = {path.resolve() for path in (Path.cwd(), project_folder(), *(path.expanduser() for path in run_paths))}
     # A run may start from a folder within its project, and the other members of a sweep hold the same answers.
     around = {
         parent
@@ -30,7 +33,7 @@ def private_paths(of_the_run: Iterable[Path]) -> list[Path]:
 
 
 def mount_options(python: Path, private: Sequence[Path]) -> list[str]:
-    """The options of bwrap. An empty folder or /dev/null covers each private path that a mount would show."""
+    """Return the options of bwrap. An empty folder or /dev/null covers each private path that a mount would show."""
     if exposed := [path for path in private if str(path) in _ESSENTIAL]:
         raise UserError(
             f"The sandbox needs the programs in {exposed[0]}, and would see your files there. Move the project, the "
@@ -44,7 +47,8 @@ def mount_options(python: Path, private: Sequence[Path]) -> list[str]:
         for path in private
         if path.is_relative_to(real) and path.exists()
     }
-    options, covers = [], []
+    options = []
+    covers = []
     is_visible: dict[Path, bool] = {}
     for path in sorted({*shown, *covered}):  # each folder before what is in it
         in_view = next((is_visible[parent] for parent in path.parents if parent in is_visible), False)
@@ -57,14 +61,14 @@ def mount_options(python: Path, private: Sequence[Path]) -> list[str]:
             options += ["--ro-bind", str(path), str(path)]
         elif path.is_dir():
             options += ["--tmpfs", str(path)]
-            covers += ["--remount-ro", str(path)]  # once the interpreter has its place in it
+            covers += ["--remount-ro", str(path)]  # once the interpreter is mounted in it
         else:
             options += ["--ro-bind", os.devnull, str(path)]
     return [*options, *covers]
 
 
 def _installation(python: Path, private: Sequence[Path]) -> list[Path]:
-    """The programs and libraries of an interpreter, and of those it links to. Nothing that lies beside them."""
+    """Return the programs and libraries of an interpreter, and of those it links to. Nothing that lies beside them."""
     interpreters = [python]
     while interpreters[-1].is_symlink():
         interpreters.append(Path(os.path.normpath(interpreters[-1].parent / interpreters[-1].readlink())))

@@ -14,7 +14,7 @@ from rlx.process.concurrency import gather
 from rlx.process.worker import StartWorker
 from rlx.sandbox.base import Sandbox, SandboxLostError
 from rlx.sandbox.commands import NO_SANDBOX
-from rlx.sandbox.hosts import Host
+from rlx.sandbox.hosts import SandboxNode
 from rlx.sandbox.local import LocalServer
 from rlx.sandbox.mounts import private_paths
 from rlx.sandbox.workspace import Server, Workspace
@@ -27,24 +27,34 @@ Waiting = Callable[[], AbstractContextManager[None]]
 
 
 class Sandboxes:
+    """This pool opens each sandbox on the node that has the fewest, and makes callers wait when all nodes are full."""
+
     def __init__(self, config: SandboxConfig) -> None:
         if (config.backend == "remote") != bool(config.url):
             raise UserError("env.sandbox.backend=remote and env.sandbox.url go together. Set both or neither.")
-        self._config, self._patience = config, 0.0
-        self.place((), ())
+        self._config = config
+        self._patience = 0.0
+        self.run_on((), ())
 
-    def place(self, nodes: Sequence[StartWorker], of_the_run: Iterable[Path]) -> None:
-        """On these nodes, or on this machine if there are none. They see neither the project nor the given paths."""
-        config, private = self._config, private_paths(of_the_run)
+    def run_on(self, nodes: Sequence[StartWorker], run_paths: Iterable[Path]) -> None:
+        """Run sandboxes on these nodes, or on this machine if there are none.
+
+        They see neither the project nor the given paths.
+        """
+        config = self._config
+        private = private_paths(run_paths)
         if config.url:
             self._use([partial(self._start_remote, url) for url in config.url.split(",")])
         elif nodes:
-            self._use([partial(self._start_own, Host(config, private, start).start_server) for start in nodes])
+            self._use(
+                [partial(self._start_workspace, SandboxNode(config, private, start).start_server) for start in nodes]
+            )
         else:
-            self._use([partial(self._start_own, partial(LocalServer.start, config, private))])
+            self._use([partial(self._start_workspace, partial(LocalServer.start, config, private))])
 
     def _use(self, starters: list[Callable[[str | None], Awaitable[Sandbox]]]) -> None:
-        self._starters, self._open = starters, [0] * len(starters)
+        self._starters = starters
+        self._open_counts = [0] * len(starters)
         self._slots = asyncio.Semaphore(self._config.max_concurrent * len(starters))  # each holder has a watchdog
 
     async def check(self, code: str = "1", image: str | None = None, remedy: str = "") -> None:
@@ -58,9 +68,14 @@ class Sandboxes:
             async with self.open(image=image) as sandbox:
                 output = await sandbox.python(code)
         except (RuntimeError, OSError, SandboxLostError) as error:
-            advice = {"remote": "Check env.sandbox.url.", "none": "Check env.sandbox.python."}.get(backend)
-            advice = advice or f"It needs Linux namespaces, which some containers forbid. {NO_SANDBOX}"
-            advice = f"Check the image {image}." if image else advice
+            if image:
+                advice = f"Check the image {image}."
+            elif backend == "remote":
+                advice = "Check env.sandbox.url."
+            elif backend == "none":
+                advice = "Check env.sandbox.python."
+            else:
+                advice = f"It needs Linux namespaces, which some containers forbid. {NO_SANDBOX}"
             raise UserError(f"The sandbox is unavailable: {error}\n{advice}") from None
         if output.status != 0:
             raise UserError(f"The sandbox cannot run `{code}`:\n{output}\n{remedy or 'Check env.sandbox.'}")
@@ -72,8 +87,8 @@ class Sandboxes:
         """`waiting` surrounds the time in the queue."""
         with waiting():
             await self._slots.acquire()
-        node = self._open.index(min(self._open))
-        self._open[node] += 1
+        node = self._open_counts.index(min(self._open_counts))
+        self._open_counts[node] += 1
         try:
             sandbox = await self._starters[node](image)
             try:
@@ -81,10 +96,10 @@ class Sandboxes:
             finally:
                 await sandbox.close()
         finally:
-            self._open[node] -= 1
+            self._open_counts[node] -= 1
             self._slots.release()
 
-    async def _start_own(self, start: Callable[[str | None], Awaitable[Server]], image: str | None) -> Sandbox:
+    async def _start_workspace(self, start: Callable[[str | None], Awaitable[Server]], image: str | None) -> Sandbox:
         return Workspace(self._config, await start(image))
 
     async def _start_remote(self, url: str, image: str | None) -> Sandbox:

@@ -1,4 +1,4 @@
-"""A session on a NeMo-Skills sandbox server. What it isolates, and its caps on memory, are that server's affair."""
+"""Runs code on a NeMo-Skills sandbox server. What it isolates, and its caps on memory, are that server's affair."""
 
 import logging
 import uuid
@@ -18,10 +18,14 @@ _REQUESTED_CHARACTERS = 2**22  # the server keeps only the start of each stream,
 
 
 class RemoteSandbox:
+    """This is one session on a NeMo-Skills sandbox server, with a Python interpreter that keeps its variables."""
+
     def __init__(self, config: SandboxConfig, patience: float = 0.0) -> None:
         """`patience` is for a server that refuses connections, as while it is being restarted."""
         self._patience = patience
-        self._config, self._url, self._id = config, str(config.url).rstrip("/"), str(uuid.uuid4())
+        self._config = config
+        self._url = str(config.url).rstrip("/")
+        self._id = str(uuid.uuid4())
         timeout = aiohttp.ClientTimeout(config.timeout + _SLACK_SECONDS)
         self._http = aiohttp.ClientSession(headers={"X-Session-ID": self._id}, timeout=timeout, raise_for_status=True)
         self._used = False
@@ -35,7 +39,8 @@ class RemoteSandbox:
             "traceback_verbosity": "Plain",
             "std_input": "",
         }
-        used, self._used = self._used, True
+        used = self._used
+        self._used = True
         try:
             answer = await self._execute(request)
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -72,7 +77,8 @@ class RemoteSandbox:
 
 def _both_ends(text: str, max_bytes: int) -> str:
     """Leaves out the middle of a long output, as a local sandbox does, so that a traceback at its end is kept."""
-    data, half = text.encode(errors="replace"), max_bytes // 2
+    data = text.encode(errors="replace")
+    half = max_bytes // 2
     if len(data) <= 2 * half:
         return text
     note = f"\n[{len(data) - 2 * half} bytes left out]\n".encode()

@@ -44,11 +44,13 @@ IGNORED = {".git", "__pycache__", ".pytest_cache"}
 
 
 def native(text: str) -> str:
-    """Text that reaches the system as UTF-8, also from Python 3.6 in an image without a locale for that."""
+    """Return text that reaches the system as UTF-8, also from Python 3.6 in an image without a locale for that."""
     return os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
 class Server:
+    """This is the object inside the sandbox whose methods the driver calls."""
+
     def __init__(self) -> None:
         self.kernel: Optional[Tuple[Any, int, int]] = None
         self.groups: List[int] = []
@@ -67,11 +69,12 @@ class Server:
 
     def python(self, code: str, timeout: float, max_output: int) -> Dict[str, Any]:
         if self.kernel is None:
-            (theirs_in, cells), (done, theirs_out) = os.pipe(), os.pipe()
-            command = [sys.executable, "-u", "-c", KERNEL, str(theirs_in), str(theirs_out)]
-            self.kernel = self.spawn(command, theirs_in, theirs_out), cells, done
-            os.close(theirs_in)
-            os.close(theirs_out)
+            kernel_in, cells = os.pipe()
+            done, kernel_out = os.pipe()
+            command = [sys.executable, "-u", "-c", KERNEL, str(kernel_in), str(kernel_out)]
+            self.kernel = self.spawn(command, kernel_in, kernel_out), cells, done
+            os.close(kernel_in)
+            os.close(kernel_out)
         process, cells, done = self.kernel
         with contextlib.suppress(BrokenPipeError), os.fdopen(cells, "w", closefd=False) as file:  # a death shows below
             file.write(json.dumps(code) + "\n")
@@ -100,7 +103,8 @@ class Server:
         for path, entry in files.items():
             if entry is None:
                 continue
-            kind, content = entry[0], base64.b64decode(entry[1])
+            kind = entry[0]
+            content = base64.b64decode(entry[1])
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
             if os.path.lexists(path):
                 os.remove(path)
@@ -115,9 +119,11 @@ class Server:
         self.before = self.listing()
 
     def changes(self, skipped: List[str]) -> Dict[str, Optional[List[str]]]:
-        """The files and links that differ from the mark, with None for those that are gone."""
-        now, skipped = self.listing(), list(map(native, skipped))
-        exact, folders = set(skipped), tuple(path for path in skipped if path.endswith("/"))
+        """Return the files and links that differ from the mark, with None for those that are gone."""
+        now = self.listing()
+        skipped = list(map(native, skipped))
+        exact = set(skipped)
+        folders = tuple(path for path in skipped if path.endswith("/"))
         return {
             os.fsencode(path).decode("utf-8", "surrogateescape"): self.read(path) if path in now else None
             for path in {*now, *self.before}
@@ -154,9 +160,13 @@ class Server:
     def collect(
         self, process: Any, is_done: Callable[[], bool], timeout: float, max_output: int, *wake: int
     ) -> Tuple[str, bool]:
-        """The start and the end of the output, and whether the work ended in time. If not, it is killed."""
-        deadline, half, pipe = time.monotonic() + timeout, max_output // 2, process.stdout.fileno()
-        kept, dropped, finished = bytearray(), 0, False
+        """Return the start and the end of the output, and whether the work ended in time. If not, it is killed."""
+        deadline = time.monotonic() + timeout
+        half = max_output // 2
+        pipe = process.stdout.fileno()
+        kept = bytearray()
+        dropped = 0
+        finished = False
         while time.monotonic() < deadline:
             finished = finished or is_done()
             ready = pipe in select.select([pipe, *wake], [], [], 0 if finished else 0.02)[0]
@@ -184,7 +194,8 @@ def watch(memory: int, max_processes: int) -> None:
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError, IndexError), open("/proc/{}/stat".format(pid), "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
-                threads, used = threads + int(fields[17]), used + int(fields[21]) * resource.getpagesize()
+                threads += int(fields[17])
+                used += int(fields[21]) * resource.getpagesize()
         if used > memory or threads > max_processes + 8:
             os._exit(1)
 
@@ -204,7 +215,7 @@ def main(settings: Dict[str, Any]) -> None:
         limits[resource.RLIMIT_DATA if settings["image"] else resource.RLIMIT_AS] = settings["memory"]
     if settings["isolated"]:
         threading.Thread(target=watch, args=(settings["memory"], settings["max_processes"]), daemon=True).start()
-    if settings["own_user"]:  # the limit counts all the processes of a user
+    if settings["dedicated_user"]:  # the limit counts all the processes of a user
         limits[resource.RLIMIT_NPROC] = settings["max_processes"]
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))

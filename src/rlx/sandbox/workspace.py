@@ -1,4 +1,4 @@
-"""A sandbox that rlx runs itself, with a shell and files besides Python, on whichever machine its server is."""
+"""Gives a shell and files, besides Python, in a sandbox that rlx runs itself on any machine."""
 
 import base64
 import contextlib
@@ -14,6 +14,8 @@ _FILES_SECONDS = 120.0  # a large repository in a compressed image is slow to wa
 
 
 class Server(Protocol):
+    """This is a connection to the program in server.py, on this machine or on another node."""
+
     async def call(self, method: str, arguments: list[Any], seconds: float) -> Any: ...
 
     async def close(self) -> None: ...
@@ -21,6 +23,8 @@ class Server(Protocol):
 
 @dataclass(frozen=True)
 class File:
+    """This is the content of a file in a sandbox, with its kind."""
+
     data: bytes  # for a link, its target
     kind: str = "file"  # or "executable" or "link"
 
@@ -29,8 +33,11 @@ Changes = dict[str, File | None]  # by path; None removes a file
 
 
 class Workspace:
+    """A workspace is a sandbox that also has a shell, and files that can be written and compared."""
+
     def __init__(self, config: SandboxConfig, server: Server) -> None:
-        self._config, self._server = config, server
+        self._config = config
+        self._server = server
 
     async def python(self, code: str) -> Output:
         return await self._run("python", code, self._config.timeout, self._config.max_output)
@@ -50,12 +57,12 @@ class Workspace:
         await self._call("mark")
 
     async def changes(self, skipped: Sequence[str] = ()) -> Changes:
-        """What `write` takes to repeat, elsewhere, all that happened to the working folder since `mark`.
+        """Return what `write` takes to repeat, elsewhere, all that happened to the working folder since `mark`.
 
         `skipped` names files to leave out, and folders with a slash at their end.
         """
         changes = await self._call("changes", list(skipped))
-        with distrust():
+        with bad_answer_loses_sandbox():
             return {
                 str(path): None if entry is None else File(base64.b64decode(entry[1]), str(entry[0]))
                 for path, entry in changes.items()
@@ -66,7 +73,7 @@ class Workspace:
 
     async def _run(self, method: str, text: str, timeout: float, max_output: int) -> Output:
         result = await self._call(method, text, timeout, max_output, seconds=timeout + SLACK_SECONDS)
-        with distrust():
+        with bad_answer_loses_sandbox():
             status = result["status"]
             return Output(str(result["output"])[: max_output + 200], status if status is None else int(status))
 
@@ -75,7 +82,8 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def distrust() -> Iterator[None]:
+def bad_answer_loses_sandbox() -> Iterator[None]:
+    """The model's code can tamper with the server, so a missing or malformed answer counts as a lost sandbox."""
     try:
         yield
     except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError):

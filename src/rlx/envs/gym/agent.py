@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlx.config.secrets import map_texts
-from rlx.envs.gym.fleet import Fleet
 from rlx.envs.gym.layout import PARAMETERS, Layout
-from rlx.envs.gym.obstacles import COHORT_SIZE, group_obstacles
 from rlx.envs.gym.results import reward_of
+from rlx.envs.gym.servers import GymServers
+from rlx.envs.gym.unsupported import COHORT_SIZE, group_problems
 from rlx.errors import UserError
 from rlx.records import Address, GroupMember, Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -21,10 +21,12 @@ _DEFAULT_CONCURRENCY = {"swe_agents": 256, "anyswe_agent": 256, "anyterminal_age
 
 
 class Agent:
-    """One of Gym's agents, with the limits that it and its verifier set on episodes."""
+    """This is one of Gym's agents, with the limits that it and its verifier set on episodes."""
 
-    def __init__(self, name: str, layout: Layout, fleet: Fleet) -> None:
-        self._server, self._entrance, self._fleet = layout.servers[name], layout.entrance(name), fleet
+    def __init__(self, name: str, layout: Layout, gym: GymServers) -> None:
+        self._server = layout.servers[name]
+        self._entry_server = layout.entry_server(name)
+        self._gym = gym
         self._concealed = layout.concealed
         limit = self._server.settings.get("concurrency", _DEFAULT_CONCURRENCY.get(self._server.implementation))
         self._slots = Slots(
@@ -32,35 +34,35 @@ class Agent:
             f"The Gym agent {name} has a concurrency of {limit}, so further episodes wait their turn. To play more at "
             "once, raise that in env.overrides.",
         )
-        self._comparer = next((server for server in layout.used_by(name) if COHORT_SIZE in server.settings), None)
+        self._group_verifier = next((server for server in layout.used_by(name) if COHORT_SIZE in server.settings), None)
         # For each attempt at a group that is compared as a whole: set once one of its episodes has failed.
-        self._broken: weakref.WeakValueDictionary[tuple[str, int], asyncio.Event] = weakref.WeakValueDictionary()
+        self._group_failed: weakref.WeakValueDictionary[tuple[str, int], asyncio.Event] = weakref.WeakValueDictionary()
 
     def check_group_sizes(self, sizes: Sequence[int]) -> None:
-        for obstacle in group_obstacles(self._comparer, sizes) if self._comparer else ():
-            raise UserError(obstacle)
+        if self._group_verifier and (problems := list(group_problems(self._group_verifier, sizes))):
+            raise UserError(problems[0])
 
     async def play(self, task: Task, chat: Chat, slots: Slots) -> Reward:
         member = chat._member
         self.check_group_sizes([member.group_size])
-        if not self._comparer:
+        if not self._group_verifier:
             return await self._play(task, chat, slots, asyncio.Event())
-        broken = self._broken.setdefault((member.group_id, member.attempt), asyncio.Event())
+        group_failed = self._group_failed.setdefault((member.group_id, member.attempt), asyncio.Event())
         try:
             with chat.waiting():  # it waits for the others of its group, and the verifier has time limits for that
-                return await self._play(task, chat, slots, broken)
+                return await self._play(task, chat, slots, group_failed)
         except BaseException:
-            broken.set()  # the others would wait in vain, so they are all tried again together
+            group_failed.set()  # the others would wait in vain, so they are all tried again together
             raise
 
-    async def _play(self, task: Task, chat: Chat, slots: Slots, broken: asyncio.Event) -> Reward:
+    async def _play(self, task: Task, chat: Chat, slots: Slots, group_failed: asyncio.Event) -> Reward:
         # In a queue inside Gym, the episode would time out.
         async with self._slots.held(chat.waiting), slots.held(chat.waiting):
             row = self._row(task, await chat.address(), chat._member)
-            result = await self._run(row, broken)
+            result = await self._run(row, group_failed)
         if reason := chat._conversation.invalid_request:  # agents that catch the error go on to a reward of 0
             raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
-        judge_calls = self._fleet.judge_calls
+        judge_calls = self._gym.judge_calls
         hidden_failure = judge_calls.take_failure(row["_ng_rollout_id"]) if judge_calls else None
         reward = reward_of(result, row, self._server)
         if hidden_failure:
@@ -68,7 +70,7 @@ class Agent:
         return reward
 
     def _row(self, task: Task, address: Address, member: GroupMember) -> Row:
-        """The key travels in every way that some agent passes on."""
+        """Return the row to post. The episode's key travels in every way that some agent passes on."""
         parameters = task.row[PARAMETERS]
         row = task.row | {
             PARAMETERS: parameters | {"metadata": (parameters.get("metadata") or {}) | dict(address.metadata)},
@@ -80,20 +82,21 @@ class Agent:
         }
         row.pop("_ng_attempt_index", None)  # left from a run of Gym's own, it would be appended to the key
         # The second agent does better through Gym's model server: at a full context, it then still runs the tests.
-        implementation, is_attached = self._server.implementation, self._server.folder is None
+        implementation = self._server.implementation
+        is_attached = self._server.folder is None
         if implementation == "mini_swe_agent" or (implementation == "mini_swe_agent_2" and is_attached):
             row |= {"policy_base_url": address.base_url, "policy_api_key": address.api_key}
         return row
 
-    async def _run(self, row: Row, broken: asyncio.Event) -> dict[str, Any]:
-        fleet = self._fleet
+    async def _run(self, row: Row, group_failed: asyncio.Event) -> dict[str, Any]:
+        gym = self._gym
         running: asyncio.Future[Any] = asyncio.create_task(self._post(row))
-        abandoned: asyncio.Future[Any] = asyncio.create_task(broken.wait())
+        abandoned: asyncio.Future[Any] = asyncio.create_task(group_failed.wait())
         try:  # Gym waits for a dead server for ever, so the run must notice by itself
-            await asyncio.wait([running, abandoned, fleet.lost], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([running, abandoned, gym.death], return_when=asyncio.FIRST_COMPLETED)
             if running.done() and running.exception():
-                await fleet.look_for_loss()
-            fleet.check()
+                await gym.look_for_dead_server()
+            gym.check()
             if not running.done():
                 raise RuntimeError("Another episode of the group failed, and the verifier compares them all.")
             return running.result()
@@ -102,7 +105,7 @@ class Agent:
             abandoned.cancel()
 
     async def _post(self, row: Row) -> dict[str, Any]:
-        async with self._fleet.http.post(f"{self._entrance.url}/run", json=row) as response:
+        async with self._gym.http.post(f"{self._entry_server.url}/run", json=row) as response:
             if not response.ok:
                 text = self._concealed(await response.text())
                 raise RuntimeError(f"Gym's agent answered {response.status}: {text:.600}")

@@ -14,12 +14,14 @@ _SWITCH = "observability_enabled"
 
 
 class JudgeCalls:
-    """The calls that episodes in progress have made of models other than the policy."""
+    """This is the record of the calls that episodes in progress have made of models other than the policy."""
 
     def __init__(self, layout: Layout) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rlx-judge-calls-", ignore_cleanup_errors=True)
         self._observed: set[str] = set()  # only these, since it slows an agent down
-        for agent in layout.agents if layout.config.get(_SWITCH) is not False else ():
+        if layout.config.get(_SWITCH) is False:
+            return
+        for agent in layout.agents:
             servers = [server for server in layout.used_by(agent) if not layout.is_policy(server.name)]
             if any(server.kind == MODEL for server in servers):
                 self._observed |= {server.name for server in servers}

@@ -19,7 +19,7 @@ from rlx.process.service import Service
 
 # Gym's limit on the requests that one server has open to another, and its default there; 0 is no limit.
 CONNECTION_LIMIT, DEFAULT_CONNECTION_LIMIT = "global_aiohttp_connector_limit_per_host", 1024
-URL_TO_COME = "http://rlx.invalid/v1"  # for the endpoint, where a config is only read
+PLACEHOLDER_URL = "http://rlx.invalid/v1"  # for the endpoint, where a config is only read
 _POLICY_CONFIG = "responses_api_models/vllm_model/configs/vllm_model.yaml"
 _INSIDE = Path(__file__).with_name("inside")
 # With this, an agent puts its row's rollout id into the model's URL. Only agents get it: rlx keeps the tokens itself.
@@ -35,19 +35,20 @@ _QUIET = {
 }
 
 
-class NotHereError(UserError):
+class GymUnavailableError(UserError):
     """The config cannot be read on this machine, which may be a login node. That of the run may do better."""
 
-    def __init__(self, message: str, lack: str = "NeMo Gym is not installed") -> None:
+    def __init__(self, message: str, reason: str = "NeMo Gym is not installed") -> None:
         super().__init__(message)
-        self.lack = lack
+        self.reason = reason
 
 
 def find_python(chosen: str | None) -> str:
     candidates = [chosen] if chosen else list(map(str, built_pythons("gym")))
-    if python := next(filter(None, map(shutil.which, candidates)), None):
-        return str(Path(python).absolute())
-    raise NotHereError(
+    for candidate in candidates:
+        if python := shutil.which(candidate):
+            return str(Path(python).absolute())
+    raise GymUnavailableError(
         f"NeMo Gym is not installed: there is no {chosen or built_pythons('gym')[0]}. Run `make gym` in rlx's "
         "checkout, or set env.python to an interpreter that has nemo-gym, or env.url to a Gym that is running."
     )
@@ -56,7 +57,7 @@ def find_python(chosen: str | None) -> str:
 def resolve(
     python: str, configs: Sequence[str], overrides: Mapping[str, Any], base_url: str, logs: Path | None, seconds: float
 ) -> Layout:
-    """Gym's whole config. Without `logs`, it is only read, and its ports are not for use."""
+    """Return Gym's resolved config. Without `logs`, it is only read, and its ports are not for use."""
     settings = {
         "config_paths": [_POLICY_CONFIG, *configs],
         **({"results_dir": str(logs.absolute() / "results")} if logs else {}),
@@ -94,20 +95,21 @@ def _config_error(python: str, errors: str) -> UserError:
     cause = "\n".join(report[first:][:12])
     problem = f"NeMo Gym, under {python}, did not accept its config:\n{cause}\n"
     if "No module named" in cause:
-        return NotHereError(f"{problem}Run `make gym`, or change env.python.")
+        return GymUnavailableError(f"{problem}Run `make gym`, or change env.python.")
     if "Environment variable" in cause:
-        return NotHereError(f"{problem}Export that variable.", "a variable that they name is not set")
+        return GymUnavailableError(f"{problem}Export that variable.", "a variable that they name is not set")
     return UserError(f"{problem}Check env.configs. Values go into env.overrides, and secrets into Gym's env.yaml.")
 
 
 def servers_to_start(layout: Layout) -> list[Server]:
-    entrances = [layout.entrance(agent) for agent in layout.agents]
-    return [server for server in layout.servers.values() if server.kind != ENVIRONMENT or server in entrances]
+    entry_servers = [layout.entry_server(agent) for agent in layout.agents]
+    return [server for server in layout.servers.values() if server.kind != ENVIRONMENT or server in entry_servers]
 
 
 def script_of(server: Server) -> Path:
     assert server.folder is not None
-    if not (script := server.folder / server.settings["entrypoint"]).is_file():
+    script = server.folder / server.settings["entrypoint"]
+    if not script.is_file():
         raise UserError(f"Gym's server {server.name} has no {Path(*script.parts[-3:])}, here or in Gym.")
     return script
 
@@ -120,9 +122,10 @@ def interpreter_of(server: Server, python: str, venvs: str | None) -> str:
 
 
 async def start_server(server: Server, layout: Layout, settings: dict[str, Any], python: str, logs: Path) -> Service:
-    """`settings` are laid over the config, for this server alone."""
+    """Start one server. `settings` are laid over the config, for this server alone."""
     assert server.folder is not None
-    script, config = script_of(server), {**layout.config, **settings}
+    script = script_of(server)
+    config = {**layout.config, **settings}
     if server.implementation == "vllm_model" and layout.is_policy(server.name):
         script = _INSIDE / "policy_server.py"
     config.pop("token_id_capture", None)
@@ -138,7 +141,7 @@ async def start_server(server: Server, layout: Layout, settings: dict[str, Any],
 
 
 def run_inside(python: str, script: str, arguments: Any, seconds: float) -> subprocess.CompletedProcess[str]:
-    """One of the scripts that need Gym's interpreter. They read JSON, and print it as their last line."""
+    """Run one of the scripts that need Gym's interpreter. They read JSON, and print it as their last line."""
     return subprocess.run(
         [python, "-P", str(_INSIDE / script)],
         input=json.dumps(arguments),

@@ -1,4 +1,4 @@
-"""Gym's resolved config as a set of servers: which refers to which, and which agent a row goes to."""
+"""Reads Gym's resolved config as a set of servers: which refers to which, and which agent a row goes to."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,8 @@ _JUDGE_SWITCHES = ("should_use_judge", "use_judge", "enable_llm_judge")
 
 @dataclass(frozen=True)
 class Server:
+    """This is one server in Gym's config: an agent, a resources server, a model server or an environment server."""
+
     name: str
     kind: str
     implementation: str  # its folder's name, such as simple_agent
@@ -30,16 +32,16 @@ class Server:
 
     @property
     def root(self) -> Path:
-        """Where its package lies: Gym's site-packages, or the user's folder."""
+        """This is where its package lies: Gym's site-packages, or the user's folder."""
         assert self.folder is not None
         return self.folder.parents[len(Path(self.implementation).parts)]
 
     def values(self) -> Iterator[tuple[str, Any]]:
-        """Each setting, however deep, under its dotted key. A reference to a server is one value."""
+        """Yield each setting, however deep, under its dotted key. A reference to a server is one value."""
         return _flattened("", self.settings)
 
     def references(self) -> dict[str, str]:
-        """The names of the servers that it calls, by the key that names each. A judge may be switched off."""
+        """Return the names of the servers that it calls, by the key that names each. A judge may be switched off."""
         references = {key: value["name"] for key, value in self.values() if _is_reference(value)}
         judge_is_off = any(self.settings.get(switch) is False for switch in _JUDGE_SWITCHES)
         return {key: name for key, name in references.items() if not (judge_is_off and "judge" in key)}
@@ -47,14 +49,15 @@ class Server:
 
 @dataclass(frozen=True)
 class Route:
-    """What a row says of its agent."""
+    """A route is what a row says about the agent that should play it."""
 
     agent_ref: str | None
     task_source: str | None
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> Self:
-        reference, source = row.get("agent_ref") or {}, row.get("task_source") or None
+        reference = row.get("agent_ref") or {}
+        source = row.get("task_source") or None
         if not isinstance(reference, dict) or not isinstance(reference.get("name") or "", str):
             raise ValueError('agent_ref must be {"type": "responses_api_agents", "name": ...}.')
         if not isinstance(source or "", str):
@@ -63,7 +66,10 @@ class Route:
 
 
 class Layout:
-    """The servers of a config. With `folders`, only those that Gym has accepted as servers, and where each lies."""
+    """A layout is the set of servers in a Gym config.
+
+    With `folders`, it has only those that Gym has accepted as servers, and where each lies.
+    """
 
     def __init__(self, config: Mapping[str, Any], folders: Mapping[str, str] | None = None) -> None:
         self.config = config
@@ -86,13 +92,13 @@ class Layout:
         return sorted(texts, key=len, reverse=True)
 
     def concealed(self, text: str) -> str:
-        """Without the config's keys and tokens, which servers echo in results and errors."""
+        """Return the text without the config's keys and tokens, which servers echo in results and errors."""
         for secret in self._secrets:
             text = text.replace(secret, "[secret]")
         return text
 
     def is_policy(self, server_name: str) -> bool:
-        """Whether that is a model server in front of rlx's endpoint."""
+        """Tell whether that is a model server in front of rlx's endpoint."""
         if (server := self.servers.get(server_name)) is None:  # a part of a config, as the converter has
             return server_name == POLICY
         return server.kind == MODEL and (server_name == POLICY or bool(self.keys_with_policy_url(server)))
@@ -102,22 +108,28 @@ class Layout:
         return [key for key, value in server.values() if value in ([urls] if isinstance(urls, str) else urls)]
 
     def used_by(self, agent: str) -> list[Server]:
-        """The agent, and every server that its episodes may reach."""
+        """Return the agent, and every server that its episodes may reach."""
         names = [agent]
-        for name in names:  # which grows
+        for name in names:  # the list grows as references are found
             references = self.servers[name].references().values()
             names += [other for other in dict.fromkeys(references) if other in self.servers and other not in names]
         return [self.servers[name] for name in names]
 
-    def entrance(self, agent: str) -> Server:
-        """Whose /run plays an episode. Most environment servers only relay it, and those are left out."""
+    def entry_server(self, agent: str) -> Server:
+        """Return the server whose /run plays an episode.
+
+        Most environment servers only relay it, and those are left out.
+        """
         for server in self.servers.values():
             if server.implementation == "single_agent_turn_legacy" and agent in server.references().values():
                 return server
         return self.servers[agent]
 
     def agent_for(self, route: Route, default: str | None) -> str:
-        """In Gym's own order: agent_map, agent_ref, task_source. Raises ValueError, with the remedy."""
+        """Choose a row's agent in Gym's own order: agent_map, agent_ref, task_source.
+
+        Raises ValueError, with the remedy.
+        """
         mapping = self.config.get("agent_map") or {}
         mapped = next(
             (mapping[key] for key in (route.agent_ref, route.task_source, "_default") if key in mapping), None

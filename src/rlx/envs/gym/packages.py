@@ -16,7 +16,7 @@ _SECONDS = 120
 
 
 class Packages:
-    """The interpreter of each server, and what it lacks."""
+    """This is a survey of each server's interpreter, and of the packages that it lacks."""
 
     def __init__(self, servers: Iterable[Server], python: str, venvs: str | None) -> None:
         self.interpreters: dict[str, str] = {}
@@ -35,16 +35,17 @@ class Packages:
             self._missing |= json.loads(result.stdout.splitlines()[-1])
 
     def remedies(self, names: Iterable[str]) -> list[str]:
-        """For those of the servers that import what their interpreter lacks."""
+        """Return the remedy for each of these servers that imports what its interpreter lacks."""
         return [self._remedy(name, modules) for name in names if (modules := self._missing[name]["modules"])]
 
     def remedy_for(self, name: str, log: str) -> str:
-        """For a server that has ended with this log. Empty unless a package was the cause."""
+        """Return the remedy for a server that has ended with this log, or nothing unless a package was the cause."""
         modules = re.findall(r"No module named '(\w+)'", log)
         return self._remedy(name, modules[-1:]) if modules else ""
 
     def _remedy(self, name: str, modules: Sequence[str]) -> str:
-        interpreter, requirements = self.interpreters[name], self._missing[name]["requirements"] or modules
+        interpreter = self.interpreters[name]
+        requirements = self._missing[name]["requirements"] or modules
         command = f"`{shlex.join([interpreter, '-m', 'pip', 'install', *requirements])}`"
         if Path(interpreter).parts[-4:-2] == (".venvs", "gym"):
             command = f"`make gym GYM_PACKAGES={shlex.quote(' '.join(requirements))}`, or with {command}"

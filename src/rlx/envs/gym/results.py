@@ -7,11 +7,12 @@ from rlx.envs.gym.layout import PARAMETERS, Server
 from rlx.records import Reward, Row
 
 _MARKS = ("mask_sample", "_ng_failure_class", "_ng_no_persist", "_ng_dispatch_drained")
-_NESTED = ("instance_config", "delegated_response")  # NeMo-RL's older place; the verifier that ns_tools passes on to
+# NeMo-RL used to look for marks in the first. The second is from the verifier that ns_tools passes on to.
+_NESTED = ("instance_config", "delegated_response")
 _REASONS = ("failure_reason", "_ng_failure_message", "_ng_failure_judge_error", "error", "agent_error_kind")
 # rlx saves a transcript of its own. The instance_config of swe_agents holds Gym's whole config, with its secrets.
 _NOT_SAVED = (PARAMETERS, "response", "ng_trajectory", "ng_agent_observations", "instance_config", "mask_sample")
-# What NeMo-Skills' Python tool shows the model when its sandbox does not answer. Slow code gets other words.
+# What NeMo-Skills' Python tool shows the model when its sandbox does not answer. Slow code gets another message.
 _NO_SANDBOX = ("Client timed out", "Error connecting to sandbox")
 
 
@@ -20,15 +21,15 @@ def reward_of(result: dict[str, Any], row: Row, agent: Server) -> Reward:
     if fault := _marked_fault(result) or _verifiers_fault(result) or _agents_fault(result, agent.implementation):
         raise RuntimeError(f"Gym marked the reward as not valid: {fault:.600}")
     reward: Any = result.get("reward")  # whoever plays the episode checks that it is a number
-    verdict = _verdict(result, row)
-    return Reward(reward, verdict.pop("reward_components", {}), verdict)
+    fields = _verifier_fields(result, row)
+    return Reward(reward, fields.pop("reward_components", {}), fields)
 
 
-def _verdict(result: Mapping[str, Any], row: Row) -> dict[str, Any]:
-    """What the verifier has added."""
+def _verifier_fields(result: Mapping[str, Any], row: Row) -> dict[str, Any]:
+    """Return what the verifier has added."""
     left_out = {*row, *_NOT_SAVED, "reward"}
     return {
-        name: _verdict(value, row) if name in _NESTED and isinstance(value, dict) else value
+        name: _verifier_fields(value, row) if name in _NESTED and isinstance(value, dict) else value
         for name, value in result.items()
         if name not in left_out and value is not None
     }
@@ -37,8 +38,10 @@ def _verdict(result: Mapping[str, Any], row: Row) -> dict[str, Any]:
 def _marked_fault(result: Mapping[str, Any]) -> str | None:
     if mark := next((mark for mark in _MARKS if result.get(mark)), None):
         return f"{_reason(result)} ({mark}={result[mark]})"
-    inner = (_marked_fault(result[key]) for key in _NESTED if isinstance(result.get(key), dict))
-    return next(filter(None, inner), None)
+    for key in _NESTED:
+        if isinstance(result.get(key), dict) and (fault := _marked_fault(result[key])):
+            return fault
+    return None
 
 
 def _reason(result: Mapping[str, Any]) -> str:
@@ -46,7 +49,7 @@ def _reason(result: Mapping[str, Any]) -> str:
 
 
 def _verifiers_fault(result: Mapping[str, Any]) -> str | None:
-    """From verifiers that have a sign of their own in the place of a mark."""
+    """Find a failure of the verifiers that report one in a field of their own, and set no mark."""
     if result.get("evaluation_completed") is False:  # those for SWE and terminal tasks
         return f"{_reason(result)} (evaluation_completed=False)"
     output = (result.get("response") or {}).get("output") or []
@@ -56,7 +59,7 @@ def _verifiers_fault(result: Mapping[str, Any]) -> str | None:
 
 
 def _agents_fault(result: Mapping[str, Any], implementation: str) -> str | None:
-    """From agents that catch every exception, and set no mark."""
+    """Find a failure of the agents that catch every exception, and set no mark."""
     report = result.get("metadata") or {}
     match implementation:
         case "mini_swe_agent" | "harbor_agent" if not report:

@@ -1,1 +1,4 @@
-"""Grading for `env=math`. Only `values` and `comparison` use sympy, and only the grader's process imports them."""
+"""This package grades for `env=math`.
+
+Only `values` and `comparison` use sympy, and only the grader's process imports them.
+"""

@@ -10,7 +10,7 @@ import math_verify
 import sympy
 from sympy.logic.boolalg import Boolean
 
-from rlx.envs.math_grading.values import SYMPY_ERRORS, UNION, Equation, Formula, Items, Value, Words, is_series
+from rlx.envs.math_grading.values import SYMPY_ERRORS, UNION, Equation, Formula, Items, Phrase, Value, is_series
 
 _DIGITS = 50  # to which formulas are evaluated
 _ROUNDED_DIGITS = 6  # a decimal with this many significant digits stands for any number that rounds to it
@@ -18,10 +18,14 @@ _FLOAT_DIGITS = 14  # beyond these, a decimal may hold a float's noise
 
 
 def same(reference: Value, answer: Value) -> bool:
-    """Not symmetric: "x + y = 5" answers a question about 5, but "5" does not give that equation."""
+    """Tell whether the answer matches the reference.
+
+    This is not symmetric: "x + y = 5" answers a question about 5, but "5" does not give that equation.
+    """
     if isinstance(answer, Equation) and not _holds(answer):
         return False
-    reference, answer = _without_repeats(reference), _without_repeats(answer)
+    reference = _without_repeats(reference)
+    answer = _without_repeats(answer)
     if isinstance(reference, Equation) and isinstance(answer, Equation) and _same_equations(reference, answer):
         return True
     if isinstance(reference, Equation) and (results := _results(reference)):
@@ -41,17 +45,17 @@ def same(reference: Value, answer: Value) -> bool:
 
 
 def asks_for_equation(reference: Value) -> bool:
-    """Whether it is like "x + y = 5", where the 5 alone is no answer."""
+    """Tell whether it is like "x + y = 5", where the 5 alone is no answer."""
     return isinstance(reference, Equation) and not reference.name and not _is_constant(reference.sides[0])
 
 
 def equation_vote(value: Value) -> str:
-    """As `vote`, but "x + y = 0" and "x - y = 0" differ, and the multiples of an equation do not."""
-    if (
-        isinstance(value, Equation)
-        and _is_expression(left := value.sides[0])
-        and _is_expression(right := value.sides[-1])
-    ):
+    """This is like `vote`, but "x + y = 0" and "x - y = 0" differ, and the multiples of an equation do not."""
+    if not isinstance(value, Equation):
+        return vote(value)
+    left = value.sides[0]
+    right = value.sides[-1]
+    if _is_expression(left) and _is_expression(right):
         first, second = (_sampled(left.expression - right.expression, seed) for seed in (0, 1))
         if first and second:
             return f"equation {(first / second).evalf(12)}"
@@ -59,9 +63,9 @@ def equation_vote(value: Value) -> str:
 
 
 def vote(value: Value) -> str:
-    """A text that is equal for the spellings of one value."""
+    """Return a text that is equal for all spellings of one value, for majority voting."""
     value = _without_repeats(value)
-    if isinstance(value, Words):
+    if isinstance(value, Phrase):
         return value.text
     if isinstance(value, Equation):
         results = _results(value) if _holds(value) else []
@@ -106,13 +110,16 @@ def _is_constant(value: Value) -> bool:
 
 
 def _holds(equation: Equation) -> bool:
-    """Whether all the sides that are numbers agree, to as many places as they are written with."""
+    """Tell whether all the sides that are numbers agree, to as many places as they are written with."""
     constants = [side for side in equation.sides[1 if equation.name else 0 :] if _is_constant(side)]
     return all(same(a, b) or _rounds_to(a, b, 1) for a, b in itertools.pairwise(constants))
 
 
 def _results(equation: Equation) -> list[Value]:
-    r"""What the equation arrives at. "x = 1/3 \approx 0.33" gives both numbers, and "2x = x + 1" gives nothing."""
+    r"""Return what the equation arrives at.
+
+    "x = 1/3 \approx 0.33" gives both numbers, and "2x = x + 1" gives nothing.
+    """
     sides = equation.sides[1:] if equation.name else equation.sides
     last = sides[-1]
     if _is_constant(last):
@@ -129,7 +136,7 @@ def _results(equation: Equation) -> list[Value]:
 
 
 def _same_equations(reference: Equation, answer: Equation) -> bool:
-    """Whether one is a multiple of the other, once all terms stand on one side."""
+    """Tell whether one is a multiple of the other, once all terms stand on one side."""
     sides = [reference.sides[0], reference.sides[-1], answer.sides[0], answer.sides[-1]]
     terms = [side.expression for side in sides if _is_expression(side)]
     if len(terms) < len(sides):
@@ -138,7 +145,8 @@ def _same_equations(reference: Equation, answer: Equation) -> bool:
     if not differences[0].free_symbols:
         return False
     ratio = differences[0] / differences[1]
-    first, second = _sampled(ratio, 0), _sampled(ratio, 1)
+    first = _sampled(ratio, 0)
+    second = _sampled(ratio, 1)
     if first is not None and second is not None and not _close(first, second):
         return False
     ratio = sympy.simplify(ratio)
@@ -160,7 +168,7 @@ def _same_items(reference: Items, answer: Items) -> bool:
 
 
 def _order(items: Items) -> str:
-    """How the items are told apart: by their brackets, by their names as in "x=1, y=2", or not at all."""
+    """Return how the items are told apart: by their brackets, by their names as in "x=1, y=2", or not at all."""
     if items.brackets:
         return "()" if items.brackets == "[]" and len(items.items) > 2 else items.brackets
     names = {item.name.partition("_")[0] for item in items.items if isinstance(item, Equation) and item.name}
@@ -182,14 +190,14 @@ def _is_expression(value: Value) -> TypeGuard[Formula]:
 
 
 def _is_set(value: Value) -> bool:
-    """Whether it is an inequality, a list of them, or a set that is more than one interval or list."""
+    """Tell whether it is an inequality, a list of them, or a set that is more than one interval or list."""
     if isinstance(value, Items):
         return value.brackets == UNION or (not value.brackets and all(map(_is_set, value.items)))
     return isinstance(value, Formula) and not _is_expression(value)
 
 
 def _as_set(value: Value) -> Any:
-    """The numbers that an interval, a list or an inequality in one variable stands for. Otherwise None."""
+    """Return the numbers that an interval, a list or an inequality in one variable stands for. Otherwise None."""
     try:
         if isinstance(value, Formula):
             expression = value.expression
@@ -219,7 +227,8 @@ def _as_set(value: Value) -> Any:
 
 
 def _same_sets(reference: Value, answer: Value) -> bool:
-    expected, found = _as_set(reference), _as_set(answer)
+    expected = _as_set(reference)
+    found = _as_set(answer)
     if expected is not None and found is not None:
         return _verified(expected, found)
     if isinstance(reference, Items) and isinstance(answer, Items):
@@ -234,7 +243,8 @@ def _same_formulas(reference: Formula, answer: Formula) -> bool:
         return False
     if _rounds_to(reference, answer, _ROUNDED_DIGITS) or _rounds_to(answer, reference, _ROUNDED_DIGITS):
         return True
-    expected, found = reference.expression, answer.expression
+    expected = reference.expression
+    found = answer.expression
     # 25% answers both "what share?" and "how many percent?".
     if reference.is_percentage and not answer.is_percentage and _same_expressions(expected * 100, found):
         return True
@@ -247,7 +257,8 @@ def _same_expressions(expected: Any, found: Any) -> bool:
     """math-verify takes all tiny numbers for equal, and is slow to tell formulas apart. So values are tried first."""
     if expected == found or (expected.is_Rational and found.is_Rational):
         return bool(expected == found)
-    first, second = _sampled(expected, 0), _sampled(found, 0)
+    first = _sampled(expected, 0)
+    second = _sampled(found, 0)
     if first is not None and second is not None:
         if not _close(first, second):
             return False
@@ -268,12 +279,12 @@ def _rounds_to(exact: Value, rounded: Value, least_digits: int) -> bool:
     digits = len(rounded.decimal.as_tuple().digits)
     if digits < least_digits or rounded.decimal == rounded.decimal.to_integral_value():
         return False
-    last_place = Decimal(10) ** (rounded.decimal.adjusted() + 1 - min(digits, _FLOAT_DIGITS))
-    return bool(abs(number - rounded.expression) <= sympy.Rational(str(last_place)) / 2)
+    last_digit_value = Decimal(10) ** (rounded.decimal.adjusted() + 1 - min(digits, _FLOAT_DIGITS))
+    return bool(abs(number - rounded.expression) <= sympy.Rational(str(last_digit_value)) / 2)
 
 
 def _sampled(expression: Any, seed: int) -> Any:
-    """The value where each variable has a number that its name and the seed decide, or None if it has none."""
+    """Return the value where each variable has a number that its name and the seed decide, or None if it has none."""
     if not isinstance(expression, sympy.Expr) or is_series(expression):
         return None
     point = {

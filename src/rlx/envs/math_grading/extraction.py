@@ -55,43 +55,45 @@ _NEARBY = 60  # characters between two answers that are given together
 
 @dataclass(frozen=True)
 class _Span:
+    """This is a part of the text, with the answer that it gives."""
+
     start: int
     end: int
     answer: str | None  # None if the mark is never closed
 
 
-def extract_answer(text: str, *, cut_off: bool = False, in_words: bool = False) -> str | None:
-    """The marked answer, or else the last expression of a text that is whole.
+def extract_answer(text: str, *, cut_off: bool = False, allow_phrase: bool = False) -> str | None:
+    """Return the marked answer, or else the last expression of a text that was not cut off.
 
-    With `in_words` the answer may be a phrase. Otherwise "the answer is helpful" states no answer.
+    With `allow_phrase` the answer may be a phrase. Otherwise "the answer is helpful" states no answer.
     """
-    marks = _marks(text, cut_off, in_words)
+    marks = _marks(text, cut_off, allow_phrase)
     if marks or cut_off:
         return _together(text, marks, _marks_belong_together)
-    return _in_phrase(text, in_words, leading=False)
+    return _in_phrase(text, allow_phrase, leading=False)
 
 
 def marked_answer(text: str) -> str | None:
-    """The answer in tags, in a box or after words such as "Answer:"."""
-    return _together(text, _marks(text, cut_off=False, in_words=True), _marks_belong_together)
+    """Return the answer in tags, in a box or after words such as "Answer:"."""
+    return _together(text, _marks(text, cut_off=False, allow_phrase=True), _marks_belong_together)
 
 
 def expressions_in(text: str) -> list[str]:
     return [span.answer or "" for span in _expressions(text)]
 
 
-def _marks(text: str, cut_off: bool, in_words: bool) -> list[_Span]:
+def _marks(text: str, cut_off: bool, allow_phrase: bool) -> list[_Span]:
     if tags := [tag for tag in _TAGS.finditer(text) if tag[1].strip()]:  # empty ones repeat the prompt
-        return [_Span(*tag.span(), extract_answer(tag[1], in_words=True)) for tag in tags]
+        return [_Span(*tag.span(), extract_answer(tag[1], allow_phrase=True)) for tag in tags]
     boxes = _boxes(text)
     if not boxes:
-        return _statements(text, 0, cut_off, in_words)
-    later = _statements(text, boxes[-1].end, cut_off, in_words=False)
+        return _statements(text, 0, cut_off, allow_phrase)
+    later = _statements(text, boxes[-1].end, cut_off, allow_phrase=False)
     return [span for span in later if _replaces_a_box(text[span.start : span.end])] or boxes
 
 
 def _replaces_a_box(statement: str) -> bool:
-    """Whether it states a number or a formula and nothing else, which "let us check the answer: 9 + 7" does not."""
+    """Tell whether it states only a number or a formula, which "let us check the answer: 9 + 7" does not."""
     stated = _STATEMENT.split(statement)[-1]
     is_mention = statement.startswith("answer") and not statement.startswith("answer is")
     return not is_mention and not has_prose(stated) and bool(re.search(r"[\d\\]", stated))
@@ -104,17 +106,20 @@ def _boxes(text: str) -> list[_Span]:
     while box := _BOX.search(text, position):
         start, position = box.span()
         if position in closing_braces:
-            answer, position = text[position + 1 : closing_braces[position]], closing_braces[position] + 1
+            answer = text[position + 1 : closing_braces[position]]
+            position = closing_braces[position] + 1
             answer = _together(answer, _boxes(answer), lambda gap: True) or answer
         elif not text.startswith("{", position) and (word := _UNBRACED.match(text, position)):
-            answer, position = word[0], word.end()
+            answer = word[0]
+            position = word.end()
         else:
             boxes.append(_Span(start, position, None))
             continue
         if not answer.strip():  # "put the answer in \boxed{}", repeated from the prompt
             continue
         if sign := _PERCENT_SIGN.match(text, position):
-            answer, position = answer + r"\%", sign.end()
+            answer = answer + r"\%"
+            position = sign.end()
         if before := _ALTERNATIVE_BEFORE.search(_before(text, start)):
             answer = f"{answer}, {before[1]}"
         if after := _ALTERNATIVE_AFTER.match(text, position):
@@ -124,8 +129,9 @@ def _boxes(text: str) -> list[_Span]:
 
 
 def _closing_braces(text: str) -> dict[int, int]:
-    """For the position of each opening brace, that of the brace that closes it."""
-    pairs, opened = {}, []
+    """Map the position of each opening brace to that of the brace that closes it."""
+    pairs = {}
+    opened = []
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
             opened.append(brace.start())
@@ -134,8 +140,11 @@ def _closing_braces(text: str) -> dict[int, int]:
     return pairs
 
 
-def _statements(text: str, start: int, cut_off: bool, in_words: bool) -> list[_Span]:
-    """Each runs to the end of its sentence. In a text that was cut off, the last sentence may lack a digit."""
+def _statements(text: str, start: int, cut_off: bool, allow_phrase: bool) -> list[_Span]:
+    """Find statements such as "Answer: 5".
+
+    Each runs to the end of its sentence. In a text that was cut off, the last sentence may lack a digit.
+    """
     spans = []
     last_digit = _last_digit(text)
     while statement := _STATEMENT.search(text, start):
@@ -147,38 +156,39 @@ def _statements(text: str, start: int, cut_off: bool, in_words: bool) -> list[_S
         sentence = _STATEMENT.split(text[statement.end() : start])[-1]  # "Answer: the answer is 5"
         if start < last_digit and _may_open_the_working(statement[0], sentence):
             continue
-        if answer := _in_phrase(sentence, in_words, leading=True):
+        if answer := _in_phrase(sentence, allow_phrase, leading=True):
             spans.append(_Span(statement.start(), start, answer))
     return spans
 
 
 def _may_open_the_working(mark: str, sentence: str) -> bool:
-    """Whether it is like "Answer: Jo has 5 apples", which "She buys 2 and has 7" may follow."""
+    """Tell whether it is like "Answer: Jo has 5 apples", which "She buys 2 and has 7" may follow."""
     if " is" in mark or mark.lower().startswith("final") or _BOLD.search(sentence):
         return False
     return has_prose(sentence) and not _EXPRESSION.match(sentence)
 
 
-def _in_phrase(text: str, in_words: bool, *, leading: bool) -> str | None:
+def _in_phrase(text: str, allow_phrase: bool, *, leading: bool) -> str | None:
     """With `leading`, an expression that opens the phrase is the answer, and the rest explains it."""
     text = _emphasised(text).strip().strip("*_").strip()
     spans = _expressions(text)
     if re.fullmatch(r"[\d\s]+", text):
         return " ".join(text.split())
-    if in_words and (word := _WORD_ANSWER.search(text.replace("**", ""))):
+    if allow_phrase and (word := _WORD_ANSWER.search(text.replace("**", ""))):
         return word[word.lastindex or 0]
     is_one_line = "\n" not in text
-    if in_words and is_one_line and CHOICE.fullmatch(text):
+    if allow_phrase and is_one_line and CHOICE.fullmatch(text):
         return text
     if is_one_line and not has_prose(text) and re.search(r"[^\W_]", text) and not _PUNCTUATION.search(text):
         return text
     if not spans:
-        return text if in_words and is_one_line and text else None
+        return text if allow_phrase and is_one_line and text else None
     if leading and spans[0].start == 0:
         count = 1
         while count < len(spans) and _expressions_belong_together(text[spans[count - 1].end : spans[count].start]):
             count += 1
-        is_working = text[spans[count - 1].end :].partition(",")[0].count("=") and count < len(spans)
+        rest_of_clause = text[spans[count - 1].end :].partition(",")[0]
+        is_working = "=" in rest_of_clause and count < len(spans)
         if not is_working or re.search(r"\b(?:because|since|as)\b|\(", text):  # "3 boxes x 4 = 12" is working
             spans = spans[:count]
     elif len(spans) > 1 and text[spans[-2].end : spans[-1].start] == ", " and has_prose(text[spans[-1].end :]):
@@ -208,9 +218,11 @@ def _last_digit(text: str) -> int:
 
 
 def _expressions(text: str) -> list[_Span]:
-    spans, position = [], 0
+    spans = []
+    position = 0
     while match := _EXPRESSION.search(text, position):
-        expression, position = match[0], match.end()
+        expression = match[0]
+        position = match.end()
         if match["formula"] and re.match(r"\$\d", expression) and has_prose(expression):  # two prices, and no formula
             position = match.start() + 1
             continue
@@ -224,7 +236,7 @@ def _expressions(text: str) -> list[_Span]:
 
 
 def _together(text: str, spans: list[_Span], belong_together: Callable[[str], bool]) -> str | None:
-    """The last answer, as a list with those before it that are given together with it."""
+    """Return the last answer, as a list with those before it that are given together with it."""
     if not spans or spans[-1].answer is None:
         return None
     first = len(spans) - 1

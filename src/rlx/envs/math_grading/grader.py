@@ -15,7 +15,9 @@ _MEMORY_FOR_AN_ANSWER = 2**30  # bytes
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GradeResult:
+    """This is the outcome of comparing one answer with its references."""
+
     correct: bool = False
     extracted: str | None = None  # what was taken for the answer
     value: str | None = None  # equal for the spellings of one value
@@ -23,11 +25,14 @@ class Verdict:
 
 
 class MathGrader:
+    """The grader extracts the answer from a reply, and compares it with the references through sympy."""
+
     def __init__(self) -> None:
         # Imported here, since the driver imports this module too and has no use for sympy.
         from rlx.envs.math_grading import comparison, values
 
-        self._comparison, self._values = comparison, values
+        self._comparison = comparison
+        self._values = values
         self._read = functools.lru_cache(maxsize=1024)(values.read_value)  # a group's answers share their reference
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limit is off
         # The first call builds the parsers, which should not count against an answer's time.
@@ -36,40 +41,41 @@ class MathGrader:
 
     @classmethod
     def with_memory_limit(cls) -> Self:
-        """For a process that does nothing else. An answer that needs more meets a MemoryError."""
+        """Build a grader for a process that does nothing else. An answer that needs more meets a MemoryError."""
         grader = cls()
         limit_memory_growth(_MEMORY_FOR_AN_ANSWER)
         return grader
 
-    def grade(self, text: str, references: Sequence[str], cut_off: bool = False) -> Verdict:
+    def grade(self, text: str, references: Sequence[str], cut_off: bool = False) -> GradeResult:
         """`text` is the reply without its reasoning. Any one of the references is right."""
         expected = [spelling for reference in references for spelling in spellings(reference)]
-        in_words = any(has_prose(spelling) or spelling.isalpha() for spelling in expected)
+        allow_phrase = any(has_prose(spelling) or spelling.isalpha() for spelling in expected)
         try:
-            extracted = extract_answer(text, cut_off=cut_off, in_words=in_words)
+            extracted = extract_answer(text, cut_off=cut_off, allow_phrase=allow_phrase)
             found = _readings(extracted or "")
         except (MemoryError, RecursionError):
-            return Verdict()
+            return GradeResult()
         if not any(found):
-            return Verdict()
-        right = Verdict(True, extracted, expected[0])  # all right answers cast the same vote
+            return GradeResult()
+        right = GradeResult(True, extracted, expected[0])  # all right answers cast the same vote
         if set(map(_without_spaces, expected)) & set(map(_without_spaces, found)):
             return right
-        faults = {spelling: self._fault_of(spelling) for spelling in expected}
+        read_errors = {spelling: self._why_unreadable(spelling) for spelling in expected}
         try:
-            value = self._vote_if_wrong([spelling for spelling in expected if not faults[spelling]], found)
+            value = self._vote_if_wrong([spelling for spelling in expected if not read_errors[spelling]], found)
         except (MemoryError, RecursionError):
             value = _without_spaces(found[0])
         if value is None:
             return right
-        return Verdict(False, extracted, value, next(iter(faults.values())) if all(faults.values()) else None)
+        unreadable_reference = read_errors[expected[0]] if all(read_errors.values()) else None
+        return GradeResult(False, extracted, value, unreadable_reference)
 
     def unreadable(self, references: Sequence[str]) -> str | None:
-        """Why none of the references can be read as a value, or None if one can."""
-        faults = [self._fault_of(spelling) for reference in references for spelling in spellings(reference)]
-        return faults[0] if all(faults) else None
+        """Tell why none of the references can be read as a value, or None if one can."""
+        read_errors = [self._why_unreadable(spelling) for reference in references for spelling in spellings(reference)]
+        return read_errors[0] if all(read_errors) else None
 
-    def _fault_of(self, spelling: str) -> str | None:
+    def _why_unreadable(self, spelling: str) -> str | None:
         try:
             self._read(spelling)
         except self._values.UnreadableError as error:
@@ -95,7 +101,7 @@ class MathGrader:
 
 
 def _readings(answer: str) -> list[str]:
-    """The spellings of a model's answer, in which a comma between digits may have either of two meanings."""
+    """Return the spellings of a model's answer, in which a comma between digits may have either of two meanings."""
     if len(answer) > MAX_CHARACTERS:
         return []
     readings = spellings(answer)

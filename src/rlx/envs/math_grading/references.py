@@ -29,7 +29,10 @@ _WORKED_SOLUTION_WORDS = 60
 
 
 def accepted_answers(task: Task) -> list[str]:
-    """Any one of these is right. Raises ValueError, with the remedy, for a row that leaves that in doubt."""
+    """Return the answers of which any one is right.
+
+    Raises ValueError, with the remedy, for a row that leaves that in doubt.
+    """
     if task.answer is None:
         raise ValueError(
             "no answer, which grading as maths needs. Add one, name its column in data.answer_key, or choose "
@@ -97,8 +100,9 @@ def _readings(answer: str) -> list[str]:
 
 
 def _are_different_numbers(answers: Sequence[str]) -> bool:
-    """Whether they are plain numbers, and further apart than two roundings of one result."""
-    numbers, slack = [], Decimal(0)
+    """Tell whether they are plain numbers, and further apart than two roundings of one result."""
+    numbers = []
+    slack = Decimal(0)
     for answer in answers:
         number = re.fullmatch(r"(?:\w ?= ?)?(-?\d+(\.\d+)?)(?:/([1-9]\d*))?", spellings(answer)[0])
         if not number:

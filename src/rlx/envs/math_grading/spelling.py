@@ -49,8 +49,10 @@ _WORD_UNIT = rf"{_NOT_A_UNIT}(?:(?!(?:{_FUNCTIONS}|sqrt)\b)[A-Za-z][a-z]{{2,}}|(
 
 
 def _repeating_decimal(match: re.Match[str]) -> str:
-    whole, fixed, repeated = match.groups()
-    value = Fraction(f"0{whole}.{fixed}0") + Fraction(int(repeated), (10 ** len(repeated) - 1) * 10 ** len(fixed))
+    integer_part, fixed, repeated = match.groups()
+    value = Fraction(f"0{integer_part}.{fixed}0") + Fraction(
+        int(repeated), (10 ** len(repeated) - 1) * 10 ** len(fixed)
+    )
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
@@ -82,7 +84,7 @@ _LAYOUT: list[_Rule] = [
     (r"\\langle", "("),
     (r"\\rangle", ")"),
 ]
-_WORDS: list[_Rule] = [
+_PROSE: list[_Rule] = [
     (rf"(?:, ?)?(?:{_TEXT}\{{ ?,? ?(?:and|or) ?\}}|(?<= )(?:and|or)(?= )|[或和、])", ", "),
     (rf"{_TEXT}\{{ ?(\\?%|percent|{'|'.join(_POWERS_OF_TEN)})\b[a-z ]*\}}", r" \1"),
     (rf"{_TEXT}\{{ ?\\?% ?\}}| ?\\?%| per ?cent\b", r"\\%"),
@@ -140,10 +142,10 @@ CHOICE = re.compile(r"\(([A-J])\) ?:? ?(?![-+*/^,(.])(.+)|([A-J])[.:)] (.+)")  #
 
 
 def spellings(text: str) -> list[str]:
-    """The answer as plain LaTeX. Where it can be read in several ways, the likeliest comes first."""
-    plain = _rewritten(_without_unicode(text), [*_LAYOUT, *_WORDS])
+    """Return the answer as plain LaTeX. Where it can be read in several ways, the likeliest comes first."""
+    plain = _rewritten(_without_unicode(text), [*_LAYOUT, *_PROSE])
     if choice := CHOICE.fullmatch(plain):  # "(C) 12" gives both the letter and its value
-        letter, value = filter(None, choice.groups())
+        letter, value = [group for group in choice.groups() if group]  # of the alternative that matched
         if not re.search(r"\b[A-J]\b", value):
             return [*spellings(value), letter]
     plain = _rewritten(plain, _NOTATION)
@@ -156,7 +158,7 @@ def spellings(text: str) -> list[str]:
 
 
 def has_prose(text: str) -> bool:
-    """Whether there are words among the symbols, outside of LaTeX's commands and their text."""
+    """Tell whether there are words among the symbols, outside of LaTeX's commands and their text."""
     text = re.sub(
         rf"(?:{_TEXT}|\\begin|\\end|_){_GROUP}|\\[A-Za-z]+|(?<![a-z])(?:{_FUNCTIONS}|sqrt)(?![a-z])", " ", text
     )

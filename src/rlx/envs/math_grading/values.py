@@ -16,7 +16,7 @@ from rlx.envs.math_grading.spelling import has_prose
 # What sympy raises for a formula that has no meaning, or that is beyond it.
 SYMPY_ERRORS = (ArithmeticError, AttributeError, LookupError, NotImplementedError, TypeError, ValueError)
 
-MATRIX, RATIO, UNION = "matrix", "ratio", "union"  # in the place of brackets
+MATRIX, RATIO, UNION = "matrix", "ratio", "union"  # values of Items.brackets, besides real brackets
 
 _NORMALIZATION = NormalizationConfig(basic_latex=False, malformed_operators=True, boxed="none")
 # A quantity that is asked for, such as x_1, |AB|, a:b, f(n), P(X=1) or (x, y). A sum makes a true equation.
@@ -36,12 +36,16 @@ class UnreadableError(Exception):
 
 
 @dataclass(frozen=True)
-class Words:
+class Phrase:
+    """This is an answer in plain words."""
+
     text: str  # in lower case, without spaces or punctuation
 
 
 @dataclass(frozen=True)
 class Formula:
+    """This is a number, an expression, an inequality or a set, as sympy holds it."""
+
     expression: Any  # of sympy, with decimals as exact fractions
     decimal: Decimal | None = None  # the number, if it was written as a decimal, which may have been rounded
     is_percentage: bool = False
@@ -50,46 +54,50 @@ class Formula:
 
 @dataclass(frozen=True)
 class Items:
+    """This is a collection of values: a list, a set, a tuple, an interval or a matrix."""
+
     items: tuple["Value", ...]
     brackets: str = ""  # "()" for a tuple, "[)" for such an interval, and none for a set or a list in any order
 
 
 @dataclass(frozen=True)
 class Equation:
-    """Two or more sides, which are said to be equal."""
+    """An equation has two or more sides, which are said to be equal."""
 
     sides: tuple["Value", ...]
     name: str | None  # the first side, if it only names the result, as "x" or "f(n)" does
 
 
-Value = Words | Formula | Items | Equation
+Value = Phrase | Formula | Items | Equation
 
 
 def read_value(text: str) -> Value:
-    """Raises UnreadableError."""
+    """Read plain LaTeX as a value, or raise UnreadableError."""
     if re.fullmatch(f"=|{_INEQUALITY}", text):  # the answer to "fill in <, = or >"
-        return Words(text)
+        return Phrase(text)
     items = [signed for item in _split(text, "[,;]") for signed in _with_each_sign(item)]
     if len(items) > 1:
         values = tuple(map(read_value, items))
-        has_phrase = any(" " in item and isinstance(value, Words) for item, value in zip(items, values, strict=True))
-        if has_phrase and not all(isinstance(value, Words) for value in values):
+        has_phrase = any(" " in item and isinstance(value, Phrase) for item, value in zip(items, values, strict=True))
+        if has_phrase and not all(isinstance(value, Phrase) for value in values):
             raise UnreadableError("it mixes words and formulas")
         return Items(values)
     sides = _split(text, r"=|\\approx|\\in(?![a-z])")
     if len(sides) > 1:
         return _equation(sides)
-    return _collection(text) or _words(text) or _formula(text)
+    return _collection(text) or _phrase(text) or _formula(text)
 
 
 def is_series(expression: Any) -> bool:
-    """Whether it has variables and a sum, a product or an integral. To evaluate those can take very long."""
+    """Tell whether it has variables and a sum, a product or an integral. To evaluate those can take very long."""
     return bool(expression.free_symbols and expression.has(sympy.Sum, sympy.Product, sympy.Integral))
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At the separators that stand outside of all brackets."""
-    parts, start, depth = [], 0, 0
+    """Split the text at the separators that stand outside of all brackets."""
+    parts = []
+    start = 0
+    depth = 0
     for match in re.finditer(rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}", text):
         if match["open"]:
             depth += 1
@@ -116,7 +124,7 @@ def _equation(sides: list[str]) -> Equation:
     try:
         first = _formula(sides[0])
     except UnreadableError:  # a name need not be a formula: "\angle ABC"
-        return Equation((Words(name), *map(read_value, sides[1:])), name)
+        return Equation((Phrase(name), *map(read_value, sides[1:])), name)
     return Equation((first, *map(read_value, sides[1:])), name)
 
 
@@ -150,11 +158,11 @@ def _matrix(rows: list[list[Value]]) -> Items:
     return Items(tuple(Items(tuple(row), "()") for row in rows), MATRIX)
 
 
-def _words(text: str) -> Words | None:
+def _phrase(text: str) -> Phrase | None:
     is_phrase = re.fullmatch(r"(?:[^\W\d_]|[ .'!?-])+", text) and has_prose(text)
     is_product = re.fullmatch(r"(?!yes|odd|all|red)[a-z]{3}|.*(?:^|-)\w{1,2}(?:$|-).*", text)  # "abc" or "abc-d"
     if (is_phrase and not is_product) or re.fullmatch(r"[A-E]|\d\d?:(?:\d\d[ap]m|0\d)", text):
-        return Words(re.sub(r"[\W_]", "", text).casefold())
+        return Phrase(re.sub(r"[\W_]", "", text).casefold())
     return None
 
 
@@ -209,7 +217,10 @@ def _as_ordinary_variable(match: re.Match[str]) -> str:
 
 
 def _as_number(name: str) -> int:
-    """A subscript that stands for the name. The parser reads a subscript as a formula, which a number always is."""
+    """Return a subscript that stands for the name.
+
+    The parser reads a subscript as a formula, which a number always is.
+    """
     return zlib.crc32(name.encode())
 
 

@@ -1,1 +1,1 @@
-"""The generated tasks of the reasoning-gym library, which is imported only when this environment is built."""
+"""`env=reasoning_gym` trains on that library's tasks. The library is imported only when this environment is built."""

@@ -28,7 +28,7 @@ _CORRECTED_TYPES: dict[str, dict[str, Any]] = {
 
 
 def checked_settings(datasets: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Settings]:
-    """The settings of each of the data sets, in the types that the library declares."""
+    """Return the settings of each of the data sets, in the types that the library declares."""
     if importlib.util.find_spec("reasoning_gym") is None:
         raise UserError(
             "env=reasoning_gym needs the reasoning-gym library, which is not installed. "

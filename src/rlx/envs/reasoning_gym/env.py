@@ -1,4 +1,4 @@
-"""One answer to a task of the reasoning-gym library, scored by the library."""
+"""`env=reasoning_gym`: the model answers a task of that library once, and the library scores it."""
 
 import asyncio
 import itertools
@@ -16,6 +16,8 @@ from rlx.rollout.chat import Chat
 
 
 class ReasoningGymEnv(Env):
+    """This environment generates its tasks with reasoning-gym, and scores answers with that library's scorers."""
+
     generates_by_default = True
     _reads_final_answer = True
 
@@ -33,8 +35,10 @@ class ReasoningGymEnv(Env):
         timeout: float = 5.0,
     ) -> None:
         self._settings = checked_settings(datasets, settings or {})
-        self._sizes, self._seed = {"train": train_size, "validation": validation_size}, seed
-        self._instruction, self._worked_examples = instruction, worked_examples
+        self._sizes = {"train": train_size, "validation": validation_size}
+        self._seed = seed
+        self._instruction = instruction
+        self._worked_examples = worked_examples
         self._partial_credit = partial_credit
         self._scorers = library_pool("reasoning-gym scorer", self._settings, workers, timeout, preload=True)
         self._entries: dict[str, bytes] = {}  # by a row's `entry`
@@ -45,12 +49,13 @@ class ReasoningGymEnv(Env):
         with chat.waiting():
             score = await self._score(task, answer)
         if isinstance(score, str):
-            score, info["unscored"] = 0.0, score
+            info["unscored"] = score
+            score = 0.0
         solved = float(score >= 1)
         return Reward(score if self._partial_credit else solved, {"solved": solved}, info)
 
     async def _score(self, task: Task, answer: str | None) -> float | str:
-        """The library's score, or why there is none."""
+        """Return the library's score, or why there is none."""
         if answer is None:
             return "the reply has no answer"
         try:
@@ -77,22 +82,22 @@ class ReasoningGymEnv(Env):
                     continue
                 key = f"{name}/{split}/{number}"
                 self._entries[key] = entry.pickled
-                messages = [message for example in drawn[name].examples for message in self._solved(example)]
+                messages = [message for example in drawn[name].examples for message in self._worked_example(example)]
                 yield {
-                    "prompt": [*messages, self._asked(entry)],
+                    "prompt": [*messages, self._question_message(entry)],
                     "answer": entry.reference,
                     "dataset": name,
                     "entry": key,
                 }
 
-    def _asked(self, entry: Entry) -> Message:
+    def _question_message(self, entry: Entry) -> Message:
         text = f"{entry.question.rstrip()}\n\n{self._instruction}" if self._instruction else entry.question
         return {"role": "user", "content": text}
 
-    def _solved(self, entry: Entry) -> list[Message]:
+    def _worked_example(self, entry: Entry) -> list[Message]:
         asks_for_tags = "<answer>" in (self._instruction or "")
         answer = f"<answer>{entry.reference}</answer>" if asks_for_tags else entry.reference
-        return [self._asked(entry), {"role": "assistant", "content": answer}]
+        return [self._question_message(entry), {"role": "assistant", "content": answer}]
 
     async def start(self, run: RunContext) -> None:
         await self._scorers.start()
@@ -102,7 +107,7 @@ class ReasoningGymEnv(Env):
 
 
 def _answer_in(reply: Reply) -> str | None:
-    """What the last <answer> tags after the reasoning hold, or else all of that text, unless it was cut off."""
+    """Return what the last <answer> tags after the reasoning hold, or else all of that text, unless it was cut off."""
     text = final_answer(reply.content)
     before, closing, _ = text.rpartition("</answer>")
     _, opening, tagged = before.rpartition("<answer>")

@@ -36,25 +36,31 @@ _REWORDED = ("bf", "calendar_arithmetic", "sentence_reordering", "simple_geometr
 
 @dataclass(frozen=True)
 class Entry:
-    """One generated task."""
+    """This is one generated task."""
 
     question: str
     identity: str  # the same for all wordings of a task
     reference: str | None
-    pickled: bytes  # the library's whole entry, for its scorer; JSON would change tuples, fractions and integer keys
+    pickled: bytes  # the library's complete entry, for its scorer; JSON would change tuples, fractions and integer keys
 
 
 def library_pool(
     name: str, settings: Mapping[str, Settings], size: int, timeout: float, *, preload: bool = False
 ) -> KillablePool:
-    """Processes that each hold a `Library`. Some generators draw from sets, whose order follows the hash seed."""
+    """Return processes that each hold a `Library`.
+
+    Some generators draw from sets, whose order follows the hash seed.
+    """
     factory = functools.partial(Library, settings, preload)
     variables = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
     return KillablePool(name, factory, size, timeout, by_processor_time=True, variables=variables)
 
 
 class Library:
-    """It changes the process that it is in, so only `library_pool` builds one."""
+    """This is reasoning-gym as a worker process holds it.
+
+    It changes the process that it is in, so only `library_pool` builds one.
+    """
 
     def __init__(self, settings: Mapping[str, Settings], preload: bool) -> None:
         """With `preload`, the scorers are built now, so that the first answer's time limit does not pay for that."""
@@ -72,7 +78,7 @@ class Library:
         limit_memory_growth(_MEMORY_FOR_A_CALL)
 
     def generate(self, name: str, seed: int, index: int) -> Entry | str:
-        """The entry, or why there is none: some generators give up on some seeds."""
+        """Return the entry, or why there is none: some generators give up on some seeds."""
         try:
             block = self._block(name, seed)
             with _isolated(seed + index):
@@ -87,8 +93,9 @@ class Library:
         return Entry(entry["question"], identity, reference, pickle.dumps(entry))
 
     def score(self, name: str, pickled: bytes, answer: str) -> float | str:
-        """The library's score, or why there is none: some scorers raise on an answer that they cannot parse."""
-        entry, scorer = pickle.loads(pickled), self._scorer(name)
+        """Return the library's score, or why there is none: some scorers raise on an answer that they cannot parse."""
+        entry = pickle.loads(pickled)
+        scorer = self._scorer(name)
         try:
             with _isolated(0):
                 score = scorer(answer, entry)

@@ -27,7 +27,7 @@ def scorer_of(name: str, dataset: Any) -> Scorer:
     """The scorer raises an exception for some answers that it cannot read. This may change the data set's module."""
     if name in _READ_LISTS:
         vars(sys.modules[type(dataset).__module__])["eval"] = ast.literal_eval
-    scorer: Scorer = _MENDED.get(name, dataset.score_answer)
+    scorer: Scorer = _CORRECTED_SCORERS.get(name, dataset.score_answer)
 
     def score(answer: str, entry: dict[str, Any]) -> float:
         reference = str(entry["answer"])
@@ -74,7 +74,7 @@ def _score_first_number(answer: str, entry: dict[str, Any]) -> float:
     return float(number is not None and float(number[0].replace(",", "")) == float(entry["answer"]))
 
 
-_MENDED: dict[str, Scorer] = {
+_CORRECTED_SCORERS: dict[str, Scorer] = {
     "coin_flip": _score_probability,
     "game_of_life_halting": _score_halting,
     "gsm_symbolic": _score_first_number,

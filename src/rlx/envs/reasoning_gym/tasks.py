@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _VALIDATION_ONE_IN = 5  # of all the questions that a data set can ask
 _SECONDS_FOR_A_TASK = 60.0  # of processor time
-_MAX_FRUITLESS_DRAWS = 500  # in a row; after these a data set is taken to have no more tasks
+_MAX_FAILED_DRAWS = 500  # in a row; after these a data set is taken to have no more tasks
 _SECONDS_BETWEEN_NOTES = 15.0
 
 
@@ -28,7 +28,7 @@ def split_of(identity: str) -> str:
 
 @dataclass(frozen=True)
 class Drawn:
-    """What was drawn from one data set."""
+    """This is what was drawn from one data set."""
 
     examples: list[Entry]  # the same for both splits, and a task in neither
     tasks: list[Entry]
@@ -37,16 +37,16 @@ class Drawn:
 async def draw_tasks(
     settings: Mapping[str, Settings], split: str, size: int, examples: int, seed: int
 ) -> dict[str, Drawn]:
-    """The tasks of each data set. The data sets share `size` evenly, and each gets at least one task."""
+    """Return the tasks of each data set. The data sets share `size` evenly, and each gets at least one task."""
     share, remainder = divmod(size, len(settings))
     pool = library_pool("reasoning-gym generator", settings, 1, _SECONDS_FOR_A_TASK)
     drawn = {}
     try:
-        for place, name in enumerate(settings):
+        for position, name in enumerate(settings):
             shown = await _draw(pool, name, "train", examples, seed, ()) if examples else []
             if any(entry.reference is None for entry in shown):
                 raise UserError(f"reasoning-gym has no reference answers for {name}. Set env.worked_examples=0.")
-            count = max(1, share + (place < remainder))
+            count = max(1, share + 1 if position < remainder else share)
             drawn[name] = Drawn(shown, await _draw(pool, name, split, count, seed, shown))
     finally:
         await pool.close()
@@ -59,9 +59,10 @@ async def _draw(
     entries: list[Entry] = []
     seen = {entry.identity for entry in taken}
     faults: Counter[str] = Counter()
-    last_fruitful, last_note = -1, time.monotonic()
+    last_success = -1
+    last_note = time.monotonic()
     for draw in itertools.count():
-        if len(entries) == count or draw - last_fruitful > _MAX_FRUITLESS_DRAWS:
+        if len(entries) == count or draw - last_success > _MAX_FAILED_DRAWS:
             break
         if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
             log.info("Generating %s tasks of %s: %d of %d.", split, name, len(entries), count)
@@ -79,7 +80,7 @@ async def _draw(
                     or await pool.call("score", name, entry.pickled, entry.reference.strip()) == 1
                 ):
                     entries.append(entry)
-                    last_fruitful = draw
+                    last_success = draw
                 else:
                     faults["its scorer does not give its own reference answer the full reward"] += 1
         except TimeoutError:  # to pass over the task would make the rows depend on the machine's speed

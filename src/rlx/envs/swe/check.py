@@ -22,7 +22,7 @@ from rlx.data.loading import open_parts
 from rlx.data.parts import Part
 from rlx.envs.swe.env import SweEnv
 from rlx.envs.swe.instance import Instance, MissingImageError
-from rlx.envs.swe.pulling import Puller
+from rlx.envs.swe.pulling import ImagePuller
 from rlx.envs.swe.script_runner import require_swebench
 from rlx.errors import UserError, exit_on_error
 from rlx.process.concurrency import cancel
@@ -33,6 +33,8 @@ from rlx.terminal import say
 
 @dataclass(frozen=True)
 class Split:
+    """This is the training or the validation data of one source, with its environment."""
+
     key: str  # such as data.train
     name: str  # its value
     rows: RowsConfig
@@ -49,9 +51,10 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("checked"), help="the folder for the good rows (checked)")
     arguments = parser.parse_intermixed_args()
     with exit_on_error():
-        if not (splits := list(_splits(_compose(arguments.overrides)))):
+        splits = list(_splits(_compose(arguments.overrides)))
+        if not splits:
             raise UserError("These arguments give env=swe no data. Name a recipe, or set env=swe and data.train.")
-        bad = asyncio.run(_check_splits(splits, arguments.output, Puller() if arguments.pull else None))
+        bad = asyncio.run(_check_splits(splits, arguments.output, ImagePuller() if arguments.pull else None))
     sys.exit(1 if bad else 0)
 
 
@@ -75,13 +78,14 @@ def _splits(config: Config) -> Iterator[Split]:
                 yield Split(f"{section}.{split}", name, rows, env)
 
 
-async def _check_splits(splits: list[Split], output: Path, puller: Puller | None) -> int:
+async def _check_splits(splits: list[Split], output: Path, puller: ImagePuller | None) -> int:
     """Writes the good rows of each split to a file, and returns the number of bad ones."""
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make the folder {output}: {error.strerror}. Name another with --output.") from None
-    all_bad, good_rows_only = 0, []
+    all_bad = 0
+    good_rows_only = []
     for split in splits:
         path = output / f"{split.key.removeprefix('data.')}.jsonl"
         good, bad = await _check_split(split, path, puller)
@@ -94,7 +98,7 @@ async def _check_splits(splits: list[Split], output: Path, puller: Puller | None
     return all_bad
 
 
-async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple[int, int]:
+async def _check_split(split: Split, path: Path, puller: ImagePuller | None) -> tuple[int, int]:
     env: SweEnv = build_from_keys(split.env)
     parts = open_parts(split.name, split.key, split.rows, env)
     good = bad = 0
@@ -121,7 +125,7 @@ async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple
 
 
 async def _check_rows(
-    env: SweEnv, parts: Iterable[Part], puller: Puller | None
+    env: SweEnv, parts: Iterable[Part], puller: ImagePuller | None
 ) -> AsyncIterator[tuple[str, Any, str | None]]:
     """Several rows are checked at a time, and come back in their order."""
 
@@ -147,7 +151,7 @@ async def _check_rows(
         await cancel(pending)
 
 
-async def _read(env: SweEnv, row: Row, puller: Puller | None) -> Instance:
+async def _read(env: SweEnv, row: Row, puller: ImagePuller | None) -> Instance:
     if isinstance(problem := row.get("problem_statement"), str) and not problem.strip():
         raise ValueError("its problem_statement is empty.")
     try:
@@ -165,7 +169,7 @@ async def _find_problem(env: SweEnv, instance: Instance) -> str | None:
     if instance.eval_script:
         require_swebench()
         await env.grader.scripts.check_log_parser(instance.eval_script.log_parser)
-    fixed = await env.grader.grade(instance, await env.grader.own_changes(instance), with_control=False)
+    fixed = await env.grader.grade(instance, await env.grader.reference_changes(instance), with_control=False)
     if fixed.value != 1:
         return f"its own patch scores 0.\n{_explain(fixed)}"
     if (await env.grader.grade(instance, {})).value != 0:

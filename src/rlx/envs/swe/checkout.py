@@ -1,4 +1,4 @@
-"""Opens a sandbox with a task's repository in it: whole for the tests, and without its secrets for the model."""
+"""Opens a sandbox with a task's repository in it: complete for the tests, and without the fix for the model."""
 
 import asyncio
 import shlex
@@ -19,7 +19,7 @@ _AS_UNDER_DOCKER = """
 git config --global --add safe.directory '*'
 [ -s /etc/hosts ] || printf '127.0.0.1 localhost %s\\n::1 localhost\\n' "$HOSTNAME" > /etc/hosts || true
 """
-# Deleting refs would leave the objects, so the whole of each repository goes, with those of submodules.
+# Deleting refs would leave the objects, so each .git folder goes, those of submodules too.
 _REMOVE_HISTORY = """
 tracked=/tmp/.rlx.tracked
 : > "$tracked"
@@ -81,7 +81,7 @@ async def open_for_model(sandboxes: Sandboxes, instance: Instance) -> AsyncItera
 
 
 async def collect_changes(sandbox: Workspace, instance: Instance) -> Changes:
-    """What was changed in a sandbox from `open_for_model`."""
+    """Return what was changed in a sandbox from `open_for_model`."""
     if not instance.eval_script:
         return await sandbox.changes()
     # SWE-bench grades a diff, which lacks what git ignores. Those are the products of a build, and can be huge.

@@ -1,4 +1,4 @@
-"""An episode: a shell in a sandboxed copy of the repository, until the model answers without a command."""
+"""In an episode, the model has a shell in a sandboxed copy of the repository until it answers without a command."""
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -8,10 +8,10 @@ from typing import Any
 from rlx.config.envs import SandboxConfig
 from rlx.envs.base import Env, RunContext
 from rlx.envs.swe.checkout import collect_changes, open_for_model
-from rlx.envs.swe.grading import Grader
+from rlx.envs.swe.grading import SweGrader
 from rlx.envs.swe.instance import Instance
 from rlx.envs.swe.script_runner import require_swebench
-from rlx.envs.toolbox import Function, use_tools
+from rlx.envs.toolbox import FunctionTool, use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -28,6 +28,8 @@ _MAX_PROBED_IMAGES = 32
 
 
 class SweEnv(Env):
+    """In this environment, the model repairs a repository in a sandbox, and earns 1 if the hidden tests then pass."""
+
     _offers_tools = True
 
     def __init__(
@@ -40,8 +42,10 @@ class SweEnv(Env):
         config = SandboxConfig(**(sandbox or {}))
         if config.backend == "remote":
             raise UserError("env=swe needs a sandbox with a shell. Set env.sandbox.backend=bubblewrap.")
-        self._repos, self._image, self._sandboxes = repos, image, Sandboxes(config)
-        self.grader = Grader(self._sandboxes, test_timeout)
+        self._repos = repos
+        self._image = image
+        self._sandboxes = Sandboxes(config)
+        self.grader = SweGrader(self._sandboxes, test_timeout)
         self.max_concurrent = config.max_concurrent
         self._log_parsers: set[str] = set()
         self._probes: dict[tuple[str | None, bool], str | None] = {}  # an image, by its family and its need of pytest
@@ -55,16 +59,17 @@ class SweEnv(Env):
             require_swebench()
             self._log_parsers.add(instance.eval_script.log_parser)
         # The images of one repository are built alike. A probe downloads an image from a registry, so one must do.
-        family = instance.image and (
-            "a registry" if "://" in instance.image else task.row.get("repo") or instance.image
-        )
+        family = None
+        if instance.image:
+            family = "a registry" if "://" in instance.image else task.row.get("repo") or instance.image
         if not family or len(self._probes) < _MAX_PROBED_IMAGES:
             self._probes.setdefault((family, not instance.eval_script), instance.image)
 
     async def start(self, run: RunContext) -> None:
-        self._sandboxes.place(run._nodes, [run.folder, *run._data, Path(self._repos)])
+        self._sandboxes.run_on(run._nodes, [run.folder, *run._data, Path(self._repos)])
         for (_, needs_pytest), image in self._probes.items():
-            code, needs = (f"{_PROBE_GIT}; {_PROBE_PYTEST}", "pytest and git") if needs_pytest else (_PROBE_GIT, "git")
+            code = f"{_PROBE_GIT}; {_PROBE_PYTEST}" if needs_pytest else _PROBE_GIT
+            needs = "pytest and git" if needs_pytest else "git"
             where = f"the image {image}" if image else "env.sandbox.python and on this machine"
             await self._sandboxes.check(code, image, f"env=swe needs {needs}, in {where}.")
         for name in sorted(self._log_parsers):
@@ -88,7 +93,7 @@ class SweEnv(Env):
 
             system = [] if task.messages[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}]
             try:
-                await use_tools(chat, [*system, *task.messages], [Function(bash)], task.row)
+                await use_tools(chat, [*system, *task.messages], [FunctionTool(bash)], task.row)
                 changes = await collect_changes(sandbox, instance)
             except SandboxLostError as error:  # the model's doing, and its work is gone
                 return Reward(0.0, {"fail_to_pass": 0.0}, {"tests": f"The model broke its sandbox: {error}"})

@@ -1,4 +1,4 @@
-"""A row of SWE-bench, SWE-Gym, SWE-smith or the user's own, as one record."""
+"""Reads a row of SWE-bench, SWE-Gym, SWE-smith or the user's data as one kind of record."""
 
 import contextlib
 import json
@@ -20,21 +20,26 @@ class MissingImageError(ValueError):
             f"the image {path} does not exist. Get it with `apptainer pull {path} {url}`, get all with "
             "`python -m rlx.envs.swe.check --pull` and this run's arguments, or correct env.image."
         )
-        self.path, self.url = Path(path), url
+        self.path = Path(path)
+        self.url = url
 
 
 @dataclass(frozen=True)
 class EvalScript:
+    """This is a shell script that runs a task's tests, with the name of the parser for its log."""
+
     text: str  # it applies the test patch, and runs the tests between SWE-bench's two markers
     log_parser: str  # a name in swebench's PARSER_REGISTRY
 
 
 @dataclass(frozen=True)
 class Instance:
+    """An instance is one repair task: where its code comes from, its tests, and its reference patch."""
+
     test_patch: str
     fail_to_pass: list[str]
     pass_to_pass: list[str]
-    patch: str  # the row's own, or empty
+    patch: str  # the reference patch, or empty
     patch_is_bug: bool  # as in SWE-smith, whose images hold the correct code and all the tests
     eval_script: EvalScript | None  # without one, rlx runs pytest itself
     # Where the code comes from: exactly one of these.
@@ -47,20 +52,21 @@ class Instance:
         """Raises ValueError, with the remedy, if the row cannot be played."""
         row = {name: value for name, value in row.items() if not _is_null(value)}
         refuse_foreign_layout(row)
-        smith = is_swe_smith(row)
-        for name in ("problem_statement", "patch" if smith else "test_patch"):
+        is_smith = is_swe_smith(row)
+        for name in ("problem_statement", "patch" if is_smith else "test_patch"):
             if not isinstance(row.get(name), str):
                 raise ValueError(f"no '{name}', which env=swe needs. Use rows in SWE-bench's format.")
-        fail_to_pass, pass_to_pass = _tests(row, "FAIL_TO_PASS"), _tests(row, "PASS_TO_PASS")
+        fail_to_pass = _tests(row, "FAIL_TO_PASS")
+        pass_to_pass = _tests(row, "PASS_TO_PASS")
         if not fail_to_pass:
             raise ValueError("FAIL_TO_PASS is empty, so doing nothing would be rewarded. Remove the row.")
-        if smith:
+        if is_smith:
             _check_swe_smith(row, fail_to_pass + pass_to_pass)
         source = _source(row, repos, image_template)
-        script = None if smith else _eval_script(row, fail_to_pass + pass_to_pass, has_image="image" in source)
-        test_patch = "" if smith else row["test_patch"]
+        script = None if is_smith else _eval_script(row, fail_to_pass + pass_to_pass, has_image="image" in source)
+        test_patch = "" if is_smith else row["test_patch"]
         patch = row["patch"] if isinstance(row.get("patch"), str) and row["patch"].strip() else ""
-        return cls(test_patch, fail_to_pass, pass_to_pass, patch, smith, script, **source)
+        return cls(test_patch, fail_to_pass, pass_to_pass, patch, is_smith, script, **source)
 
     @property
     def tests(self) -> list[str]:
@@ -68,7 +74,7 @@ class Instance:
 
 
 def files_of(tests: list[str]) -> set[str]:
-    """The files that pytest's ids name."""
+    """Return the files that pytest's ids name."""
     return {test.partition("::")[0] for test in tests if "::" in test}
 
 
@@ -107,7 +113,8 @@ def _eval_script(row: Row, tests: list[str], *, has_image: bool) -> EvalScript |
         return EvalScript(text, row["log_parser"])
     other = next((test for test in tests if "::" not in test and not test.isidentifier()), None)
     # The commands of a data set are made for its images. In a clone, rlx runs pytest itself wherever it can.
-    if (repository := find_repository(row)) and (has_image or other):
+    repository = find_repository(row)
+    if repository and (has_image or other):
         return EvalScript(write_eval_script(row, repository), repository.log_parser)
     if other:
         raise ValueError(
@@ -118,7 +125,8 @@ def _eval_script(row: Row, tests: list[str], *, has_image: bool) -> EvalScript |
 
 
 def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
-    image, published = row.get("image"), published_image(row)
+    image = row.get("image")
+    published = published_image(row)
     if image and not isinstance(image, str):
         raise ValueError("'image' must be the path or URL of an image. Correct it, or remove the column.")
     if is_swe_smith(row):
@@ -140,14 +148,17 @@ def _source(row: Row, repos: str, image_template: str | None) -> dict[str, Any]:
         if published:
             raise MissingImageError(image, f"docker://{published}")
         raise ValueError(f"the image {image} does not exist. Build it, or correct env.image.")
-    if (files := _files(row)) is not None:
+    files = _files(row)
+    if files is not None:
         return {"files": files}
-    repo, commit = row.get("repo"), row.get("base_commit")
+    repo = row.get("repo")
+    commit = row.get("base_commit")
     if published and (is_swe_smith(row) or (repos == "." and not Path(str(repo)).is_dir())):
         return {"image": f"docker://{published}"}
     if not isinstance(repo, str) or not isinstance(commit, str) or commit.startswith("-"):
         raise ValueError("no 'repo' and 'base_commit', and no 'image' or 'files' either. Use SWE-bench's format.")
-    if not (clone := Path(repos, repo)).is_dir():
+    clone = Path(repos, repo)
+    if not clone.is_dir():
         raise ValueError(
             f"there is no clone of the repository at {clone}. Clone it there, or set env.repos or env.image."
         )

@@ -1,4 +1,4 @@
-"""Data sets whose rows resemble SWE-bench's, but whose harnesses grade in ways that env=swe does not."""
+"""Recognises data sets whose rows resemble SWE-bench's, but whose harnesses grade in ways that env=swe does not."""
 
 from rlx.records import Row
 

@@ -12,12 +12,12 @@ class PatchError(RuntimeError):
 
 
 def files_before(patch: str) -> list[str]:
-    """The files that the patch changes or removes."""
+    """Return the files that the patch changes or removes."""
     return list(dict.fromkeys(re.findall(r"^(?:--- a/|rename from )([^\t\r\n]+)", patch, re.MULTILINE)))
 
 
 def files_after(patch: str) -> list[str]:
-    """The files that the patch names on its new side. In git's format, that includes those that it removes."""
+    """Return the files that the patch names on its new side. In git's format, that includes those that it removes."""
     pattern = r"^(?:diff --git a/.* b/|\+\+\+ b/)([^\t\r\n]+)"
     return list(dict.fromkeys(re.findall(pattern, patch, re.MULTILINE)))
 

@@ -1,4 +1,4 @@
-"""Which of the model's changes reach the sandbox of the tests."""
+"""Decides which of the model's changes reach the sandbox of the tests."""
 
 import re
 from pathlib import PurePosixPath
@@ -22,7 +22,10 @@ _RUN_BY_SCRIPTS = re.compile(
 
 
 def permitted(instance: Instance, changes: Changes) -> Changes:
-    """A file that the row's own patch changes is open to the model too, unless it holds the row's tests."""
+    """Return the changes that reach the tests.
+
+    A file that the reference patch changes is open to the model too, unless it holds the row's tests.
+    """
     tests = files_of(instance.tests) | touched_files(instance.test_patch)
     needed = touched_files(instance.patch)
     links = {path for path, file in changes.items() if file and file.kind == "link"}

@@ -11,14 +11,16 @@ from rlx.sandbox.commands import find_apptainer
 _PULL_SECONDS = 3600.0
 
 
-class Puller:
+class ImagePuller:
+    """The puller downloads each image once, and only a few at a time."""
+
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(2)  # converting an image uses every core
         self._locks: dict[Path, asyncio.Lock] = defaultdict(asyncio.Lock)  # SWE-smith's rows share their images
         self._errors: dict[Path, str] = {}
 
     async def pull(self, url: str, path: Path) -> None:
-        """Raises RuntimeError with Apptainer's complaint. Each image is tried once."""
+        """Raises RuntimeError with Apptainer's error message. Each image is tried once."""
         async with self._locks[path], self._slots:
             if not path.exists() and path not in self._errors and (error := await _pull(url, path)):
                 self._errors[path] = f"{url} could not be pulled: {error}"
@@ -34,9 +36,9 @@ async def _pull(url: str, path: Path) -> str | None:
         *command, stdout=asyncio.subprocess.DEVNULL, stderr=asyncio.subprocess.PIPE
     )
     try:
-        _, complaint = await asyncio.wait_for(process.communicate(), _PULL_SECONDS)
+        _, error_output = await asyncio.wait_for(process.communicate(), _PULL_SECONDS)
         if process.returncode:
-            return complaint.decode(errors="replace").strip() or f"exit status {process.returncode}"
+            return error_output.decode(errors="replace").strip() or f"exit status {process.returncode}"
         partial.replace(path)
         return None
     except TimeoutError:

@@ -1,4 +1,4 @@
-"""How SWE-bench and SWE-Gym test each of their repositories, for rows that carry no `eval_script`.
+"""Lists how SWE-bench and SWE-Gym test each of their repositories, for rows that carry no `eval_script`.
 
 SWE-bench's rows had none before its version 5, whose package no longer derives one, and SWE-Gym's have none. The
 commands are those of swebench 4.1.0 and of SWE-Gym's fork at 242429c. Steps that only download dependencies are left
@@ -23,6 +23,8 @@ _UTF8 = "export LANG=en_US.UTF-8 LANGUAGE=en_US:en LC_ALL=en_US.UTF-8"
 
 @dataclass(frozen=True)
 class Repository:
+    """These are the commands that build and test one repository, with the parser for their log."""
+
     test: str = "pytest -rA"  # the files of the test patch follow it
     install: str = f"{_PIP} -e ."  # this also rebuilds compiled code
     log_parser: str = "parse_log_pytest"  # a name in swebench's PARSER_REGISTRY
@@ -73,8 +75,9 @@ _SWE_GYM = {
 
 
 def find_repository(row: Row) -> Repository | None:
-    """The commands for the row's `repo` and `version`, or None if it is from neither data set."""
-    name, version = str(row.get("repo")).lower(), row.get("version")
+    """Return the commands for the row's `repo` and `version`, or None if it is from neither data set."""
+    name = str(row.get("repo")).lower()
+    version = row.get("version")
     repository = _SWE_BENCH.get(name) or _SWE_GYM.get(name)
     if repository is None or version in (None, "") or not isinstance(row.get("base_commit"), str):
         return None
@@ -103,8 +106,9 @@ def _at_version(name: str, repository: Repository, version: tuple[int, ...]) -> 
 
 
 def published_image(row: Row) -> str | None:
-    """The name on Docker Hub of the image that the row's data set publishes for it."""
-    name, instance_id = str(row.get("repo")).lower(), str(row.get("instance_id") or "").lower()
+    """Return the name on Docker Hub of the image that the row's data set publishes for it."""
+    name = str(row.get("repo")).lower()
+    instance_id = str(row.get("instance_id") or "").lower()
     if not instance_id or not find_repository(row):
         return None
     if name in _SWE_BENCH:
@@ -113,7 +117,7 @@ def published_image(row: Row) -> str | None:
 
 
 def write_eval_script(row: Row, repository: Repository) -> str:
-    """A script of the form that the rows of SWE-bench 5 carry."""
+    """Return a script of the form that the rows of SWE-bench 5 carry."""
     test_patch = row["test_patch"]
     old_tests = files_before(test_patch)
     lines = [
@@ -133,7 +137,7 @@ def write_eval_script(row: Row, repository: Repository) -> str:
 
 
 def before_tests(script: str, commands: str) -> str:
-    """The eval script, with further commands just before its tests start."""
+    """Return the eval script, with further commands just before its tests start."""
     line = script.rfind("\n", 0, script.rindex(START_MARKER)) + 1
     return script[:line] + commands + script[line:]
 
@@ -146,5 +150,5 @@ def _test_arguments(name: str, test_patch: str) -> list[str]:
 
 
 def django_module(path: str) -> str:
-    """The name by which Django's runner knows a file of tests."""
+    """Return the name by which Django's runner knows a file of tests."""
     return path.removeprefix("tests/").removesuffix(".py").replace("/", ".")

@@ -4,10 +4,10 @@ import secrets
 from importlib import metadata
 from typing import Any
 
-from rlx.envs.swe.canary import Canary
 from rlx.envs.swe.checkout import DISK_REMEDY
 from rlx.envs.swe.instance import Instance
-from rlx.envs.swe.verdict import Verdict
+from rlx.envs.swe.must_fail import MustFailTests
+from rlx.envs.swe.results import SuiteResult
 from rlx.errors import UserError, suggest
 from rlx.process.pool import KillablePool
 from rlx.sandbox.workspace import File, Workspace
@@ -40,6 +40,8 @@ def _harness() -> Any:
 
 
 class ScriptRunner:
+    """The runner executes a row's eval script in a sandbox, and has the swebench package read its log."""
+
     def __init__(self) -> None:
         self._harness = KillablePool("SWE-bench grader", _harness, 2, _PARSE_SECONDS, by_processor_time=True)
 
@@ -47,24 +49,26 @@ class ScriptRunner:
         if name not in (known := await self._harness.call("log_parsers")):
             raise ValueError(f"swebench has no log_parser {name}. {suggest(name, known)}")
 
-    async def run(self, instance: Instance, sandbox: Workspace, timeout: float, canary: Canary | None) -> Verdict:
+    async def run(
+        self, instance: Instance, sandbox: Workspace, timeout: float, must_fail: MustFailTests | None
+    ) -> SuiteResult:
         """`sandbox` holds the changed code. The script applies the test patch."""
         script = await self._harness.call("script", instance)
-        if canary:
-            script = canary.added_to(script)
+        if must_fail:
+            script = must_fail.added_to(script)
         path = f".rlx.{secrets.token_hex(8)}.sh"
         await sandbox.write({path: File(f"rm {path}\n{script}".encode())})  # the tested code must not read it
         variables = _VARIABLES if instance.image else f"{_VARIABLES}; {_WITHOUT_IMAGE}"
         output = await sandbox.shell(f"{variables}; bash {path}", timeout, _MAX_LOG_BYTES)
         if output.status is None:
-            return Verdict(str(output)[-2000:])
+            return SuiteResult(str(output)[-2000:])
         try:
-            verdict = await self._harness.call("judge", instance, output.text, canary.names if canary else {})
+            result = await self._harness.call("judge", instance, output.text, must_fail.names if must_fail else {})
         except TimeoutError:
-            return Verdict(f"SWE-bench's parser did not get through the log in {_PARSE_SECONDS:.0f} s.")
-        if not verdict.resolved and "No space left on device" in output.text:  # the results cannot be trusted
-            return Verdict(f"{verdict.output}\nThe sandbox's disk was full. {DISK_REMEDY}")
-        return verdict
+            return SuiteResult(f"SWE-bench's parser did not get through the log in {_PARSE_SECONDS:.0f} s.")
+        if not result.resolved and "No space left on device" in output.text:  # the results cannot be trusted
+            return SuiteResult(f"{result.output}\nThe sandbox's disk was full. {DISK_REMEDY}")
+        return result
 
     async def close(self) -> None:
         await self._harness.close()

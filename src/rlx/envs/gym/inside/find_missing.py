@@ -17,7 +17,8 @@ _SERVER_PACKAGES = ("resources_servers", "responses_api_agents", "responses_api_
 
 
 def missing_requirements(folder: Path) -> list[str]:
-    file, missing = folder / "requirements.txt", []
+    file = folder / "requirements.txt"
+    missing = []
     for line in file.read_text().splitlines() if file.is_file() else []:
         requirement = re.sub(r"(^|\s)#.*", "", line).strip()
         if not requirement or requirement.startswith("-"):  # options, and Gym itself
@@ -33,11 +34,17 @@ def missing_requirements(folder: Path) -> list[str]:
 
 def missing_modules(script: Path, folder: Path, root: Path, requirements: list[str]) -> list[str]:
     """Follows imports through Gym's servers, but not into libraries. `root` holds the packages of servers."""
-    missing, files = set(), [script]
-    for file in files:  # which grows
+    missing = set()
+    files = [script]
+    for file in files:  # the list grows as imports are found
         for level, name, is_guarded in imports(ast.parse(file.read_bytes())):
             top = name.partition(".")[0]
-            bases = [file.parents[level - 1]] if level else [root] if top in _SERVER_PACKAGES else [file.parent, folder]
+            if level:
+                bases = [file.parents[level - 1]]
+            elif top in _SERVER_PACKAGES:
+                bases = [root]
+            else:
+                bases = [file.parent, folder]
             paths = [base.joinpath(*name.split(".")) for base in bases]
             sources = [source for path in paths for source in (path.with_suffix(".py"), path / "__init__.py")]
             files += [source for source in sources if source.is_file() and source not in files]
@@ -50,14 +57,21 @@ def missing_modules(script: Path, folder: Path, root: Path, requirements: list[s
 
 
 def imports(node: ast.AST, is_guarded: bool = False) -> Iterator[tuple[int, str, bool]]:
-    """Each module's leading dots, its name, and whether its absence is caught. `from a import b` may mean a.b too."""
+    """Yield each module's leading dots, its name, and whether its absence is caught.
+
+    `from a import b` may mean a.b too.
+    """
     if isinstance(node, ast.Import):
         yield from ((0, alias.name, is_guarded) for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
-        names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+        names = [f"{node.module}.{alias.name}" if node.module else alias.name for alias in node.names]
         yield from ((node.level, name, is_guarded) for name in [node.module, *names] if name)
     elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
-        caught = [ast.unparse(own.type) for own in node.handlers if own.type] if isinstance(node, ast.Try) else []
+        caught = (
+            [ast.unparse(handler.type) for handler in node.handlers if handler.type]
+            if isinstance(node, ast.Try)
+            else []
+        )
         is_guarded = is_guarded or bool(re.search("ImportError|ModuleNotFoundError", " ".join(caught)))
         for child in ast.iter_child_nodes(node):
             yield from imports(child, is_guarded)

@@ -1,4 +1,4 @@
-"""What in a Gym's config or rows cannot be trained with rlx. It is refused before a model loads."""
+"""Finds what rlx cannot train on in a Gym's config or rows, so that it is refused before a model loads."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -35,8 +35,8 @@ _HELPER_KEY = re.compile("judge|user|simulat|grader|critic|retriev")
 _MEDIA_PARTS = ("input_image", "image_url", "input_audio", "input_video", "video_url", "input_file")
 
 
-def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) -> Iterator[str]:
-    """Sentences, each with its remedy."""
+def server_problems(layout: Layout, server: Server, *, attached: bool = False) -> Iterator[str]:
+    """Yield a sentence, with its remedy, for each reason why rlx cannot train with this server."""
     if server.kind == AGENT and (reason := UNSUPPORTED_AGENTS.get(server.implementation)):
         yield f"The agent {server.name} ({server.implementation}) cannot be trained: {reason}. Leave out its rows."
     if server.kind == AGENT and attached and _KEY_IN_URL_ONLY.fullmatch(server.implementation):
@@ -51,7 +51,8 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
                 "nemo_gym/sandbox/providers/enroot/configs/enroot.yaml."
             )
     if server.kind == MODEL:
-        yield from () if attached or layout.is_policy(server.name) else _model_obstacles(layout, server)
+        if not attached and not layout.is_policy(server.name):
+            yield from _model_problems(layout, server)
         return
     keys = [key for key, name in server.references().items() if layout.is_policy(name) and _is_helper(server, key)]
     keys += [key for key in layout.keys_with_policy_url(server) if _HELPER_KEY.search(key)]
@@ -64,19 +65,21 @@ def server_obstacles(layout: Layout, server: Server, *, attached: bool = False) 
 
 
 def _is_helper(server: Server, key: str) -> bool:
-    """Whether the model under this key judges or simulates. An agent of one's own may call its policy anything."""
+    """Tell whether the model under this key judges or simulates. A user's agent may call its policy anything."""
     return bool(_HELPER_KEY.search(key)) or (server.kind != AGENT and key not in _POLICY_KEYS)
 
 
 def missing_downloads(servers: Iterable[Server]) -> Iterator[str]:
-    for server in (server for server in servers if server.implementation in _DOWNLOADS):
+    for server in servers:
+        if server.implementation not in _DOWNLOADS:
+            continue
         setting, name, remedy = _DOWNLOADS[server.implementation]
         if server.folder and not server.settings.get(setting) and not (server.folder / name).exists():
             yield f"The Gym server {server.name} lacks its data file {server.folder / name}. {remedy}"
 
 
-def _model_obstacles(layout: Layout, server: Server) -> Iterator[str]:
-    """For the model of a judge or of a simulated user."""
+def _model_problems(layout: Layout, server: Server) -> Iterator[str]:
+    """Yield the problems with the model server of a judge or of a simulated user."""
     where = f"env.overrides.{server.name}.{MODEL}.{server.implementation}"
     if server.implementation in _START_VLLM:
         if not server.settings.get("base_url") and not layout.config.get("ray_head_node_address"):
@@ -85,14 +88,15 @@ def _model_obstacles(layout: Layout, server: Server) -> Iterator[str]:
                 f"elsewhere, as with cluster.services, and give the URL in {where}.base_url."
             )
     elif server.implementation != _PROXY:
-        for key in (key for key in _URL_KEYS if key in server.settings):
-            if not re.search(r"://|\{service\.", str(server.settings[key])):
+        for key in _URL_KEYS:
+            if key in server.settings and not re.search(r"://|\{service\.", str(server.settings[key])):
                 yield f"The model server {server.name} has no URL, but {server.settings[key]!r}. Set {where}.{key}."
 
 
-def group_obstacles(server: Server, sizes: Sequence[int]) -> Iterator[str]:
+def group_problems(server: Server, sizes: Sequence[int]) -> Iterator[str]:
     """One of the run's group sizes must suit a verifier that compares a group's answers."""
-    if (wanted := server.settings.get(COHORT_SIZE)) and sizes and wanted not in sizes:
+    wanted = server.settings.get(COHORT_SIZE)
+    if wanted and sizes and wanted not in sizes:
         yield (
             f"{server.name} compares {wanted} answers to a prompt, but it would get {sizes[0]}. Give its {COHORT_SIZE} "
             "the value of algorithm.group_size, in env.overrides. If it has rows in the validation data, "
@@ -100,14 +104,14 @@ def group_obstacles(server: Server, sizes: Sequence[int]) -> Iterator[str]:
         )
 
 
-def outside_models(layout: Layout, servers: Iterable[Server]) -> dict[str, str]:
-    """The URLs of the judges and simulated users among these servers, by the name of each one's model server."""
+def external_models(layout: Layout, servers: Iterable[Server]) -> dict[str, str]:
+    """Return the URLs of the judges and simulated users among these servers, by the name of each one's model server."""
     models = [server for server in servers if server.kind == MODEL and not layout.is_policy(server.name)]
     return {model.name: url for model in models for key, url in model.values() if key in _URL_KEYS and url}
 
 
 def sandbox_url(server: Server) -> str | None:
-    """Of the NeMo-Skills sandbox in which it runs the model's code."""
+    """Return the URL of the NeMo-Skills sandbox in which the server runs the model's code, if it has one."""
     host, port = (server.settings.get(key) for key in ("sandbox_host", "sandbox_port"))
     return f"http://{host}:{port}" if host and port else None
 
@@ -126,7 +130,9 @@ def check_request(parameters: Mapping[str, Any]) -> None:
         raise ValueError(
             f'its tool_choice is {choice!r}, and a forced call is not one that the model sampled. Set it to "auto".'
         )
-    if (form := ((parameters.get("text") or {}).get("format") or {}).get("type", "text")) != "text":
+    text_format = (parameters.get("text") or {}).get("format") or {}
+    form = text_format.get("type", "text")
+    if form != "text":
         raise ValueError(
             f"its text.format is {form}, and an answer under a grammar is not one that the model sampled. Remove that."
         )

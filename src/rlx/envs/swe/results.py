@@ -1,10 +1,12 @@
-"""What one run of a task's tests showed."""
+"""This module defines the result of running a task's tests."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SuiteResult:
+    """This is what one run of a task's tests showed."""
+
     output: str  # the end of the tests' output, or why there is none
     started: bool = False  # whether the runner got as far as any test, listed or not
     passed: frozenset[str] = frozenset()  # the listed tests that count as passed

@@ -1,4 +1,4 @@
-"""Gym's servers as a whole, started here or found running: when they are ready, and when one is gone."""
+"""Starts Gym's servers or attaches to running ones, waits until they are ready, and notices when one is gone."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,9 @@ _HEALTH_SECONDS = 3.0
 _CONNECT_SECONDS = 30.0
 
 
-class Fleet:
+class GymServers:
+    """These are all the servers of one Gym, with the HTTP session that reaches them."""
+
     def __init__(self) -> None:
         # Without cookies, which would mix up the episodes' sessions; without a time limit, as episodes have theirs.
         # No connection is kept, or the idle ones to each agent would add up beyond the limit on open files.
@@ -38,27 +40,29 @@ class Fleet:
         self._servers: list[Server] = []
         self.judge_calls: JudgeCalls | None = None  # this and the next only in a Gym that rlx has started
         self._packages: Packages | None = None
-        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says which, and how
+        self.death: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # says which, and how
         self._services: list[Service] = []
         self._watchers: list[asyncio.Task[None]] = []
         self._waiting_for = "its config"
 
     async def launch(self, layout: Layout, packages: Packages, logs: Path) -> None:
-        self._packages, self._servers = packages, launch.servers_to_start(layout)
+        self._packages = packages
+        self._servers = launch.servers_to_start(layout)
         self.judge_calls = judge_calls = JudgeCalls(layout)
         log.info("Starting %d Gym servers, with their logs in %s.", len(self._servers), logs)
         for server in self._servers:
-            settings, python = judge_calls.settings_for(server.name), packages.interpreters[server.name]
+            settings = judge_calls.settings_for(server.name)
+            python = packages.interpreters[server.name]
             self._services.append(await launch.start_server(server, layout, settings, python, logs))
             self._watchers.append(asyncio.create_task(self._watch_process(self._services[-1])))
         try:
             for server in self._servers:
                 await self._until_ready(server.name, f"{server.url}/health")
-        except RunError as death:  # so early, the cause lies in its config or its installation
-            raise UserError(str(death)) from None
+        except RunError as error:  # so early, the cause lies in its config or its installation
+            raise UserError(str(error)) from None
 
     async def read_config(self, url: str, base_url: str) -> Layout:
-        """Of a Gym that is running, with this head server."""
+        """Read the config of a running Gym from its head server at `url`."""
         try:
             config = yaml.safe_load(await self._get_json(f"{url}/global_config_dict_yaml"))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -75,8 +79,8 @@ class Fleet:
         self._servers = list(layout.servers.values())
         self._watchers += [asyncio.create_task(self._watch_port(server)) for server in self._servers]
 
-    async def wait_for_outside(self, what: str, url: str) -> None:
-        """For a judge's model or a sandbox, which may be starting too. The caller sets the time limit."""
+    async def wait_for_external(self, what: str, url: str) -> None:
+        """Wait for a judge's model or a sandbox, which may be starting too. The caller sets the time limit."""
         self._waiting_for = f"{what} at {urlsplit(url).hostname}:{_port(url)}"
         if not await is_listening(url):
             log.warning("Waiting for %s, where nothing answers yet.", self._waiting_for)
@@ -89,13 +93,16 @@ class Fleet:
         return self._waiting_for
 
     def check(self) -> None:
-        if self.lost.done():
-            raise RunError(f"The Gym server {self.lost.result()}")
+        if self.death.done():
+            raise RunError(f"The Gym server {self.death.result()}")
 
-    async def look_for_loss(self) -> None:
-        """After a failed episode: a server's death shows there first, and must not pass for the episode's fault."""
+    async def look_for_dead_server(self) -> None:
+        """Look for a dead server after an episode has failed.
+
+        A death shows there first, and must not pass for the episode's fault.
+        """
         if self._services:
-            await asyncio.wait([self.lost], timeout=2 * _POLL_SECONDS)
+            await asyncio.wait([self.death], timeout=2 * _POLL_SECONDS)
         else:
             await asyncio.gather(*map(self._probe, self._servers))
 
@@ -108,7 +115,7 @@ class Fleet:
             self.judge_calls.close()
 
     async def _until_ready(self, name: str, url: str) -> None:
-        """The caller sets the time limit."""
+        """Poll a server until it answers. The caller sets the time limit."""
         self._waiting_for = name
         async for attempt in tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type((aiohttp.ClientError, TimeoutError)),  # it is not up yet
@@ -126,7 +133,7 @@ class Fleet:
     async def _watch_process(self, service: Service) -> None:
         assert self._packages is not None
         how = await service.ended()
-        self._lose(f"{how}\n{self._packages.remedy_for(service.name, how)}".rstrip())
+        self._report_death(f"{how}\n{self._packages.remedy_for(service.name, how)}".rstrip())
 
     async def _watch_port(self, server: Server) -> None:
         while True:
@@ -140,11 +147,11 @@ class Fleet:
                 async with self.http.get(f"{server.url}/health", timeout=aiohttp.ClientTimeout(_HEALTH_SECONDS)):
                     return
             except aiohttp.ClientConnectorError:
-                self._lose(f"{server.name} no longer answers at {server.url}. Start Gym again, and resume.")
+                self._report_death(f"{server.name} no longer answers at {server.url}. Start Gym again, and resume.")
 
-    def _lose(self, how: str) -> None:
-        if not self.lost.done():
-            self.lost.set_result(how)
+    def _report_death(self, how: str) -> None:
+        if not self.death.done():
+            self.death.set_result(how)
 
 
 async def is_listening(url: str) -> bool:
