@@ -5,7 +5,9 @@ from statistics import fmean
 
 import pytest
 
+from rlx.builder.experiment import Experiment
 from rlx.policy.fsdp import FsdpPolicy
+from tests.support.configs import checked
 from tests.support.runs import checkpoints, metrics, read_jsonl, write_jsonl
 
 
@@ -17,6 +19,12 @@ def evaluation(tiny):
         *("env=function", "env.reward=tests.support.rewards.has_a", "generation.max_new_tokens=8", "run.dir=run"),
         *("validation.samples_per_prompt=4", "validation.temperature=1", "algorithm.prompts_per_step=3"),
     ]
+
+
+def test_the_steps_follow_from_the_data_and_leave_the_checked_config_alone(evaluation):
+    config = checked(*evaluation, "run.steps=77")
+    assert Experiment.of(config).config.run.steps == 4  # 11 tasks, 3 at a time
+    assert config.run.steps == 77
 
 
 def results(folder):
