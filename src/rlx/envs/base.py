@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""This module defines the base class of environments."""
 
 import abc
 import ast
@@ -6,19 +6,17 @@ import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
-
-if TYPE_CHECKING:
-    from rlx.envs.function import RewardFunction
+from rlx.rollout.scores import NoReward
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """What a run offers to an environment that starts servers of its own."""
+    """This is what a run offers to an environment that starts servers itself."""
 
     folder: Path  # the run folder
     base_url: Callable[[], Awaitable[str]]  # starts the endpoint for agents, and gives its URL
@@ -28,65 +26,62 @@ class RunContext:
 
 
 class Env(abc.ABC):
-    """Plays episodes, many at once, so whatever belongs to one episode stays inside `play`.
+    """An environment plays episodes, many at once, so whatever belongs to one episode stays inside `play`.
 
-    The keys under `env` are the constructor's arguments. A dry run calls the constructor too: check the
-    arguments there, and leave anything slow to `start`.
+    The keys under `env` are the constructor's arguments. A dry run calls the constructor too: check the arguments
+    there, and leave anything slow to `start`.
     """
 
     generates_by_default = False  # whether an unset data.train means `generated`
     reads_prompts = True  # if not, rows need no prompt column, and tasks have only their `row`
-    _reward_function: "RewardFunction | None" = None  # internal: its verdict takes the place of what `play` returns
+    _tool_functions: Sequence[Callable[..., Any]] = ()  # internal: a resume compares their code too
     _offers_tools = False  # internal: if so, a chat template that cannot show calls is refused at the start
     _reads_final_answer = False  # internal: the same for one whose reasoning cannot be told from its answer
-    _gives_reward = True  # internal: if not, what `play` returns only stands in for one
 
     @abc.abstractmethod
-    async def play(self, task: Task, chat: Chat) -> float | Reward:
+    async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
         """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
 
     def name(self, task: Task) -> str:
-        """The name that a task's metrics go under, where one class stands for several environments."""
+        """Return the name that a task's metrics go under, where one class stands for several environments."""
         return type(self).__name__.removesuffix("Env").lower() or "env"
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise ValueError if this task cannot be played. Every row passes through here before the run starts."""
 
     def generate(self, split: str) -> Iterable[Row]:
-        """The rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
+        """Return the rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
         return ()
 
     def source_code(self) -> str:
-        """The user's code that decides the reward. A resume is refused if it has changed."""
+        """Return the user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
 
-    def _reward_definitions(self) -> list[object]:
-        """Internal: the classes, functions and modules that decide the reward. A resume compares what they import."""
-        return [type(self)]
+    def _task_names(self, loaded: set[str]) -> set[str] | None:
+        """Internal: return the names that tasks will have in the run, or None if only `start` can tell.
 
-    def _names_in_play(self, loaded: set[str]) -> set[str] | None:
-        """Internal: given those that `name` gave when the rows were read. None if only `start` can tell."""
+        `loaded` are those that `name` gave when the rows were read.
+        """
         return loaded
 
     def _unchecked(self) -> Iterable[str]:
-        """Internal: phrases for the dry run's list of what only the start of a run can tell."""
+        """Internal: return phrases for the dry run's list of what only the start of a run can tell."""
         return ()
 
     async def start(self, run: RunContext) -> None:  # noqa: B027
-        """Runs before the model loads."""
+        """This runs before the model loads."""
 
     async def close(self) -> None:  # noqa: B027
-        """Runs however the run ends, also if `start` raised."""
+        """This runs however the run ends, also if `start` raised."""
 
 
 def source_of(*definitions: Any) -> str:
-    """The modules that define these, without comments and layout. Not rlx's own, which an upgrade changes."""
+    """Return the source of the modules that define these, without comments and layout.
+
+    Modules of rlx are left out, since an upgrade changes them.
+    """
     modules = [module for module in map(inspect.getmodule, definitions) if module]
     paths = [getattr(module, "__file__", None) or "" for module in modules if not module.__name__.startswith("rlx.")]
     return "\n".join(
         ast.unparse(ast.parse(Path(path).read_bytes())) for path in dict.fromkeys(paths) if path.endswith(".py")
     )
-
-
-def joined_sources(sources: Iterable[str]) -> str:
-    return "\n".join(dict.fromkeys(filter(None, sources)))

@@ -7,7 +7,7 @@ from rlx.artifacts import checksums
 from rlx.artifacts.checkpoints import RunState, write_versioned
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import EvalConfig
-from rlx.config.rewards import OWN
+from rlx.config.rewards import ENV_REWARD
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
@@ -36,7 +36,7 @@ class Evaluation:
         self._worker = worker
         self._sampling = sampling
         self._folder = folder
-        env_has_weight = OWN not in config.rewards or config.rewards[OWN].weight != 0
+        env_has_weight = ENV_REWARD not in config.rewards or config.rewards[ENV_REWARD].weight != 0
         ks = ks_of(config, tasks)
         self._scoreboard = Scoreboard(config.group_size, ks, self._algorithm.confidence, env_has_weight)
         self._failures = FailureWatch(config.group_size, config.rollout)
