@@ -1,9 +1,12 @@
 """What the driver alone costs: one large step, with an engine and a policy that cost nothing."""
 
 import argparse
+import contextlib
+import io
 import json
 import resource
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -69,10 +72,6 @@ class Policy(Free):
     close = export
 
 
-async def reward(completion: str, row: dict[str, Any]) -> float:
-    return len(completion) % 7 / 7
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
@@ -84,17 +83,22 @@ def main() -> None:
         data = Path(folder, "train.jsonl")
         data.write_text("".join(f'{{"prompt": "Tell me about the number {n}."}}\n' for n in range(prompts)))
         settings = [
-            *(f"model.name={options.model}", f"data.train={data}", "env=function", "env.reward=__main__.reward"),
+            *(f"model.name={options.model}", f"data.train={data}", "env=function", "env.reward=workloads.reward"),
             *("policy._target_=__main__.Policy", "generation._target_=__main__.Engine", "cluster.gpus_per_node=0"),
             *(f"algorithm.prompts_per_step={prompts}", f"algorithm.group_size={GROUP_SIZE}", "checkpoint.every=0"),
             *(f"generation.max_new_tokens={options.tokens}", "run.steps=1", f"run.dir={folder}/run"),
         ]
-        with mock.patch("sys.argv", ["rlx", *settings]), mock.patch("sys.stdout"):
+        cpu_before = time.process_time()
+        with mock.patch("sys.argv", ["rlx", *settings]), contextlib.redirect_stdout(io.StringIO()):
             rlx()
+        cpu_seconds = time.process_time() - cpu_before
         step = json.loads(Path(folder, "run/metrics.jsonl").read_text())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     phases = f"{step['time/rollout']:.1f} s to trajectories, {step['time/train']:.1f} s to batches and saved rollouts"
-    print(f"{options.trajectories} x {options.tokens} tokens: {step['time/step']:.1f} s ({phases}), peak {peak:.2f} GB")
+    print(
+        f"{options.trajectories} x {options.tokens} tokens: {step['time/step']:.1f} s ({phases}), peak {peak:.2f} GB. "
+        f"With its start, the driver used {cpu_seconds:.1f} s of CPU time."
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,16 @@
+"""The driver's benchmark has an engine and a policy of its own, which must keep up with the real interfaces."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.runs import ROOT
+
+
+@pytest.mark.system
+def test_the_drivers_benchmark_runs():
+    command = [sys.executable, ROOT / "scripts/bench/driver.py", "--trajectories=16", "--tokens=20"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+    assert result.stdout.startswith("16 x 20 tokens: ")
