@@ -74,9 +74,8 @@ def test_mistakes_are_named(tiny, settings, message):
         prompt_of(ModelConfig(name=tiny(), **settings))
 
 
-def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
+def test_any_bytes_are_decoded_as_the_tokenizer_decodes_them(chatty):
     tokenizer, rng = ModelTokenizer(ModelConfig(name=chatty)), np.random.default_rng(0)
-    assert tokenizer._spell.__name__ == "by_table"
     for token_ids in (np.append(rng.integers(258, size=30), 5).astype(np.int32) for _ in range(200)):
         assert tokenizer.decode(token_ids) == tokenizer.pretrained.decode(
             token_ids.tolist(), clean_up_tokenization_spaces=False

@@ -2,11 +2,10 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from rlx.chat.spelling import speller
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
@@ -31,6 +30,12 @@ class ModelTokenizer:
         self._encode_cached = functools.lru_cache(maxsize=256)(self.encode)
         special = [token.content for token in self.pretrained.added_tokens_decoder.values() if token.special]
         self._special_token = any_of(special)
+        # SentencePiece decodes each ▁ as a space, also inside a special token such as DeepSeek's.
+        self._tokens_with_word_separator = {
+            id: token.content
+            for id, token in self.pretrained.added_tokens_decoder.items()
+            if "▁" in token.content.strip("▁")
+        }
 
     def encode(self, text: str) -> Ints:
         """The tokens of a text from its start."""
@@ -96,17 +101,21 @@ class ModelTokenizer:
             )
         return token_ids
 
-    @functools.cached_property
-    def _spell(self) -> Callable[[Ints], str]:
-        return speller(self.pretrained, self.vocabulary_size)
-
     def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
         """The text of these tokens. SentencePiece drops a space at the start, unless they come `after` others."""
         if after is not None:
-            before = self._spell(context := after[-_CONTEXT_TOKENS:])
-            if (together := self._spell(np.concatenate([context, token_ids]))).startswith(before):
+            before = self._decode(context := after[-_CONTEXT_TOKENS:])
+            if (together := self._decode(np.concatenate([context, token_ids]))).startswith(before):
                 return together[len(before) :]
-        return self._spell(token_ids)
+        return self._decode(token_ids)
+
+    def _decode(self, token_ids: Ints) -> str:
+        ids = token_ids.tolist()
+        text = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
+        for id in self._tokens_with_word_separator.keys() & ids:
+            token = self._tokens_with_word_separator[id]
+            text = text.replace(token.replace("▁", " "), token)
+        return text
 
     def without_special_tokens(self, text: str) -> str:
         return self._special_token.sub("", text)
