@@ -15,19 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 LIMIT_MB = 48
 # What the node must have: the packages that `run` looks for, and those that come with torch and transformers 5.
 ON_THE_NODE = {
-    *("torch", "peft", "pyarrow", "aiohttp", "rich", "psutil", "pytest", "accelerate", "filelock", "fsspec", "jinja2"),
-    *(
-        "huggingface-hub",
-        "numpy",
-        "packaging",
-        "pyyaml",
-        "regex",
-        "safetensors",
-        "sympy",
-        "tokenizers",
-        "tqdm",
-        "typer",
-    ),
+    *("torch", "peft", "pyarrow", "aiohttp", "rich", "psutil", "pytest", "accelerate", "fsspec", "jinja2"),
+    *("huggingface-hub", "numpy", "packaging", "pyyaml", "regex", "safetensors", "sympy", "tokenizers"),
+    *("tqdm", "typer"),
 }
 NEEDED = ("rlx", "trl", "pytest-timeout", "pytest-xdist")
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64")

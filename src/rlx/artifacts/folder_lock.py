@@ -10,25 +10,34 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.errors import RunError, UserError
 from rlx.process import forks
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
 
 class FolderLostError(RunError):
     """The run's folder has gone from under it."""
 
 
-def flock(file: IO[str], operation: int) -> bool:
-    """Lock the file. Returns False where the file system has no locks, as Lustre without its `flock` option."""
+def lock_file(file: IO[str], *, wait: bool) -> bool:
+    """Lock the file until it is closed. Without `wait`, this raises BlockingIOError if another process holds the lock.
+
+    Returns False where the file system has no locks, as Lustre without its `flock` option.
+    """
     try:
-        fcntl.flock(file, operation)
+        is_acquired = filelock.lock_descriptor(file.fileno(), blocking=wait)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in _WITHOUT_LOCKS:
             raise
         return False
+    if not is_acquired:
+        raise BlockingIOError
     return True
 
 
@@ -40,9 +49,13 @@ class FolderLock:
     def is_taken(self) -> bool:
         try:
             with (self.path / ".lock").open() as file:
-                flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError) as error:
-            return isinstance(error, BlockingIOError)
+                # filelock has only exclusive locks. On NFS those need write access, and two readers would collide.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *_WITHOUT_LOCKS):
+                raise
         return False
 
     @contextmanager
@@ -55,7 +68,7 @@ class FolderLock:
             raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
         with file, forks.not_inherited(file.fileno()):
             try:
-                is_locked = flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = lock_file(file, wait=False)
             except BlockingIOError:
                 file.seek(0)
                 raise UserError(

@@ -1,6 +1,5 @@
 """What a run folder holds of its Slurm jobs, under slurm/."""
 
-import fcntl
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from typing import Any
 
 from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
-from rlx.artifacts.folder_lock import flock
+from rlx.artifacts.folder_lock import lock_file
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
 from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, map_places, revealed, show_whole
@@ -51,7 +50,7 @@ class JobRecord:
         with ExitStack() as stack:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                flock(stack.enter_context((self.folder / ".lock").open("w")), fcntl.LOCK_EX)
+                lock_file(stack.enter_context((self.folder / ".lock").open("w")), wait=True)
             except OSError as error:
                 raise UserError(
                     f"run.dir={self.folder.parent} cannot be written and locked: {error.strerror}. Name another."
