@@ -1,31 +1,24 @@
 """Calls a function that may never return, such as the user's, or a wait on a peer. The event loop stays free."""
 
-import asyncio
-import concurrent.futures
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
+import anyio  # every engine's virtualenv has it too, through FastAPI or huggingface_hub
+
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A plain function gets a thread of its own, which a cancelled caller simply leaves."""
+    """Await an async function, or run a plain one in a thread, which a cancelled caller leaves behind."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    # Not asyncio.to_thread: there, a call that never returns would fill the pool and keep the process alive.
-    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
 
-    def work() -> None:
+    def run() -> Any:
         try:
-            outcome.set_result(function(*args, **kwargs))
+            return function(*args, **kwargs)
         except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # asyncio cannot carry or would obey these
-            failure = RuntimeError(f"the function raised {error!r}")
-            failure.__cause__ = error
-            outcome.set_exception(failure)
-        except BaseException as error:
-            outcome.set_exception(error)
+            raise RuntimeError(f"the function raised {error!r}") from error
 
-    threading.Thread(target=work, daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
+    # Under asyncio.to_thread, a call that never returns would keep the process alive. Each call brings its own limiter,
+    # since the default one would let only 40 run at once.
+    result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
     return await result if inspect.isawaitable(result) else result
