@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from rlx.cluster.nodes import Machine
 from rlx.errors import RunError, UserError, first_line
 from rlx.process.link import Child, Launch
@@ -115,13 +117,12 @@ class Gateway:
 
     async def spawn(self, node: int, token: str, launch: Launch) -> str:
         """Waits a while for an actor that Ray is restarting."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(NodeLostError), wait=tenacity.wait_fixed(1)
+        )
         try:
-            async with asyncio.timeout(_RETURN_SECONDS):
-                while True:
-                    try:
-                        return await self.relay(node, "spawn", token, launch)
-                    except NodeLostError:
-                        await asyncio.sleep(1)
+            async with asyncio.timeout(_RETURN_SECONDS):  # a single attempt may hang too
+                return await retrying(self.relay, node, "spawn", token, launch)
         except TimeoutError:
             raise RunError(
                 f"The {launch.name} cannot start: node {node} has left the Ray cluster, and none took its place within "
