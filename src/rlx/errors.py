@@ -2,6 +2,8 @@
 
 import difflib
 import errno
+import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -102,9 +104,15 @@ def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def failed_write(error: BaseException) -> OSError:
-    """For libraries that hide why a write failed. The cause is nearly always a full disk."""
-    return error if isinstance(error, OSError) else OSError(errno.ENOSPC, f"a write failed ({first_line(error)})")
+def failed_write(error: BaseException) -> Exception:
+    """The error to raise for a library's failed write. It is a full disk only if the library says so."""
+    if isinstance(error, OSError):
+        return error
+    if code := re.search(r"\(os error (\d+)\)", str(error)):  # how Rust, and so safetensors, reports an errno
+        cause = OSError(int(code[1]), os.strerror(int(code[1])))
+        if is_disk_full(cause):
+            return cause
+    return RunError(f"A file could not be written: {first_line(error)}\nCheck that its disk is writable and has room.")
 
 
 def first_line(error: BaseException) -> str:
