@@ -12,11 +12,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from rlx.errors import UserError
+from rlx.errors import RunError, UserError, first_line
 
 _EXIT_SECONDS = 10
 # With these, MPI takes a process for a rank of the job that started rlx. Blank values mislead it too.
 _LAUNCHER_VARIABLES = ("PMI_", "PMIX_", "MPI_", "OMPI_", "SLURM_")
+
+
+class SerializationError(RunError):
+    """The arguments, the result or the error of a call could not be pickled or unpickled. Only that call fails."""
 
 
 @dataclass(frozen=True)
@@ -130,23 +134,53 @@ class Child(Stream):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
+@dataclass(frozen=True)
+class Received:
+    """A message from the other process, with its content or the reason why that could not be unpickled."""
+
+    call_id: int
+    content: Any
+    error: SerializationError | None = None
+
+
 class Channel:
     """Messages sent in one turn of the event loop arrive together, so the receiver batches them reproducibly."""
 
     def __init__(self, line: Line) -> None:
         self._line = line
-        self._outbox: list[bytes] = []
+        self._outbox: list[tuple[int, str, bytes]] = []
 
-    def send(self, *message: Any) -> None:
-        self._outbox.append(pickle.dumps(message))
+    def send(self, call_id: int, content: Any, description: str) -> None:
+        """Raises SerializationError. `description` names the content in such an error, here or at the receiver."""
+        try:
+            pickled = pickle.dumps(content)
+        except Exception as error:  # an object's __reduce__ may raise anything
+            raise SerializationError(
+                f"{description} could not be pickled: {type(error).__name__}: {first_line(error)}\n"
+                "Only plain data, and functions and classes from the top level of a module, can go to another process."
+            ) from error
+        # The id stays outside the pickle, so that the receiver knows which call to fail if it cannot read that.
+        self._outbox.append((call_id, description, pickled))
         if len(self._outbox) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
-        frame, self._outbox = pickle.dumps(self._outbox), []
+        frame = pickle.dumps(self._outbox)
+        self._outbox = []
         self._line.send(frame)
 
-    async def receive(self) -> list[Any]:
+    async def receive(self) -> list[Received]:
         """The next messages, or none once the other side has gone."""
         frame = await self._line.receive()
-        return [pickle.loads(message) for message in pickle.loads(frame)] if frame else []
+        return [_unpickled(*message) for message in pickle.loads(frame)] if frame else []
+
+
+def _unpickled(call_id: int, description: str, pickled: bytes) -> Received:
+    try:
+        return Received(call_id, pickle.loads(pickled))
+    except (Exception, SystemExit) as error:  # unpickling imports modules, and a script among them may exit
+        failure = SerializationError(
+            f"{description} could not be unpickled: {type(error).__name__}: {first_line(error)}\n"
+            "Both processes must be able to import its classes and functions, and to build its objects again."
+        )
+        return Received(call_id, None, failure)

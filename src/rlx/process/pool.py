@@ -9,7 +9,7 @@ import psutil
 from rlx.errors import RunError
 from rlx.process import progress
 from rlx.process.concurrency import cancel, gather
-from rlx.process.link import Child, Launch
+from rlx.process.link import Child, Launch, SerializationError
 from rlx.process.timeouts import fair_timeout
 from rlx.process.worker import Worker, WorkerDiedError
 
@@ -46,7 +46,10 @@ class Killable:
         return self._worker.alive
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await self._worker.call(method, *args)
+        try:
+            return await self._worker.call(method, *args)
+        except SerializationError as error:  # what one reward returns fails its episode, and not the run
+            raise RuntimeError(str(error)) from None
 
     def processor_seconds(self) -> float:
         """All that the process has used so far, or 0 once it is gone."""

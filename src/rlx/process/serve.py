@@ -10,12 +10,14 @@ import sys
 import traceback
 from typing import Any
 
-from rlx.errors import RunError
+from rlx.errors import RunError, first_line
 from rlx.process import progress
 from rlx.process.limits import raise_open_file_limit
-from rlx.process.link import Channel, Stream
+from rlx.process.link import Channel, SerializationError, Stream
 
-CREATE, CANCEL, PULSE = "<create>", "<cancel>", "<pulse>"
+# The parent sends (method, args) under a call's id, and the worker replies with (result, error) under the same id.
+CREATE, CANCEL = "<create>", "<cancel>"  # in place of a method
+PULSE = -1  # in place of an id; the content is the worker's count of progress
 _PR_SET_PDEATHSIG = 1
 
 
@@ -24,42 +26,67 @@ async def invoke(target: Any, method: str, args: tuple[Any, ...]) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-async def _serve(connection: socket.socket) -> None:
-    channel = Channel(Stream(*await asyncio.open_connection(sock=connection)))
-    calls: dict[int, asyncio.Task[None]] = {}
-    target = None
+class _Server:
+    """The worker's end of the RPC. It holds the object, and runs each call of it in a task."""
 
-    async def answer(call_id: int, method: str, args: tuple[Any, ...]) -> None:
-        nonlocal target
+    def __init__(self, channel: Channel, name: str) -> None:
+        self._channel = channel
+        self._name = name
+        self._target: Any = None
+        self._calls: dict[int, asyncio.Task[None]] = {}
+
+    async def serve(self) -> None:
+        """Returns when the parent has gone."""
+        pulsing = asyncio.create_task(self._pulse())
+        while messages := await self._channel.receive():
+            for message in messages:
+                if message.error:
+                    self._send_error(message.call_id, message.error)
+                else:
+                    self._dispatch(message.call_id, *message.content)
+        pulsing.cancel()
+
+    def _dispatch(self, call_id: int, method: str, args: tuple[Any, ...]) -> None:
+        if method != CANCEL:
+            self._calls[call_id] = asyncio.create_task(self._answer(call_id, method, args))
+        elif call_id in self._calls:
+            asyncio.get_running_loop().call_soon(self._calls[call_id].cancel)  # after the call has begun
+
+    async def _answer(self, call_id: int, method: str, args: tuple[Any, ...]) -> None:
         try:
             if method == CREATE:
-                target, result = args[0](), None
+                [factory] = args
+                self._target = factory()
+                result = None
             else:
-                result = await invoke(target, method, args)
-            channel.send(call_id, result, None)
+                result = await invoke(self._target, method, args)
+            self._channel.send(call_id, (result, None), f"The result of `{method}` in the {self._name}")
         except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # torch's CheckpointException is no Exception, and needs an answer too
             if not isinstance(error, RunError) and type(error) is not OSError:  # the parent may lack other classes
                 error = RuntimeError(f"in process {os.getpid()}:\n{traceback.format_exc()}")
-            channel.send(call_id, None, error)
+            self._send_error(call_id, error)
         finally:
-            del calls[call_id]
+            del self._calls[call_id]
 
-    async def pulse() -> None:
+    def _send_error(self, call_id: int, error: BaseException) -> None:
+        description = f"An error of the {self._name} ({type(error).__name__}: {first_line(error)})"
+        try:
+            self._channel.send(call_id, (None, error), description)
+        except SerializationError as failure:  # which holds only text
+            self._channel.send(call_id, (None, failure), description)
+
+    async def _pulse(self) -> None:
         while True:
             await asyncio.sleep(2 * progress.BEAT_SECONDS)
-            if calls:
-                channel.send(PULSE, progress.count(), None)
+            if self._calls:
+                self._channel.send(PULSE, progress.count(), "A heartbeat")
 
-    pulsing = asyncio.create_task(pulse())
-    while messages := await channel.receive():
-        for call_id, method, args in messages:
-            if method != CANCEL:
-                calls[call_id] = asyncio.create_task(answer(call_id, method, args))
-            elif call_id in calls:
-                asyncio.get_running_loop().call_soon(calls[call_id].cancel)  # after the call has begun
-    pulsing.cancel()
+
+async def _serve(connection: socket.socket, name: str) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
+    await _Server(Channel(Stream(reader, writer)), name).serve()
 
 
 def main() -> None:
@@ -71,4 +98,4 @@ def main() -> None:
     sys.path.append(os.getcwd())  # noqa: PTH109  # last, so that a user's file hides no library
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    asyncio.run(_serve(connection))
+    asyncio.run(_serve(connection, name=sys.argv[2]))

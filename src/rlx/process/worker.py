@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from rlx.errors import RunError
 from rlx.process import progress
-from rlx.process.link import Channel, Child, Launch, Link, Spawn
+from rlx.process.link import Channel, Child, Launch, Link, Received, Spawn
 from rlx.process.serve import CANCEL, CREATE, PULSE, invoke
 
 _START_SECONDS = 3600.0  # a first start may download a large model
@@ -87,12 +87,13 @@ class Worker:
         if not self.alive:
             raise self._listener.result()
         call_id, answer = next(self._ids), asyncio.get_running_loop().create_future()
-        self._channel.send(call_id, method, args)
+        subject = "The constructor" if method == CREATE else f"The arguments of `{method}`"
+        self._channel.send(call_id, (method, args), f"{subject} for the {self.name}")
         self._calls[call_id] = method, answer
         try:
             return await answer
         except asyncio.CancelledError:
-            self._channel.send(call_id, CANCEL, ())
+            self._channel.send(call_id, (CANCEL, ()), "A cancellation")
             raise
         finally:
             del self._calls[call_id]
@@ -109,12 +110,11 @@ class Worker:
         watch = asyncio.create_task(self._watch()) if math.isfinite(self._patience) else None
         while messages := await self._channel.receive():
             self._heard = time.monotonic()
-            for call_id, result, error in messages:
-                if call_id == PULSE:
-                    self._progress = result
-                elif call_id in self._calls and not (answer := self._calls[call_id][1]).done():
-                    self._answers += 1
-                    answer.set_exception(error) if error else answer.set_result(result)
+            for message in messages:
+                if message.call_id == PULSE:
+                    self._progress = message.content
+                elif message.call_id in self._calls:  # unless it was cancelled
+                    self._end_call(message)
         ending = await self._link.ending()
         if watch:
             watch.cancel()
@@ -124,6 +124,17 @@ class Worker:
             if not answer.done():
                 answer.set_exception(death)
         return death
+
+    def _end_call(self, reply: Received) -> None:
+        _, answer = self._calls[reply.call_id]
+        if answer.done():
+            return
+        self._answers += 1
+        result, error = (None, reply.error) if reply.error else reply.content
+        if error is None:
+            answer.set_result(result)
+        else:
+            answer.set_exception(error)
 
     async def _watch(self) -> None:
         def activity() -> object:
