@@ -1,5 +1,6 @@
 """Whole runs with ranks and engines in processes of their own."""
 
+import os
 import signal
 import sys
 from functools import partial
@@ -40,17 +41,15 @@ def test_a_run_on_many_processes_moves_to_one_and_learns_what_one_does(rlx, smal
 
 @pytest.mark.system
 @pytest.mark.parametrize("transport", ["shared", "collective", "files"])
-def test_each_transport_carries_the_weights_in_buckets_with_requests_in_flight(rlx, small, monkeypatch, transport):
-    real, sizes = TorchEngine._copy_weights, []
-
-    def copy(self, bucket):
-        sizes.append(sum(tensor.nbytes for tensor in bucket.values()))
-        return real(self, bucket)
-
-    monkeypatch.setattr(TorchEngine, "_copy_weights", copy)
+def test_each_transport_carries_the_weights_in_buckets_with_requests_in_flight(rlx, small, transport):
+    engine = ["generation._target_=tests.support.recording.RecordingEngine", f"generation.python={sys.executable}"]
     settings = [f"cluster.weight_sync={transport}", "cluster.sync_bucket_mb=0.01", "optim.lr=1e-2"]
-    rlx(*small, "algorithm=async_grpo", "run.steps=5", *settings)
-    assert max(sizes) <= 0.01 * 2**20
+    rlx(*small, "algorithm=async_grpo", "run.steps=5", *engine, *settings)
+    buckets = read_jsonl("buckets.jsonl")
+    assert os.getpid() not in {bucket["pid"] for bucket in buckets}
+    assert max(bucket["bytes"] for bucket in buckets) <= 0.01 * 2**20
+    assert max(bucket["requests"] for bucket in buckets) > 0
+    assert any(len(set(completion["versions"])) > 1 for completion in read_jsonl("completions.jsonl"))
     assert all(row["train/logprob_error"] < 1e-5 for row in metrics("run"))  # measured at every step, stale or not
     assert not list(Path("run").rglob("*.unfinished"))
 

@@ -31,7 +31,7 @@ def test_a_toy_task_is_learnt(rlx, small, on_device, overrides):
     assert max(row["train/staleness_max"] for row in rows[1:]) == (2 if "staleness" in overrides else 0)
 
 
-def test_a_run_leaves_no_objects_hidden_from_the_collector(rlx, small):
+def test_a_run_leaves_no_objects_hidden_from_the_garbage_collector(rlx, small):
     older = []
     rlx(*small, "run.steps=1")
     assert any(tracked is older for tracked in gc.get_objects())  # which leaves out frozen objects
