@@ -21,7 +21,7 @@ class RunError(Exception):
 
 
 class UserError(RunError):
-    """The cause lies in the config, the data or the user's code."""
+    """This is an error whose cause lies in the config, the data or the user's code."""
 
     exit_status = 2
 
@@ -86,9 +86,10 @@ def users_code(what: str) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-        if not (theirs := [frame for frame in frames if not frame.filename.startswith(libraries)]):
+        user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        if not user_frames:
             raise
-        where = f"{theirs[-1].filename}, line {theirs[-1].lineno}"
+        where = f"{user_frames[-1].filename}, line {user_frames[-1].lineno}"
         raise UserError(f"{what} raised {type(error).__name__}: {first_line(error)} ({where})") from None
 
 

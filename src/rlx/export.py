@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlx.artifacts import files
-from rlx.artifacts.bases import Base
+from rlx.artifacts.bases import BaseModelReference
 from rlx.artifacts.checkpoints import POLICY, Checkpoints, DamagedError, check_files
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.paths import is_adapter, missing_path
@@ -17,6 +17,8 @@ from rlx.terminal import say
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """These are the options of the command line, apart from its paths."""
+
     adapter: bool = False
     dtype: str | None = None  # None is the model.save_dtype of the checkpoint's run
     base: str | None = None
@@ -42,7 +44,8 @@ def main() -> None:
     parser.add_argument("--accept-changes", action="store_true", help="take a base that is not the one trained on")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with the base")
     options = vars(parser.parse_args())
-    paths, to = options.pop("checkpoints"), options.pop("to")
+    paths = options.pop("checkpoints")
+    to = options.pop("to")
     with exit_on_error():
         if to.exists() and (not to.is_dir() or any(to.iterdir())):
             raise UserError(f"--to {to} exists and is not empty. Name a new folder.")
@@ -61,7 +64,7 @@ def export(paths: Sequence[Path], folder: Path, options: ExportOptions) -> None:
         return
     paths = list(map(_checkpoint, paths))
     for path in paths:
-        _check_whole(path)
+        _check_intact(path)
     bases = [_fetched_base(path, options) for path in paths]
     if options.adapter and (len(paths) > 1 or not bases[0].lora.rank):
         raise UserError("--adapter takes one checkpoint, of a run with model.lora.rank. Leave it out to merge.")
@@ -84,14 +87,18 @@ def _merge_adapter(paths: Sequence[Path], folder: Path, options: ExportOptions) 
 
 
 def _fetched_base(source: Path, options: ExportOptions) -> ModelConfig:
-    model = Base.of(source).moved(options.base, options.tokenizer).fetched(accept_changes=options.accept_changes)
+    model = (
+        BaseModelReference.of(source)
+        .moved(options.base, options.tokenizer)
+        .fetched(accept_changes=options.accept_changes)
+    )
     if (template := model.chat_template) and "{" not in template and not Path(template).is_file():
         raise UserError(missing_path(f"The model.chat_template of {source}", template))
     return replace(model, trust_remote_code=options.trust_remote_code)
 
 
 def _checkpoint(path: Path) -> Path:
-    """A run stands for its newest."""
+    """The checkpoint that a path names. A run's folder stands for its newest."""
     if steps := RunFolder(path).checkpoints.steps():
         path = RunFolder(path).checkpoints.path(steps[-1])
     if not (path / POLICY).is_dir():
@@ -99,13 +106,13 @@ def _checkpoint(path: Path) -> Path:
     return path
 
 
-def _check_whole(checkpoint: Path) -> None:
+def _check_intact(checkpoint: Path) -> None:
     try:
         check_files(checkpoint)
     except DamagedError as damage:
         siblings = Checkpoints(checkpoint.parent)
         step = next((step for step in siblings.steps() if siblings.path(step) == checkpoint), 0)
-        earlier = siblings.newest_whole(before=step)
+        earlier = siblings.newest_intact(before=step)
         offer = f", or take the checkpoint before it, {siblings.path(earlier)}" if earlier else ""
         raise UserError(f"{damage} Restore it from a copy{offer}.") from None
 

@@ -22,14 +22,15 @@ def main(command: list[str]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a scheduler's warning; the command inherits this
-    deaf = signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, [])  # as in a Slurm job
+    is_sigterm_blocked = signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, [])  # as in a Slurm job
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     try:
         while child.poll() is None and not select.select([0], [], [], 0.1)[0]:
             pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL)[deaf:]:
+        polite = [] if is_sigterm_blocked else [signal.SIGTERM]
+        for number in (*polite, signal.SIGKILL, signal.SIGKILL):  # twice, for what was forked during the first
             descendants = psutil.Process(os.getpid()).children(recursive=True)
             for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -8,7 +8,7 @@ INTERRUPTED_STATUS = 128 + signal.SIGINT
 
 
 def prepare_command() -> None:
-    """A program that merely imports rlx is left as it is."""
+    """Sets up signals and output for `python -m rlx...`. A program that merely imports rlx is left as it is."""
     if sys.argv[:1] != ["-m"]:  # which Python puts there while it looks for the module
         return
     module = sys.orig_argv[-len(sys.argv)].removeprefix("-m")

@@ -17,7 +17,7 @@ ERASE_BELOW = "\x1b[J"
 
 
 class _Output(io.FileIO):
-    """A standard stream that outlives its reader: Ctrl-C also ends a `tee`, and the run still has to save."""
+    """This is a standard stream that outlives its reader: Ctrl-C also ends a `tee`, and the run still has to save."""
 
     under_bar = False  # whether a progress bar may stand on the line below the cursor
 
@@ -43,6 +43,8 @@ class _Output(io.FileIO):
 
 
 class _PrintableFormatter(logging.Formatter):
+    """This formatter escapes control characters, and shortens very long records."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
@@ -66,7 +68,7 @@ def expect_bar(is_expected: bool) -> None:
 
 
 def escape_uncaught_errors(conceal: Callable[[str], str] = str) -> None:
-    """Tracebacks, and what a worker or a library logs, may quote anyone's text too."""
+    """Escapes tracebacks, and what a worker or a library logs, since those may quote anyone's text too."""
 
     def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
         if not issubclass(kind, KeyboardInterrupt):

@@ -30,7 +30,9 @@ def settings_of(model: ModelConfig) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseModelReference:
+    """This is the record of the base model that a checkpoint or an adapter was trained from, and of where it lies."""
+
     source: Path  # the checkpoint or the adapter
     model: ModelConfig
     records: dict[str, Any]  # by key; there are none from the first release, or for an adapter outside a run
@@ -39,16 +41,20 @@ class Base:
     @classmethod
     def of(cls, source: Path) -> Self:
         run = _run_of(source)
-        settings, records = _stored_with_adapter(source, run) if is_adapter(str(source)) else _stored(source, run)
+        settings, records = (
+            _stored_with_adapter(source, run) if is_adapter(str(source)) else _stored_with_checkpoint(source, run)
+        )
         model = _model_config(settings)
         if START_MODEL in records or (not records and run and run.has_start_model):
             model = replace(model, name=str((run or RunFolder(source.parents[1])).start_model), revision=None)
-            records = records | {"model.name": records[START_MODEL]} if records else records
+            if records:
+                records = records | {"model.name": records[START_MODEL]}
         return cls(source, model, records)
 
     def moved(self, name: str | None, tokenizer: str | None) -> Self:
-        """The same, where the user says that its model or its tokenizer is now."""
-        model, keys = self.model, set()
+        """A copy that looks for the model or the tokenizer where the user says that it now is."""
+        model = self.model
+        keys = set()
         if name and name != model.name:
             model = replace(model, name=name, revision=None)
             keys.add("model.name")
@@ -58,7 +64,7 @@ class Base:
         return replace(self, model=model, moved_keys=frozenset(keys))
 
     def fetched(self, *, weights: bool = True, accept_changes: bool = False) -> ModelConfig:
-        """With folders for its hub ids. With `weights`, it raises unless this is the model that was trained on."""
+        """The model's config, with folders for its hub ids. With `weights`, this raises if the model has changed."""
         name = self._folder("model.name", self.model.name, self.model.revision, weights)
         tokenizer = self.model.tokenizer and self._folder("model.tokenizer", self.model.tokenizer, None, False)
         if weights and not accept_changes:
@@ -99,17 +105,18 @@ class Base:
 
 
 def _run_of(source: Path) -> RunFolder | None:
-    """For RUN/checkpoints/step_N and RUN/model/adapter, any part of which may be a link."""
+    """The run that holds RUN/checkpoints/step_N or RUN/model/adapter. Any part of the path may be a link."""
     for path in (source.absolute(), source.resolve()):
-        is_in_place = not is_adapter(str(source)) or path.parts[-2:] == ("model", "adapter")
-        if is_in_place and len(path.parents) > 1 and (run := RunFolder(path.parents[1])).config.exists():
+        may_be_in_run = not is_adapter(str(source)) or path.parts[-2:] == ("model", "adapter")
+        if may_be_in_run and len(path.parents) > 1 and (run := RunFolder(path.parents[1])).config.exists():
             return run
     return None
 
 
-def _stored(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _stored_with_checkpoint(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the records. A later start of the run knows better where the same model lies."""
-    state, latest = read_state(checkpoint), run.readable_manifest() if run else {}
+    state = read_state(checkpoint)
+    latest = run.readable_manifest() if run else {}
     if not state.model_settings:
         if not run:
             raise UserError(
@@ -121,7 +128,8 @@ def _stored(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], di
         return read_config(run.config)["model"], {}
     settings = dict(state.model_settings)
     for key, names in _LOCATIONS.items():
-        record, latest_record = state.models.get(key), latest.get("identity", {}).get(MODELS, {}).get(key)
+        record = state.models.get(key)
+        latest_record = latest.get("identity", {}).get(MODELS, {}).get(key)
         if record and record == latest_record and "model_settings" in latest:
             settings |= {name: latest["model_settings"][name] for name in names}
     return settings, state.models

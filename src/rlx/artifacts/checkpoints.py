@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of the run folder and its checkpoints
 POLICY = "policy"  # the subfolder of a checkpoint that holds the trained model
-_STATE, _BACKLOG = "state.json", "backlog.safetensors"
+_STATE = "state.json"
+_ROLLOUT_BUFFER = "backlog.safetensors"
 _FIRST_RELEASE_WEIGHTS = r"(policy|critic)/(\.metadata|\w+\.distcp)"
 
 
@@ -35,7 +36,7 @@ class NewerFormatError(UserError):
 
 @dataclass
 class RunState:
-    """All of a run's state but the weights."""
+    """A run state is all that a checkpoint holds but the weights and the rollout buffer. It is stored as state.json."""
 
     step: int = 0
     metrics: Metrics = field(default_factory=lambda: {"step": 0})  # of that step
@@ -123,11 +124,14 @@ def _check_first_release_files(checkpoint: Path) -> None:
 
 
 class Checkpoints:
+    """This is the folder checkpoints/ of a run. It saves, finds, checks and prunes the checkpoints in it."""
+
     def __init__(self, folder: Path, check_held: Callable[[], None] = lambda: None) -> None:
         """`check_held` raises if this process may no longer write here."""
-        self.folder, self._check_held = folder, check_held
+        self.folder = folder
+        self._check_held = check_held
         self._start = folder / "start.json"  # the state at step 0, if the run had to go back there with less memory
-        self._spared: set[int] = set()  # from pruning, with a warning
+        self._not_pruned: set[int] = set()  # steps that a warning has named
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(0|[1-9]\d*)", path.name) for path in self.folder.glob("step_*/"))
@@ -137,7 +141,7 @@ class Checkpoints:
         return self.folder / f"step_{step}"
 
     def rollout_buffer(self, step: int) -> Path:
-        return self.path(step) / _BACKLOG
+        return self.path(step) / _ROLLOUT_BUFFER
 
     def state(self, step: int) -> RunState:
         if (state := read_state(self.path(step))).step != step:
@@ -145,7 +149,7 @@ class Checkpoints:
         return state
 
     def newest(self, *, read_weights: bool = False) -> RunState:
-        """Where the run goes on: at its last checkpoint, or else at its beginning. Raises if that is damaged."""
+        """The state of the last checkpoint, or else that of the run's beginning. Raises if it is damaged."""
         steps = self.steps()
         try:
             if not steps:
@@ -154,10 +158,14 @@ class Checkpoints:
                 check_files(self.path(steps[-1]))
             return self.state(steps[-1])
         except DamagedError as damage:
-            remedy = self._way_back(steps[-1]) if steps else "It holds only the size of a micro-batch, so remove it."
+            remedy = (
+                self._remedy_for_damage(steps[-1])
+                if steps
+                else "It holds only the size of a micro-batch, so remove it."
+            )
             raise UserError(f"{damage} {remedy}") from None
 
-    def newest_whole(self, before: int) -> int | None:
+    def newest_intact(self, before: int) -> int | None:
         for step in reversed(self.steps()):
             if step < before:
                 with suppress(DamagedError):
@@ -166,17 +174,17 @@ class Checkpoints:
                     return step
         return None
 
-    def _way_back(self, damaged: int) -> str:
-        if earlier := self.newest_whole(before=damaged):
+    def _remedy_for_damage(self, damaged: int) -> str:
+        if earlier := self.newest_intact(before=damaged):
             offer = f"The checkpoint before it is {self.path(earlier)}. To go on from that"
         else:
-            offer = "No whole checkpoint comes before it. To go on without any"
+            offer = "No intact checkpoint comes before it. To go on without any"
         paths = [self.path(step) for step in self.steps() if step > (earlier or -1)]
-        moves = " && ".join(shlex.join(["mv", str(path), str(_aside(path))]) for path in paths)
+        moves = " && ".join(shlex.join(["mv", str(path), str(_name_for_damaged(path))]) for path in paths)
         return f"Restore it if you have a copy.\n{offer}, set the damaged one aside and repeat the command:\n  {moves}"
 
     def keep_micro_batches(self, micro_batches: dict[str, Any]) -> None:
-        """Have the run go on from `newest` with these."""
+        """Stores these micro-batch sizes in the newest state, so that the run resumes with them."""
         self._check_held()
         state = replace(self.newest(), micro_batches=micro_batches)
         self.folder.mkdir(exist_ok=True)
@@ -202,16 +210,16 @@ class Checkpoints:
         self._check_held()
         states = {step: state for step in self.steps() if (state := self._state_unless_damaged(step))}
         steps = list(states)
-        ranks = {step: rank_of(states[step].metrics, str(config.metric), str(config.mode)) for step in steps}
-        kept = sorted(steps, key=lambda step: (ranks[step], step), reverse=True)[: config.keep_top_k]
-        # One with failures takes no other's place, but it is not deleted while even its floor is the best figure.
+        scores = {step: rank_of(states[step].metrics, str(config.metric), str(config.mode)) for step in steps}
+        kept = sorted(steps, key=lambda step: (scores[step], step), reverse=True)[: config.keep_top_k]
+        # One with failed episodes displaces no other, but it stays while it is the best even with those as wrong.
         floored = [step for step in steps if f"{config.metric}_floor" in states[step].metrics]
-        best_floor = max(floored, key=lambda step: (ranks[step], step), default=None)
-        if kept and best_floor is not None and ranks[best_floor].figure > ranks[kept[0]].figure:
+        best_floor = max(floored, key=lambda step: (scores[step], step), default=None)
+        if kept and best_floor is not None and scores[best_floor].value > scores[kept[0]].value:
             kept.append(best_floor)
         for step in set(steps[:-1]) - {*kept, *protected}:
             if foreign := _not_written_by_rlx(self.path(step), states[step]):
-                self._spare(step, f"rlx did not write {foreign[0]}.")
+                self._warn_not_pruned(step, f"rlx did not write {foreign[0]}.")
             else:
                 files.remove_folder(self.path(step))
 
@@ -219,26 +227,26 @@ class Checkpoints:
         try:
             return self.state(step)
         except DamagedError as damage:
-            self._spare(step, str(damage))
+            self._warn_not_pruned(step, str(damage))
             return None
 
-    def _spare(self, step: int, reason: str) -> None:
-        if step not in self._spared:
-            self._spared.add(step)
+    def _warn_not_pruned(self, step: int, reason: str) -> None:
+        if step not in self._not_pruned:
+            self._not_pruned.add(step)
             log.warning("%s is not pruned: %s", self.path(step), reason)
 
 
 def _not_written_by_rlx(checkpoint: Path, state: RunState) -> list[Path]:
-    def is_own(name: str) -> bool:
+    def is_written_by_rlx(name: str) -> bool:
         is_weights = re.fullmatch(_FIRST_RELEASE_WEIGHTS, name) if state.files is None else name in state.files
-        return bool(is_weights) or name in (_STATE, _BACKLOG) or files.is_unfinished(name)
+        return bool(is_weights) or name in (_STATE, _ROLLOUT_BUFFER) or files.is_unfinished(name)
 
     if checkpoint.is_symlink():
         return [checkpoint]
-    return [checkpoint / name for name in checksums.files_in(checkpoint) if not is_own(name)]
+    return [checkpoint / name for name in checksums.files_in(checkpoint) if not is_written_by_rlx(name)]
 
 
-def _aside(checkpoint: Path) -> Path:
+def _name_for_damaged(checkpoint: Path) -> Path:
     """A free name that is no checkpoint's."""
     path = checkpoint.with_name(f"damaged_{checkpoint.name}")
-    return _aside(path) if path.exists() else path
+    return _name_for_damaged(path) if path.exists() else path

@@ -31,7 +31,9 @@ _COLUMNS = {
 }
 
 
-class _Handler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
+    """This log handler prints rlx's messages with secrets concealed, and each warning only once."""
+
     def __init__(self) -> None:
         super().__init__()
         self._warned: set[str] = set()  # a sweep checks each member twice
@@ -46,14 +48,16 @@ class _Handler(logging.Handler):
 
 
 def log_to_console() -> None:
-    """Also lets earlier warnings be shown again, as each run of a sweep needs."""
+    """Prints rlx's log from now on. Earlier warnings may be shown again, as each run of a sweep needs."""
     guard_output()
     logger = logging.getLogger("rlx")
-    logger.handlers, logger.propagate = [_Handler()], False
+    logger.handlers, logger.propagate = [_ConsoleHandler()], False
     logger.setLevel(logging.INFO)
 
 
 class Progress:
+    """This is the console's display of a run: a line of metrics for each step, and the progress bar."""
+
     def __init__(self, step: int, steps: int) -> None:
         from rlx.artifacts.progress_bar import ProgressBar  # a dry run is spared the import of rich
 
@@ -63,13 +67,14 @@ class Progress:
         self._bar = ProgressBar(step, steps)
 
     def show(self, metrics: Metrics) -> None:
-        step, now = int(metrics["step"]), time.monotonic()
-        parts = [form.format(metrics[name]) for name, form in _COLUMNS.items() if _worth_showing(name, metrics)]
+        step = int(metrics["step"])
+        now = time.monotonic()
+        parts = [template.format(metrics[name]) for name, template in _COLUMNS.items() if _worth_showing(name, metrics)]
         if "time/step" in metrics:
             self._durations.append(max(now - self._last, metrics["time/step"]))
-            left = datetime.timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))
+            time_left = datetime.timedelta(seconds=round(fmean(self._durations) * (self._steps - step)))
             tokens = metrics.get("tokens/generated", metrics.get("tokens/trained", 0))
-            pace = f"{tokens / metrics['time/step']:,.0f} tokens/s  {left} left"
+            pace = f"{tokens / metrics['time/step']:,.0f} tokens/s  {time_left} left"
             self._bar.update(step, "  ".join([*parts[:1], pace]))
             parts.append(pace)
         self._last = now

@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a full disk: what is there afterwards is whole, old or new."""
+"""Writing that survives a kill or a full disk: what is there afterwards is complete, old or new."""
 
 import glob
 import json
@@ -83,18 +83,26 @@ def _replaced(path: Path) -> Path:
 
 def _recover(path: Path) -> None:
     """End a replacement: the earlier folder goes if the new one has come, and gets its name back if not."""
-    if os.path.lexists(earlier := _replaced(path)):
-        remove_folder(earlier) if os.path.lexists(path) else earlier.rename(path)
+    earlier = _replaced(path)
+    if not os.path.lexists(earlier):
+        return
+    if os.path.lexists(path):
+        remove_folder(earlier)
+    else:
+        earlier.rename(path)
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that a half-removed folder never bears the name of a whole one."""
+    """Removes a folder. It is renamed first, so that a half-removed one never bears the name of a complete one."""
     if os.path.lexists(path):
         _remove(path.rename(unfinished(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))))
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def sweep_unfinished(folder: Path) -> None:
@@ -109,11 +117,12 @@ def is_unfinished(name: str) -> bool:
 
 
 class Journal:
-    """A JSONL file that grows by steps, and can be cut back to one."""
+    """A journal is a JSONL file that grows with each step, and can be cut back to an earlier one."""
 
     def __init__(self, path: Path, check_held: Callable[[], None] = lambda: None) -> None:
         """`check_held` raises if this process may no longer write here."""
-        self._path, self._check_held = path, check_held
+        self._path = path
+        self._check_held = check_held
 
     def append(self, entries: Iterable[dict[str, Any]]) -> None:
         self._check_held()
@@ -126,7 +135,8 @@ class Journal:
             with self._path.open("rb") as file:
                 for number, line in enumerate(file, 1):
                     try:
-                        yield from [json.loads(line)] if line.endswith(b"\n") else []  # a kill may tear the last
+                        if line.endswith(b"\n"):  # a kill may have torn the last line
+                            yield json.loads(line)
                     except ValueError:
                         raise UserError(f"{self._path}, line {number} is damaged. Remove that line.") from None
 
@@ -135,7 +145,7 @@ class Journal:
 
 
 def unfinished(path: Path) -> Path:
-    """A name for it that the next start of the run sweeps away."""
+    """A temporary name for this path. The next start of the run removes whatever has such a name."""
     return path.with_name(f".{path.name}{_UNFINISHED}")
 
 

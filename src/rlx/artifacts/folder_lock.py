@@ -42,6 +42,8 @@ def lock_file(file: IO[str], *, wait: bool) -> bool:
 
 
 class FolderLock:
+    """This is the lock on a run's folder: its file .lock, which also names the process that holds it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None  # of the lock's file, while this process holds it
@@ -60,7 +62,7 @@ class FolderLock:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it ends."""
+        """Holds the lock inside the block. The system frees it when the process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+")
@@ -98,11 +100,11 @@ class FolderLock:
                 raise
         raise FolderLostError(
             f"{self.path} was removed, renamed or replaced while the run was using it, so the run stops. If it has "
-            "only moved, resume from its last checkpoint by naming the new place in run.dir."
+            "only moved, resume from its last checkpoint by naming its new path in run.dir."
         )
 
     def _rely_on_slurm(self) -> None:
-        """A run is not submitted while its job is active, so the job that it recorded last is alone in the folder."""
+        """Raises unless this is the run's latest Slurm job. No other is submitted while that one is active."""
         record, job = self.path / "slurm/job.json", os.environ.get("SLURM_JOB_ID")
         if not (job and record.exists() and read_versioned(record).get("id") == job):
             raise UserError(

@@ -26,16 +26,19 @@ _known: dict[str, str] = {}
 
 
 class ModelRecord(TypedDict):
+    """A model record is what identifies a model, so that a resume can tell whether it has changed."""
+
     files: dict[str, str]  # their checksums, by name
     commit: str | None  # on the hub
     asked_for: str | None  # a checksum of the hub id and the revision that gave this commit
 
 
 class RunModels:
-    """The models that a config names, beside what the run in its folder has recorded of them."""
+    """This object fetches the models that a config names, at the versions that the run has recorded of them."""
 
     def __init__(self, config: Config, folder: Path, manifest: dict[str, Any]) -> None:
-        self._model, self._start_model = config.model, folder / START_MODEL
+        self._model = config.model
+        self._start_model = folder / START_MODEL
         self._names = named_models(config)
         self._stored = manifest.get("identity", {}).get(MODELS, {}) if has_progress(folder) else {}
         self._fetched: dict[str, str] = {}
@@ -43,7 +46,7 @@ class RunModels:
         _known.update(manifest.get("known_checksums", {}))
 
     def records(self) -> dict[str, ModelRecord]:
-        """Of the models that can be known without the hub. After `fetch`, that is all of them."""
+        """The records of the models that can be known without the hub. After `fetch`, that is all of them."""
         records = {key: record for key in self._names if (record := self._record(key))}
         name = self._fetched.get("model.name", self._model.name)
         if is_adapter(name) and (base := adapter_base(name)[0]) and Path(base).is_dir():
@@ -60,7 +63,8 @@ class RunModels:
         return dict(self._fetched)
 
     def folder_of(self, key: str, *, weights: bool) -> str:
-        revision = pinned["commit"] if (pinned := self._pinned(key)) else self._revision(key)
+        pinned = self._pinned(key)
+        revision = pinned["commit"] if pinned else self._revision(key)
         folder = download.folder_of(key, self._names[key], revision, weights=weights)
         if key != "model.name" and is_exported_first(folder):
             raise UserError(
@@ -100,7 +104,10 @@ class RunModels:
 
 
 def record_of(folder: Path, *, weights: bool = True, known: dict[str, str] | None = None) -> ModelRecord:
-    """Of a model, an adapter or a checkpoint. Without `weights`, of a tokenizer. The checksums are added to `known`."""
+    """The record of a model, an adapter or a checkpoint, or without `weights` that of a tokenizer.
+
+    The checksums are also added to `known`.
+    """
     if is_checkpoint(str(folder)) and is_exported_first(str(folder)):
         saved = read_state(folder).files
         names = [name for name in saved or checksums.files_in(folder) if name.startswith(f"{POLICY}/")]

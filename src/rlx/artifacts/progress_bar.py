@@ -20,7 +20,7 @@ _SAVE_CURSOR, _TO_NEXT_LINE, _RESTORE_CURSOR = "\x1b7", "\x1b[B\r", "\x1b8"
 
 
 class ProgressBar:
-    """It shows nothing unless the output is a terminal."""
+    """This is a live progress bar, which a thread draws. It shows nothing unless the output is a terminal."""
 
     def __init__(self, done: int, total: int) -> None:
         self._console = Console()
@@ -33,7 +33,8 @@ class ProgressBar:
             console=self._console,
         )
         self._task = self._progress.add_task("", total=total, completed=done)
-        self._closing, self._drawing = threading.Event(), threading.Thread(target=self._keep_drawing, daemon=True)
+        self._closing = threading.Event()
+        self._drawing = threading.Thread(target=self._keep_drawing, daemon=True)
         if sys.stdout.isatty() and not self._console.is_dumb_terminal:
             terminal.guard_output()
             terminal.expect_bar(True)

@@ -5,19 +5,22 @@ from typing import NamedTuple
 from rlx.records import Metrics
 
 
-class Rank(NamedTuple):
-    """Greater is better. The episodes that failed may be just the hard ones, so any whole validation comes first."""
+class StepScore(NamedTuple):
+    """A step's score is the key by which checkpoints are compared, and greater is better.
 
-    has_figure: bool
-    is_whole: bool
-    figure: float
+    The episodes that failed may be just the hard ones, so a validation without failures beats any with some.
+    """
+
+    has_value: bool
+    has_no_failures: bool
+    value: float
 
 
-def rank_of(metrics: Metrics, name: str, mode: str) -> Rank:
+def rank_of(metrics: Metrics, name: str, mode: str) -> StepScore:
     if name not in metrics:
-        return Rank(False, False, 0.0)
-    figure = -metrics[name] if mode == "min" else metrics.get(f"{name}_floor", metrics[name])
-    return Rank(True, not failures_behind(metrics, name), figure)
+        return StepScore(False, False, 0.0)
+    value = -metrics[name] if mode == "min" else metrics.get(f"{name}_floor", metrics[name])
+    return StepScore(True, not failures_behind(metrics, name), value)
 
 
 def failures_behind(metrics: Metrics, name: str) -> int:

@@ -16,10 +16,14 @@ def retention_of(config: CheckpointConfig) -> dict[str, Any]:
 
 
 def protected_steps(steps: list[int], earlier: dict[str, Any], config: CheckpointConfig, command: str) -> list[int]:
-    """Of the run's `steps`, given its `earlier` manifest. Only a command line that asks anew lifts the protection."""
-    before, now = earlier["retention"], retention_of(config)
+    """Those of `steps` that may not be pruned, given the run's `earlier` manifest.
+
+    Only a command line that sets checkpoint.keep_top_k anew lifts the protection.
+    """
+    before = earlier["retention"]
+    now = retention_of(config)
     changed = {key for key in _KEYS if before.get(key) != now[key]}
-    if _arguments(command) - _arguments(earlier.get("command", "")):
+    if _keep_top_k_arguments(command) - _keep_top_k_arguments(earlier.get("command", "")):
         return []
     keeps_more = changed == {"keep_top_k"} and (config.keep_top_k or 0) > (before.get("keep_top_k") or float("inf"))
     if not changed or config.keep_top_k is None or keeps_more:
@@ -33,7 +37,7 @@ def protected_steps(steps: list[int], earlier: dict[str, Any], config: Checkpoin
     return steps
 
 
-def _arguments(command: str) -> set[str]:
-    """Those of the command that set keep_top_k."""
-    words = (word.lstrip("+") for word in shlex.split(command))
-    return {word for word in words if word.startswith("checkpoint.keep_top_k=")}
+def _keep_top_k_arguments(command: str) -> set[str]:
+    """The arguments of this command that set checkpoint.keep_top_k."""
+    arguments = (argument.lstrip("+") for argument in shlex.split(command))
+    return {argument for argument in arguments if argument.startswith("checkpoint.keep_top_k=")}

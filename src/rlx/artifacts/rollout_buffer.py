@@ -1,4 +1,4 @@
-"""The groups that a run had finished, and not yet trained on, when it saved: one file beside the weights."""
+"""The rollout buffer of a checkpoint: the groups that the run had finished, and not yet trained on, when it saved."""
 
 import hashlib
 import json
@@ -18,24 +18,25 @@ from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
 
 
 def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict[str, Any]) -> None:
-    """`groups` are by their places in the order of the data. In the JSON, an array is the name of its tensor."""
+    """Writes the groups, whose keys are their cursors in the data. In the JSON, a tensor's name stands for an array."""
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(value: Any) -> str:
+    def store_array(value: Any) -> str:
         if not isinstance(value, np.ndarray):
             return str(value)
-        arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
+        name = str(len(arrays))
+        arrays[name] = np.ascontiguousarray(value)
         return name
 
     described = {
-        place: {
+        cursor: {
             "outcome": group.outcome,
             "failures": group.failures,
-            "trajectories": [*map(asdict, group.trajectories)],
+            "trajectories": [asdict(trajectory) for trajectory in group.trajectories],
         }
-        for place, group in groups.items()
+        for cursor, group in groups.items()
     }
-    text = json.dumps({"identity": identity, "groups": described}, default=set_aside)
+    text = json.dumps({"identity": identity, "groups": described}, default=store_array)
     arrays["json"] = np.frombuffer(text.encode(), np.uint8)
     with files.new_file(path) as temporary:
         temporary.write_bytes(save(arrays, metadata={"checksum": _checksum(arrays)}))
@@ -51,7 +52,8 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
 def _load(path: Path) -> dict[str, np.ndarray]:
     try:
         with safe_open(path, "numpy") as file:
-            arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata()
         if metadata and metadata.get("checksum") != _checksum(arrays):  # the first release stored none
             raise ValueError("it does not match its checksum")
     except (SafetensorError, ValueError, TypeError) as error:
@@ -63,9 +65,12 @@ def _load(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_rollout_buffer(
-    path: Path, identity: dict[str, Any], at: Callable[[int], tuple[int, Task]]
+    path: Path, identity: dict[str, Any], task_at: Callable[[int], tuple[int, Task]]
 ) -> dict[int, Group]:
-    """None of them if the run has changed since, as by a new reward. `at` gives the epoch and the task of a place."""
+    """The saved groups by their cursors. It is empty if the run has changed since, as by a new reward.
+
+    `task_at` gives the epoch and the task at a cursor.
+    """
     if not path.exists():
         return {}
     arrays = _load(path)
@@ -74,13 +79,17 @@ def read_rollout_buffer(
         return {}
 
     def trajectory(saved: dict[str, Any]) -> Trajectory:
-        sequences = [TokenSequence(arrays[own["token_ids"]], arrays[own["loss_mask"]]) for own in saved["sequences"]]
+        sequences = [
+            TokenSequence(arrays[sequence["token_ids"]], arrays[sequence["loss_mask"]])
+            for sequence in saved["sequences"]
+        ]
         rebuilt: dict[str, Any] = {name: arrays[saved[name]] for name in ("logprobs", "versions")}
         rebuilt |= {"sequences": sequences, "reward": Reward(**saved["reward"])}
         return Trajectory(**saved | rebuilt)
 
-    return {
-        int(place): Group(task, epoch, saved["outcome"], [*map(trajectory, saved["trajectories"])], saved["failures"])
-        for place, saved in content["groups"].items()
-        for epoch, task in [at(int(place))]
-    }
+    groups = {}
+    for cursor, saved in content["groups"].items():
+        epoch, task = task_at(int(cursor))
+        trajectories = list(map(trajectory, saved["trajectories"]))
+        groups[int(cursor)] = Group(task, epoch, saved["outcome"], trajectories, saved["failures"])
+    return groups

@@ -34,15 +34,18 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
 
 
 def calls_of(message: Message) -> list[str]:
-    """Its tool calls, for people to read."""
+    """The tool calls of a message, for people to read."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
 
 
 class Rollouts:
+    """This is the folder rollouts/ of a run, with a JSONL file for each training step and each validation."""
+
     def __init__(self, folder: Path, check_held: Callable[[], None] = lambda: None) -> None:
         """`check_held` raises if this process may no longer write here."""
-        self.folder, self._check_held = folder, check_held
+        self.folder = folder
+        self._check_held = check_held
 
     def write(self, step: int, lines: Iterable[dict[str, Any]], *, validation: bool = False) -> None:
         self._check_held()
@@ -56,7 +59,7 @@ class Rollouts:
         return list(self.lines(step, validation=validation))
 
     def steps(self, *, validation: bool = False) -> list[int]:
-        """Those that have any rollouts."""
+        """The steps that have any saved rollouts."""
         return [step for step in self._written(validation) if self.path(step, validation).stat().st_size]
 
     def _written(self, validation: bool) -> list[int]:

@@ -31,14 +31,14 @@ from rlx.models import folders
 
 log = logging.getLogger(__name__)
 
-_OWN_NAMES = (
+_RUN_FILES = (
     *("config.yaml", "metrics.jsonl", "ledger.jsonl", "results.json", "report.html"),
     *("rollouts", "checkpoints", "model", START_MODEL),
 )
 
 
 def new_run_dir(name: str) -> Path:
-    """The random part keeps apart runs that start in the same second."""
+    """A path for a new run. Its random part keeps apart runs that start in the same second."""
     stem = re.sub(r"[^\w.-]+", "_", name)
     return Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
@@ -47,10 +47,14 @@ def find_runs(root: Path, is_run: Callable[[Path], bool], depth: int = 2) -> lis
     """The folder itself, or the runs in it and in its sweeps."""
     if is_run(root):
         return [root]
-    return [run for folder in sorted(root.glob("*/")) for run in find_runs(folder, is_run, depth - 1)] if depth else []
+    if not depth:
+        return []
+    return [run for folder in sorted(root.glob("*/")) for run in find_runs(folder, is_run, depth - 1)]
 
 
 class RunFolder:
+    """A run folder is the directory `run.dir`. It knows the paths in it, and keeps the manifest, run.json."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.config = self.path / "config.yaml"
@@ -74,23 +78,23 @@ class RunFolder:
         return manifest
 
     def readable_manifest(self) -> dict[str, Any]:
-        """Empty if it is damaged, for a reader that can do without it."""
+        """The manifest, for a reader that can do without it. It is empty if the file is damaged."""
         with suppress(UserError):
             return self.manifest
         return {}
 
     def earlier_manifest(self, run: RunConfig) -> dict[str, Any]:
-        """What a start builds on. A run whose manifest is lost can go on, but nothing can be compared."""
-        is_own = (self.path / "launches.jsonl").exists() and (self.path / ".lock").exists()
-        is_own |= any(self.checkpoints.folder.glob("step_*/state.json"))
+        """The manifest of the previous start. A run that has lost it can go on, but nothing can be compared."""
+        is_from_rlx = (self.path / "launches.jsonl").exists() and (self.path / ".lock").exists()
+        is_from_rlx |= any(self.checkpoints.folder.glob("step_*/state.json"))
         try:
             if manifest := self.manifest:
                 return manifest
-            if not is_own and (self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES)):
+            if not is_from_rlx and (self.path.is_file() or any((self.path / name).exists() for name in _RUN_FILES)):
                 raise UserError(f"run.dir={self.path} holds files that rlx did not write. Name another folder.")
             problem = f"{self._manifest_path} is missing. Restore it from a copy."
         except UserError as error:
-            if isinstance(error, NewerFormatError) or not is_own:
+            if isinstance(error, NewerFormatError) or not is_from_rlx:
                 raise
             problem = str(error)
         if has_progress(self.path) and not run.accept_changes:
@@ -106,7 +110,7 @@ class RunFolder:
 
     @property
     def saved_config(self) -> dict[str, Any]:
-        """Of the latest start, by dotted key."""
+        """The config of the latest start, by dotted key."""
         return flatten(with_plain_values(read_config(self.config), self.manifest.get("from_variables", {})))
 
     @property
@@ -140,8 +144,10 @@ class RunFolder:
         manifest = self.earlier_manifest(run)
         if not has_progress(self.path):
             return
-        saved, finished = self.checkpoints.newest().step, manifest.get("finished_step") or 0
-        if manifest and (changes := list(differences(manifest["identity"], identity))) and not run.accept_changes:
+        saved = self.checkpoints.newest().step
+        finished = manifest.get("finished_step") or 0
+        changes = list(differences(manifest["identity"], identity)) if manifest else []
+        if changes and not run.accept_changes:
             accept = "go on with them" if saved or finished else "drop its metrics and rollouts and start again"
             remedy = f"Undo these changes, name a new run.dir, or add run.accept_changes=true to {accept}."
             if identity.get("algorithm") == "eval":  # whose results cannot mix settings
@@ -162,7 +168,8 @@ class RunFolder:
         """Record this start, and drop whatever was written after the last checkpoint. Call it under the lock."""
         self.check_held()
         self.check_resume(identity, config.run)
-        state, earlier = self.checkpoints.newest(), self.earlier_manifest(config.run)
+        state = self.checkpoints.newest()
+        earlier = self.earlier_manifest(config.run)
         if earlier and not state.step:
             log.info("%s has no checkpoint, so the run starts from its beginning.", self.path)
         elif earlier.get("finished_step", 0) > state.step:
@@ -225,7 +232,7 @@ class RunFolder:
         self._update_manifest(saved_model={"files": written, "records": records, "settings": settings})
 
     def _keeps_start_model(self, config: Config, earlier: dict[str, Any], identity: dict[str, Any]) -> bool:
-        """Otherwise it is exported again, or no longer needed. It stays in any case if it is the only copy."""
+        """Whether the exported start model is still the right one, or is the only copy. If not, it is removed."""
         named = [Path(name).resolve() for name in named_models(config).values()]
         if self.start_model.resolve() in named or kept_start_model(config.model.name, str(self.path)):
             return True
@@ -252,7 +259,7 @@ class RunFolder:
         self._update_manifest(finished_step=step)
 
     def fail(self, error: str) -> None:
-        """Until the next start."""
+        """Records the error in the manifest, where it stays until the next start."""
         self._update_manifest(error=concealed(error))
 
     def _update_manifest(self, **content: Any) -> None:
@@ -261,7 +268,7 @@ class RunFolder:
 
 
 def _users_files(model: Path, written: Collection[str] | None = None) -> list[str]:
-    """Those in an exported model's folder that rlx has not `written`. Without that list, it goes by their names."""
+    """The files in an exported model's folder that rlx has not `written`. Without that list, their names decide."""
     if written is None:
         written = {*folders.model_files(model), *folders.matching(model, *folders.LICENCE_FILES)}
         written |= {f"adapter/{name}" for name in folders.model_files(model / "adapter")}

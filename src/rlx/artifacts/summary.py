@@ -25,13 +25,19 @@ def summary(folder: RunFolder) -> str:
     lines = [f"\nFinished {rows[-1]['step']} steps."]
     first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
     for name in (first, "val/reward", *_validation_sets(rows[-1]), "val/loss", "val/accuracy", "val/teacher_kl"):
-        if having := [row for row in rows if name in row]:
-            lines.append(f"  {name:<13} {_figure(having[0], name)} -> {_figure(having[-1], name)}")
-    lines += [f"  {count} {what}" for name, what in _COUNTS.items() if (count := sum(row.get(name, 0) for row in rows))]
+        if rows_with_metric := [row for row in rows if name in row]:
+            lines.append(
+                f"  {name:<13} {_formatted(rows_with_metric[0], name)} -> {_formatted(rows_with_metric[-1], name)}"
+            )
+    for name, what in _COUNTS.items():
+        if count := sum(row.get(name, 0) for row in rows):
+            lines.append(f"  {count} {what}")
 
     validation = len(folder.rollouts.steps(validation=True)) > 1
     if steps := folder.rollouts.steps(validation=validation):
-        before, after = _pair(*(folder.rollouts.read(step, validation=validation) for step in (steps[0], steps[-1])))
+        before, after = _example_pair(
+            *(folder.rollouts.read(step, validation=validation) for step in (steps[0], steps[-1]))
+        )
         lines += ["", f"Prompt: {_prompt(before)}", f"Before (reward {before['reward']:g}): {_answer(before)}"]
         if after["task_id"] != before["task_id"]:
             lines.append(f"Prompt: {_prompt(after)}")
@@ -45,7 +51,7 @@ def _validation_sets(row: Metrics) -> list[str]:
     return [name for names in kinds if len(names) > 1 for name in names]
 
 
-def _figure(row: Metrics, name: str) -> str:
+def _formatted(row: Metrics, name: str) -> str:
     failed = failures_behind(row, name)
     return f"{row[name]:.3f}" + (f" ({failed} episodes failed)" if failed else "")
 
@@ -72,13 +78,14 @@ def _evaluation(folder: RunFolder) -> str:
     return "\n".join([*lines, "", f"Results: {folder.results}", f"Report:  {folder.report}"])
 
 
-def _pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The first task whose reward moved as the mean did, or else the first of each."""
+def _example_pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Two rollouts to show: of the first task whose reward moved as the mean did, or else the first of each step."""
 
     def mean(lines: list[dict[str, Any]]) -> float:
         return sum(line["reward"] for line in lines) / len(lines)
 
-    trend, later = mean(after) - mean(before), {line["task_id"]: line for line in reversed(after)}
+    trend = mean(after) - mean(before)
+    later = {line["task_id"]: line for line in reversed(after)}
     pairs = [(line, later[line["task_id"]]) for line in before if line["task_id"] in later] or [(before[0], after[0])]
     return next((pair for pair in pairs if (pair[1]["reward"] - pair[0]["reward"]) * trend > 0), pairs[0])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from rlx.artifacts.bases import Base
+from rlx.artifacts.bases import BaseModelReference
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.plan import plan_text
@@ -143,7 +143,7 @@ def _part_separator(config: Config) -> str:
         )
     model = replace(config.model, name=name, revision=None)
     if is_exported_first(name):
-        base = Base.of(Path(name)).fetched(weights=False)
+        base = BaseModelReference.of(Path(name)).fetched(weights=False)
         model = replace(model, name=base.name, tokenizer=model.tokenizer or base.tokenizer)
     return ChatFormat(model).part_separator
 

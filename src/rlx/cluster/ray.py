@@ -60,7 +60,7 @@ class RayCluster(Cluster):
 
 
 class _Relay:
-    """A `Link` to a process on one of the nodes."""
+    """A `ProcessConnection` to a process on one of the nodes."""
 
     def __init__(self, gateway: Worker, node: int, token: str, where: str) -> None:
         self._gateway, self._node, self._token, self.where = gateway, node, token, where

@@ -16,8 +16,8 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.process.link import Child, Launch
 from rlx.process.subprocesses import end_with_this_process
 
-_PLACE_SECONDS = 30
-_RETURN_SECONDS = 60
+_PLACEMENT_SECONDS = 30
+_NODE_RETURN_SECONDS = 60
 
 
 class NodeLostError(RunError):
@@ -25,14 +25,17 @@ class NodeLostError(RunError):
 
 
 class NodeActor:
-    """Holds a node's share of the placement group. Its processes are known by tokens, and end when it does."""
+    """This is the Ray actor of one node. It starts workers there, knows them by tokens, and relays their frames.
+
+    It holds the node's share of the placement group, and its workers end when it does.
+    """
 
     def __init__(self) -> None:
         if home := os.environ.get("RLX_HOME"):  # Ray's own is a scratch folder, and the model cache is in the real one
             os.environ["HOME"] = home
         self._children: dict[str, Child] = {}
-        self._early: dict[str, dict[int, bytes]] = {}  # Ray may deliver calls out of order
-        self._sent: dict[str, int] = {}
+        self._early_frames: dict[str, dict[int, bytes]] = {}  # Ray may deliver calls out of order
+        self._next_frame: dict[str, int] = {}
 
     async def describe(self, folder: Path) -> Machine:
         import ray
@@ -43,15 +46,17 @@ class NodeActor:
         return Machine.here(address, list(map(str, ray.get_gpu_ids())))
 
     async def spawn(self, token: str, launch: Launch) -> str:
-        self._children[token], self._early[token], self._sent[token] = await Child.spawn(launch), {}, 0
+        self._children[token] = await Child.spawn(launch)
+        self._early_frames[token] = {}
+        self._next_frame[token] = 0
         return self._children[token].where
 
     async def send(self, token: str, number: int, frame: bytes) -> None:
         if child := self._children.get(token):
-            self._early[token][number] = frame
-            while self._sent[token] in self._early[token]:
-                child.send(self._early[token].pop(self._sent[token]))
-                self._sent[token] += 1
+            self._early_frames[token][number] = frame
+            while self._next_frame[token] in self._early_frames[token]:
+                child.send(self._early_frames[token].pop(self._next_frame[token]))
+                self._next_frame[token] += 1
 
     async def receive(self, token: str) -> bytes:
         return await self._children[token].receive() if token in self._children else b""
@@ -63,16 +68,22 @@ class NodeActor:
     async def ending(self, token: str) -> str:
         if not (child := self._children.pop(token, None)):
             return "was lost with its node's Ray actor"
-        del self._early[token], self._sent[token]
+        del self._early_frames[token], self._next_frame[token]
         return await child.ending()
 
 
 class Gateway:
+    """The gateway is the Ray client, in a process of its own. It reserves the nodes and calls their actors."""
+
+    def __init__(self) -> None:
+        self._ray: Any = None  # the module, which `connect` imports
+        self._actors: list[Any] = []
+
     def connect(self, address: str | None, scratch: str) -> None:
         import ray
 
         end_with_this_process()
-        self._ray: Any = ray
+        self._ray = ray
         if address and address != "auto":
             _check_listening(address)
         local = {"include_dashboard": False, "_temp_dir": scratch, "object_store_memory": 2**29}
@@ -96,10 +107,10 @@ class Gateway:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         ray = self._ray
-        gpus = _gpus_for_each(nodes, gpus, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        gpus = _gpus_per_node(nodes, gpus, [node["Resources"] for node in ray.nodes() if node["Alive"]])
         bundle = {"CPU": 1} | ({"GPU": gpus} if gpus else {})
         group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
-        deadline = time.monotonic() + _PLACE_SECONDS
+        deadline = time.monotonic() + _PLACEMENT_SECONDS
         while not group.wait(1):
             # Ray tells nothing of why a group is pending. Give the last job's processes a moment to leave.
             if ray.util.placement_group_table(group)["stats"]["scheduling_attempt"] > 4 or time.monotonic() > deadline:
@@ -121,12 +132,12 @@ class Gateway:
             retry=tenacity.retry_if_exception_type(NodeLostError), wait=tenacity.wait_fixed(1)
         )
         try:
-            async with asyncio.timeout(_RETURN_SECONDS):  # a single attempt may hang too
+            async with asyncio.timeout(_NODE_RETURN_SECONDS):  # a single attempt may hang too
                 return await retrying(self.relay, node, "spawn", token, launch)
         except TimeoutError:
             raise RunError(
                 f"The {launch.name} cannot start: node {node} has left the Ray cluster, and none took its place within "
-                f"{_RETURN_SECONDS} s. Add a node or lower cluster.nodes, and resume."
+                f"{_NODE_RETURN_SECONDS} s. Add a node or lower cluster.nodes, and resume."
             ) from None
 
     async def relay(self, node: int, method: str, *args: Any) -> Any:
@@ -139,12 +150,12 @@ class Gateway:
             raise NodeLostError(first_line(error)) from None
 
     def disconnect(self) -> None:
-        if hasattr(self, "_ray"):
+        if self._ray is not None:
             self._ray.shutdown()
 
 
 def _check_listening(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Raises at once if nothing listens at the address. Ray itself would go on trying for minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host, int(port)), timeout=10).close()
@@ -155,13 +166,15 @@ def _check_listening(address: str) -> None:
         ) from None
 
 
-def _gpus_for_each(nodes: int, gpus: int | None, resources: list[dict[str, float]]) -> int:
+def _gpus_per_node(nodes: int, gpus: int | None, resources: list[dict[str, float]]) -> int:
     present = sorted((int(node.get("GPU", 0)) for node in resources if node.get("CPU", 0) >= 1), reverse=True)
-    if (
-        len(present) < nodes
-        or present[nodes - 1] < (gpus or 0)
-        or (gpus is None and present[0] > 0 == present[nodes - 1])
-    ):
+    if len(present) < nodes:
+        fits = False
+    elif gpus is None:  # either all the nodes that would be taken have GPUs, or none has
+        fits = present[nodes - 1] > 0 or present[0] == 0
+    else:
+        fits = present[nodes - 1] >= gpus
+    if not fits:
         raise UserError(
             f"cluster.nodes={nodes} and cluster.gpus_per_node={gpus} do not fit the Ray cluster, whose {len(present)} "
             f"nodes have {present} GPUs. Ask for less, or add nodes."

@@ -11,7 +11,10 @@ _LONG_GRACE_SECONDS = 30.0  # for news of a death, which a GPU or a lost node de
 
 
 async def gather(*coroutines: Awaitable[Any]) -> list[Any]:
-    """As asyncio.gather, but an error leaves none of the others running."""
+    """Works as asyncio.gather does, but an error leaves none of the others running.
+
+    Unlike asyncio.TaskGroup, it raises that error itself and no ExceptionGroup.
+    """
     tasks = [asyncio.ensure_future(coroutine) for coroutine in coroutines]
     try:
         return await asyncio.gather(*tasks)
@@ -20,13 +23,15 @@ async def gather(*coroutines: Awaitable[Any]) -> list[Any]:
 
 
 async def collective(calls: Iterable[Awaitable[Any]]) -> list[Any]:
-    """For calls that depend on each other: each one's result or its exception, CancelledError if it was left stuck.
+    """Awaits calls that depend on each other. Gives each one's result or exception, CancelledError if it was stuck.
 
     The first error to arrive is often the echo of another, so the rest get a moment to fail too.
     """
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
-        if tasks and (await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))[1]:
+        if tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+        if not all(task.done() for task in tasks):
             explained = any(task.done() and isinstance(task.exception(), RunError | OSError) for task in tasks)
             await asyncio.wait(tasks, timeout=_GRACE_SECONDS if explained else _LONG_GRACE_SECONDS)
     finally:

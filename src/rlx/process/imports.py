@@ -20,9 +20,11 @@ def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
     """
     roots = {module.__name__ for module in map(inspect.getmodule, definitions) if module}
     hashes: dict[str, str] = {}
-    waiting, seen = list(roots), set()
+    waiting = list(roots)
+    seen = set()
     while waiting:
-        if not (name := waiting.pop()) or name in seen:
+        name = waiting.pop()
+        if not name or name in seen:
             continue
         seen.add(name)
         parent = name.rpartition(".")[0]
@@ -66,7 +68,8 @@ def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            yield from (".".join(filter(None, (base, node.module, alias.name))) for alias in node.names)
+            module = [part for part in (base, node.module) if part]
+            yield from (".".join([*module, alias.name]) for alias in node.names)
         else:
             waiting += ast.iter_child_nodes(node)
 
@@ -85,7 +88,7 @@ def _outline(tree: ast.Module) -> list[object]:
 
 
 def _shape(value: object) -> object:
-    """A field of a node, in which each child node stands only for its place."""
+    """A field of a node, with an ellipsis for each child node."""
     if isinstance(value, list):
         return [_shape(item) for item in value]
     return ... if isinstance(value, ast.AST) else value

@@ -1,4 +1,4 @@
-"""A line to a child process, which carries frames of bytes. A private socket pair is its last stretch."""
+"""The connection to a child process: frames of bytes over a private socket pair, and pickled messages in those."""
 
 import asyncio
 import contextlib
@@ -25,45 +25,56 @@ class SerializationError(RunError):
 
 @dataclass(frozen=True)
 class Launch:
+    """A launch says how to start a worker process: under which name, with which Python, and in which environment."""
+
     name: str  # for messages, and for `ps`
     python: str | None = None  # by default, the interpreter that starts it
-    variables: Mapping[str, str] = field(default_factory=dict)  # on top of those where it starts
-    folder: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)  # environment variables, added to the parent's
+    folder: str | None = None  # its working directory
 
     def environment(self) -> dict[str, str]:
         variables = {key: value for key, value in os.environ.items() if not key.startswith(_LAUNCHER_VARIABLES)}
         variables |= self.variables
         if self.python:  # which need not have rlx, and whose compilers look for its own programs
-            for key, first in (
-                ("PYTHONPATH", Path(__file__).with_name("import_shim")),
-                ("PATH", Path(self.python).parent),
-            ):
-                variables[key] = os.pathsep.join(filter(None, [str(first), variables.get(key)]))
+            _prepend(variables, "PYTHONPATH", Path(__file__).with_name("import_shim"))
+            _prepend(variables, "PATH", Path(self.python).parent)
         return variables
 
 
-class Line(Protocol):
+def _prepend(variables: dict[str, str], name: str, folder: Path) -> None:
+    search_path = variables.get(name)
+    variables[name] = f"{folder}{os.pathsep}{search_path}" if search_path else str(folder)
+
+
+class FrameStream(Protocol):
+    """A frame stream is a two-way connection that delivers each byte string in one piece, and in order."""
+
     def send(self, frame: bytes) -> None: ...
 
     async def receive(self) -> bytes:
         """The next frame, or an empty one once the other side has gone."""
 
 
-class Link(Line, Protocol):
+class ProcessConnection(FrameStream, Protocol):
+    """A process connection is a frame stream to a worker, here or on another node, which it can also kill."""
+
     where: str  # such as "pid 12"
 
     async def kill(self) -> None: ...
 
     async def ending(self) -> str:
-        """After the last frame: how the process ended."""
+        """Says how the process ended. Call it after the last frame."""
 
 
-Spawn = Callable[[Launch], Awaitable[Link]]
+Spawn = Callable[[Launch], Awaitable[ProcessConnection]]
 
 
-class Stream:
+class SocketStream:
+    """A socket stream is a frame stream over a socket, on which each frame follows its length."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     def send(self, frame: bytes) -> None:
         if not self._writer.is_closing():
@@ -71,44 +82,47 @@ class Stream:
 
     async def receive(self) -> bytes:
         try:
-            return await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(8)))
+            length = int.from_bytes(await self._reader.readexactly(8))
+            return await self._reader.readexactly(length)
         except (asyncio.IncompleteReadError, ConnectionError):
             self._writer.close()
             return b""
 
 
-class Child(Stream):
-    """The link to a process on this machine. When it ends, so does whatever it started."""
+class Child(SocketStream):
+    """A child is the connection to a process on this machine. When that ends, so does whatever it started."""
 
     def __init__(self, process: asyncio.subprocess.Process, *streams: Any) -> None:
         super().__init__(*streams)
-        self.pid, self.where, self._process = process.pid, f"pid {process.pid}", process
-        self._status = asyncio.create_task(self._outlive())
+        self.pid = process.pid
+        self.where = f"pid {process.pid}"
+        self._process = process
+        self._status = asyncio.create_task(self._wait_and_kill_group())
 
     @classmethod
     async def spawn(cls, launch: Launch) -> Self:
-        ours, theirs = socket.socketpair()
-        command = [launch.python or sys.executable, "-P", "-m", "rlx.process", str(theirs.fileno()), launch.name]
-        with theirs:
+        parent_end, child_end = socket.socketpair()
+        command = [launch.python or sys.executable, "-P", "-m", "rlx.process", str(child_end.fileno()), launch.name]
+        with child_end:
             try:
                 process = await asyncio.create_subprocess_exec(
                     *command,
                     stdin=asyncio.subprocess.DEVNULL,
                     env=launch.environment(),
                     cwd=launch.folder,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     start_new_session=True,  # Ctrl-C is for the parent, which may still need the worker
                 )
             except FileNotFoundError as error:
-                ours.close()
+                parent_end.close()
                 raise UserError(
                     f"The {launch.name} cannot start on {socket.gethostname()}, which has no {error.filename}. "
                     "Every node needs the working directory and the virtualenvs at the same paths."
                 ) from None
-        return cls(process, *await asyncio.open_connection(sock=ours))
+        return cls(process, *await asyncio.open_connection(sock=parent_end))
 
     def hang_up(self) -> None:
-        """The process then ends by itself, unless it is stuck."""
+        """Closes the socket, at which the process ends by itself unless it is stuck."""
         if not self._writer.is_closing():
             with contextlib.suppress(OSError):  # it has just ended
                 self._writer.write_eof()
@@ -119,12 +133,13 @@ class Child(Stream):
             self._kill_group()
 
     async def ending(self) -> str:
-        if not (await asyncio.wait([self._status], timeout=_EXIT_SECONDS))[0]:
+        await asyncio.wait([self._status], timeout=_EXIT_SECONDS)
+        if not self._status.done():
             self._kill_group()
         status = await self._status
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
-    async def _outlive(self) -> int:
+    async def _wait_and_kill_group(self) -> int:
         status = await self._process.wait()
         self._kill_group()
         return status
@@ -136,7 +151,7 @@ class Child(Stream):
 
 @dataclass(frozen=True)
 class Received:
-    """A message from the other process, with its content or the reason why that could not be unpickled."""
+    """This is a message from the other process, with its content or the reason why that could not be unpickled."""
 
     call_id: int
     content: Any
@@ -144,10 +159,13 @@ class Received:
 
 
 class Channel:
-    """Messages sent in one turn of the event loop arrive together, so the receiver batches them reproducibly."""
+    """A channel carries pickled messages over a frame stream.
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    Messages sent in one turn of the event loop arrive together, so the receiver batches them reproducibly.
+    """
+
+    def __init__(self, stream: FrameStream) -> None:
+        self._stream = stream
         self._outbox: list[tuple[int, str, bytes]] = []
 
     def send(self, call_id: int, content: Any, description: str) -> None:
@@ -167,11 +185,11 @@ class Channel:
     def _flush(self) -> None:
         frame = pickle.dumps(self._outbox)
         self._outbox = []
-        self._line.send(frame)
+        self._stream.send(frame)
 
     async def receive(self) -> list[Received]:
         """The next messages, or none once the other side has gone."""
-        frame = await self._line.receive()
+        frame = await self._stream.receive()
         return [_unpickled(*message) for message in pickle.loads(frame)] if frame else []
 
 

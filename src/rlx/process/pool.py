@@ -18,11 +18,12 @@ _EXIT_SECONDS = 3.0
 _STARVED_SECONDS = 60.0  # beyond ten times its limit, for a call that gets no processor
 
 
-class Killable:
-    """An object in a child process on this machine."""
+class KillableProcess:
+    """This is an object in a child process on this machine, which can be killed in the middle of a call."""
 
     def __init__(self, child: Child, worker: Worker) -> None:
-        self._child, self._worker = child, worker
+        self._child = child
+        self._worker = worker
 
     @classmethod
     async def start(cls, launch: Launch, factory: Callable[[], Any]) -> Self:
@@ -52,7 +53,7 @@ class Killable:
             raise RuntimeError(str(error)) from None
 
     def processor_seconds(self) -> float:
-        """All that the process has used so far, or 0 once it is gone."""
+        """The CPU time that the process has used so far, or 0 once it is gone."""
         try:
             times = psutil.Process(self._child.pid).cpu_times()
         except psutil.NoSuchProcess:
@@ -63,7 +64,7 @@ class Killable:
         await self._worker.close()
 
     async def finish(self) -> None:
-        """Give it a moment to exit as Python does, which flushes its files, and then kill it."""
+        """Gives the process a moment to exit as Python does, which flushes its files, and then kills it."""
         self._child.hang_up()
         exiting = asyncio.ensure_future(self._worker.death())
         try:
@@ -73,7 +74,10 @@ class Killable:
 
 
 class KillablePool:
-    """Each process takes one call at a time, and is started when it is first needed."""
+    """This is a process pool that kills a call which runs out of time, and all that the call has started.
+
+    Each process takes one call at a time, and is started when it is first needed.
+    """
 
     def __init__(
         self,
@@ -86,14 +90,17 @@ class KillablePool:
         variables: dict[str, str] | None = None,
     ) -> None:
         """With `by_processor_time`, a time-out is the call's own doing, however busy the machine is."""
-        self._launch, self._factory, self._size = Launch(name, variables=variables or {}), factory, size
-        self._timeout, self._by_processor_time = timeout, by_processor_time
+        self._launch = Launch(name, variables=variables or {})
+        self._factory = factory
+        self._size = size
+        self._timeout = timeout
+        self._by_processor_time = by_processor_time
         self._slots = asyncio.Semaphore(size)  # its holders are each bound by the two time limits
-        self._idle: list[Killable] = []
+        self._idle: list[KillableProcess] = []
 
     async def start(self) -> None:
         async def add() -> None:
-            self._idle.append(await Killable.start(self._launch, self._factory))
+            self._idle.append(await KillableProcess.start(self._launch, self._factory))
 
         await gather(*(add() for _ in range(self._size)))
 
@@ -101,7 +108,7 @@ class KillablePool:
         """Raises TimeoutError. The clock starts when a process takes the call, so a queue fails nobody."""
         async with self._slots:
             self._idle = [process for process in self._idle if process.alive]
-            process = self._idle.pop() if self._idle else await Killable.start(self._launch, self._factory)
+            process = self._idle.pop() if self._idle else await KillableProcess.start(self._launch, self._factory)
             try:
                 if self._by_processor_time:
                     result = await self._within_processor_time(process, method, args)
@@ -123,12 +130,13 @@ class KillablePool:
         # Only a user's code has files to flush, and that is never timed by the processor.
         await gather(*(process.kill() if self._by_processor_time else process.finish() for process in idle))
 
-    async def _within_processor_time(self, process: Killable, method: str, args: tuple[Any, ...]) -> Any:
-        limit, beat = process.processor_seconds() + self._timeout, min(self._timeout / 10, 0.5)
+    async def _within_processor_time(self, process: KillableProcess, method: str, args: tuple[Any, ...]) -> Any:
+        limit = process.processor_seconds() + self._timeout
+        interval = min(self._timeout / 10, 0.5)
         calling = asyncio.create_task(process.call(method, *args))
         try:
-            for _ in range(round((10 * self._timeout + _STARVED_SECONDS) / beat)):
-                await asyncio.wait([calling], timeout=beat)
+            for _ in range(round((10 * self._timeout + _STARVED_SECONDS) / interval)):
+                await asyncio.wait([calling], timeout=interval)
                 if calling.done():
                     return calling.result()
                 if process.processor_seconds() > limit:

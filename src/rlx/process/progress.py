@@ -27,16 +27,19 @@ async def stall(patience: Callable[[], float], activity: Callable[[], object] = 
 
     It counts beats and not the clock, so that time in which this process was itself held up is blamed on nobody.
     """
-    seen, still = activity(), 0.0
-    while still < patience():
+    last_activity = activity()
+    stalled_seconds = 0.0
+    while stalled_seconds < patience():
         await asyncio.sleep(BEAT_SECONDS)
-        seen, before = activity(), seen
-        still = still + BEAT_SECONDS if seen == before else 0.0
+        current_activity = activity()
+        stalled_seconds = stalled_seconds + BEAT_SECONDS if current_activity == last_activity else 0.0
+        last_activity = current_activity
 
 
 async def unless_stalled(work: Awaitable[T], seconds: float, report: Callable[[], Exception]) -> T:
-    """The result of the work; or the report, made before the work is cancelled."""
-    task, watch = asyncio.ensure_future(work), asyncio.create_task(stall(lambda: seconds))
+    """Awaits the work. If it stalls, this raises the error from `report`, which is made before the work is cancelled."""
+    task = asyncio.ensure_future(work)
+    watch = asyncio.create_task(stall(lambda: seconds))
     try:
         await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
         if task.done():

@@ -1,4 +1,4 @@
-"""What a worker process does. It ends when its parent does."""
+"""The main program of a worker process, which ends when its parent does."""
 
 import asyncio
 import ctypes
@@ -13,7 +13,7 @@ from typing import Any
 from rlx.errors import RunError, first_line
 from rlx.process import progress
 from rlx.process.limits import raise_open_file_limit
-from rlx.process.link import Channel, SerializationError, Stream
+from rlx.process.link import Channel, SerializationError, SocketStream
 
 # The parent sends (method, args) under a call's id, and the worker replies with (result, error) under the same id.
 CREATE, CANCEL = "<create>", "<cancel>"  # in place of a method
@@ -27,7 +27,7 @@ async def invoke(target: Any, method: str, args: tuple[Any, ...]) -> Any:
 
 
 class _Server:
-    """The worker's end of the RPC. It holds the object, and runs each call of it in a task."""
+    """The server is the worker's end of the RPC. It holds the object, and runs each call of it in a task."""
 
     def __init__(self, channel: Channel, name: str) -> None:
         self._channel = channel
@@ -86,7 +86,7 @@ class _Server:
 
 async def _serve(connection: socket.socket, name: str) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
-    await _Server(Channel(Stream(reader, writer)), name).serve()
+    await _Server(Channel(SocketStream(reader, writer)), name).serve()
 
 
 def main() -> None:

@@ -10,8 +10,12 @@ _GUARDIAN = Path(__file__).parents[1] / "guardian.py"
 
 
 class Service:
+    """A service is a server process that writes to a log file. It runs under a guardian, which ends it with the run."""
+
     def __init__(self, name: str, process: asyncio.subprocess.Process, log: Path) -> None:
-        self.name, self._process, self._log = name, process, log
+        self.name = name
+        self._process = process
+        self._log = log
 
     @classmethod
     async def start(

@@ -8,7 +8,7 @@ from typing import Any
 from rlx.process import progress
 from rlx.process.concurrency import gather
 from rlx.process.link import Launch
-from rlx.process.pool import Killable
+from rlx.process.pool import KillableProcess
 from rlx.process.timeouts import fair_timeout
 from rlx.process.worker import WorkerDiedError
 
@@ -20,18 +20,24 @@ class DisturbedError(Exception):
 
 
 class SharedProcess:
-    """The object there needs a method `ping`, which shows that its event loop still turns."""
+    """A shared process is one child process that serves many calls at once.
+
+    The object there needs a method `ping`, which shows that its event loop still turns.
+    """
 
     def __init__(self, launch: Launch, factory: Callable[[], Any]) -> None:
-        self._launch, self._factory = launch, factory
-        self._current: Killable | None = None
-        self._calls: Counter[Killable] = Counter()  # in progress; a process that was replaced lives until its last
+        self._launch = launch
+        self._factory = factory
+        self._current: KillableProcess | None = None
+        self._calls: Counter[KillableProcess] = (
+            Counter()
+        )  # in progress; a process that was replaced lives until its last
         self._starting = asyncio.Lock()  # a start has its own time limit
 
-    async def start(self) -> Killable:
+    async def start(self) -> KillableProcess:
         async with self._starting:
             if self._current is None or not self._current.alive:
-                self._current = await Killable.start(self._launch, self._factory)
+                self._current = await KillableProcess.start(self._launch, self._factory)
             return self._current
 
     async def call(self, method: str, *args: Any, timeout: float, cancellable: bool) -> Any:
@@ -44,7 +50,7 @@ class SharedProcess:
         except TimeoutError:
             if not cancellable:
                 self._retire(process)
-            if await _responds(process, min(timeout, _PING_SECONDS)):
+            if await _responds_to_ping(process, min(timeout, _PING_SECONDS)):
                 raise
             self._retire(process)
             await process.kill()
@@ -60,15 +66,16 @@ class SharedProcess:
                 await process.finish()
 
     async def close(self) -> None:
-        processes, self._current = {self._current, *self._calls}, None
+        processes = {self._current, *self._calls}
+        self._current = None
         await gather(*(process.finish() for process in processes if process))
 
-    def _retire(self, process: Killable) -> None:
+    def _retire(self, process: KillableProcess) -> None:
         if self._current is process:
             self._current = None
 
 
-async def _responds(process: Killable, seconds: float) -> bool:
+async def _responds_to_ping(process: KillableProcess, seconds: float) -> bool:
     try:
         async with fair_timeout(seconds):
             await process.call("ping")

@@ -1,4 +1,4 @@
-"""For a worker whose libraries start processes of their own."""
+"""Helpers for a worker whose libraries, such as Ray, start processes of their own."""
 
 import functools
 import secrets
@@ -13,13 +13,14 @@ _removers: list[subprocess.Popen[bytes]] = []  # each waits until its pipe close
 
 @functools.cache
 def end_with_this_process() -> subprocess.Popen[bytes]:
-    """Its group is killed when it ends, even by SIGKILL: the shell reads from a pipe that only this process holds."""
+    """Has this process's group killed when it ends, even by SIGKILL. A shell waits on a pipe that only it holds."""
     return subprocess.Popen(["sh", "-c", "read _; kill -s KILL -- -$PPID"], stdin=subprocess.PIPE)
 
 
 def short_tmp() -> str:
-    """Ray puts its sockets some 80 characters deep, and the path of a socket has at most 107."""
-    return folder if len(folder := tempfile.gettempdir()) < 12 else "/tmp"
+    """A temporary folder with a short path. Ray's sockets lie 80 characters deep, and the limit for one is 107."""
+    folder = tempfile.gettempdir()
+    return folder if len(folder) < 12 else "/tmp"
 
 
 def ray_scratch() -> tempfile.TemporaryDirectory[str]:
@@ -42,6 +43,6 @@ def quiet_ray(home: Path) -> dict[str, str]:
 
 
 def private_ray(home: Path) -> dict[str, str]:
-    """Those of one that also serves this run alone, on loopback."""
+    """The variables of a Ray that contacts nobody and serves this run alone, on loopback."""
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     return {**quiet_ray(home), **token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

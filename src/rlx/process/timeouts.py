@@ -8,10 +8,11 @@ _BEATS = 10
 
 
 class Countdown:
-    """Expires a timeout after ten beats of the event loop, so a block or a suspension of any length costs one."""
+    """A countdown expires a timeout after ten timers in a row, so a blocked event loop costs at most a tenth of it."""
 
     def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
-        self._timeout, self._beat_seconds = timeout, seconds / _BEATS
+        self._timeout = timeout
+        self._beat_seconds = seconds / _BEATS
         self._next_beat: asyncio.TimerHandle | None = None
 
     def restart(self) -> None:

@@ -20,6 +20,8 @@ _LIBRARIES = tuple(
 
 @dataclass(frozen=True)
 class Source:
+    """A source is the path and the content of a module's file, as they were when it was read."""
+
     path: str
     text: bytes
 
@@ -44,10 +46,12 @@ def is_user_source(path: str) -> bool:
 
 def import_from(sources: Mapping[str, Source]) -> None:
     """From now on, these modules are imported from their given source and not from the disk."""
-    sys.meta_path.insert(0, _Finder(sources))
+    sys.meta_path.insert(0, _SourceFinder(sources))
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _SourceFinder(importlib.abc.MetaPathFinder):
+    """This import hook finds the modules whose sources it was given."""
+
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self._sources = sources
 
@@ -55,11 +59,13 @@ class _Finder(importlib.abc.MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         if source := self._sources.get(fullname):
-            return importlib.util.spec_from_file_location(fullname, source.path, loader=_Loader(fullname, source))
+            return importlib.util.spec_from_file_location(fullname, source.path, loader=_SourceLoader(fullname, source))
         return None
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _SourceLoader(importlib.machinery.SourceFileLoader):
+    """This loader compiles a given source, and does not read the file."""
+
     def __init__(self, name: str, source: Source) -> None:
         super().__init__(name, source.path)
         self._source = source

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from rlx.errors import RunError
 from rlx.process import progress
-from rlx.process.link import Channel, Child, Launch, Link, Received, Spawn
+from rlx.process.link import Channel, Child, Launch, ProcessConnection, Received, Spawn
 from rlx.process.serve import CANCEL, CREATE, PULSE, invoke
 
 _START_SECONDS = 3600.0  # a first start may download a large model
@@ -20,7 +20,7 @@ class WorkerDiedError(RunError):
 
 
 class Handle(Protocol):
-    """An object that may be in this process or in another."""
+    """A handle calls the methods of an object, which may be in this process or in another."""
 
     name: str
     excused: Collection[str]  # methods that wait for someone else just now, and so are no sign of a stall
@@ -37,11 +37,14 @@ class Handle(Protocol):
 
 
 class Embedded:
+    """This is the handle of an object in this very process. Its calls are plain calls, and it never dies."""
+
     alive = True
     excused: Collection[str] = ()
 
     def __init__(self, name: str, target: Any) -> None:
-        self.name, self._target = name, target
+        self.name = name
+        self._target = target
 
     async def call(self, method: str, *args: Any) -> Any:
         return await invoke(self._target, method, args)
@@ -54,15 +57,22 @@ class Embedded:
 
 
 class Worker:
-    """A call ends with its result, its error, or the death of the process, which a stall brings about."""
+    """A worker is the handle of an object in another process.
 
-    def __init__(self, name: str, link: Link, patience: float) -> None:
-        self.name, self._link, self._channel, self._patience = name, link, Channel(link), patience
+    A call ends with its result, its error, or the death of the process. A process that stalls is killed.
+    """
+
+    def __init__(self, name: str, connection: ProcessConnection, patience: float) -> None:
+        self.name = name
+        self._connection = connection
+        self._channel = Channel(connection)
+        self._patience = patience
         self.excused: Collection[str] = ()
         self._ids = itertools.count()
         self._calls: dict[int, tuple[str, asyncio.Future[Any]]] = {}
-        self._answers = self._progress = 0
-        self._heard = time.monotonic()
+        self._answers = 0
+        self._progress = 0  # the count in its latest heartbeat
+        self._last_message_time = time.monotonic()
         self._stall: str | None = None
         self._listener = asyncio.create_task(self._listen())
 
@@ -86,7 +96,8 @@ class Worker:
     async def call(self, method: str, *args: Any) -> Any:
         if not self.alive:
             raise self._listener.result()
-        call_id, answer = next(self._ids), asyncio.get_running_loop().create_future()
+        call_id = next(self._ids)
+        answer = asyncio.get_running_loop().create_future()
         subject = "The constructor" if method == CREATE else f"The arguments of `{method}`"
         self._channel.send(call_id, (method, args), f"{subject} for the {self.name}")
         self._calls[call_id] = method, answer
@@ -103,23 +114,23 @@ class Worker:
 
     async def close(self) -> None:
         """Kill the process, whatever it is doing."""
-        await self._link.kill()
+        await self._connection.kill()
         await self.death()
 
     async def _listen(self) -> WorkerDiedError:
-        watch = asyncio.create_task(self._watch()) if math.isfinite(self._patience) else None
+        stall_watch = asyncio.create_task(self._kill_when_stalled()) if math.isfinite(self._patience) else None
         while messages := await self._channel.receive():
-            self._heard = time.monotonic()
+            self._last_message_time = time.monotonic()
             for message in messages:
                 if message.call_id == PULSE:
                     self._progress = message.content
                 elif message.call_id in self._calls:  # unless it was cancelled
                     self._end_call(message)
-        ending = await self._link.ending()
-        if watch:
-            watch.cancel()
+        ending = await self._connection.ending()
+        if stall_watch:
+            stall_watch.cancel()
         cause = self._stall or f"{ending}. Its own error, if any, is above; signal 9 often means that memory ran out."
-        death = WorkerDiedError(f"The {self.name} ({self._link.where}) {cause}")
+        death = WorkerDiedError(f"The {self.name} ({self._connection.where}) {cause}")
         for _, answer in self._calls.values():
             if not answer.done():
                 answer.set_exception(death)
@@ -136,20 +147,21 @@ class Worker:
         else:
             answer.set_exception(error)
 
-    async def _watch(self) -> None:
+    async def _kill_when_stalled(self) -> None:
         def activity() -> object:
             if all(method in self.excused for method, _ in self._calls.values()):
-                return object()
+                return object()  # it never equals the last value, so the wait starts afresh
             progress.tick()  # whoever waits for this process need not judge it too
             return self._answers, self._progress
 
         def frozen() -> bool:
-            return time.monotonic() - self._heard > self._patience / 2
+            return time.monotonic() - self._last_message_time > self._patience / 2
 
         def patience() -> float:
-            """One that is blocked may be waiting for one that is frozen, which should go first."""
+            """The timeout in seconds. It is longer for a blocked worker, which may be waiting for a frozen one."""
             starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
-            return max(self._patience * (1 if frozen() else 1.5), _START_SECONDS * starting)
+            seconds = self._patience if frozen() else 1.5 * self._patience
+            return max(seconds, _START_SECONDS) if starting else seconds
 
         await progress.stall(patience, activity)
         methods = ", ".join(sorted({method for method, _ in self._calls.values()}))
@@ -157,7 +169,7 @@ class Worker:
         self._stall = (
             f"stalled: the run waited {patience():g} s (cluster.stall_timeout) for its {methods}, and {state}."
         )
-        await self._link.kill()
+        await self._connection.kill()
 
 
 StartWorker = Callable[[str, Callable[[], Any]], Awaitable[Worker]]  # from a name and a factory

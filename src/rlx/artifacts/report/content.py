@@ -39,17 +39,26 @@ def _run(folder: RunFolder, config: dict[str, Any], runs: int) -> dict[str, Any]
             if name != "step" and math.isfinite(value):
                 series[name].append((row["step"], value))
     points = max(min(_POINTS, _POINTS_IN_ALL // runs // max(len(series), 1)), 2)
-    error, headline = folder.manifest.get("error"), [value for _, value in series.get(config["checkpoint.metric"], ())]
-    stage = "finished" if folder.is_finished(config["run.steps"]) else "failed" if error else "not finished"
+    error = folder.manifest.get("error")
+    warnings = _warnings([row for row in rows if row["step"]])
+    if error:
+        warnings.insert(0, f"The run failed: {error}")
+    stage = "failed" if error else "not finished"
+    if folder.is_finished(config["run.steps"]):
+        stage = "finished"
+    values = [value for _, value in series.get(config["checkpoint.metric"], ())]
+    is_evaluation = "val/prompts" in series  # its rows add up, so only the last one counts
+    ends = values[-1:] if is_evaluation or len(values) < 2 else [values[0], values[-1]]
     return {
         "model": config["model.name"],
         "progress": f"step {rows[-1]['step'] if rows else 0} of {config['run.steps']}, {stage}",
-        "headline": config["checkpoint.metric"],
-        "warnings": [f"The run failed: {error}"] * bool(error) + _warnings([row for row in rows if row["step"]]),
-        "curves": {name: _thinned(own, points) for name, own in series.items()},
-        "ends": headline[:1] * ("val/prompts" not in series) + headline[1:][-1:]
-        or headline,  # an evaluation's rows add up
-        "seconds": {name: sum(value for _, value in own) for name, own in series.items() if name.startswith("time/")},
+        "primary_metric": config["checkpoint.metric"],
+        "warnings": warnings,
+        "curves": {name: _thinned(curve, points) for name, curve in series.items()},
+        "ends": ends,
+        "seconds": {
+            name: sum(value for _, value in curve) for name, curve in series.items() if name.startswith("time/")
+        },
         "rollouts": list(_rollouts(folder, runs)),
     }
 
@@ -60,39 +69,49 @@ def _warnings(rows: list[Metrics]) -> list[str]:
 
 
 def _thinned(series: Sequence[tuple[int, float]], points: int) -> dict[str, list[float]]:
-    """Means over equal stretches of steps."""
+    """The curve with at most so many points, each the mean over a window of steps."""
     size = math.ceil(len(series) / points)
-    stretches = [series[start : start + size] for start in range(0, len(series), size)]
+    windows = [series[start : start + size] for start in range(0, len(series), size)]
     return {
-        "x": [stretch[-1][0] for stretch in stretches],
-        "y": [float(f"{fmean(value for _, value in stretch):.5g}") for stretch in stretches],
+        "x": [window[-1][0] for window in windows],
+        "y": [float(f"{fmean(value for _, value in window):.5g}") for window in windows],
     }
 
 
 def _rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
-    """Of evenly spaced steps, the first groups."""
+    """The first groups of some evenly spaced steps, as many as fit into the page."""
     chosen = [
         (validation, step)
-        for validation, most in _STEPS.items()
-        for step in _spread(folder.rollouts.steps(validation=validation), max(most // runs, 2))
+        for validation, count in _STEPS.items()
+        for step in _evenly_spaced(folder.rollouts.steps(validation=validation), max(count // runs, 2))
     ]
     for validation, step in chosen:
         lines: list[dict[str, Any]] = []
-        room, whole = _ROLLOUT_BYTES // runs // len(chosen), True
+        room = _ROLLOUT_BYTES // runs // len(chosen)
         chars = min(_MESSAGE_CHARS, room // 50)  # so that some fit, however many runs share the page
-        for line in (_shortened(own, chars) for own in folder.rollouts.lines(step, validation=validation)):
-            if (
-                room := room - len(json.dumps(line, ensure_ascii=False).replace("<", "<" * 6).encode(errors="replace"))
-            ) < 0:
-                lines, whole = [own for own in lines if own["group"] != line["group"]] or lines, False
+        has_all = True
+        for saved in folder.rollouts.lines(step, validation=validation):
+            line = _shortened(saved, chars)
+            room -= _bytes_in_page(line)
+            if room < 0:
+                complete_groups = [kept for kept in lines if kept["group"] != line["group"]]
+                lines = complete_groups or lines
+                has_all = False
                 break
             lines.append(line)
-        yield {"title": f"{'validation' if validation else 'training'}, step {step}", "whole": whole, "lines": lines}
+        title = f"{'validation' if validation else 'training'}, step {step}"
+        yield {"title": title, "has_all": has_all, "lines": lines}
 
 
-def _spread(steps: list[int], most: int) -> list[int]:
-    """The newest first."""
-    return sorted({steps[round(n * (len(steps) - 1) / (most - 1))] for n in range(most)} if steps else (), reverse=True)
+def _bytes_in_page(line: dict[str, Any]) -> int:
+    return len(json.dumps(line, ensure_ascii=False).replace("<", "\\u003c").encode(errors="replace"))
+
+
+def _evenly_spaced(steps: list[int], count: int) -> list[int]:
+    """Up to `count` of these steps, from the newest to the oldest."""
+    if not steps:
+        return []
+    return sorted({steps[round(n * (len(steps) - 1) / (count - 1))] for n in range(count)}, reverse=True)
 
 
 def _shortened(line: dict[str, Any], chars: int) -> dict[str, Any]:
@@ -116,5 +135,6 @@ def _shortened(line: dict[str, Any], chars: int) -> dict[str, Any]:
 
 
 def _cut(text: str, chars: int) -> str:
-    half, surplus = max(chars // 2, 1), len(text) - chars
+    half = max(chars // 2, 1)
+    surplus = len(text) - chars
     return f"{text[:half]}\n[{surplus} characters left out]\n{text[-half:]}" if surplus > 0 else text

@@ -35,7 +35,7 @@ function showRuns() {
   const columns = keys.length ? keys : ["model"];
   $("runs").append(row("th", ["run", ...columns, "state", "result"]));
   runs.forEach((run, index) => {
-    const result = run.ends.length ? `${run.headline} ${run.ends.map(number).join(" \u2192 ")}` : "";
+    const result = run.ends.length ? `${run.primary_metric} ${run.ends.map(number).join(" \u2192 ")}` : "";
     const settings = keys.length ? run.settings : [run.model];
     $("runs").append(row("td", [swatched(colour(index), run.name), ...settings, run.progress, result]));
     const who = runs.length > 1 ? `${run.name}: ` : "";
@@ -151,7 +151,7 @@ function showRollouts() {
   const name = offer("run", browsable.map((run) => run.name));
   const steps = browsable.find((run) => run.name === name).rollouts;
   const title = offer("step", steps.map((step) => step.title));
-  const step = steps.find((own) => own.title === title);
+  const step = steps.find((candidate) => candidate.title === title);
   let lines = step.lines;
   for (const field of ["env", "group"]) {
     const choice = offer(field, ["(all)", ...lines.map((line) => line[field])]);
@@ -159,8 +159,8 @@ function showRollouts() {
   }
   lines = lines.filter((line) => !(line.reward < $("low").valueAsNumber || line.reward > $("high").valueAsNumber));
   lines.sort((a, b) => [0, -1, 1][$("order").selectedIndex] * (a.reward - b.reward));
-  const held = step.whole ? "this step's" : "the step's first";
-  const rest = step.whole ? "" : " The others are in rollouts/, in the run's folder.";
+  const held = step.has_all ? "this step's" : "the step's first";
+  const rest = step.has_all ? "" : " The others are in rollouts/, in the run's folder.";
   $("count").textContent = `${Math.min(lines.length, MOST_SHOWN)} of ${held} ${step.lines.length} rollouts.${rest}`;
   $("rollouts").replaceChildren(...lines.slice(0, MOST_SHOWN).map(rollout));
   $("rollouts").firstChild?.setAttribute("open", "");

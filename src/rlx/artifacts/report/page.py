@@ -17,7 +17,7 @@ _HERE = Path(__file__).parent
 
 
 def refresh_report(folder: RunFolder) -> None:
-    """A run's own. It can be made again, and so must not cost the run."""
+    """Writes the report in a run's folder. A failure is only a warning, since the report can be made again."""
     folder.check_held()
     try:
         name = folder.saved_config["run.name"]
