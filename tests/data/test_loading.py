@@ -190,7 +190,7 @@ def test_template_and_system_prompt():
         (table() + "a,b,c\n", "data, line 6: 3 fields, but the header has 2"),
         (table() + '"open,1\nmore,2\n', "data, line 6: .*Check the quotes"),
         (gzip.compress(JSONL.encode())[:-12], "data cannot be read"),
-        (parquet()[:-20], "not a whole Parquet file"),
+        (parquet()[:-20], "not a complete Parquet file"),
         (table() + "Total,-4.5\n", "data, line 6: .*totals"),
         (zipped({"a.csv": table(), "b.csv": table()}), "a zip archive of 2 files"),
         (zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), "is a spreadsheet"),

@@ -9,7 +9,7 @@ from rlx.data.values import structured
 
 
 def read_answer(cell: Any) -> tuple[str | None, list[str]]:
-    """The answer, and where that is not itself the accepted one, each that the cell lists."""
+    """The answer as text, and the accepted references if the cell lists several."""
     listed = structured(cell)
     if isinstance(listed, dict) and listed.keys() == {"target"} and _is_list_of_texts(listed["target"]):
         return _text(cell), listed["target"]  # verl's layout for Search-R1
@@ -23,7 +23,8 @@ def read_answer(cell: Any) -> tuple[str | None, list[str]]:
     if len(texts) < 2:
         return next(iter(texts), None), []
     is_table = any(isinstance(entry, list | dict) for entry in listed)
-    return _text(cell), [] if is_table else texts
+    references = [] if is_table else texts
+    return _text(cell), references
 
 
 def _is_list_of_texts(value: Any) -> bool:
@@ -33,7 +34,8 @@ def _is_list_of_texts(value: Any) -> bool:
 def _text(answer: Any) -> str | None:
     if isinstance(answer, str):
         _, mark, last = answer.rstrip().rpartition("####")  # GSM8K's last line, and not a heading in Markdown
-        return (last if mark and "\n" not in last.strip() else answer).strip() or None
+        has_marked_last_line = mark and "\n" not in last.strip()
+        return (last if has_marked_last_line else answer).strip() or None
     if isinstance(answer, float):
         return format(Decimal(repr(answer)).normalize(), "f") if math.isfinite(answer) else None
     return None if answer is None else json.dumps(answer)

@@ -13,15 +13,15 @@ import pyarrow.parquet
 
 from rlx.data import text, values
 from rlx.data.media import FILE_KEYS, holds_file
-from rlx.data.parts import Numbered, Part
+from rlx.data.raw_rows import NumberedRows, RawRows
 from rlx.errors import UserError, first_line
 from rlx.records import Row
 
 _BATCH_ROWS = 32  # few, since each may be as large as the limit on a row
 
 
-def file_part(path: Path, kind: str) -> Part:
-    """`kind` is Parquet, Arrow or Arrow stream."""
+def read_arrow_file(path: Path, kind: str) -> RawRows:
+    """The rows of a file whose `kind` is Parquet, Arrow or Arrow stream."""
     options = pyarrow.ipc.IpcReadOptions(use_threads=False)
     with _reading(path, kind):
         if kind == "Parquet":
@@ -37,23 +37,23 @@ def file_part(path: Path, kind: str) -> Part:
     if len(set(schema.names)) < len(schema.names):
         raise UserError(f"{path} has two columns of one name, among {', '.join(schema.names)}. Rename one.")
 
-    def stored() -> Numbered:
+    def stored() -> NumberedRows:
         with _reading(path, kind):
             yield from _numbered(f"{path}, row", batches)
 
-    return Part(f"{path}, row", stored(), partial(_tidy, _types(schema), parses_json=True))
+    return RawRows(f"{path}, row", stored(), partial(_tidy, _types(schema), parses_json=True))
 
 
-def dataset_part(label: str, dataset: Any) -> Part:
+def read_dataset(label: str, dataset: Any) -> RawRows:
     """The rows of a `datasets.Dataset`."""
     features = dataset.features
 
-    def stored() -> Numbered:
+    def stored() -> NumberedRows:
         for number, row in _numbered(label, dataset.with_format("arrow").iter(_BATCH_ROWS)):
             # An image is refused later. Decoding it would need a library, and give an object that JSON cannot hold.
             yield number, row if holds_file(row) else features.decode_example(row)
 
-    return Part(label, stored(), partial(_tidy, _types(features.arrow_schema), parses_json=False))
+    return RawRows(label, stored(), partial(_tidy, _types(features.arrow_schema), parses_json=False))
 
 
 @contextmanager
@@ -63,22 +63,22 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except MemoryError:
         raise UserError(f"{path} unpacks to more than fits in memory. Save it in smaller batches of rows.") from None
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{path} is not a whole {kind} file: {first_line(error)}") from None
+        raise UserError(f"{path} is not a complete {kind} file: {first_line(error)}") from None
 
 
 def _check_sizes(path: Path, metadata: Any) -> None:
-    """Go by what a Parquet file says of itself, before anything is unpacked."""
+    """Refuses a Parquet file whose metadata shows that it is too large, before anything is unpacked."""
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
     text.check_expansion(path, sum(group.total_byte_size for group in groups))
     first = 1
     for group in groups:
-        most_values = max((group.column(index).num_values for index in range(group.num_columns)), default=0)
-        if most_values > text.MAX_ROW_CHARS * max(group.num_rows, 1):
+        max_values = max((group.column(index).num_values for index in range(group.num_columns)), default=0)
+        if max_values > text.MAX_ROW_CHARS * max(group.num_rows, 1):
             raise UserError(f"{path}, row {first} or one soon after: {text.too_large()}")
         first += group.num_rows
 
 
-def _numbered(label: str, batches: Iterable[Any]) -> Numbered:
+def _numbered(label: str, batches: Iterable[Any]) -> NumberedRows:
     number = 0
     limit = 8 * text.MAX_ROW_CHARS  # in bytes, of which a character or a small number takes at most eight
     for batch in batches:
@@ -97,12 +97,12 @@ def _types(schema: Any) -> dict[str, Any]:
 
 
 def _tidy(types: dict[str, Any], row: Row, *, parses_json: bool) -> Row:
-    """Every row keeps all its columns, as in any table. Only the objects inside them lose their nulls."""
+    """The row as JSON. It keeps all its columns, as in any table, and only the objects in them lose their nulls."""
     return values.as_json({name: _unpadded(value, types[name], parses_json) for name, value in row.items()})
 
 
 def _unpadded(value: Any, kind: Any, parses_json: bool) -> Any:
-    """Arrow gives each object of a column the keys of all the others, with null for those that it lacks."""
+    """The value without Arrow's padding, which gives each object of a column the keys of all the others, as nulls."""
     if isinstance(value, str):
         is_json = parses_json and getattr(kind, "extension_name", "") == "arrow.json"
         return values.parse_json(value) if is_json else value

@@ -15,13 +15,16 @@ Origin = tuple[str, str]  # a row's file and its data source, either of which ma
 def benchmark_names(origins: Sequence[Origin]) -> list[str]:
     """The shortest names that tell these apart, as they may stand in the name of a metric."""
     files, sources = zip(*origins, strict=True)
-    both = ["_".join(filter(None, origin)) or "other" for origin in origins]
-    names = next((names for names in (sources, files) if all(names) and len(set(names)) == len(origins)), both)
+    for names in (sources, files):
+        if all(names) and len(set(names)) == len(origins):
+            break
+    else:
+        names = tuple("_".join(part for part in origin if part) or "other" for origin in origins)
     return [re.sub(r"[^\w.-]+", "_", name) for name in names]
 
 
 def in_proportion(groups: NDArray[np.intp]) -> NDArray[np.intp]:
-    """An order of places that begins with one of each group, and of which any start has the groups in proportion."""
+    """Indices in an order that begins with one of each group, and whose every prefix has the groups in proportion."""
     due = np.zeros(len(groups))
     for group in np.unique(groups):
         members = np.flatnonzero(groups == group)

@@ -9,47 +9,52 @@ from rlx.data.values import is_empty, structured
 from rlx.errors import suggest
 from rlx.records import Row
 
-Steps = tuple[str | int, ...]  # the keys and indices that lead to a value
+ColumnPath = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _MAX_SUGGESTIONS = 200
 
 
 class Columns:
-    """One row. A name may be in any case and have any separator between words, and a dot in it reaches inside."""
+    """This is a view of one row that finds its columns by name, and records which of them were read.
+
+    A name may be in any case and have any separator between words, and a dot in it reaches into a nested value.
+    """
 
     def __init__(self, row: Row) -> None:
         self.row = row
         self._header = _header(tuple(row))
-        self.roles: dict[Steps, str] = {}  # what each value that was taken stands for
+        self.roles: dict[ColumnPath, str] = {}  # what each value that was taken stands for
         self.left_out: list[str] = []  # parts of those values that nothing reads
 
     def find(self, names: Sequence[str]) -> str | None:
         """The first of these names that the row has."""
-        return next((name for name in names if self.steps(name)), None)
+        return next((name for name in names if self.path(name)), None)
 
     def choose(self, key: str, chosen: str | None, usual: Sequence[str]) -> str | None:
         """The name that the user chose under this key of the config, or else the first usual one that the row has."""
-        if chosen and not self.steps(chosen):
+        if chosen and not self.path(chosen):
             raise ValueError(f"{key}={chosen} is not a column. {suggest(chosen, self.names())}")
         return chosen or self.find(usual)
 
-    def steps(self, name: str) -> Steps:
-        """Empty if the row has no such column."""
-        steps = self._header[name]
-        return _descend(self.row, _split(name))[0] if steps is None else steps
+    def path(self, name: str) -> ColumnPath:
+        """The keys and indices that lead to this column. It is empty if the row has no such column."""
+        path = self._header[name]
+        return _descend(self.row, _split(name))[0] if path is None else path
 
     def peek(self, name: str | None) -> Any:
+        """The column's value, or None. Unlike `take`, this does not count as reading it."""
         return self._look_up(name)[1] if name else None
 
     def take(self, name: str, role: str) -> Any:
-        steps, value = self._look_up(name)
-        if steps:
-            self.roles.setdefault(steps, role)
+        """The column's value, which is recorded as read in this role."""
+        path, value = self._look_up(name)
+        if path:
+            self.roles.setdefault(path, role)
         return value
 
-    def spelled(self, name: str) -> str:
+    def name_in_row(self, name: str) -> str:
         """The name as the row has it."""
-        return dotted(self.steps(name)) or name
+        return dotted(self.path(name)) or name
 
     def names(self) -> list[str]:
         names = []
@@ -65,36 +70,36 @@ class Columns:
             return []
         return list(self._unread(self.row, ()))
 
-    def _unread(self, value: Any, above: Steps) -> Iterator[str]:
+    def _unread(self, value: Any, above: ColumnPath) -> Iterator[str]:
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            steps = (*above, key)
-            if steps in self.roles or is_empty(inner):
+            path = (*above, key)
+            if path in self.roles or is_empty(inner):
                 continue
-            if any(taken[: len(steps)] == steps for taken in self.roles):
-                yield from self._unread(structured(inner), steps)
+            if any(taken[: len(path)] == path for taken in self.roles):
+                yield from self._unread(structured(inner), path)
             elif isinstance(key, int):
                 yield f"the rest of {dotted(above)}"
             else:
-                yield dotted(steps)
+                yield dotted(path)
 
-    def _look_up(self, name: str) -> tuple[Steps, Any]:
-        if (steps := self._header[name]) is None:
+    def _look_up(self, name: str) -> tuple[ColumnPath, Any]:
+        if (path := self._header[name]) is None:
             return _descend(self.row, _split(name))
-        return steps, self.row[steps[0]] if steps else None
+        return (path, self.row[path[0]]) if path else (path, None)
 
 
 class _Header(dict[str, tuple[str, ...] | None]):
-    """For rows with the same columns, where each name leads. None where that depends on what a row holds."""
+    """A header maps names to paths, for all rows with the same columns. None means that it depends on the row."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         super().__init__({name: (name,) for name in names})
         self._folded = _by_folded_name(names)
 
     def __missing__(self, name: str) -> tuple[str, ...] | None:
-        words = _split(name)
+        keys = _split(name)
         if (key := self._folded.get(_fold(name))) is not None:
             self[name] = (key,)
-        elif any(_fold(".".join(words[:count])) in self._folded for count in range(1, len(words))):
+        elif any(_fold(".".join(keys[:count])) in self._folded for count in range(1, len(keys))):
             self[name] = None
         else:
             self[name] = ()
@@ -104,8 +109,8 @@ class _Header(dict[str, tuple[str, ...] | None]):
 _header = functools.lru_cache(maxsize=64)(_Header)
 
 
-def dotted(steps: Steps) -> str:
-    return ".".join(map(str, steps))
+def dotted(path: ColumnPath) -> str:
+    return ".".join(map(str, path))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,17 +128,17 @@ def _split(name: str) -> tuple[str, ...]:
     return tuple(re.sub(r"\[(-?\d+)\]", r".\1", name).split("."))
 
 
-def _descend(value: Any, words: Sequence[str]) -> tuple[Steps, Any]:
-    """A key may hold dots itself, as the columns of a flattened table do."""
+def _descend(value: Any, keys: Sequence[str]) -> tuple[ColumnPath, Any]:
+    """The path and the value that these keys lead to. A key may hold dots itself, as in a flattened table."""
     value = structured(value)
-    for count in range(len(words), 0, -1):
-        if (key := _key_in(value, ".".join(words[:count]))) is None:
+    for count in range(len(keys), 0, -1):
+        if (key := _key_in(value, ".".join(keys[:count]))) is None:
             continue
-        if count == len(words):
+        if count == len(keys):
             return (key,), value[key]
-        steps, inner = _descend(value[key], words[count:])
-        if steps:
-            return (key, *steps), inner
+        path, inner = _descend(value[key], keys[count:])
+        if path:
+            return (key, *path), inner
     return (), None
 
 
@@ -145,8 +150,8 @@ def _key_in(value: Any, name: str) -> Any:
     return None
 
 
-def _names(value: Any, above: Steps) -> Iterator[str]:
-    """Those of a level come before those inside it. Of a list, only the first entry is named."""
+def _names(value: Any, above: ColumnPath) -> Iterator[str]:
+    """The dotted names in a value, those of a level before those inside it. Of a list, only the first entry is named."""
     entries = list(value.items()) if isinstance(value, dict) else list(enumerate(value[:1]))
     for key, _ in entries:
         yield dotted((*above, key))

@@ -59,7 +59,8 @@ def names_of(files: Sequence[Path]) -> list[str]:
     for name in _relative_names(files):
         while name.suffix.lower() in SUFFIXES:
             name = name.with_suffix("")
-        names.append("_".join(filter(None, [*name.parts[:-1], _SHARD.sub("", name.name)])))
+        parts = [*name.parts[:-1], _SHARD.sub("", name.name)]
+        names.append("_".join(part for part in parts if part))
     return names
 
 
@@ -69,6 +70,6 @@ def _relative_names(files: Sequence[Path]) -> list[Path]:
 
 
 def _split_in(name: Path) -> str | None:
-    """The last word decides, so that unit_test_train.jsonl is for training."""
+    """The split in a file's name. The last word decides, so that unit_test_train.jsonl is for training."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name))]
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)

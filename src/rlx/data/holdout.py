@@ -11,7 +11,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def prompt_key(messages: list[Message], row: Row) -> bytes:
-    """A row without a prompt counts as a whole."""
+    """The bytes that are equal for copies of a prompt. For a row without a prompt, the entire row counts."""
     if len(messages) == 1:
         return messages[0]["content"].encode()
     return to_json(messages or row, fallback=str, bytes_mode="base64")

@@ -11,7 +11,7 @@ from rlx.data import holdout
 from rlx.data.answers import read_answer
 from rlx.data.columns import Columns
 from rlx.data.messages import MessageReader, text_of, transcript, written_messages
-from rlx.data.template import Template
+from rlx.data.template import PromptTemplate
 from rlx.data.tools import describes_tools, read_tools
 from rlx.data.values import is_empty, structured
 from rlx.records import Message, Tool
@@ -36,7 +36,7 @@ class NothingToLearn(Exception):
 
 @dataclass
 class Example:
-    """What one row says."""
+    """An example is what a layout has read from one row: a prompt, and any answer or continuations."""
 
     messages: list[Message]  # the prompt, with the system prompt and the template applied
     prompt_key: bytes  # equal for copies of a prompt
@@ -54,10 +54,10 @@ def is_header(config: RowsConfig, names: list[str]) -> bool:
     return Columns(dict.fromkeys(names)).find(wanted) is not None
 
 
-class Layout:
-    """How the rows of one file are read, judged by its first row. Faults are raised as ValueError.
+class RowLayout:
+    """A row layout says which columns of a file mean what, as judged from its first row.
 
-    This base is for environments whose rows are in a format of their own.
+    Faults are raised as ValueError. This base is for environments whose rows are in a format of their own.
     """
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
@@ -71,13 +71,13 @@ class Layout:
         return []
 
 
-class PromptLayout(Layout):
-    """The base of layouts that have a prompt."""
+class PromptLayout(RowLayout):
+    """This is the base class of the layouts whose rows have a prompt."""
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns, usual: Sequence[str]) -> None:
         """`usual` are the names under which the prompt is looked for."""
         super().__init__(config, data, first)
-        self._template = Template(config.prompt_template, first, with_columns=data.template_columns)
+        self._template = PromptTemplate(config.prompt_template, first, with_columns=data.template_columns)
         self._prompt = first.choose("data.prompt_key", config.prompt_key, usual)
         # A text that ends with "Assistant:" is a prompt that was formatted for a base model, so it stays as it is.
         opening = first.peek(self._prompt)
@@ -87,19 +87,19 @@ class PromptLayout(Layout):
         if not self._prompt and self._template.has_prompt:
             raise ValueError(f"no column looks like a prompt. Set data.prompt_key to one of: {', '.join(first.row)}.")
 
-    def _hide(self, first: Columns, answer: str | None) -> None:
-        """A template often says `{answer}` to show a format. Filling that in would give the answer away."""
-        hidden = first.steps(answer) if answer else ()
+    def _refuse_answer_in_template(self, first: Columns, answer: str | None) -> None:
+        """Raises if the template names the answer's column, as one that says `{answer}` to show a format does."""
+        hidden = first.path(answer) if answer else ()
         for name in self._template.columns:
-            steps = first.steps(name)
-            if hidden and steps[: len(hidden)] == hidden[: len(steps)]:
+            path = first.path(name)
+            if hidden and path[: len(hidden)] == hidden[: len(path)]:
                 raise ValueError(
                     f"data.prompt_template has {{{name}}}, which would put the answer into the prompt. To send it as "
                     f"text, write {{{{{name}}}}}. If that column is not the answer, name another in data.answer_key."
                 )
 
     def _messages(self, columns: Columns, name: str, written: list[Any], separator: Separator) -> list[Message]:
-        return MessageReader(columns.left_out, separator).read(written, columns.spelled(name))
+        return MessageReader(columns.left_out, separator).read(written, columns.name_in_row(name))
 
     def _conversation(self, columns: Columns, separator: Separator) -> list[Message]:
         """What the prompt's column holds, with Alpaca's input."""
@@ -118,28 +118,29 @@ class PromptLayout(Layout):
             messages = self._messages(columns, self._prompt, written, separator)
         else:
             messages = [{"role": "user", "content": "" if is_empty(cell) else text_of(cell) or ""}]
-        if isinstance(cell, str | list) and columns.steps(self._prompt) == columns.steps("instruction"):
+        if isinstance(cell, str | list) and columns.path(self._prompt) == columns.path("instruction"):
             self._add_input(columns, messages[-1])
         if not any(message["content"].strip() or "tool_calls" in message for message in messages):
-            name = columns.spelled(self._prompt)
+            name = columns.name_in_row(self._prompt)
             raise ValueError(f"'{name}' holds no prompt. Give it text or a list of messages, or remove the row.")
         return messages
 
     def _add_input(self, columns: Columns, instruction: Message) -> None:
-        if self._is_free(columns, "input"):
-            text = text_of(cell := columns.take("input", "input")) or json.dumps(cell, ensure_ascii=False)
+        if self._is_unclaimed(columns, "input"):
+            cell = columns.take("input", "input")
+            text = text_of(cell) or json.dumps(cell, ensure_ascii=False)
             instruction["content"] = f"{instruction['content']}\n\n{text}" if instruction["content"] else text
 
-    def _is_free(self, columns: Columns, name: str) -> bool:
-        """Whether this column holds something, and the user has given it no other place."""
-        if not (steps := columns.steps(name)) or is_empty(columns.peek(name)):
+    def _is_unclaimed(self, columns: Columns, name: str) -> bool:
+        """Whether this column holds something, and no key of the config and no template uses it."""
+        if not (path := columns.path(name)) or is_empty(columns.peek(name)):
             return False
-        placed = [self._prompt, self._config.answer_key, *self._template.columns]
-        return all(columns.steps(other)[: len(steps)] != steps for other in placed if other)
+        claimed = [self._prompt, self._config.answer_key, *self._template.columns]
+        return all(columns.path(other)[: len(path)] != path for other in claimed if other)
 
     def _history(self, columns: Columns, separator: Separator) -> list[Message]:
         """Earlier turns, as messages or as Alpaca's pairs of a question and its answer."""
-        if not self._is_free(columns, "history"):
+        if not self._is_unclaimed(columns, "history"):
             return []
         turns = structured(columns.peek("history"))
         if not isinstance(turns, list) or not any(isinstance(turn, list | dict) for turn in turns):
@@ -160,7 +161,8 @@ class PromptLayout(Layout):
         opening = 1 if prompt[0]["role"] in ("system", "developer") else 0
         messages = [*prompt[:opening], *history, *prompt[opening:]]
         for name in _SYSTEM_KEYS:
-            if not self._is_free(columns, name) or not isinstance(system := columns.peek(name), str):
+            system = columns.peek(name)
+            if not self._is_unclaimed(columns, name) or not isinstance(system, str):
                 continue
             if not _has_system(messages):
                 messages.insert(0, {"role": "system", "content": system})
@@ -179,31 +181,32 @@ class PromptLayout(Layout):
     def _tools(self, columns: Columns) -> list[Tool]:
         tools = []
         for name in _TOOL_KEYS:
-            if not self._is_free(columns, name):
+            if not self._is_unclaimed(columns, name):
                 continue
             # Anything else by that name, such as a list of names for a reward to read, stays in the row.
-            if describes_tools(cell := columns.peek(name)) or is_empty(structured(cell)):
+            cell = columns.peek(name)
+            if describes_tools(cell) or is_empty(structured(cell)):
                 tools += read_tools(columns.take(name, "tools"))
         return tools
 
-    def _refuse_undesirable(self, columns: Columns, names: Sequence[str]) -> None:
+    def _refuse_bad_kto_answer(self, columns: Columns, names: Sequence[str]) -> None:
         for name in names:
             if str(columns.peek(name)).strip().casefold() == "false" or (name == "kto_tag" and columns.peek(name) == 0):
                 raise ValueError(
-                    f"'{columns.spelled(name)}' is false, which in KTO's layout marks a bad answer, and rlx has no "
+                    f"'{columns.name_in_row(name)}' is false, which in KTO's layout marks a bad answer, and rlx has no "
                     "KTO. Keep only the good rows. If the column means something else, rename it."
                 )
 
 
-class Prompts(PromptLayout):
-    """A prompt for the model to answer, and perhaps a reference."""
+class PromptAndAnswer(PromptLayout):
+    """This is the layout of RL data: a prompt for the model to answer, and perhaps a reference answer."""
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
         super().__init__(config, data, first, PROMPT_KEYS)
         self._require_prompt(first)
         self._answer = first.choose("data.answer_key", config.answer_key, ANSWER_KEYS)
         if self._answer != "target":  # which puzzles such as Countdown do show
-            self._hide(first, self._answer)
+            self._refuse_answer_in_template(first, self._answer)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
         prompt = self._conversation(columns, separator)
@@ -211,13 +214,13 @@ class Prompts(PromptLayout):
         while prompt[-1]["role"] == "assistant" and len(prompt) > 1:  # a worked conversation: its end is the answer
             ending.append(prompt.pop())
         name = self._answer or columns.find(ANSWER_KEYS)
-        is_judged = name == "label" and not self._config.answer_key and (ending or columns.steps("completion"))
-        self._refuse_undesirable(columns, ["kto_tag", "label"] if is_judged else ["kto_tag"])
-        if is_judged and str(columns.peek(name)).strip().casefold() == "true":  # KTO's mark of a good answer
+        has_kto_label = name == "label" and not self._config.answer_key and (ending or columns.path("completion"))
+        self._refuse_bad_kto_answer(columns, ["kto_tag", "label"] if has_kto_label else ["kto_tag"])
+        if has_kto_label and str(columns.peek(name)).strip().casefold() == "true":  # KTO's mark of a good answer
             name = columns.find(["completion"])
         example = self._example(columns, self._history(columns, separator), prompt)
         cell = columns.take(name, "answer") if name else None
-        if is_judged and name == "completion" and (written := written_messages(cell)):
+        if has_kto_label and name == "completion" and (written := written_messages(cell)):
             cell = self._messages(columns, name, written, separator)[-1]["content"]
         example.answer, example.references = read_answer(cell)
         if ending:
@@ -225,16 +228,16 @@ class Prompts(PromptLayout):
         return example
 
     def _read_ending(self, columns: Columns, ending: list[Message], example: Example) -> None:
-        """The assistant's closing turns, last first, give the answer unless a column has."""
-        place = f"the assistant's last turn in {columns.spelled(str(self._prompt))}"
+        """Takes the answer from the assistant's closing turns, which come last first, unless a column has given it."""
+        last_turn = f"the assistant's last turn in {columns.name_in_row(str(self._prompt))}"
         if example.answer is None:
             example.answer, example.references = read_answer(ending[0]["content"])
             if example.answer is not None:
-                columns.roles[(*columns.steps(str(self._prompt)), -1)] = "answer"
+                columns.roles[(*columns.path(str(self._prompt)), -1)] = "answer"
                 if len(ending) > 1 or ending[0].keys() & {"tool_calls", "reasoning_content", "reasoning"}:
-                    columns.left_out.append(f"all but the text of {place}")
+                    columns.left_out.append(f"all but the text of {last_turn}")
                 return
-        columns.left_out.append(place)
+        columns.left_out.append(last_turn)
 
     def prompt_column(self, columns: Columns) -> list[Message] | None:
         messages = holdout.as_written(columns.peek(self._prompt))

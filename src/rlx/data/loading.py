@@ -12,9 +12,9 @@ from rlx.config.build import locate
 from rlx.config.sections import GENERATED, DataConfig, RowsConfig, SourceConfig
 from rlx.data.layouts import Separator, is_header
 from rlx.data.mixture import Mixture, Tasks
-from rlx.data.parts import Part
-from rlx.data.sources import file_parts, hub_part, on_hub
-from rlx.data.tasks import MakeLayout, Reading, TaskOwner, TaskSet, line_break
+from rlx.data.raw_rows import RawRows
+from rlx.data.sources import on_hub, read_files, read_from_hub
+from rlx.data.tasks import MakeLayout, ReadOptions, TaskOwner, TaskSet, line_break
 from rlx.data.values import as_json
 from rlx.errors import UserError
 
@@ -22,11 +22,13 @@ log = logging.getLogger(__name__)
 
 UNNAMED = ""  # among the sources, the rows of data.train and data.validation
 
-_READING = ("prompt_key", "answer_key", "chosen_key", "rejected_key", "prompt_template", "system_prompt")
+_READING_KEYS = ("prompt_key", "answer_key", "chosen_key", "rejected_key", "prompt_template", "system_prompt")
 
 
 @dataclass(frozen=True)
 class Data:
+    """This is a run's data: its training tasks and its validation tasks."""
+
     train: Tasks | None  # None only in a dry run, which downloads nothing
     validation: Tasks | None
     unread: tuple[str, ...] = ()  # what a dry run left on the hub
@@ -43,24 +45,28 @@ def load_data(
     max_prompts: int | None = None,
     part_separator: Separator = line_break,
 ) -> Data:
-    """`owners` are the environments of `data.sources`. An evaluation's `train` is what it works through."""
+    """Reads and checks a run's data. For an evaluation, `train` holds the tasks that it works through.
+
+    `owners` are the environments of `data.sources`.
+    """
     owners = {UNNAMED: env, **(owners or {})}
-    reading = Reading(config, reader, part_separator)
+    options = ReadOptions(config, reader, part_separator)
     train: dict[str, TaskSet] = {}
     validation: dict[str, TaskSet] = {}
     unread: list[str] = []
-    is_whole = True
+    has_all_training_data = True
     for name, rows in _sections(config, owners, evaluating).items():
         owner = owners[name]
-        _check_reading_keys(rows, owner, name, reading)
+        _check_reading_keys(rows, owner, name, options)
         loaded: dict[str, TaskSet] = {}
         splits = _splits(rows, owner, name, evaluating)
         for split, location in splits.items():
             if on_hub(location) and not download:
                 unread.append(location)
-                is_whole &= split == "validation" and not evaluating
+                if split != "validation" or evaluating:
+                    has_all_training_data = False
             else:
-                loaded[split] = _load(rows, owner, name, split, location, reading)
+                loaded[split] = _load(rows, owner, name, split, location, options)
         if "train" in loaded and rows.validation_fraction:
             loaded["train"], loaded["validation"] = _hold_out(loaded["train"], rows.validation_fraction)
         if evaluating and loaded:
@@ -72,9 +78,9 @@ def load_data(
     weights = {UNNAMED: 1.0} | {name: source.weight for name, source in config.sources.items()}
     held_out = _joined(validation, weights, max_prompts)
     if evaluating:
-        data = Data(held_out if is_whole else None, None, tuple(unread))
+        data = Data(held_out if has_all_training_data else None, None, tuple(unread))
     else:
-        data = Data(_joined(train, weights) if is_whole else None, held_out, tuple(unread))
+        data = Data(_joined(train, weights) if has_all_training_data else None, held_out, tuple(unread))
     _report(data.train, data.validation)
     return data
 
@@ -86,15 +92,15 @@ def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner]
             if location == GENERATED:  # an environment may take notes while it generates its rows
                 deque(owners[name].generate(split), maxlen=0)
 
-    def handed_over(tasks: Tasks | None) -> Tasks | None:
+    def for_new_env(tasks: Tasks | None) -> Tasks | None:
         sets = [each.for_env(owners[name]) for name, each in sets_of(tasks).items()]
         return tasks.with_sets(sets) if isinstance(tasks, Mixture) else next(iter(sets), None)
 
-    return Data(handed_over(data.train), handed_over(data.validation))
+    return Data(for_new_env(data.train), for_new_env(data.validation))
 
 
 def sets_of(tasks: Tasks | None) -> dict[str, TaskSet]:
-    """By source."""
+    """The task sets in these tasks, by the names of their sources."""
     if isinstance(tasks, Mixture):
         return dict(zip(tasks.names, tasks.sets, strict=True))
     return {UNNAMED: tasks} if tasks else {}
@@ -116,16 +122,16 @@ def has_unnamed_rows(config: DataConfig, owners: Mapping[str, TaskOwner], evalua
     return all(only_validates(source, owners[name]) for name, source in config.sources.items())
 
 
-def open_parts(name: str, key: str, config: RowsConfig, env: TaskOwner, select_split: bool = True) -> Iterable[Part]:
+def open_rows(name: str, key: str, config: RowsConfig, env: TaskOwner, select_split: bool = True) -> Iterable[RawRows]:
     """The unchecked rows that `name` stands for, as the value of a `key` such as data.train."""
     kind, _, function = name.partition(":")
     if kind == GENERATED:
         split = key.rpartition(".")[2]
         generate = locate(function, key) if function else env.generate
-        return [Part(f"generated {split} tasks, row", enumerate(generate(split), 1), as_json)]
+        return [RawRows(f"generated {split} tasks, row", enumerate(generate(split), 1), as_json)]
     if on_hub(name):
-        return [hub_part(name, key)]
-    return file_parts(name, key, partial(is_header, config), select_split=select_split)
+        return [read_from_hub(name, key)]
+    return read_files(name, key, partial(is_header, config), select_split=select_split)
 
 
 def _sections(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> dict[str, RowsConfig]:
@@ -145,7 +151,7 @@ def _sections(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: b
 
 
 def _inherit(source: RowsConfig, config: DataConfig) -> RowsConfig:
-    shared = _READING if source.validation else (*_READING, "validation_fraction")
+    shared = _READING_KEYS if source.validation else (*_READING_KEYS, "validation_fraction")
     return replace(source, **{name: getattr(config, name) for name in shared if not getattr(source, name)})
 
 
@@ -153,9 +159,9 @@ def _key(source: str, name: str) -> str:
     return f"data.sources.{source}.{name}" if source else f"data.{name}"
 
 
-def _check_reading_keys(config: RowsConfig, env: TaskOwner, source: str, reading: Reading) -> None:
-    for name in _READING:
-        if getattr(config, name) and not env.reads_prompts and not reading.layout:
+def _check_reading_keys(config: RowsConfig, env: TaskOwner, source: str, options: ReadOptions) -> None:
+    for name in _READING_KEYS:
+        if getattr(config, name) and not env.reads_prompts and not options.layout:
             raise UserError(
                 f"{_key(source, name)} does not apply: this environment takes its rows as they are. Remove it."
             )
@@ -173,10 +179,11 @@ def _splits(config: RowsConfig, env: TaskOwner, source: str, evaluating: bool) -
     return {"train": config.train or GENERATED} | validation
 
 
-def _load(config: RowsConfig, env: TaskOwner, source: str, split: str, location: str, reading: Reading) -> TaskSet:
+def _load(config: RowsConfig, env: TaskOwner, source: str, split: str, location: str, options: ReadOptions) -> TaskSet:
     key = _key(source, split)
-    parts = open_parts(location, key, config, env, reading.data.select_split)
-    if not (tasks := TaskSet(f"{source}/{split}" if source else split, parts, config, env, reading, source)):
+    raw_rows = open_rows(location, key, config, env, options.data.select_split)
+    tasks = TaskSet(f"{source}/{split}" if source else split, raw_rows, config, env, options, source)
+    if not tasks:
         remedy = "This environment makes no tasks of its own: name a file." if location == GENERATED else "Add some."
         skipped = "".join(f" but {what}" for what in tasks.usage.skipped_rows)
         raise UserError(f"{key}={location} has no rows{skipped}. {remedy}")

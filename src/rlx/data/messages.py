@@ -54,17 +54,17 @@ def _is_message(value: Any) -> bool:
 
 
 def transcript(cell: Any) -> list[Message] | None:
-    """hh-rlhf's text, in which each turn begins with a blank line and "Human:" or "Assistant:"."""
+    """The messages in hh-rlhf's text, in which each turn begins with a blank line and "Human:" or "Assistant:"."""
     if not isinstance(cell, str) or not cell.lstrip().startswith("Human:"):
         return None
     pieces = _SPEAKER.split(cell)[1:]
     messages: list[Message] = []
-    for speaker, words in zip(pieces[::2], pieces[1::2], strict=True):
+    for speaker, text in zip(pieces[::2], pieces[1::2], strict=True):
         role = _ROLES[speaker.lower()]
         if messages and messages[-1]["role"] == role:  # templates expect the roles to alternate
-            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{words.strip()}".strip()
+            messages[-1]["content"] = f"{messages[-1]['content']}\n\n{text.strip()}".strip()
         else:
-            messages.append({"role": role, "content": words.strip()})
+            messages.append({"role": role, "content": text.strip()})
     return messages if len(messages) > 1 else None
 
 
@@ -78,7 +78,7 @@ def text_of(value: Any) -> str | None:
 
 
 class MessageReader:
-    """Reads the messages of one cell. Faults are raised as ValueError."""
+    """A message reader brings the messages of one cell into OpenAI's form. Faults are raised as ValueError."""
 
     def __init__(self, left_out: list[str], part_separator: Callable[[], str]) -> None:
         """The fields that nothing reads are added to `left_out`."""
@@ -115,7 +115,7 @@ class MessageReader:
             message["content"], calls = split_calls(message["content"])
         if calls and role not in ("assistant", _CALL):
             raise ValueError(f"a message of the {role} in '{column}' calls a tool. Only the assistant's may.")
-        self._link(message, calls)
+        self._link_calls_and_results(message, calls)
         self._check_weight(message, column)
         unread = [name for name, value in message.items() if name not in _READ_KEYS and not is_empty(value)]
         unread += [f"tool_calls.*.{name}" for call in calls for name in unread_in_call(call)]
@@ -171,7 +171,7 @@ class MessageReader:
                 texts.append(fields[key])
         return self._part_separator().join(texts) if len(texts) > 1 else "".join(texts)
 
-    def _link(self, message: Message, calls: list[Any]) -> None:
+    def _link_calls_and_results(self, message: Message, calls: list[Any]) -> None:
         """Give each call an id, and each result the id and the name of its call, since some templates print those."""
         if calls:
             # Mistral's templates want nine letters or digits.
@@ -189,7 +189,7 @@ class MessageReader:
             self._unanswered = []
 
     def _check_weight(self, message: Message, column: str) -> None:
-        """Only an assistant's weight of 0 is kept, since all else says what holds anyway."""
+        """Checks a message's weight, and keeps it only if it is an assistant's 0. Any other says what holds anyway."""
         if (weight := message.pop("weight", None)) is None or is_empty(weight):
             return
         if message["role"] not in ("assistant", _CALL):
@@ -218,5 +218,5 @@ def _is_data(content: dict[str, Any] | list[Any], role: str) -> bool:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    content = "\n".join(filter(None, [first["content"], second["content"]]))
+    content = "\n".join(message["content"] for message in (first, second) if message["content"])
     return first | second | {"content": content, "tool_calls": [*first.get("tool_calls", ()), *second["tool_calls"]]}

@@ -13,20 +13,25 @@ from rlx.data.tasks import TaskSet
 from rlx.records import Task
 
 
-def interleaved(place: int, weights: Sequence[float]) -> tuple[int, int]:
-    """Which source has this place, and how many it had before. Its n-th task is due at time (n + 1/2) / share."""
+def interleaved(position: int, weights: Sequence[float]) -> tuple[int, int]:
+    """The source at this position, and how many tasks it had before. Its n-th is due at time (n + 1/2) / share."""
     exact = [Fraction(str(weight)) for weight in weights]
-    shares, half = [weight / sum(exact) for weight in exact], Fraction(1, 2)
-    counts = [math.floor(max(place - len(shares), 0) * share + half) for share in shares]  # a little before the place
+    shares = [weight / sum(exact) for weight in exact]
+    half = Fraction(1, 2)
+    # Start from the counts a little before the position, and step on from there.
+    counts = [math.floor(max(position - len(shares), 0) * share + half) for share in shares]
     while True:
         source = min(range(len(shares)), key=lambda index: (counts[index] + half) / shares[index])
-        if sum(counts) == place:
+        if sum(counts) == position:
             return source, counts[source]
         counts[source] += 1
 
 
 class Mixture:
-    """By index it holds each task once, and any start of it has the sources in proportion. Training uses `weights`."""
+    """A mixture is the tasks of several sources. Training draws from them by `weights`.
+
+    By index it holds each task once, and any prefix of it has the sources in proportion to their sizes.
+    """
 
     def __init__(
         self, sources: Mapping[str, TaskSet], weights: Mapping[str, float], max_prompts: int | None = None
@@ -57,20 +62,20 @@ class Mixture:
 
 
 def _swaps(sizes: list[int], limit: int) -> dict[int, int]:
-    """Exchanges of places that bring each source's first task within the limit, at the cost of the last ones there."""
-    firsts = [_first_place(source, sizes) for source in range(len(sizes))]
-    spare = (place for place in reversed(range(limit)) if place not in firsts)
-    swaps = dict(zip([place for place in firsts if place >= limit], spare, strict=False))
+    """Exchanges of positions that bring each source's first task within the limit, at the cost of the last there."""
+    firsts = [_first_position(source, sizes) for source in range(len(sizes))]
+    spare = (position for position in reversed(range(limit)) if position not in firsts)
+    swaps = dict(zip([position for position in firsts if position >= limit], spare, strict=False))
     return swaps | {inside: outside for outside, inside in swaps.items()}
 
 
-def _first_place(source: int, sizes: list[int]) -> int:
+def _first_position(source: int, sizes: list[int]) -> int:
     """How many tasks are due before this source's first. Of two that are due at once, the earlier source's leads."""
-    place = 0
+    position = 0
     for other, size in enumerate(sizes):
         due = Fraction(size, 2 * sizes[source]) - Fraction(1, 2)  # the other's count at that time
-        place += math.floor(due) + 1 if other < source else math.ceil(due)
-    return place
+        position += math.floor(due) + 1 if other < source else math.ceil(due)
+    return position
 
 
 Tasks = TaskSet | Mixture

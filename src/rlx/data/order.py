@@ -1,6 +1,7 @@
-"""The endless order of a run's tasks. A place in it is one integer, so that resuming it is trivial."""
+"""The endless order of a run's tasks. A position in it, the cursor, is one integer, so resuming it is trivial."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,17 @@ _MAX_TOO_LONG = 10_000  # in a row; a large file is not tokenized to its end to 
 
 
 class Order:
-    """Each source of a mixture goes through its own epochs."""
+    """An order maps a cursor to a task, shuffled anew in each epoch. Each source of a mixture has its own epochs."""
 
     def __init__(self, tasks: Tasks, seed: int, shuffle: bool) -> None:
-        self.tasks, self._seed, self._shuffle = tasks, seed, shuffle
+        self.tasks = tasks
+        self._seed = seed
+        self._shuffle = shuffle
         self._sets, self._weights = (tasks.sets, tasks.weights) if isinstance(tasks, Mixture) else ([tasks], [])
         self._permuted: dict[int, tuple[int, NDArray[np.int64]]] = {}  # by source, its latest epoch's
 
     def at(self, cursor: int) -> tuple[int, Task]:
-        """The epoch and the task at this place."""
+        """The epoch and the task at this cursor."""
         source, count = interleaved(cursor, self._weights) if self._weights else (0, cursor)
         tasks = self._sets[source]
         epoch, position = divmod(count, len(tasks))
@@ -46,14 +49,15 @@ class Order:
         if saved["content"] == self.tasks.fingerprint:
             return saved["cursor"]
         log.warning("The training data has changed, so a new epoch starts at its beginning.")
-        return -(-saved["cursor"] // saved["tasks"]) * len(self.tasks)
+        return math.ceil(saved["cursor"] / saved["tasks"]) * len(self.tasks)
 
 
 class TooLong:
-    """Ends the search for a task that fits, where there is none."""
+    """This is a count of the prompts in a row that were too long. It ends the search where no task fits."""
 
     def __init__(self, order: Order, remedy: str) -> None:
-        self._limit, self._remedy = min(len(order.tasks), _MAX_TOO_LONG), remedy
+        self._limit = min(len(order.tasks), _MAX_TOO_LONG)
+        self._remedy = remedy
         self._ids: set[str] = set()  # since the last task that fitted
 
     def note(self, task: Task, fits: bool) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlx.data import text, values
-from rlx.data.parts import Numbered, Part
-from rlx.data.tables import IsHeader, table_part
+from rlx.data.raw_rows import NumberedRows, RawRows
+from rlx.data.tables import IsHeader, read_table
 from rlx.errors import UserError
 
 _ARRAY = re.compile(r'(\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*)?\[')
@@ -19,8 +19,8 @@ _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _GIT_LFS = "version https://git-lfs."
 
 
-def read_file(path: Path, is_header: IsHeader) -> Part:
-    """`is_header` finds a table's header."""
+def read_file(path: Path, is_header: IsHeader) -> RawRows:
+    """The rows of a file. `is_header` tells a table's header from the titles above it."""
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device, and rlx reads its data more than once. Save it to a file.")
     try:
@@ -30,13 +30,14 @@ def read_file(path: Path, is_header: IsHeader) -> Part:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     for signature, kind in _ARROW_FORMATS.items():
         if start.startswith(signature):
-            from rlx.data.arrow import file_part  # pyarrow is slow to import
+            from rlx.data.arrow import read_arrow_file  # pyarrow is slow to import
 
-            return file_part(path, kind)
+            return read_arrow_file(path, kind)
     if start.startswith(_OLD_EXCEL):
         raise UserError(f"{path} is a spreadsheet. Save it as CSV.")
     text.check_compression(path)
-    head = list(itertools.islice(filter(None, map(str.strip, text.lines(path, in_pieces=True))), 2))
+    filled_lines = (line.strip() for line in text.lines(path, in_pieces=True) if line.strip())
+    head = list(itertools.islice(filled_lines, 2))
     if not head:
         raise UserError(f"{path} is empty.")
     if head[0].startswith(_GIT_LFS):
@@ -44,14 +45,14 @@ def read_file(path: Path, is_header: IsHeader) -> Part:
     suffixes = {suffix.lower() for suffix in path.suffixes}
     named_jsonl = bool({".jsonl", ".ndjson"} & suffixes)
     if head[0][0] not in "{[" and not named_jsonl and ".json" not in suffixes:
-        return table_part(path, is_header)
+        return read_table(path, is_header)
     array = head[0][0] == "[" or (_ARRAY.match(head[0]) and not named_jsonl)
     if len(head) == 1 or array or head[0][-1] in "{[,":
-        return Part(f"{path}, line", _json(path), values.as_json)
-    return Part(f"{path}, line", _jsonl(path))
+        return RawRows(f"{path}, line", _json(path), values.as_json)
+    return RawRows(f"{path}, line", _jsonl(path))
 
 
-def _jsonl(path: Path) -> Numbered:
+def _jsonl(path: Path) -> NumberedRows:
     for number, line in enumerate(text.lines(path), 1):
         if line.isspace():
             continue
@@ -61,23 +62,26 @@ def _jsonl(path: Path) -> Numbered:
             raise UserError(f"{path}, line {number}: {error}") from None
 
 
-def _json(path: Path) -> Numbered:
-    """An array of rows, an object that wraps one, or objects that follow each other."""
-    document = _Document(path)
-    wrapper = document.take(_ARRAY)
-    while not document.has_ended() and not (wrapper and document.next_is("]")):
-        yield document.line, document.take_value()
-        document.take(re.compile(","))
-    if wrapper and not (document.take(re.compile(r"\]\s*\}" if wrapper[1] else r"\]")) and document.has_ended()):
-        raise document.invalid("Expecting the end of the array, and then of the file", document.line)
+def _json(path: Path) -> NumberedRows:
+    """The rows of a JSON array, of an object that wraps one, or of objects that follow each other."""
+    scanner = _JsonScanner(path)
+    wrapper = scanner.take(_ARRAY)
+    while not scanner.has_ended() and not (wrapper and scanner.next_is("]")):
+        yield scanner.line, scanner.take_value()
+        scanner.take(re.compile(","))
+    if wrapper and not (scanner.take(re.compile(r"\]\s*\}" if wrapper[1] else r"\]")) and scanner.has_ended()):
+        raise scanner.invalid("Expecting the end of the array, and then of the file", scanner.line)
 
 
-class _Document:
-    """A place in a JSON file, with at least one row's worth of the text after it in memory."""
+class _JsonScanner:
+    """This scanner reads a JSON file of any size value by value, with at least one row's worth of it in memory."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._pieces = path, text.lines(path, in_pieces=True)
-        self._text, self._position, self._has_all = "", 0, False
+        self._path = path
+        self._pieces = text.lines(path, in_pieces=True)
+        self._text = ""
+        self._position = 0
+        self._has_all = False  # whether the text in memory reaches the end of the file
         self.line = 1
         self._move_to(0)
 
@@ -112,7 +116,7 @@ class _Document:
         return UserError(f"{self._path}, line {line}: not valid JSON ({cause}). Fix the file there.")
 
     def _move_to(self, position: int) -> None:
-        """Go there, and on past any white space."""
+        """Moves to this position, and on past any white space."""
         while True:
             position = _SPACE.match(self._text, position).end()  # type: ignore[union-attr]  # it matches nothing too
             self.line += self._text.count("\n", self._position, position)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlx.config.paths import is_hub_id, missing_path
 from rlx.data import folders
-from rlx.data.parts import Part
+from rlx.data.raw_rows import RawRows
 from rlx.data.readers import read_file
 from rlx.data.tables import IsHeader
 from rlx.errors import UserError, first_line, suggest
@@ -24,10 +24,10 @@ def on_hub(name: str) -> bool:
     return is_hub_id(match["name"])
 
 
-def file_parts(name: str, key: str, is_header: IsHeader, *, select_split: bool) -> Iterator[Part]:
+def read_files(name: str, key: str, is_header: IsHeader, *, select_split: bool) -> Iterator[RawRows]:
     path = Path(name).expanduser()
     if _is_saved_dataset(path):
-        yield _saved_part(path, key)
+        yield _read_saved_dataset(path, key)
         return
     files, skipped = _files(path, key, name)
     if not files:
@@ -61,29 +61,29 @@ def _is_saved_dataset(path: Path) -> bool:
     return is_one_split or (path / "dataset_dict.json").is_file()
 
 
-def _saved_part(path: Path, key: str) -> Part:
-    """A folder that `save_to_disk` wrote."""
+def _read_saved_dataset(path: Path, key: str) -> RawRows:
+    """The rows in a folder that `save_to_disk` wrote."""
     import datasets
 
-    from rlx.data.arrow import dataset_part
+    from rlx.data.arrow import read_dataset
 
     try:
         saved = datasets.load_from_disk(str(path))
     except Exception as error:  # the library raises many kinds
         raise UserError(f"{key}: {path} is a damaged data set: {first_line(error)}. Save it again.") from None
     if not isinstance(saved, dict):
-        return dataset_part(f"{path}, row", saved)
+        return read_dataset(f"{path}, row", saved)
     if (split := _usual_split(saved, key)) not in saved:
         choices = ", ".join(str(path / name) for name in saved)
         raise UserError(f"{key}: {path} has no split {split}. Name the folder of one: {choices}.")
     others = [f"{path / name} (another split)" for name in saved if name != split]
-    return replace(dataset_part(f"{path / split}, row", saved[split]), skipped=others)
+    return replace(read_dataset(f"{path / split}, row", saved[split]), skipped=others)
 
 
-def hub_part(name: str, key: str) -> Part:
+def read_from_hub(name: str, key: str) -> RawRows:
     import datasets
 
-    from rlx.data.arrow import dataset_part
+    from rlx.data.arrow import read_dataset
 
     match = _HUB.fullmatch(name)
     assert match is not None
@@ -97,7 +97,7 @@ def hub_part(name: str, key: str) -> Part:
     split = match["split"] or _usual_split(splits, key)
     if split not in splits:
         raise UserError(f"{key}: {match['name']} has no split {split}. Name one after an @. {suggest(split, splits)}")
-    return dataset_part(f"{match['name']}@{split}, row", splits[split])
+    return read_dataset(f"{match['name']}@{split}, row", splits[split])
 
 
 def _usual_split(splits: dict[str, Any], key: str) -> str:

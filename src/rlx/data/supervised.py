@@ -19,30 +19,38 @@ _KTO_KEYS = ("kto_tag", "label")
 _RATED_KEYS = ("response1", "response2", "overall_preference")  # HelpSteer3's
 
 
-class Written(PromptLayout):
+class SupervisedLayout(PromptLayout):
+    """This is the base class of the layouts whose rows hold answers to train on."""
+
     def _answer(self, columns: Columns, name: str, cell: Any, separator: Separator) -> list[Message]:
         """The messages in a cell that continues the prompt."""
         if is_empty(cell):
-            raise ValueError(f"'{columns.spelled(name)}' is empty. Give it text or messages, or remove the row.")
+            raise ValueError(f"'{columns.name_in_row(name)}' is empty. Give it text or messages, or remove the row.")
         if (written := written_messages(cell)) is None:
             written = [{"role": "assistant", "content": text_of(cell)}]
         messages = self._messages(columns, name, written, separator)
         if (role := messages[-1]["role"]) != "assistant":
             raise ValueError(
-                f"'{columns.spelled(name)}' ends with a message of the {role}. End it with the assistant's."
+                f"'{columns.name_in_row(name)}' ends with a message of the {role}. End it with the assistant's."
             )
         return messages
 
     def _instruction(self, columns: Columns) -> list[Message] | None:
         """The prompt's column for data.hold_out_by=prompt_column, to which Alpaca's input belongs here."""
-        messages, text = holdout.as_written(columns.peek(self._prompt)), columns.row.get("input")
-        if messages and columns.spelled(str(self._prompt)) == "instruction" and isinstance(text, str) and text.strip():
+        messages = holdout.as_written(columns.peek(self._prompt))
+        text = columns.row.get("input")
+        if (
+            messages
+            and columns.name_in_row(str(self._prompt)) == "instruction"
+            and isinstance(text, str)
+            and text.strip()
+        ):
             messages[-1]["content"] += f"\n\n{text}"
         return messages
 
 
-class Demonstrations(Written):
-    """A whole conversation, or a prompt and its completion."""
+class Demonstrations(SupervisedLayout):
+    """This is the layout of SFT data: a complete conversation, or a prompt and its completion."""
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
         usual = PROMPT_KEYS if config.answer_key else (*_CONVERSATION_KEYS, *PROMPT_KEYS)
@@ -51,15 +59,16 @@ class Demonstrations(Written):
         self._completion = first.choose("data.answer_key", config.answer_key, _COMPLETION_KEYS)
         if not config.answer_key and self._conversation(first, lambda: "")[-1]["role"] == "assistant":
             self._completion = None  # beside a whole conversation, an `answer` is only its result
-        self._hide(first, self._completion)
+        self._refuse_answer_in_template(first, self._completion)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
-        self._refuse_undesirable(columns, [name for name in _KTO_KEYS if self._is_free(columns, name)])
-        prompt, history = self._conversation(columns, separator), self._history(columns, separator)
+        self._refuse_bad_kto_answer(columns, [name for name in _KTO_KEYS if self._is_unclaimed(columns, name)])
+        prompt = self._conversation(columns, separator)
+        history = self._history(columns, separator)
         may_go_on = self._config.answer_key or self._prompt not in _CONVERSATION_KEYS
         has_completion = may_go_on and not is_empty(columns.peek(self._completion))
-        is_whole = prompt[-1]["role"] == "assistant" and not has_completion
-        if self._completion and not is_whole:
+        ends_with_answer = prompt[-1]["role"] == "assistant" and not has_completion
+        if self._completion and not ends_with_answer:
             rest = self._answer(columns, self._completion, columns.take(self._completion, "completion"), separator)
         else:
             start = next((n for n, message in enumerate(prompt) if n and message["role"] == "assistant"), len(prompt))
@@ -84,8 +93,8 @@ class Demonstrations(Written):
         return messages[: next((n for n, turn in enumerate(messages) if n and turn["role"] == "assistant"), None)]
 
 
-class Pairs(Written):
-    """Two answers to a prompt, or two whole conversations that begin alike."""
+class Pairs(SupervisedLayout):
+    """This is the layout of preference data: two answers to a prompt, or two conversations that begin alike."""
 
     def __init__(self, config: RowsConfig, data: DataConfig, first: Columns) -> None:
         if config.answer_key:
@@ -94,23 +103,26 @@ class Pairs(Written):
         chosen = first.choose("data.chosen_key", config.chosen_key, _CHOSEN_KEYS)
         rejected = first.choose("data.rejected_key", config.rejected_key, _REJECTED_KEYS)
         self._sides = [chosen, rejected] if chosen and rejected else []
-        if not self._sides and "completions" not in first.row and not all(map(first.steps, _RATED_KEYS)):
+        if not self._sides and "completions" not in first.row and not all(map(first.path, _RATED_KEYS)):
             kto = " Single answers with a label are for KTO, which rlx lacks." if first.find(_KTO_KEYS) else ""
             raise ValueError(
                 f"a pair needs the columns chosen and rejected, and the row has: {', '.join(first.row)}. "
                 f"Name them in data.chosen_key and data.rejected_key.{kto}"
             )
         for name in self._sides:
-            self._hide(first, name)
+            self._refuse_answer_in_template(first, name)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
-        names = self._names(columns)
+        names = self._answer_columns(columns)
         cells = [columns.take(name, role) for name, role in zip(names, ("chosen", "rejected"), strict=True)]
-        if all(transcripts := [transcript(cell) for cell in cells]):
+        transcripts = [transcript(cell) for cell in cells]
+        if all(transcripts):
             cells = transcripts
         chosen, rejected = (self._answer(columns, name, cells[n], separator) for n, name in enumerate(names))
         shared = _common_start(chosen, rejected)
-        if chosen[0]["role"] == rejected[0]["role"] == "assistant" and not self._asks(columns, chosen[:shared]):
+        if chosen[0]["role"] == rejected[0]["role"] == "assistant" and not self._shared_turns_hold_prompt(
+            columns, chosen[:shared]
+        ):
             if not (prompt := self._conversation(columns, separator)):
                 raise ValueError("no prompt. Add that column, or write chosen and rejected as whole conversations.")
         else:
@@ -124,13 +136,13 @@ class Pairs(Written):
         example.continuations = [chosen, rejected]
         return example
 
-    def _asks(self, columns: Columns, shared: list[Message]) -> bool:
+    def _shared_turns_hold_prompt(self, columns: Columns, shared: list[Message]) -> bool:
         """Whether the turns that both sides share hold the prompt, though a greeting of the assistant opens them."""
         questions = [message["content"] for message in shared if message["role"] == "user"]
         cell = columns.peek(self._prompt)
         return bool(questions) and (is_empty(cell) or cell in questions)
 
-    def _names(self, columns: Columns) -> list[str]:
+    def _answer_columns(self, columns: Columns) -> list[str]:
         """Where this row has its chosen and its rejected answer."""
         if self._sides:
             return self._sides
@@ -146,7 +158,7 @@ class Pairs(Written):
         return [first, second] if preference < 0 else [second, first]
 
     def _check_repeated_prompt(self, columns: Columns, shared: list[Message], separator: Separator) -> None:
-        """Beside whole conversations, a prompt's column may only repeat what they say."""
+        """Raises if a prompt's column, beside complete conversations, does more than repeat what they say."""
         if not self._template.has_prompt:
             raise ValueError("data.prompt_template would drop the question of these conversations. Add {prompt}.")
         if not self._prompt or is_empty(cell := columns.peek(self._prompt)):
@@ -158,12 +170,14 @@ class Pairs(Written):
             columns.take(self._prompt, "prompt")
         elif written:
             raise ValueError(
-                f"'{columns.spelled(self._prompt)}' has turns that chosen and rejected lack, though those are whole "
-                "conversations. Put all turns there, or only the answers."
+                f"'{columns.name_in_row(self._prompt)}' has turns that chosen and rejected lack, though those are "
+                "whole conversations. Put all turns there, or only the answers."
             )
 
     def prompt_column(self, columns: Columns) -> list[Message] | None:
-        chosen, rejected = (holdout.as_written(columns.peek(name), "assistant") or [] for name in self._names(columns))
+        chosen, rejected = (
+            holdout.as_written(columns.peek(name), "assistant") or [] for name in self._answer_columns(columns)
+        )
         if chosen[0]["role"] == "assistant":
             return self._instruction(columns)
         return chosen[: _common_start(chosen, rejected)] or self._instruction(columns)
@@ -171,12 +185,12 @@ class Pairs(Written):
 
 def _common_start(chosen: list[Message], rejected: list[Message]) -> int:
     """How many messages two conversations share, short of the last of either."""
-    most = min(len(chosen), len(rejected)) - 1
-    return next((index for index in range(most) if chosen[index] != rejected[index]), most)
+    limit = min(len(chosen), len(rejected)) - 1
+    return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
 
 
 def _by_rank(columns: Columns) -> list[str]:
-    """NeMo-RL's layout, in which the lower rank is preferred."""
+    """The columns of the chosen and the rejected answer in NeMo-RL's layout, where the lower rank is preferred."""
     entries = structured(columns.row["completions"])
     ranks = [columns.take(f"completions.{index}.rank", "rank") for index in range(2)]
     if not isinstance(entries, list) or len(entries) != 2 or not all(isinstance(rank, int | float) for rank in ranks):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlx.data import text
-from rlx.data.parts import Numbered, Part
+from rlx.data.raw_rows import NumberedRows, RawRows
 from rlx.errors import UserError
 from rlx.records import Row
 
@@ -26,25 +26,27 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 @dataclass(frozen=True)
 class _Header:
+    """This is what a table's header line shows of its format."""
+
     titles: int  # how many lines stand above it
     delimiter: str
     is_spaced: bool  # whether a space follows each delimiter, as when the table was typed
 
 
-def table_part(path: Path, is_header: IsHeader) -> Part:
+def read_table(path: Path, is_header: IsHeader) -> RawRows:
     csv.field_size_limit(text.MAX_ROW_CHARS)
     header = _find_header(path, is_header)
     unnamed: dict[str, None] = {}
     tidy = _without_padding if header.is_spaced else None
-    return Part(f"{path}, line", _rows(path, header, unnamed), tidy, left_out=unnamed)
+    return RawRows(f"{path}, line", _rows(path, header, unnamed), tidy, left_out=unnamed)
 
 
 def _without_padding(row: Row) -> Row:
     return {name: cell.strip(" ") for name, cell in row.items()}
 
 
-def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> Numbered:
-    """The columns that hold something and have no name are added to `unnamed`."""
+def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> NumberedRows:
+    """The rows below the header. The columns that hold something and have no name are added to `unnamed`."""
     records = _records(path, header)
     number, cells = next(records)
     names = [name.strip() for name in cells]
@@ -62,7 +64,8 @@ def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> Numbered:
         is_rule = header.delimiter == "|" and _RULE.fullmatch("".join(stripped))
         if "".join(stripped) in ("", _FENCE) or stripped == names or is_rule:
             continue
-        last, filled = number, [cell for cell in stripped if cell]
+        last = number
+        filled = [cell for cell in stripped if cell]
         for index in nameless:
             if index < len(stripped) and stripped[index]:
                 unnamed[f"column {index + 1} (no name)"] = None
@@ -74,7 +77,8 @@ def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> Numbered:
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The header's cells and then each row's, with the number of the line on which they begin."""
-    number, size = header.titles + 1, 0
+    number = header.titles + 1
+    size = 0
 
     def lines() -> Iterator[str]:
         return itertools.islice(text.lines(path), header.titles, None)
@@ -107,7 +111,8 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     try:
         for cells in reader:
             yield number, list(map(_unquoted, cells)) if by_line else cells
-            number, size = header.titles + reader.line_num + 1, 0
+            number = header.titles + reader.line_num + 1
+            size = 0
     except csv.Error as error:
         raise UserError(f"{path}, line {number}: {error}. Check the quotes of this row.") from None
 
@@ -115,9 +120,13 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
 def _quoted_line_break(lines: Iterator[str]) -> int | None:
     """Where a TSV is sound with quoting too, the first line of a row that then spans several."""
     reader = csv.reader(lines, delimiter="\t", strict=True)
-    first, start, widths = None, 1, set()
+    first = None
+    start = 1
+    widths = set()
     try:
-        for cells in filter(None, reader):
+        for cells in reader:
+            if not cells:  # an empty line
+                continue
             widths.add(len(cells))
             if first is None and any("\n" in cell for cell in cells):
                 first = start

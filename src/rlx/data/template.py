@@ -11,8 +11,11 @@ from rlx.data.messages import text_of
 from rlx.errors import suggest
 
 
-class Template:
-    """The first row of a file decides which doubtful braces are text. Faults are raised as ValueError."""
+class PromptTemplate:
+    """This is a parsed `data.prompt_template`. Faults are raised as ValueError.
+
+    The first row of a file decides which doubtful braces are text.
+    """
 
     def __init__(self, template: str | None, first: Columns, *, with_columns: bool) -> None:
         pieces = parse_template(template or f"{{{PROMPT}}}", with_columns=with_columns)
@@ -37,7 +40,7 @@ class Template:
         return texts
 
     def fill(self, prompt: str, values: dict[str, str]) -> str:
-        """In one pass, so that braces in the row's own text stay text."""
+        """The template with its placeholders filled in one pass, so that braces in the row's own text stay text."""
         texts = values | {PROMPT: prompt}
         return "".join(piece if isinstance(piece, str) else texts[piece.name] for piece in self._pieces)
 
@@ -62,7 +65,7 @@ def _is_usual(name: str) -> bool:
 
 
 def _checked(placeholder: Placeholder, first: Columns) -> str | Placeholder:
-    if placeholder.name == PROMPT or first.steps(placeholder.name):
+    if placeholder.name == PROMPT or first.path(placeholder.name):
         return placeholder
     names = [PROMPT, *first.names()]
     is_misspelt = difflib.get_close_matches(placeholder.name.lower(), [name.lower() for name in names], cutoff=0.8)

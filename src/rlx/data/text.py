@@ -18,7 +18,8 @@ MAX_EXPANSION = 200  # times a compressed file's size; text shrinks about fivefo
 ANY_EXPANSION_BYTES = 64 * 2**20  # up to this size, a file may have shrunk by any factor
 
 _COLUMNAR = (b"PAR1", b"ARROW1")
-_TAR, _TAR_OFFSET = (b"ustar\0", b"ustar  \0"), 257
+_TAR = (b"ustar\0", b"ustar  \0")
+_TAR_OFFSET = 257
 
 
 def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
@@ -35,7 +36,7 @@ def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
                 if len(line) > MAX_ROW_CHARS and not in_pieces:
                     raise UserError(f"{path}, line {number}: {too_large()}")
                 if not line.isascii():
-                    line.encode()
+                    line.encode()  # raises if it holds an undecodable byte
                     line = line.removeprefix("\ufeff")  # files that were joined keep their marks
                 yield line
         except UnicodeError:

@@ -37,14 +37,14 @@ def _tool(entry: Any) -> Tool:
 
 
 def _schema(schema: Any) -> Any:
-    """A null is no schema. It is padding, in a file that was once Parquet."""
+    """The schema without its nulls, which are only padding in a file that was once Parquet."""
     if not isinstance(schema, dict):
         return schema
     return {name: _schema(value) for name, value in schema.items() if value is not None or name in ("default", "const")}
 
 
 def read_call(entry: Any, new_id: str) -> dict[str, Any]:
-    """`new_id` is for a call that has none."""
+    """The call in OpenAI's form. It gets `new_id` if it has no id."""
     entry = structured(entry)
     function = _function(entry, "a call")
     arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})

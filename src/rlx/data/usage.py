@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from rlx.data.columns import Columns, Steps, dotted
+from rlx.data.columns import ColumnPath, Columns, dotted
 
 _MAX_NAMES = 1000  # each row may have keys of its own
 
 
-class Usage:
-    """Dicts stand for sets here, since they keep the order."""
+class DataUsage:
+    """This is a record of which columns, rows and files were used. Its dicts stand for sets that keep their order."""
 
     def __init__(self) -> None:
-        self._roles: dict[tuple[Steps, str], None] = {}
+        self._roles: dict[tuple[ColumnPath, str], None] = {}
         self.unread: dict[str, None] = {}  # columns, which are still in `Task.row`
         self.left_out: dict[str, None] = {}  # fields and turns inside the columns that were read
         self.skipped_files: dict[str, None] = {}
@@ -26,8 +26,8 @@ class Usage:
 
     def columns_by_role(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
-        for steps, role in self._roles:
-            names.setdefault(role, []).append(dotted(steps))
+        for path, role in self._roles:
+            names.setdefault(role, []).append(dotted(path))
         return names
 
 

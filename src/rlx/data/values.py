@@ -47,7 +47,7 @@ def as_json(row: Any) -> Any:
 
 
 def encode(row: Any) -> bytes:
-    """For a row that `as_json` has accepted. A run's fingerprint is taken of these bytes, so they must not change."""
+    """The bytes of a row that `as_json` has accepted. A run's fingerprint is taken of them, so they must not change."""
     encoded = to_json(row, fallback=str, bytes_mode="base64")
     check_size(encoded)
     return encoded
@@ -90,7 +90,7 @@ def structured(cell: Any) -> Any:
 
 
 def _with_commas(cell: str) -> str:
-    """NumPy writes a list as ['1' '2'], which Python would read as ['12']."""
+    """The cell with commas between its strings. NumPy writes ['1' '2'], which Python would read as ['12']."""
     return _PYTHON_STRING.sub(lambda match: f"{match[1]}, " if match[2] else match[1], cell)
 
 

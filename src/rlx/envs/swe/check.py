@@ -18,8 +18,8 @@ from rlx.config.check import check
 from rlx.config.envs import SweConfig
 from rlx.config.schema import Config
 from rlx.config.sections import RowsConfig
-from rlx.data.loading import open_parts
-from rlx.data.parts import Part
+from rlx.data.loading import open_rows
+from rlx.data.raw_rows import RawRows
 from rlx.envs.swe.env import SweEnv
 from rlx.envs.swe.instance import Instance, MissingImageError
 from rlx.envs.swe.pulling import Puller
@@ -96,7 +96,7 @@ async def _check_splits(splits: list[Split], output: Path, puller: Puller | None
 
 async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple[int, int]:
     env: SweEnv = build_from_keys(split.env)
-    parts = open_parts(split.name, split.key, split.rows, env)
+    parts = open_rows(split.name, split.key, split.rows, env)
     good = bad = 0
     partial = path.with_suffix(".partial")  # the data may be the output of an earlier check
     try:
@@ -121,7 +121,7 @@ async def _check_split(split: Split, path: Path, puller: Puller | None) -> tuple
 
 
 async def _check_rows(
-    env: SweEnv, parts: Iterable[Part], puller: Puller | None
+    env: SweEnv, parts: Iterable[RawRows], puller: Puller | None
 ) -> AsyncIterator[tuple[str, Any, str | None]]:
     """Several rows are checked at a time, and come back in their order."""
 

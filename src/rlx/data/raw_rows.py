@@ -6,19 +6,21 @@ from typing import Any
 
 from rlx.errors import UserError
 
-Numbered = Iterator[tuple[int, Any]]
+NumberedRows = Iterator[tuple[int, Any]]
 
 
 @dataclass(frozen=True)
-class Part:
+class RawRows:
+    """These are the rows of one file, or of one split of a data set, before they are checked."""
+
     label: str  # with a row's number after it, this says where the row stands
-    stored: Numbered  # the rows as the format gives them; data is known by these when a run resumes
+    stored: NumberedRows  # the rows as the format gives them; data is known by these when a run resumes
     tidy: Callable[[Any], Any] | None = None  # takes off what the format added, such as Parquet's nulls
     name: str = ""  # of the file, among those of its folder or glob; shards have the same one
     skipped: Sequence[str] = ()  # what else that folder or glob holds
     left_out: Iterable[str] = ()  # what the file holds and its rows do not; complete once they are all read
 
-    def both(self) -> Iterator[tuple[int, Any, Any]]:
+    def stored_and_tidied(self) -> Iterator[tuple[int, Any, Any]]:
         """Each row's number, the row as it is stored, and the row as it is meant."""
         for number, row in self.stored:
             try:
@@ -27,5 +29,5 @@ class Part:
                 raise UserError(f"{self.label} {number}: {error}") from None
 
     @property
-    def rows(self) -> Numbered:
-        return ((number, row) for number, _, row in self.both())
+    def rows(self) -> NumberedRows:
+        return ((number, row) for number, _, row in self.stored_and_tidied())
