@@ -5,7 +5,7 @@ import pytest
 
 from rlx.chat.format import ChatFormat
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.chat.turns import Context
+from rlx.chat.turns import TemplateInput
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from tests.support.models import END, EOS, TEMPLATE, make_tokenizer
@@ -16,7 +16,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def prompt_of(model, today=None):
     """The prompt for HELLO, through its tokens."""
     chat_format = ChatFormat(model, today)
-    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(Context(HELLO)).text)
+    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(TemplateInput(HELLO)).text)
     return chat_format.tokenizer.pretrained.decode(token_ids)
 
 

@@ -11,7 +11,7 @@ import jinja2
 import pytest
 
 from rlx.chat.targets import written_sequences
-from rlx.chat.turns import Context
+from rlx.chat.turns import TemplateInput
 from rlx.errors import UserError
 from tests.support.families import (
     ANSWERING,
@@ -167,7 +167,7 @@ def random_episode(chat_format, rng, turns):
             message = {"role": "assistant", "content": f"In {number}."}
             if rng.random() < shares_of_calls:
                 message |= {"content": "", "tool_calls": CALLS[1:]}
-            context = Context(chat_format.plain(messages), [ROOM])
+            context = TemplateInput(chat_format.plain(messages), [ROOM])
             prompt = writer.prompt(context)
             if has_reasoning and (not prompt.opening or writer.is_open(prompt.opening)):
                 message["reasoning_content"] = f"Thought {number}."
@@ -191,7 +191,7 @@ def test_a_window_gives_the_prompts_of_whole_renderings_and_they_lose_no_message
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
             windowed = random_episode(chat_format, random.Random(name), 8)
-            monkeypatch.setattr(chat_format.windows, "tail", lambda context, index: None)
+            monkeypatch.setattr(chat_format.incremental_renderer, "tail", lambda context, index: None)
             assert windowed == random_episode(chat_format, random.Random(name), 8)
             prompt_ids, messages = windowed[-1]
             text = chat_format.tokenizer.pretrained.decode(prompt_ids)
@@ -325,7 +325,7 @@ def test_no_template_loses_system_text(tmp_path, subtests):
             continue
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
-            is_open = chat_format.writer.is_open(chat_format.writer.prompt(Context([QUESTION])).opening)
+            is_open = chat_format.writer.is_open(chat_format.writer.prompt(TemplateInput([QUESTION])).opening)
             answer = chat_format.tokenizer.encode(f"{chat_format.marks.after if is_open else ''}Yes.</s>")
             prompts = played(chat_format, [answer] * 2, play)[2]
             text = chat_format.tokenizer.pretrained.decode(prompts[-1])

@@ -15,8 +15,8 @@ HERMES_EXAMPLE = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
 @dataclass(frozen=True)
-class Traits:
-    """What a template can read. Messages are reshaped only where a trait differs from its default."""
+class TemplateCapabilities:
+    """These capabilities say what a chat template can read. Messages are reshaped only where one is not the default."""
 
     needs_parts: bool = False  # it reads content only as a list of parts
     shows_answers: bool = True  # if not, it only makes prompts, and an answer follows its prompt as it is
@@ -36,45 +36,49 @@ class Traits:
     text_beside_calls: bool = True  # if not, such text joins the reasoning
 
 
-def adapted(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> tuple[list[Message], list[Tool]]:
+def adapted(
+    messages: list[Message], tools: Sequence[Tool], capabilities: TemplateCapabilities
+) -> tuple[list[Message], list[Tool]]:
     """The messages and the tools to give to the template."""
     messages = [
-        _assistant(message, traits) if message["role"] == "assistant" else message
-        for message in one_call_at_a_time(messages, traits)
+        _assistant(message, capabilities) if message["role"] == "assistant" else message
+        for message in one_call_at_a_time(messages, capabilities)
     ]
-    if traits.names_by_id:
+    if capabilities.names_by_id:
         messages = _with_names_in_ids(messages)
-    if not traits.writes_results:
+    if not capabilities.writes_results:
         messages = _with_results_from_user(messages)
-    if tools and traits.call_example:
-        messages, tools = _with_tool_guide(messages, tools, traits), []
-    if not traits.has_system or not traits.has_later_system:
-        messages = _with_system_text_in_place(messages, traits)
-    if traits.needs_descriptions:
-        tools = list(map(_described, tools))
-    if traits.needs_parts:
+    if tools and capabilities.call_example:
+        messages, tools = _with_tool_guide(messages, tools, capabilities), []
+    if not capabilities.has_system or not capabilities.has_later_system:
+        messages = _with_system_text_where_it_is_shown(messages, capabilities)
+    if capabilities.needs_descriptions:
+        tools = list(map(_with_description, tools))
+    if capabilities.needs_parts:
         messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     return messages, list(tools)
 
 
-def one_call_at_a_time(messages: list[Message], traits: Traits) -> list[Message]:
-    """For a template without parallel calls, each call is a message, and its result follows it."""
-    if traits.parallel_calls:
+def one_call_at_a_time(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """The messages for a template that may lack parallel calls. Each call is then a message, followed by its result."""
+    if capabilities.parallel_calls:
         return messages
-    separate, index = [], 0
+    separate = []
+    index = 0
     while index < len(messages):
-        message, calls = messages[index], messages[index].get("tool_calls", ())
+        message = messages[index]
+        calls = message.get("tool_calls", ())
         index += 1
         if len(calls) < 2:
             separate.append(message)
             continue
         results = list(itertools.takewhile(lambda result: result["role"] == "tool", messages[index:]))
         index += len(results)
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        if len(places) == len(calls) and all(result.get("tool_call_id") in places for result in results):
-            results.sort(key=lambda result: places[result["tool_call_id"]])
-        for place, call in enumerate(calls):
-            separate += [message | {"tool_calls": [call]}, *results[place : place + 1]]
+        call_indices = {call["id"]: call_index for call_index, call in enumerate(calls)}
+        if len(call_indices) == len(calls) and all(result.get("tool_call_id") in call_indices for result in results):
+            results.sort(key=lambda result: call_indices[result["tool_call_id"]])
+        for call_index, call in enumerate(calls):
+            separate += [message | {"tool_calls": [call]}, *results[call_index : call_index + 1]]
             message = {name: value for name, value in message.items() if name != "reasoning_content"} | {"content": ""}
         separate += results[len(calls) :]
     return separate
@@ -84,15 +88,15 @@ def hermes_call(function: dict[str, Any]) -> str:
     return f"<tool_call>{_json(function)}</tool_call>"
 
 
-def _assistant(message: Message, traits: Traits) -> Message:
-    shown = _with_reasoning_in_place(message, traits)
+def _assistant(message: Message, capabilities: TemplateCapabilities) -> Message:
+    shown = _with_reasoning_where_it_is_read(message, capabilities)
     if "tool_calls" not in message:
-        return shown | {"content": " "} if traits.needs_text and not shown["content"] else shown
-    if not traits.writes_calls:
+        return shown | {"content": " "} if capabilities.needs_text and not shown["content"] else shown
+    if not capabilities.writes_calls:
         text = shown["content"] + ("\n" if shown["content"][-1:].strip() else "")
         content = text + "\n".join(map(hermes_call, functions_of(message)))
         return {name: value for name, value in shown.items() if name != "tool_calls"} | {"content": content}
-    if traits.arguments_as_json:
+    if capabilities.arguments_as_json:
         calls = [
             call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
             for call in message["tool_calls"]
@@ -101,26 +105,28 @@ def _assistant(message: Message, traits: Traits) -> Message:
     return shown
 
 
-def _with_reasoning_in_place(message: Message, traits: Traits) -> Message:
-    reasoning, answer = reasoning_and_answer(message, traits.marks)
-    if "tool_calls" in message and not traits.text_beside_calls:
+def _with_reasoning_where_it_is_read(message: Message, capabilities: TemplateCapabilities) -> Message:
+    reasoning, answer = reasoning_and_answer(message, capabilities.marks)
+    if "tool_calls" in message and not capabilities.text_beside_calls:
         # Without a field for it, reasoning would be dropped or put after the calls, as text is.
-        joined = "\n\n".join(filter(None, [reasoning.strip(), answer.strip()]))
-        reasoning, answer = (joined, "") if traits.reasoning_field else ("", answer)
-    elif "reasoning_content" not in message and traits.reads_think:
+        joined = "\n\n".join(part.strip() for part in (reasoning, answer) if part.strip())
+        reasoning, answer = (joined, "") if capabilities.reasoning_field else ("", answer)
+    elif "reasoning_content" not in message and capabilities.reads_think:
         is_still_open = reasoning and THINK.closing not in message["content"]
-        if not (is_still_open and traits.reasoning_field):
+        if not (is_still_open and capabilities.reasoning_field):
             return message
     apart = {name: value for name, value in message.items() if name != "reasoning_content"} | {"content": answer}
     if not reasoning:
         return apart
-    if traits.reasoning_field:
-        return apart | {traits.reasoning_field: reasoning}
-    return with_inline_reasoning(apart | {"reasoning_content": reasoning}, traits.marks)
+    if capabilities.reasoning_field:
+        return apart | {capabilities.reasoning_field: reasoning}
+    return with_inline_reasoning(apart | {"reasoning_content": reasoning}, capabilities.marks)
 
 
 def _with_names_in_ids(messages: list[Message]) -> list[Message]:
-    shown, numbers, new_ids = [], itertools.count(), dict[str, str]()
+    shown = []
+    numbers = itertools.count()
+    new_ids: dict[str, str] = {}
     for message in messages:
         if calls := message.get("tool_calls"):
             named = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in calls]
@@ -144,12 +150,14 @@ def _with_results_from_user(messages: list[Message]) -> list[Message]:
     return shown
 
 
-def _with_tool_guide(messages: list[Message], tools: Sequence[Tool], traits: Traits) -> list[Message]:
+def _with_tool_guide(
+    messages: list[Message], tools: Sequence[Tool], capabilities: TemplateCapabilities
+) -> list[Message]:
     guide = "\n".join(
         [
             "You can call these tools:",
             *(_json(tool["function"]) for tool in tools),
-            f"To call one, write {traits.call_example} and wait for its result.",
+            f"To call one, write {capabilities.call_example} and wait for its result.",
         ]
     )
     first, *others = messages
@@ -158,10 +166,12 @@ def _with_tool_guide(messages: list[Message], tools: Sequence[Tool], traits: Tra
     return [{"role": "system", "content": guide}, *messages]
 
 
-def _with_system_text_in_place(messages: list[Message], traits: Traits) -> list[Message]:
+def _with_system_text_where_it_is_shown(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """System text that the template would drop or refuse becomes part of a message that it shows."""
     opening = (
-        list(itertools.takewhile(lambda message: message["role"] == "system", messages)) if traits.has_system else []
+        list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+        if capabilities.has_system
+        else []
     )
     shown = [_joined("system", opening)] if len(opening) > 1 else list(opening)
     for is_prompt, group in itertools.groupby(
@@ -177,7 +187,7 @@ def _joined(role: str, messages: list[Message]) -> Message:
     return {"role": role, "content": "\n\n".join(message["content"] for message in messages)}
 
 
-def _described(tool: Tool) -> Tool:
+def _with_description(tool: Tool) -> Tool:
     missing = {"description": "", "parameters": {"type": "object", "properties": {}}}
     function = tool["function"]
     return tool | {"function": function | {name: value for name, value in missing.items() if not function.get(name)}}

@@ -19,17 +19,19 @@ TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_NESTING} levels."
 
 _DEEPEST_UNION = 4
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
-_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 # Some templates escape nothing, so a string ends only at a quote where a value can end.
 _PYTHON_STRING = r"""(?P<quote>'''|\"\"\"|['"])(?P<inside>(?:\\.|[^\\])*?)(?P=quote)(?=\s*[,:)\]}])"""
 _PYTHON_TOKEN = re.compile(rf"{_PYTHON_STRING}|[^'\"]", re.DOTALL)
-_PYTHON_CALL, _PYTHON_KEY = re.compile(r"[\s,]*([\w.:/-]+)\("), re.compile(r"[\s,]*([^\s=,()]+)\s*=\s*")
+_PYTHON_CALL = re.compile(r"[\s,]*([\w.:/-]+)\(")
+_PYTHON_KEY = re.compile(r"[\s,]*([^\s=,()]+)\s*=\s*")
 _PYTHON_CALL_END = re.compile(r"[\s,]*\)")
 
 
 @dataclass(frozen=True)
-class Body:
-    """The text between the marks of a call, and what is known beside it."""
+class CallBody:
+    """A call's body is the text between its opening and closing marks, with what else is needed to read that."""
 
     text: str
     name: str  # empty where the text holds it
@@ -37,7 +39,7 @@ class Body:
     tools: Sequence[Tool]
 
 
-def read_calls(body: Body) -> list[Call]:
+def read_calls(body: CallBody) -> list[Call]:
     """The calls in a body. There are none if it is malformed."""
     try:
         calls = _READERS[body.format.body](body)
@@ -58,30 +60,31 @@ def within_limits(value: T) -> T:
     raise ValueError(TOO_DEEP)
 
 
-def _json_arguments(body: Body) -> list[Call]:
+def _json_arguments(body: CallBody) -> list[Call]:
     return [(body.name, _JSON.decode(body.text.strip() or "{}"))]
 
 
-def _json_calls(body: Body) -> list[Call]:
-    """Objects with a name and arguments: one, a list of them, or several with separators between them."""
+def _json_calls(body: CallBody) -> list[Call]:
+    """Reads objects with a name and arguments: one, a list of them, or several with separators between them."""
     return list(map(_call_in, _json_objects(body.text)))
 
 
-def _bare_json_calls(body: Body) -> list[Call]:
-    """Calls in JSON without marks, where only its arguments tell a call from an answer in JSON."""
+def _bare_json_calls(body: CallBody) -> list[Call]:
+    """Reads calls in JSON without marks, where only its arguments tell a call from an answer in JSON."""
     objects = _json_objects(body.text)
     if not all(each.keys() & {"parameters", "arguments"} for each in objects):
         raise ValueError("An object has no arguments.")
     return list(map(_call_in, objects))
 
 
-def _arguments_by_name(body: Body) -> list[Call]:
-    """Objects of the form {NAME: ARGUMENTS}."""
+def _arguments_by_name(body: CallBody) -> list[Call]:
+    """Reads objects of the form {NAME: ARGUMENTS}."""
     return [call for each in _json_objects(body.text) for call in each.items()]
 
 
 def _json_objects(text: str) -> list[dict[str, Any]]:
-    objects, text = [], text.strip()
+    objects = []
+    text = text.strip()
     while text:
         value, end = _JSON.raw_decode(text)
         objects += value if isinstance(value, list) else [value]
@@ -97,16 +100,19 @@ def _call_in(written: dict[str, Any]) -> Call:
     return name, _JSON.decode(arguments) if isinstance(arguments, str) else arguments
 
 
-def _tags(body: Body) -> list[Call]:
-    """A tag for each argument. Tags have no types, so the tool's schema says which values are text."""
-    tag, text = re.compile(rf"\s*+{body.format.tag}", re.DOTALL), body.text.rstrip()
+def _tags(body: CallBody) -> list[Call]:
+    """Reads a tag for each argument. Tags have no types, so the tool's schema says which values are text."""
+    tag = re.compile(rf"\s*+{body.format.tag}", re.DOTALL)
+    text = body.text.rstrip()
     function = next((tool["function"] for tool in body.tools if tool["function"]["name"] == body.name), None)
     parameters = function and function.get("parameters")
-    arguments, position = {}, 0
+    arguments = {}
+    position = 0
     while position < len(text):
         if not (match := tag.match(text, position)):
             raise ValueError("There is text outside the tags.")
-        key, value, position = match["key"].strip(), match["value"], match.end()
+        key, value = match["key"].strip(), match["value"]
+        position = match.end()
         if "string" in tag.groupindex:
             is_text = match["string"] == "true"
         else:
@@ -133,7 +139,7 @@ def _choices(schema: Any, root: Any, depth: int = 0) -> list[dict[str, Any]]:
 
 
 def _is_text(value: str, choices: list[dict[str, Any]]) -> bool:
-    """An argument that the schema does not declare is text. A null is no text where the schema allows one."""
+    """Whether an argument is text. An undeclared one is, and a null is not where the schema allows one."""
     types = str([choice.get("type") for choice in choices if "enum" not in choice])
     if value.strip() in ("null", "None") and ("null" in types or any(choice.get("nullable") for choice in choices)):
         return False
@@ -161,8 +167,8 @@ def _literal(text: str) -> Any:
         raise ValueError("This is no literal.") from error
 
 
-def _gemma(body: Body) -> list[Call]:
-    """JSON with bare keys, a token in place of each quote, and no escapes."""
+def _gemma(body: CallBody) -> list[Call]:
+    """Reads Gemma's JSON, which has bare keys, a token for each quote, and no escapes."""
     pieces = body.text.split(body.format.quote)
     if len(pieces) % 2 == 0:
         raise ValueError("A string is not closed.")
@@ -175,13 +181,16 @@ def _gemma(body: Body) -> list[Call]:
     return [(body.name, _JSON.decode(text.strip()))]
 
 
-def _python_calls(body: Body) -> list[Call]:
-    """Calls such as `f(a=1), g()`, in a list or not. Names need not be Python's, so its parser cannot read them."""
-    text, position, calls = body.text.strip().removeprefix("[").removesuffix("]").rstrip(", \n"), 0, []
+def _python_calls(body: CallBody) -> list[Call]:
+    """Reads calls such as `f(a=1), g()`, in a list or not. Python's parser cannot, since names need not be valid."""
+    text = body.text.strip().removeprefix("[").removesuffix("]").rstrip(", \n")
+    position = 0
+    calls = []
     while position < len(text):
         if not (call := _PYTHON_CALL.match(text, position)):
             raise ValueError("This is no call.")
-        arguments, position = {}, call.end()
+        arguments = {}
+        position = call.end()
         while not (end := _PYTHON_CALL_END.match(text, position)):
             if not (key := _PYTHON_KEY.match(text, position)):
                 raise ValueError("An argument has no name.")
@@ -193,11 +202,16 @@ def _python_calls(body: Body) -> list[Call]:
 
 def _python_value(text: str, start: int) -> tuple[Any, int]:
     """The value that begins at `start`, and where it ends."""
-    depth, position, source = 0, start, list[str]()
+    depth = 0
+    position = start
+    source: list[str] = []
     while token := _PYTHON_TOKEN.match(text, position):
         if depth == 0 and token[0] in ",)":
             return _literal("".join(source).strip()), position
-        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if token[0] in "([{":
+            depth += 1
+        elif token[0] in ")]}":
+            depth -= 1
         if token["quote"]:
             escapes = {token["quote"][0]: f"\\{token['quote'][0]}", "\n": "\\n", "\r": "\\r"}
             inside = "".join(escapes.get(piece, piece) for piece in re.findall(r"(?s)\\.|.", token["inside"]))
@@ -208,7 +222,7 @@ def _python_value(text: str, start: int) -> tuple[Any, int]:
     raise ValueError("A value does not end.")
 
 
-_READERS: dict[str, Callable[[Body], list[Call]]] = {
+_READERS: dict[str, Callable[[CallBody], list[Call]]] = {
     "json_arguments": _json_arguments,
     "json_calls": _json_calls,
     "bare_json_calls": _bare_json_calls,

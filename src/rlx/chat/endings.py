@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from rlx.chat import probes
-from rlx.chat.adapt import Traits
+from rlx.chat.adapt import TemplateCapabilities
 from rlx.chat.formats import CALL_END_TOKENS, NEXT_TURN_TOKENS
 from rlx.chat.template import ChatTemplate
 from rlx.chat.tokenizer import ModelTokenizer, any_of
 
 
 @dataclass(frozen=True)
-class Endings:
-    """The ways in which one model's turns end."""
+class TurnEndings:
+    """These are the ways in which one model's turns end: its end tokens, and what its template writes around them."""
 
     tokens: dict[str, int]  # those of the end tokens that text can spell, by their text
     token_ids: frozenset[int]  # all at which the model stops
@@ -35,8 +35,8 @@ class Endings:
 
 
 @dataclass(frozen=True)
-class _Following:
-    """What a template writes after each kind of turn, up to the text of the next message."""
+class _TextAfterTurns:
+    """This is the text that a template writes after each kind of turn, up to the content of the next message."""
 
     last_answer: str
     earlier_answer: str
@@ -44,16 +44,17 @@ class _Following:
     question: str | None  # only for a template that begins the next answer even if it is not asked to
 
 
-def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, traits: Traits) -> Endings:
+def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, capabilities: TemplateCapabilities) -> TurnEndings:
     """The declared end tokens, and those that the template ends turns with. A base model declares only the former."""
-    pretrained_tokenizer, after = tokenizer.pretrained, _following(template, traits)
+    pretrained_tokenizer = tokenizer.pretrained
+    after = _text_after_turns(template, capabilities)
     added = {
         token.content: id
         for id, token in pretrained_tokenizer.added_tokens_decoder.items()
         if id < tokenizer.vocabulary_size
     }
     tokens = {text: id for text, id in added.items() if id in tokenizer.eos_token_ids}
-    tokens |= {token: added[token] for token in _undeclared(after, added, tokens, traits)}
+    tokens |= {token: added[token] for token in _undeclared(after, added, tokens, capabilities)}
     eos = (
         pretrained_tokenizer.eos_token
         if pretrained_tokenizer.eos_token in tokens
@@ -64,8 +65,8 @@ def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, traits: Trai
     in_last, in_earlier, in_call = map(end_token.search, (after.last_answer, after.earlier_answer, after.call))
     end_text = "" if in_last else after.last_answer.strip()
     begins_next_turn = [in_earlier[0]] if in_earlier and not after.last_answer.strip() else []
-    has_own_end = in_earlier or (end_text and end_text in after.earlier_answer)
-    return Endings(
+    earlier_answer_has_end = in_earlier or (end_text and end_text in after.earlier_answer)
+    return TurnEndings(
         tokens=tokens,
         token_ids=tokenizer.eos_token_ids | set(tokens.values()),
         next_turn_tokens=frozenset([*NEXT_TURN_TOKENS, *begins_next_turn]),
@@ -73,21 +74,22 @@ def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, traits: Trai
         after_call=in_call[0] if in_call and not end_text else eos,
         before_end_token=after.last_answer[: in_last.start()].strip() if in_last else "",
         end_text=end_text,
-        next_user="" if has_own_end else after.earlier_answer.rstrip(),
+        next_user="" if earlier_answer_has_end else after.earlier_answer.rstrip(),
         user_header=after.earlier_answer[in_earlier.end() :].strip() if in_earlier else "",
         is_marked=bool((after.last_answer + after.earlier_answer).strip()),
         ends_with_token=bool(in_last),
     )
 
 
-def _following(template: ChatTemplate, traits: Traits) -> _Following:
-    render = partial(probes.attempt, template, traits)
-    answer, call = probes.assistant(probes.ANSWER), probes.assistant("", {"text": probes.VALUE})
+def _text_after_turns(template: ChatTemplate, capabilities: TemplateCapabilities) -> _TextAfterTurns:
+    render = partial(probes.try_render, template, capabilities)
+    answer = probes.assistant(probes.ANSWER)
+    call = probes.assistant("", {"text": probes.VALUE})
     with_next_question = render([probes.USER, answer, probes.USER], for_answer=True)
     with_result = render([probes.USER, call, *probes.results(call)], [probes.TOOL])
     question = render([probes.USER])
     always_prompts = question == render([probes.USER], for_answer=True)
-    return _Following(
+    return _TextAfterTurns(
         last_answer=render([probes.USER, answer]).partition(probes.ANSWER)[2],
         earlier_answer=with_next_question.partition(probes.ANSWER)[2].partition(probes.QUESTION)[0],
         call=with_result.partition(probes.VALUE)[2].partition(probes.RESULT)[0],
@@ -95,14 +97,17 @@ def _following(template: ChatTemplate, traits: Traits) -> _Following:
     )
 
 
-def _undeclared(after: _Following, added: dict[str, int], declared: dict[str, int], traits: Traits) -> list[str]:
+def _undeclared(
+    after: _TextAfterTurns, added: dict[str, int], declared: dict[str, int], capabilities: TemplateCapabilities
+) -> list[str]:
     """The added tokens that end a turn in this template, where no declared one does."""
     after_calls = [token for token in CALL_END_TOKENS if token in added and token in after.call]
     last, earlier = _leading_tokens(after.last_answer, added), _leading_tokens(after.earlier_answer, added)
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))
-    if not (after_every_answer := [token for token, _ in pairs]):
+    after_every_answer = [token for token, _ in pairs]
+    if not after_every_answer:
         # Olmo ends the two in different ways. gpt-oss ends an earlier one with the token that also ends its reasoning.
-        return [token for token in last[:1] + earlier[:1] if token != traits.marks.closing] + after_calls
+        return [token for token in last[:1] + earlier[:1] if token != capabilities.marks.closing] + after_calls
     if after.question is not None:  # the next answer's header follows too, so take the token that also ends a question
         ends_question = _leading_tokens(after.question, added)[:1]
         after_every_answer = [token for token in after_every_answer if token in ends_question] or after_every_answer
@@ -111,8 +116,10 @@ def _undeclared(after: _Following, added: dict[str, int], declared: dict[str, in
 
 def _leading_tokens(text: str, added: dict[str, int]) -> list[str]:
     """The added tokens that the text begins with, with at most white space between them."""
-    pattern, leading = any_of([token for token in added if token.strip() and token in text]), []
-    while token := pattern.match(text := text.lstrip()):
+    pattern = any_of([token for token in added if token.strip() and token in text])
+    leading = []
+    text = text.lstrip()
+    while token := pattern.match(text):
         leading.append(token[0])
-        text = text[token.end() :]
+        text = text[token.end() :].lstrip()
     return leading

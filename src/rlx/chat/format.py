@@ -5,31 +5,35 @@ from datetime import datetime
 
 from rlx.chat import probes, round_trip
 from rlx.chat.formats import THINK
+from rlx.chat.incremental import IncrementalRenderer
 from rlx.chat.messages import plain_message, with_inline_reasoning
-from rlx.chat.parsing import Parsed, parse_reply
+from rlx.chat.parsing import ParsedReply, parse_reply
 from rlx.chat.template import ChatTemplate
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.chat.window import Windows
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.records import Ints, Message, Tool
 
 
 class ChatFormat:
-    """How a model's conversations become tokens, and how its tokens become replies."""
+    """A chat format is a model's tokenizer and chat template. It renders conversations and parses sampled replies."""
 
     def __init__(self, model: ModelConfig, today: datetime | None = None) -> None:
         """Templates that print the date print `today`, so that a resumed run has the same prompts."""
         self.tokenizer = ModelTokenizer(model)
         template = ChatTemplate(self.tokenizer.pretrained, model.chat_template_kwargs, today or datetime.now())
         choice = round_trip.choose(self.tokenizer, template)
-        self.writer, self._readers = choice.writer, choice.readers
-        self.endings, self.marks, self.windows = self.writer.endings, self.writer.marks, Windows(self.writer)
+        self.writer = choice.writer
+        self._readers = choice.readers
+        self.endings = self.writer.endings
+        self.marks = self.writer.marks
+        self.incremental_renderer = IncrementalRenderer(self.writer)
         self.part_separator = probes.part_separator(template)
         # A base model has never written its template's end token, and LoRA cannot teach one: the output head is frozen.
         undeclared = [token for token, id in self.endings.tokens.items() if id not in self.tokenizer.eos_token_ids]
         self.unlearnable_ends = undeclared if model.lora.rank and self.tokenizer.pretrained.eos_token else []
-        self.tool_problem, self.reasoning_problem = choice.problem, round_trip.reasoning_problem(self.writer)
+        self.tool_problem = choice.problem
+        self.reasoning_problem = round_trip.reasoning_problem(self.writer)
 
     def require_tools(self) -> None:
         """Raises UserError unless calls make the round trip through the template."""
@@ -63,21 +67,22 @@ class ChatFormat:
         text = self._without_end_token(sampled, after)
         text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
         # A model may also spell an end token with several others, and only then end.
-        for mark in filter(None, [*self.endings.tokens, self.endings.before_end_token, self.endings.end_text]):
-            if text.rstrip().endswith(mark):
+        for mark in (*self.endings.tokens, self.endings.before_end_token, self.endings.end_text):
+            if mark and text.rstrip().endswith(mark):
                 text = text.rstrip().removesuffix(mark).rstrip("\n")
         return text
 
     def _without_end_token(self, sampled: Ints, after: Ints | None = None) -> str:
         return self.tokenizer.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)
 
-    def parse(self, text: str, tools: Sequence[Tool] = ()) -> Parsed:
-        """The parts of a turn's whole text. Calls are read only if there are tools, which must be plain."""
+    def parse(self, text: str, tools: Sequence[Tool] = ()) -> ParsedReply:
+        """The parts of a turn's full text. Calls are read only if there are tools, which must be plain."""
         return parse_reply(text, tools, self.marks, self._readers)
 
     def tokens_after(self, sampled: Ints, text: str) -> Ints:
         """The tokens of the text that follows an answer, less the template's end mark if the model wrote its own."""
-        endings, last = self.endings, self.tokenizer.decode(sampled[-1:])
+        endings = self.endings
+        last = self.tokenizer.decode(sampled[-1:])
         match = endings.pattern.match(text)
         mark = match[0] if match else ""
         if mark in endings.tokens and self.has_ended(sampled):

@@ -10,7 +10,7 @@ import yaml
 
 @dataclass(frozen=True)
 class ReasoningMarks:
-    """What stands around a family's reasoning. `before` and `after` are text, and the rest are regular expressions."""
+    """These are the marks around a family's reasoning. `before` and `after` are text, the rest regular expressions."""
 
     before: str
     after: str
@@ -36,7 +36,7 @@ class ReasoningMarks:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """How a family writes a tool call. All but `body` and `quote` are regular expressions."""
+    """A call format says how a family writes a tool call. All but `body` and `quote` are regular expressions."""
 
     open: str  # with a group `name`, unless the body holds the name
     close: str

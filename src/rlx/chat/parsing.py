@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rlx.chat.arguments import Body, Call, read_calls, within_limits
+from rlx.chat.arguments import Call, CallBody, read_calls, within_limits
 from rlx.chat.formats import COMMON_CALL_FORMATS, THINK, CallFormat, ReasoningMarks
 from rlx.chat.reasoning import after_reasoning, split_reasoning, split_think, without_markup
 from rlx.records import Tool
@@ -19,8 +19,8 @@ _CLOSINGS_TO_TRY = 16  # for a body in JSON, whose strings may hold the closing 
 
 
 @dataclass(frozen=True)
-class Parsed:
-    """The parts of a reply. `rlx.Reply` has fields of the same names."""
+class ParsedReply:
+    """This is a reply, split into its parts. `rlx.Reply` has fields of the same names."""
 
     content: str
     reasoning: str
@@ -28,8 +28,8 @@ class Parsed:
     calls: list[Call]
 
 
-def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers: Sequence[CallReader]) -> Parsed:
-    """A malformed call stays text, and a call inside the reasoning is only a thought."""
+def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers: Sequence[CallReader]) -> ParsedReply:
+    """Splits a reply into its parts. A malformed call stays text, and a call inside the reasoning is only a thought."""
     think_block = split_think(text, marks)[0]
     reasoning, rest = split_reasoning(text, marks)
     if think_block and not think_block.lstrip().startswith(THINK.opening):
@@ -41,12 +41,14 @@ def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers
     rest = without_markup(rest, marks)
     rest = rest.rstrip() if calls else rest
     answer = after_reasoning(rest) if has_block else rest
-    return Parsed(think_block + rest if think_block else answer, without_markup(reasoning, marks), answer, calls)
+    return ParsedReply(think_block + rest if think_block else answer, without_markup(reasoning, marks), answer, calls)
 
 
 def _read_calls(text: str, tools: Sequence[Tool], readers: Sequence[CallReader]) -> tuple[str, list[Call]]:
-    """The first reader that finds any calls decides."""
-    for reader in readers if tools else ():
+    """The text without its calls, and the calls, as found by the first reader that finds any."""
+    if not tools:
+        return text, []
+    for reader in readers:
         remainder, calls = reader(text, tools)
         if calls:
             return remainder, calls
@@ -61,15 +63,19 @@ def format_reader(call_format: CallFormat) -> CallReader:
 def _read_format(call_format: CallFormat, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
     closings = [match.span() for match in re.finditer(call_format.close, text)]
     tries = _CLOSINGS_TO_TRY if "json" in call_format.body else 1
-    remainder, calls, position = [], list[Call](), 0
+    remainder = []
+    calls: list[Call] = []
+    position = 0
     for opening in re.finditer(call_format.open, text):
         if opening.start() < position:  # inside the call before
             continue
-        first, name = bisect.bisect_left(closings, (opening.end(), 0)), opening.groupdict().get("name", "")
+        first = bisect.bisect_left(closings, (opening.end(), 0))
+        name = opening.groupdict().get("name", "")
         for body_end, end in closings[first : first + tries]:
-            if found := read_calls(Body(text[opening.end() : body_end], name, call_format, tools)):
+            if found := read_calls(CallBody(text[opening.end() : body_end], name, call_format, tools)):
                 remainder.append(text[position : opening.start()])
-                calls, position = calls + found, end
+                calls += found
+                position = end
                 break
     return re.sub(call_format.markup, "", "".join([*remainder, text[position:]])), calls
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlx.chat.adapt import HERMES_EXAMPLE, Traits, adapted
+from rlx.chat.adapt import HERMES_EXAMPLE, TemplateCapabilities, adapted
 from rlx.chat.formats import REASONING_MARKS, THINK, ReasoningMarks
 from rlx.chat.messages import REASONING_FIELDS
 from rlx.chat.template import ChatTemplate, Variables
@@ -48,9 +48,9 @@ def results(message: Message) -> list[Message]:
     ]
 
 
-def attempt(
+def try_render(
     template: ChatTemplate,
-    traits: Traits,
+    capabilities: TemplateCapabilities,
     messages: list[Message],
     tools: Sequence[Tool] = (),
     variables: Variables = None,
@@ -59,83 +59,94 @@ def attempt(
 ) -> str:
     """The rendering, or nothing if the template refuses, which is how it says that it lacks a feature."""
     try:
-        return template.render(*adapted(messages, tools, traits), variables, for_answer=for_answer)
+        return template.render(*adapted(messages, tools, capabilities), variables, for_answer=for_answer)
     except UserError:
         return ""
 
 
 def part_separator(template: ChatTemplate) -> str:
-    """As under vLLM, a template that reads a message's text parts joins them itself, and others get line breaks."""
+    """The text between a message's parts. As under vLLM, it is a line break unless the template joins them itself."""
     if not template.exists:
         return "\n"
     parts = [{"type": "text", "text": QUESTION}] * 2
-    pieces = attempt(template, Traits(), [{"role": "user", "content": parts}]).split(QUESTION)
+    pieces = try_render(template, TemplateCapabilities(), [{"role": "user", "content": parts}]).split(QUESTION)
     return pieces[1] if len(pieces) == 3 and not pieces[1].strip() else "\n"
 
 
-def message_traits(template: ChatTemplate) -> Traits:
-    """The traits that concern text and reasoning."""
-    traits, exchange = Traits(), [USER, assistant(ANSWER)]
-    if ANSWER not in attempt(template, traits, exchange):
-        needs_parts = ANSWER in attempt(template, Traits(needs_parts=True), exchange)
-        traits = Traits(needs_parts=needs_parts, shows_answers=needs_parts or not attempt(template, traits, exchange))
+def message_capabilities(template: ChatTemplate) -> TemplateCapabilities:
+    """The template's capabilities that concern text and reasoning."""
+    capabilities = TemplateCapabilities()
+    exchange = [USER, assistant(ANSWER)]
+    if ANSWER not in try_render(template, capabilities, exchange):
+        needs_parts = ANSWER in try_render(template, TemplateCapabilities(needs_parts=True), exchange)
+        capabilities = TemplateCapabilities(
+            needs_parts=needs_parts, shows_answers=needs_parts or not try_render(template, capabilities, exchange)
+        )
     system = {"role": "system", "content": SYSTEM}
-    is_usable = bool(attempt(template, traits, [USER]))  # some templates work only with tools
-    has_system = SYSTEM in attempt(template, traits, [system, USER]) or not is_usable
-    has_later_system = attempt(template, traits, [system, system, *exchange, system, USER]).count(SYSTEM) == 3
-    needs_text = bool(attempt(template, traits, exchange)) and not attempt(template, traits, [USER, assistant("")])
-    traits = replace(traits, has_system=has_system, has_later_system=has_later_system, needs_text=needs_text)
-    field, shown = _reasoning_field(template, traits)
+    is_usable = bool(try_render(template, capabilities, [USER]))  # some templates work only with tools
+    has_system = SYSTEM in try_render(template, capabilities, [system, USER]) or not is_usable
+    has_later_system = try_render(template, capabilities, [system, system, *exchange, system, USER]).count(SYSTEM) == 3
+    needs_text = bool(try_render(template, capabilities, exchange)) and not try_render(
+        template, capabilities, [USER, assistant("")]
+    )
+    capabilities = replace(
+        capabilities, has_system=has_system, has_later_system=has_later_system, needs_text=needs_text
+    )
+    field, shown = _reasoning_field(template, capabilities)
     marks = _marks_around(shown) if field else _marks_in_source(template.source)
-    turn = attempt(template, traits, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])
+    turn = try_render(template, capabilities, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])
     turn = turn.partition(QUESTION)[2]
     is_shown_once = REASONING in turn and turn.count(THINK.opening) == turn.count(THINK.closing) == 1
     reads_think = marks == THINK and (is_shown_once or not field)
-    traits = replace(traits, marks=marks, reasoning_field=field, reads_think=reads_think)
-    return replace(traits, marks=_with_answer_header(template, traits))
+    capabilities = replace(capabilities, marks=marks, reasoning_field=field, reads_think=reads_think)
+    return replace(capabilities, marks=_with_answer_header(template, capabilities))
 
 
-def tool_traits(template: ChatTemplate, traits: Traits) -> Iterator[Traits]:
+def tool_capabilities(template: ChatTemplate, capabilities: TemplateCapabilities) -> Iterator[TemplateCapabilities]:
     """The ways to show tools that may suit the template, the best first. A round trip must tell which one does."""
-    listing = attempt(template, traits, [USER], [TOOL])
+    listing = try_render(template, capabilities, [USER], [TOOL])
     lists_tools = TOOL_NAME in listing
     bare_tool = {"type": "function", "function": {"name": TOOL_NAME}}
-    if lists_tools and TOOL_NAME not in attempt(template, traits, [USER], [bare_tool]):
-        traits = replace(traits, needs_descriptions=True)
+    if lists_tools and TOOL_NAME not in try_render(template, capabilities, [USER], [bare_tool]):
+        capabilities = replace(capabilities, needs_descriptions=True)
     if not lists_tools:
-        traits = replace(traits, call_example=HERMES_EXAMPLE)
+        capabilities = replace(capabilities, call_example=HERMES_EXAMPLE)
     for arguments_as_json in (False, True):
-        native = replace(traits, arguments_as_json=arguments_as_json)
-        if VALUE in attempt(template, native, [USER, assistant("", {"text": VALUE})], [TOOL]):
-            yield _with_call_traits(template, native)
+        native = replace(capabilities, arguments_as_json=arguments_as_json)
+        if VALUE in try_render(template, native, [USER, assistant("", {"text": VALUE})], [TOOL]):
+            yield _with_call_capabilities(template, native)
     if "<tool_call>" in listing:  # it asks for Hermes's format, and expects calls back as text
-        yield replace(traits, writes_calls=False)
+        yield replace(capabilities, writes_calls=False)
     if "<tool_call>" in listing or not lists_tools:
-        yield replace(traits, writes_calls=False, writes_results=False)
+        yield replace(capabilities, writes_calls=False, writes_results=False)
 
 
-def _with_call_traits(template: ChatTemplate, traits: Traits) -> Traits:
+def _with_call_capabilities(template: ChatTemplate, capabilities: TemplateCapabilities) -> TemplateCapabilities:
     def shown(message: Message) -> str:
-        return attempt(template, traits, [USER, message, *results(message)], [TOOL], for_answer=True)
+        return try_render(template, capabilities, [USER, message, *results(message)], [TOOL], for_answer=True)
 
     parallel_calls = shown(assistant("", {"text": VALUE}, {"text": VALUE})).count(VALUE) == 2
     before_call = shown(assistant(ANSWER, {"text": VALUE}, reasoning=REASONING)).partition(VALUE)[0]
     names_by_id = TOOL_NAME not in before_call.partition(QUESTION)[2] and "rlxcall" in before_call
     return replace(
-        traits, parallel_calls=parallel_calls, text_beside_calls=ANSWER in before_call, names_by_id=names_by_id
+        capabilities, parallel_calls=parallel_calls, text_beside_calls=ANSWER in before_call, names_by_id=names_by_id
     )
 
 
-def _reasoning_field(template: ChatTemplate, traits: Traits) -> tuple[str | None, str]:
+def _reasoning_field(template: ChatTemplate, capabilities: TemplateCapabilities) -> tuple[str | None, str]:
     """The field that the template reads reasoning from, and a rendering that shows it. Some show it only with calls."""
     turns: list[tuple[Message, list[Tool]]] = [
         (assistant(ANSWER, reasoning=REASONING), []),
         (assistant("", {"text": VALUE}, reasoning=REASONING), [TOOL]),
     ]
-    for message, tools in turns if template.exists else ():
+    if not template.exists:
+        return None, ""
+    for message, tools in turns:
         for field in (*REASONING_FIELDS, "tool_plan"):
             for variables in ({}, {"enable_thinking": True}):
-                shown = attempt(template, replace(traits, reasoning_field=field), [USER, message], tools, variables)
+                shown = try_render(
+                    template, replace(capabilities, reasoning_field=field), [USER, message], tools, variables
+                )
                 if REASONING in shown:
                     return field, shown
     return None, ""
@@ -161,14 +172,17 @@ def _marks_in_source(source: str) -> ReasoningMarks:
     return THINK
 
 
-def _with_answer_header(template: ChatTemplate, traits: Traits) -> ReasoningMarks:
-    """What the template writes between its prompt and an answer is markup too."""
-    marks, prompt = traits.marks, attempt(template, traits, [USER], for_answer=True)
-    before_answer = attempt(template, traits, [USER, assistant(ANSWER, reasoning=REASONING)]).partition(ANSWER)[0]
-    if traits.reasoning_field and REASONING in before_answer:
+def _with_answer_header(template: ChatTemplate, capabilities: TemplateCapabilities) -> ReasoningMarks:
+    """The marks, with what the template writes between its prompt and an answer added to their markup."""
+    marks = capabilities.marks
+    prompt = try_render(template, capabilities, [USER], for_answer=True)
+    before_answer = try_render(template, capabilities, [USER, assistant(ANSWER, reasoning=REASONING)]).partition(
+        ANSWER
+    )[0]
+    if capabilities.reasoning_field and REASONING in before_answer:
         header = before_answer.partition(REASONING)[2].partition(marks.closing)[2].strip()
     else:
-        before_answer, found, _ = attempt(template, traits, [USER, assistant(ANSWER)]).partition(ANSWER)
+        before_answer, found, _ = try_render(template, capabilities, [USER, assistant(ANSWER)]).partition(ANSWER)
         if not found or not before_answer.startswith(prompt):
             return marks
         header = before_answer[len(prompt) :].rpartition(marks.closing)[2].strip()

@@ -42,12 +42,12 @@ def split_reasoning(text: str, marks: ReasoningMarks) -> tuple[str, str]:
     if block or marks.opening == THINK.opening:
         return block.strip().removeprefix(THINK.opening).removesuffix(THINK.closing).strip(), rest
     blocks = [reasoning.strip() for reasoning in marks.block.findall(text)]
-    return "\n\n".join(filter(None, blocks)), marks.block.sub("", text)
+    return "\n\n".join(block for block in blocks if block), marks.block.sub("", text)
 
 
 def without_markup(text: str, marks: ReasoningMarks) -> str:
     """The text without the family's markup. Pieces that it stood between, such as two channels, stay apart."""
-    return "\n\n".join(filter(None, re.split(marks.markup, text)))
+    return "\n\n".join(piece for piece in re.split(marks.markup, text) if piece)
 
 
 def after_reasoning(text: str) -> str:
@@ -60,6 +60,9 @@ def reasoning_and_answer(message: Message, marks: ReasoningMarks) -> tuple[str, 
     """The two parts of an assistant's plain message, whether its reasoning stands apart or inside its content."""
     reasoning, rest = split_reasoning(message["content"], marks)
     if apart := message.get("reasoning_content"):  # some data sets hold it in both places
-        return apart, after_reasoning(rest) if reasoning == apart.strip() else message["content"]
+        answer = after_reasoning(rest) if reasoning == apart.strip() else message["content"]
+        return apart, answer
     answer = without_markup(rest, marks)
-    return without_markup(reasoning, marks), answer if rest == message["content"] else after_reasoning(answer)
+    if rest != message["content"]:
+        answer = after_reasoning(answer)
+    return without_markup(reasoning, marks), answer

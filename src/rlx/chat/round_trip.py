@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from rlx.chat import probes
-from rlx.chat.adapt import HERMES_EXAMPLE, Traits, one_call_at_a_time
+from rlx.chat.adapt import HERMES_EXAMPLE, TemplateCapabilities, one_call_at_a_time
 from rlx.chat.endings import find_endings
 from rlx.chat.formats import CALL_FORMATS, CallFormat
 from rlx.chat.messages import functions_of
@@ -15,7 +15,7 @@ from rlx.chat.parsing import COMMON_READERS, CallReader, format_reader, parse_re
 from rlx.chat.reasoning import split_reasoning
 from rlx.chat.template import ChatTemplate
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.chat.turns import Context, TurnWriter
+from rlx.chat.turns import TemplateInput, TurnWriter
 from rlx.errors import UserError, first_line
 from rlx.records import Message
 
@@ -24,7 +24,7 @@ _CALLS = probes.assistant("", {"text": "a b", "count": 12, "items": ["c", "d"]},
 
 @dataclass(frozen=True)
 class ToolSetup:
-    """How tools are shown to a template, and how calls are read."""
+    """A tool setup says how tools are shown to a template, and how calls are read."""
 
     writer: TurnWriter
     readers: list[CallReader]
@@ -33,24 +33,25 @@ class ToolSetup:
 
 def choose(tokenizer: ModelTokenizer, template: ChatTemplate) -> ToolSetup:
     """The first way that makes the round trip. If none does, the first that was tried, with its problem."""
-    message_traits, failed = probes.message_traits(template), []
-    for traits in probes.tool_traits(template, message_traits):
-        writer = TurnWriter(template, traits, find_endings(tokenizer, template, traits))
+    message_capabilities = probes.message_capabilities(template)
+    failed = []
+    for capabilities in probes.tool_capabilities(template, message_capabilities):
+        writer = TurnWriter(template, capabilities, find_endings(tokenizer, template, capabilities))
         try:
             readers = _readers_of(writer, tokenizer)
         except UserError as error:
             failed.append(ToolSetup(writer, COMMON_READERS, first_line(error)))
             continue
-        if traits.writes_calls and traits.call_example == HERMES_EXAMPLE:
-            writer = TurnWriter(template, _with_own_example(writer), writer.endings)
+        if capabilities.writes_calls and capabilities.call_example == HERMES_EXAMPLE:
+            writer = TurnWriter(template, _with_native_call_example(writer), writer.endings)
         return ToolSetup(writer, [*readers, *COMMON_READERS])
-    writer = TurnWriter(template, message_traits, find_endings(tokenizer, template, message_traits))
+    writer = TurnWriter(template, message_capabilities, find_endings(tokenizer, template, message_capabilities))
     return failed[0] if failed else ToolSetup(writer, COMMON_READERS, _why_calls_are_not_shown(writer))
 
 
 def _why_calls_are_not_shown(writer: TurnWriter) -> str:
     try:
-        writer.render(Context([probes.USER, _CALLS], [probes.TOOL]), for_answer=False)
+        writer.render(TemplateInput([probes.USER, _CALLS], [probes.TOOL]), for_answer=False)
     except UserError as error:
         return first_line(error)
     return "It lists tools, but leaves calls out of the history."
@@ -58,8 +59,9 @@ def _why_calls_are_not_shown(writer: TurnWriter) -> str:
 
 def reasoning_problem(writer: TurnWriter) -> str | None:
     """Why the reasoning that the template writes cannot be told from its answer."""
-    context, message = Context([probes.USER]), probes.assistant(probes.ANSWER, reasoning=probes.REASONING)
-    shown = probes.attempt(writer.template, writer.traits, [probes.USER, message])
+    context = TemplateInput([probes.USER])
+    message = probes.assistant(probes.ANSWER, reasoning=probes.REASONING)
+    shown = probes.try_render(writer.template, writer.capabilities, [probes.USER, message])
     if probes.ANSWER not in shown:
         return None  # it shows no earlier answers, so it says nothing about reasoning
     text = _written(writer, context, message)
@@ -70,22 +72,22 @@ def reasoning_problem(writer: TurnWriter) -> str | None:
     return None
 
 
-def _written(writer: TurnWriter, context: Context, message: Message) -> str:
+def _written(writer: TurnWriter, context: TemplateInput, message: Message) -> str:
     text = writer.write(context, writer.prompt(context), message).text
     return text.rstrip().removesuffix(writer.endings.before_end_token)
 
 
 def _readers_of(writer: TurnWriter, tokenizer: ModelTokenizer) -> list[CallReader]:
     """The readers that get back the calls that the writer writes. Raises UserError if there is none."""
-    messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.traits)
-    prompt = writer.prompt(Context(messages, [probes.TOOL])).text
+    messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.capabilities)
+    prompt = writer.prompt(TemplateInput(messages, [probes.TOOL])).text
     if not all(result["content"] in prompt for result in probes.results(_CALLS)):
         raise UserError("It leaves the results of calls out.")
-    start = len(writer.prompt(Context(messages[:1], [probes.TOOL])).history)
+    start = len(writer.prompt(TemplateInput(messages[:1], [probes.TOOL])).history)
     if probes.RESULT in prompt[start : writer.find(prompt, start, messages[1]).end]:
         raise UserError("It writes nothing at which a model could stop between its calls and their results.")
     turns = [
-        (_written(writer, Context(messages[:index], [probes.TOOL]), message), functions_of(message))
+        (_written(writer, TemplateInput(messages[:index], [probes.TOOL]), message), functions_of(message))
         for index, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
@@ -108,11 +110,13 @@ def _readers_of(writer: TurnWriter, tokenizer: ModelTokenizer) -> list[CallReade
 
 
 def _one_call(writer: TurnWriter, message: Message) -> str:
-    return split_reasoning(_written(writer, Context([probes.USER], [probes.TOOL]), message), writer.marks)[1].strip()
+    return split_reasoning(_written(writer, TemplateInput([probes.USER], [probes.TOOL]), message), writer.marks)[
+        1
+    ].strip()
 
 
 def _derived_readers(writer: TurnWriter) -> Iterator[CallReader]:
-    """For a family that is not listed and writes JSON, the marks are whatever stands around that."""
+    """Readers for a family that is not listed and writes JSON. Its marks are whatever stands around that."""
     arguments = {"text": probes.VALUE}
     text = _one_call(writer, probes.assistant("", arguments))
     for bracket in re.finditer(r"[\[{]", text):
@@ -127,21 +131,24 @@ def _derived_readers(writer: TurnWriter) -> Iterator[CallReader]:
         closing = re.search(probes.TAG, after)
         for start in [*reversed(opening), 0]:
             stop = closing.end() if closing else len(after)
-            open_pattern = _loosely(head[start:]) + (rf"\s*(?P<name>[\w.-]+)\s*{_loosely(between)}" if name else "")
-            close_pattern = _loosely(after[:stop]) or rf"(?={_loosely(head[start:])})|\Z"
-            markup = "|".join(filter(None, map(_loosely, (head[:start], after[stop:])))) or "(?!)"
+            open_pattern = _with_any_spacing(head[start:]) + (
+                rf"\s*(?P<name>[\w.-]+)\s*{_with_any_spacing(between)}" if name else ""
+            )
+            close_pattern = _with_any_spacing(after[:stop]) or rf"(?={_with_any_spacing(head[start:])})|\Z"
+            around_all = [_with_any_spacing(mark) for mark in (head[:start], after[stop:]) if mark.strip()]
+            markup = "|".join(around_all) or "(?!)"
             if head[start:].strip():
                 body = "json_arguments" if name else "json_calls"
                 yield format_reader(CallFormat(open_pattern, close_pattern, body, markup=markup))
         return
 
 
-def _loosely(text: str) -> str:
+def _with_any_spacing(text: str) -> str:
     """A pattern for this text, with any spacing."""
     return r"\s*".join(map(re.escape, text.split()))
 
 
-def _with_own_example(writer: TurnWriter) -> Traits:
-    """A template that writes calls but lists no tools has its own format taught, which its model knows."""
+def _with_native_call_example(writer: TurnWriter) -> TemplateCapabilities:
+    """The capabilities with an example call in the template's own format, for one that lists no tools."""
     example = _one_call(writer, probes.assistant("", {"ARGUMENT": "VALUE"}))
-    return replace(writer.traits, call_example=example.replace(probes.TOOL_NAME, "NAME"))
+    return replace(writer.capabilities, call_example=example.replace(probes.TOOL_NAME, "NAME"))

@@ -11,7 +11,7 @@ from rlx.chat.adapt import one_call_at_a_time
 from rlx.chat.format import ChatFormat
 from rlx.chat.messages import plain_tool
 from rlx.chat.reasoning import reasoning_and_answer
-from rlx.chat.turns import Context, PromptText, TurnWriter, WrittenTurn, shared_start
+from rlx.chat.turns import PromptText, TemplateInput, TurnWriter, WrittenTurn, shared_start
 from rlx.errors import UserError
 from rlx.records import Ints, Message, TokenSequence, Tool
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Span:
-    """The characters of a turn that carry loss."""
+    """A span is the range of characters in a turn that carry loss."""
 
     start: int
     stop: int
@@ -28,8 +28,8 @@ class _Span:
 
 
 @dataclass
-class _Text:
-    """A rendering up to the end of a trained turn, and the trained turns in it, from the last to the first."""
+class _Rendering:
+    """This is a conversation rendered up to the end of a trained turn, with its trained spans from last to first."""
 
     text: str
     spans: list[_Span]
@@ -38,23 +38,25 @@ class _Text:
 def written_sequences(
     chat_format: ChatFormat, messages: list[Message], first: int, tools: Sequence[Tool]
 ) -> list[TokenSequence]:
-    """The assistant's turns from message `first` on carry loss, unless their weight is 0.
+    """Tokenizes a conversation for SFT or DPO, with loss on the assistant's turns from `first` on, unless of weight 0.
 
     The last of them ends a sequence, which is the template's text of the conversation. An earlier turn is trained in
-    that sequence if it stands there whole and after the prompt that it would be sampled from. If not, it ends another.
+    that sequence if it stands there in full and after the prompt that it would be sampled from. If not, it ends
+    another.
     """
-    writer, plain = chat_format.writer, chat_format.plain(messages)
+    writer = chat_format.writer
+    plain = chat_format.plain(messages)
     for index, message in enumerate(messages):
         if index >= first and message["role"] == "assistant" and message.get("weight", 1):
             plain[index]["is_trained"] = True
-    plain = one_call_at_a_time(plain, writer.traits)
+    plain = one_call_at_a_time(plain, writer.capabilities)
     trained = [index for index, message in enumerate(plain) if message.pop("is_trained", False)]
-    context = Context(plain, list(map(plain_tool, tools)))
+    context = TemplateInput(plain, list(map(plain_tool, tools)))
     if any(reasoning_and_answer(plain[index], writer.marks)[0] for index in trained):
         chat_format.require_reasoning()
     if not writer.template.exists:
         return [_joined_turns(chat_format, context, trained)]
-    texts: list[_Text] = []
+    texts: list[_Rendering] = []
     for index in reversed(trained):
         before = context.of(plain[:index])
         prompt = writer.prompt(before)
@@ -65,19 +67,23 @@ def written_sequences(
                 break
         else:
             text = prompt.history + written().text + written().end
-            texts.append(_Text(text, [_Span(_start(prompt, written().text), len(text))]))
+            texts.append(_Rendering(text, [_Span(_start(prompt, written().text), len(text))]))
     return [_sequence(chat_format, text) for text in reversed(texts)]
 
 
 def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
-    """For a reward model. transformers reads it at the last token that is no padding, so a mark follows that one."""
-    tokenizer, context = chat_format.tokenizer, Context(chat_format.plain(messages), list(map(plain_tool, tools)))
+    """Tokenizes a conversation for a reward model, which is read at the last token that is no padding.
+
+    A further token follows that one, and the loss mask marks it.
+    """
+    tokenizer = chat_format.tokenizer
+    context = TemplateInput(chat_format.plain(messages), list(map(plain_tool, tools)))
     token_ids = tokenizer.encode(chat_format.writer.render(context, for_answer=False))
     length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
     return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
 
 
-def _written(writer: TurnWriter, context: Context, prompt: PromptText, message: Message) -> WrittenTurn:
+def _written(writer: TurnWriter, context: TemplateInput, prompt: PromptText, message: Message) -> WrittenTurn:
     written = writer.write(context, prompt, message)
     if not any(map(written.end.endswith, writer.endings.tokens)):
         raise UserError("The model has no token to end an answer. Set model.config_overrides.eos_token_id.")
@@ -104,8 +110,9 @@ def _start(prompt: PromptText, turn: str) -> int:
 def _span_in(
     text: str, writer: TurnWriter, prompt: PromptText, messages: list[Message], written: Callable[[], WrittenTurn]
 ) -> _Span | None:
-    """The first of the two messages in a later rendering. None if it cannot be trained there."""
-    start, endings = len(prompt.history), writer.endings
+    """The span of the first of the two messages in a later rendering. None if it cannot be trained there."""
+    start = len(prompt.history)
+    endings = writer.endings
     if not text.startswith(prompt.history):
         return None
     if not (found := writer.find_earlier(text, start, messages[0], messages[1]["role"])):
@@ -114,8 +121,8 @@ def _span_in(
     follows_prompt = turn.startswith(prompt.opening) and not (
         writer.is_open(prompt.opening) and writer.marks.closing not in turn
     )
-    has_empty_block_of_its_own = writer.marks.closing in messages[0]["content"] and writer.marks.closing not in turn
-    is_doubtful = has_empty_block_of_its_own or writer.second_block.match(turn) or not follows_prompt
+    has_lost_empty_block = writer.marks.closing in messages[0]["content"] and writer.marks.closing not in turn
+    is_doubtful = has_lost_empty_block or writer.second_block.match(turn) or not follows_prompt
     if is_doubtful and turn != written().text:
         return None
     if found.mark in endings.tokens:
@@ -124,13 +131,16 @@ def _span_in(
     return _Span(_start(prompt, turn), found.end + len(end_text), added=endings.after_answer)
 
 
-def _sequence(chat_format: ChatFormat, rendering: _Text) -> TokenSequence:
-    text, spans, position = "", [], 0
+def _sequence(chat_format: ChatFormat, rendering: _Rendering) -> TokenSequence:
+    text = ""
+    spans = []
+    position = 0
     for span in reversed(rendering.spans):
         turn, after = _with_learnable_end(chat_format, rendering.text[span.start : span.stop] + span.added)
         text += rendering.text[position : span.start]
         spans.append((len(text), len(text) + len(turn)))
-        text, position = text + turn + after, span.stop
+        text += turn + after
+        position = span.stop
     token_ids, turns = chat_format.tokenizer.encode_with_spans(text[: spans[-1][1]], spans)
     loss_mask = np.zeros(len(token_ids), bool)
     for tokens in turns:
@@ -148,9 +158,11 @@ def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
     return turn, ""
 
 
-def _joined_turns(chat_format: ChatFormat, context: Context, trained: list[int]) -> TokenSequence:
-    """Without a template there is no text of the whole. As in a rollout, each answer follows its prompt's tokens."""
-    tokenizer, writer, pieces, shown = chat_format.tokenizer, chat_format.writer, list[Ints](), 0
+def _joined_turns(chat_format: ChatFormat, context: TemplateInput, trained: list[int]) -> TokenSequence:
+    """The sequence for a model without a template. As in a rollout, each answer follows its prompt's tokens."""
+    tokenizer, writer = chat_format.tokenizer, chat_format.writer
+    pieces: list[Ints] = []  # prompts and answers in turn
+    shown = 0  # the characters of the rendering that those cover
     for index in trained:
         before = context.of(context.messages[:index])
         prompt = writer.prompt(before)

@@ -13,30 +13,36 @@ Variables = Mapping[str, Any] | None
 
 
 class ChatTemplate:
-    """Renders messages just as it is given them. Without a template, it joins their contents with blank lines."""
+    """This is a tokenizer's chat template, which renders messages just as it is given them.
+
+    Where the tokenizer has none, it joins their contents with blank lines.
+    """
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any], today: datetime) -> None:
         if variables and not tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
         self.exists = bool(tokenizer.chat_template)
         self.source = str(tokenizer.chat_template or "")
-        self._tokenizer, self._variables, self._today = tokenizer, variables, today
+        self._tokenizer = tokenizer
+        self._variables = variables
+        self._today = today
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters)
         self._last_rendered = "", ""  # the episodes of a group ask for their prompt one after another
 
     def render(
         self, messages: list[Message], tools: Sequence[Tool] = (), variables: Variables = None, *, for_answer: bool
     ) -> str:
-        """With `for_answer`, the text ends where the assistant's next turn begins."""
+        """The text of the messages. With `for_answer`, it ends where the assistant's next turn begins."""
         from jinja2 import TemplateError
 
         if not self.exists:
             return "\n\n".join(message["content"] for message in messages)
         variables = {name: value for name, value in (variables or {}).items() if name not in self._reserved}
         options = {"tools": list(tools) or None, **self._variables, **variables, "add_generation_prompt": for_answer}
-        key, last = repr((messages, options)), self._last_rendered
-        if key == last[0]:
-            return last[1]
+        key = repr((messages, options))
+        last_key, last_text = self._last_rendered
+        if key == last_key:
+            return last_text
         template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
         options["chat_template"] = with_date(template, self._today)
         try:

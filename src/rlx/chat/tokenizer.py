@@ -12,12 +12,13 @@ from rlx.models import pretrained
 from rlx.records import Ints
 
 _CHARACTERS_PER_TOKEN = 6  # more than in most text
-_PIECE, _TOKENS_PER_CUT = 2**15, 64  # characters that are counted at a time, and the most tokens that a cut adds
+_PIECE_CHARS = 2**15  # how much of a very long text is encoded at a time, to count its tokens
+_TOKENS_PER_CUT = 64  # the most tokens that a cut between two pieces adds
 _CONTEXT_TOKENS = 4  # enough to hold a whole character
 
 
 class ModelTokenizer:
-    """A model's tokenizer, with the limits of its vocabulary and of its context."""
+    """This is a model's tokenizer, together with the limits of the model's vocabulary and context."""
 
     def __init__(self, model: ModelConfig) -> None:
         config = pretrained.load_config(model)
@@ -40,7 +41,8 @@ class ModelTokenizer:
     def encode(self, text: str) -> Ints:
         """The tokens of a text from its start."""
         # A template writes its own BOS; the tokenizer would add a second.
-        if not len(token_ids := self._encode(text, add_special_tokens=not self.pretrained.chat_template)):
+        token_ids = self._encode(text, add_special_tokens=not self.pretrained.chat_template)
+        if not len(token_ids):
             raise UserError("A prompt became no tokens. Check model.tokenizer and model.chat_template.")
         return token_ids
 
@@ -57,7 +59,7 @@ class ModelTokenizer:
         return self._encode(text, add_special_tokens=False)
 
     def encode_with_spans(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[Ints, list[slice]]:
-        """The tokens of a whole rendering, and for each span of characters the tokens that hold any of them."""
+        """The tokens of a full rendering, and for each span of characters the tokens that hold any of them."""
         if self._may_be_far_too_long(text) and len(token_ids := self.encode(text)) > self.max_seq_len:
             return token_ids, [slice(self.max_seq_len, None)]  # too long for any use
         if not self.pretrained.is_fast:  # it gives no offsets
@@ -73,22 +75,25 @@ class ModelTokenizer:
         return self._in_vocabulary(np.array(encoding["input_ids"], np.int32), text), tokens
 
     def _may_be_far_too_long(self, text: str) -> bool:
-        return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE)
+        return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE_CHARS)
 
-    def _within_reach(self, text: str) -> str:
-        """Of a text far beyond the context, a start that seems to exceed it too, since encoding all would take long."""
+    def _prefix_beyond_context(self, text: str) -> str:
+        """The text, or a prefix of it that already seems to exceed the context, since encoding all would take long."""
+        if not self._may_be_far_too_long(text):
+            return text
         tokens = 0
-        for start in range(0, len(text), _PIECE) if self._may_be_far_too_long(text) else ():
-            piece = self.pretrained.encode(text[start : start + _PIECE], add_special_tokens=False, verbose=False)
+        for start in range(0, len(text), _PIECE_CHARS):
+            piece = self.pretrained.encode(text[start : start + _PIECE_CHARS], add_special_tokens=False, verbose=False)
             tokens += len(piece) - _TOKENS_PER_CUT
             if tokens > self.max_seq_len:
-                return text[: start + _PIECE]
+                return text[: start + _PIECE_CHARS]
         return text
 
     def _encode(self, text: str, add_special_tokens: bool) -> Ints:
         text = _well_formed(text)
         encode = functools.partial(self.pretrained.encode, add_special_tokens=add_special_tokens, verbose=False)
-        token_ids = np.array(encode(start := self._within_reach(text)), np.int32)
+        start = self._prefix_beyond_context(text)
+        token_ids = np.array(encode(start), np.int32)
         if len(start) < len(text) and len(token_ids) <= self.max_seq_len:  # one token may swallow whole pieces
             token_ids = np.array(encode(text), np.int32)
         return self._in_vocabulary(token_ids, text)
@@ -104,8 +109,10 @@ class ModelTokenizer:
     def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
         """The text of these tokens. SentencePiece drops a space at the start, unless they come `after` others."""
         if after is not None:
-            before = self._decode(context := after[-_CONTEXT_TOKENS:])
-            if (together := self._decode(np.concatenate([context, token_ids]))).startswith(before):
+            context = after[-_CONTEXT_TOKENS:]
+            before = self._decode(context)
+            together = self._decode(np.concatenate([context, token_ids]))
+            if together.startswith(before):
                 return together[len(before) :]
         return self._decode(token_ids)
 
@@ -122,8 +129,9 @@ class ModelTokenizer:
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    """A pattern that finds any of these texts, and the longest where several begin at one place."""
-    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
+    """A pattern that finds any of these texts, and the longest where several begin at one position."""
+    longest_first = sorted((text for text in texts if text), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the latter matches nothing
 
 
 def shared_length(first: Ints, second: Ints) -> int:
@@ -133,5 +141,5 @@ def shared_length(first: Ints, second: Ints) -> int:
 
 
 def _well_formed(text: str) -> str:
-    """JSON can carry half a surrogate pair, which tokenizers refuse."""
+    """The text without halves of surrogate pairs, which JSON can carry and tokenizers refuse."""
     return text.encode(errors="replace").decode()

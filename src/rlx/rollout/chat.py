@@ -1,4 +1,4 @@
-"""An environment's line to the model."""
+"""How an environment talks to the model."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -12,10 +12,12 @@ if TYPE_CHECKING:  # every child process imports this module, through the packag
 
 
 class Chat:
-    """rlx makes one for each episode. Whatever the model says through it is trained on, as it was sampled."""
+    """A chat is one episode's access to the model. Whatever the model says through it is trained on, as sampled."""
 
     def __init__(self, conversation: "Conversation", endpoint: "Endpoint", member: GroupMember) -> None:
-        self._conversation, self._endpoint, self._member = conversation, endpoint, member
+        self._conversation = conversation
+        self._endpoint = endpoint
+        self._member = member
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         """The model's answer. Once the episode is out of turns or of context, that is empty and cut off.
@@ -36,5 +38,5 @@ class Chat:
         return await self._endpoint.admit(self._conversation)
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Time inside this block does not count towards `rollout.timeout`. For queues with a limit of their own."""
+        """Time inside this block does not count towards `rollout.timeout`. Use it for a queue that has its own limit."""
         return self._conversation.watchdog.paused()

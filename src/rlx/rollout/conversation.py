@@ -20,6 +20,8 @@ class PromptTooLongError(Exception):
 
 
 class Conversation:
+    """A conversation samples the model's turns in one episode, within its limits, and makes the trajectory of them."""
+
     def __init__(
         self,
         generate: Callable[[Request], Awaitable[Completion]],
@@ -30,10 +32,14 @@ class Conversation:
         max_turns: int,
         watchdog: Watchdog,
     ) -> None:
-        self.transcript, self.watchdog = Transcript(chat_format), watchdog
-        self._generate, self._chat_format, self._sampling = generate, chat_format, sampling
+        self.transcript = Transcript(chat_format)
+        self.watchdog = watchdog
+        self._generate = generate
+        self._chat_format = chat_format
+        self._sampling = sampling
         self._max_seq_len = chat_format.tokenizer.max_seq_len
-        self._seed, self._max_turns = seed, max_turns
+        self._seed = seed
+        self._max_turns = max_turns
         self._requests = 0
         self.asking = 0  # requests in progress
         self._refused = False  # a request met the limit on turns or on the context
@@ -47,7 +53,7 @@ class Conversation:
         return has_room
 
     def has_room_for_items(self, count: int) -> bool:
-        """The same for so many messages and tools, which would take long to render. Each needs a token at least."""
+        """Whether so many messages and tools can fit, without rendering them. Each needs a token at least."""
         has_room = count <= max(self._max_seq_len, _ALWAYS_RENDERED)
         self._refused |= not has_room
         return has_room
@@ -60,14 +66,15 @@ class Conversation:
         max_new_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Turn | None:
-        """None if the episode has used up its turns or its context."""
+        """Samples the next turn. Returns None if the episode has used up its turns or its context."""
         if not self.has_room(prompt):
             return None
         tools = prompt.context.tools if may_call_tools else ()
         room = self._max_seq_len - len(prompt.token_ids)
         limit = min(room, self._sampling.max_new_tokens, max_new_tokens or room)
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
-        number, self._requests = self._requests, self._requests + 1
+        number = self._requests
+        self._requests += 1
         request = Request(prompt.token_ids, sampling, derive_seed(self._seed, number), episode=self._seed)
         self.asking += 1
         try:
@@ -103,7 +110,8 @@ class Conversation:
     def trajectory(self, reward: Reward) -> Trajectory:
         if not (chains := self.transcript.branches()):
             raise RuntimeError("The episode ended without an answer from the model, so there is nothing to train on.")
-        completions, last = [turn.completion for chain in chains for turn in chain], self.transcript.turns[-1]
+        completions = [turn.completion for chain in chains for turn in chain]
+        last = self.transcript.turns[-1]
         cut_off = any(completion.finish_reason == "length" for completion in completions)
         return Trajectory(
             sequences=list(map(sequence_of, chains)),
@@ -121,5 +129,5 @@ class Conversation:
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """A lone array is not copied: in a large step the copies come to hundreds of megabytes."""
+    """The arrays as one. A lone array is not copied, since in a large step that comes to hundreds of megabytes."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -15,7 +15,7 @@ S = TypeVar("S", Ints, list[Message])
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Delta(Generic[S]):
-    """The first `shared` items of `base`, and then `new`."""
+    """A delta is a sequence that consists of the first `shared` items of `base`, and then `new`."""
 
     base: "Delta[S] | None"
     shared: int
@@ -25,7 +25,8 @@ class Delta(Generic[S]):
         return self.shared + len(self.new)
 
     def pieces(self) -> list[S]:
-        pieces, length = [], len(self)
+        pieces = []
+        length = len(self)
         delta: Delta[S] | None = self
         while delta is not None:
             if length > delta.shared:
@@ -54,7 +55,7 @@ def message_delta(base: Delta[list[Message]] | None, messages: list[Message]) ->
 
 @dataclass(frozen=True, slots=True)
 class TextDigest:
-    """Enough of a text to tell whether another begins with it."""
+    """A digest is the length and the checksum of a text, which are enough to tell whether another begins with it."""
 
     length: int = 0
     checksum: int = 0

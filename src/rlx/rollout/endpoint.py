@@ -22,7 +22,7 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.records import Address
 from rlx.rollout.causes import safe_text
 from rlx.rollout.conversation import Conversation
-from rlx.rollout.dialects.base import Answer, ChatRequest, Dialect, EpisodeContext, FieldError, RefusalError
+from rlx.rollout.dialects.base import ChatRequest, ChatResponse, Dialect, EpisodeContext, FieldError, RefusalError
 from rlx.rollout.dialects.chat_completions import ChatCompletions
 from rlx.rollout.dialects.fields import count_items
 from rlx.rollout.dialects.messages import Messages
@@ -43,30 +43,32 @@ _KEEP_ALIVE_SECONDS = 5.0
 _MOST_WARNINGS = 32
 _JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-_OTHER_FILES = 256  # for the links to ranks and engines, the libraries and the run's records
+_OTHER_FILES = 256  # for the connections to ranks and engines, the libraries and the run's records
 # OpenAI's and Anthropic's clients obey this, and would otherwise try a 500 again although it ends the run.
 _REFUSAL_HEADERS = {"x-should-retry": "false"}
 
 # Anthropic's clients add /v1 to their base URL, so it is there twice if they were given one that is meant for OpenAI's.
 _PATH = re.compile(r"(?:/episodes/(?P<key>[^/]+))?(?:/v1){1,2}/(?P<route>.*)")
-_ANSWERING: dict[str, type[Dialect]] = {
+_COMPLETION_ROUTES: dict[str, type[Dialect]] = {
     "chat/completions": ChatCompletions,
     "responses": Responses,
     "messages": Messages,
 }
-_COUNTING: dict[str, type[Dialect]] = {"responses/input_tokens": Responses, "messages/count_tokens": Messages}
-_ROUTES = [*(("POST", route) for route in _ANSWERING | _COUNTING), ("GET", "models")]
+_TOKEN_COUNT_ROUTES: dict[str, type[Dialect]] = {"responses/input_tokens": Responses, "messages/count_tokens": Messages}
+_ROUTES = [*(("POST", route) for route in _COMPLETION_ROUTES | _TOKEN_COUNT_ROUTES), ("GET", "models")]
 
 
 @dataclass(frozen=True)
 class _Episode:
+    """This is an episode that the endpoint serves, with its requests in progress."""
+
     conversation: Conversation
     context: EpisodeContext
     answering: "set[asyncio.Task[Turn]]" = field(default_factory=set)
 
 
 def _no_episode() -> RefusalError:
-    """Never 401, nor OpenAI's words for a bad key: on those, NeMo Gym switches off the client of all its episodes."""
+    """The refusal of an unknown key. At a 401, or OpenAI's wording, NeMo Gym would stop all its episodes' client."""
     where = f"as the bearer token, in the URL, or in metadata.{_METADATA_KEY}"
     return RefusalError(403, "episode_not_found", f"Send the key of an episode in progress, {where}.")
 
@@ -77,7 +79,7 @@ def _no_route() -> RefusalError:
 
 
 def _out_of_room() -> RefusalError:
-    """In the wording by which OpenAI's clients, LiteLLM and NeMo Gym know to end an episode instead of trying again."""
+    """The refusal at a limit, in the wording at which OpenAI's clients, LiteLLM and NeMo Gym end an episode."""
     message = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
     return RefusalError(400, "context_length_exceeded", message)
 
@@ -85,13 +87,17 @@ def _out_of_room() -> RefusalError:
 def _invalid(
     conversation: Conversation, reason: str, code: str = "invalid_request_error", param: str | None = None
 ) -> RefusalError:
-    conversation.invalid_request = reason = safe_text(reason)  # which may quote the request
+    reason = safe_text(reason)  # which may quote the request
+    conversation.invalid_request = reason
     return RefusalError(400, code, reason, param)
 
 
 class Endpoint:
+    """The endpoint is the run's HTTP server for agents. It admits episodes, and answers the requests with their keys."""
+
     def __init__(self, config: EndpointConfig, model: str) -> None:
-        self._config, self._model = config, model
+        self._config = config
+        self._model = model
         self._episodes: dict[str, _Episode] = {}
         self._keys: dict[Conversation, str] = {}
         self._starting = asyncio.Lock()
@@ -142,8 +148,11 @@ class Endpoint:
             raise UserError(
                 f"Cannot listen on {host}:{port}: {error}. Change endpoint.host or endpoint.port."
             ) from None
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        return f"http://{name}:{self._runner.addresses[0][1]}"
+        if host in ("0.0.0.0", "::"):
+            host = socket.gethostname()
+        elif ":" in host:  # IPv6
+            host = f"[{host}]"
+        return f"http://{host}:{self._runner.addresses[0][1]}"
 
     async def _handle(self, request: "web.Request") -> "web.StreamResponse":
         from aiohttp import web
@@ -162,7 +171,7 @@ class Endpoint:
             for name in dialect.request.unknown_fields[:_MOST_WARNINGS]:
                 self._warn_once(safe_text(f"The endpoint does not know the field {name!r:.80}, and ignores it."))
             prompt = _prompt(episode.conversation, dialect.request)
-            if route in _COUNTING:
+            if route in _TOKEN_COUNT_ROUTES:
                 return web.json_response(dialect.token_count(len(prompt.token_ids)))
             if not episode.conversation.has_room(prompt):  # while a stream can still have a status
                 raise _out_of_room()
@@ -179,7 +188,7 @@ class Endpoint:
             return web.json_response(dialect_type.error(refusal), status=refusal.status, headers=_REFUSAL_HEADERS)
 
     async def _read(self, request: "web.Request") -> Any:
-        """None for what is not JSON, which is refused once the sender is known."""
+        """The request's body. It is None if it is not JSON, which is refused once the sender is known."""
         from aiohttp import web
 
         try:
@@ -209,7 +218,7 @@ class Endpoint:
         raise _no_episode()
 
     def _warn_once(self, message: str) -> None:
-        """Messages that differ only in numbers, such as the index of an item, count as the same."""
+        """Logs a warning once. Messages that differ only in numbers, such as an item's index, count as the same."""
         kind = re.sub(r"\d+", "", message)
         if kind not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.add(kind)
@@ -217,8 +226,8 @@ class Endpoint:
 
 
 def _dialect_of(request: "web.Request", route: str) -> type[Dialect]:
-    """A route that belongs to no dialect is answered in that of its client."""
-    if dialect := _ANSWERING.get(route) or _ANSWERING.get(route.partition("/")[0]):
+    """The dialect of a route. One that belongs to no dialect is answered in that of its client."""
+    if dialect := _COMPLETION_ROUTES.get(route) or _COMPLETION_ROUTES.get(route.partition("/")[0]):
         return dialect
     return Messages if "anthropic-version" in request.headers else ChatCompletions
 
@@ -242,7 +251,7 @@ async def _deliver(
     prompt: Prompt,
     answering: "asyncio.Task[Turn]",
 ) -> "web.StreamResponse":
-    """Each answer that is sent is trained on, also where an agent asks the same thing again, and no other is."""
+    """Sends the answer. Each that is sent is trained on, also if an agent asks the same again, and no other is."""
     from aiohttp import web
 
     response = web.StreamResponse(headers=_STREAM_HEADERS if dialect.request.stream else _JSON_HEADERS)
@@ -281,14 +290,14 @@ async def _last_events(
         return dialect.failure(refusal)
 
 
-def _result(answering: "asyncio.Task[Turn]", conversation: Conversation, chat: ChatRequest) -> Answer:
+def _result(answering: "asyncio.Task[Turn]", conversation: Conversation, chat: ChatRequest) -> ChatResponse:
     if answering.cancelled():  # its episode has ended
         raise _no_episode()
-    return Answer.of(answering.result(), chat, conversation.transcript.chat_format)
+    return ChatResponse.of(answering.result(), chat, conversation.transcript.chat_format)
 
 
 def _slots_within_open_file_limit() -> Slots:
-    """The run has raised the soft limit as far as the hard one allows."""
+    """As many slots as the limit on open files allows. The run has already raised that as far as it can."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     count = max(1, (limit - min(_OTHER_FILES, limit // 2)) // _FILES_PER_EPISODE)
     return Slots(

@@ -9,14 +9,15 @@ log = logging.getLogger(__name__)
 
 
 class Slots:
-    """Episodes beyond `count` wait in turn. The first that must wait logs `warning`."""
+    """Slots are a semaphore for episodes. Those beyond `count` wait, and the first that must wait logs `warning`."""
 
     def __init__(self, count: int, warning: str) -> None:
-        self._free, self._warning = asyncio.Semaphore(count), warning
+        self._free = asyncio.Semaphore(count)
+        self._warning = warning
         self._has_warned = False
 
     async def acquire(self, waiting: Callable[[], AbstractContextManager[None]]) -> None:
-        """`waiting` stops the episode's clock. The wait ends as others end, and each of those has a time limit."""
+        """Takes a slot. `waiting` stops the episode's clock. The wait ends, since each holder has a time limit."""
         if self._free.locked() and not self._has_warned:
             self._has_warned = True
             log.warning("%s", self._warning)

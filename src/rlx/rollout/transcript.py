@@ -13,14 +13,14 @@ import numpy as np
 from rlx.chat.format import ChatFormat
 from rlx.chat.messages import plain_tool, says_the_same
 from rlx.chat.template import Variables
-from rlx.chat.turns import Context, PromptText
+from rlx.chat.turns import PromptText, TemplateInput
 from rlx.records import Completion, Ints, Message, Reply, TokenSequence, Tool
 from rlx.rollout.deltas import Delta, TextDigest, message_delta, messages_of, token_delta
 
 
 @dataclass(frozen=True, slots=True)
 class TurnStart:
-    """What a prompt ends with, and what is needed to know that prompt again."""
+    """A turn's start is what its prompt ends with, and what is needed to know that prompt again."""
 
     history: TextDigest  # of the template's text before the turn; the ids may spell earlier answers otherwise
     settings: TextDigest  # of the tools and the template's variables
@@ -31,13 +31,13 @@ class TurnStart:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A request as the model will see it. It lives only until it is answered."""
+    """A prompt is a request as the model will see it. It lives only until it is answered."""
 
-    context: Context
+    context: TemplateInput
     token_ids: Ints
     start: TurnStart
     continues: "StoredTurn | None" = None
-    new_text: str = ""  # what was encoded: all after the turn that it continues, or else the whole prompt
+    new_text: str = ""  # what was encoded: all after the turn that it continues, or else all of the prompt
 
     @property
     def prefill(self) -> str:
@@ -47,7 +47,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Turn:
-    """A prompt and its answer."""
+    """A turn is a prompt and its answer."""
 
     number: int  # in the order of the requests
     prompt: Prompt
@@ -57,7 +57,7 @@ class Turn:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredTurn:
-    """A turn as the transcript keeps it, with only the part of its prompt that is new."""
+    """This is a turn as the transcript keeps it, with only the part of its prompt that is new."""
 
     number: int
     continues: "StoredTurn | None"
@@ -69,12 +69,12 @@ class StoredTurn:
     reply: Reply
 
     def token_ids(self) -> Ints:
-        """Its prompt and its answer."""
+        """The tokens of its prompt and of its answer."""
         return np.concatenate([*self.prompt_ids.pieces(), self.completion.token_ids])
 
 
 class Transcript:
-    """The turns of one episode."""
+    """A transcript holds the turns of one episode, and builds each new prompt on the tokens that were sampled."""
 
     def __init__(self, chat_format: ChatFormat) -> None:
         self.chat_format = chat_format
@@ -85,29 +85,28 @@ class Transcript:
         plain = self._without_answered_prefills(self.chat_format.plain(messages))
         if not plain:
             raise ValueError("There are no messages to answer.")
-        context = Context(plain, list(map(plain_tool, tools)), variables)
+        context = TemplateInput(plain, list(map(plain_tool, tools)), variables)
         settings = TextDigest().extended(repr((context.tools, variables or {})))
         latest = next(self._echoed_turns(plain), None)
         if latest and (prompt := self._from_window(latest, context, settings)):
             return prompt
-        whole = self.chat_format.writer.prompt(context)
+        rendered = self.chat_format.writer.prompt(context)
         for turn in self._echoed_turns(plain):
-            tail = PromptText(whole.history[turn.start.history.length :], whole.opening)
+            tail = PromptText(rendered.history[turn.start.history.length :], rendered.opening)
             is_shown = turn.reply.reasoning in tail.history  # the quickest check, and the one that fails most often
-            if (
-                is_shown
-                and turn.start.history.begins(whole.history)
-                and (prompt := self._after(turn, context, settings, tail))
-            ):
+            if not (is_shown and turn.start.history.begins(rendered.history)):
+                continue
+            if prompt := self._after(turn, context, settings, tail):
                 return prompt
-        start = self._turn_start(TextDigest().extended(whole.history), settings, whole.opening)
-        return Prompt(context, self._encoded(None, whole.text), start, None, whole.text)
+        start = self._turn_start(TextDigest().extended(rendered.history), settings, rendered.opening)
+        return Prompt(context, self._encoded(None, rendered.text), start, None, rendered.text)
 
     def prefilled(self, prompt: Prompt, message: Message) -> Prompt:
         """The prompt for an answer that goes on from where this assistant's message ends."""
         if message.get("role") != "assistant" or message.get("tool_calls"):
             raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
-        [prefill], writer = self.chat_format.plain([message]), self.chat_format.writer
+        [prefill] = self.chat_format.plain([message])
+        writer = self.chat_format.writer
         is_empty = not prefill["content"] and "reasoning_content" not in prefill
         text = prompt.start.text if is_empty else writer.prefill(prompt.context, prefill)
         start = replace(prompt.start, text=text, answer_so_far=writer.as_reply(text), prefill=prefill)
@@ -119,7 +118,8 @@ class Transcript:
                 start = replace(start, text=written, answer_so_far=turn.start.answer_so_far + turn.reply.text)
             if turn.reply.text and start.text.startswith(written):
                 last = self.chat_format.tokenizer.decode(turn.completion.token_ids[-1:])
-                new = self.chat_format.tokenizer.encode_after(last, new_text := start.text.removeprefix(written))
+                new_text = start.text.removeprefix(written)
+                new = self.chat_format.tokenizer.encode_after(last, new_text)
                 return Prompt(prompt.context, np.concatenate([turn.token_ids(), new]), start, turn, new_text)
         if is_empty:
             return prompt
@@ -127,7 +127,8 @@ class Transcript:
         return replace(prompt, token_ids=self._encoded(prompt.continues, new_text), start=start, new_text=new_text)
 
     def add(self, turn: Turn) -> None:
-        prompt, continues = turn.prompt, turn.prompt.continues
+        prompt = turn.prompt
+        continues = prompt.continues
         base = continues or (self.turns[-1] if self.turns else None)
         stored = StoredTurn(
             turn.number,
@@ -142,7 +143,7 @@ class Transcript:
         bisect.insort(self.turns, stored, key=lambda each: each.number)
 
     def discard(self, turn: Turn) -> None:
-        """The answer never reached the agent, so it had no part in the episode's reward."""
+        """Drops a turn whose answer never reached the agent, and so had no part in the episode's reward."""
         self.turns = [stored for stored in self.turns if stored.number != turn.number]
 
     def messages(self) -> list[Message]:
@@ -170,38 +171,40 @@ class Transcript:
         return chains
 
     def _without_answered_prefills(self, messages: list[Message]) -> list[Message]:
-        """A reply begins with its prefill, so it takes the place of one that the client has left before it."""
+        """The messages without the prefills that the client has left before their replies, which begin with them."""
         for turn in self.turns:
             index = len(turn.messages)
             if turn.start.prefill and index + 1 < len(messages) and messages[index] == turn.start.prefill:
                 is_answered = says_the_same(messages[index + 1], turn.reply.message, self.chat_format.marks)
-                messages = messages[:index] + messages[index + 1 :] if is_answered else messages
+                if is_answered:
+                    messages = messages[:index] + messages[index + 1 :]
         return messages
 
     def _echoed_turns(self, messages: list[Message]) -> Iterator[StoredTurn]:
-        """The turns whose replies stand in their places among these messages, the latest first."""
+        """The turns whose replies stand at their indices among these messages, the latest first."""
         for turn in reversed(self.turns):
             index = len(turn.messages)
             if index + 1 < len(messages) and says_the_same(messages[index], turn.reply.message, self.chat_format.marks):
                 yield turn
 
-    def _from_window(self, turn: StoredTurn, context: Context, settings: TextDigest) -> Prompt | None:
-        """The prompt after this turn, without rendering the whole conversation, if that gives the same."""
+    def _from_window(self, turn: StoredTurn, context: TemplateInput, settings: TextDigest) -> Prompt | None:
+        """The prompt after this turn, without rendering the full conversation, if that gives the same."""
         index = len(turn.messages)
-        # A probe cannot see all that a template does, so at turns 1, 2, 4 and so on the whole is checked.
+        # A probe cannot see all that a template does, so at turns 1, 2, 4 and so on the full rendering is checked.
         if turn.depth.bit_count() == 1 or settings != turn.start.settings:
             return None
         if messages_of(turn.messages) != context.messages[:index]:
             return None
-        tail = self.chat_format.windows.tail(context, index)
+        tail = self.chat_format.incremental_renderer.tail(context, index)
         # A message outside the window may have switched reasoning on or off.
         if tail is None or (tail.opening != turn.start.text and not turn.start.prefill):
             return None
         return self._after(turn, context, settings, tail)
 
-    def _after(self, turn: StoredTurn, context: Context, settings: TextDigest, tail: PromptText) -> Prompt | None:
+    def _after(self, turn: StoredTurn, context: TemplateInput, settings: TextDigest, tail: PromptText) -> Prompt | None:
         """The prompt that keeps this turn's ids. `tail` is the template's text from the start of that turn on."""
-        writer, next_role = self.chat_format.writer, context.messages[len(turn.messages) + 1]["role"]
+        writer = self.chat_format.writer
+        next_role = context.messages[len(turn.messages) + 1]["role"]
         if not (found := writer.find_earlier(tail.history, 0, turn.reply.message, next_role)):
             return None
         # An empty block of reasoning that the template drops is worth a branch only when the user speaks again.

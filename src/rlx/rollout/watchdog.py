@@ -7,6 +7,8 @@ from rlx.process.timeouts import Countdown, fair_timeout
 
 
 class Watchdog:
+    """A watchdog is one episode's `rollout.timeout`. Its clock stands while the episode waits in a queue."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._countdown: Countdown | None = None

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """What an agent asks for. It has no sampling settings, since what is trained must be what was sampled."""
+    """This is an agent's request in any dialect. It has no sampling settings, since those are the run's."""
 
     messages: list[Message]  # as in OpenAI's chat completions, with any reasoning as `reasoning_content`
     tools: list[Tool]
@@ -33,8 +33,8 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What the agent gets of a turn."""
+class ChatResponse:
+    """This is what the agent gets of a turn, before a dialect writes it out."""
 
     reasoning: str
     text: str
@@ -61,7 +61,8 @@ class Answer:
 
 def _without_prefill(turn: Turn, chat_format: ChatFormat) -> tuple[str, str]:
     """The reasoning and the text of a reply, less the start that the client wrote itself."""
-    reply, prefill = turn.reply, turn.prompt.prefill
+    reply = turn.reply
+    prefill = turn.prompt.prefill
     given = chat_format.parse(prefill, ())
     final_space = prefill[len(prefill.rstrip()) :]  # which the given reasoning is without
     return (
@@ -71,7 +72,7 @@ def _without_prefill(turn: Turn, chat_format: ChatFormat) -> tuple[str, str]:
 
 
 class RefusalError(Exception):
-    """A request that gets no answer. The code is OpenAI's, and each dialect puts it into its own words."""
+    """The request gets no answer. The code is OpenAI's, and each dialect translates it."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -88,7 +89,7 @@ class FieldError(ValueError):
 
 @dataclass(frozen=True)
 class EpisodeContext:
-    """What a dialect knows of the episode."""
+    """This is what a dialect knows of the episode."""
 
     model: str
     tokenizer: Any
@@ -96,7 +97,7 @@ class EpisodeContext:
 
 
 class Dialect(ABC):
-    """One request in one API, and the writing of its answer.
+    """A dialect is one HTTP API, such as chat completions. An instance reads one request, and writes its response.
 
     A stream is `opening`, then `keep_alive` until the answer is complete, and then `events` or `failure`. Nothing of
     the answer comes sooner, because only its end shows whether text is a tool call.
@@ -106,10 +107,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def __init__(self, body: Any, context: EpisodeContext) -> None:
-        """Raises FieldError."""
+        """Reads the body into `request`, or raises FieldError."""
 
     @abstractmethod
-    def body(self, answer: Answer) -> Json: ...
+    def body(self, answer: ChatResponse) -> Json: ...
 
     def opening(self, prompt_tokens: int) -> str:
         return ""
@@ -118,7 +119,7 @@ class Dialect(ABC):
     def keep_alive(self) -> str: ...
 
     @abstractmethod
-    def events(self, answer: Answer) -> str: ...
+    def events(self, answer: ChatResponse) -> str: ...
 
     @abstractmethod
     def failure(self, refusal: RefusalError) -> str: ...

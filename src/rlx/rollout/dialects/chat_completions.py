@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from rlx.rollout.dialects.base import Answer, ChatRequest, Dialect, EpisodeContext, Json, RefusalError
+from rlx.rollout.dialects.base import ChatRequest, ChatResponse, Dialect, EpisodeContext, Json, RefusalError
 from rlx.rollout.dialects.fields import (
     FORCED_CALL,
     FORCED_FORMAT,
@@ -34,6 +34,8 @@ _IGNORED = {
 
 
 class _Body(BaseModel):
+    """This is the JSON body of a request."""
+
     messages: Items[Json]
     tools: Items[Json] | None = None
     tool_choice: Annotated[Any, only("auto", "none", because=FORCED_CALL)] = None
@@ -66,24 +68,27 @@ class _Body(BaseModel):
 
 
 class ChatCompletions(Dialect):
+    """This dialect is OpenAI's Chat Completions API, with some of vLLM's additions."""
+
     def __init__(self, body: Any, context: EpisodeContext) -> None:
-        self._asked = asked = validated(_Body, body)
+        fields = validated(_Body, body)
+        self._fields = fields
         self._context = context
         self.request = ChatRequest(
-            asked.messages,
-            asked.tools or [],
-            effort_variables(asked.reasoning_effort) | (asked.chat_template_kwargs or {}),
-            max_new_tokens=asked.max_completion_tokens or asked.max_tokens,
-            stop=asked.stop or (),
-            may_call_tools=asked.tool_choice != "none",
-            parallel_calls=asked.parallel_tool_calls is not False,
-            has_prefill=bool(asked.continue_final_message),
-            echo_prefill=bool(asked.echo),
-            stream=bool(asked.stream),
+            fields.messages,
+            fields.tools or [],
+            effort_variables(fields.reasoning_effort) | (fields.chat_template_kwargs or {}),
+            max_new_tokens=fields.max_completion_tokens or fields.max_tokens,
+            stop=fields.stop or (),
+            may_call_tools=fields.tool_choice != "none",
+            parallel_calls=fields.parallel_tool_calls is not False,
+            has_prefill=bool(fields.continue_final_message),
+            echo_prefill=bool(fields.echo),
+            stream=bool(fields.stream),
             unknown_fields=[name for name in unknown_fields(body, _Body, _IGNORED) if body[name]],
         )
 
-    def body(self, answer: Answer) -> Json:
+    def body(self, answer: ChatResponse) -> Json:
         message: Json = {"role": "assistant", "content": answer.text or (None if answer.tool_calls else "")}
         if answer.reasoning:
             message["reasoning_content"] = answer.reasoning
@@ -91,7 +96,7 @@ class ChatCompletions(Dialect):
             calls = answer.tool_calls
             message["tool_calls"] = [chat_call(call.id, call.name, json.dumps(call.arguments)) for call in calls]
         token_ids, logprobs = answer.completion.token_ids.tolist(), answer.completion.logprobs.tolist()
-        if as_ids := self._asked.return_tokens_as_token_ids:
+        if as_ids := self._fields.return_tokens_as_token_ids:
             message |= {
                 "prompt_token_ids": answer.prompt_ids.tolist(),
                 "generation_token_ids": token_ids,
@@ -102,7 +107,7 @@ class ChatCompletions(Dialect):
             "message": message,
             "finish_reason": "tool_calls" if answer.tool_calls else answer.finish_reason,
         }
-        if self._asked.logprobs:
+        if self._fields.logprobs:
             names = [f"token_id:{id}" if as_ids else self._context.tokenizer.decode(id) for id in token_ids]
             pairs = zip(names, logprobs, strict=True)
             choice["logprobs"] = {
@@ -121,7 +126,7 @@ class ChatCompletions(Dialect):
     def keep_alive(self) -> str:
         return ": waiting\n\n"
 
-    def events(self, answer: Answer) -> str:
+    def events(self, answer: ChatResponse) -> str:
         body = self.body(answer)
         [choice] = body["choices"]
         delta = choice["message"]
@@ -131,7 +136,7 @@ class ChatCompletions(Dialect):
             {"choices": [{"index": 0, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}]},
             {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
         ]
-        if (self._asked.stream_options or {}).get("include_usage"):
+        if (self._fields.stream_options or {}).get("include_usage"):
             chunks.append({"choices": [], "usage": body["usage"]})
         head = {name: body[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
         return "".join(f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks) + _DONE

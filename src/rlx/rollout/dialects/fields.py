@@ -23,7 +23,7 @@ _LISTS = ("messages", "input", "system", "tools", "content", "output")
 
 
 def only(*allowed: Any, because: str) -> AfterValidator:
-    """For a field that rlx can honour only if it is empty or has one of these values."""
+    """A validator for a field that rlx can honour only if it is empty or has one of these values."""
 
     def check(value: Any) -> Any:
         if value and value not in allowed:
@@ -34,7 +34,7 @@ def only(*allowed: Any, because: str) -> AfterValidator:
 
 
 def text_as(kind: str, key: str = "text") -> BeforeValidator:
-    """For a list that a client may abbreviate to a string."""
+    """A validator for a list that a client may abbreviate to a string."""
     return BeforeValidator(lambda value: [{"type": kind, key: value}] if isinstance(value, str) else value)
 
 
@@ -43,7 +43,8 @@ def validated(model: type[Model], body: Any) -> Model:
         return model.model_validate(body)
     except ValidationError as error:
         problem = error.errors()[0]
-    context, reason = problem.get("ctx", {}), problem["msg"].removeprefix("Value error, ")
+    context = problem.get("ctx", {})
+    reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "union_tag_invalid":
         reason = f"rlx cannot honour the type {context['tag']!r:.80} here, only {context['expected_tags']}"
     raise FieldError(_path(body, problem["loc"]), reason)
@@ -51,7 +52,8 @@ def validated(model: type[Model], body: Any) -> Model:
 
 def _path(value: Any, location: tuple[int | str, ...]) -> str:
     """The field's path as the client wrote it. Pydantic's also holds the type that it chose from each union."""
-    path, is_item = [], False
+    path = []
+    is_item = False
     for index, step in enumerate(location, start=1):
         is_last = index == len(location)
         names_type = is_item and not is_last and isinstance(value, dict) and step == value.get("type")
@@ -66,7 +68,8 @@ def _path(value: Any, location: tuple[int | str, ...]) -> str:
 
 def count_items(body: Any) -> int:
     """How many messages, parts and tools a request has. This is quicker than checking them."""
-    count, level = 0, [body] if isinstance(body, dict) else []
+    count = 0
+    level = [body] if isinstance(body, dict) else []
     while level:
         lists = [value for each in level for name in _LISTS if isinstance(value := each.get(name), list)]
         level = [item for items in lists for item in items if isinstance(item, dict)]

@@ -7,11 +7,11 @@ from typing import Any
 
 from rlx.records import Message, Tool
 
-_PACKED = "rlx0"  # which is base64 too, as clients expect of the whole
+_PACKED = "rlx0"  # which is base64 too, as clients expect of the field
 
 
 def assistant_message(reasoning: Iterable[str], text: Iterable[str], calls: list[dict[str, Any]]) -> Message:
-    """The pieces are joined by nothing, because a prefill and its continuation are one text."""
+    """One message of these pieces. Nothing goes between them, because a prefill and its continuation are one text."""
     optional = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
     return {"role": "assistant", "content": "".join(text)} | {name: value for name, value in optional.items() if value}
 
@@ -52,7 +52,7 @@ def _paired(results: Iterable[Message], calls: Sequence[dict[str, Any]]) -> list
 
 
 def pack_reasoning(reasoning: str) -> str:
-    """For the opaque field in which a client carries reasoning to its next request. It is encoded, and no secret."""
+    """The reasoning for the opaque field in which a client carries it to its next request. It is only encoded."""
     return _PACKED + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 

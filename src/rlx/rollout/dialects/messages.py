@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from rlx.records import Message, Tool
 from rlx.rollout.dialects.base import (
-    Answer,
     ChatRequest,
+    ChatResponse,
     Dialect,
     EpisodeContext,
     FieldError,
@@ -53,24 +53,30 @@ _NOT_HOSTED = "rlx runs no tools. Give the tool a name and an input_schema, and 
 
 
 class _Text(BaseModel):
+    """This is a block of text."""
+
     type: Literal["text"]
     text: str
 
 
 class _ToolReference(BaseModel):
-    """The result of an agent's own search for tools. The model sees all tools anyway, deferred ones too."""
+    """This block is the result of an agent's search for tools. The model sees all tools anyway, deferred ones too."""
 
     type: Literal["tool_reference"]
     text: str = Field(alias="tool_name")
 
 
 class _Thinking(BaseModel):
+    """This is a block of reasoning, which may be packed into its signature."""
+
     type: Literal["thinking"]
     thinking: str
     signature: str | None = None
 
 
 class _ToolUse(BaseModel):
+    """This block is a tool call."""
+
     type: Literal["tool_use"]
     id: str
     name: str
@@ -78,6 +84,8 @@ class _ToolUse(BaseModel):
 
 
 class _ToolResult(BaseModel):
+    """This block is the result of a tool call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[Items[Annotated[_Text | _ToolReference, BY_TYPE]] | None, text_as("text")] = None
@@ -85,16 +93,22 @@ class _ToolResult(BaseModel):
 
 
 class _UserMessage(BaseModel):
+    """This is a message of the user or of the system."""
+
     role: Literal["user", "system"]
     content: Annotated[Items[Annotated[_Text | _ToolResult, BY_TYPE]], text_as("text")]
 
 
 class _AssistantMessage(BaseModel):
+    """This is an earlier answer, or a prefill."""
+
     role: Literal["assistant"]
     content: Annotated[Items[Annotated[_Text | _Thinking | _ToolUse, BY_TYPE]], text_as("text")]
 
 
 class _Tool(BaseModel):
+    """This is a tool that the agent offers."""
+
     type: Annotated[str | None, only("custom", because=_NOT_HOSTED)] = None
     name: str
     description: str | None = None
@@ -103,23 +117,31 @@ class _Tool(BaseModel):
 
 
 class _ToolChoice(BaseModel):
+    """This is the request's field `tool_choice`."""
+
     type: Annotated[str, only("auto", "none", because=FORCED_CALL)] = "auto"
     disable_parallel_tool_use: bool | None = None
 
 
 class _ThinkingConfig(BaseModel):
+    """This is the request's field `thinking`."""
+
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
     budget_tokens: int | None = None
     display: str | None = None
 
 
 class _OutputConfig(BaseModel):
+    """This is the request's field `output_config`."""
+
     effort: str | None = None
     format: Annotated[Any, only(because=FORCED_FORMAT)] = None
     task_budget: Annotated[Any, only(because="rlx limits an episode by rollout.max_turns and its context")] = None
 
 
 class _Body(BaseModel):
+    """This is the JSON body of a request."""
+
     messages: Items[Annotated[_UserMessage | _AssistantMessage, Field(discriminator="role")]]
     system: Annotated[Items[Annotated[_Text, BY_TYPE]] | None, text_as("text")] = None
     tools: Items[_Tool] | None = None
@@ -142,33 +164,36 @@ class _Body(BaseModel):
 
 
 class Messages(Dialect):
+    """This dialect is Anthropic's Messages API."""
+
     def __init__(self, body: Any, context: EpisodeContext) -> None:
-        asked = validated(_Body, body)
-        choice, thinking = asked.tool_choice or _ToolChoice(), asked.thinking or _ThinkingConfig()
+        fields = validated(_Body, body)
+        choice = fields.tool_choice or _ToolChoice()
+        thinking = fields.thinking or _ThinkingConfig()
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": context.model}
         self._omits_thinking = thinking.display == "omitted"
         variables = {
             # Adaptive thinking leaves the choice to the model, and so to the run's settings.
             "enable_thinking": {"enabled": True, "disabled": False}.get(thinking.type),
             "thinking_budget": thinking.budget_tokens,
-            "reasoning_effort": asked.output_config and asked.output_config.effort,
+            "reasoning_effort": fields.output_config and fields.output_config.effort,
         }
         variables = {name: value for name, value in variables.items() if value is not None}
-        messages = for_any_template(list(_chat_messages(asked)))
+        messages = for_any_template(list(_chat_messages(fields)))
         self.request = ChatRequest(
             messages,
-            list(map(_chat_tool, asked.tools or ())),
-            variables | (asked.chat_template_kwargs or {}),
-            max_new_tokens=asked.max_tokens,
-            stop=asked.stop_sequences or (),
+            list(map(_chat_tool, fields.tools or ())),
+            variables | (fields.chat_template_kwargs or {}),
+            max_new_tokens=fields.max_tokens,
+            stop=fields.stop_sequences or (),
             may_call_tools=choice.type != "none",
             parallel_calls=not choice.disable_parallel_tool_use,
             has_prefill=bool(messages) and messages[-1]["role"] == "assistant",
-            stream=bool(asked.stream),
+            stream=bool(fields.stream),
             unknown_fields=unknown_fields(body, _Body, _IGNORED),
         )
 
-    def body(self, answer: Answer) -> Json:
+    def body(self, answer: ChatResponse) -> Json:
         blocks: list[Json] = []
         if answer.reasoning:  # also if it was not asked for, since the episode would branch without it
             shown, hidden = ("", answer.reasoning) if self._omits_thinking else (answer.reasoning, "")
@@ -197,8 +222,9 @@ class Messages(Dialect):
     def keep_alive(self) -> str:
         return named_event({"type": "ping"})
 
-    def events(self, answer: Answer) -> str:
-        body, events = self.body(answer), []
+    def events(self, answer: ChatResponse) -> str:
+        body = self.body(answer)
+        events = []
         for index, block in enumerate(body["content"]):
             empty, deltas = _as_deltas(block)
             events.append({"type": "content_block_start", "index": index, "content_block": block | empty})
@@ -233,11 +259,11 @@ class Messages(Dialect):
         return {"input_tokens": count}
 
 
-def _chat_messages(asked: _Body) -> Iterator[Message]:
-    if system := "\n".join(block.text for block in asked.system or () if not block.text.startswith(_BILLING_HEADER)):
+def _chat_messages(fields: _Body) -> Iterator[Message]:
+    if system := "\n".join(block.text for block in fields.system or () if not block.text.startswith(_BILLING_HEADER)):
         yield {"role": "system", "content": system}
     # As at Anthropic, messages of one role in a row are one turn.
-    for role, in_a_row in itertools.groupby(asked.messages, key=lambda message: message.role):
+    for role, in_a_row in itertools.groupby(fields.messages, key=lambda message: message.role):
         messages = list(in_a_row)
         blocks = [block for message in messages for block in message.content]
         if role == "assistant":
@@ -266,18 +292,20 @@ def _reasoning(block: _Thinking) -> str:
 
 def _result(block: _ToolResult) -> Message:
     text = "\n".join(part.text for part in block.content or ())
-    if block.is_error and not text.startswith("Error"):  # no template has a place for the flag
+    if block.is_error and not text.startswith("Error"):  # no template has a field for the flag
         text = f"Error: {text}"
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
 
 
 def _chat_tool(tool: _Tool) -> Tool:
     examples = [f"Example input: {json.dumps(example, ensure_ascii=False)}" for example in tool.input_examples or ()]
-    return chat_tool(tool.name, "\n".join(filter(None, [tool.description, *examples])), tool.input_schema)
+    return chat_tool(
+        tool.name, "\n".join([tool.description, *examples] if tool.description else examples), tool.input_schema
+    )
 
 
 def _usage(input_tokens: int, output_tokens: int) -> Json:
-    """Clients add the cached tokens to `input_tokens`, which here is the whole prompt."""
+    """The counts of tokens. None is cached, since clients add those to `input_tokens`, which is the full prompt."""
     cached = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
     return {"input_tokens": input_tokens, "output_tokens": output_tokens} | cached
 

@@ -16,6 +16,8 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class _Part(BaseModel):
+    """This is one piece of text in an item's content."""
+
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
@@ -24,6 +26,8 @@ _Parts = Annotated[Items[Annotated[_Part, BY_TYPE]], text_as("input_text")]
 
 
 class _Function(BaseModel):
+    """This is a tool that takes JSON arguments."""
+
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -31,11 +35,15 @@ class _Function(BaseModel):
 
 
 class _Format(BaseModel):
+    """This is the grammar of a custom tool's input."""
+
     syntax: str | None = None
     definition: str | None = None
 
 
 class _Custom(BaseModel):
+    """This is a tool that takes free text."""
+
     type: Literal["custom"]
     name: str
     description: str | None = None
@@ -43,6 +51,8 @@ class _Custom(BaseModel):
 
 
 class _Namespace(BaseModel):
+    """This is a named group of tools."""
+
     type: Literal["namespace"]
     name: str = Field(max_length=256)  # it is repeated for each of its tools
     description: str | None = None
@@ -53,12 +63,16 @@ AnyTool = Annotated[_Function | _Custom | _Namespace, BY_TYPE]
 
 
 class _Message(BaseModel):
+    """This item is a message."""
+
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: _Parts
 
 
 class Reasoning(BaseModel):
+    """This item is the model's reasoning, as text, as a summary or packed."""
+
     type: Literal["reasoning"]
     id: str | None = None
     content: _Parts | None = None
@@ -71,17 +85,23 @@ class Reasoning(BaseModel):
 
 
 class _Call(BaseModel):
+    """This is the base class of the items that call a tool."""
+
     call_id: str
     name: str
     namespace: str | None = None
 
 
 class _FunctionCall(_Call):
+    """This item calls a function."""
+
     type: Literal["function_call"]
     arguments: str
 
 
 class _CustomCall(_Call):
+    """This item calls a custom tool."""
+
     type: Literal["custom_tool_call"]
     input: str
 
@@ -91,23 +111,29 @@ class _CustomCall(_Call):
 
 
 class _Output(BaseModel):
+    """This item is the result of a call."""
+
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Parts
 
 
 class AdditionalTools(BaseModel):
+    """This item offers more tools in the middle of a conversation."""
+
     type: Literal["additional_tools"]
     tools: Items[AnyTool]
 
 
 class Reference(BaseModel):
+    """This item stands for a stored one."""
+
     type: Literal["item_reference"]
     id: str
 
 
 def _with_type(item: Any) -> Any:
-    """Messages and references may leave their type out."""
+    """The item with its type, which messages and references may leave out."""
     if isinstance(item, dict) and not item.get("type"):
         return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
     return item
@@ -119,7 +145,7 @@ AnyItem = Annotated[Item, BY_TYPE, BeforeValidator(_with_type)]
 
 @dataclass(frozen=True)
 class OfferedTool:
-    """A tool under its name at the client, and as the model sees it."""
+    """This is a tool under its name at the client, and as the model sees it."""
 
     name: str
     namespace: str | None
@@ -128,7 +154,7 @@ class OfferedTool:
 
 
 def offered_tools(tools: Sequence[AnyTool]) -> dict[str, OfferedTool]:
-    """By the name that the model calls. A tool that is declared again replaces the earlier one."""
+    """The tools by the names that the model calls. One that is declared again replaces the earlier one."""
     offered: dict[str, OfferedTool] = {}
     for tool in (each for entry in tools for each in _flattened(entry)):
         name = tool.for_model["function"]["name"]
@@ -145,7 +171,7 @@ def _flattened(entry: AnyTool) -> Iterator[OfferedTool]:
         if isinstance(tool, _Custom) and tool.format and tool.format.definition:
             lines.append(f"The input follows this {tool.format.syntax} grammar:\n{tool.format.definition}")
         parameters = _FREE_TEXT if isinstance(tool, _Custom) else tool.parameters
-        for_model = chat_tool(_flat_name(namespace, tool.name), "\n".join(filter(None, lines)), parameters)
+        for_model = chat_tool(_flat_name(namespace, tool.name), "\n".join(line for line in lines if line), parameters)
         yield OfferedTool(tool.name, namespace, isinstance(tool, _Custom), for_model)
 
 
@@ -156,13 +182,15 @@ def _flat_name(namespace: str | None, name: str) -> str:
 
 @dataclass
 class _AssistantTurn:
+    """This collects the items that become one message of the assistant."""
+
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
 
 def chat_messages(items: Sequence[Item], response_of_call: Mapping[str, str]) -> list[Message]:
-    """The assistant's reasoning, message and calls are several items, and become one message."""
+    """The items as chat messages. The assistant's reasoning, text and calls are several items, and become one."""
     entries: list[Message | _AssistantTurn] = []
     turn_of_response: dict[str, _AssistantTurn] = {}
 
@@ -172,7 +200,8 @@ def chat_messages(items: Sequence[Item], response_of_call: Mapping[str, str]) ->
             has_ended = (last.text or last.calls) if isinstance(item, Reasoning) else last.text
             if isinstance(item, _Call) or not has_ended:
                 return last
-        entries.append(turn := _AssistantTurn())
+        turn = _AssistantTurn()
+        entries.append(turn)
         return turn
 
     for item in items:
@@ -184,7 +213,8 @@ def chat_messages(items: Sequence[Item], response_of_call: Mapping[str, str]) ->
             # Some agents put each result straight after its call, although the model made the calls together.
             response = response_of_call.get(item.call_id, "")
             turn = turn_of_response.get(response) or turn_for(item)
-            turn_of_response |= {response: turn} if response else {}
+            if response:
+                turn_of_response[response] = turn
             turn.calls.append(chat_call(item.call_id, _flat_name(item.namespace, item.name), item.arguments))
         elif isinstance(item, _Output):
             entries.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})

@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from rlx.records import ToolCall
 from rlx.rollout.dialects.base import (
-    Answer,
     ChatRequest,
+    ChatResponse,
     Dialect,
     EpisodeContext,
     FieldError,
@@ -54,6 +54,8 @@ _ITEM: TypeAdapter[Item] = TypeAdapter(AnyItem)
 
 
 class _ReasoningConfig(BaseModel):
+    """This is the request's field `reasoning`."""
+
     effort: str | None = None
     summary: str | None = None
     generate_summary: str | None = None
@@ -62,10 +64,14 @@ class _ReasoningConfig(BaseModel):
 
 
 class _TextConfig(BaseModel):
+    """This is the request's field `text`."""
+
     format: Annotated[Any, only({"type": "text"}, because=FORCED_FORMAT)] = None
 
 
 class _CacheOptions(BaseModel):
+    """This is the request's field `prompt_cache_options`."""
+
     prewarm: Annotated[Any, only(because="rlx answers every request, and trains on the answer")] = None
 
 
@@ -74,6 +80,8 @@ def _as_items(value: Any) -> Any:
 
 
 class _Body(BaseModel):
+    """This is the JSON body of a request."""
+
     input: Annotated[Items[AnyItem] | None, BeforeValidator(_as_items)] = None
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -99,23 +107,27 @@ class _Body(BaseModel):
 
 
 class Responses(Dialect):
+    """This dialect is OpenAI's Responses API."""
+
     def __init__(self, body: Any, context: EpisodeContext) -> None:
-        self._asked = asked = validated(_Body, body)
-        if _LOGPROBS in (asked.include or ()):
+        fields = validated(_Body, body)
+        self._fields = fields
+        if _LOGPROBS in (fields.include or ()):
             raise FieldError("include", f"{_LOGPROBS} cannot be included. {_NO_LOGPROBS}")
-        self._context, self._reasoning = context, asked.reasoning or _ReasoningConfig()
+        self._context = context
+        self._reasoning = fields.reasoning or _ReasoningConfig()
         self._items = [*self._earlier_items(), *self._new_items()]
         added = [tool for item in self._items if isinstance(item, AdditionalTools) for tool in item.tools]
-        self._tools = offered_tools([*(asked.tools or ()), *added])
-        system = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
+        self._tools = offered_tools([*(fields.tools or ()), *added])
+        system = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
         self.request = ChatRequest(
             for_any_template([*system, *chat_messages(self._items, context.store.response_of_call)]),
             [tool.for_model for tool in self._tools.values()],
-            effort_variables(self._reasoning.effort) | (asked.chat_template_kwargs or {}),
-            max_new_tokens=asked.max_output_tokens,
-            may_call_tools=asked.tool_choice != "none",
-            parallel_calls=asked.parallel_tool_calls is not False,
-            stream=bool(asked.stream),
+            effort_variables(self._reasoning.effort) | (fields.chat_template_kwargs or {}),
+            max_new_tokens=fields.max_output_tokens,
+            may_call_tools=fields.tool_choice != "none",
+            parallel_calls=fields.parallel_tool_calls is not False,
+            stream=bool(fields.stream),
             unknown_fields=unknown_fields(body, _Body, _IGNORED),
         )
         self._sequence_numbers = itertools.count()
@@ -130,15 +142,15 @@ class Responses(Dialect):
             "incomplete_details": None,
             "usage": None,
             "tools": body.get("tools") or [],
-            "tool_choice": asked.tool_choice or "auto",
+            "tool_choice": fields.tool_choice or "auto",
             "parallel_tool_calls": self.request.parallel_calls,
-            "store": asked.store is not False,
-            "metadata": asked.metadata or {},
+            "store": fields.store is not False,
+            "metadata": fields.metadata or {},
             **{name: body.get(name) for name in ("instructions", "previous_response_id", "max_output_tokens")},
         }
 
     def _earlier_items(self) -> list[Item]:
-        if not (response_id := self._asked.previous_response_id):
+        if not (response_id := self._fields.previous_response_id):
             return []
         if (history := self._context.store.history(response_id)) is None:
             problem = _NOT_STORED.format("response", response_id)
@@ -148,7 +160,7 @@ class Responses(Dialect):
     def _new_items(self) -> Iterator[Item]:
         """The request's input, with the stored items in place of references to them."""
         recalled = set()
-        for index, item in enumerate(self._asked.input or ()):
+        for index, item in enumerate(self._fields.input or ()):
             # Agents that rely on the store send their reasoning back as an id alone.
             if not (isinstance(item, Reference) or (isinstance(item, Reasoning) and item.is_bare)):
                 yield item
@@ -160,7 +172,7 @@ class Responses(Dialect):
             elif isinstance(item, Reference):
                 raise FieldError(f"input.{index}.id", _NOT_STORED.format("item", item.id))
 
-    def body(self, answer: Answer) -> Json:
+    def body(self, answer: ChatResponse) -> Json:
         is_cut_off = answer.finish_reason == "length"
         status = "incomplete" if is_cut_off else "completed"
         output = [self._reasoning_item(answer.reasoning)] if answer.reasoning else []
@@ -170,7 +182,8 @@ class Responses(Dialect):
             output.append(message | {"content": [part]})
         output += map(self._call_item, answer.tool_calls)
 
-        store, response_id = self._context.store, self._in_progress["id"]
+        store = self._context.store
+        response_id = self._in_progress["id"]
         store.response_of_call |= {call.id: response_id for call in answer.tool_calls}
         if self._in_progress["store"]:
             # In the form that an input has, so that the agent's echo of an output is not stored again.
@@ -184,7 +197,7 @@ class Responses(Dialect):
         }
 
     def _reasoning_item(self, reasoning: str) -> Json:
-        """The summary is the whole reasoning, since some clients keep nothing else."""
+        """The item for the reasoning. Its summary is all of the reasoning, since some clients keep nothing else."""
         wants_summary = self._reasoning.summary or self._reasoning.generate_summary
         item = {
             "type": "reasoning",
@@ -192,7 +205,7 @@ class Responses(Dialect):
             "content": [{"type": "reasoning_text", "text": reasoning}],
             "summary": [{"type": "summary_text", "text": reasoning}] if wants_summary else [],
         }
-        if _ENCRYPTED in (self._asked.include or ()):
+        if _ENCRYPTED in (self._fields.include or ()):
             item["encrypted_content"] = pack_reasoning(reasoning)
         return item
 
@@ -206,7 +219,7 @@ class Responses(Dialect):
             return {"type": "custom_tool_call", "id": new_id("ctc"), "input": call.arguments["input"]} | item
         return {"type": "function_call", "id": new_id("fc"), "arguments": json.dumps(call.arguments)} | item
 
-    def _usage(self, answer: Answer) -> Json:
+    def _usage(self, answer: ChatResponse) -> Json:
         input_tokens, output_tokens = len(answer.prompt_ids), len(answer.completion.token_ids)
         reasoning_tokens = len(self._context.tokenizer.encode(answer.reasoning, add_special_tokens=False))
         return {
@@ -221,11 +234,12 @@ class Responses(Dialect):
         return self._event("response.created", response=self._in_progress)
 
     def keep_alive(self) -> str:
-        """An event, since a client's limit on silence may not count comment lines."""
+        """The sign of life is an event, since a client's limit on silence may not count comment lines."""
         return self._event("response.in_progress", response=self._in_progress)
 
-    def events(self, answer: Answer) -> str:
-        response, events = self.body(answer), []
+    def events(self, answer: ChatResponse) -> str:
+        response = self.body(answer)
+        events = []
         for index, item in enumerate(response["output"]):
             empty = {name: type(item[name])() for name in ("content", "summary", "arguments", "input") if name in item}
             started = item | empty | {"status": "in_progress"}
@@ -236,7 +250,7 @@ class Responses(Dialect):
         return "".join(events) + self._event(f"response.{response['status']}", response=response)
 
     def failure(self, refusal: RefusalError) -> str:
-        """OpenAI's client raises at the first event, and Codex reads the second."""
+        """Two events for the failure: OpenAI's client raises at the first, and Codex reads the second."""
         error = self.error(refusal)["error"]
         # Codex tries again after any code that it does not know.
         code = "invalid_prompt" if refusal.code == "episode_not_found" else refusal.code
@@ -267,9 +281,9 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
         yield from _part_events(part, "reasoning_summary_part", "reasoning_summary_text", {"summary_index": 0})
 
 
-def _part_events(part: Json, part_event: str, text_event: str, place: Json) -> Iterator[tuple[str, Json]]:
+def _part_events(part: Json, part_event: str, text_event: str, index_field: Json) -> Iterator[tuple[str, Json]]:
     logprobs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-    yield f"{part_event}.added", place | {"part": part | {"text": ""}}
-    yield f"{text_event}.delta", place | {"delta": part["text"]} | logprobs
-    yield f"{text_event}.done", place | {"text": part["text"]} | logprobs
-    yield f"{part_event}.done", place | {"part": part}
+    yield f"{part_event}.added", index_field | {"part": part | {"text": ""}}
+    yield f"{text_event}.delta", index_field | {"delta": part["text"]} | logprobs
+    yield f"{text_event}.done", index_field | {"text": part["text"]} | logprobs
+    yield f"{part_event}.done", index_field | {"part": part}

@@ -10,12 +10,14 @@ Item = dict[str, Any]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Node:
+    """A node is one item of a history, and points to the item before it."""
+
     parent: "_Node | None"
     item: str  # as JSON
 
 
 class ResponseStore:
-    """The histories form a tree, so an agent that sends its whole history every turn has each item kept once."""
+    """This store holds one episode's responses. Their histories form a tree, so each repeated item is kept once."""
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[_Node | None, str], _Node] = {}
@@ -37,7 +39,8 @@ class ResponseStore:
         """The items that a response read and wrote. None if it is not stored."""
         if response_id not in self._responses:
             return None
-        items, node = [], self._responses[response_id]
+        items = []
+        node = self._responses[response_id]
         while node:
             items.append(json.loads(node.item))
             node = node.parent

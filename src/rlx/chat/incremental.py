@@ -4,21 +4,25 @@ import functools
 import json
 
 from rlx.chat import probes
-from rlx.chat.turns import Context, PromptText, TurnWriter
+from rlx.chat.turns import PromptText, TemplateInput, TurnWriter
 from rlx.errors import UserError
 from rlx.records import Message
 
 
-class Windows:
-    """A window is the messages before the first answer, and those from the answer before the latest one on."""
+class IncrementalRenderer:
+    """This renderer gives the new end of a long conversation by rendering only a window of it.
+
+    The window is the messages before the first answer, and those from the answer before the latest one on.
+    """
 
     def __init__(self, writer: TurnWriter) -> None:
         self._writer = writer
-        self._allows = functools.lru_cache(maxsize=64)(self._probe)
+        self._is_window_enough = functools.lru_cache(maxsize=64)(self._probe)
 
-    def tail(self, context: Context, index: int) -> PromptText | None:
-        """The prompt from the assistant's turn at `index` on. None if only a whole rendering can give it."""
-        messages, closing = context.messages, self._writer.marks.closing
+    def tail(self, context: TemplateInput, index: int) -> PromptText | None:
+        """The prompt from the assistant's turn at `index` on. None if only a full rendering can give it."""
+        messages = context.messages
+        closing = self._writer.marks.closing
         new_roles = {message["role"] for message in messages[index + 1 :]}
         has_reasoning = any(
             "reasoning_content" in message or closing in message["content"] or "</think>" in message["content"]
@@ -28,19 +32,19 @@ class Windows:
         variables = json.dumps(context.variables or {}, default=str)
         if not new_roles <= {"user", "tool"}:
             return None
-        if not all(self._allows(role, has_reasoning, bool(context.tools), variables) for role in new_roles):
+        if not all(self._is_window_enough(role, has_reasoning, bool(context.tools), variables) for role in new_roles):
             return None
         return self._tail(context, index)
 
-    def _tail(self, context: Context, index: int) -> PromptText | None:
+    def _tail(self, context: TemplateInput, index: int) -> PromptText | None:
         messages = context.messages
-        earlier = [place for place, message in enumerate(messages[:index]) if message["role"] == "assistant"]
+        earlier = [position for position, message in enumerate(messages[:index]) if message["role"] == "assistant"]
         if any(message["role"] == "system" for message in messages[min(earlier, default=index) : index]):
             return None  # a template may put these anywhere
         before = messages[: earlier[0]] + messages[earlier[-1] : index] if earlier else messages[:index]
         return self._after(context.of(before), messages[index:])
 
-    def _after(self, context: Context, new: list[Message]) -> PromptText | None:
+    def _after(self, context: TemplateInput, new: list[Message]) -> PromptText | None:
         """What the new messages add to a prompt. None if they change it."""
         history = self._writer.prompt(context).history
         prompt = self._writer.prompt(context.of(context.messages + new))
@@ -52,7 +56,7 @@ class Windows:
         """Whether a message of this role leaves the history alone, and is written the same in a window."""
         messages = [{"role": "system", "content": probes.SYSTEM}, probes.USER]
         reasoning = probes.REASONING if has_reasoning else ""
-        context = Context([], [probes.TOOL] if has_tools else [], json.loads(variables))
+        context = TemplateInput([], [probes.TOOL] if has_tools else [], json.loads(variables))
         next_roles = ["tool", "user", "tool", "tool", "user", "user"] if has_tools else ["user"] * 4
         for next_role in next_roles:
             if next_role == "tool":
@@ -61,8 +65,10 @@ class Windows:
             else:
                 new = [probes.assistant(probes.ANSWER, reasoning=reasoning), probes.USER]
             try:
-                whole = self._after(context.of(messages), new)
-                if next_role == role and (not whole or whole != self._tail(context.of(messages + new), len(messages))):
+                in_full = self._after(context.of(messages), new)
+                if next_role == role and (
+                    not in_full or in_full != self._tail(context.of(messages + new), len(messages))
+                ):
                     return False
             except UserError:  # the template refuses such a conversation, so nothing is known
                 return False
