@@ -4,6 +4,7 @@ scripts/offline .venv/bin/python -m scripts.chaos --runs 10 --kills 3
 """
 
 import argparse
+import math
 import os
 import random
 import subprocess
@@ -30,10 +31,11 @@ SETTINGS = (
 
 
 class Trial:
-    """One run, over as many starts as it takes."""
+    """A trial is one run, over as many starts as it takes."""
 
     def __init__(self, folder: Path, arguments: list[str]) -> None:
-        self._folder, self._arguments = folder, arguments
+        self._folder = folder
+        self._arguments = arguments
         self._seen: set[psutil.Process] = set()
         self.starts = 0
         write_jsonl(folder / "train.jsonl", [{"prompt": f"say {n}"} for n in range(TASKS)])
@@ -64,10 +66,8 @@ class Trial:
     def _start(self) -> None:
         assert_gone(self._seen)
         with (self._folder / "log").open("a") as log:
-            command, environment = (
-                [sys.executable, "-m", "rlx", *self._arguments],
-                os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"},
-            )
+            command = [sys.executable, "-m", "rlx", *self._arguments]
+            environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"}
             self._process = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         self.starts += 1
         self._may_fail = False
@@ -99,11 +99,14 @@ class Trial:
 
 def run_trial(seed: int, kills: int, model: str, folder: Path) -> str:
     rng = random.Random(seed)
-    choices = [f"algorithm={('async_grpo', 'grpo')[seed % 3 == 2]}", f"cluster={('local', 'ray')[seed % 2]}"]
-    trial, struck = Trial(folder, [f"model.name={model}", *choices, *SETTINGS]), []
+    algorithm = "grpo" if seed % 3 == 2 else "async_grpo"
+    cluster = "ray" if seed % 2 else "local"
+    choices = [f"algorithm={algorithm}", f"cluster={cluster}"]
+    trial = Trial(folder, [f"model.name={model}", *choices, *SETTINGS])
+    struck = []
     try:
         steps = sorted(rng.sample(range(0, STEPS - 6, 2), kills))
-        for step, victim in zip(steps, rng.sample(VICTIMS * -(-kills // len(VICTIMS)), kills), strict=True):
+        for step, victim in zip(steps, rng.sample(VICTIMS * math.ceil(kills / len(VICTIMS)), kills), strict=True):
             trial.kill(victim, step, delay=rng.random() * (0.3 if step else 6), choice=rng.random())
             struck.append(f"{victim} at step {step}")
         trial.finish()

@@ -13,7 +13,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--to", type=Path, help="a folder for the recipes")
-    options, counts = parser.parse_args(), Counter[str]()
+    options = parser.parse_args()
+    counts = Counter[str]()
     for path in sorted(options.folder.rglob("*.yaml")):
         try:
             source = Source.load(path, [])
@@ -29,9 +30,8 @@ def main() -> None:
             problems = recipe.problems()
         except UserError as error:
             problems = str(error).splitlines()[1:] or [str(error)]
-        counts[
-            f"{'text on those three engines' if in_scope else 'others'}, {'refused' if problems else 'converted'}"
-        ] += 1
+        scope = "text on those three engines" if in_scope else "others"
+        counts[f"{scope}, {'refused' if problems else 'converted'}"] += 1
         if problems:
             print(f"refused     {path.name}: {' '.join(map(str.strip, problems))}", flush=True)
         elif options.to:

@@ -19,7 +19,9 @@ from rlx.config.store import recipe_files
 from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.models.download import fetch
 
-GAIN, VALIDATE_EVERY, MOST_STEPS = 0.3, 5, 40
+GAIN = 0.3
+VALIDATE_EVERY = 5
+MAX_STEPS = 40
 LONG_SEQUENCE, LONG_SEQUENCES_PER_STEP = 16_384, 4
 
 
@@ -50,14 +52,15 @@ def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pai
         print(f"{name:<6} {who:<20} {figures}  {note}", flush=True)
         return run
 
-    ratios, (rival, *frugal) = [], others
+    rival, *smaller_rivals = others
+    ratios = []
     for _ in range(pairs):
         run = measure(rlx(*ours))
         share = needed_operations(model, run) / run.total("time/step") / rate
         alone = run.total("tokens/trained") / run.total("time/train")
         show("rlx", run, f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s; the trainer alone {alone:.0f} tokens/s")
         ratios.append(run.speed / show(rival, measure(others[rival])).speed)
-    for who in frugal:
+    for who in smaller_rivals:
         show(who, measure(others[who]))
     print(
         f"{name:<6} rlx is {median(ratios):.2f} times as fast (median of {[round(r, 2) for r in ratios]})", flush=True
@@ -97,10 +100,10 @@ def time_to_reward(model: str, folder: Path, pairs: int) -> None:
 
     ratios = []
     for seed in range(pairs):
-        length = [f"run.steps={MOST_STEPS}", f"run.validate_every={VALIDATE_EVERY}", f"run.seed={seed}"]
+        length = [f"run.steps={MAX_STEPS}", f"run.validate_every={VALIDATE_EVERY}", f"run.seed={seed}"]
         runs = {
             "rlx": measure(rlx("+recipe=quickstart", f"model.name={model}", "policy.workers=1", *length), learnt),
-            "TRL": measure(trl(**same, steps=MOST_STEPS, validate_every=VALIDATE_EVERY, gain=GAIN, seed=seed)),
+            "TRL": measure(trl(**same, steps=MAX_STEPS, validate_every=VALIDATE_EVERY, gain=GAIN, seed=seed)),
         }
         for who, run in runs.items():
             outcome = f"gained {GAIN}" if learnt(run.rows) else f"had not gained {GAIN}"
@@ -110,7 +113,8 @@ def time_to_reward(model: str, folder: Path, pairs: int) -> None:
 
 
 def parse() -> argparse.Namespace:
-    parser, usual = argparse.ArgumentParser(description=__doc__), ["short", "long", "turns", "reward"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = ["short", "long", "turns", "reward"]
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a JSONL file of GSM8K rows, or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-model", action="store_true", help="instead: Qwen3-0.6B's shape, on random text")
@@ -125,7 +129,7 @@ def parse() -> argparse.Namespace:
     if "reward" in options.workloads and options.random_model:
         parser.error("a random model cannot learn the workload reward. Name the others in --workloads.")
     if "trainer" in options.workloads and not options.random_model:
-        parser.error("the workload trainer is written in the random model's words. Add --random-model.")
+        parser.error("the workload trainer is written in the random model's vocabulary. Add --random-model.")
     return options
 
 

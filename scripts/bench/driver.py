@@ -24,7 +24,7 @@ GROUP_SIZE = 8
 
 
 class Free:
-    """Answers every call that it does not define with nothing."""
+    """This is the base of the stand-ins. It answers every call that it does not define with nothing."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -34,14 +34,18 @@ class Free:
 
 
 class Engine(Free):
-    words = np.random.default_rng(0).zipf(1.2, 10**6).astype(np.int32) % 40_000 + 100  # about as frequent as words are
+    """This engine returns random tokens at once."""
+
+    tokens = (
+        np.random.default_rng(0).zipf(1.2, 10**6).astype(np.int32) % 40_000 + 100
+    )  # with the frequencies of real text
 
     async def start(self) -> EngineCapabilities:
         return EngineCapabilities("none")
 
     async def generate(self, request: Request) -> Completion:
         length = request.sampling.max_new_tokens
-        token_ids = self.words[request.seed % (len(self.words) - length) :][:length].copy()
+        token_ids = self.tokens[request.seed % (len(self.tokens) - length) :][:length].copy()
         return Completion(token_ids, np.full(length, -1, np.float32), np.zeros(length, np.int32), "length")
 
     async def release(self, *_: Any) -> None:
@@ -51,6 +55,8 @@ class Engine(Free):
 
 
 class Policy(Free):
+    """This policy has no model."""
+
     async def start(self) -> RankInfo:
         return RankInfo(0, 1, 4096, True, MicroBatching(32768, 32768), can_retry=False, can_offload=False)
 

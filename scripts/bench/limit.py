@@ -12,7 +12,8 @@ from rlx.models.matmul import linear
 def matrix_rate() -> float:
     """Floating-point operations a second, in the precision that the runs compute in."""
     device, dtype, size = ("cuda", torch.bfloat16, 8192) if torch.cuda.is_available() else ("cpu", torch.float32, 2048)
-    matrix, best = torch.randn(size, size, device=device, dtype=dtype), float("inf")
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    best = float("inf")
     for multiply in [linear, torch.nn.functional.linear] * 5:
         start = time.perf_counter()
         multiply(matrix, matrix)[0, 0].item()
@@ -23,12 +24,13 @@ def matrix_rate() -> float:
 
 
 def needed_operations(model: str, run: Run) -> float:
-    """Of an rlx run: for each distinct token one pass to sample, and a forward and a backward pass to train.
+    """The operations that an rlx run needs: for each distinct token, one pass to sample and two to train.
 
     The head counts for sampled tokens only, and attention not at all.
     """
     with torch.device("meta"):
         module = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(model))
     body, head = module.num_parameters(exclude_embeddings=True), module.get_output_embeddings().weight.numel()
-    body -= head * (module.get_output_embeddings().weight is not module.get_input_embeddings().weight)
+    if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
+        body -= head
     return (2 + 6) * (body * run.total("tokens/computed") + head * run.total("tokens/generated"))

@@ -20,10 +20,11 @@ def wait(key: object) -> float:
 
 
 class Slow(Env):
-    """One answer, then a wait as for a tool. The reward is noise, so that every group is trained on."""
+    """This environment takes one answer and then waits, as for a tool. Its reward is noise, so every group trains."""
 
     def __init__(self, scale: float) -> None:
-        self._scale, self._played = scale, dict[str, int]()
+        self._scale = scale
+        self._played: dict[str, int] = {}
 
     async def play(self, task: Task, chat: Chat) -> float:
         self._played[task.id] = sample = self._played.get(task.id, -1) + 1

@@ -18,7 +18,8 @@ from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.records import Batch, TokenSequence, TrainingSample
 
-WORDS, BRANCHES = 150_000, 8
+VOCABULARY_SIZE = 150_000
+BRANCHES = 8
 
 
 def peak_gb() -> float:
@@ -30,9 +31,13 @@ def peak_gb() -> float:
 
 async def train(folder: str, tokens: int) -> None:
     """Half of the tokens are a prompt, and the rest are its answers, all of them trained."""
-    rng, answer = np.random.default_rng(0), tokens // 2 // BRANCHES
-    prompt, ones = rng.integers(WORDS, size=tokens // 2), np.ones(answer, np.float32)
-    sequences = [np.append(prompt, rng.integers(WORDS, size=answer)).astype(np.int32) for _ in range(BRANCHES)]
+    rng = np.random.default_rng(0)
+    answer = tokens // 2 // BRANCHES
+    prompt = rng.integers(VOCABULARY_SIZE, size=tokens // 2)
+    ones = np.ones(answer, np.float32)
+    sequences = [
+        np.append(prompt, rng.integers(VOCABULARY_SIZE, size=answer)).astype(np.int32) for _ in range(BRANCHES)
+    ]
     samples = [
         TrainingSample([TokenSequence(ids, np.arange(len(ids)) >= len(prompt))], ones, ones) for ids in sequences
     ]
@@ -50,7 +55,7 @@ async def train(folder: str, tokens: int) -> None:
     await policy.step(1e-3)
     print(
         f"{scores.tokens_computed:>6} tokens: peak {peak_gb():.2f} GB, {peak_gb() - before:.2f} above the model, "
-        f"in {time.monotonic() - start:.0f} s. Its logits would take {tokens / 2 * WORDS * 4 / 1e9:.1f} GB."
+        f"in {time.monotonic() - start:.0f} s. Its logits would take {tokens / 2 * VOCABULARY_SIZE * 4 / 1e9:.1f} GB."
     )
 
 
@@ -64,7 +69,7 @@ def main() -> None:
         return
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
-        vocab_size=WORDS, max_position_embeddings=2**17, tie_word_embeddings=True, **sizes
+        vocab_size=VOCABULARY_SIZE, max_position_embeddings=2**17, tie_word_embeddings=True, **sizes
     )
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(config).save_pretrained(folder)

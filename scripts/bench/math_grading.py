@@ -32,8 +32,8 @@ RESPELLINGS = (
 )
 
 
-class Says:
-    """Stands in for the model."""
+class FixedChat:
+    """This chat stands in for the model, and always gives one reply."""
 
     waiting = contextlib.nullcontext
 
@@ -82,7 +82,7 @@ async def measure(env: MathEnv, path: str, show: bool) -> Counter[tuple[str, str
     for task, following in zip(tasks, [*tasks[1:], tasks[0]], strict=True):
         for column, text in replies(task, following).items():
             try:
-                outcome = "accepted" if (await env.play(task, Says(text))).value else "rejected"
+                outcome = "accepted" if (await env.play(task, FixedChat(text))).value else "rejected"
             except ValueError:  # the reference cannot be read
                 outcome = "failed"
             counts.update([(column, "tried"), (column, outcome)])

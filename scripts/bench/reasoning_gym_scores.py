@@ -22,9 +22,9 @@ async def survey(names: list[str], count: int) -> None:
     print(f"{'data set':28} generated same-again reference     empty  nonsense  next-row")
     try:
         for name in names:
-            places = [(1000 * (number // BLOCK_SIZE), number % BLOCK_SIZE) for number in range(count)]
-            made = [await pool.call("generate", name, *place) for place in places]
-            again = [await other.call("generate", name, *place) for place in places]
+            positions = [(1000 * (number // BLOCK_SIZE), number % BLOCK_SIZE) for number in range(count)]
+            made = [await pool.call("generate", name, *position) for position in positions]
+            again = [await other.call("generate", name, *position) for position in positions]
             pairs = [(entry, copy) for entry, copy in zip(made, again, strict=True) if isinstance(entry, Entry)]
             same = sum((entry.question, entry.reference) == (copy.question, copy.reference) for entry, copy in pairs)
             entries = [entry for entry, _ in pairs]

@@ -16,12 +16,16 @@ from rlx.envs.math_grading.grader import MathGrader
 
 
 class Meter(TrainerCallback):
-    """With `validation`, the answers are graded as maths, and the run ends once it has gained `gain` on those rows."""
+    """This callback measures each step, and supplies the reward.
+
+    With `validation`, the answers are graded as maths, and the run ends once it has gained `gain` on those rows.
+    """
 
     trainer: Any
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings, self._grader = settings, MathGrader() if settings.get("validation") else None
+        self._settings = settings
+        self._grader = MathGrader() if settings.get("validation") else None
         self.rows: list[dict[str, float]] = []
         self._tokens, self._began, self._sampled = 0, 0.0, 0.0
 
@@ -76,7 +80,8 @@ def read(path: str) -> list[dict[str, Any]]:
 
 
 def main(settings: dict[str, Any]) -> None:
-    meter, on_gpu = Meter(settings), torch.cuda.is_available()
+    meter = Meter(settings)
+    on_gpu = torch.cuda.is_available()
     torch.backends.cuda.enable_cudnn_sdp(False)  # as in rlx, or it would plan anew for each sampled token
     config = GRPOConfig(
         output_dir=settings["output"],

@@ -18,12 +18,14 @@ Command = Callable[[Path], list[str]]  # from the folder that the run writes to
 
 @dataclass(frozen=True)
 class Run:
+    """This is what was measured of one run."""
+
     rows: list[dict[str, float]]  # its metrics
     seconds: float
     peak_gb: float  # of the GPU's memory if there is one
 
     def total(self, name: str) -> float:
-        """Over all steps but the first, which pays for warming up."""
+        """The sum of a metric over all steps but the first, which pays for warming up."""
         return sum(row[name] for row in self.rows[1:])
 
     @property
@@ -44,9 +46,10 @@ def _free_on_gpu() -> int:
 
 
 def measure(command: Command, until: Callable[[list[dict[str, float]]], bool] | None = None) -> Run:
-    """`until` ends the run as soon as its metrics satisfy it."""
+    """Runs the command. `until` ends it as soon as its metrics satisfy that."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
-        metrics, start = Path(folder, "run/metrics.jsonl"), time.monotonic()
+        metrics = Path(folder, "run/metrics.jsonl")
+        start = time.monotonic()
 
         def rows() -> list[dict[str, float]]:
             return [json.loads(line) for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []

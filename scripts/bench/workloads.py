@@ -17,6 +17,8 @@ _FIRST_EXAMPLE = 100  # worked examples come from beyond the rows that are asked
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload is the sizes of one benchmark."""
+
     examples: int  # worked examples before the question
     prompts_per_step: int
     new_tokens: int
@@ -38,7 +40,7 @@ WORKLOADS = {
 
 
 def load_gsm8k(source: str) -> list[dict[str, str]]:
-    """From a JSONL file of `question` and `answer`, or from a hub id."""
+    """The rows from a JSONL file of `question` and `answer`, or from a hub id."""
     if Path(source).is_file():
         return [json.loads(line) for line in Path(source).read_text().splitlines()]
     import datasets
@@ -66,6 +68,8 @@ def reward(completion: str, row: dict[str, Any]) -> float:
 
 
 class Conversation(Env):
+    """This environment asks the model to go on for a fixed number of turns."""
+
     def __init__(self, turns: int) -> None:
         self._turns = turns
 

@@ -37,7 +37,7 @@ def missing_packages(python: str) -> list[str]:
 
 
 def fetch_wheels(folder: Path, python: str) -> None:
-    """In the versions of this virtualenv, which are those that the tests ran with."""
+    """Fetches the wheels in the versions of this virtualenv, which are those that the tests ran with."""
     pure, compiled = [], []
     for package in map(distribution, missing_packages(python)):
         is_pure = "py3-none-any" in (package.read_text("WHEEL") or "")

@@ -12,12 +12,14 @@ from rlx.envs.gym.layout import AGENT, Layout
 
 @dataclass(frozen=True)
 class Example:
+    """This is one server's file of example rows, with the config that serves them."""
+
     file: Path
     config: Path
     declarer: str | None  # the server that has these rows among its data sets, which Gym calls their task_source
 
     def rows(self) -> list[dict[str, Any]]:
-        """As Gym's collation leaves them."""
+        """The rows as Gym's collation leaves them."""
         rows = [json.loads(line) for line in self.file.read_text().split("\n") if line.strip()]
         return [
             {name: value for name, value in row.items() if name != "agent_ref"} | {"task_source": self.declarer}
@@ -38,7 +40,8 @@ def _example(file: Path, packages: Path) -> Example:
     layouts = {config: Layout(yaml.safe_load(config.read_text()) or {}) for config in configs}
     declarers = {
         config: next(
-            (own.name for own in layout.servers.values() if ("datasets.jsonl_fpath", wanted) in own.values()), None
+            (server.name for server in layout.servers.values() if ("datasets.jsonl_fpath", wanted) in server.values()),
+            None,
         )
         for config, layout in layouts.items()
     }

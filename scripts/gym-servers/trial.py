@@ -104,25 +104,26 @@ def _train(example: Example, config: str, venv: Path, model: Path, folder: Path)
         return _refusal(result.output)
     episodes = read_jsonl(folder / "run/rollouts/step_1.jsonl")
     failures = {entry["task_id"]: entry["failures"] for entry in ledger if entry.get("failures")}
-    own = [episode for episode in episodes if not episode["task_id"].endswith(f":{len(rows)}")]
+    servers_episodes = [episode for episode in episodes if not episode["task_id"].endswith(f":{len(rows)}")]
     if any(task_id.endswith(f":{len(rows)}") for task_id in failures):
         return {"verdict": "DISTURBS ANOTHER", "detail": ""}
-    if result.status or failures or not own:
+    if result.status or failures or not servers_episodes:
         cause = next(itertools.chain(*failures.values()), result.output.rpartition("error: ")[2])
         return {"verdict": "episodes fail", "detail": _cell(cause.rpartition("RuntimeError: ")[2])}
-    return {"verdict": "trains", "detail": str(len(own))}
+    return {"verdict": "trains", "detail": str(len(servers_episodes))}
 
 
 def _refusal(output: str) -> Outcome:
     message = output.partition("error: ")[2]
     for verdict, pattern in _REFUSALS:
         if found := re.search(pattern, message):
-            return {"verdict": verdict, "detail": _cell(next(filter(None, found.groups()), ""))}
+            detail = next((group for group in found.groups() if group), "")
+            return {"verdict": verdict, "detail": _cell(detail)}
     return {"verdict": "UNEXPLAINED", "detail": _cell(message or output[-200:])}
 
 
 def _cell(text: str) -> str:
-    """On one line of a table, and without what belongs to this machine."""
+    """The text on one line of a table, without paths and URLs."""
     text = re.sub(r"(?<![\w:/])/[\w./-]*/|https?://\S+", "", text).replace("|", "/")
     return " ".join(text.split())[:110]
 
@@ -133,6 +134,8 @@ def _broken_judge() -> Iterator[tuple[str, list[str]]]:
     calls: list[str] = []
 
     class Handler(BaseHTTPRequestHandler):
+        """This handler answers every call with an error."""
+
         def do_POST(self) -> None:
             calls.append(self.path)
             self.rfile.read(int(self.headers["Content-Length"]))

@@ -39,7 +39,8 @@ def main() -> None:
         if path.is_dir() or not path.parent.is_dir():
             raise UserError(f"--json {path} is a folder, or lies in one that does not exist. Name a file.")
         print("Checking this machine, which takes one to five minutes.", flush=True)
-        start, findings = time.monotonic(), examine()
+        start = time.monotonic()
+        findings = examine()
         seconds = time.monotonic() - start
         _show(findings)
         _write(path, findings, seconds)
@@ -90,7 +91,7 @@ def _engine(engine: GenerationConfig, device: str, collectives: str) -> Finding:
 def _show(findings: dict[str, Finding]) -> None:
     table = Table("Check", "Result", "Finding", box=None)
     for name, finding in findings.items():
-        text = Text("\n".join(filter(None, [finding.summary, finding.remedy])))
+        text = Text("\n".join(line for line in (finding.summary, finding.remedy) if line))
         table.add_row(name, Text(finding.status, _COLOURS[finding.status]), text)
     Console(width=None if sys.stdout.isatty() else 120).print(table)
 

@@ -26,12 +26,12 @@ _OUTPUT_KEPT = 6000  # characters
 def in_child(
     check: str, *arguments: str, seconds: float, python: str | None = None, remedy: str = REPORT_IT
 ) -> Finding:
-    """`check` is MODULE:FUNCTION. It runs in an empty folder, and `remedy` is for a crash or a hang."""
+    """Runs `check`, which is MODULE:FUNCTION, in an empty folder. `remedy` is for a crash or a hang."""
     with tempfile.TemporaryDirectory(prefix="rlx-doctor-") as folder:
-        answer, log = Path(folder, "finding.json"), Path(folder, "output.log")
+        finding_file, log = Path(folder, "finding.json"), Path(folder, "output.log")
         with log.open("w") as output:
             process = subprocess.Popen(
-                [python or sys.executable, "-P", "-m", __spec__.name, str(answer), check, *arguments],
+                [python or sys.executable, "-P", "-m", __spec__.name, str(finding_file), check, *arguments],
                 cwd=folder,
                 env=Launch(check, python, _OFFLINE | _ONE_THREAD).environment(),
                 stdin=subprocess.DEVNULL,
@@ -48,8 +48,8 @@ def in_child(
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         text = log.read_text(errors="replace").strip()[-_OUTPUT_KEPT:]
-        if answer.exists():
-            finding = Finding(**json.loads(answer.read_text()))
+        if finding_file.exists():
+            finding = Finding(**json.loads(finding_file.read_text()))
         else:
             last_line = text.rpartition("\n")[2]
             finding = Finding("failed", f"{ending}: {last_line:.300}" if last_line else ending, remedy)
@@ -58,7 +58,7 @@ def in_child(
     return finding
 
 
-def _answer(path: str, check: str, *arguments: str) -> None:
+def _run_check(path: str, check: str, *arguments: str) -> None:
     try:
         finding = pkgutil.resolve_name(check)(*arguments)
     except RunError as error:
@@ -67,4 +67,4 @@ def _answer(path: str, check: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    _answer(*sys.argv[1:])
+    _run_check(*sys.argv[1:])

@@ -11,6 +11,8 @@ REPORT_IT = "Run the doctor again on an idle machine. If this fails again, repor
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is the result of one check, and one row of the doctor's table."""
+
     status: Status
     summary: str
     remedy: str = ""
@@ -18,7 +20,7 @@ class Finding:
 
     @classmethod
     def of_error(cls, status: Status, error: Exception) -> "Finding":
-        """rlx's messages name the cause in their first line, and the remedy after it."""
+        """The finding for an error of rlx, whose message names the cause in its first line and the remedy after it."""
         summary, _, remedy = str(error).partition("\n")
         if not remedy:
             summary, _, remedy = summary.partition(". ")
@@ -26,7 +28,7 @@ class Finding:
 
     @classmethod
     def of_limit(cls, what: str, figures: dict[str, float], limit: float) -> "Finding":
-        """For errors against a plain computation. One that is not a number fails."""
+        """The finding for errors against a plain computation. One that is not a number fails."""
         summary = f"{what}: " + ", ".join(f"{name} {value:.1e}" for name, value in figures.items())
         if all(value < limit for value in figures.values()):
             return cls("ok", summary, details=figures)

@@ -14,7 +14,7 @@ from rlx.models.gpu_check import require_driver, require_triton
 
 
 def driver() -> Finding:
-    """Its details tell the other checks the device."""
+    """Checks the GPU and its driver. The details of the finding tell the other checks the device."""
     versions = _driver_versions()
     if not torch.cuda.device_count():
         details = {"device": "cpu", "collectives": collectives("cpu")}

@@ -24,8 +24,9 @@ _HEAD_DIM = 128
 
 
 def tree_attention(device: str) -> Finding:
-    """Two prompts with three answers each, forward and backward."""
-    random, dtype = np.random.default_rng(0), torch.bfloat16 if device == "cuda" else torch.float32
+    """Checks the forward and the backward pass on two prompts with three answers each."""
+    random = np.random.default_rng(0)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
     prompts = [random.integers(1000, size=length) for length in (150, 200)]
     forest = grow_forest(
         [np.append(prompt, random.integers(1000, size=100)).astype(np.int32) for prompt in prompts * 3]
@@ -57,8 +58,9 @@ def _plain_attention(forest: Forest, query: Tensor, key: Tensor, value: Tensor) 
 
 
 def decoding(device: str) -> Finding:
-    """Answers of unequal length, so that rows leave the batch and the cache grows under the recorded graphs."""
-    folder, random = write_model(Path("model")), np.random.default_rng(0)
+    """Checks answers of unequal length, so that rows leave the batch and the cache grows under the recorded graphs."""
+    folder = write_model(Path("model"))
+    random = np.random.default_rng(0)
     prompts = [random.integers(1, 30, size=length, dtype=np.int32) for length in (20, 70)]
     lengths = (5, 30, 60, 90, 120, 300)
     requests = [Request(prompts[seed % 2], Sampling(length), seed) for seed, length in enumerate(lengths)]
@@ -73,7 +75,8 @@ def decoding(device: str) -> Finding:
     assert isinstance(engine.model, CausalLM)
     if engine.model.obstacle:
         return Finding("failed", f"the model was not decoded in batches: {engine.model.obstacle}", REPORT_IT)
-    plain, gaps = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    gaps = []
     for request, completion in zip(requests, completions, strict=True):
         token_ids = torch.tensor([*request.prompt_ids, *completion.token_ids], dtype=torch.int64)
         with torch.no_grad():

@@ -9,11 +9,12 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.doctor.finding import REPORT_IT, Finding
 from rlx.doctor.toy import write_model
 
-_STEPS, _GAIN = 25, 0.3
+_STEPS = 25
+_GAIN = 0.3  # by which the reward must rise
 
 
 def training(device: str) -> Finding:
-    """The run itself stops if sampler and trainer disagree."""
+    """Checks that the reward rises. The run itself stops if sampler and trainer disagree."""
     model = write_model(Path("model"))
     overrides = {
         "model.name": model,
