@@ -151,7 +151,7 @@ def _key_in(value: Any, name: str) -> Any:
 
 
 def _names(value: Any, above: ColumnPath) -> Iterator[str]:
-    """The dotted names in a value, those of a level before those inside it. Of a list, only the first entry is named."""
+    """The dotted names in a value, those of a level before those inside it. Of a list, only the first entry counts."""
     entries = list(value.items()) if isinstance(value, dict) else list(enumerate(value[:1]))
     for key, _ in entries:
         yield dotted((*above, key))

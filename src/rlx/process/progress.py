@@ -37,7 +37,7 @@ async def stall(patience: Callable[[], float], activity: Callable[[], object] = 
 
 
 async def unless_stalled(work: Awaitable[T], seconds: float, report: Callable[[], Exception]) -> T:
-    """Awaits the work. If it stalls, this raises the error from `report`, which is made before the work is cancelled."""
+    """Awaits the work. If it stalls, this raises the error from `report`, made before the work is cancelled."""
     task = asyncio.ensure_future(work)
     watch = asyncio.create_task(stall(lambda: seconds))
     try:

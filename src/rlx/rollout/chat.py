@@ -38,5 +38,5 @@ class Chat:
         return await self._endpoint.admit(self._conversation)
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Time inside this block does not count towards `rollout.timeout`. Use it for a queue that has its own limit."""
+        """Time inside this block does not count towards `rollout.timeout`. It is for a queue with its own limit."""
         return self._conversation.watchdog.paused()

@@ -68,7 +68,10 @@ class _Episode:
 
 
 def _no_episode() -> RefusalError:
-    """The refusal of an unknown key. At a 401, or OpenAI's wording, NeMo Gym would stop all its episodes' client."""
+    """The refusal of an unknown key.
+
+    It is never a 401, nor OpenAI's wording for a bad key: at those, NeMo Gym turns off the client of all its episodes.
+    """
     where = f"as the bearer token, in the URL, or in metadata.{_METADATA_KEY}"
     return RefusalError(403, "episode_not_found", f"Send the key of an episode in progress, {where}.")
 
@@ -79,7 +82,7 @@ def _no_route() -> RefusalError:
 
 
 def _out_of_room() -> RefusalError:
-    """The refusal at a limit, in the wording at which OpenAI's clients, LiteLLM and NeMo Gym end an episode."""
+    """The refusal at a limit, worded so that OpenAI's clients, LiteLLM and NeMo Gym end the episode."""
     message = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
     return RefusalError(400, "context_length_exceeded", message)
 
@@ -93,7 +96,7 @@ def _invalid(
 
 
 class Endpoint:
-    """The endpoint is the run's HTTP server for agents. It admits episodes, and answers the requests with their keys."""
+    """The endpoint is the run's HTTP server for agents. It admits episodes, and answers their requests."""
 
     def __init__(self, config: EndpointConfig, model: str) -> None:
         self._config = config
