@@ -27,7 +27,6 @@ class ChatTemplate:
         self._variables = variables
         self._today = today
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters)
-        self._last_rendered = "", ""  # the episodes of a group ask for their prompt one after another
 
     def render(
         self, messages: list[Message], tools: Sequence[Tool] = (), variables: Variables = None, *, for_answer: bool
@@ -39,19 +38,13 @@ class ChatTemplate:
             return "\n\n".join(message["content"] for message in messages)
         variables = {name: value for name, value in (variables or {}).items() if name not in self._reserved}
         options = {"tools": list(tools) or None, **self._variables, **variables, "add_generation_prompt": for_answer}
-        key = repr((messages, options))
-        last_key, last_text = self._last_rendered
-        if key == last_key:
-            return last_text
         template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
         options["chat_template"] = with_date(template, self._today)
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError, AttributeError, ValueError, LookupError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
                 f"The chat template failed on messages with the roles {roles}: {first_line(error)}\n"
                 "Change the prompts, data.system_prompt or model.chat_template."
             ) from None
-        self._last_rendered = key, text
-        return text
