@@ -62,6 +62,7 @@ def test_a_sync_that_does_not_take_effect_stops_the_run(rlx, small, monkeypatch)
     assert checkpoints("run") == [1]
 
 
+@pytest.mark.system
 def test_a_checkpoint_keeps_finished_groups_and_those_in_flight_are_played_again(rlx, small):
     arguments = [*small, "algorithm.max_staleness=2", "run.steps=6", "data.shuffle=false", "run.save_tokens=true"]
     arguments.append("env.reward=tests.support.rewards.stops_the_run_on_row_3")
@@ -76,6 +77,7 @@ def test_a_checkpoint_keeps_finished_groups_and_those_in_flight_are_played_again
     assert (kept["task_id"], sum(kept["sequences"][0]["loss_mask"])) == ("train:4", kept["generated_tokens"])
 
 
+@pytest.mark.system
 def test_a_wait_that_no_other_limit_covers_is_reported(rlx, small):
     settings = ["env._target_=tests.support.envs.Deadlocked", "cluster.stall_timeout=5", "rollout.timeout=0.5"]
     output = rlx(*(setting for setting in small if not setting.startswith("env")), *settings, status=1)

@@ -25,6 +25,7 @@ def test_a_sweep_with_one_bad_member_starts_nothing(rlx, small):
     assert not Path("run").exists()
 
 
+@pytest.mark.system
 def test_a_member_that_fails_does_not_stop_the_others(rlx, small):
     rewards = "env.reward=tests.support.rewards.always_raises,tests.support.rewards.vowels"
     assert "This member of the sweep failed" in rlx("-m", *small, rewards, status=2)
@@ -37,6 +38,7 @@ def test_a_dry_sweep_prints_every_plan_and_writes_nothing(rlx):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.system
 def test_a_sweep_without_a_folder_gets_one_under_runs(rlx, small):
     rlx("-m", *small, "run.dir=null", "run.name=mine", "run.steps=1", "run.seed=1,2")
     [sweep] = Path("runs").iterdir()

@@ -129,6 +129,7 @@ def test_sources_are_interleaved_evenly_from_any_place():
             assert all(abs(counts[n] - (place + 1) * weight / sum(weights)) <= 1.5 for n, weight in enumerate(weights))
 
 
+@pytest.mark.system
 def test_a_mixture_keeps_its_weights_environments_and_epochs_through_a_resume(rlx, small):
     few = ["train=val.jsonl", "env.kind=function", f"env.reward={HERE}.has_a", "prompt_template='{prompt}?'"]
     many = ["train=train.jsonl", "weight=2", "validation_fraction=0.2"]

@@ -131,6 +131,7 @@ def test_decoding_by_confidence_follows_a_plain_loop(masked):
         "algorithm=diffu_grpo algorithm.passes=2 model.lora.rank=8 generation.steps_per_block=4",
     ],
 )
+@pytest.mark.system
 def test_a_toy_task_is_learnt(rlx, small, masked, on_device, settings):
     sizes = ["run.steps=15", "algorithm.group_size=8", "optim.lr=1e-2", "data.validation=val.jsonl"]
     rlx(*small, f"model.name={masked()}", "model.dtype=float32", on_device, *sizes, *settings.split())

@@ -23,6 +23,7 @@ def texts_before(ids, mask, size):
     ("student_size", "teacher_size", "family"),
     [(WIDE, NARROW, "phi"), (NARROW, WIDE, "phi"), (NARROW, WIDE, "bloom")],
 )
+@pytest.mark.system
 def test_distillation_is_over_the_ids_that_both_have(rlx, tiny, top_k, student_size, teacher_size, family):
     folders = tiny(vocab_size=student_size), tiny(family, seed=1, vocab_size=teacher_size)
     models = [f"model.name={folders[0]}", f"algorithm.teacher={folders[1]}"]

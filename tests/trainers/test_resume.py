@@ -105,6 +105,7 @@ def test_a_signal_during_validation_loses_neither_the_step_nor_its_validation(rl
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.system
 def test_ctrl_c_saves_although_it_also_ended_the_reader_of_the_output(child, small):
     run = child(*small, "run.steps=9", "checkpoint.every=0", prepare=faults.interrupt_a_pipeline)
     assert (run.result().status, checkpoints("run")) == (130, [1])
@@ -132,6 +133,7 @@ def test_a_run_saves_and_stops_ahead_of_its_deadline(rlx, small):
     assert not Path("run/model").exists()
 
 
+@pytest.mark.system
 def test_groups_in_flight_at_a_save_are_played_again(rlx, child, small):
     arguments = [*small, "run.steps=10", "checkpoint.every=1", "algorithm.max_staleness=2"]
     for _ in range(3):
@@ -146,6 +148,7 @@ def test_the_schedule_counts_updates(rlx, small):
     assert [row["train/lr"] for row in metrics("run")] == pytest.approx([4e-3 / 8, 8e-3 / 8, 5e-3 / 8, 1e-3 / 8])
 
 
+@pytest.mark.system
 def test_length_layout_and_logging_may_change_and_the_data_may_move(rlx, small):
     rlx(*small, "run.steps=4", "run.dir=unbroken")
     rlx(*small, "run.steps=2")

@@ -50,6 +50,7 @@ def hashes_of(source):
     ],
     ids=["env.reward", "rewards", "tool", "Env"],
 )
+@pytest.mark.system
 def test_an_edit_to_an_imported_module_refuses_the_resume(rlx, small, choice):
     write("marking.py", ENTRY)
     write("marking_rules.py", "BONUS = 1\nPASSWORD = 'not-for-the-run-folder'\n")

@@ -24,6 +24,7 @@ from tests.support.stages import HEADLINES, STAGES, stage
         ("distill", "algorithm.group_size=8", -0.15),
     ],
 )
+@pytest.mark.system
 def test_the_held_out_metric_improves(rlx, tiny, on_device, name, overrides, gain):
     rlx(*stage(name, tiny), on_device, "run.steps=20", *overrides.split())
     first, *_, last = metrics("run")
