@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rlx.cluster.ray import _Relay
-from rlx.cluster.ray_gateway import Gateway
+from rlx.cluster.ray_gateway import Gateway, NodeLostError
 from rlx.errors import RunError, UserError
 from rlx.process.link import Child, Launch, SerializationError
 from rlx.process.pool import KillablePool
@@ -200,3 +200,19 @@ def test_in_a_pool_it_is_the_failure_of_one_call_and_not_of_the_run():
             await pool.close()
 
     asyncio.run(main())
+
+
+def test_a_start_is_tried_again_while_ray_restarts_the_nodes_actor(monkeypatch):
+    outcomes = [NodeLostError("the actor is restarting"), "pid 12"]
+
+    async def relay(*_):
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    gateway = Gateway()
+    monkeypatch.setattr(gateway, "relay", relay)
+    assert asyncio.run(gateway.spawn(0, "token", Launch("engine"))) == "pid 12"
+    outcomes.append(UserError("it has no such Python"))
+    with pytest.raises(UserError, match="no such Python"):
+        asyncio.run(gateway.spawn(0, "token", Launch("engine")))
