@@ -1,9 +1,12 @@
 """What the driver alone costs: one large step, with an engine and a policy that cost nothing."""
 
 import argparse
+import contextlib
+import io
 import json
 import resource
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +24,7 @@ GROUP_SIZE = 8
 
 
 class Free:
-    """Answers every call that it does not define with nothing."""
+    """This is the base of the stand-ins. It answers every call that it does not define with nothing."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -31,14 +34,18 @@ class Free:
 
 
 class Engine(Free):
-    words = np.random.default_rng(0).zipf(1.2, 10**6).astype(np.int32) % 40_000 + 100  # about as frequent as words are
+    """This engine returns random tokens at once."""
+
+    tokens = (
+        np.random.default_rng(0).zipf(1.2, 10**6).astype(np.int32) % 40_000 + 100
+    )  # with the frequencies of real text
 
     async def start(self) -> EngineCapabilities:
         return EngineCapabilities("none")
 
     async def generate(self, request: Request) -> Completion:
         length = request.sampling.max_new_tokens
-        token_ids = self.words[request.seed % (len(self.words) - length) :][:length].copy()
+        token_ids = self.tokens[request.seed % (len(self.tokens) - length) :][:length].copy()
         return Completion(token_ids, np.full(length, -1, np.float32), np.zeros(length, np.int32), "length")
 
     async def release(self, *_: Any) -> None:
@@ -48,6 +55,8 @@ class Engine(Free):
 
 
 class Policy(Free):
+    """This policy has no model."""
+
     async def start(self) -> RankInfo:
         return RankInfo(0, 1, 4096, True, MicroBatching(32768, 32768), can_retry=False, can_offload=False)
 
@@ -69,10 +78,6 @@ class Policy(Free):
     close = export
 
 
-async def reward(completion: str, row: dict[str, Any]) -> float:
-    return len(completion) % 7 / 7
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
@@ -84,17 +89,22 @@ def main() -> None:
         data = Path(folder, "train.jsonl")
         data.write_text("".join(f'{{"prompt": "Tell me about the number {n}."}}\n' for n in range(prompts)))
         settings = [
-            *(f"model.name={options.model}", f"data.train={data}", "env=function", "env.reward=__main__.reward"),
+            *(f"model.name={options.model}", f"data.train={data}", "env=function", "env.reward=workloads.reward"),
             *("policy._target_=__main__.Policy", "generation._target_=__main__.Engine", "cluster.gpus_per_node=0"),
             *(f"algorithm.prompts_per_step={prompts}", f"algorithm.group_size={GROUP_SIZE}", "checkpoint.every=0"),
             *(f"generation.max_new_tokens={options.tokens}", "run.steps=1", f"run.dir={folder}/run"),
         ]
-        with mock.patch("sys.argv", ["rlx", *settings]), mock.patch("sys.stdout"):
+        cpu_before = time.process_time()
+        with mock.patch("sys.argv", ["rlx", *settings]), contextlib.redirect_stdout(io.StringIO()):
             rlx()
+        cpu_seconds = time.process_time() - cpu_before
         step = json.loads(Path(folder, "run/metrics.jsonl").read_text())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     phases = f"{step['time/rollout']:.1f} s to trajectories, {step['time/train']:.1f} s to batches and saved rollouts"
-    print(f"{options.trajectories} x {options.tokens} tokens: {step['time/step']:.1f} s ({phases}), peak {peak:.2f} GB")
+    print(
+        f"{options.trajectories} x {options.tokens} tokens: {step['time/step']:.1f} s ({phases}), peak {peak:.2f} GB. "
+        f"With its start, the driver used {cpu_seconds:.1f} s of CPU time."
+    )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import difflib
 import errno
+import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -19,7 +21,7 @@ class RunError(Exception):
 
 
 class UserError(RunError):
-    """The cause lies in the config, the data or the user's code."""
+    """This is an error whose cause lies in the config, the data or the user's code."""
 
     exit_status = 2
 
@@ -84,9 +86,10 @@ def users_code(what: str) -> Iterator[None]:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-        if not (theirs := [frame for frame in frames if not frame.filename.startswith(libraries)]):
+        user_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+        if not user_frames:
             raise
-        where = f"{theirs[-1].filename}, line {theirs[-1].lineno}"
+        where = f"{user_frames[-1].filename}, line {user_frames[-1].lineno}"
         raise UserError(f"{what} raised {type(error).__name__}: {first_line(error)} ({where})") from None
 
 
@@ -102,9 +105,15 @@ def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def failed_write(error: BaseException) -> OSError:
-    """For libraries that hide why a write failed. The cause is nearly always a full disk."""
-    return error if isinstance(error, OSError) else OSError(errno.ENOSPC, f"a write failed ({first_line(error)})")
+def failed_write(error: BaseException) -> Exception:
+    """The error to raise for a library's failed write. It is a full disk only if the library says so."""
+    if isinstance(error, OSError):
+        return error
+    if code := re.search(r"\(os error (\d+)\)", str(error)):  # how Rust, and so safetensors, reports an errno
+        cause = OSError(int(code[1]), os.strerror(int(code[1])))
+        if is_disk_full(cause):
+            return cause
+    return RunError(f"A file could not be written: {first_line(error)}\nCheck that its disk is writable and has room.")
 
 
 def first_line(error: BaseException) -> str:

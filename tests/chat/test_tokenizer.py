@@ -5,7 +5,7 @@ import pytest
 
 from rlx.chat.format import ChatFormat
 from rlx.chat.tokenizer import ModelTokenizer
-from rlx.chat.turns import Context
+from rlx.chat.turns import TemplateInput
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from tests.support.models import END, EOS, TEMPLATE, make_tokenizer
@@ -16,7 +16,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def prompt_of(model, today=None):
     """The prompt for HELLO, through its tokens."""
     chat_format = ChatFormat(model, today)
-    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(Context(HELLO)).text)
+    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(TemplateInput(HELLO)).text)
     return chat_format.tokenizer.pretrained.decode(token_ids)
 
 
@@ -74,9 +74,8 @@ def test_mistakes_are_named(tiny, settings, message):
         prompt_of(ModelConfig(name=tiny(), **settings))
 
 
-def test_the_table_spells_any_bytes_as_the_tokenizer_does(chatty):
+def test_any_bytes_are_decoded_as_the_tokenizer_decodes_them(chatty):
     tokenizer, rng = ModelTokenizer(ModelConfig(name=chatty)), np.random.default_rng(0)
-    assert tokenizer._spell.__name__ == "by_table"
     for token_ids in (np.append(rng.integers(258, size=30), 5).astype(np.int32) for _ in range(200)):
         assert tokenizer.decode(token_ids) == tokenizer.pretrained.decode(
             token_ids.tolist(), clean_up_tokenization_spaces=False

@@ -1,5 +1,6 @@
 """Whole runs with ranks and engines in processes of their own."""
 
+import os
 import signal
 import sys
 from functools import partial
@@ -40,17 +41,15 @@ def test_a_run_on_many_processes_moves_to_one_and_learns_what_one_does(rlx, smal
 
 @pytest.mark.system
 @pytest.mark.parametrize("transport", ["shared", "collective", "files"])
-def test_each_transport_carries_the_weights_in_buckets_with_requests_in_flight(rlx, small, monkeypatch, transport):
-    real, sizes = TorchEngine._copy_weights, []
-
-    def copy(self, bucket):
-        sizes.append(sum(tensor.nbytes for tensor in bucket.values()))
-        return real(self, bucket)
-
-    monkeypatch.setattr(TorchEngine, "_copy_weights", copy)
+def test_each_transport_carries_the_weights_in_buckets_with_requests_in_flight(rlx, small, transport):
+    engine = ["generation._target_=tests.support.recording.RecordingEngine", f"generation.python={sys.executable}"]
     settings = [f"cluster.weight_sync={transport}", "cluster.sync_bucket_mb=0.01", "optim.lr=1e-2"]
-    rlx(*small, "algorithm=async_grpo", "run.steps=5", *settings)
-    assert max(sizes) <= 0.01 * 2**20
+    rlx(*small, "algorithm=async_grpo", "run.steps=5", *engine, *settings)
+    buckets = read_jsonl("buckets.jsonl")
+    assert os.getpid() not in {bucket["pid"] for bucket in buckets}
+    assert max(bucket["bytes"] for bucket in buckets) <= 0.01 * 2**20
+    assert max(bucket["requests"] for bucket in buckets) > 0
+    assert any(len(set(completion["versions"])) > 1 for completion in read_jsonl("completions.jsonl"))
     assert all(row["train/logprob_error"] < 1e-5 for row in metrics("run"))  # measured at every step, stale or not
     assert not list(Path("run").rglob("*.unfinished"))
 
@@ -63,6 +62,7 @@ def test_a_sync_that_does_not_take_effect_stops_the_run(rlx, small, monkeypatch)
     assert checkpoints("run") == [1]
 
 
+@pytest.mark.system
 def test_a_checkpoint_keeps_finished_groups_and_those_in_flight_are_played_again(rlx, small):
     arguments = [*small, "algorithm.max_staleness=2", "run.steps=6", "data.shuffle=false", "run.save_tokens=true"]
     arguments.append("env.reward=tests.support.rewards.stops_the_run_on_row_3")
@@ -77,6 +77,7 @@ def test_a_checkpoint_keeps_finished_groups_and_those_in_flight_are_played_again
     assert (kept["task_id"], sum(kept["sequences"][0]["loss_mask"])) == ("train:4", kept["generated_tokens"])
 
 
+@pytest.mark.system
 def test_a_wait_that_no_other_limit_covers_is_reported(rlx, small):
     settings = ["env._target_=tests.support.envs.Deadlocked", "cluster.stall_timeout=5", "rollout.timeout=0.5"]
     output = rlx(*(setting for setting in small if not setting.startswith("env")), *settings, status=1)

@@ -10,29 +10,40 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.errors import RunError, UserError
 from rlx.process import forks
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
 
 class FolderLostError(RunError):
     """The run's folder has gone from under it."""
 
 
-def flock(file: IO[str], operation: int) -> bool:
-    """Lock the file. Returns False where the file system has no locks, as Lustre without its `flock` option."""
+def lock_file(file: IO[str], *, wait: bool) -> bool:
+    """Lock the file until it is closed. Without `wait`, this raises BlockingIOError if another process holds the lock.
+
+    Returns False where the file system has no locks, as Lustre without its `flock` option.
+    """
     try:
-        fcntl.flock(file, operation)
+        is_acquired = filelock.lock_descriptor(file.fileno(), blocking=wait)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in _WITHOUT_LOCKS:
             raise
         return False
+    if not is_acquired:
+        raise BlockingIOError
     return True
 
 
 class FolderLock:
+    """This is the lock on a run's folder: its file .lock, which also names the process that holds it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None  # of the lock's file, while this process holds it
@@ -40,14 +51,18 @@ class FolderLock:
     def is_taken(self) -> bool:
         try:
             with (self.path / ".lock").open() as file:
-                flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError) as error:
-            return isinstance(error, BlockingIOError)
+                # filelock has only exclusive locks. On NFS those need write access, and two readers would collide.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, *_WITHOUT_LOCKS):
+                raise
         return False
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it ends."""
+        """Holds the lock inside the block. The system frees it when the process ends, however it ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a+")
@@ -55,7 +70,7 @@ class FolderLock:
             raise UserError(f"run.dir={self.path} cannot be written: {error.strerror}. Name another folder.") from None
         with file, forks.not_inherited(file.fileno()):
             try:
-                is_locked = flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_locked = lock_file(file, wait=False)
             except BlockingIOError:
                 file.seek(0)
                 raise UserError(
@@ -85,11 +100,11 @@ class FolderLock:
                 raise
         raise FolderLostError(
             f"{self.path} was removed, renamed or replaced while the run was using it, so the run stops. If it has "
-            "only moved, resume from its last checkpoint by naming the new place in run.dir."
+            "only moved, resume from its last checkpoint by naming its new path in run.dir."
         )
 
     def _rely_on_slurm(self) -> None:
-        """A run is not submitted while its job is active, so the job that it recorded last is alone in the folder."""
+        """Raises unless this is the run's latest Slurm job. No other is submitted while that one is active."""
         record, job = self.path / "slurm/job.json", os.environ.get("SLURM_JOB_ID")
         if not (job and record.exists() and read_versioned(record).get("id") == job):
             raise UserError(
