@@ -65,6 +65,15 @@ def test_the_parameters_of_each_kind_of_family_are_those_that_transformers_build
     assert ModelShape.of(config.to_dict()).parameters == pytest.approx(built, rel=0.01 if family in EXACT else 0.1)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3"], ids=["tied", "untied"])
+def test_a_critic_has_the_parameters_of_transformers_classifier(tiny, family):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(family), num_labels=1)
+    classifier.save_pretrained("classifier")
+    for name in (tiny(family), "classifier"):
+        shape = find_model(ModelConfig(name)).shape.with_scalar_head()
+        assert shape.parameters == pytest.approx(classifier.num_parameters(), abs=classifier.score.weight.numel())
+
+
 def test_the_cache_is_what_transformers_keeps(tiny):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny("qwen3"), dtype=torch.bfloat16)
     layers = model(torch.zeros(1, 5, dtype=torch.long), use_cache=True).past_key_values.layers
@@ -203,9 +212,11 @@ def test_what_rests_on_an_assumption_is_shown_and_not_refused(dry):
 
 def test_the_models_beside_the_policy_are_counted(dry):
     weights = 4 * 8.19e9 / 8 / GIB
+    critic = 16 * (8.19e9 - 151936 * 4096) / 8 / GIB  # it has no head over the vocabulary, and never LoRA
     for arguments, others in (
         (["algorithm.kl_coef=0.1"], weights),
-        (["algorithm=ppo"], 4 * weights),
+        (["algorithm=ppo"], critic),
+        (["algorithm=ppo", "model.lora.rank=16"], critic),
         (["algorithm=distill", "algorithm.teacher=Qwen/Qwen2.5-72B"], weights * 72.7 / 8.19),
         (["rewards.a.model=Qwen/Qwen3-0.6B"], weights * 0.596 / 8.19),
     ):

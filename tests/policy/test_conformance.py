@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
@@ -12,7 +13,15 @@ from rlx.config.sections import LoraConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
 from rlx.records import Batch, MicroBatching
 from tests.support.forests import random_samples
-from tests.support.models import FAMILIES, TREE_FAMILIES, gradient, load_plain, relative_error, save_model
+from tests.support.models import (
+    FAMILIES,
+    TREE_FAMILIES,
+    gradient,
+    load_plain,
+    make_tokenizer,
+    relative_error,
+    save_model,
+)
 from tests.support.policies import TooLargeLoss, World, decay_groups, first_moment, group, plain_backward, weighted_sum
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -317,6 +326,123 @@ def test_a_checkpoint_moves_between_layouts_and_backends(start, tiny, route, ran
         world.run(policy.save(Path(f"step_{number + 1}").absolute()))
         world.step(policy, samples, lr=1.0)  # while it is being written
         world.run(policy.saved())
+
+
+def load_classifier(folder):
+    """A language model's folder gives a random head."""
+    options = {"num_labels": 1, "attn_implementation": "eager"}
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options).eval()
+
+
+def save_classifier(folder):
+    torch.manual_seed(0)
+    load_classifier(folder).save_pretrained("classifier")
+    make_tokenizer().save_pretrained("classifier")
+    return str(Path("classifier").absolute())
+
+
+def plain_values_backward(model, samples):
+    """Each trained token's value is the head's output at the token before it."""
+    model.zero_grad()
+    values = []
+    for sequence in (sequence for sample in samples for sequence in sample.sequences):
+        hidden = model.base_model(torch.tensor(sequence.token_ids).long()[None]).last_hidden_state[0]
+        values.append(model.score(hidden)[:-1, 0][torch.tensor(sequence.loss_mask[1:])])
+    weighted_sum(values, samples)[0].backward()
+    return torch.cat(values).detach()
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "llama", "tp2"),
+        *cases("fsdp", "llama", "one dp2 cp2 sp2", "matrix"),
+        *cases("megatron", "llama", "sp2 pp2 cp2", "system"),
+        *cases("megatron", "qwen3_moe", "ep2", "system"),
+        *cases("megatron", "llama", "one dp2 tp2 recompute tp2-pp2", "matrix"),
+        *cases("megatron", "qwen2 qwen3 mixtral", "tp2", "matrix"),
+        *cases("megatron", "mixtral", "cp2-ep2-pp2", "matrix"),
+        *cases("automodel", "llama", "dp2 sp2", "system"),
+        *cases("automodel", "llama", "one tp2 cp2 offload dp2-tp2", "matrix"),
+        *cases("automodel", "qwen3 mistral", "tp2 sp2", "matrix"),
+        *cases("automodel", "qwen3_moe", "dp2", "matrix"),
+    ],
+)
+def test_values_and_their_gradient_are_the_plain_ones(start, tiny, backend, family, layout):
+    plain = load_classifier(folder := save_classifier(tiny(family)))
+    world, critic = start(backend, layout, folder, kind="scalar", **OBSERVED)
+    batches = [random_samples(np.random.default_rng(0), 10), group([5, 6, 7], [[8, 9]])]  # the last leaves ranks idle
+    for number, samples in enumerate(batches):
+        scores, norm = world.step(critic, samples)
+        world.save(critic, f"saved{number}")
+        expected = plain_values_backward(plain, samples)
+        torch.testing.assert_close(torch.from_numpy(np.concatenate(scores.values)), expected, atol=1e-4, rtol=1e-4)
+        assert norm == pytest.approx(float(gradient(plain).norm()), rel=1e-4)
+        assert relative_error(first_moment(f"saved{number}", plain), gradient(plain)) < 1e-4
+    world.run(critic.export(Path("exported").absolute()))
+    torch.testing.assert_close(load_classifier("exported").state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        pytest.param("megatron", "cpu", marks=pytest.mark.system),
+        pytest.param("automodel", "cpu", marks=pytest.mark.matrix),
+        *(pytest.param(backend, "cuda", marks=pytest.mark.gpu) for backend in ("fsdp", "megatron", "automodel")),
+    ],
+)
+def test_values_in_bfloat16_are_near_float32(start, tiny, backend, device):
+    plain = load_classifier(folder := save_classifier(tiny("qwen3", **real_heads("qwen3"))))
+    settings = {"kind": "scalar", "model": {"dtype": "bfloat16"}}
+    world, critic = start(backend, "one", folder, device, optim=OBSERVED["optim"], micro_batch_tokens=400, **settings)
+    _, reward_model = start(backend, "one", folder, device, frozen=True, **settings)
+    samples = random_samples(np.random.default_rng(0), 10, branch=80)
+    expected = plain_values_backward(plain, samples)
+    for scores in (world.step(critic, samples)[0], world.run(reward_model.score(Batch(samples)))):
+        assert relative_error(torch.from_numpy(np.concatenate(scores.values)), expected) < 0.05
+    world.save(critic, "saved")
+    assert relative_error(first_moment("saved", plain), gradient(plain)) < 0.05
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("family", "route"),
+    [
+        ("llama", "megatron:pp2 fsdp:dp2 megatron:tp2 automodel:dp2"),
+        pytest.param("qwen3", "automodel:tp2 megatron:one fsdp:one megatron:cp2", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_new_scalar_head_starts_at_zero_and_its_checkpoint_moves_between_backends(start, tiny, family, route):
+    plain, settings = load_classifier(tiny(family)), {"eps": 1e-4, "weight_decay": 0.1}
+    torch.nn.init.zeros_(plain.score.weight)
+    optimizer = torch.optim.AdamW(decay_groups(plain), lr=1e-2, **settings)
+    for number, stop in enumerate(route.split()):
+        world, critic = start(*stop.split(":"), tiny(family), kind="scalar", optim=OptimConfig(**settings))
+        if number:
+            world.run(critic.load(Path(f"step_{number}").absolute()))
+        world.step(critic, samples := random_samples(np.random.default_rng(number), 6), lr=1e-2)
+        world.save(critic, f"step_{number + 1}")
+        world.run(critic.export(Path(f"exported{number}").absolute()))
+        plain_values_backward(plain, samples)
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        exported = transformers.AutoModelForSequenceClassification.from_pretrained(f"exported{number}")
+        torch.testing.assert_close(exported.state_dict(), plain.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [*cases("fsdp", "llama", "cp2 tp2"), *cases("megatron", "llama", "cp2 pp2", "system")],
+)
+def test_the_top_k_come_with_integer_ids(start, tiny, backend, family, layout):
+    world, teacher = start(backend, layout, tiny(family), frozen=True)
+    samples = group([5, 6, 7], [[8, 9, 40], [10, 11]])
+    scores = world.run(teacher.score(Batch(samples, top_k=4)))
+    for values, ids, sample in zip(scores.values, scores.top_k_ids, samples, strict=True):
+        logits = load_plain(tiny(family))(torch.tensor(sample.sequences[0].token_ids).long()[None]).logits
+        expected = logits[0, 2:-1].log_softmax(1).topk(4)
+        torch.testing.assert_close(torch.tensor(values), expected.values, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.tensor(ids), expected.indices.int())
 
 
 @pytest.mark.parametrize(

@@ -83,13 +83,16 @@ def allow_host_reads():
 
 
 @contextlib.contextmanager
-def models_without_values(sizes):
+def models_without_values(sizes, kind="causal"):
     """Inside, any model that rlx loads is a fake one of these sizes, and passes the probe."""
 
     def load(config, device, dtype):
         with device:
-            blueprint = transformers.AutoConfig.for_model(**sizes)
-            return transformers.AutoModelForCausalLM.from_config(blueprint, dtype=dtype).eval()
+            if kind == "scalar":
+                settings = transformers.AutoConfig.for_model(**sizes, num_labels=1)
+                return transformers.AutoModelForSequenceClassification.from_config(settings, dtype=dtype).eval()
+            settings = transformers.AutoConfig.for_model(**sizes)
+            return transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype).eval()
 
     with (
         mock.patch.object(CausalLM, "load", load),

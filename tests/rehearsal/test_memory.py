@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(900), pytest.mark.xdist_gr
 H100_BYTES = 79.2 * GIB
 
 
-def case(name, layers, tokens, ranks, recompute=False, lora_rank=0, trained=True, **policy):
+def case(name, layers, tokens, ranks, recompute=False, lora_rank=0, trained=True, kind="causal", **policy):
     return {
         "sizes": CONFIGS[f"Qwen/{name}"] | {"num_hidden_layers": layers},
         "policy": policy | {"activation_checkpointing": recompute},
@@ -21,11 +21,13 @@ def case(name, layers, tokens, ranks, recompute=False, lora_rank=0, trained=True
         "ranks": ranks,
         "lora_rank": lora_rank,
         "trained": trained,
+        "kind": kind,
     }
 
 
-def estimate(sizes, policy, ranks, lora_rank, trained, tokens):
-    memory = RankMemory(ModelShape.of(sizes), PolicyConfig(**policy), ranks, lora_rank=lora_rank, trained=trained)
+def estimate(sizes, policy, ranks, lora_rank, trained, kind, tokens):
+    shape = ModelShape.of(sizes).with_scalar_head() if kind == "scalar" else ModelShape.of(sizes)
+    memory = RankMemory(shape, PolicyConfig(**policy), ranks, lora_rank=lora_rank, trained=trained)
     return memory.state, memory.working(tokens, policy["activation_checkpointing"])
 
 
@@ -48,6 +50,7 @@ CASES = {
     "experts": case("Qwen3-30B-A3B-Instruct-2507", 3, 16384, ranks=8),
     "LoRA": case("Qwen3-8B", 2, 16384, ranks=1, lora_rank=16),
     "a reference": case("Qwen3-8B", 2, 16384, ranks=8, trained=False),
+    "a critic": case("Qwen3-8B", 2, 16384, ranks=8, kind="scalar"),
 }
 
 

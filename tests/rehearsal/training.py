@@ -37,18 +37,19 @@ async def _measure_all(cases):
     return [await _measure(live, **case) for case in cases]
 
 
-async def _measure(live, sizes, tokens, ranks=1, policy=None, lora_rank=0, trained=True):
+async def _measure(live, sizes, tokens, ranks=1, policy=None, lora_rank=0, trained=True, kind="causal"):
     if ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     live.restart()
     backend = fsdp.FsdpPolicy(
         PolicyConfig(micro_batch_tokens=tokens, **policy or {}),
         model=ModelConfig("fake", lora=LoraConfig(lora_rank)),
+        kind=kind,
         optim=OptimConfig() if trained else None,
         seed=0,
         device="cuda:0",
     )
-    with _without_values(sizes):
+    with _without_values(sizes, kind):
         await backend.start()
         if trained:
             await compute(_fill_state, backend)
@@ -69,11 +70,11 @@ def _fill_state(backend):
 
 
 @contextlib.contextmanager
-def _without_values(sizes):
+def _without_values(sizes, kind):
     """Leaves out what needs values: reading and saving weights, and comparing the ranks' numbers of passes."""
 
     def weight_map(config):
-        return SimpleNamespace(stored=SimpleNamespace(model=config))
+        return SimpleNamespace(stored=SimpleNamespace(model=config), added=[])
 
     def load_module(weight_map, device, dtype):
         return CausalLM.load(weight_map.stored.model, device, dtype)
@@ -87,13 +88,13 @@ def _without_values(sizes):
             return add(*args)
 
     with (
-        fake_gpu.models_without_values(sizes),
+        fake_gpu.models_without_values(sizes, kind),
         mock.patch.object(CausalLM, "weight_map", weight_map),
         mock.patch.object(fsdp, "load_module", load_module),
         mock.patch.object(Sharding, "_read", read),
         mock.patch.object(lora, "add_adapters", add_adapters),
         mock.patch.object(fsdp, "Storage"),
-        mock.patch.object(fsdp, "most", lambda passes: passes),
+        mock.patch.object(fsdp, "max_over_ranks", lambda passes: passes),
         # A mesh of ranks is a tensor whose values matter.
         mock.patch.object(Sharding, "__init__", unset_fake_temporarily()(Sharding.__init__)),
         mock.patch.object(DeviceMesh, "_concatenate", staticmethod(unset_fake_temporarily()(DeviceMesh._concatenate))),

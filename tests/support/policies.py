@@ -112,10 +112,10 @@ class World:
         self.run, self._ranks, self.policies = self._runner.run, WorkerGroup(), 0
         self.run(self._start())
 
-    def policy(self, folder, backend="fsdp", model=None, optim=None, frozen=False, **settings):
+    def policy(self, folder, backend="fsdp", model=None, optim=None, frozen=False, kind="causal", **settings):
         model = ModelConfig(name=folder, **{"dtype": "float32", **(model or {})})
         self.policies += 1
-        context = {"model": model, "optim": None if frozen else optim or OptimConfig(), "seed": 0}
+        context = {"model": model, "kind": kind, "optim": None if frozen else optim or OptimConfig(), "seed": 0}
         config = (ShardedAlone if backend == "sharded_alone" else GROUPS["policy"][backend])(**settings)
         return self.run(PolicyClient.start(self._ranks, partial(build, config, device=self._device, **context)))
 

@@ -1,12 +1,16 @@
 """Whole runs under Megatron and Automodel."""
 
 import pytest
+import torch
+import transformers
 
 from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from tests.support.chat_models import save_chat_model
 from tests.support.engines import SIZES
-from tests.support.runs import assert_agrees_after_real_updates, metrics
+from tests.support.runs import assert_agrees_after_real_updates, metrics, read_jsonl
+from tests.support.stages import stage
+from tests.trainers.test_upgrade import assert_continued, restore
 
 
 @pytest.mark.system
@@ -24,6 +28,40 @@ def test_a_recipe_takes_the_same_first_step_under_each_backend(rlx, small):
         print(backend, "differs by", abs(norms[0] / norms[1] - 1))
         assert norms[0] == pytest.approx(norms[1], rel=1e-4)
         assert max(row["train/logprob_error"] for row in metrics(backend)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("megatron", marks=pytest.mark.system), pytest.param("automodel", marks=pytest.mark.matrix)]
+)
+def test_a_reward_model_is_trained_and_then_rewards_under_the_chosen_backend(rlx, small, tiny, backend):
+    for name in ("fsdp", backend):
+        rlx(*stage("rm", tiny), "run.steps=2", f"policy={name}", f"run.dir={name}")
+    assert metrics(backend)[-1]["val/loss"] == pytest.approx(metrics("fsdp")[-1]["val/loss"], rel=1e-3)
+
+    rlx(*small, "run.steps=1", f"policy={backend}", f"rewards.rm.model={backend}/model")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(f"{backend}/model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(f"{backend}/model")
+    expected = []
+    for line in read_jsonl("run/rollouts/step_1.jsonl"):
+        with torch.no_grad():
+            expected.append(model(**tokenizer.apply_chat_template(line["messages"], return_tensors="pt")).logits.item())
+    assert metrics("run")[-1]["train/reward/rm"] == pytest.approx(sum(expected) / len(expected), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("megatron", marks=pytest.mark.system), pytest.param("automodel", marks=pytest.mark.matrix)]
+)
+def test_a_stored_critic_that_fsdp_saved_goes_on_under_another_backend(rlx, backend):
+    assert "from step 2" in rlx(*restore("ppo"), f"policy={backend}")
+    assert_continued("ppo")
+
+
+def test_a_critic_of_a_family_that_megatron_lacks_is_refused_by_name(rlx, tiny, monkeypatch):
+    monkeypatch.setattr("rlx.config.policies.is_installed", lambda package: True)  # Megatron-Bridge does not help
+    critic = tiny("gpt2")
+    output = rlx(*stage("ppo", tiny), "policy=megatron", f"algorithm.critic={critic}", "dry_run=true", status=2)
+    assert f"{critic}: policy=megatron runs a critic or a reward model of the families llama" in output
+    assert "this one is gpt2" in output
 
 
 @pytest.mark.matrix

@@ -33,11 +33,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
                 yield f"algorithm.teachers.{env}={name} is no model. Give a hub id or a folder."
             else:
                 yield from model_problems(f"algorithm.teachers.{env}", name, may_come=may_come)
-    if isinstance(algorithm, RmConfig):
-        if config.policy.package:
-            yield f"algorithm=rm needs a scalar head, which policy={config.policy.name} lacks. Choose policy=fsdp."
-        if config.model.lora.rank:
-            yield "algorithm=rm trains a new head with all the weights. Set model.lora.rank=0."
+    if isinstance(algorithm, RmConfig) and config.model.lora.rank:
+        yield "algorithm=rm trains a new head with all the weights. Set model.lora.rank=0."
     if isinstance(algorithm, EvalConfig):
         if config.run.accept_changes:
             yield "An evaluation's results cannot mix settings. Remove run.accept_changes, and name a new run.dir."

@@ -57,8 +57,8 @@ class PolicyConfig(Component):
     def own_backend_args(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
-    def layout_errors(self, model: dict[str, Any]) -> Iterator[str]:
-        """Where the layout does not divide the model of this config.json."""
+    def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
+        """Yields each reason why this backend and layout cannot run the model that has this config.json."""
         heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
         if heads and heads % self.tensor_parallel:
             yield (
@@ -81,9 +81,15 @@ class MegatronConfig(PolicyConfig):
     name, package, has_lora = "megatron", "megatron.core", False
     lacks = ("shard_size", "cpu_offload")
 
-    def layout_errors(self, model: dict[str, Any]) -> Iterator[str]:
-        yield from super().layout_errors(model)
-        if (family := model.get("model_type")) not in MEGATRON_FAMILIES and not is_installed("megatron.bridge"):
+    def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
+        yield from super().layout_errors(model, kind)
+        family = model.get("model_type")
+        if family not in MEGATRON_FAMILIES and kind == "scalar":
+            yield (
+                f"policy=megatron runs a critic or a reward model of the families {', '.join(MEGATRON_FAMILIES)}, and "
+                f"this one is {family}. Megatron-Bridge gives it no scalar head. Use policy=fsdp, or another model."
+            )
+        elif family not in MEGATRON_FAMILIES and not is_installed("megatron.bridge"):
             yield (
                 f"policy=megatron knows {', '.join(MEGATRON_FAMILIES)}, and this model is {family}. Use policy=fsdp, "
                 "or install megatron-bridge."
@@ -92,7 +98,7 @@ class MegatronConfig(PolicyConfig):
         sizes = [
             ("pipeline_parallel", "layers", model.get("num_hidden_layers")),
             ("expert_parallel", "experts", experts or 1),
-            ("tensor_parallel", "words", family in MEGATRON_FAMILIES and model.get("vocab_size")),
+            ("tensor_parallel", "token ids", family in MEGATRON_FAMILIES and model.get("vocab_size")),
             ("tensor_parallel", "hidden units", model.get("moe_intermediate_size") or model.get("intermediate_size")),
         ]
         for name, what, count in sizes:

@@ -99,7 +99,7 @@ def _sampling(config: Config) -> Iterator[str]:
 
 def _quantization(config: Config) -> Iterator[str]:
     """An outside engine that only evaluates a model reads whatever formats it knows."""
-    models = [model for model, _ in models_on_ranks(config)]
+    models = [held.model for held in models_on_ranks(config)]
     if config.generation._target_ == GenerationConfig._target_:
         models.append(config.model)
     found = (quantization_problem(model.name, read_config(model) or {}) for model in models)
@@ -117,8 +117,15 @@ def _policy(config: Config) -> Iterator[str]:
         if name not in defaults.backend_args or not isinstance(options, dict | None):
             yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
     # A model whose config is not at hand is checked when the run starts.
-    if (policy.package or policy.tensor_parallel > 1) and (model := read_config(config.model)):
-        yield from policy.layout_errors(model | (model.get("text_config") or {}))
+    if policy.package or policy.tensor_parallel > 1:
+        yield from dict.fromkeys(_layout_errors(config))
+
+
+def _layout_errors(config: Config) -> Iterator[str]:
+    for held in models_on_ranks(config):
+        if model := read_config(held.model):
+            for error in config.policy.layout_errors(model | (model.get("text_config") or {}), held.kind):
+                yield f"{held.model.name}: {error}"
 
 
 def _engine(config: Config) -> Iterator[str]:

@@ -48,9 +48,7 @@ class ScalarLM(CausalLM):
             setattr(module.score, name.removeprefix("score."), zeros)
 
     def read(self, hidden: Tensor, query: Query) -> TokenScores:
-        head = self.module.score
-        bias = 0.0 if head.bias is None else head.bias.float()
-        return TokenScores((hidden.float() * head.weight.float()).sum(1) + bias)  # bfloat16 would round coarsely
+        return scalar_scores(self.module.score, hidden)
 
     def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> TokenScores:
         with self.precision():
@@ -65,3 +63,9 @@ class ScalarLM(CausalLM):
 
     def _outputs(self, hidden: Tensor) -> Tensor:
         return hidden.float()
+
+
+def scalar_scores(head: torch.nn.Linear, hidden: Tensor) -> TokenScores:
+    """Applies a head with one output to [rows, hidden], in float32, since bfloat16 would round values coarsely."""
+    bias = 0.0 if head.bias is None else head.bias.float()
+    return TokenScores((hidden.float() * head.weight.float()).sum(1) + bias)

@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.base import Model
+from rlx.models.base import Model, gathered
 from rlx.models.device import compute, compute_dtype
+from rlx.models.masked_lm import MaskedLM
+from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
 from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
@@ -31,18 +32,23 @@ class AutomodelSharding(Sharding):
 
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         config = weight_map.stored.model
+        if self._kind is MaskedLM:
+            raise UserError(f"policy=automodel builds no masked model, and {config.name} is one. Use policy=fsdp.")
         weight_map.check_ties()
         if self._device.type == "cpu":
             cpu_shims.for_automodel()
-        self._root = module = self._build(config).eval()
+        self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
+        self._head = head = module.score if self._kind is ScalarLM else module.get_output_embeddings()
+        if self._kind is ScalarLM:  # under sequence parallelism, the probe's hidden states reach it in shards
+            head.register_forward_pre_hook(lambda _, inputs: tuple(map(gathered, inputs)))
         expected = self._kind.probe(module, self._device)
         module.forward = partial(_dispatch, module.forward)
-        self._head = head = module.get_output_embeddings()
-        split = self._config.tensor_parallel > 1 and "tp" in head.weight.device_mesh.mesh_dim_names
+        may_be_split = self._config.tensor_parallel > 1 and self._kind is not ScalarLM
+        split = may_be_split and "tp" in head.weight.device_mesh.mesh_dim_names
         self._own_head = slots(head) if split else []
         head.forward = partial(_dispatch, head.forward)
         for hooks in (head._forward_pre_hooks, head._forward_hooks):  # rlx's head does its own tensor parallelism
@@ -71,6 +77,7 @@ class AutomodelSharding(Sharding):
     def _fill(self, module: Any, weight_map: WeightMap) -> None:
         """Automodel's own loader reads no quantised files here, and leaves weights random whose names it misses."""
         source = self._load_shards(weight_map)
+        self._kind.initialize_new_weights(source, weight_map.added)
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
             values = whole(attrgetter(name)(source), self._device)
             if isinstance(tensor, DTensor):
@@ -79,14 +86,17 @@ class AutomodelSharding(Sharding):
         del source
         gc.collect()
 
-    def _build(self, config: ModelConfig) -> Any:
-        from nemo_automodel import NeMoAutoModelForCausalLM
+    def _build(self, weight_map: WeightMap) -> Any:
+        from nemo_automodel import NeMoAutoModelForCausalLM, NeMoAutoModelForSequenceClassification
         from nemo_automodel.components.distributed.config import DistributedSetup, FSDP2Config
         from nemo_automodel.components.distributed.mesh import ParallelismSizes
 
         own, ranks = self._config, dist.get_world_size()
+        config, is_scalar = weight_map.stored.model, self._kind is ScalarLM
+        auto_class = NeMoAutoModelForSequenceClassification if is_scalar else NeMoAutoModelForCausalLM
         strategy = FSDP2Config(
             sequence_parallel=own.sequence_parallel,
+            tp_plan=_scalar_plan(weight_map.blank, own.sequence_parallel) if is_scalar else None,
             mp_policy=MixedPrecisionPolicy(
                 compute_dtype(config, self._device), torch.float32, cast_forward_inputs=False
             ),
@@ -107,8 +117,8 @@ class AutomodelSharding(Sharding):
         options |= {"trust_remote_code": config.trust_remote_code, **own.own_backend_args}
         try:
             with pretrained.loading("model.name", config.name):
-                return NeMoAutoModelForCausalLM.from_config(
-                    pretrained.load_config(config),
+                return auto_class.from_config(
+                    self._kind.blueprint(config)[1],
                     distributed_setup=setup,
                     torch_dtype=torch.float32,
                     **options,
@@ -117,6 +127,22 @@ class AutomodelSharding(Sharding):
             raise UserError(
                 f"Automodel did not load the model: {first_line(error)}. Check policy.backend_args."
             ) from None
+
+
+def _scalar_plan(blank: Any, sequence_parallel: bool) -> dict[str, Any] | None:
+    """Returns Automodel's plan for the family's language model without its head, or None if it has none.
+
+    Its plans go by class, and a classifier would get transformers' plan, which has no sequence parallelism.
+    """
+    from nemo_automodel.components.distributed.optimized_tp_plans import PARALLELIZE_FUNCTIONS
+
+    classifier = type(blank)
+    name = f"{classifier.__module__}.{classifier.__name__.removesuffix(SAVED_AS)}ForCausalLM"
+    is_multimodal = blank.config.get_text_config() is not blank.config  # and then its layers have other names
+    if is_multimodal or name not in PARALLELIZE_FUNCTIONS:
+        return None
+    plan = PARALLELIZE_FUNCTIONS[name](blank, sequence_parallel)
+    return {part: style for part, style in plan.items() if part != "lm_head"}
 
 
 def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:

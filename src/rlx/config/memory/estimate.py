@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rlx.config.algorithms import DpoConfig, GrpoConfig, PpoConfig, TeacherConfig
+from rlx.config.algorithms import DpoConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
 from rlx.config.layout import Layout
 from rlx.config.memory.choices import (
     PROCESS_BYTES,
@@ -16,10 +16,20 @@ from rlx.config.memory.choices import (
 )
 from rlx.config.memory.lookup import FoundModel, find_model
 from rlx.config.memory.training import RankMemory
+from rlx.config.policies import ModelKind
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 
 _USUAL_PROMPT = 1024  # tokens, where model.max_seq_len does not bound a sample
+
+
+@dataclass(frozen=True)
+class HeldModel:
+    """This is one of the models that the training ranks hold."""
+
+    model: ModelConfig
+    kind: ModelKind
+    trained: bool
 
 
 @dataclass(frozen=True)
@@ -64,15 +74,18 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         longest = min(longest, found.shape.context_length or longest)
 
     on_ranks = models_on_ranks(config)
-    sizes = {model.name: find_model(model) for model, _ in on_ranks if model is not config.model}
+    sizes = {held.model.name: find_model(held.model) for held in on_ranks if held.model is not config.model}
     sizes[config.model.name] = found
 
-    def on_a_rank(models: list[tuple[ModelConfig, bool]]) -> list[RankMemory]:
-        return [
-            RankMemory(size.shape, policy, len(layout.ranks), dtype_bytes, model.lora.rank, trained)
-            for model, trained in models
-            if (size := sizes[model.name])
-        ]
+    def on_a_rank(models: list[HeldModel]) -> list[RankMemory]:
+        memories = []
+        for held in models:
+            if size := sizes[held.model.name]:
+                shape, lora_rank = size.shape, held.model.lora.rank
+                if held.kind == "scalar":  # a critic trains all its weights, also beside a policy with LoRA
+                    shape, lora_rank = shape.with_scalar_head(), 0
+                memories.append(RankMemory(shape, policy, len(layout.ranks), dtype_bytes, lora_rank, held.trained))
+        return memories
 
     models = on_a_rank(on_ranks)
     state, resting = sum(model.state for model in models), sum(model.resting for model in models)
@@ -124,19 +137,23 @@ def longest_sample(config: Config) -> int:
     return config.model.max_seq_len or _USUAL_PROMPT + answer
 
 
-def models_on_ranks(config: Config) -> list[tuple[ModelConfig, bool]]:
-    """Each model that the training ranks hold, and whether it is trained."""
+def models_on_ranks(config: Config) -> list[HeldModel]:
+    """Lists the models that the training ranks hold, with the policy first if it trains."""
     algorithm, model = config.algorithm, config.model
-    models = [(model, True)] if algorithm.trains else []
+    kind: ModelKind = "masked" if model.masked else "causal"
+    models = []
+    if algorithm.trains:
+        models.append(HeldModel(model, "scalar" if isinstance(algorithm, RmConfig) else kind, trained=True))
     if isinstance(algorithm, PpoConfig):
-        models.append((model.auxiliary(algorithm.critic) if algorithm.critic else model, True))
+        critic = model.auxiliary(algorithm.critic) if algorithm.critic else model
+        models.append(HeldModel(critic, "scalar", trained=True))
     if isinstance(algorithm, DpoConfig) or (isinstance(algorithm, GrpoConfig) and algorithm.kl_coef):
-        models.append((model, False))
+        models.append(HeldModel(model, kind, trained=False))
     if isinstance(algorithm, TeacherConfig):
-        models += [(model.auxiliary(name), False) for name in algorithm.teacher_names]
+        models += [HeldModel(model.auxiliary(name), "causal", trained=False) for name in algorithm.teacher_names]
     return models + _reward_models(config)
 
 
-def _reward_models(config: Config) -> list[tuple[ModelConfig, bool]]:
+def _reward_models(config: Config) -> list[HeldModel]:
     names = [str(reward.model) for reward in config.rewards.values() if reward.is_reward_model]
-    return [(config.model.auxiliary(name), False) for name in names]
+    return [HeldModel(config.model.auxiliary(name), "scalar", trained=False) for name in names]

@@ -49,6 +49,7 @@ class ModelShape:
     qk_norm: bool = False
     norms: int = 2  # in each layer, over the hidden state
     fused_norms: bool = True
+    scalar_head: bool = False  # whether it gives a number for each token, and so has no matrix over the vocabulary
 
     @classmethod
     def of(cls, config: Mapping[str, Any], parameters: int | None = None) -> Self | None:
@@ -101,6 +102,9 @@ class ModelShape:
             qk_norm=family.startswith(_QK_NORM) or bool(text.get("use_qk_norm")),
             norms=4 if family.startswith(_FOUR_NORMS) else 2,
             fused_norms=not family.startswith(_UNFUSED_NORMS),
+            scalar_head=any(
+                str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ()
+            ),
         )
         recurrent = sum(kind in _RECURRENT for kind in kinds)
         attending = layers - recurrent - (sparse_layers + dense_layers if family in _ONE_BLOCK_A_LAYER else 0)
@@ -130,10 +134,15 @@ class ModelShape:
             expert_parameters=int(parameters - active),
         )
 
+    def with_scalar_head(self) -> Self:
+        """Returns the shape of this model as a critic or a reward model."""
+        head = self.embedding_parameters - self.vocabulary * self.hidden
+        return replace(self, parameters=self.parameters - head, tied=False, scalar_head=True)
+
     @property
     def embedding_parameters(self) -> int:
         """Of the embedding and the output head together."""
-        return self.vocabulary * self.hidden * (1 if self.tied else 2)
+        return self.vocabulary * self.hidden * (1 if self.tied or self.scalar_head else 2)
 
     @property
     def layer_parameters(self) -> int:

@@ -73,7 +73,7 @@ class RankMemory:
         tokens = -(-tokens // policy.context_parallel)
         stream = tokens * shape.hidden * self.dtype_bytes // self._sequence_shards  # a layer's input
         # The head holds a tile of float32 logits, the next one, and their gradient.
-        tiles = 10 * min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
+        tiles = 0 if shape.scalar_head else 10 * min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
         # FSDP2 gathers the embedding and the head into a buffer, and copies them out of that.
         at_the_start = self.dtype_bytes * self._embedding_parameters if self._is_sharded else 0
         if not self.trained:  # autocast keeps its copies of the weights even without gradients
@@ -83,7 +83,9 @@ class RankMemory:
         layer = activations + self._cast_layer
         # The first stage of a pipeline has its share of the layers, but holds a micro-batch for each stage.
         kept = shape.layers * (stream if recompute else layer)
-        head_gradient = 0 if self.lora_rank else (4 if self._autocasts else self.dtype_bytes) * self._head_parameters
+        head_gradient = (4 if self._autocasts else self.dtype_bytes) * self._head_parameters
+        if self.lora_rank or shape.scalar_head:
+            head_gradient = 0
         # A backward pass peaks in the head, in the last layer, or at its end.
         in_head = head_gradient + tiles + tokens * shape.hidden * (8 + 4 * self.dtype_bytes)
         in_flight, reduced = activations * 2 // 5, self._reduced(self._layer_parameters)

@@ -37,7 +37,7 @@ class BridgedModel:
         if policy.context_parallel > 1:
             raise UserError("policy.context_parallel needs rlx's attention, which this family lacks. Use policy=fsdp.")
         self.device, self.dtype, self._multiple = device, compute_dtype(model, device), 16 * policy.tensor_parallel
-        self.weight_map = whole_weight_map(model)
+        self.weight_map = whole_weight_map(model, "causal")
         if self.weight_map.stored.is_quantized:
             raise UserError(f"{model.name} is quantised, and Megatron-Bridge reads its files itself. Use policy=fsdp.")
         self.weight_map.name_leftovers()

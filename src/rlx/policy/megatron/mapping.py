@@ -13,6 +13,7 @@ _ROWS, _COLUMNS, _WHOLE = 0, 1, None
 _TABLE: dict[str, tuple[int | None, tuple[str, ...]]] = {
     "embedding.word_embeddings.weight": (_ROWS, ("model.embed_tokens.weight",)),
     "output_layer.weight": (_ROWS, ("lm_head.weight",)),
+    "score.weight": (_WHOLE, ("score.weight",)),
     "decoder.final_layernorm.weight": (_WHOLE, ("model.norm.weight",)),
     "input_layernorm.weight": (_WHOLE, ("input_layernorm.weight",)),
     "self_attention.linear_qkv.weight": (_ROWS, tuple(f"self_attn.{part}_proj.weight" for part in "qkv")),

@@ -10,11 +10,12 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import Tensor
 
-from rlx.config.policies import PolicyConfig
+from rlx.config.policies import ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
-from rlx.models.head import Head, TokenScores
+from rlx.models.head import Head, Query, TokenScores
+from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.layers import Attention, Norm, Tree
@@ -29,9 +30,10 @@ Output = tuple[Tensor, Callable[[Tensor], TokenScores], int]
 
 
 class MappedModel:
-    def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
+    def __init__(self, policy: PolicyConfig, model: ModelConfig, kind: ModelKind, device: torch.device) -> None:
         self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
-        self.shares_prefixes, self.weight_map = policy.share_prefixes, whole_weight_map(model)
+        self._kind = kind
+        self.shares_prefixes, self.weight_map = policy.share_prefixes, whole_weight_map(model, kind)
         self.weight_map.check_ties()
         self.weight_map.name_leftovers()
         self.blank, config = self.weight_map.blank, self.weight_map.blank.config
@@ -85,14 +87,9 @@ class MappedModel:
         )
 
         def scores(hidden: Tensor) -> TokenScores:
-            if self.config.sequence_parallel:  # the head sums its gradient over the ranks itself
+            if self.config.sequence_parallel:  # with either head, every rank gets the whole gradient of `hidden`
                 hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
-            tied = module.share_embeddings_and_output_weights and module.pre_process
-            words = parallel_state.get_tensor_model_parallel_group() if policy.tensor_parallel > 1 else None
-            layer: Any = SimpleNamespace(
-                weight=(module.embedding.word_embeddings if tied else module.output_layer).weight, bias=None
-            )
-            return packed.scores(hidden[:, 0], Head(layer, group=words).read)
+            return packed.scores(hidden[:, 0], self._read)
 
         return hidden, scores, packed.tokens
 
@@ -101,6 +98,17 @@ class MappedModel:
     ) -> Iterator[tuple[str, Tensor]]:
         """transformers' tensors one by one, from what `value` gives for each rank's parameters. See `assemble`."""
         return assemble(self.mapped, self.shapes, value, dtype, self.device, every_rank)
+
+    def _read(self, hidden: Tensor, query: Query) -> TokenScores:
+        """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""
+        module = self.module
+        if self._kind == "scalar":
+            return scalar_scores(module.score, hidden)
+        is_tied = module.share_embeddings_and_output_weights and module.pre_process
+        weight = module.embedding.word_embeddings.weight if is_tied else module.output_layer.weight
+        layer: Any = SimpleNamespace(weight=weight, bias=None)
+        group = parallel_state.get_tensor_model_parallel_group() if self._policy.tensor_parallel > 1 else None
+        return Head(layer, group=group).read(hidden, query)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         """As in transformers, looking the pad token up gives it no gradient."""
@@ -128,13 +136,17 @@ class MappedModel:
                 attention.q_layernorm = attention.k_layernorm = Norm
             spec = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), Norm)
         layer.submodules.self_attention.submodules.core_attention = Attention
-        return GPTModel(
+        module = GPTModel(
             config,
             spec,
             model.vocab_size,
             model.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
-            share_embeddings_and_output_weights="lm_head.weight" not in self.shapes,
+            share_embeddings_and_output_weights=self._kind == "causal" and "lm_head.weight" not in self.shapes,
             position_embedding_type="none",
         )
+        if self._kind == "scalar" and module.post_process:
+            del module.output_layer
+            module.score = torch.nn.Linear(model.hidden_size, 1, bias=False, dtype=self.dtype)
+        return module

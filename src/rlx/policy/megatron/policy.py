@@ -42,8 +42,9 @@ class MegatronPolicy:
         seed: int,
         device: str,
     ) -> None:
-        if kind != "causal":
-            raise UserError(f"policy=megatron runs no {kind} model. Choose policy=fsdp.")
+        if kind == "masked":
+            raise UserError(f"policy=megatron has only causal attention, and {model.name} is masked. Use policy=fsdp.")
+        self._kind = kind
         self._config, self._model_config, self._optim, self._seed = config, model, optim, seed
         self._device = use_device(device)
         self._host = HostMemory(self._device)
@@ -58,6 +59,8 @@ class MegatronPolicy:
         from megatron.core import parallel_state
 
         config, hub = self._config, pretrained.load_config(self._model_config).get_text_config()
+        if errors := list(config.layout_errors(hub.to_dict(), self._kind)):
+            raise UserError("\n".join(f"{self._model_config.name}: {error}" for error in errors))
         _arrange(config, self._seed)
         self._load(mapped := hub.model_type in MEGATRON_FAMILIES)
         share, settings = self._model.shares_prefixes, self._model.config
@@ -81,15 +84,16 @@ class MegatronPolicy:
             from rlx.policy.megatron.model import MappedModel
             from rlx.policy.megatron.weights import MappedWeights
 
-            kinds: Any = MappedModel, MappedWeights
+            self._model: Any = MappedModel(self._config, self._model_config, self._kind, self._device)
+            weights_class: Any = MappedWeights
         else:
             from rlx.policy.megatron.bridge import BridgedModel, BridgedWeights
 
-            kinds = BridgedModel, BridgedWeights
-        self._model = kinds[0](self._config, self._model_config, self._device)
+            self._model = BridgedModel(self._config, self._model_config, self._device)
+            weights_class = BridgedWeights
         if self._optim:
             self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim, self._host)
-            self._weights = kinds[1](self._model, self._optimizer)
+            self._weights = weights_class(self._model, self._optimizer)
 
     async def score(self, batch: Batch) -> Scores:
         return await self._run(batch, None)

@@ -2,20 +2,24 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from rlx.config.policies import ModelKind
 from rlx.config.sections import ModelConfig
-from rlx.models.causal_lm import CausalLM
+from rlx.models.kinds import MODEL_CLASSES
 from rlx.models.weight_map import WeightMap
 from rlx.policy.megatron.mapping import Block
 
 
-def whole_weight_map(model: ModelConfig) -> WeightMap:
-    """Megatron takes every weight from the files, so none may be missing."""
-    return CausalLM.weight_map(replace(model, allow_missing_weights=False))
+def whole_weight_map(model: ModelConfig, kind: ModelKind) -> WeightMap:
+    """Megatron takes every weight from the files, so none may be missing but a new scalar head."""
+    return MODEL_CLASSES[kind].weight_map(replace(model, allow_missing_weights=False))
 
 
 def read_block(weight_map: WeightMap, block: Block) -> Tensor:
+    if block.name in weight_map.added:  # a new head starts at zero, as under the other backends
+        return torch.zeros(block.size)
     names = next((names for names in weight_map.ties if block.name in names), [block.name])
     link = next(weight_map.links[name] for name in names if name in weight_map.links)
     if not link.is_converted:
