@@ -157,6 +157,7 @@ class TokenSequence:
     token_ids: Ints
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
     sampled: NDArray[np.bool_] | None = None  # where `loss_mask` holds only some of those
+    scored_after: bool = False  # whether a marked token's score comes from reading it too, as a reward model's does
 
     def answers(self) -> list[slice]:
         """Return where each turn's sampled tokens lie."""

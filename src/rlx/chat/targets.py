@@ -72,15 +72,12 @@ def written_sequences(
 
 
 def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
-    """Tokenizes a conversation for a reward model, which is read at the last token that is no padding.
-
-    A further token follows that one, and the loss mask marks it.
-    """
+    """Tokenizes a conversation for a reward model, which is read at the last token that is no padding."""
     tokenizer = chat_format.tokenizer
     context = TemplateInput(chat_format.plain(messages), list(map(plain_tool, tools)))
     token_ids = tokenizer.encode(chat_format.writer.render(context, for_answer=False))
     length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
-    return TokenSequence(np.append(token_ids[:length], np.int32(0)), np.arange(length + 1) == length)
+    return TokenSequence(token_ids[:length], np.arange(length) == length - 1, scored_after=True)
 
 
 def _written(writer: TurnWriter, context: TemplateInput, prompt: PromptText, message: Message) -> WrittenTurn:

@@ -188,10 +188,11 @@ def _scored(sample: TrainingSample) -> list[TokenSequence]:
 
 
 def _rows(sequence: TokenSequence) -> np.ndarray:
-    """The positions whose outputs predict the trained tokens."""
-    return np.flatnonzero(sequence.loss_mask) - 1
+    """Returns the positions whose outputs give the scores of the trained tokens."""
+    positions = np.flatnonzero(sequence.loss_mask)
+    return positions if sequence.scored_after else positions - 1
 
 
 def _context(sequence: TokenSequence) -> Ints:
-    """The tokens that the model must see: all before the last trained one."""
+    """Returns the tokens that the model must read to score the last trained one."""
     return sequence.token_ids[: _rows(sequence)[-1] + 1]

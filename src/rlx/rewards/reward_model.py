@@ -47,4 +47,4 @@ class RewardModel(Grader):
         return verdicts
 
     def _fits(self, sequence: TokenSequence) -> bool:
-        return len(sequence.token_ids) - 1 <= self._chat_format.tokenizer.max_seq_len
+        return len(sequence.token_ids) <= self._chat_format.tokenizer.max_seq_len
