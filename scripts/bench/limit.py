@@ -6,7 +6,7 @@ import torch
 import transformers
 from trainers import Run
 
-from rlx.models.matmul import linear
+from rlx.cpu.matmul import linear
 
 
 def matrix_rate() -> float:

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from rlx.cpu.matmul import speed_up_linears
 from rlx.models import head as head_module
 from rlx.models.head import Head
-from rlx.models.matmul import speed_up_linears
 
 
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
@@ -54,7 +54,7 @@ def test_the_compiled_head_in_bfloat16_is_near_float32_at_a_real_size(softcap, c
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [1, 5, 200])
 def test_fast_linear_layers_equal_torchs(monkeypatch, rows, onednn):
-    monkeypatch.setattr("rlx.models.matmul._ONEDNN_FOR_MANY_ROWS", onednn)
+    monkeypatch.setattr("rlx.cpu.matmul._ONEDNN_FOR_MANY_ROWS", onednn)
     torch.manual_seed(0)
     model = torch.nn.Sequential(
         torch.nn.Linear(96, 80), torch.nn.ReLU(inplace=True), torch.nn.Linear(80, 3, bias=False)

@@ -16,8 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.sections import ModelConfig
 from rlx.models import pretrained
-from rlx.models.device import compute_dtype
-from rlx.models.matmul import speed_up_linears
+from rlx.models.device import compute_dtype, prepare_module
 from rlx.models.precision import Float32Arithmetic
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
@@ -48,7 +47,7 @@ class Model:
         self.module, self.split = module, split or Split()
         self.device: torch.device = module.device
         self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
-        speed_up_linears(module)
+        prepare_module(module, self.device)
 
     @classmethod
     def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:

@@ -1,26 +1,25 @@
-"""The one thread on which a process does its tensor work, so that its event loop stays free."""
+"""What differs between a CPU and a GPU, and the one thread for tensor work, which leaves the event loop free."""
 
 import asyncio
-import ctypes
 import errno
 import functools
-import os
-import platform
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from rlx.config.sections import ModelConfig
+from rlx.cpu import matmul, shims
+from rlx.cpu import process as cpu_process
 from rlx.errors import DeviceMemoryError, first_line
 from rlx.models.gpu_check import require_working_gpu
 from rlx.process import progress
 
 T = TypeVar("T")
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # Only torch's caching allocator has an exception class for it. These are the words of torch's CPU allocator, of C++,
 # of CUDA itself (also as Triton and NCCL pass them on) and of cuBLAS.
 _FAILED_ALLOCATION = ("DefaultCPUAllocator:", "std::bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -62,8 +61,8 @@ def free_memory(device: str | torch.device) -> None:
     """Hand back what the allocator holds unused, for another process on this device."""
     if torch.device(device).type == "cuda":
         torch.cuda.empty_cache()
-    elif platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    else:
+        cpu_process.free_memory()
 
 
 @functools.cache
@@ -74,15 +73,31 @@ def _thread() -> ThreadPoolExecutor:
 def use_device(name: str) -> torch.device:
     """Set the process up for work on this device."""
     if name == "cpu":
-        # A resume is exact only if sums are taken in a fixed order.
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape adds a compiled kernel
-            os.environ.setdefault(cache, "128")
-        if platform.libc_ver()[0] == "glibc":  # keep freed memory, or each large tensor faults its pages in anew
-            for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-                ctypes.CDLL(None).mallopt(option, value)
+        cpu_process.configure()
     elif name == "cuda":
         require_working_gpu()
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two passes have the same
     return torch.device(name)
+
+
+def prepare_library(library: Literal["megatron", "automodel"], device: torch.device) -> None:
+    """Makes a training library that assumes CUDA usable on this device. Call it before the library is imported."""
+    if device.type != "cpu":
+        return
+    if library == "megatron":
+        shims.for_megatron()
+    else:
+        shims.for_automodel()
+
+
+def prepare_module(module: nn.Module, device: torch.device) -> None:
+    """Gives the module the fastest linear layers for this device."""
+    if device.type == "cpu":
+        matmul.speed_up_linears(module)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Computes what torch's function does, for [rows, in] inputs and outside autograd."""
+    if inputs.is_cpu:
+        return matmul.linear(inputs, weight, bias)
+    return nn.functional.linear(inputs, weight, bias)

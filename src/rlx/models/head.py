@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlx.models.compilation import compiled
-from rlx.models.matmul import linear
+from rlx.models.device import linear
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 _WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary

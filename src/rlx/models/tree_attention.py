@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlx.models.attention import LayerOptions, attend_masked, attend_part, bias_of, fits_cpu_kernel
+from rlx.cpu.attention import FusedBlockwiseAttention
+from rlx.models.attention import LayerOptions, attend_masked, bias_of, fits_cpu_kernel
 from rlx.models.flex_attention import BLOCK, SMALLEST_DIM, FlexTreeAttention
 from rlx.models.forest import Forest
 
@@ -37,7 +38,8 @@ class TreeAttention:
         if self._flex and len(self._ends) > BLOCK and min(key.shape[-1], value.shape[-1]) >= SMALLEST_DIM:
             return self._flex(query, key, value, options)
         if fits_cpu_kernel(query, key, value, options) and options.sinks is None:
-            return _FusedBlockwise.apply(query, key, value, self, options)
+            bias = functools.partial(self._bias, window=options.window)
+            return FusedBlockwiseAttention.apply(query, key, value, self.blocks, bias, options.scale)
         return _Blockwise.apply(query, key, value, options.sinks, self, options)
 
     def visible(self, rows: slice, columns: Tensor, window: int | None) -> Tensor:
@@ -46,6 +48,9 @@ class TreeAttention:
         if window:
             visible &= self._positions[rows, None] - self._positions[columns] < window
         return visible
+
+    def _bias(self, rows: slice, columns: Tensor, window: int | None) -> Tensor:
+        return bias_of(self.visible(rows, columns, window))
 
 
 def forest_inputs(forest: Forest, device: torch.device) -> tuple[Tensor, Tensor, TreeAttention]:
@@ -95,41 +100,3 @@ class _Blockwise(torch.autograd.Function):
             if d_sinks is not None:
                 d_sinks += parts[3]
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None
-
-
-class _FusedBlockwise(torch.autograd.Function):
-    """Keeps the CPU kernel's log weights, so that the backward pass need not attend a second time."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: TreeAttention, options: LayerOptions
-    ) -> Tensor:
-        # Tokens first, as the next layer keeps it, so that both share one copy.
-        output = torch.empty_permuted(query.shape, (2, 0, 1, 3), dtype=value.dtype)
-        log_weight = torch.empty(*query.shape[:-1], 1)
-        for rows, columns in tree.blocks:
-            keys, values = (_for_each_head(tensor, columns, query) for tensor in (key, value))
-            bias = bias_of(tree.visible(rows, columns, options.window))
-            output[:, :, rows], log_weight[:, :, rows] = attend_part(query[:, :, rows], keys, values, bias, options)
-        ctx.save_for_backward(query, key, value, output, log_weight[..., 0])
-        ctx.tree, ctx.options = tree, options
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_weight = ctx.saved_tensors
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        d_query = torch.empty_like(query)
-        d_key, d_value = (torch.zeros(tensor.shape) for tensor in (key, value))
-        for rows, columns in ctx.tree.blocks:
-            keys, values = (_for_each_head(tensor, columns, query) for tensor in (key, value))
-            block = gradient[:, :, rows], query[:, :, rows], keys, values, output[:, :, rows], log_weight[:, :, rows]
-            bias = bias_of(ctx.tree.visible(rows, columns, ctx.options.window))
-            d_query[:, :, rows], d_keys, d_values = kernel(*block, 0.0, False, attn_mask=bias, scale=ctx.options.scale)
-            d_key.index_add_(1, columns, d_keys.sum(1, dtype=torch.float32))
-            d_value.index_add_(1, columns, d_values.sum(1, dtype=torch.float32))
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
-
-
-def _for_each_head(tensor: Tensor, columns: Tensor, query: Tensor) -> Tensor:
-    return tensor.index_select(1, columns)[:, None].expand(-1, query.shape[1], -1, -1)

@@ -15,11 +15,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.base import Model, gathered
-from rlx.models.device import compute, compute_dtype
+from rlx.models.device import compute, compute_dtype, prepare_library
 from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
-from rlx.policy import cpu_shims
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import local, replaced, slots, whole
 from rlx.policy.sharding import Sharding, sum_gradients
@@ -35,8 +34,7 @@ class AutomodelSharding(Sharding):
         if self._kind is MaskedLM:
             raise UserError(f"policy=automodel builds no masked model, and {config.name} is one. Use policy=fsdp.")
         weight_map.check_ties()
-        if self._device.type == "cpu":
-            cpu_shims.for_automodel()
+        prepare_library("automodel", self._device)
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]

@@ -16,8 +16,7 @@ from rlx.config.policies import MEGATRON_FAMILIES, ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, UserError
 from rlx.models import pretrained
-from rlx.models.device import compute, free_memory, use_device
-from rlx.policy import cpu_shims
+from rlx.models.device import compute, free_memory, prepare_library, use_device
 from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.model_folder import in_buckets
@@ -54,8 +53,7 @@ class MegatronPolicy:
 
     def _start(self) -> RankInfo:
         warnings.filterwarnings("ignore", module=r"megatron\.")  # of each optional package that is absent
-        if self._device.type == "cpu":
-            cpu_shims.for_megatron()
+        prepare_library("megatron", self._device)
         from megatron.core import parallel_state
 
         config, hub = self._config, pretrained.load_config(self._model_config).get_text_config()

@@ -1,0 +1,30 @@
+"""Settings of the whole process, which make work on a CPU reproducible and spare its memory allocator."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # the numbers of these options in glibc's malloc.h
+
+
+def configure() -> None:
+    # A resume is exact only if sums are taken in a fixed order.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape adds a compiled kernel
+        os.environ.setdefault(cache, "128")
+    if _has_glibc():  # keep freed memory, or each large tensor faults its pages in anew
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def free_memory() -> None:
+    """Hands the freed memory that `configure` has the allocator keep back to the system."""
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
