@@ -10,7 +10,7 @@ import torch
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.generation import transports
 from rlx.generation.base import checksums, collectives
-from rlx.generation.receiving import address
+from rlx.generation.receiving import encode_message
 from rlx.generation.weight_sync import bucket_bytes
 from rlx.policy import rendezvous
 from rlx.process.link import Child
@@ -43,7 +43,7 @@ def receive_elsewhere(device):
     async def receive(sender, bucket, gpu):
         if gpu not in workers:
             workers[gpu] = await node.start("receiver", Receiver, patience=120, gpus=[gpu] * (device == "cuda"))
-        receiving = workers[gpu].call("receive", address(sender.pack(bucket), 0), device)
+        receiving = workers[gpu].call("receive", encode_message(sender.pack(bucket), 0), device)
         return (await asyncio.gather(receiving, sender.send()))[0]
 
     yield lambda sender, bucket, gpu=0: runner.run(receive(sender, bucket, gpu))

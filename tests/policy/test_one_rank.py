@@ -69,7 +69,7 @@ def test_a_model_that_ignores_positions_is_found_out_by_its_logits(tiny, caplog)
 def test_a_faint_leak_between_sequences_is_found_out_in_bfloat16_too(tiny):
     module = load_plain(tiny()).bfloat16()
     module.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 1e-3 * hidden.cumsum(1))
-    assert "keep its sequences apart" in CausalLM(module, ModelConfig(tiny(), dtype="bfloat16")).obstacle
+    assert "keep its sequences apart" in CausalLM(module, ModelConfig(tiny(), dtype="bfloat16")).no_forest_reason
 
 
 def test_a_fault_of_the_gpu_is_not_taken_for_one_of_the_model(tiny, monkeypatch):

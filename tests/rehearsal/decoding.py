@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from rlx.config.sections import ModelConfig
 from rlx.generation.torch import decode_kernel, graphs
-from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import SharedPromptDecoder
+from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.causal_lm import CausalLM
 from rlx.records import Request, Sampling
 from tests.rehearsal import fake_gpu
@@ -57,7 +57,10 @@ def decode(sizes, tokens):
 
 
 async def _decode(decoder, tokens):
-    answers = [Answer(Request(np.arange(length, dtype=np.int32), Sampling(tokens), 0)) for length in (90, 90, 150, 150)]
+    answers = [
+        RunningCompletion(Request(np.arange(length, dtype=np.int32), Sampling(tokens), 0))
+        for length in (90, 90, 150, 150)
+    ]
     for answer in answers:
         answer.begin(0, None)
     for _ in range(tokens):

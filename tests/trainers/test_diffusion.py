@@ -15,7 +15,7 @@ from rlx.config.diffusion import Diffusion
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.generation.torch.engine import TorchEngine
-from rlx.models.canvas import Painter
+from rlx.models.canvas import MaskBuilder
 from rlx.records import Request, Sampling
 from tests.support import faults
 from tests.support.masked import MASK, load_masked, plain_logprob, save_masked
@@ -79,17 +79,20 @@ def test_the_gradient_is_that_of_one_plain_pass_for_each_token(rlx, small, maske
 
 
 def test_blocks_that_cannot_see_ahead_take_as_many_passes_whatever_the_length():
-    painter, prompt = Painter(Diffusion("exact", 70, 8, 4, block_causal=True), MASK, 99), np.arange(5, dtype=np.int32)
-    readings = list(painter.readings(prompt, np.ones(67, np.int32), np.ones(67, bool)))
-    assert len(readings) == 4
-    assert sorted(np.concatenate([reading.places for reading in readings])) == list(range(67))
+    builder, prompt = (
+        MaskBuilder(Diffusion("exact", 70, 8, 4, block_causal=True), MASK, 99),
+        np.arange(5, dtype=np.int32),
+    )
+    scoring_passes = list(builder.scoring_passes(prompt, np.ones(67, np.int32), np.ones(67, bool)))
+    assert len(scoring_passes) == 4
+    assert sorted(np.concatenate([scoring_pass.positions for scoring_pass in scoring_passes])) == list(range(67))
 
 
 def test_the_prompts_masks_are_seeded():
     def masks(seed):
-        painter = Painter(Diffusion("one_pass", 4, 4, 4, prompt_mask=0.15, seed=seed), MASK, 9999)
-        [reading] = painter.readings(np.ones(2000, np.int32), np.ones(3, np.int32), np.ones(3, bool))
-        return (reading.view.token_ids == MASK).tolist()
+        builder = MaskBuilder(Diffusion("one_pass", 4, 4, 4, prompt_mask=0.15, seed=seed), MASK, 9999)
+        [scoring_pass] = builder.scoring_passes(np.ones(2000, np.int32), np.ones(3, np.int32), np.ones(3, bool))
+        return (scoring_pass.inputs.token_ids == MASK).tolist()
 
     assert masks(0) == masks(0) != masks(1)
     assert all(masks(0)[-4:])
@@ -97,11 +100,11 @@ def test_the_prompts_masks_are_seeded():
 
 
 def test_noised_scores_weigh_every_token_once_on_average():
-    painter, totals = Painter(Diffusion("noised", 6, 6, 6), MASK, 99), np.zeros(6)
+    builder, totals = MaskBuilder(Diffusion("noised", 6, 6, 6), MASK, 99), np.zeros(6)
     for seed in range(2000):
-        [reading] = painter.readings(np.ones(2, np.int32), np.ones(6, np.int32), np.ones(6, bool), seed)
-        assert np.flatnonzero(reading.view.token_ids == MASK).tolist() == (2 + reading.places).tolist()
-        totals[reading.places] += reading.weights
+        [scoring_pass] = builder.scoring_passes(np.ones(2, np.int32), np.ones(6, np.int32), np.ones(6, bool), seed)
+        assert np.flatnonzero(scoring_pass.inputs.token_ids == MASK).tolist() == (2 + scoring_pass.positions).tolist()
+        totals[scoring_pass.positions] += scoring_pass.weights
     assert totals / 2000 == pytest.approx(1, abs=0.1)
 
 

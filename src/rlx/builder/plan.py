@@ -112,7 +112,7 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
         yield "the rows of the data on the hub"
     yield "the chat template, and the lengths of the prompts in tokens"
     if config.needs_ranks and policy.package:
-        options = f", and takes policy.backend_args.{policy.name}" if policy.own_backend_args else ""
+        options = f", and takes policy.backend_args.{policy.name}" if policy.backend_options else ""
         yield f"that policy={policy.name} is installed where the run starts{options}"
     if config.algorithm.samples and config.generation.package:
         yield f"that generation={config.generation.name} is installed where the run starts"

@@ -15,10 +15,13 @@ from rlx.config.schema import Config
 
 @dataclass(frozen=True)
 class Diffusion:
-    """An answer is written onto a canvas of masks, a block at a time, and a block in steps."""
+    """This is the decoding schedule of a masked diffusion model, which its sampler and its trainer share.
+
+    An answer starts as a canvas of mask tokens. That is unmasked a block at a time, and each block in steps.
+    """
 
     scoring: Scoring
-    canvas: int
+    canvas: int  # the number of mask tokens that an answer starts as
     block_size: int
     steps_per_block: int
     by_confidence: bool = False
@@ -32,30 +35,31 @@ class Diffusion:
         if not config.model.masked or not algorithm.scoring:
             return None
         size = min(generation.block_size or generation.max_new_tokens, generation.max_new_tokens)
+        default_order = "left_to_right" if isinstance(algorithm, JustGrpoConfig) else "confidence"
         return cls(
-            algorithm.scoring,
-            generation.max_new_tokens,
-            size,
-            generation.steps_per_block or size,
-            generation.order == "confidence" if generation.order else not isinstance(algorithm, JustGrpoConfig),
-            config.model.block_causal,
-            algorithm.prompt_mask if isinstance(algorithm, DiffuGrpoConfig) else 0.0,
-            config.run.seed,
+            scoring=algorithm.scoring,
+            canvas=generation.max_new_tokens,
+            block_size=size,
+            steps_per_block=generation.steps_per_block or size,
+            by_confidence=(generation.order or default_order) == "confidence",
+            block_causal=config.model.block_causal,
+            prompt_mask=algorithm.prompt_mask if isinstance(algorithm, DiffuGrpoConfig) else 0.0,
+            seed=config.run.seed,
         )
 
     def blocks(self, length: int) -> list[range]:
-        """Of a canvas of this length. The last may be shorter."""
+        """Returns the blocks of a canvas of this length. The last may be shorter."""
         return [range(length)[start : start + self.block_size] for start in range(0, length, self.block_size)]
 
     def steps(self, block: range) -> list[range]:
-        """What each step fills from left to right, which is also how much it fills in any other order."""
+        """Returns the positions that each step fills from left to right. Another order fills as many in each step."""
         count = math.ceil(self.steps_per_block * len(block) / self.block_size)
         ends = [math.ceil(len(block) * step / count) for step in range(count + 1)]
         return [block[ends[step] : ends[step + 1]] for step in range(count)]
 
 
 def is_masked(config: Config) -> bool:
-    """As far as that shows without a hub."""
+    """Tells whether the model is a masked one, as far as that shows without the hub."""
     if config.model.mask_token or (isinstance(config.algorithm, GrpoConfig) and config.algorithm.scoring):
         return True
     folder = kept_start_model(config.model.name, config.run.dir) or Path(config.model.name)
@@ -83,7 +87,9 @@ def diffusion_problems(config: Config) -> Iterator[str]:
         yield "A masked model trains under policy=fsdp, without tensor or context parallelism. Use policy.workers."
     if isinstance(algorithm, JustGrpoConfig) and diffusion.by_confidence:
         yield "algorithm=just_grpo is exact only from left to right. Remove generation.order, or choose diffu_grpo."
-    if isinstance(algorithm, GrpoConfig) and "sequence" in algorithm.loss_normalization + algorithm.correction:
+    if isinstance(algorithm, GrpoConfig) and (
+        algorithm.loss_normalization == "sequence" or algorithm.correction == "sequence_mask"
+    ):
         yield (
             "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
             "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."

@@ -41,7 +41,7 @@ class EngineOptions:
 
 def check_engine_options(config: GenerationConfig) -> EngineOptions:
     """If any option is set, this imports the engine in a child process, which takes some seconds."""
-    options, key = config.own_engine_args, f"generation.engine_args.{config.name}"
+    options, key = config.engine_options, f"generation.engine_args.{config.name}"
     if not (config.option_sources and options and isinstance(options, dict)):
         return EngineOptions()
     if not (python := _installed_python(config)):

@@ -11,6 +11,8 @@ _NOT_QUANTIZED = ("auto", "none", "unquant", "float32", "float16", "bfloat16", "
 
 @dataclass
 class GenerationConfig(Component):
+    """This is the schema of `generation=torch`, whose keys the other engines share."""
+
     _target_: str = "rlx.generation.torch.engine.TorchEngine"
 
     max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
@@ -49,14 +51,14 @@ class GenerationConfig(Component):
     quantizing_options: ClassVar[tuple[str, ...]] = ()  # those that name a method for the weights, or the cache's type
 
     @property
-    def own_engine_args(self) -> dict[str, Any]:
+    def engine_options(self) -> dict[str, Any]:
         return self.engine_args.get(self.name) or {}
 
     @property
     def is_quantized(self) -> bool:
         """Whether `engine_args` has the engine quantise its weights or its KV cache."""
         for option in self.quantizing_options:
-            value: Any = self.own_engine_args
+            value: Any = self.engine_options
             for name in option.split("."):
                 value = value.get(name) if isinstance(value, dict) else None
             if value and str(value).lower() not in _NOT_QUANTIZED:
@@ -69,9 +71,12 @@ _SET_BY = {"dtype": "model.dtype", "trust_remote_code": "model.trust_remote_code
 
 @dataclass
 class VllmConfig(GenerationConfig):
+    """This is the schema of `generation=vllm`."""
+
     _target_: str = "rlx.generation.vllm.engine.VllmEngine"
 
-    name, package, max_temperature = "vllm", "vllm", 2.0
+    name = package = "vllm"
+    max_temperature = 2.0
     quantizing_options = ("quantization", "quantization_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {"": ("vllm.engine.arg_utils:AsyncEngineArgs",)}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
@@ -89,6 +94,8 @@ class VllmConfig(GenerationConfig):
 
 @dataclass
 class SglangConfig(GenerationConfig):
+    """This is the schema of `generation=sglang`."""
+
     _target_: str = "rlx.generation.sglang.engine.SglangEngine"
 
     name = package = "sglang"
@@ -112,9 +119,13 @@ class SglangConfig(GenerationConfig):
 
 @dataclass
 class TrtllmConfig(GenerationConfig):
+    """This is the schema of `generation=trtllm`."""
+
     _target_: str = "rlx.generation.trtllm.engine.TrtllmEngine"
 
-    name, package, runs_on_cpu = "trtllm", "tensorrt_llm", False
+    name = "trtllm"
+    package = "tensorrt_llm"
+    runs_on_cpu = False
     quantizing_options = ("kv_cache_config.dtype",)
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("tensorrt_llm:AsyncLLM", "tensorrt_llm.llmapi.llm_args:TorchLlmArgs"),

@@ -17,6 +17,8 @@ MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 
 @dataclass
 class PolicyConfig(Component):
+    """This is the schema of `policy=fsdp`, whose keys the other training backends share."""
+
     _target_: str = "rlx.policy.fsdp.FsdpPolicy"
 
     workers: int | None = key(None, "training ranks; null is all the GPUs that generation leaves", ge=1)
@@ -45,7 +47,7 @@ class PolicyConfig(Component):
 
     @property
     def ranks_per_batch(self) -> int:
-        """How many ranks work on the same samples."""
+        """The number of ranks that work on the same samples."""
         return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
 
     @property
@@ -54,7 +56,7 @@ class PolicyConfig(Component):
         return self.cpu_offload or bool(self.package)
 
     @property
-    def own_backend_args(self) -> dict[str, Any]:
+    def backend_options(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
@@ -69,16 +71,24 @@ class PolicyConfig(Component):
 
 @dataclass
 class AutomodelConfig(PolicyConfig):
+    """This is the schema of `policy=automodel`."""
+
     _target_: str = "rlx.policy.automodel.AutomodelPolicy"
 
-    name, package, has_lora = "automodel", "nemo_automodel", False
+    name = "automodel"
+    package = "nemo_automodel"
+    has_lora = False
 
 
 @dataclass
 class MegatronConfig(PolicyConfig):
+    """This is the schema of `policy=megatron`."""
+
     _target_: str = "rlx.policy.megatron.policy.MegatronPolicy"
 
-    name, package, has_lora = "megatron", "megatron.core", False
+    name = "megatron"
+    package = "megatron.core"
+    has_lora = False
     lacks = ("shard_size", "cpu_offload")
 
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
@@ -98,16 +108,17 @@ class MegatronConfig(PolicyConfig):
         sizes = [
             ("pipeline_parallel", "layers", model.get("num_hidden_layers")),
             ("expert_parallel", "experts", experts or 1),
-            ("tensor_parallel", "token ids", family in MEGATRON_FAMILIES and model.get("vocab_size")),
+            ("tensor_parallel", "token ids", model.get("vocab_size") if family in MEGATRON_FAMILIES else None),
             ("tensor_parallel", "hidden units", model.get("moe_intermediate_size") or model.get("intermediate_size")),
         ]
         for name, what, count in sizes:
-            if count and count % (size := getattr(self, name)):
+            size = getattr(self, name)
+            if count and count % size:
                 yield f"policy.{name}={size} does not divide the model's {count} {what}. Choose a size that does."
 
 
 def is_installed(package: str) -> bool:
-    """Without importing it."""
+    """Tells whether a package is installed, without importing it."""
     top, _, inner = package.partition(".")
     spec = importlib.util.find_spec(top)
     return spec is not None and (

@@ -138,7 +138,7 @@ def _engine(config: Config) -> Iterator[str]:
         yield "generation.expert_parallel divides experts over the devices of generation.tensor_parallel. Raise that."
     if max(generation.temperature, config.validation.temperature) > generation.max_temperature:
         yield f"generation={generation.name} takes temperatures up to {generation.max_temperature:g}. Lower them."
-    own = generation.own_engine_args if isinstance(generation.own_engine_args, dict) else {}
+    own = generation.engine_options if isinstance(generation.engine_options, dict) else {}
     if generation.name == "sglang" and own.get("quantization") and not own.get("load_format"):
         yield "To update quantised weights, SGLang needs generation.engine_args.sglang.load_format=flash_rl."
     for name, options in generation.engine_args.items():

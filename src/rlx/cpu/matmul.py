@@ -14,7 +14,7 @@ _ONEDNN_FOR_MANY_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512" and 
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's, for [rows, in] inputs and outside autograd."""
+    """Computes what torch's function does, for [rows, in] inputs and outside autograd."""
     if not _suits(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
     if len(inputs) > _FEW_ROWS:
@@ -37,11 +37,13 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _dense(matrix: Tensor) -> Tensor:
-    """With a third axis, since torch transposes a plain matrix on one thread."""
+    """Makes a matrix contiguous by way of a third axis, since torch transposes a plain matrix on one thread."""
     return matrix if matrix.is_contiguous() else matrix[None].contiguous()[0]
 
 
 class _Linear(nn.Linear):
+    """This is a linear layer that multiplies through oneDNN where that is faster."""
+
     def forward(self, input: Tensor) -> Tensor:
         if not _suits(input, self.weight):
             return super().forward(input)
@@ -50,6 +52,8 @@ class _Linear(nn.Linear):
 
 
 class _Product(torch.autograd.Function):
+    """This autograd function is `linear` with its gradient."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)

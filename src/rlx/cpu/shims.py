@@ -16,13 +16,15 @@ _torch: Any = torch  # whose attributes are replaced here
 
 
 class _TorchOnCpu:
-    """For a module that builds torch.device("cuda", ...) itself."""
+    """This stands in for torch in a module that builds torch.device("cuda", ...) itself."""
 
     def __getattr__(self, name: str) -> Any:
         return (lambda *_: _CPU) if name == "device" else getattr(torch, name)
 
 
 class _NoStream:
+    """This stands in for a CUDA stream, and does nothing."""
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *_, **__: self
 
@@ -43,11 +45,9 @@ def for_megatron() -> None:
     from megatron.core.tensor_parallel import random
 
     cuda = _torch.cuda
-    cuda.current_device, cuda.synchronize, cuda.is_current_stream_capturing = (
-        lambda: _CPU,
-        lambda *_: None,
-        lambda: False,
-    )
+    cuda.current_device = lambda: _CPU
+    cuda.synchronize = lambda *_: None
+    cuda.is_current_stream_capturing = lambda: False
     cuda.Stream = cuda.current_stream = cuda.default_stream = lambda *_, **__: _NoStream()
     cuda.stream = lambda _: contextlib.nullcontext()
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
@@ -59,37 +59,41 @@ def for_megatron() -> None:
     _torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     _torch.Tensor.type = _claiming_cuda(torch.Tensor.type)
     _torch.distributed.all_to_all_single = _with_listed_sizes(dist.all_to_all_single)
-    _torch.distributed.all_gather, _torch.distributed.reduce_scatter = _gather_unequal, _scatter_unequal
+    _torch.distributed.all_gather = _gather_unequal
+    _torch.distributed.reduce_scatter = _scatter_unequal
 
 
-def _gather_unequal(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None) -> None:
+def _gather_unequal(outputs: list[torch.Tensor], local: torch.Tensor, group: Any = None) -> None:
     """gloo takes equal sizes only, and experts get unequal numbers of tokens."""
-    outputs[dist.get_rank(group)].copy_(own)
+    outputs[dist.get_rank(group)].copy_(local)
     for rank, output in enumerate(outputs):
         dist.broadcast(output, group=group, group_src=rank)
 
 
-def _scatter_unequal(own: torch.Tensor, inputs: list[torch.Tensor], group: Any = None) -> None:
-    dist.all_reduce(total := torch.cat(inputs), group=group)
-    own.copy_(total.split(list(map(len, inputs)))[dist.get_rank(group)])
+def _scatter_unequal(local: torch.Tensor, inputs: list[torch.Tensor], group: Any = None) -> None:
+    total = torch.cat(inputs)
+    dist.all_reduce(total, group=group)
+    local.copy_(total.split(list(map(len, inputs)))[dist.get_rank(group)])
 
 
 def _on_cpu(create: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: create(
-        *args, **kwargs | ({"device": _CPU} if kwargs.get("device") == "cuda" else {})
-    )
+    def create_on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return create(*args, **kwargs)
+
+    return create_on_cpu
 
 
 def _claiming_cuda(real: Callable[..., Any]) -> Callable[..., Any]:
-    """Its optimizers tell dtypes apart by the names of CUDA's tensor types."""
+    """Wraps `Tensor.type`, since Megatron's optimizers tell dtypes apart by the names of CUDA's tensor types."""
 
     def type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        answer, caller = real(tensor, *args, **kwargs), sys._getframe(1).f_globals.get("__name__", "")
-        return (
-            answer.replace("torch.", "torch.cuda.")
-            if isinstance(answer, str) and caller.startswith("megatron.")
-            else answer
-        )
+        result = real(tensor, *args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if isinstance(result, str) and caller.startswith("megatron."):
+            return result.replace("torch.", "torch.cuda.")
+        return result
 
     return type
 

@@ -73,8 +73,8 @@ def decoding(device: str) -> Finding:
 
     completions = asyncio.run(generate())
     assert isinstance(engine.model, CausalLM)
-    if engine.model.obstacle:
-        return Finding("failed", f"the model was not decoded in batches: {engine.model.obstacle}", REPORT_IT)
+    if engine.model.no_forest_reason:
+        return Finding("failed", f"the model was not decoded in batches: {engine.model.no_forest_reason}", REPORT_IT)
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     gaps = []
     for request, completion in zip(requests, completions, strict=True):

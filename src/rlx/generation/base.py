@@ -16,7 +16,7 @@ _CHECKED_VALUES = 2**14  # of each tensor
 
 
 class BucketHandle(Protocol):
-    """Some weights on their way, under their Hugging Face names. It says where to get them, and holds none."""
+    """A `BucketHandle` says where to get a bucket of weights, under their Hugging Face names. It holds none itself."""
 
     def open(self, device: "torch.device", receiver: int) -> "dict[str, Tensor]":
         """Blocks until they are here. They hold until `load_weights` returns."""
@@ -24,7 +24,7 @@ class BucketHandle(Protocol):
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """One bucket for an engine."""
+    """This is one bucket of a weight sync, as an engine is sent it."""
 
     buckets: list[BucketHandle]  # for each of its workers
     receiver: int  # the number of its first worker among all that receive this bucket
@@ -33,16 +33,16 @@ class WeightUpdate:
 
 @dataclass(frozen=True)
 class EngineCapabilities:
-    """What the weight sync must know of an engine."""
+    """This is what the weight sync must know of an engine."""
 
     collectives: str  # the library that it would broadcast with
     checkpoint: bool = False  # whether it takes weights only as a whole checkpoint
-    obstacle: str | None = None  # if it can sample from this model but not update it: why, and the remedy
+    unsupported_reason: str | None = None  # if it can sample from this model but not update it: why, and the remedy
 
 
 @dataclass(frozen=True)
 class DeviceSharing:
-    """How an engine shares its devices with the training ranks."""
+    """This says how an engine shares its devices with the training ranks."""
 
     colocated: bool = False  # whether a training rank is on them too
     sleeps: bool = False  # whether it gives up their memory while the policy trains
@@ -50,7 +50,7 @@ class DeviceSharing:
 
 
 class Sampler(Protocol):
-    """What episodes need of an engine, or of several."""
+    """A `Sampler` is what episodes need of an engine, or of a pool of engines."""
 
     async def generate(self, request: Request) -> Completion:
         """Many calls may be in progress; cancelling one aborts it. A fault of the engine is raised as RunError."""
@@ -60,7 +60,10 @@ class Sampler(Protocol):
 
 
 class Engine(Sampler, Protocol):
-    """Built as `Class(config.generation, model=, device=, shared=, sharing=)`, and `diffusion=` for a masked model.
+    """An `Engine` is one replica of the inference backend.
+
+    It is built as `Class(config.generation, model=, device=, shared=, sharing=)`, and with `diffusion=` for a masked
+    model.
 
     `shared` is the policy's own model or None. An engine that is given one samples from it, and is sent no weights.
     """
@@ -77,7 +80,7 @@ class Engine(Sampler, Protocol):
         """Take the memory back, and stay paused: all the weights have to be loaded."""
 
     async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
-        """Only while paused. Returns the `checksums` of what each worker has loaded."""
+        """Load a bucket, which is allowed only while paused. Returns the `checksums` of what each worker has loaded."""
 
     async def resume(self, version: int) -> None:
         """Go on, with the weights now known as `version`. No new request is served from a cache of older ones."""
@@ -95,7 +98,7 @@ def collectives(device: str) -> str:
 
 
 def _nccl_version() -> tuple[int, ...]:
-    """Of the library that torch has loaded, which need not be the one that it was compiled with."""
+    """Returns the version of the NCCL that torch has loaded, which need not be the one that it was compiled with."""
     import torch
 
     try:
@@ -108,7 +111,7 @@ def _nccl_version() -> tuple[int, ...]:
 
 
 def checksums(tensors: "Mapping[str, Tensor]") -> dict[str, int]:
-    """Over the bits of an even sample of each tensor: any optimizer step changes it, and any device gives the same."""
+    """Sums the bits of an even sample of each tensor. A step changes the sum, and the device does not."""
     import torch
 
     samples = (tensor.detach().reshape(-1)[:: tensor.numel() // _CHECKED_VALUES | 1] for tensor in tensors.values())

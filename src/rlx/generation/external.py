@@ -1,7 +1,8 @@
 """What vLLM, SGLang and TensorRT-LLM have in common, as rlx drives them.
 
-An answer is sampled in legs. A pause aborts the legs in progress and keeps their tokens, and the next leg goes on from
-there under the new weights. So each token's version is exact, and no cache outlives the weights that filled it.
+A completion may take several calls of the engine, as partial rollouts do. A pause aborts the calls in progress and
+keeps their tokens, and the next call goes on from there under the new weights. So each token's version is exact, and no
+cache outlives the weights that filled it.
 """
 
 import abc
@@ -22,7 +23,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, first_line
 from rlx.generation.base import DeviceSharing, EngineCapabilities, WeightUpdate, collectives
 from rlx.generation.partial_completion import PartialCompletion
-from rlx.generation.receiving import address
+from rlx.generation.receiving import encode_message
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.process.subprocesses import end_with_this_process
@@ -30,14 +31,18 @@ from rlx.records import Completion, Request, Sampling
 from rlx.seeds import derive_seed
 
 T = TypeVar("T")
-Leg = list[tuple[int, float]]  # token ids, each with its log-probability; fewer than asked for, or none, if aborted
+# Token ids, each with its log-probability. An aborted call gives fewer than were asked for, or none.
+SampledTokens = list[tuple[int, float]]
 
 _ABORT_SECONDS = 0.1
 _MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
 
 
 class ExternalEngine(abc.ABC):
-    """It has a process to itself. A subclass translates the abstract calls, and keeps no state about requests."""
+    """This is the base of the adapters for vLLM, SGLang and TensorRT-LLM, each of which has a process to itself.
+
+    A subclass translates the abstract calls, and keeps no state about requests.
+    """
 
     def __init__(
         self, config: GenerationConfig, *, model: ModelConfig, device: str, sharing: DeviceSharing, **_: Any
@@ -45,27 +50,29 @@ class ExternalEngine(abc.ABC):
         self.config, self.model, self.device, self.sharing = config, model, device, sharing
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
-        self._version, self._names = 0, (f"{number}." for number in itertools.count())  # SGLang aborts by prefix
-        self._legs: dict[str, asyncio.Task[Leg]] = {}
+        self._version = 0
+        self._names = (f"{number}." for number in itertools.count())  # the dot is there since SGLang aborts by prefix
+        self._calls: dict[str, asyncio.Task[SampledTokens]] = {}
         self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it
-        self._running, self._slept = asyncio.Event(), False
+        self._running = asyncio.Event()
+        self._slept = False
         self._sent: dict[str, int] | None = None  # the checksums of an update in progress
-        self._before: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
+        self._last_update: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
 
     @abc.abstractmethod
     async def launch(self) -> None: ...
 
     @abc.abstractmethod
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
-        """It may stop too late or too early: rlx cuts the leg, or asks for another."""
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
+        """It may stop too late or too early: rlx cuts the tokens short, or calls it again."""
 
     @abc.abstractmethod
     async def abort(self, names: list[str]) -> None:
         """Make these calls of `sample` return soon. It is repeated until they have."""
 
     @abc.abstractmethod
-    async def halt(self, *, sleep: bool) -> None:
-        """No request is in progress. With `sleep`, give up the device's memory."""
+    async def pause_generation(self, *, sleep: bool) -> None:
+        """Stop the engine, in which no request is in progress. With `sleep`, give up the device's memory."""
 
     @abc.abstractmethod
     async def wake(self) -> None: ...
@@ -82,14 +89,14 @@ class ExternalEngine(abc.ABC):
         """Returns each worker's `receiving.digest`."""
 
     @abc.abstractmethod
-    async def proceed(self, *, slept: bool) -> None:
-        """Undo `halt`, with an empty cache."""
+    async def resume_generation(self, *, slept: bool) -> None:
+        """Undo `pause_generation`, with an empty cache."""
 
     @abc.abstractmethod
     async def close(self) -> None: ...
 
-    async def update_obstacle(self) -> str | None:
-        """Why the launched engine cannot take new weights, and the remedy. A run that sends none may still use it."""
+    async def unsupported_reason(self) -> str | None:
+        """Say why the launched engine cannot take new weights, and the remedy. A run that sends none may use it."""
         return None
 
     async def start(self) -> EngineCapabilities:
@@ -105,24 +112,27 @@ class ExternalEngine(abc.ABC):
             raise
         except Exception as error:
             traceback.print_exc()
-            name, gpu = self.config.name, ", and that this build runs without a GPU" * (self.device == "cpu")
+            name = self.config.name
+            gpu = ", and that this build runs without a GPU" if self.device == "cpu" else ""
             raise UserError(
                 f"generation={name} did not start: {type(error).__name__}: {first_line(error)}\nIts own output is "
                 f"above. Check generation.engine_args.{name}, that it supports this model{gpu}."
             ) from None
         self._running.set()
         return EngineCapabilities(
-            collectives(self.device), checkpoint=True, obstacle=await self._explained(self.update_obstacle())
+            collectives(self.device),
+            checkpoint=True,
+            unsupported_reason=await self._explained(self.unsupported_reason()),
         )
 
     async def generate(self, request: Request) -> Completion:
-        draft = PartialCompletion(request)
+        completion = PartialCompletion(request)
         async with nullcontext() if request.urgent else self._slots:
-            while not draft.reason:
+            while not completion.finish_reason:
                 while not self._running.is_set():
                     await self._running.wait()  # until `resume`, or until the driver cancels
-                await self._extend(draft)
-        return draft.completion(draft.reason)
+                await self._sample_more(completion)
+        return completion.finished(completion.finish_reason)
 
     async def release(self, episode: int) -> None:  # noqa: B027
         """The engine's prefix cache evicts by itself."""
@@ -130,8 +140,8 @@ class ExternalEngine(abc.ABC):
     async def pause(self, *, sleep: bool = False) -> None:
         self._running.clear()
         self._slept = sleep
-        await self._end(list(self._legs))
-        await self._explained(self.halt(sleep=sleep))
+        await self._abort_and_wait(list(self._calls))
+        await self._explained(self.pause_generation(sleep=sleep))
 
     async def sleep(self) -> None:
         await self.pause(sleep=True)
@@ -142,7 +152,7 @@ class ExternalEngine(abc.ABC):
                 await self._explained(self.end_update())
             await self._explained(self.begin_update())
             self._sent = {}
-        messages = [address(parcel, update.receiver + worker) for worker, parcel in enumerate(update.buckets)]
+        messages = [encode_message(handle, update.receiver + worker) for worker, handle in enumerate(update.buckets)]
         found = await self._explained(self.receive(messages))
         self._sent |= found[0]
         return found
@@ -150,8 +160,9 @@ class ExternalEngine(abc.ABC):
     async def resume(self, version: int) -> None:
         if self._sent is not None:
             self._check_effect(self._sent, await self._explained(self.end_update()))
-        await self._explained(self.proceed(slept=self._slept))
-        self._version, self._sent = version, None
+        await self._explained(self.resume_generation(slept=self._slept))
+        self._version = version
+        self._sent = None
         self._running.set()
 
     def die(self) -> NoReturn:
@@ -160,20 +171,26 @@ class ExternalEngine(abc.ABC):
         sys.stderr.flush()
         os._exit(1)
 
-    async def _extend(self, draft: PartialCompletion) -> None:
-        request, done, name, version = draft.request, len(draft.token_ids), next(self._names), self._version
+    async def _sample_more(self, completion: PartialCompletion) -> None:
+        request = completion.request
+        done = len(completion.token_ids)
+        name = next(self._names)
+        version = self._version
         sampling = replace(
             request.sampling,
             max_new_tokens=request.sampling.max_new_tokens - done,
             stop=request.sampling.stop[:_MAX_STOPS],
         )
-        prompt_ids, seed = request.prompt_ids.tolist() + draft.token_ids, derive_seed(request.seed, done) % 2**31
-        self._legs[name] = leg = asyncio.create_task(self._explained(self.sample(name, prompt_ids, sampling, seed)))
-        leg.add_done_callback(lambda _: self._legs.pop(name))
+        prompt_ids = request.prompt_ids.tolist() + completion.token_ids
+        seed = derive_seed(request.seed, done) % 2**31
+        self._calls[name] = sampling_call = asyncio.create_task(
+            self._explained(self.sample(name, prompt_ids, sampling, seed))
+        )
+        sampling_call.add_done_callback(lambda _: self._calls.pop(name))
         try:
-            tokens = await asyncio.shield(leg)
+            tokens = await asyncio.shield(sampling_call)
         except asyncio.CancelledError:
-            await self._end([name])  # and only then give its slot up
+            await self._abort_and_wait([name])  # and only then give its slot up
             raise
         if not tokens and self._running.is_set() and version == self._version:
             raise RunError(
@@ -181,14 +198,14 @@ class ExternalEngine(abc.ABC):
                 "small for that: lower model.max_seq_len, or give it more memory in generation.engine_args."
             )
         for token_id, logprob in tokens:
-            if not draft.reason:
-                draft.append(token_id, logprob, version, self._tokenizer)
+            if not completion.finish_reason:
+                completion.append(token_id, logprob, version, self._tokenizer)
 
-    async def _end(self, names: Iterable[str]) -> None:
+    async def _abort_and_wait(self, names: Iterable[str]) -> None:
         """The driver's limit on a stall ends this, if the engine does not."""
-        while legs := {name: self._legs[name] for name in names if name in self._legs}:
-            await self._explained(self.abort(list(legs)))  # one that is still on its way there is missed
-            await asyncio.wait(legs.values(), timeout=_ABORT_SECONDS)
+        while calls := {name: self._calls[name] for name in names if name in self._calls}:
+            await self._explained(self.abort(list(calls)))  # one that is still on its way there is missed
+            await asyncio.wait(calls.values(), timeout=_ABORT_SECONDS)
 
     async def _explained(self, call: Awaitable[T]) -> T:
         try:
@@ -200,11 +217,12 @@ class ExternalEngine(abc.ABC):
 
     def _check_effect(self, sent: dict[str, int], digests: list[int]) -> None:
         """The engine fuses, splits and quantises its weights, so they cannot be compared. But they must change."""
-        if self._before:
-            changed = sum(checksum != self._before[0].get(name) for name, checksum in sent.items())
-            if 10 * changed > len(sent) and any(new == old for new, old in zip(digests, self._before[1], strict=True)):
+        if self._last_update:
+            sent_before, digests_before = self._last_update
+            changed = sum(checksum != sent_before.get(name) for name, checksum in sent.items())
+            if 10 * changed > len(sent) and any(new == old for new, old in zip(digests, digests_before, strict=True)):
                 raise RunError(
                     f"The weight sync did not take effect: {changed} tensors changed, and the engine "
                     f"accepted them and kept its old weights. Use the version that `make {self.config.name}` builds."
                 )
-        self._before = sent, digests
+        self._last_update = sent, digests

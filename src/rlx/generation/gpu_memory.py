@@ -8,7 +8,7 @@ _LARGEST_FRACTION = 0.9  # the rest is for activations, CUDA graphs and the buck
 
 
 def free_and_total() -> tuple[int, int]:
-    """The bytes of the fullest of this process's GPUs. It asks NVML, since a CUDA context would itself take memory."""
+    """Returns the bytes of this process's fullest GPU. It asks NVML, since a CUDA context would itself take memory."""
     totals = [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count())]
     return min((total - torch.cuda.device_memory_used(gpu), total) for gpu, total in enumerate(totals))
 

@@ -1,4 +1,4 @@
-"""An answer while it grows. Every engine's output ends by these rules, whatever the engine's own."""
+"""A completion while it grows. Every engine's output ends by these rules, whatever the engine's are."""
 
 from typing import Any
 
@@ -8,9 +8,11 @@ from rlx.records import Completion, FinishReason, Request
 
 
 class PartialCompletion:
+    """A `PartialCompletion` is the tokens that have been sampled for a request so far."""
+
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
@@ -19,7 +21,7 @@ class PartialCompletion:
         self.token_ids.append(token_id)
         self.logprobs.append(logprob)
         self.versions.append(version)
-        self.reason = self._finish_reason(tokenizer)
+        self.finish_reason = self._finish_reason(tokenizer)
 
     def _finish_reason(self, tokenizer: Any) -> FinishReason | None:
         sampling = self.request.sampling
@@ -33,6 +35,6 @@ class PartialCompletion:
                 return "stop"
         return "length" if len(self.token_ids) >= sampling.max_new_tokens else None
 
-    def completion(self, reason: FinishReason) -> Completion:
+    def finished(self, finish_reason: FinishReason) -> Completion:
         token_ids, versions = np.array(self.token_ids, np.int32), np.array(self.versions, np.int32)
-        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, reason)
+        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, finish_reason)

@@ -1,4 +1,4 @@
-"""What runs inside each worker of an outside engine, when weights arrive."""
+"""What runs inside each worker of an external engine, when weights arrive."""
 
 import base64
 import pickle
@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from rlx.generation.base import BucketHandle, checksums
 
 
-def address(parcel: BucketHandle, receiver: int) -> str:
-    """As text, which is all that every engine's calls carry unharmed."""
-    return base64.b64encode(pickle.dumps((parcel, receiver))).decode()
+def encode_message(handle: BucketHandle, receiver: int) -> str:
+    """Encodes a bucket's handle for one worker as text, which is all that every engine's calls carry unharmed."""
+    return base64.b64encode(pickle.dumps((handle, receiver))).decode()
 
 
 @torch.no_grad()
 def receive(message: str, device: torch.device, load: Callable[[list[tuple[str, Tensor]]], object]) -> dict[str, int]:
-    parcel, receiver = pickle.loads(base64.b64decode(message))
+    handle, receiver = pickle.loads(base64.b64decode(message))
     # Copies, since a loader may keep a tensor until the rest of its layer comes, and the sender reuses its buffer.
-    bucket = {name: tensor.to(device, copy=True) for name, tensor in parcel.open(device, receiver).items()}
+    bucket = {name: tensor.to(device, copy=True) for name, tensor in handle.open(device, receiver).items()}
     found = checksums(bucket)
     load(list(bucket.items()))
     return found

@@ -66,8 +66,8 @@ class WeightSync:
         folder: Path,
         bucket_mb: float | None,
     ) -> None:
-        if capabilities.obstacle:
-            raise UserError(capabilities.obstacle)
+        if capabilities.unsupported_reason:
+            raise UserError(capabilities.unsupported_reason)
         self._model_id = policy.model_id
         self._ranks = policy.ranks
         self._transport = transport

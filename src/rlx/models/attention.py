@@ -1,5 +1,6 @@
 """The hook by which a transformers model hands its attention to rlx, and the arithmetic that all patterns share."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ IMPLEMENTATION = "rlx"
 
 @dataclass(frozen=True)
 class LayerOptions:
+    """These are the settings of one layer's attention."""
+
     scale: float
     window: int | None = None  # a query sees keys fewer than so many positions back
     softcap: float | None = None
@@ -20,14 +23,14 @@ class LayerOptions:
 
 
 class Attend(Protocol):
-    """Decides who sees whom. One instance serves one forward pass, and is called by each layer in turn."""
+    """An `Attend` is an attention pattern. One instance serves one forward pass, and each layer calls it in turn."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        """From [kv heads, heads per kv head, tokens, dim] and twice [kv heads, tokens, dim], to the query's shape."""
+        """The query is [kv heads, heads per kv head, tokens, dim], and key and value are [kv heads, tokens, dim]."""
 
 
 def attend_masked(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: LayerOptions) -> Tensor:
-    """With the shapes of `Attend`, under a [queries, keys] mask."""
+    """Attends under a [queries, keys] mask. The tensors have the shapes of `Attend`."""
     key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
     if options.softcap is None and options.sinks is None:
         if query.is_cuda:  # with a stride of 0 between heads, the kernel gives a lone last query the first one's mask
@@ -40,7 +43,7 @@ def attend_masked(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, op
 def attend_part(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options: LayerOptions
 ) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, with the log of their total weight for `join_parts`."""
+    """Attends to some of the keys, and also returns the log of their total weight, for `join_parts`."""
     if fits_cpu_kernel(query, key, value, options) and not torch.is_grad_enabled():  # its log weight has no gradient
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         output, log_weight = kernel(query, key, value, attn_mask=bias, scale=options.scale)
@@ -62,21 +65,24 @@ def fits_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, options: LayerOpt
 
 
 def join_parts(parts: list[tuple[Tensor, Tensor]], sinks: Tensor | None) -> Tensor:
-    """Attention over all the parts' keys, as under one softmax. `sinks` must broadcast against the log weights."""
-    total = parts[0][1]
-    for log_weight in [*(log_weight for _, log_weight in parts[1:]), *([] if sinks is None else [sinks.float()])]:
-        total = torch.logaddexp(total, log_weight)
+    """Joins the parts as if their keys were under one softmax. `sinks` must broadcast against the log weights."""
+    log_weights = [log_weight for _, log_weight in parts]
+    if sinks is not None:
+        log_weights.append(sinks.float())
+    total = functools.reduce(torch.logaddexp, log_weights)
     outputs = [output * (log_weight - total).exp() for output, log_weight in parts]
     return sum(outputs[1:], outputs[0])
 
 
 def bias_of(visible: Tensor) -> Tensor:
-    """Finite, so that a part of which a query sees nothing gets no weight instead of NaN."""
+    """Turns a mask into a bias. It is finite, so that a part of which a query sees nothing gets no weight, not NaN."""
     return (~visible).float() * -1e30
 
 
 @dataclass(frozen=True)
 class _Window:
+    """This is a layer's sliding window, which transformers passes on in place of an attention mask."""
+
     size: int | None
 
 

@@ -29,34 +29,35 @@ logging.getLogger("transformers.modeling_utils").addFilter(
 
 
 @dataclass(frozen=True)
-class Split:
-    """What there is to know about a model that is spread over ranks."""
+class ShardingInfo:
+    """This is what a `Model` must know when its module is spread over ranks."""
 
     expected: Tensor | None = None  # the `probe` of the model as it was loaded
     vocabulary: ProcessGroup | None = None  # ranks that split the head
-    stretches: int = 1  # equal parts that the tokens of a pass are cut into
+    token_shards: int = 1  # equal parts that the tokens of a pass are cut into
 
 
 class Model:
-    """A transformers module, and the ways in which rlx runs it."""
+    """A `Model` is a transformers module together with the ways in which rlx runs it. Each kind has a subclass."""
 
-    obstacle: str | None = None  # why it cannot take a forest
+    no_forest_reason: str | None = None  # why it cannot run over a forest of prefixes, if it cannot
     takes_forests = False
 
-    def __init__(self, module: Any, config: ModelConfig, split: Split | None = None) -> None:
-        self.module, self.split = module, split or Split()
+    def __init__(self, module: Any, config: ModelConfig, sharding: ShardingInfo | None = None) -> None:
+        self.module = module
+        self.sharding = sharding or ShardingInfo()
         self.device: torch.device = module.device
         self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
         prepare_module(module, self.device)
 
     @classmethod
-    def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
-        """transformers' auto class for this kind, and the config to give it."""
+    def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
+        """Returns transformers' auto class for this kind of model, and the config to give it."""
         raise NotImplementedError
 
     @classmethod
     def new_weights(cls, config: ModelConfig, blank: Any) -> list[str]:
-        """Those that this kind of model adds to a checkpoint that lacks them."""
+        """Names the weights that this kind of model adds to a checkpoint that lacks them."""
         return []
 
     @classmethod
@@ -65,14 +66,14 @@ class Model:
 
     @classmethod
     def blank(cls, config: ModelConfig) -> Any:
-        """The module on the meta device."""
-        auto, own = cls.blueprint(config)
+        """Builds the module on the meta device."""
+        auto_class, hf_config = cls.auto_class_and_config(config)
         with pretrained.loading("model.name", config.name), torch.device("meta"):
-            return auto.from_config(own, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+            return auto_class.from_config(hf_config, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
 
     @classmethod
     def weight_map(cls, config: ModelConfig) -> WeightMap:
-        """It refuses a checkpoint that would leave a weight random, before any is read."""
+        """Matches the checkpoint to the module, and refuses it early if it would leave a weight random."""
         blank = cls.blank(config)
         return WeightMap(blank, StoredModel(config), cls.new_weights(config, blank))
 
@@ -83,16 +84,16 @@ class Model:
     @classmethod
     @torch.no_grad()
     def probe(cls, module: Any, device: torch.device) -> Tensor:
-        """The module's own outputs for `probe_tokens`, which rlx's way of running it must match."""
+        """Returns transformers' outputs for `probe_tokens`, which rlx's way of running the module must match."""
         native = module.config._attn_implementation
         module.set_attn_implementation("eager")  # the only one that never drops a softcap
         with Float32Arithmetic():  # in bfloat16, eager attention's own rounding would be taken for rlx's fault
-            outputs = cls._own_outputs(module, torch.tensor(probe_tokens(module), dtype=torch.int64, device=device))
+            outputs = cls._native_outputs(module, torch.tensor(probe_tokens(module), dtype=torch.int64, device=device))
         module.set_attn_implementation(native)
         return gathered(outputs).float()
 
     @staticmethod
-    def _own_outputs(module: Any, token_ids: Tensor) -> Tensor:
+    def _native_outputs(module: Any, token_ids: Tensor) -> Tensor:
         return module(input_ids=token_ids, use_cache=False).logits
 
     def tensor(self, integers: Any) -> Tensor:
@@ -103,7 +104,7 @@ class Model:
 
 
 def load_module(weight_map: WeightMap, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    """The module, always in eval mode: with dropout, the trainer would not score what was sampled."""
+    """Loads the module, always in eval mode: with dropout, the trainer would not score what was sampled."""
     stored, blank = weight_map.stored, weight_map.blank
     weight_map.name_leftovers()
     options |= {"config": blank.config, "dtype": dtype, "device_map": None if device.type == "cpu" else device}
@@ -124,7 +125,7 @@ def loaded_dtype(module: Any, dtype: torch.dtype, name: str) -> torch.dtype:
 
 
 def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """A model that comes with its own code may only name their class."""
+    """Returns the module's transformer layers. A model that comes with custom code may only name their class."""
 
     def marked(part: torch.nn.Module) -> list[torch.nn.Module]:
         if isinstance(part, GradientCheckpointingLayer):
@@ -136,12 +137,12 @@ def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """Some plans for tensor parallelism leave their outputs spread over the ranks."""
+    """Returns the full tensor, since some plans for tensor parallelism leave their outputs spread over the ranks."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def probe_tokens(module: Any) -> Ints:
-    """Three short sequences, of which two share a prefix."""
+    """Returns three short sequences, of which two share a prefix."""
     tokens = np.random.RandomState(0).randint(module.config.get_text_config().vocab_size, size=(3, 16))
     tokens[1, :4] = tokens[0, :4]
     return tokens.astype(np.int32)

@@ -11,7 +11,7 @@ _RECOMPILE_LIMIT = 128
 
 
 def compiled(function: Callable[..., Any], *, dynamic: bool) -> Callable[..., Any]:
-    """The function as fused kernels. Call this anew for each use, on the thread that runs the result.
+    """Compiles the function into fused kernels. Call this anew for each use, on the thread that runs the result.
 
     torch keeps its limit for each thread, and a recomputed layer runs on autograd's thread.
     """

@@ -20,7 +20,7 @@ from rlx.process import progress
 
 T = TypeVar("T")
 
-# Only torch's caching allocator has an exception class for it. These are the words of torch's CPU allocator, of C++,
+# Only torch's caching allocator has an exception class for it. These are the messages of torch's CPU allocator, of C++,
 # of CUDA itself (also as Triton and NCCL pass them on) and of cuBLAS.
 _FAILED_ALLOCATION = ("DefaultCPUAllocator:", "std::bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
@@ -47,7 +47,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:
         return True
-    if isinstance(error, RuntimeError) and any(words in str(error) for words in _FAILED_ALLOCATION):
+    if isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _FAILED_ALLOCATION):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 

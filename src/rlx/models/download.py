@@ -26,7 +26,7 @@ _CACHE_PREFIX = "models--"
 
 
 def fetch(model: ModelConfig, *, weights: bool = True) -> ModelConfig:
-    """The same model, with folders of the hub's cache in place of hub ids. Offline, the cache must have them."""
+    """Returns the model with folders of the hub's cache in place of hub ids. Offline, the cache must have them."""
     name = folder_of("model.name", model.name, model.revision, weights=weights)
     tokenizer = model.tokenizer and folder_of("model.tokenizer", model.tokenizer, weights=False)
     return replace(model, name=name, revision=None, tokenizer=tokenizer)
@@ -44,7 +44,7 @@ def folder_of(key: str, name: str, revision: str | None = None, *, weights: bool
 
 
 def weights_folder(model: ModelConfig) -> Path:
-    """For loaders that take only a folder."""
+    """Returns the folder of the model's weights, for loaders that take no hub id."""
     return Path(fetch(model).name)
 
 
@@ -62,9 +62,8 @@ def hub_commit(name: str) -> str | None:
 
 def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
     """Runs in a rank or an engine. Nodes need not share the hub's cache, and one that does not fetches for itself."""
-    if unseen := [
-        name for name in (model.name, model.tokenizer) if name and hub_commit(name) and not Path(name).exists()
-    ]:
+    unseen = [name for name in (model.name, model.tokenizer) if name and hub_commit(name) and not Path(name).exists()]
+    if unseen:
         log.warning(
             "This node does not see the driver's copy of %s, and fetches its own. Share HF_HOME.", hub_id(unseen[0])
         )
@@ -73,7 +72,7 @@ def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
 
 
 def _download_settings(key: str, name: str, revision: str | None) -> Path:
-    """All but the weights. Returns the folder."""
+    """Downloads all files but the weights, and returns the folder."""
     with pretrained.loading(key, name):
         import huggingface_hub
 
@@ -110,7 +109,7 @@ def _find_commit(key: str, name: str, revision: str | None) -> Path:
 
 
 def _download_weights(key: str, name: str, folder: Path) -> None:
-    """In one format only, since many repositories have the same weights in several."""
+    """Downloads the weights in one format only, since many repositories have them in several."""
     formats = folders.WEIGHTS if (folder / "config.json").exists() else folders.ADAPTER_WEIGHTS
     with pretrained.loading(key, name):
         import huggingface_hub

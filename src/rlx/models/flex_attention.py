@@ -18,15 +18,16 @@ _SHORTEST = 1024
 
 
 def padded_length(tokens: int) -> int:
-    """A power of two, so that the kernel is compiled for only a few lengths. Padding sees only itself."""
+    """Rounds up to a power of two, so that the kernel is compiled for only a few lengths. Padding sees only itself."""
     return max(_SHORTEST, 1 << (tokens - 1).bit_length())
 
 
 class FlexTreeAttention:
-    """An `Attend` for the forest with these subtree ends and positions, both [tokens]."""
+    """This is the GPU's `Attend` for the forest with these subtree ends and positions, both [tokens]."""
 
     def __init__(self, ends: Tensor, positions: Tensor) -> None:
-        self._tokens, length = len(ends), padded_length(len(ends))
+        self._tokens = len(ends)
+        length = padded_length(len(ends))
         self._ends = torch.cat([ends, torch.arange(len(ends) + 1, length + 1, device=ends.device)]).int()
         self._positions = pad(positions, (0, length - len(ends))).int()
         self.mask = functools.cache(self._mask)
@@ -48,7 +49,7 @@ class FlexTreeAttention:
         return output[0, :, : self._tokens].unflatten(0, query.shape[:2])
 
     def _padded(self, tensor: Tensor) -> Tensor:
-        """[heads, tokens, dim] to [1, heads, padded tokens, dim], in the one layout that the kernel is compiled for.
+        """Turns [heads, tokens, dim] into [1, heads, padded tokens, dim], in the layout that the kernel expects.
 
         Tokens come first in memory, as in the layers around it, so the output needs no copy.
         """
@@ -64,9 +65,8 @@ class FlexTreeAttention:
 
         # [query blocks, key blocks]: those in which some pair may be visible, and those in which all are.
         starts = torch.arange(0, len(ends), BLOCK, device=ends.device)
-        (first_end, last_end), (shallowest, deepest) = (
-            tensor.view(-1, BLOCK).aminmax(dim=1) for tensor in (ends, positions)
-        )
+        first_end, last_end = ends.view(-1, BLOCK).aminmax(dim=1)
+        shallowest, deepest = positions.view(-1, BLOCK).aminmax(dim=1)
         some = (starts <= starts[:, None]) & (starts[:, None] < last_end) & (shallowest[:, None] - deepest < reach)
         every = (
             (starts < starts[:, None])
@@ -77,7 +77,7 @@ class FlexTreeAttention:
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, how many blocks are marked, and their columns before the others."""
+    """Returns for each row how many blocks are marked, and their columns before the others."""
     order = blocks.int().argsort(dim=1, descending=True, stable=True)
     return blocks.sum(1).int()[None, None], order.int()[None, None]
 

@@ -24,12 +24,12 @@ def matching(folder: Path, *patterns: str) -> list[str]:
 
 
 def setting_files(folder: Path) -> list[str]:
-    """The configs, the tokenizer and the processor."""
+    """Lists the files of the configs, the tokenizer and the processor."""
     return matching(folder, "config.json", "adapter_config.json", *PROCESSOR_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES)
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Those that transformers or peft would load. Empty if the folder has no whole set."""
+    """Lists the files that transformers or peft would load, or none if the folder has no complete set."""
     for single in (*_named_weights(folder), *WEIGHTS, *ADAPTER_WEIGHTS):
         if (folder / single).is_file():  # even beside an index, which some repositories have left over
             return [single]
@@ -66,6 +66,6 @@ def model_files(folder: Path) -> list[str]:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes with any write to the file. No program can set the last of these times back."""
+    """Returns numbers that change with any write to the file. No program can set the last of these times back."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

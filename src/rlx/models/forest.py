@@ -13,7 +13,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Forest:
-    """Nodes in depth-first order. Node q may attend to node k exactly when k <= q < ends[k]."""
+    """A `Forest` is a set of prefix trees, packed into one sequence of nodes so that shared prefixes are computed once.
+
+    The nodes are in depth-first order. Node q may attend to node k exactly when k <= q < ends[k].
+    """
 
     token_ids: Indices  # [nodes]
     positions: Indices  # [nodes], the depth of each
@@ -24,7 +27,7 @@ class Forest:
         return len(self.token_ids)
 
     def padded(self, multiple: int) -> "Forest":
-        """With lone nodes at the end, which no sequence passes through."""
+        """Appends lone nodes, which no sequence passes through, until `multiple` divides the length."""
         extra = -len(self) % multiple
         ends = np.concatenate([self.ends, len(self) + 1 + np.arange(extra)])
         return Forest(np.pad(self.token_ids, (0, extra)), np.pad(self.positions, (0, extra)), ends, self.paths)
@@ -37,12 +40,14 @@ def common_prefix(first: Ints, second: Ints) -> int:
 
 
 def grow_forest(sequences: Sequence[Ints], share: bool = True) -> Forest:
-    """Without sharing, each sequence is a tree of its own, which is ordinary packing."""
+    """Packs the sequences into a forest. Without `share` each is a separate tree, which is plain sequence packing."""
     # Any lexicographic order is depth-first: a sequence shares with its predecessor all that it shares with any.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     token_ids, positions, ends = (np.empty(sum(map(len, sequences)), np.int64) for _ in range(3))
     paths: dict[int, Indices] = {}
-    size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
+    size = 0
+    previous = np.empty(0, np.int32)  # the last sequence
+    path = np.empty(0, np.int64)  # its nodes
     for index in order:
         sequence = sequences[index]
         shared = common_prefix(previous, sequence) if share else 0
@@ -50,6 +55,7 @@ def grow_forest(sequences: Sequence[Ints], share: bool = True) -> Forest:
         new = np.arange(size, size + len(sequence) - shared)
         token_ids[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
         paths[index] = path = np.concatenate([path[:shared], new])
-        size, previous = size + len(new), sequence
+        size += len(new)
+        previous = sequence
     ends[path] = size
     return Forest(token_ids[:size], positions[:size], ends[:size], [paths[index] for index in range(len(sequences))])

@@ -17,7 +17,7 @@ _WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary
 
 @dataclass(frozen=True)
 class TokenScores:
-    """The answer to a `Query`, with a row for each position that was asked about."""
+    """This is the result of a `ScoreRequest`, with a row for each position that was asked about."""
 
     values: Tensor
     top_k_ids: Tensor | None = None  # int32 [rows, k], if the query has `top_k`
@@ -29,8 +29,8 @@ class TokenScores:
 
 
 @dataclass(frozen=True)
-class Query:
-    """What is asked at each of some rows."""
+class ScoreRequest:
+    """A `ScoreRequest` says which log-probabilities are wanted at each of some positions."""
 
     targets: Tensor  # [rows] or [rows, k]: the tokens whose log-probabilities are wanted
     temperature: float
@@ -47,28 +47,30 @@ class Query:
 
 @dataclass(frozen=True)
 class Head:
+    """A `Head` is a model's projection onto the vocabulary, or one rank's shard of it."""
+
     layer: nn.Linear
     scale: float = 1.0
     softcap: float | None = None
-    group: dist.ProcessGroup | None = None  # ranks that each hold an equal stretch of the vocabulary
+    group: dist.ProcessGroup | None = None  # ranks that each hold an equal shard of the vocabulary
 
     @classmethod
     def of(cls, model: Any, group: dist.ProcessGroup | None = None) -> Self:
-        """With what some families do to their logits. `CausalLM` checks the result against the model's own."""
+        """Takes a model's head, with what some families do to their logits. `CausalLM` checks the result."""
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None), group)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] to float32 [rows, words], outside autograd."""
+        """Projects [rows, hidden] to float32 [rows, vocabulary], outside autograd."""
         logits = self._logits(hidden, self.layer.weight, self.layer.bias)
         return torch.cat(self.gathered(logits), 1) if self.group else logits
 
-    def read(self, hidden: Tensor, query: Query) -> TokenScores:
-        if not query.top_k:
-            return TokenScores(self.logprobs(hidden, query.targets, query.temperature, query.vocabulary_size))
+    def score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
+        if not request.top_k:
+            return TokenScores(self.logprobs(hidden, request.targets, request.temperature, request.vocabulary_size))
         rows = max(128, _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
-        return TokenScores.concatenate([query.of_logits(self.logits(part)) for part in hidden.split(rows)])
+        return TokenScores.concatenate([request.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, size: int | None = None) -> Tensor:
         """The log-probability of each row's target or targets among the first `size` ids, with gradients."""
@@ -76,29 +78,29 @@ class Head:
         weight: Tensor = self.layer.weight
         bias: Tensor | None = self.layer.bias
         if size is not None:
-            words = slice(max(size - first, 0))
-            weight, bias = weight[words], None if bias is None else bias[words]
-        return _Logprobs.apply(hidden, weight, bias, _as_columns(targets - first), temperature, self).view(
-            targets.shape
-        )
+            kept = max(size - first, 0)
+            weight = weight[:kept]
+            bias = None if bias is None else bias[:kept]
+        logprobs = _Logprobs.apply(hidden, weight, bias, _as_columns(targets - first), temperature, self)
+        return logprobs.view(targets.shape)
 
     def tiles(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Each tile's words and logits, the column of each target, and whether that lies in this tile."""
+        """Yields each tile's token ids and logits, the column of each target, and whether that lies in this tile."""
         width = max(256, _TILE_LOGITS[hidden.device.type] // max(len(hidden), 1) // 256 * 256)
         for start in range(0, len(weight), width):
-            words = slice(start, start + width)
-            logits = self._logits(hidden, weight[words], None if bias is None else bias[words])
+            tile = slice(start, start + width)
+            logits = self._logits(hidden, weight[tile], None if bias is None else bias[tile])
             column = (targets - start).clamp(0, logits.shape[1] - 1)
-            yield words, logits, column, column == targets - start
+            yield tile, logits, column, column == targets - start
 
     def gathered(self, tensor: Tensor) -> list[Tensor]:
-        """As each rank of the group has it."""
+        """Returns this tensor from each rank of the group."""
         assert self.group is not None
-        everyones = [torch.empty_like(tensor) for _ in range(self.group.size())]
-        dist.all_gather(everyones, tensor, self.group)
-        return everyones
+        by_rank = [torch.empty_like(tensor) for _ in range(self.group.size())]
+        dist.all_gather(by_rank, tensor, self.group)
+        return by_rank
 
     def _logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight = weight.to(hidden.dtype)
@@ -146,6 +148,8 @@ def _fused(function: Callable[..., Tensor], hidden: Tensor, weight: Tensor) -> C
 
 
 class _Logprobs(torch.autograd.Function):
+    """This autograd function is a fused linear layer and log-softmax, which recomputes its logits a tile at a time."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
@@ -173,13 +177,13 @@ class _Logprobs(torch.autograd.Function):
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         factor = gradient * (-head.scale / temperature)
         tile_gradient = _fused(_logit_gradient, hidden, weight)
-        for words, logits, column, inside in head.tiles(hidden, weight, bias, targets):
+        for tile, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             d_logits = tile_gradient(logits, log_total, factor, column, inside, temperature, head.softcap, hidden.dtype)
-            d_hidden += linear(d_logits, weight[words].to(hidden.dtype).T)
+            d_hidden += linear(d_logits, weight[tile].to(hidden.dtype).T)
             if d_weight is not None:
-                d_weight[words] = linear(d_logits.T, hidden.T)
+                d_weight[tile] = linear(d_logits.T, hidden.T)
             if d_bias is not None:
-                d_bias[words] = d_logits.sum(0, dtype=torch.float32)
+                d_bias[tile] = d_logits.sum(0, dtype=torch.float32)
         if head.group:
             dist.all_reduce(d_hidden, group=head.group)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None

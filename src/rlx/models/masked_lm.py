@@ -14,40 +14,45 @@ from rlx.config.diffusion import Diffusion
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.base import Model, Split, probe_tokens
-from rlx.models.canvas import Painter, View
+from rlx.models.base import Model, ShardingInfo, probe_tokens
+from rlx.models.canvas import ForwardInput, MaskBuilder
 
 
 class MaskedLM(Model):
-    def __init__(self, module: Any, config: ModelConfig, split: Split | None = None) -> None:
-        super().__init__(module, config, split)
+    """A `MaskedLM` is a masked diffusion model, which rlx runs through transformers' forward pass."""
+
+    def __init__(self, module: Any, config: ModelConfig, sharding: ShardingInfo | None = None) -> None:
+        super().__init__(module, config, sharding)
         self.mask_id = _mask_id(config, module.config)
         self._max_seq_len = pretrained.context_length(config, module.config)
         if config.block_causal:
             self._check_blocks()
 
     @classmethod
-    def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
-        own = pretrained.load_config(config)
-        remote = getattr(own, "auto_map", {})
-        if "AutoModelForMaskedLM" in remote or type(own) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-            return transformers.AutoModelForMaskedLM, own
+    def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
+        hf_config = pretrained.load_config(config)
+        remote = getattr(hf_config, "auto_map", {})
+        if "AutoModelForMaskedLM" in remote or type(hf_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            return transformers.AutoModelForMaskedLM, hf_config
         if "AutoModel" in remote:  # as LLaDA
-            return transformers.AutoModel, own
-        raise UserError(f"{config.name} is a {own.model_type}, which predicts no masked tokens. Choose algorithm=grpo.")
+            return transformers.AutoModel, hf_config
+        raise UserError(
+            f"{config.name} is a {hf_config.model_type}, which predicts no masked tokens. Choose algorithm=grpo."
+        )
 
     @classmethod
     def probe(cls, module: Any, device: torch.device) -> Tensor:
-        """Nothing, since rlx runs the model's own forward pass."""
+        """Returns no outputs, since there is no second way of running the model to compare."""
         return torch.empty(0)
 
-    def painter(self, diffusion: Diffusion) -> Painter:
-        return Painter(diffusion, self.mask_id, self._max_seq_len)
+    def mask_builder(self, diffusion: Diffusion) -> MaskBuilder:
+        return MaskBuilder(diffusion, self.mask_id, self._max_seq_len)
 
-    def logits(self, views: Sequence[View], places: Sequence[NDArray[np.intp]]) -> Tensor:
-        """Float32 [all the places, words], for views of one length: not every model heeds padding."""
-        length = len(views[0].token_ids)
-        rows = self.tensor(np.concatenate([n * length + views[n].shift + own for n, own in enumerate(places)]))
+    def logits(self, batch: Sequence[ForwardInput], positions: Sequence[NDArray[np.intp]]) -> Tensor:
+        """Returns float32 [positions, vocabulary]. The inputs have one length: not every model heeds padding."""
+        length = len(batch[0].token_ids)
+        starts = [number * length + inputs.shift for number, inputs in enumerate(batch)]
+        rows = self.tensor(np.concatenate([start + wanted for start, wanted in zip(starts, positions, strict=True)]))
         narrowed = []
 
         def narrow(_: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -57,35 +62,35 @@ class MaskedLM(Model):
         with self.precision(), ExitStack() as hooks:
             if isinstance(head := self.module.get_output_embeddings(), torch.nn.Linear):
                 hooks.enter_context(head.register_forward_pre_hook(narrow))
-            logits = self.module.forward(**self._inputs(views)).logits.flatten(0, 1)
+            logits = self.module.forward(**self._arguments(batch)).logits.flatten(0, 1)
         logits = (logits if narrowed else logits[rows]).float()
         return logits.index_fill(1, self.tensor([self.mask_id]), -torch.inf)  # a mask is never an answer
 
-    def _inputs(self, views: Sequence[View]) -> dict[str, Tensor]:
-        inputs = {"input_ids": self.tensor(np.stack([view.token_ids for view in views]))}
-        if views[0].levels is None:
-            return inputs
-        levels, positions = (
-            self.tensor(np.stack([getattr(view, name) for view in views])) for name in ("levels", "positions")
+    def _arguments(self, batch: Sequence[ForwardInput]) -> dict[str, Tensor]:
+        arguments = {"input_ids": self.tensor(np.stack([inputs.token_ids for inputs in batch]))}
+        if batch[0].levels is None:
+            return arguments
+        levels, position_ids = (
+            self.tensor(np.stack([getattr(inputs, name) for inputs in batch])) for name in ("levels", "position_ids")
         )
         queries, keys = levels[:, None, :, None], levels[:, None, None, :]
         visible = (keys == queries) | ((keys < queries) & (keys % 2 == 0))
         padding = getattr(getattr(self.module.base_model, "embeddings", None), "padding_idx", -1)  # as in RoBERTa
         bias = (~visible).to(self.dtype) * torch.finfo(self.dtype).min
-        return inputs | {"attention_mask": bias, "position_ids": positions + padding + 1}
+        return arguments | {"attention_mask": bias, "position_ids": position_ids + padding + 1}
 
     @torch.no_grad()
     def _check_blocks(self) -> None:
         """The trainer's layout must give the sampler's results, which takes a model that obeys masks and positions."""
-        painter, (prompt, answer, _) = (
-            self.painter(Diffusion("exact", 8, 4, 1, block_causal=True)),
-            probe_tokens(self.module),
-        )
-        [reading] = painter.readings(prompt := prompt[:4], answer[:8], np.ones(8, bool))
-        canvas = np.concatenate([answer[:4], painter.blank(prompt)[4:]])
+        builder = self.mask_builder(Diffusion("exact", 8, 4, 1, block_causal=True))
+        tokens = probe_tokens(self.module)
+        prompt, answer = tokens[0, :4], tokens[1, :8]
+        [scoring_pass] = builder.scoring_passes(prompt, answer, np.ones(8, bool))
+        canvas = np.concatenate([answer[:4], builder.blank(prompt)[4:]])
+        last_block = np.arange(4, 8)
         try:
-            found = self.logits([reading.view], [last := np.arange(4, 8)]).softmax(1)
-            expected = self.logits([painter.sampling_view(prompt, canvas, range(4, 8))], [last]).softmax(1)
+            found = self.logits([scoring_pass.inputs], [last_block]).softmax(1)
+            expected = self.logits([builder.sampling_input(prompt, canvas, range(4, 8))], [last_block]).softmax(1)
             agree = (found - expected).norm() < expected.norm() * (1e-4 if self.dtype == torch.float32 else 1e-1)
             cause = None if agree else "its results depend on tokens that the mask hides"
         except (TypeError, ValueError, RuntimeError) as error:
@@ -97,12 +102,14 @@ class MaskedLM(Model):
             )
 
 
-def _mask_id(config: ModelConfig, own: Any) -> int:
+def _mask_id(config: ModelConfig, hf_config: Any) -> int:
     tokenizer = pretrained.load_tokenizer(config)
     if text := config.mask_token:
         found = int(text) if text.isdigit() else tokenizer.get_vocab().get(text)
     else:
-        found = getattr(own, "mask_token_id", None) if tokenizer.mask_token_id is None else tokenizer.mask_token_id
-    if found is None or found >= own.get_text_config().vocab_size:
+        found = (
+            getattr(hf_config, "mask_token_id", None) if tokenizer.mask_token_id is None else tokenizer.mask_token_id
+        )
+    if found is None or found >= hf_config.get_text_config().vocab_size:
         raise UserError(f"{config.name} has no mask token {text or 'that rlx can find'}. Name it in model.mask_token.")
     return found

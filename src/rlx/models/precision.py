@@ -39,7 +39,7 @@ def _is_plain_rms_norm(kind: Any) -> bool:
 
 
 def _fused_rms_norm(layer: Any, plain: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Tensor:
-    """One kernel in place of eight, which also saves no float32 copy for the backward pass."""
+    """Runs one kernel in place of eight, which also saves no float32 copy for the backward pass."""
     if isinstance(layer.weight, DTensor):
         return plain(hidden_states)
     with torch.autocast(hidden_states.device.type, enabled=False):
@@ -48,7 +48,7 @@ def _fused_rms_norm(layer: Any, plain: Callable[[Tensor], Tensor], hidden_states
 
 
 class Float32Arithmetic(TorchFunctionMode):
-    """Inside, a model with bfloat16 weights computes in float32, and needs no float32 copy of itself for that.
+    """This is a context in which a model with bfloat16 weights computes in float32, without a float32 copy of itself.
 
     Embeddings come out wide, and whatever meets a wide tensor is widened for that one operation.
     """

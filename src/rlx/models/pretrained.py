@@ -34,12 +34,13 @@ def loading(key: str, name: str) -> Iterator[Any]:
 
 
 def load_config(model: ModelConfig) -> Any:
-    """It has no quantization_config, since rlx loads plain weights."""
+    """Loads the model's config without its quantization_config, since rlx loads plain weights."""
     with loading("model.name", model.name) as transformers:
         config, unused = transformers.AutoConfig.from_pretrained(
             model.name, trust_remote_code=model.trust_remote_code, return_unused_kwargs=True, **model.config_overrides
         )
-    for name in unused.keys() & model.config_overrides.keys():
+    if unknown := unused.keys() & model.config_overrides.keys():
+        name = min(unknown)
         raise UserError(f"model.config_overrides: {model.name} has no {name}. {suggest(name, config.to_dict())}")
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)
@@ -58,10 +59,12 @@ def load_tokenizer(model: ModelConfig) -> Any:
 
 
 def eos_token_ids(model: ModelConfig, config: Any, tokenizer: Any) -> frozenset[int]:
-    """Every id that ends an answer. Models keep them in three places, and chat models often have several."""
+    """Returns every id that ends an answer. Models keep them in three files, and chat models often have several."""
     with loading("model.name", model.name) as transformers:
-        own = tokenizer.sep_token_id if model.masked and tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        declared = [own, getattr(config.get_text_config(), "eos_token_id", None)]
+        in_tokenizer = tokenizer.eos_token_id
+        if in_tokenizer is None and model.masked:
+            in_tokenizer = tokenizer.sep_token_id
+        declared = [in_tokenizer, getattr(config.get_text_config(), "eos_token_id", None)]
         try:
             transformers.utils.cached_file(model.name, transformers.utils.GENERATION_CONFIG_NAME)
         except OSError:
@@ -88,12 +91,12 @@ def has_experts(config: Any) -> bool:
 
 
 def saved_as(config: Any, kind: str) -> bool:
-    """Whether the checkpoint's class ends so, as in ForMaskedLM."""
+    """Tells whether the name of the checkpoint's class has this ending, such as ForMaskedLM."""
     return any(name.endswith(kind) for name in config.architectures or ())
 
 
 def check_same_tokens(key: str, other: ModelConfig, tokenizer: Any) -> None:
-    """For a model that is to read the ids that the policy sampled."""
+    """Refuses a model that is to read the ids that the policy sampled, if its tokenizer is another."""
     theirs, ours = load_tokenizer(other).get_vocab(), tokenizer.get_vocab()
     if differing := {token for token, _ in ours.items() ^ theirs.items()}:
         raise UserError(

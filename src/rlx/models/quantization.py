@@ -21,7 +21,7 @@ _KERNEL_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".
 
 
 class LazyTensor(Protocol):
-    """A tensor that is read when it is indexed."""
+    """A `LazyTensor` is a tensor that is read when it is indexed."""
 
     @property
     def shape(self) -> torch.Size: ...
@@ -34,7 +34,10 @@ class LazyTensor(Protocol):
 
 @dataclass(frozen=True)
 class Dequantized:
-    """It gives float32 values. `get_shape` is what transformers asks of a tensor that it has not read yet."""
+    """This is a `LazyTensor` that gives the float32 values of a quantised one.
+
+    `get_shape` is what transformers asks of a tensor that it has not read yet.
+    """
 
     values: Tensor
     scales: Tensor
@@ -48,14 +51,14 @@ class Dequantized:
 
     def __getitem__(self, index: Any) -> Tensor:
         if len(self.shape) == 2:
-            whole = self._matrix(self.values, self.scales)
-            return whole if index is ... else whole[index].clone()
+            matrix = self._matrix(self.values, self.scales)
+            return matrix if index is ... else matrix[index].clone()
         # One expert at a time, and only those asked for: all of a layer's can take many gigabytes.
-        first, *rest = (slice(None),) if index is ... else index
+        first, *inner = (slice(None),) if index is ... else index
         experts = range(self.shape[0])[first]
         result = torch.empty(torch.empty(self.shape, device="meta")[index].shape, dtype=torch.float32)
         for row, expert in enumerate(experts):
-            result[row] = self._matrix(self.values[expert], self.scales[expert])[tuple(rest)]
+            result[row] = self._matrix(self.values[expert], self.scales[expert])[tuple(inner)]
         return result
 
     def _matrix(self, values: Tensor, scales: Tensor) -> Tensor:
@@ -127,7 +130,8 @@ def _fp8(values: Tensor, scales: Tensor, dtype: torch.dtype, block: list[int] | 
     """Scales are by block, by tensor or by row. Some FP8 checkpoints hold their experts as packed FP4, in int8."""
     *experts, rows, columns = values.shape
     if values.dtype == torch.int8:
-        columns, block = 2 * columns, [1, _FP4_BLOCK]
+        columns *= 2
+        block = [1, _FP4_BLOCK]
     shape = torch.Size([*experts, rows, columns])
     if len(experts) > 1:
         return None

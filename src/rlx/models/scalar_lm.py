@@ -11,21 +11,23 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.causal_lm import CausalLM
-from rlx.models.head import Query, TokenScores
+from rlx.models.head import ScoreRequest, TokenScores
 
 SAVED_AS = "ForSequenceClassification"
 
 
 class ScalarLM(CausalLM):
-    """It is transformers' classifier with one label, so that other tools load what rlx exports."""
+    """A `ScalarLM` is transformers' sequence classifier with one label, so that other tools load what rlx exports."""
 
     @classmethod
-    def blueprint(cls, config: ModelConfig) -> tuple[Any, Any]:
-        own = pretrained.load_config(config)
-        if pretrained.saved_as(own, SAVED_AS) and own.num_labels != 1:
-            raise UserError(f"{config.name} has {own.num_labels} labels, and a reward is one number. Choose another.")
-        own.num_labels = 1
-        return transformers.AutoModelForSequenceClassification, own
+    def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
+        hf_config = pretrained.load_config(config)
+        if pretrained.saved_as(hf_config, SAVED_AS) and hf_config.num_labels != 1:
+            raise UserError(
+                f"{config.name} has {hf_config.num_labels} labels, and a reward is one number. Choose another."
+            )
+        hf_config.num_labels = 1
+        return transformers.AutoModelForSequenceClassification, hf_config
 
     @classmethod
     def new_weights(cls, config: ModelConfig, blank: Any) -> list[str]:
@@ -47,17 +49,17 @@ class ScalarLM(CausalLM):
             zeros = torch.nn.Parameter(torch.zeros(old.shape, device=old.device))
             setattr(module.score, name.removeprefix("score."), zeros)
 
-    def read(self, hidden: Tensor, query: Query) -> TokenScores:
+    def score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         return scalar_scores(self.module.score, hidden)
 
-    def read_plainly(self, token_ids: Tensor, rows: Tensor, query: Query) -> TokenScores:
+    def score_sequence(self, token_ids: Tensor, rows: Tensor, request: ScoreRequest) -> TokenScores:
         with self.precision():
             hidden = self.module.base_model(input_ids=token_ids[None], use_cache=False)[0]
-        return self.read(hidden[0, rows], query)
+        return self.score(hidden[0, rows], request)
 
     @staticmethod
-    def _own_outputs(module: Any, token_ids: Tensor) -> Tensor:
-        """Hidden states, since a new head is zero. A row at a time, which needs no pad token."""
+    def _native_outputs(module: Any, token_ids: Tensor) -> Tensor:
+        """Returns hidden states, since a new head is zero. It runs a row at a time, which needs no pad token."""
         outputs = (module(input_ids=row[None], use_cache=False, output_hidden_states=True) for row in token_ids)
         return torch.cat([output.hidden_states[-1] for output in outputs])
 

@@ -23,10 +23,11 @@ _MAX_SETTING_BYTES = 2**26  # a larger file beside a model's own code is no voca
 
 
 class StoredModel:
-    """Its files are mapped into memory, so a tensor takes none until it is read."""
+    """This is a model as its folder holds it. The files are mapped, so a tensor takes no memory until it is read."""
 
     def __init__(self, model: ModelConfig) -> None:
-        self.model, self.folder = model, download.weights_folder(model)
+        self.model = model
+        self.folder = download.weights_folder(model)
         self.name = download.hub_id(model.name)
         with pretrained.loading("model.name", model.name):
             self.config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
@@ -44,7 +45,10 @@ class StoredModel:
     def check_unchanged(self) -> None:
         """The tensors outlast a file that is replaced or removed, but not one that is overwritten in place."""
         for path, (inode, size, modified, _) in self._stamps.items():
-            if path.exists() and (now := folders.stamp(path))[0] == inode and now[1:3] != (size, modified):
+            if not path.exists():
+                continue
+            inode_now, size_now, modified_now, _ = folders.stamp(path)
+            if inode_now == inode and (size_now, modified_now) != (size, modified):
                 raise UserError(
                     f"{path} was overwritten during the run, and the saved model needs tensors of it that are not "
                     "trained. Restore it, and resume the run."
@@ -52,11 +56,12 @@ class StoredModel:
 
     @contextmanager
     def settings(self) -> Iterator[ModelConfig]:
-        """The model without its weights, in a temporary folder. The original may be replaced or removed in mid-run."""
+        """Gives the model without its weights, in a temporary folder. The original may be replaced in mid-run."""
         with tempfile.TemporaryDirectory(prefix="rlx-") as root:
             for key, files in self._settings.items():
                 for name, content in files.items():
-                    (path := Path(root, key, name)).parent.mkdir(parents=True, exist_ok=True)
+                    path = Path(root, key, name)
+                    path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(content)
             copies: dict[str, Any] = {key: str(Path(root, key)) for key in self._settings}
             yield replace(self.model, **copies)

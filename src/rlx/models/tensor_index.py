@@ -27,6 +27,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """This unpickler builds only the classes that an index of tensors is made of."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which rlx never stores and does not run")
@@ -42,8 +44,8 @@ def read_metadata(folder: Path) -> dcp.Metadata:
             type(entry) is dcp.TensorStorageMetadata for entry in index.state_dict_metadata.values()
         ):
             raise ValueError("it is no index of tensors")
-        for place in index.storage_data.values():
-            if Path(place.relative_path).name != place.relative_path or place.transform_descriptors:
+        for location in index.storage_data.values():
+            if Path(location.relative_path).name != location.relative_path or location.transform_descriptors:
                 raise ValueError("it points outside its folder, or to an extension of torch")
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"{path} is damaged: {first_line(error)}.") from None
@@ -51,7 +53,7 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 
 
 class Reader(dcp.FileSystemReader):
-    """torch reads the tensors themselves with `weights_only`."""
+    """This is a checkpoint reader that checks the index. torch reads the tensors themselves with `weights_only`."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return read_metadata(Path(self.path))
@@ -59,12 +61,12 @@ class Reader(dcp.FileSystemReader):
 
 def check_tensors(folder: Path) -> None:
     """Each stored tensor is a zip archive, whose CRC torch writes and never compares. Raises ValueError."""
-    for key, place in read_metadata(folder).storage_data.items():
-        path = folder / place.relative_path
+    for key, location in read_metadata(folder).storage_data.items():
+        path = folder / location.relative_path
         try:
             with path.open("rb") as file:
-                file.seek(place.offset)
-                if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
+                file.seek(location.offset)
+                if zipfile.ZipFile(io.BytesIO(file.read(location.length))).testzip():
                     raise ValueError("its CRC does not match")
         except Exception as error:  # and so can a damaged archive
             raise ValueError(f"{path} is damaged at {key.fqn}: {first_line(error)}.") from None

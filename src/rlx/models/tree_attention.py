@@ -20,7 +20,7 @@ _BLOCK = {"cpu": 128, "cuda": 1024}
 
 
 class TreeAttention:
-    """An `Attend` for the forest with these subtree ends and positions, both [tokens]."""
+    """This is the `Attend` for the forest with these subtree ends and positions, both [tokens]."""
 
     def __init__(self, ends: Tensor, positions: Tensor, block: int | None = None) -> None:
         self._ends, self._positions = ends, positions
@@ -54,7 +54,7 @@ class TreeAttention:
 
 
 def forest_inputs(forest: Forest, device: torch.device) -> tuple[Tensor, Tensor, TreeAttention]:
-    """Token ids, positions and attention."""
+    """Returns a forest's token ids, positions and attention on the device."""
     token_ids, positions, ends = (
         torch.tensor(array, device=device) for array in (forest.token_ids, forest.positions, forest.ends)
     )
@@ -62,6 +62,8 @@ def forest_inputs(forest: Forest, device: torch.device) -> tuple[Tensor, Tensor,
 
 
 class _Blockwise(torch.autograd.Function):
+    """This autograd function attends a block of queries at a time, and recomputes each in the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,

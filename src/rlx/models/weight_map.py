@@ -28,8 +28,11 @@ _NAMES_SHOWN = 8
 
 
 @dataclass
-class Link:
-    """Mostly one tensor and one weight. transformers also fuses several tensors into one, and splits one up."""
+class WeightSource:
+    """A `WeightSource` names the tensors of a checkpoint that some of a module's weights are loaded from.
+
+    That is mostly one tensor for one weight, but transformers also fuses several tensors into one, and splits one up.
+    """
 
     weights: list[str]
     is_converted: bool
@@ -37,7 +40,9 @@ class Link:
 
 
 class WeightMap:
-    """It is made from names and shapes alone, so that every backend can check a checkpoint before it loads it.
+    """A `WeightMap` matches a checkpoint's tensors to a module's weights.
+
+    It is made from names and shapes alone, so that every backend can check a checkpoint before it loads it.
 
     `blank` is the module on the meta device. `may_add` names the weights that the checkpoint need not have.
     """
@@ -45,14 +50,14 @@ class WeightMap:
     def __init__(self, blank: Any, stored: StoredModel, may_add: Collection[str] = ()) -> None:
         self.blank, self.stored = blank, stored
         self._state: dict[str, Tensor] = blank.state_dict(keep_vars=True)
-        self.links: dict[str, Link] = {}  # by the name of each weight that is loaded
-        self.unused: list[str] = []  # the tensors for which the class has no place
-        self._link()
+        self.sources: dict[str, WeightSource] = {}  # by the name of each weight that is loaded
+        self.unused: list[str] = []  # the tensors that the class does not load
+        self._match_tensors()
         by_tensor = defaultdict(list)
         for name, tensor in self._state.items():
             by_tensor[id(tensor)].append(name)
         self.ties = [names for names in by_tensor.values() if len(names) > 1]
-        absent = [names[0] for names in by_tensor.values() if not any(name in self.links for name in names)]
+        absent = [names[0] for names in by_tensor.values() if not any(name in self.sources for name in names)]
         self.added = [name for name in absent if name in may_add]
         missing = [name for name in absent if name not in may_add and not self._is_computed(name)]
         self.random = missing if stored.model.allow_missing_weights else []
@@ -70,9 +75,9 @@ class WeightMap:
             )
 
     def check_ties(self) -> None:
-        """For backends that tie weights as the config says. transformers unties those that the files have apart."""
+        """Refuses tied weights that differ in the files, for backends that tie them as the config says."""
         for names in self.ties:
-            tensors = [self.links[name].tensors[0] for name in names if name in self.links]
+            tensors = [self.sources[name].tensors[0] for name in names if name in self.sources]
             for other in tensors[1:]:
                 if not torch.equal(self.stored.tensors[tensors[0]][...], self.stored.tensors[other][...]):
                     raise UserError(
@@ -88,22 +93,22 @@ class WeightMap:
         for name, tensor in weights:
             if name in tied_names:
                 tied[name] = tensor
-            if link := self.links.get(name):
+            if source := self.sources.get(name):
                 waiting[name] = tensor
-                if all(part in waiting for part in link.weights):
-                    yield from self._revert(link, {part: waiting.pop(part) for part in link.weights})
+                if all(part in waiting for part in source.weights):
+                    yield from self._revert(source, {part: waiting.pop(part) for part in source.weights})
             elif name in self.added or name in self.random:
                 yield name, tensor
         for names in self.ties:
             given = [name for name in names if name in tied]
             for name in names:
-                if given and name not in given and name in self.links:
-                    yield from self._revert(self.links[name], {name: tied[given[0]]})
-                elif name in given and name not in self.links and len(given) > 1:  # it has been untied
+                if given and name not in given and name in self.sources:
+                    yield from self._revert(self.sources[name], {name: tied[given[0]]})
+                elif name in given and name not in self.sources and len(given) > 1:  # it has been untied
                     yield name, tied[name]
 
-    def _link(self) -> None:
-        """It follows transformers' loader, whose report leaves out what a class is known to pass over."""
+    def _match_tensors(self) -> None:
+        """Follows transformers' loader, whose report leaves out what a class is known to pass over."""
         conversions = get_model_conversion_mapping(self.blank)
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
@@ -113,14 +118,14 @@ class WeightMap:
             name, pattern = rename_source_key(tensor, renamings, converters, prefix, self._state)
             if name not in self._state and tensor in self._state:
                 name, pattern = tensor, None
-            if name not in self._state or (name in self.links and pattern is None):
+            if name not in self._state or (name in self.sources and pattern is None):
                 self.unused.append(tensor)
                 continue
-            if name not in self.links:
+            if name not in self.sources:
                 parts = [name.replace(targets[pattern][0], part) for part in targets[pattern]] if pattern else [name]
-                link = Link([part for part in parts if part in self._state], is_converted=pattern is not None)
-                self.links |= dict.fromkeys(link.weights, link)
-            self.links[name].tensors.append(tensor)
+                source = WeightSource([part for part in parts if part in self._state], is_converted=pattern is not None)
+                self.sources |= dict.fromkeys(source.weights, source)
+            self.sources[name].tensors.append(tensor)
         self.blank._weight_conversions = [entry for entry in conversions if entry.was_used()]
 
     def _is_computed(self, name: str) -> bool:
@@ -129,17 +134,19 @@ class WeightMap:
         return not self._state[name].requires_grad and any(re.search(pattern, name) for pattern in patterns)
 
     def _check(self, absent: list[str]) -> None:
-        model, missing, mismatches = self.stored.name, list(self._expected(absent)), []
-        for name, link in self.links.items():
-            if name != link.weights[0]:
+        model = self.stored.name
+        missing = list(self._expected(absent))
+        mismatches = []
+        for name, source in self.sources.items():
+            if name != source.weights[0]:
                 continue
-            expected = self._expected(link.weights) if link.is_converted else {name: self._state[name].shape}
-            if len(expected) > len(link.tensors):
-                missing += [key for key in expected if not any(key.endswith(own) for own in link.tensors)]
-            elif len(expected) < len(link.tensors):
-                mismatches.append(f"{name} is made of {len(link.tensors)} tensors and should be of {len(expected)}")
+            expected = self._expected(source.weights) if source.is_converted else {name: self._state[name].shape}
+            if len(expected) > len(source.tensors):
+                missing += [key for key in expected if not any(key.endswith(tensor) for tensor in source.tensors)]
+            elif len(expected) < len(source.tensors):
+                mismatches.append(f"{name} is made of {len(source.tensors)} tensors and should be of {len(expected)}")
             else:
-                for tensor, key in zip(sorted(link.tensors), sorted(expected), strict=True):
+                for tensor, key in zip(sorted(source.tensors), sorted(expected), strict=True):
                     if (shape := self.stored.tensors[tensor].shape) != expected[key]:
                         mismatches.append(f"{tensor} is {list(shape)} and should be {list(expected[key])}")
         suspects = "its config.json" + (" or model.config_overrides" if self.stored.model.config_overrides else "")
@@ -161,10 +168,10 @@ class WeightMap:
         blanks = {name: torch.empty(self._state[name].shape, device="meta") for name in weights}
         return {name: tensor.shape for name, tensor in revert_weight_conversion(self.blank, blanks).items()}
 
-    def _revert(self, link: Link, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _revert(self, source: WeightSource, weights: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """transformers' names for the parts may have another prefix than the checkpoint's, but have its order."""
-        parts = revert_weight_conversion(self.blank, weights) if link.is_converted else weights
-        return zip(sorted(link.tensors), (parts[name] for name in sorted(parts)), strict=True)
+        parts = revert_weight_conversion(self.blank, weights) if source.is_converted else weights
+        return zip(sorted(source.tensors), (parts[name] for name in sorted(parts)), strict=True)
 
 
 def _summary(names: Iterable[str]) -> str:
@@ -183,7 +190,7 @@ def _summary(names: Iterable[str]) -> str:
 
 
 def _pattern(names: list[list[str]]) -> str:
-    """One name, with a star where those given differ."""
+    """Returns one name for all those given, with a star where they differ."""
     parts = [column[0] if len(set(column)) == 1 else "*" for column in zip(*names, strict=False)]
     return re.sub(r"\.\*\.\*.*", ".*", ".".join(parts))
 

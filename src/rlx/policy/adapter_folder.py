@@ -42,7 +42,8 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
             return
         modules = _module_names(weight_map, original)
         tensors, adapted = {}, set()
-        for name, tensor in load_file(path := folder / "adapter_model.safetensors").items():
+        path = folder / "adapter_model.safetensors"
+        for name, tensor in load_file(path).items():
             match = _ADAPTED_MODULE.match(name)
             assert match is not None
             adapted.add(modules[match[1]])
@@ -64,7 +65,7 @@ def write_adapter_folder(adapters: Any, weight_map: WeightMap, folder: Path) -> 
 
 
 def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
-    """The base in float32 on the CPU, with that adapter merged in. No weights of the result are tied."""
+    """Loads the base in float32 on the CPU, with that adapter merged in. No weights of the result are tied."""
     import peft
 
     # peft warns of keys that do not fit, which are refused here, and of tied weights, which are untied.
@@ -82,27 +83,28 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
         raise UserError(f"{unmergeable}. Name its base model, or a LoRA adapter.")
     weight_map = _class_of(base, settings, [name.removeprefix(_PREFIX) for name in tensors])
     module = load_module(weight_map, torch.device("cpu"), torch.float32)
-    misfit = f"The adapter {adapter} does not fit {weight_map.stored.name}"
+    mismatch = f"The adapter {adapter} does not fit {weight_map.stored.name}"
     remedy = "Name an intact adapter, and the base model that it was trained on."
     for name in weight_map.added:
         if not any(key.replace(".base_layer", "").endswith(f".{name}") for key in tensors):
-            raise UserError(f"{misfit}: neither has the head {name}, which would stay random. {remedy}")
-    _resize_embeddings(module, tensors, f"{misfit}: it adds tokens")
+            raise UserError(f"{mismatch}: neither has the head {name}, which would stay random. {remedy}")
+    _resize_embeddings(module, tensors, f"{mismatch}: it adds tokens")
     settings.base_model_name_or_path = module.name_or_path  # or peft warns that the base has moved
     try:
         wrapper = peft.get_peft_model(module, settings)
         report = wrapper.load_adapter(str(adapter), "default", torch_device="cpu")
     except KeyError as error:
-        raise UserError(f"{misfit}: it lacks {error.args[0]}. {remedy}") from None
+        raise UserError(f"{mismatch}: it lacks {error.args[0]}. {remedy}") from None
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"{misfit}: {' '.join(' '.join(str(error).splitlines()[:2]).split())} {remedy}") from None
+        first_lines = " ".join(str(error).splitlines()[:2])
+        raise UserError(f"{mismatch}: {' '.join(first_lines.split())} {remedy}") from None
     for names, fault in (
         (_left_over(report.unexpected_keys, tensors), "nothing there takes"),
         (report.missing_keys, "it lacks"),
     ):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise UserError(f"{misfit}: {fault} {names[0].replace('.default', '')}{more}. {remedy}")
+            raise UserError(f"{mismatch}: {fault} {names[0].replace('.default', '')}{more}. {remedy}")
     _untie(wrapper)
     try:
         return wrapper.merge_and_unload(safe_merge=True), weight_map
@@ -111,7 +113,7 @@ def load_merged(base: ModelConfig, adapter: Path) -> tuple[Any, WeightMap]:
 
 
 def _left_over(unexpected: list[str], tensors: dict[str, Tensor]) -> list[str]:
-    """Of the keys that peft found no place for, those that are not a second name of a tensor that it loaded."""
+    """Returns the keys that peft did not load, but for those that are a second name of a tensor that it did."""
     unplaced = {key.replace(".default", ""): key for key in unexpected}
     loaded = defaultdict(list)
     for name, tensor in tensors.items():
@@ -125,11 +127,11 @@ def _left_over(unexpected: list[str], tensors: dict[str, Tensor]) -> list[str]:
 
 
 def _ending(name: str) -> str:
-    """From the number of its layer on, which is the same in a multimodal class and in its text model."""
+    """Returns a name from its layer's number on, which a multimodal class and its text model share."""
     return match[0] if (match := re.search(r"\.\d+\..*", name)) else ".".join(name.split(".")[-2:])
 
 
-def _resize_embeddings(module: Any, tensors: dict[str, Tensor], misfit: str) -> None:
+def _resize_embeddings(module: Any, tensors: dict[str, Tensor], mismatch: str) -> None:
     """An adapter that was trained with added tokens holds the embedding and the head whole, in their new size."""
     names = {layer: name for name, layer in module.named_modules()}
     layers = [layer for layer in (module.get_input_embeddings(), module.get_output_embeddings()) if layer is not None]
@@ -140,7 +142,8 @@ def _resize_embeddings(module: Any, tensors: dict[str, Tensor], misfit: str) -> 
         return
     if any(tensor is None for tensor in saved) and layers[0].weight is not layers[-1].weight:
         raise UserError(
-            f"{misfit}, and lacks their rows of the embedding or of the head. Save it with save_embedding_layers=True."
+            f"{mismatch}, and lacks their rows of the embedding or of the head. "
+            "Save it with save_embedding_layers=True."
         )
     module.resize_token_embeddings(max(sizes), mean_resizing=False)
 
@@ -176,11 +179,11 @@ def _original_class(weight_map: WeightMap) -> WeightMap | None:
 
 def _module_names(weight_map: WeightMap, original: WeightMap) -> dict[str, str]:
     """For each module that has weights, its name in the original class."""
-    theirs = {link.tensors[0]: link.weights for link in original.links.values()}
+    theirs = {source.tensors[0]: source.weights for source in original.sources.values()}
     return {
-        own.rpartition(".")[0]: other.rpartition(".")[0]
-        for link in weight_map.links.values()
-        for own, other in zip(link.weights, theirs[link.tensors[0]], strict=True)
+        name.rpartition(".")[0]: other.rpartition(".")[0]
+        for source in weight_map.sources.values()
+        for name, other in zip(source.weights, theirs[source.tensors[0]], strict=True)
     }
 
 

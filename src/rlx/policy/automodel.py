@@ -20,18 +20,21 @@ from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.policy.parameters import local, replaced, slots, whole
+from rlx.policy.parameters import full_tensor, local, replaced, slots
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
 
 
 class AutomodelSharding(Sharding):
-    """To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them."""
+    """This is a `Sharding` in which Automodel builds the module and applies FSDP2 and tensor parallelism.
+
+    To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them.
+    """
 
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         config = weight_map.stored.model
-        if self._kind is MaskedLM:
+        if self._model_class is MaskedLM:
             raise UserError(f"policy=automodel builds no masked model, and {config.name} is one. Use policy=fsdp.")
         weight_map.check_ties()
         prepare_library("automodel", self._device)
@@ -40,34 +43,34 @@ class AutomodelSharding(Sharding):
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
-        self._head = head = module.score if self._kind is ScalarLM else module.get_output_embeddings()
-        if self._kind is ScalarLM:  # under sequence parallelism, the probe's hidden states reach it in shards
+        is_scalar = self._model_class is ScalarLM
+        self._head = head = module.score if is_scalar else module.get_output_embeddings()
+        if is_scalar:  # under sequence parallelism, the probe's hidden states reach it in shards
             head.register_forward_pre_hook(lambda _, inputs: tuple(map(gathered, inputs)))
-        expected = self._kind.probe(module, self._device)
+        expected = self._model_class.probe(module, self._device)
         module.forward = partial(_dispatch, module.forward)
-        may_be_split = self._config.tensor_parallel > 1 and self._kind is not ScalarLM
-        split = may_be_split and "tp" in head.weight.device_mesh.mesh_dim_names
-        self._own_head = slots(head) if split else []
+        is_split = self._config.tensor_parallel > 1 and not is_scalar and "tp" in head.weight.device_mesh.mesh_dim_names
+        self._head_slots = slots(head) if is_split else []
         head.forward = partial(_dispatch, head.forward)
         for hooks in (head._forward_pre_hooks, head._forward_hooks):  # rlx's head does its own tensor parallelism
             for number in [number for number, hook in hooks.items() if ".fsdp." not in hook.__module__]:
                 del hooks[number]
-        return self._checked(module, config, expected, self._tensor_mesh.get_group() if split else None)
+        return self._checked(module, config, expected, self._tensor_mesh.get_group() if is_split else None)
 
     def run(self, forward: Callable[[], T], last: bool = True) -> T:
-        def with_own_words() -> T:
-            with replaced(self._own_head, lambda _, tensor: local(tensor)):
+        def with_local_vocabulary() -> T:
+            with replaced(self._head_slots, lambda _, tensor: local(tensor)):
                 return forward()
 
-        return self._root(run=partial(self._head, run=with_own_words))
+        return self._root(run=partial(self._head, run=with_local_vocabulary))
 
-    def settle(self) -> None:
-        """Weights that tensor parallelism leaves whole, such as the norms of heads, have partial gradients."""
+    def all_reduce_gradients(self) -> None:
+        """Adds up the partial gradients of weights that tensor parallelism replicates, such as the norms of heads."""
         from nemo_automodel.components.distributed.tp_replicas import synchronize_tp_replica_gradients
 
         synchronize_tp_replica_gradients([self._root], self._mesh)
 
-    def rest(self) -> None:
+    def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
 
@@ -75,9 +78,9 @@ class AutomodelSharding(Sharding):
     def _fill(self, module: Any, weight_map: WeightMap) -> None:
         """Automodel's own loader reads no quantised files here, and leaves weights random whose names it misses."""
         source = self._load_shards(weight_map)
-        self._kind.initialize_new_weights(source, weight_map.added)
+        self._model_class.initialize_new_weights(source, weight_map.added)
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-            values = whole(attrgetter(name)(source), self._device)
+            values = full_tensor(attrgetter(name)(source), self._device)
             if isinstance(tensor, DTensor):
                 values = distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
             local(tensor).copy_(local(values))
@@ -89,20 +92,21 @@ class AutomodelSharding(Sharding):
         from nemo_automodel.components.distributed.config import DistributedSetup, FSDP2Config
         from nemo_automodel.components.distributed.mesh import ParallelismSizes
 
-        own, ranks = self._config, dist.get_world_size()
-        config, is_scalar = weight_map.stored.model, self._kind is ScalarLM
+        policy = self._config
+        config = weight_map.stored.model
+        is_scalar = self._model_class is ScalarLM
         auto_class = NeMoAutoModelForSequenceClassification if is_scalar else NeMoAutoModelForCausalLM
         strategy = FSDP2Config(
-            sequence_parallel=own.sequence_parallel,
-            tp_plan=_scalar_plan(weight_map.blank, own.sequence_parallel) if is_scalar else None,
+            sequence_parallel=policy.sequence_parallel,
+            tp_plan=_scalar_plan(weight_map.blank, policy.sequence_parallel) if is_scalar else None,
             mp_policy=MixedPrecisionPolicy(
                 compute_dtype(config, self._device), torch.float32, cast_forward_inputs=False
             ),
-            offload_policy=CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if own.cpu_offload else None,
+            offload_policy=CPUOffloadPolicy(pin_memory=self._device.type == "cuda") if policy.cpu_offload else None,
         )
-        copies = ranks // own.tensor_parallel // own.shard_size if own.shard_size else None
+        replicas = dist.get_world_size() // policy.tensor_parallel // policy.shard_size if policy.shard_size else None
         setup = DistributedSetup.build(
-            strategy, ParallelismSizes(dp_replicate_size=copies, tp_size=own.tensor_parallel)
+            strategy, ParallelismSizes(dp_replicate_size=replicas, tp_size=policy.tensor_parallel)
         )
         self._mesh = setup.mesh_context.device_mesh
         # transformers' own classes, since rlx's attention and the engines' names rely on them.
@@ -112,11 +116,11 @@ class AutomodelSharding(Sharding):
             "use_sdpa_patching": False,
             "attn_implementation": "eager",
         }
-        options |= {"trust_remote_code": config.trust_remote_code, **own.own_backend_args}
+        options |= {"trust_remote_code": config.trust_remote_code, **policy.backend_options}
         try:
             with pretrained.loading("model.name", config.name):
                 return auto_class.from_config(
-                    self._kind.blueprint(config)[1],
+                    self._model_class.auto_class_and_config(config)[1],
                     distributed_setup=setup,
                     torch_dtype=torch.float32,
                     **options,
@@ -140,7 +144,7 @@ def _scalar_plan(blank: Any, sequence_parallel: bool) -> dict[str, Any] | None:
     if is_multimodal or name not in PARALLELIZE_FUNCTIONS:
         return None
     plan = PARALLELIZE_FUNCTIONS[name](blank, sequence_parallel)
-    return {part: style for part, style in plan.items() if part != "lm_head"}
+    return {layer: style for layer, style in plan.items() if layer != "lm_head"}
 
 
 def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -149,9 +153,11 @@ def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | No
 
 
 class AutomodelPolicy(FsdpPolicy):
+    """This is one rank of `policy=automodel`, which trains as `FsdpPolicy` does on a model that Automodel built."""
+
     sharding = AutomodelSharding
     _sharding: AutomodelSharding
 
     async def step(self, lr: float) -> float:
-        await compute(self._sharding.settle)
+        await compute(self._sharding.all_reduce_gradients)
         return await super().step(lr)

@@ -18,7 +18,7 @@ WeightSelection = Literal["trained", "all", "checkpoint"]
 
 
 class Policy(Protocol):
-    """As a trainer sees it, whatever the number of ranks."""
+    """A `Policy` is a model that scores tokens and can be trained, as a trainer sees it, on any number of ranks."""
 
     async def score(self, batch: Batch) -> Scores:
         """Score the trained tokens, without gradients."""
@@ -36,7 +36,7 @@ class Policy(Protocol):
         """Returns once that is written."""
 
     async def load(self, folder: Path) -> None:
-        """From what any number of ranks saved."""
+        """Load what any number of ranks saved."""
 
     async def export(self, folder: Path) -> None:
         """Write the model as `from_pretrained` reads it."""
@@ -44,7 +44,7 @@ class Policy(Protocol):
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Which of the parts of a batch a rank works on, and what else the driver must know of its backend."""
+    """This says which data-parallel part of a batch a rank works on, and what else the driver must know of it."""
 
     index: int
     count: int
@@ -56,11 +56,13 @@ class RankInfo:
 
 
 class PolicyBackend(Policy, Protocol):
-    """One rank of a policy, built as `Class(config.policy, model=, kind=, diffusion=, optim=, seed=, device=)`.
+    """A `PolicyBackend` is one rank of a policy.
+
+    It is built as `Class(config.policy, model=, kind=, diffusion=, optim=, seed=, device=)`.
 
     `kind` is a `ModelKind`, and `diffusion` is None unless that is "masked". The model is frozen if `optim` is None.
-    All ranks get each call, each with its part of the batch, which may be empty. Gradients add up over the parts.
-    Where there are several ranks, torch's default process group is set up.
+    All ranks get each call, each with its part of the batch, which may be empty. Gradients add up over the parts. Where
+    there are several ranks, torch's default process group is set up.
     """
 
     async def start(self) -> RankInfo: ...
@@ -68,10 +70,10 @@ class PolicyBackend(Policy, Protocol):
     def weights(
         self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        """Whole tensors under their Hugging Face names, in the dtype that a loaded model has them in.
+        """Yield buckets of full tensors under their Hugging Face names, in the dtype that a loaded model has them in.
 
-        One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first
-        may give tensors on the meta device.
+        One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first may
+        give tensors on the meta device.
         """
 
     async def discard_gradients(self) -> None:
@@ -87,6 +89,6 @@ class PolicyBackend(Policy, Protocol):
         """Come back to the device."""
 
     def shareable_model(self) -> Model | None:
-        """The model itself, if an engine in this process can sample from it as it is."""
+        """Return the model itself, if an engine in this process can sample from it as it is."""
 
     async def close(self) -> None: ...

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from rlx.config.policies import ModelKind
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.models.base import Model, load_module
-from rlx.models.causal_lm import CausalLM
-from rlx.models.masked_lm import MaskedLM
-from rlx.models.scalar_lm import ScalarLM
+from rlx.models.base import load_module
+from rlx.models.kinds import MODEL_CLASSES
 from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import load_merged, write_adapter_folder
@@ -26,40 +25,45 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Stored:
+    """This is a policy's checkpoint on the disk, with the model that it was trained from."""
+
     weights: Path
     model: ModelConfig  # that its run started from, which supplies all that was not trained
 
 
 def write_model(checkpoints: Sequence[Stored], folder: Path, dtype: str = "float32") -> None:
-    """The mean of their weights. Adapters are merged first, since a mean of products is no product of means."""
+    """Writes the mean of the checkpoints. Adapters are merged first: a mean of products is no product of means."""
     total, weight_map = _merged(checkpoints[0])
     with torch.no_grad():
         for checkpoint in checkpoints[1:]:
-            own = dict(_merged(checkpoint)[0].named_parameters())
-            if {name: p.shape for name, p in own.items()} != {name: p.shape for name, p in total.named_parameters()}:
+            weights = dict(_merged(checkpoint)[0].named_parameters())
+            shapes = {name: parameter.shape for name, parameter in weights.items()}
+            if shapes != {name: parameter.shape for name, parameter in total.named_parameters()}:
                 raise UserError(
                     f"{checkpoint.weights.parent} holds another kind of model than the first. Leave it out."
                 )
             for name, parameter in total.named_parameters():
-                parameter += own.pop(name)
+                parameter += weights.pop(name)
         for parameter in total.parameters():
             parameter /= len(checkpoints)
     write_folder(weight_map.as_stored(all_weights(total, _CPU)), weight_map, folder, dtype)
 
 
 def write_adapter(checkpoint: Stored, folder: Path, dtype: str = "float32") -> None:
-    """The model that came in has no adapters, so under `source` they stay in float32."""
+    """Writes a checkpoint's adapters. The model that came in has none, so under `source` they stay in float32."""
     _, adapters, weight_map = _load(checkpoint)
     write_adapter_folder(adapters if dtype == "source" else adapters.to(getattr(torch, dtype)), weight_map, folder)
     pretrained.load_tokenizer(checkpoint.model).save_pretrained(folder)
 
 
 def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
-    """The base with a peft adapter merged in, in `base.save_dtype`, and with the adapter's tokenizer if it has one."""
+    """Writes the base with a peft adapter merged in, in `base.save_dtype`, and with any tokenizer of the adapter."""
     has_tokenizer = any((adapter / name).exists() for name in ("tokenizer_config.json", "tokenizer.json"))
     module, weight_map = load_merged(replace(base, tokenizer=str(adapter)) if has_tokenizer else base, adapter)
     weights = dict(all_weights(module, _CPU))
-    untied = any(not torch.equal(weights[first], weights[name]) for first, *rest in weight_map.ties for name in rest)
+    untied = any(
+        not torch.equal(weights[first], weights[name]) for first, *others in weight_map.ties for name in others
+    )
     if not untied:
         for name in (name for names in weight_map.ties for name in names[1:]):
             del weights[name]
@@ -77,8 +81,8 @@ def _merged(checkpoint: Stored) -> tuple[Any, WeightMap]:
 def _load(checkpoint: Stored) -> tuple[Any, Any, WeightMap]:
     model, storage = checkpoint.model, Storage(sharded=False)
     is_scalar = "model.score.weight" in storage.names(checkpoint.weights)
-    kind: type[Model] = ScalarLM if is_scalar else MaskedLM if model.masked else CausalLM
-    weight_map = kind.weight_map(model)
+    kind: ModelKind = "masked" if model.masked else "causal"
+    weight_map = MODEL_CLASSES["scalar" if is_scalar else kind].weight_map(model)
     if weight_map.random and model.lora.rank:
         raise UserError(
             f"{checkpoint.weights.parent} holds only adapters, and its base lacks {weight_map.random[0]}, which the "

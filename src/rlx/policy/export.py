@@ -1,6 +1,5 @@
 """A policy's weights on their way out, to an engine or to a folder, with any adapters merged in."""
 
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -17,7 +16,7 @@ from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
 from rlx.policy.base import WeightSelection
 from rlx.policy.model_folder import write_folder
-from rlx.policy.parameters import replaced, slots, whole
+from rlx.policy.parameters import full_tensor, replaced, slots
 
 
 def export(module: Any, adapters: Any, weight_map: WeightMap, device: torch.device, folder: Path) -> None:
@@ -25,7 +24,7 @@ def export(module: Any, adapters: Any, weight_map: WeightMap, device: torch.devi
     export_tensors(weight_map.as_stored(all_weights(module, device)), weight_map, folder)
     if adapters:
         trained = [(owner, name) for owner, name in slots(module) if getattr(owner, name).requires_grad]
-        with replaced(trained, lambda _, tensor: whole(tensor, device).cpu()):
+        with replaced(trained, lambda _, tensor: full_tensor(tensor, device).cpu()):
             if _is_writer():  # in a subfolder, or from_pretrained would load them instead of the merged weights
                 write_adapter_folder(adapters, weight_map, folder / "adapter")
 
@@ -36,18 +35,19 @@ def export_tensors(tensors: Iterator[tuple[str, Tensor]], weight_map: WeightMap,
         if _is_writer():
             write_folder(tensors, weight_map, folder, weight_map.stored.model.save_dtype)
     finally:
-        deque(tensors, maxlen=0)
+        for _ in tensors:
+            pass
 
 
 def all_weights(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    """Whole and in float32, with the buffers that a checkpoint holds."""
+    """Yields the full tensors in float32, with the buffers that a checkpoint holds."""
     return chain(lora.plain_weights(module, device, lambda _: torch.float32, True), lora.plain_buffers(module, device))
 
 
 def named_weights(
     model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection
 ) -> Iterator[tuple[str, Tensor]]:
-    """The whole tensors that an engine is sent.
+    """Yields the full tensors that an engine is sent.
 
     An engine that takes a checkpoint gets the persistent buffers too. Training never changes them, but such an engine
     may hold them as parameters, which it discards when it sleeps.

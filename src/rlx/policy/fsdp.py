@@ -38,6 +38,8 @@ from rlx.records import Batch, Metrics, Scores, TrainingSample
 
 
 class FsdpPolicy:
+    """This is one rank of `policy=fsdp`. A lone rank trains the module as it is, and several shard it with FSDP2."""
+
     sharding = Sharding  # what loads the model and spreads it over the ranks
 
     def __init__(
@@ -62,7 +64,9 @@ class FsdpPolicy:
 
     async def start(self) -> RankInfo:
         await compute(self._load_model)
-        index, count = (self._sharding.part, self._sharding.parts) if self._sharding else (0, 1)
+        index, count = (
+            (self._sharding.data_parallel_rank, self._sharding.data_parallel_size) if self._sharding else (0, 1)
+        )
         return RankInfo(
             index,
             count,
@@ -81,7 +85,8 @@ class FsdpPolicy:
             self._sharding = self.sharding(config, self._device, self._model_class)
             self.model = self._sharding.load(self._weight_map, self._adapt)
         else:
-            self._adapt(module := load_module(self._weight_map, self._device, torch.float32))
+            module = load_module(self._weight_map, self._device, torch.float32)
+            self._adapt(module)
             self.model = self._model_class(module, self._model_config)
         self._scorer = self._make_scorer()
         module = self.model.module
@@ -100,7 +105,7 @@ class FsdpPolicy:
     def _run_filler(self) -> None:
         self._run_micro_batch(Batch([]), passes=1, last=True, loss=None)
         if self._sharding:
-            self._sharding.rest()
+            self._sharding.reshard()
 
     def _make_scorer(self) -> Scorer:
         if isinstance(self.model, MaskedLM):
@@ -137,16 +142,18 @@ class FsdpPolicy:
         if self._sharding:
             passes = await compute(max_over_ranks, passes)
         begun: list[list[TrainingSample]] = []
-        for number, indices in enumerate(split + [[]] * (len(passes) - len(split))):
-            begun.append([batch.samples[index] for index in indices])
-            micro_batch, last = replace(batch, samples=begun[-1]), number == len(passes) - 1
+        split += [[]] * (len(passes) - len(split))  # the other ranks need this one's shards until they have finished
+        for number, indices in enumerate(split):
+            micro_batch = replace(batch, samples=[batch.samples[index] for index in indices])
+            begun.append(micro_batch.samples)
+            last = number == len(passes) - 1
             try:  # a call for each, so that an engine can work in between
                 collector.add(indices, await compute(self._run_micro_batch, micro_batch, passes[number], last, loss))
             except DeviceMemoryError as error:
                 describe_failure(error, begun, self._scorer.tokens, loss)
                 raise
         if self._sharding:
-            await compute(self._sharding.rest)
+            await compute(self._sharding.reshard)
         return collector.scores()
 
     def _run_micro_batch(self, batch: Batch, passes: int, last: bool, loss: Loss | None) -> Scores:

@@ -32,7 +32,7 @@ def peft_targets(module: Any, config: LoraConfig) -> dict[str, Any]:
 
 
 def check_targets(module: Any, config: LoraConfig, run_on_text: Callable[[], object]) -> None:
-    """For a model that has its adapters. Only a pass through it shows which of them can get a gradient."""
+    """Checks a model that has its adapters. Only a pass through it shows which of them can get a gradient."""
     adapted = _adapted(module)
     if not config.targets:
         if missed := [name for name in _fused_experts(module) if name not in adapted]:
@@ -63,7 +63,7 @@ def plain_name(name: str) -> str:
 
 
 def _adapted(module: Any) -> dict[str, nn.Module]:
-    """peft's layers, by the plain name of the module or the parameter that each adapts."""
+    """Returns peft's layers, by the plain name of the module or the parameter that each adapts."""
     return {
         plain_name(f"{name}.{layer.parameter_name}" if hasattr(layer, "parameter_name") else name): layer
         for name, layer in module.named_modules()

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from rlx.config.diffusion import Diffusion
-from rlx.models.canvas import Reading, View
+from rlx.models.canvas import ForwardInput, ScoringPass
 from rlx.models.head import TokenScores
 from rlx.models.masked_lm import MaskedLM
-from rlx.policy.scoring import query_of
+from rlx.policy.scoring import score_request
 from rlx.records import Batch, MicroBatching, Scores, TokenSequence, TrainingSample
 
 
@@ -20,7 +20,7 @@ from rlx.records import Batch, MicroBatching, Scores, TokenSequence, TrainingSam
 class PassSample(TrainingSample):
     """This is a sample that is trained on only those tokens of one answer that a single forward pass scores."""
 
-    reading: Reading
+    scoring_pass: ScoringPass
     source: int  # the index in the batch of the sample that it came from
     token_indices: NDArray[np.intp]  # of its trained tokens among that sample's
 
@@ -30,12 +30,12 @@ class MaskedScorer:
 
     def __init__(self, model: MaskedLM, diffusion: Diffusion) -> None:
         self._model = model
-        self._painter = model.painter(diffusion)
+        self._mask_builder = model.mask_builder(diffusion)
         token_ids = np.array([1 if model.mask_id == 0 else 0], np.int32)  # any but the mask, which has no score
         first = np.zeros(1, np.intp)
         self.filler: TrainingSample = PassSample(
             [TokenSequence(token_ids, np.ones(1, bool))],
-            reading=Reading(View(token_ids, 0), first),
+            scoring_pass=ScoringPass(ForwardInput(token_ids, 0), first),
             source=0,
             token_indices=first,
         )
@@ -71,10 +71,10 @@ class MaskedScorer:
 
     def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
         model = self._model
-        readings = [sample.reading for sample in _as_passes(batch.samples)]
-        logits = model.logits([reading.view for reading in readings], [reading.places for reading in readings])
-        logprobs = query_of(batch, model.device).of_logits(logits).values
-        weights = np.concatenate([np.full(len(reading.places), reading.weights, np.float32) for reading in readings])
+        scoring_passes = [sample.scoring_pass for sample in _as_passes(batch.samples)]
+        logits = model.logits([each.inputs for each in scoring_passes], [each.positions for each in scoring_passes])
+        logprobs = score_request(batch, model.device).of_logits(logits).values
+        weights = np.concatenate([np.full(len(each.positions), each.weights, np.float32) for each in scoring_passes])
         return TokenScores(logprobs * torch.from_numpy(weights).to(model.device)), self.tokens(batch.samples)
 
     def _split_by_pass(self, sample: TrainingSample, source: int, seed: int) -> Iterator[PassSample]:
@@ -87,14 +87,16 @@ class MaskedScorer:
             trained_before += int(loss_mask.sum())
             for answer in sequence.answers():
                 prompt = token_ids[: answer.start]
-                for reading in self._painter.readings(prompt, token_ids[answer], loss_mask[answer], seed):
+                for scoring_pass in self._mask_builder.scoring_passes(
+                    prompt, token_ids[answer], loss_mask[answer], seed
+                ):
                     scored = np.zeros_like(loss_mask)
-                    scored[answer.start + reading.places] = True
+                    scored[answer.start + scoring_pass.positions] = True
                     yield PassSample(
                         [TokenSequence(token_ids, scored, sampled)],
                         **sample.columns(index_of[scored]),
                         episode_tokens=episode_tokens,
-                        reading=reading,
+                        scoring_pass=scoring_pass,
                         source=source,
                         token_indices=index_of[scored],
                     )
@@ -107,4 +109,4 @@ def _as_passes(samples: Sequence[TrainingSample]) -> list[PassSample]:
 
 
 def _input_lengths(samples: Sequence[TrainingSample]) -> list[int]:
-    return [len(sample.reading.view.token_ids) for sample in _as_passes(samples)]
+    return [len(sample.scoring_pass.inputs.token_ids) for sample in _as_passes(samples)]

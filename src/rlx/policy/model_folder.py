@@ -33,7 +33,7 @@ def write_folder(
     `text_settings` replace those of the language model in the config.
     """
     stored, blank = weight_map.stored, weight_map.blank
-    weight_of = {tensor: name for name, link in weight_map.links.items() for tensor in link.tensors}
+    weight_of = {tensor: name for name, source in weight_map.sources.items() for tensor in source.tensors}
 
     def saved_dtype(name: str) -> torch.dtype:
         if dtype != "source":
@@ -105,7 +105,8 @@ def _write_tensors(named: Named, dtype_of: Callable[[str], torch.dtype], folder:
     shards: dict[Path, list[str]] = {}
     size = 0
     for bucket in in_buckets(copies(), _FILE_BYTES):
-        shards[path := folder / f"shard-{len(shards)}"] = list(bucket)
+        path = folder / f"shard-{len(shards)}"
+        shards[path] = list(bucket)
         size += sum(tensor.nbytes for tensor in bucket.values())
         try:
             save_file(bucket, path, {"format": "pt"})

@@ -11,10 +11,10 @@ from rlx.policy.parameters import local
 
 
 class HostMemory:
-    """Empties the storages of tensors, and fills them again later.
+    """A `HostMemory` offloads tensors: it copies their storages to the host, empties them, and fills them again later.
 
-    The tensors stay the same objects, so FSDP's flat shards, Megatron's buffers, the optimizer and autograd's hooks
-    all remain valid. While a tensor is offloaded it must be read through `readable`, and never directly.
+    The tensors stay the same objects, so FSDP's flat shards, Megatron's buffers, the optimizer and autograd's hooks all
+    remain valid. While a tensor is offloaded it must be read through `readable`, and never directly.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -71,7 +71,7 @@ class HostMemory:
 
     @torch.no_grad()
     def _storages(self, tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-        """Each once. A storage that maps a model's file cannot be resized, and takes no memory of the device."""
+        """Lists each storage once. One that maps a model's file cannot be resized, and takes no device memory."""
         storages = dict.fromkeys(local(tensor).untyped_storage() for tensor in tensors)
         return [storage for storage in storages if storage.device.type == self._device.type and storage.resizable()]
 

@@ -21,6 +21,8 @@ _NOT_DECAYED = ["bias", "layernorm", "rmsnorm", r"(^|[._])norm($|\.)"]
 
 
 class Optimizer:
+    """This is AdamW with gradient clipping, for the trained parameters of one module."""
+
     def __init__(self, module: nn.Module, config: OptimConfig) -> None:
         self.parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
         self._max_grad_norm = config.max_grad_norm
@@ -81,17 +83,17 @@ def finite(norm: float) -> float:
 
 
 def _total_norm(gradients: list[Tensor]) -> float:
-    """torch's own cannot mix placements. Here a shard counts once, however many ranks have a copy of it."""
+    """Computes the norm over all ranks, with each shard counted once. torch's function cannot mix placements."""
     if not gradients:
         return 0.0
     squares = torch.stack(torch._foreach_norm(list(map(local, gradients)))).cpu().double().square()
-    total = (squares / torch.tensor(list(map(_copies, gradients)))).sum()
+    total = (squares / torch.tensor(list(map(_replicas, gradients)))).sum()
     if isinstance(gradients[0], DTensor):
         dist.all_reduce(total)
     return math.sqrt(total)
 
 
-def _copies(tensor: Tensor) -> int:
+def _replicas(tensor: Tensor) -> int:
     if not isinstance(tensor, DTensor):
         return 1
     axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)

@@ -12,14 +12,18 @@ _CHEAP_CUT = 0.04  # the share of a micro-batch that may be computed again in th
 
 
 def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int = 0) -> list[list[int]]:
-    """The indices of the units in each micro-batch. A unit is never split; one above the budget goes alone.
+    """Returns the indices of the units in each micro-batch. A unit is the token sequences of one sample.
+
+    A unit is never split, and one above the budget goes alone.
 
     A micro-batch may pass the budget, up to `limit`, where a cut would have a long prefix computed twice.
     """
-    order, sizes, overlaps = _line_up(units, share)
-    batches, start = [], 0
+    order, sizes, overlaps = _order_by_prefix(units, share)
+    batches = []
+    start = 0
     while start < len(order):
-        end, tokens = start + 1, sizes[start]
+        end = start + 1
+        tokens = sizes[start]
         cuts: list[int] = []
         while end < len(order):
             costly = overlaps[end] > _CHEAP_CUT * tokens and all(overlaps[cut] > _CHEAP_CUT * tokens for cut in cuts)
@@ -37,7 +41,7 @@ def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int =
 
 
 def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_size: int) -> list[list[int]]:
-    """The indices of the units in each of so many parts, which cost about the same. Some may be empty."""
+    """Returns the indices of the units in each of so many parts, which cost about the same. Some may be empty."""
     if parts == 1:
         return [list(range(len(units)))]
 
@@ -45,7 +49,7 @@ def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_siz
         """Attention over n tokens costs as much as the matrices do when n is six times the hidden size."""
         return np.array(tokens, float) * (1 + np.array(tokens, float) / (6 * hidden_size))
 
-    order, sizes, overlaps = _line_up(units, share)
+    order, sizes, overlaps = _order_by_prefix(units, share)
     repeated = np.append(cost(overlaps), 0.0)  # what a cut before each unit adds
     before = np.append(0.0, np.cumsum(cost(sizes) - repeated[:-1]))  # the cost of all units before each
     relief = before - repeated  # how much less is left for the later parts, after a cut there
@@ -60,21 +64,27 @@ def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_siz
     low, high = 0.0, before[-1] + 1.0  # the slowest part decides, so search for the lowest limit that covers all
     while high - low > 1e-3 * high + 0.5:
         middle = (low + high) / 2
-        low, high = (low, middle) if cuts_within(middle)[-1] == len(order) else (middle, high)
+        if cuts_within(middle)[-1] == len(order):
+            high = middle
+        else:
+            low = middle
     return [order[start:end] for start, end in itertools.pairwise([*cuts_within(high)[:-1], len(order)])]
 
 
 def distinct_tokens(sequences: Sequence[Ints], share: bool) -> int:
-    """How many tokens a pass over these sequences runs over."""
+    """Counts the tokens that a pass over these sequences runs over."""
     ordered = sorted(sequences, key=lambda sequence: sequence.tobytes())
     return sum(map(len, ordered)) - (sum(map(common_prefix, ordered, ordered[1:])) if share else 0)
 
 
-def _line_up(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list[int], list[int], list[int]]:
-    """The units in an order that puts kin side by side, their tokens, and how many of those the one before brings."""
+def _order_by_prefix(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list[int], list[int], list[int]]:
+    """Orders the units so that those with a common prefix are neighbours.
+
+    Returns that order, the number of tokens of each, and how many of those it shares with the one before.
+    """
     order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
     sizes, overlaps = [], []
-    for place, index in enumerate(order):
+    for position, index in enumerate(order):
         sizes.append(distinct_tokens(units[index], share))
-        overlaps.append(common_prefix(units[order[place - 1]][0], units[index][0]) if share and place else 0)
+        overlaps.append(common_prefix(units[order[position - 1]][0], units[index][0]) if share and position else 0)
     return order, sizes, overlaps

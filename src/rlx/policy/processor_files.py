@@ -11,7 +11,7 @@ from rlx.models import folders, pretrained
 
 
 def write(model: ModelConfig, folder: Path) -> None:
-    """They are copied as they are, but for a tokenizer or a template that the run replaced."""
+    """Copies these files as they are, but for a tokenizer or a template that the run replaced."""
     source = Path(model.name)
     _copy(source, folder, *folders.PROCESSOR_FILES, *folders.LICENCE_FILES)
     if not model.tokenizer:
@@ -63,9 +63,8 @@ def set_padding(model: ModelConfig, folder: Path) -> int:
         pad_token_id = next(id for id in candidates if id is not None and id != last and id < size)
     if (pretrained_tokenizer.pad_token_id, pretrained_tokenizer.padding_side) != (pad_token_id, "right"):
         pretrained_tokenizer.pad_token = pretrained_tokenizer.convert_ids_to_tokens(pad_token_id)
-        pretrained_tokenizer.padding_side = pretrained_tokenizer.init_kwargs["padding_side"] = (
-            "right"  # on the left, it shifts positions
-        )
+        pretrained_tokenizer.padding_side = "right"  # on the left, it shifts positions
+        pretrained_tokenizer.init_kwargs["padding_side"] = "right"
         (folder / "special_tokens_map.json").unlink(missing_ok=True)  # the copy would bring the old pad token back
         pretrained_tokenizer.save_pretrained(folder)
     return pad_token_id

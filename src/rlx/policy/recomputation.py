@@ -12,7 +12,7 @@ from rlx.models.base import decoder_layers
 
 
 class Recomputation:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
+    """This is a switch for activation checkpointing. That of transformers needs training mode, and so dropout."""
 
     def __init__(self, module: nn.Module) -> None:
         self.layers = decoder_layers(module)

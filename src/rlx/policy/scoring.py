@@ -11,7 +11,7 @@ from torch import Tensor
 from rlx.config.policies import PolicyConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
-from rlx.models.head import Query, TokenScores
+from rlx.models.head import ScoreRequest, TokenScores
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
@@ -30,10 +30,10 @@ class Scorer(Protocol):
     filler: TrainingSample
 
     def expand(self, batch: Batch) -> Batch:
-        """The batch as the other methods take it. A sample may become several, each with some of its tokens."""
+        """Returns the batch as the other methods take it. A sample may become several, each with some of its tokens."""
 
     def collect(self, batch: Batch, expanded: Batch, scores: Scores) -> Scores:
-        """The scores of `batch`, from those of what `expand` made of it."""
+        """Returns the scores of `batch`, from those of what `expand` made of it."""
 
     def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
         """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
@@ -42,14 +42,14 @@ class Scorer(Protocol):
         """The size of a micro-batch, as `split` counts it."""
 
     def passes(self, samples: Sequence[TrainingSample]) -> int:
-        """How often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
+        """Counts how often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
 
     def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
         """The scores of all the samples' trained tokens, and how many tokens the model ran over."""
 
 
-class Splitter:
-    """Cuts samples into micro-batches for a model that reads each token after those before it."""
+class MicroBatchSplitter:
+    """This splitter cuts samples into micro-batches, for a model that reads each token after those before it."""
 
     def __init__(self, share: bool) -> None:
         self._share = share
@@ -64,30 +64,31 @@ class Splitter:
         return distinct_tokens([context for sample in samples for context in contexts(sample)], self._share)
 
 
-class Packed:
-    """A micro-batch as a forest: the inputs of this rank, and the way from their hidden states to scores."""
+class PackedMicroBatch:
+    """This is a micro-batch packed into a forest, with this rank's inputs and the way from hidden states to scores."""
 
     def __init__(
         self, batch: Batch, share: bool, multiple: int, context: ContextParallel | None, device: torch.device
     ) -> None:
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         forest = grow_forest([_context(sequence) for sequence in sequences], share)
-        self._context, self.tokens = context, len(forest)
+        self._context = context
+        self.tokens = len(forest)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
         rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
         parents = np.concatenate(rows)
         token_ids, positions, attend = forest_inputs(forest.padded(multiple), device)
-        local = context.stretch(len(token_ids)) if context else slice(0, len(token_ids))
+        local = context.shard(len(token_ids)) if context else slice(0, len(token_ids))
         self.token_ids, self.positions = token_ids[local], positions[local]
         self.attend = context.around(attend) if context else attend
         # Chosen on the host, since indexing by a mask on the device would wait for the device.
         is_local = (local.start <= parents) & (parents < local.stop)
         self._is_local = torch.tensor(is_local, device=device) if context else None
         self._parents = torch.tensor(parents[is_local] - local.start, device=device)
-        self._query = query_of(batch, device, is_local)
+        self._request = score_request(batch, device, is_local)
 
-    def scores(self, hidden: Tensor, read: Callable[[Tensor, Query], TokenScores]) -> TokenScores:
-        scores = read(hidden.index_select(0, self._parents), self._query)
+    def scores(self, hidden: Tensor, score: Callable[[Tensor, ScoreRequest], TokenScores]) -> TokenScores:
+        scores = score(hidden.index_select(0, self._parents), self._request)
         if self._context is None or self._is_local is None:
             return scores
         values = self._context.join(scores.values, self._is_local)
@@ -97,13 +98,15 @@ class Packed:
 
 
 class NextTokenScorer:
-    """What the model reads off the tokens before each trained one: its log-probability, or a value."""
+    """This is the `Scorer` of a causal or scalar model, which gives each trained token a log-probability or a value."""
 
     filler = FILLER
 
     def __init__(self, model: CausalLM, share: bool, context: ContextParallel | None) -> None:
-        self._model, self._share, self._context = model, share and model.takes_forests, context
-        self._splitter = Splitter(self._share)
+        self._model = model
+        self._share = share and model.takes_forests
+        self._context = context
+        self._splitter = MicroBatchSplitter(self._share)
 
     def expand(self, batch: Batch) -> Batch:
         return batch
@@ -125,34 +128,39 @@ class NextTokenScorer:
         model = self._model
         if not model.takes_forests:
             return self._plain(batch)
-        packed = Packed(batch, self._share, model.stretches, self._context, model.device)
+        packed = PackedMicroBatch(batch, self._share, model.token_shards, self._context, model.device)
         hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
-        return packed.scores(hidden, model.read), packed.tokens
+        return packed.scores(hidden, model.score), packed.tokens
 
     def _plain(self, batch: Batch) -> tuple[TokenScores, int]:
-        model, query = self._model, query_of(batch, self._model.device)
+        model = self._model
+        request = score_request(batch, model.device)
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
-        targets = query.targets.split([int(sequence.loss_mask.sum()) for sequence in sequences])
+        targets = request.targets.split([int(sequence.loss_mask.sum()) for sequence in sequences])
         scores = [
-            model.read_plainly(model.tensor(_context(own)), model.tensor(_rows(own)), replace(query, targets=wanted))
-            for own, wanted in zip(sequences, targets, strict=True)
+            model.score_sequence(
+                model.tensor(_context(sequence)),
+                model.tensor(_rows(sequence)),
+                replace(request, targets=sequence_targets),
+            )
+            for sequence, sequence_targets in zip(sequences, targets, strict=True)
         ]
         return TokenScores.concatenate(scores), sum(len(_context(sequence)) for sequence in sequences)
 
 
-def query_of(batch: Batch, device: torch.device, chosen: np.ndarray | slice = slice(None)) -> Query:
-    """The query for the trained tokens of all the samples, in order, or for the chosen ones among those tokens."""
+def score_request(batch: Batch, device: torch.device, chosen: np.ndarray | slice = slice(None)) -> ScoreRequest:
+    """Builds the request for the trained tokens of all the samples, in order, or for the chosen ones among them."""
 
     def targets(sample: TrainingSample) -> Ints:
-        own = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
-        return own if sample.candidates is None else np.column_stack([own, sample.candidates])
+        trained = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
+        return trained if sample.candidates is None else np.column_stack([trained, sample.candidates])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
-    return Query(joined, batch.temperature, batch.top_k, batch.vocabulary_size)
+    return ScoreRequest(joined, batch.temperature, batch.top_k, batch.vocabulary_size)
 
 
 def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:
-    """For a model with this transformers config. It ignores free memory, so that a run on a CPU is reproducible."""
+    """Chooses for a model with this transformers config. It ignores free memory, so that a CPU run is reproducible."""
     recompute = bool(policy.activation_checkpointing)
     if tokens := policy.micro_batch_tokens:
         return MicroBatching(tokens, tokens, recompute)
@@ -165,7 +173,7 @@ def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.devic
 
 
 def contexts(sample: TrainingSample) -> list[Ints]:
-    """What the model must read to score the sample."""
+    """Returns the token sequences that the model must read to score the sample."""
     return [_context(sequence) for sequence in _scored(sample)]
 
 

@@ -18,11 +18,11 @@ from transformers import PreTrainedModel
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models.base import Model, Split, decoder_layers, load_module
+from rlx.models.base import Model, ShardingInfo, decoder_layers, load_module
 from rlx.models.device import compute_dtype
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
-from rlx.policy.parameters import Slot, replace, slots, whole
+from rlx.policy.parameters import Slot, full_tensor, replace, slots
 from rlx.policy.tensor_parallel import TensorParallel
 
 T = TypeVar("T")
@@ -33,20 +33,25 @@ logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERR
 
 
 class Sharding:
-    """Neighbouring ranks split a matrix, then a sequence, then the batch: the most talkative are the closest."""
+    """A `Sharding` is the device mesh of the ranks, and the way in which a model is loaded onto it and run.
 
-    def __init__(self, config: PolicyConfig, device: torch.device, kind: type[Model]) -> None:
-        self._config, self._device, self._kind = config, device, kind
+    Neighbouring ranks split a matrix, then a sequence, then the batch, so those that communicate most are closest.
+    """
+
+    def __init__(self, config: PolicyConfig, device: torch.device, model_class: type[Model]) -> None:
+        self._config, self._device, self._model_class = config, device, model_class
         ranks, tensor, context = dist.get_world_size(), config.tensor_parallel, config.context_parallel
-        self.part, self.parts = dist.get_rank() // (tensor * context), ranks // (tensor * context)
+        self.data_parallel_rank = dist.get_rank() // (tensor * context)
+        self.data_parallel_size = ranks // (tensor * context)
         shards = config.shard_size or ranks // tensor
-        copies = ranks // tensor // shards
-        mesh = init_device_mesh(device.type, (copies, shards, tensor), mesh_dim_names=("copy", "shard", "tensor"))
-        self._weights_mesh, self._tensor_mesh = mesh["copy", "shard"] if copies > 1 else mesh["shard"], mesh["tensor"]
+        replicas = ranks // tensor // shards
+        mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replica", "shard", "tensor"))
+        self._weights_mesh = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
+        self._tensor_mesh = mesh["tensor"]
         self.context = None
         if context > 1:
             mesh = init_device_mesh(
-                device.type, (self.parts, context, tensor), mesh_dim_names=("_", "context", "tensor")
+                device.type, (self.data_parallel_size, context, tensor), mesh_dim_names=("data", "context", "tensor")
             )
             self.context = ContextParallel(mesh.get_group("context"))
 
@@ -56,12 +61,13 @@ class Sharding:
         config = weight_map.stored.model
         module, sources, expected = self._read(weight_map)
         adapt(module)
-        layers, tensor_parallel = decoder_layers(module), None
+        layers = decoder_layers(module)
+        tensor_parallel = None
         if self._config.tensor_parallel > 1:
             tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
 
         def fill(slot: Slot, blank: Tensor) -> Tensor:
-            values = whole(sources.pop(blank, blank), self._device)
+            values = full_tensor(sources.pop(blank, blank), self._device)
             return nn.Parameter(
                 tensor_parallel.distribute(slot, values) if tensor_parallel else values, blank.requires_grad
             )
@@ -79,26 +85,27 @@ class Sharding:
     def _checked(
         self, module: Any, config: ModelConfig, expected: Tensor, vocabulary: dist.ProcessGroup | None
     ) -> Model:
-        stretches = self._config.context_parallel * (
-            self._config.tensor_parallel if self._config.sequence_parallel else 1
-        )
+        token_shards = self._config.context_parallel
+        if self._config.sequence_parallel:
+            token_shards *= self._config.tensor_parallel
+        info = ShardingInfo(expected, vocabulary, token_shards)
         with torch.no_grad():
-            model = self.run(lambda: self._kind(module, config, Split(expected, vocabulary, stretches)))
-        self.rest()
-        if model.obstacle and self._config.ranks_per_batch > 1:
+            model = self.run(lambda: self._model_class(module, config, info))
+        self.reshard()
+        if model.no_forest_reason and self._config.ranks_per_batch > 1:
             raise UserError(
-                f"policy.tensor_parallel and context_parallel cannot split {type(module).__name__}: {model.obstacle}. "
-                "Set them to 1; policy.workers shards any model."
+                f"policy.tensor_parallel and context_parallel cannot split {type(module).__name__}: "
+                f"{model.no_forest_reason}. Set them to 1; policy.workers shards any model."
             )
         return model
 
     def run(self, forward: Callable[[], T], last: bool = True) -> T:
-        """Every pass through the model goes through here. Copies compare gradients after a batch's `last` pass."""
+        """Every pass through the model goes through here. Replicas all-reduce gradients after a batch's `last` pass."""
         self._root.set_requires_all_reduce(last)
         return self._root(forward)
 
-    def rest(self) -> None:
-        """After passes without gradients, FSDP still holds the embedding and the head whole."""
+    def reshard(self) -> None:
+        """Frees the full embedding and head, which FSDP still holds after passes without gradients."""
         self._root.reshard()
 
     def _offload_policy(self) -> OffloadPolicy:
@@ -122,16 +129,17 @@ class Sharding:
         return source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
 
     def _read(self, weight_map: WeightMap) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
-        """A blank model, the sharded values for each of its parameters, and the probe's outputs under those values.
+        """Returns a blank model, the sharded values for each of its parameters, and the probe's outputs under them.
 
         Those tell what the model should compute once rlx has rearranged it.
         """
-        source, module = self._load_shards(weight_map), self._kind.blank(weight_map.stored.model).eval()
+        source = self._load_shards(weight_map)
+        module = self._model_class.blank(weight_map.stored.model).eval()
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
                 owner, _, leaf = name.rpartition(".")
                 setattr(model.get_submodule(owner), leaf, buffer.to(self._device))
-        expected = self._kind.probe(source, self._device)
+        expected = self._model_class.probe(source, self._device)
         source.reshard()
 
         values = dict(source.named_parameters(remove_duplicate=False))
@@ -145,18 +153,20 @@ class Sharding:
 
 
 def sum_gradients(unit: Any) -> None:
-    """Sums, not means: a loss is already divided by its step's total."""
+    """Makes FSDP sum gradients and not average them, since a loss is already divided by its step's total."""
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)
 
 
 class _Root(nn.Module):
-    """rlx calls the body and the head of a model apart, and FSDP must see the two as one forward pass."""
+    """This is FSDP's root module. rlx calls a model's body and head apart, and FSDP must see the two as one pass."""
 
     def __init__(self, module: nn.Module, layers: list[nn.Module], tensor_parallel: TensorParallel | None) -> None:
         super().__init__()
-        self.module, self._own, self._tensor_parallel = module, slots(module, without=layers), tensor_parallel
+        self.module = module
+        self._outside_layers = slots(module, without=layers)
+        self._tensor_parallel = tensor_parallel
 
     def forward(self, forward: Callable[[], T]) -> T:
-        with self._tensor_parallel.local(self._own) if self._tensor_parallel else nullcontext():
+        with self._tensor_parallel.local(self._outside_layers) if self._tensor_parallel else nullcontext():
             return forward()

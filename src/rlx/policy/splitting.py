@@ -25,12 +25,12 @@ def is_longer(sample: TrainingSample, tokens: int, share: bool) -> bool:
 
 
 def split_long(samples: Sequence[TrainingSample], limit: int, share: bool) -> list[list[TrainingSample]]:
-    """The pieces of each sample: itself, or one for each of its sequences. Packing joins again those that fit."""
+    """Returns the pieces of each sample: itself, or one for each sequence. Packing joins again those that fit."""
     return [_by_sequence(sample) if is_longer(sample, limit, share) else [sample] for sample in samples]
 
 
 def rejoin(scores: Scores, pieces: Sequence[Sequence[TrainingSample]]) -> Scores:
-    """From the scores of all the pieces, in order, those of the samples that they came from."""
+    """Turns the scores of all the pieces, in order, into those of the samples that they came from."""
 
     def joined(arrays: list[Any]) -> list[Any]:
         rows = iter(arrays)
@@ -55,7 +55,8 @@ def describe_failure(
 
 
 def _by_sequence(sample: TrainingSample) -> list[TrainingSample]:
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for sequence in sample.sequences:
         if trained := int(sequence.loss_mask.sum()):
             columns = sample.columns(slice(start, start + trained))

@@ -18,6 +18,8 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
 class Storage:
+    """A `Storage` is one rank's writer and reader of a policy's distributed checkpoints."""
+
     def __init__(self, sharded: bool) -> None:
         # A group of its own, since the writer's collectives run beside those of training.
         self._group = dist.new_group(backend="gloo") if sharded else None
@@ -32,7 +34,7 @@ class Storage:
                 dcp.save(state, checkpoint_id=folder, no_dist=True)
 
     def write_with(self, planner: dcp.SavePlanner, folder: Path) -> None:
-        """In the background, what the planner holds: copies that training leaves alone."""
+        """Writes in the background what the planner holds, which must be copies that training leaves alone."""
         writer = ThreadPoolExecutor(1)
         self._writing = writer.submit(dcp.save, {}, checkpoint_id=folder, planner=planner, process_group=self._group)
         writer.shutdown(wait=False)
@@ -45,7 +47,7 @@ class Storage:
                 writing.result()
 
     def names(self, folder: Path) -> set[str]:
-        """Of the tensors that are stored there."""
+        """Returns the names of the tensors that are stored there."""
         return set(_metadata(folder).state_dict_metadata)
 
     def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:

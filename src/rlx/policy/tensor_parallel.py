@@ -19,12 +19,14 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from rlx.errors import UserError
 from rlx.policy.parameters import Slot, replaced, slots
 
-_WHOLE = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+_REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 _EXPERTS = ("moe_tp_experts", "ep_dispatch_experts")
 _TOKENS = 1  # the axis, in [1, tokens, hidden]
 
 
 class TensorParallel:
+    """This is one rank's part in the tensor parallelism of a module."""
+
     def __init__(self, module: Any, layers: list[nn.Module], mesh: DeviceMesh, sequence: bool) -> None:
         """Rewires the forward passes. The parameters must then go through `distribute`."""
         self._mesh, self._size, self._rank = mesh, mesh.size(), mesh.get_local_rank()
@@ -53,7 +55,7 @@ class TensorParallel:
         self.splits_vocabulary = self._split_vocabulary(module.get_input_embeddings(), module.get_output_embeddings())
 
     def distribute(self, slot: Slot, tensor: Tensor) -> DTensor:
-        """From a whole tensor that every rank has."""
+        """Shards or replicates a full tensor that every rank has."""
         axis = self._axes.get(slot)
         if axis is not None and tensor.shape[axis] % self._size:
             raise UserError(
@@ -62,18 +64,18 @@ class TensorParallel:
             )
         return distribute_tensor(tensor, self._mesh, [Replicate() if axis is None else Shard(axis)], src_data_rank=None)
 
-    def local(self, places: list[Slot]) -> AbstractContextManager[None]:
-        """Inside, the model finds plain tensors in these places."""
+    def local(self, chosen: list[Slot]) -> AbstractContextManager[None]:
+        """Returns a context in which the model finds plain local tensors in these slots."""
 
         def convert(slot: Slot, tensor: Any) -> Tensor:
             summed = slot in self._partial and slot not in self._axes
             part = tensor.to_local(grad_placements=[Partial()] if summed else None)
             return part / self._size if slot in self._added else part
 
-        return replaced(places, convert)
+        return replaced(chosen, convert)
 
-    def _run_locally(self, places: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.local(places):
+    def _run_locally(self, chosen: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.local(chosen):
             return forward(*args, **kwargs)
 
     def _split(self, module: Any, part: Any, style: str) -> None:
@@ -89,26 +91,32 @@ class TensorParallel:
             raise UserError("policy.tensor_parallel cannot split experts that have LoRA. Set model.lora.targets.")
         elif style in _EXPERTS:  # each rank keeps some experts whole
             self._axes.update((slot, 0) for slot in slots(part))
-            part.num_experts, part._is_expert_parallel = part.num_experts // self._size, True
-            part.forward = partial(self._own_experts, part.num_experts, part.forward)
-        elif style not in _WHOLE:
+            part.num_experts //= self._size
+            part._is_expert_parallel = True
+            part.forward = partial(self._local_experts, part.num_experts, part.forward)
+        elif style not in _REPLICATED:
             raise self._refusal(module, f"rlx does not know the style {style} of its plan")
 
-    def _own_experts(self, count: int, forward: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        own = chosen // count == self._rank
-        return forward(hidden, torch.where(own, chosen % count, count), weights * own)  # `count` stands for none
+    def _local_experts(self, count: int, forward: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        is_local = chosen // count == self._rank
+        experts = torch.where(is_local, chosen % count, count)  # `count` stands for none
+        return forward(hidden, experts, weights * is_local)
 
     def _split_vocabulary(self, embedding: Any, head: Any) -> bool:
         plain = isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)
         if not plain or embedding.num_embeddings != head.out_features or head.out_features % self._size:
             return False
-        words = head.out_features // self._size
-        first, padding, forward = self._rank * words, embedding.padding_idx, embedding.forward
-        embedding.padding_idx = padding - first if padding is not None and 0 <= padding - first < words else None
+        shard_size = head.out_features // self._size
+        first = self._rank * shard_size
+        padding = embedding.padding_idx
+        forward = embedding.forward
+        embedding.padding_idx = padding - first if padding is not None and 0 <= padding - first < shard_size else None
 
         def look_up(ids: Tensor) -> Tensor:
-            own = ids // words == self._rank
-            return self._move(Partial(), Replicate(), forward(torch.where(own, ids - first, 0)) * own[..., None])
+            is_local = ids // shard_size == self._rank
+            return self._move(
+                Partial(), Replicate(), forward(torch.where(is_local, ids - first, 0)) * is_local[..., None]
+            )
 
         embedding.forward = look_up
         self._axes.update((slot, 0) for slot in [*slots(embedding), *slots(head)])

@@ -103,7 +103,7 @@ def _length_key(config: Config) -> str:
 
 
 def _engine_options(config: Config) -> set[str]:
-    options = config.generation.own_engine_args
+    options = config.generation.engine_options
     return {name for name, value in flatten(options).items() if value} if isinstance(options, dict) else set()
 
 

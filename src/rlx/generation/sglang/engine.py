@@ -17,7 +17,7 @@ import torch
 
 from rlx.errors import RunError
 from rlx.generation import gpu_memory
-from rlx.generation.external import ExternalEngine, Leg
+from rlx.generation.external import ExternalEngine, SampledTokens
 from rlx.records import Sampling
 
 _LOADER = "rlx.generation.sglang.server.load"
@@ -26,9 +26,12 @@ _MEMORY = ["kv_cache", "cuda_graph"]  # besides the weights
 
 
 class SglangEngine(ExternalEngine):
+    """This is the adapter for `generation=sglang`."""
+
     async def launch(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port, key = probe.getsockname()[1], secrets.token_hex(32)
+            port = probe.getsockname()[1]
+        key = secrets.token_hex(32)
         self._scratch = tempfile.TemporaryDirectory(prefix="rlx-")
         variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_HOST_IP": "127.0.0.1"}
         if self.device == "cpu":
@@ -36,7 +39,7 @@ class SglangEngine(ExternalEngine):
         if self.sharing.colocated:  # training ranks leave unequal amounts of memory free, which it would refuse
             variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
         private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
-        arguments = self._arguments() | self.config.own_engine_args | private
+        arguments = self._arguments() | self.config.engine_options | private
         command = [sys.executable, "-P", "-m", "rlx.generation.sglang.server"]
         self._server = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.PIPE, env=variables | dict(os.environ)
@@ -75,7 +78,7 @@ class SglangEngine(ExternalEngine):
 
     def _gpu_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {"enable_memory_saver": self.sharing.sleeps}
-        if "mem_fraction_static" not in self.config.own_engine_args:
+        if "mem_fraction_static" not in self.config.engine_options:
             # Its fraction is for weights and cache, and is of the memory that is free before it loads the weights.
             arguments["mem_fraction_static"] = gpu_memory.fraction_of_free(self.sharing.memory_share)
         return arguments
@@ -87,7 +90,7 @@ class SglangEngine(ExternalEngine):
         except aiohttp.ClientConnectionError:
             return False
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
         parameters = {  # every field, since unset ones may come from the checkpoint
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
@@ -109,7 +112,7 @@ class SglangEngine(ExternalEngine):
     async def abort(self, names: list[str]) -> None:
         await asyncio.gather(*(self._post("abort_request", rid=name) for name in names))
 
-    async def halt(self, *, sleep: bool) -> None:
+    async def pause_generation(self, *, sleep: bool) -> None:
         await self._post("flush_cache?timeout=60")  # which also waits for the last aborted step
         if sleep:
             await self._post("release_memory_occupation", tags=["weights", *_MEMORY])
@@ -141,7 +144,7 @@ class SglangEngine(ExternalEngine):
         await self._post("end_weight_update")
         return digests
 
-    async def proceed(self, *, slept: bool) -> None:
+    async def resume_generation(self, *, slept: bool) -> None:
         if slept:  # only now, when the buckets have left the device
             await self._post("resume_memory_occupation", tags=_MEMORY)
 

@@ -10,7 +10,9 @@ Owner = TypeVar("Owner", bound=Hashable)
 _FEWEST_TOKENS = 256
 
 
-class Cache(Generic[Owner]):
+class KVCache(Generic[Owner]):
+    """A `KVCache` holds keys and values in a slot for each owner, which is a prompt or a completion."""
+
     def __init__(self, moves_rarely: bool = False) -> None:
         """With `moves_rarely` it grows in large steps, since each move costs a GPU its recorded graphs."""
         self._moves_rarely = moves_rarely
@@ -42,7 +44,7 @@ class Cache(Generic[Owner]):
         for stored, tensor in zip(self.read(layer, size), (key, value), strict=True):
             stored[slots, :, offsets] = tensor
 
-    def reserve(self, like: "Cache[Any]", size: tuple[int, int]) -> None:
+    def reserve(self, like: "KVCache[Any]", size: tuple[int, int]) -> None:
         """Make room for so many slots and tokens in each layer that the other cache has."""
         if not self._layers:
             self._layers = [[_without_tokens(tensor) for tensor in layer] for layer in like._layers]
@@ -52,18 +54,19 @@ class Cache(Generic[Owner]):
                 self.read(layer, size)
 
     def read(self, layer: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Views of so many slots and tokens, which hold stale but finite numbers beyond what each owner has."""
+        """Returns views of so many slots and tokens. Beyond an owner's tokens they hold stale but finite numbers."""
         key, value = (self._grown(tensor, *size) for tensor in self._layers[layer])
-        self.moves += key is not self._layers[layer][0]
+        if key is not self._layers[layer][0]:
+            self.moves += 1
         self._layers[layer] = [key, value]
         return key[: size[0], :, : size[1]], value[: size[0], :, : size[1]]
 
-    def whole(self, layer: int) -> list[Tensor]:
-        """A layer's keys and values with all their spare room, for a kernel that knows each owner's length."""
+    def allocated(self, layer: int) -> list[Tensor]:
+        """Returns a layer's keys and values with all their spare room, for a kernel that knows each owner's length."""
         return self._layers[layer]
 
     def copy_of(self, owner: Owner, length: int) -> list[list[Tensor]]:
-        """For each layer, the owner's keys and values of [kv heads, tokens, dim]."""
+        """Copies the owner's keys and values of [kv heads, tokens, dim] for each layer."""
         return [[tensor[self.slots[owner], :, :length].clone() for tensor in layer] for layer in self._layers]
 
     def _grown(self, tensor: Tensor, slots: int, length: int) -> Tensor:
@@ -80,7 +83,7 @@ class Cache(Generic[Owner]):
 
 
 def rounded(size: int, fine_above: int) -> int:
-    """Up to a power of two, or above `fine_above` to a quarter of one, which wastes less."""
+    """Rounds up to a power of two, or above `fine_above` to a quarter of one, which wastes less."""
     unit = 1 << ((size - 1).bit_length() - (3 if size > fine_above else 0))
     return -(-size // unit) * unit
 

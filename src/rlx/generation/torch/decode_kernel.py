@@ -1,4 +1,4 @@
-"""A decode step's attention as one Triton kernel, which reads only the tokens that each answer has."""
+"""A decode step's attention as one Triton kernel, which reads only the tokens that each completion has."""
 
 from collections.abc import Sequence
 
@@ -18,16 +18,16 @@ def decode_attention(
     key: Tensor,
     value: Tensor,
     prompt_cache: Sequence[Tensor],
-    answer_cache: Sequence[Tensor],
+    completion_cache: Sequence[Tensor],
     positions: Tensor,
     offsets: Tensor,
     prompt_slots: Tensor,
     options: LayerOptions,
 ) -> Tensor:
-    """With the shapes of `Attend`, a token for each row. It also stores the row's key and value at its offset.
+    """Attends one new token for each row, with the shapes of `Attend`, and stores its key and value at its offset.
 
-    Each cache is keys and values of [slots, kv heads, tokens, dim], contiguous. Row i has slot i of the answers'.
-    A row at position 0 is padding, and touches neither cache.
+    Each cache is keys and values of [slots, kv heads, tokens, dim], contiguous. Row i has slot i of the completions'. A
+    row at position 0 is padding, and touches neither cache.
     """
     kv_heads, repeats, rows, key_dim = query.shape
     value_dim = value.shape[-1]
@@ -36,9 +36,9 @@ def decode_attention(
     key_width, value_width = _padded(key_dim), _padded(value_dim)
     block = _BLOCK_BYTES // (max(key_width, value_width) * key.element_size())
     _decode_attention[rows, kv_heads](
-        *(query, key, value, output, *prompt_cache, *answer_cache, positions, offsets, prompt_slots, options.sinks),
+        *(query, key, value, output, *prompt_cache, *completion_cache, positions, offsets, prompt_slots, options.sinks),
         *(*query.stride()[:3], *key.stride()[:2], *value.stride()[:2]),
-        *(prompt_cache[0].shape[2], answer_cache[0].shape[2], options.scale),
+        *(prompt_cache[0].shape[2], completion_cache[0].shape[2], options.scale),
         WINDOW=options.window or 0,
         SOFTCAP=float(options.softcap or 0),
         REPEATS=repeats,
@@ -58,7 +58,7 @@ def _padded(size: int) -> int:
     return max(triton.next_power_of_2(size), _SMALLEST_SIDE)
 
 
-@triton.jit(do_not_specialize=["prompt_room", "answer_room"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["prompt_room", "completion_room"])  # type: ignore[untyped-decorator]
 def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
@@ -66,8 +66,8 @@ def _decode_attention(
     output: tl.tensor,
     prompt_keys: tl.tensor,
     prompt_values: tl.tensor,
-    answer_keys: tl.tensor,
-    answer_values: tl.tensor,
+    completion_keys: tl.tensor,
+    completion_values: tl.tensor,
     positions: tl.tensor,
     offsets: tl.tensor,
     prompt_slots: tl.tensor,
@@ -80,7 +80,7 @@ def _decode_attention(
     value_head_stride: tl.tensor,
     value_row_stride: tl.tensor,
     prompt_room: tl.tensor,
-    answer_room: tl.tensor,
+    completion_room: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -113,13 +113,16 @@ def _decode_attention(
     if WINDOW > 0:
         oldest = tl.maximum(position - WINDOW + 1, 0)
     prompt_start = (tl.load(prompt_slots + row) * kv_heads + head) * prompt_room
-    answer_start = (row * kv_heads + head) * answer_room
+    completion_start = (row * kv_heads + head) * completion_room
     for part in tl.static_range(2):
         if part == 0:
             keys, values = prompt_keys + prompt_start * KEY_DIM, prompt_values + prompt_start * VALUE_DIM
             first, end = oldest, prompt_length
         else:
-            keys, values = answer_keys + answer_start * KEY_DIM, answer_values + answer_start * VALUE_DIM
+            keys, values = (
+                completion_keys + completion_start * KEY_DIM,
+                completion_values + completion_start * VALUE_DIM,
+            )
             first, end = tl.maximum(oldest - prompt_length, 0), offset
         for start in range(first, end, BLOCK):
             tokens = (start + tl.arange(0, BLOCK))[:, None]
@@ -136,8 +139,10 @@ def _decode_attention(
         total += tl.exp(tl.load(sinks + head * REPEATS + repeats, is_head, 0.0).to(tl.float32) - peak)
     output += ((row * kv_heads + head) * REPEATS + repeats[:, None]) * VALUE_DIM + value_dims[None, :]
     tl.store(output, (mixed / total[:, None]).to(new_value.dtype), is_head[:, None] & in_value[None, :])
-    tl.store(answer_keys + (answer_start + offset) * KEY_DIM + key_dims, new_key, in_key & (position > 0))
-    tl.store(answer_values + (answer_start + offset) * VALUE_DIM + value_dims, new_value, in_value & (position > 0))
+    tl.store(completion_keys + (completion_start + offset) * KEY_DIM + key_dims, new_key, in_key & (position > 0))
+    tl.store(
+        completion_values + (completion_start + offset) * VALUE_DIM + value_dims, new_value, in_value & (position > 0)
+    )
 
 
 @triton.jit  # type: ignore[untyped-decorator]

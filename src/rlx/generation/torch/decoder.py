@@ -1,4 +1,4 @@
-"""Batched decoding in which a prompt is prefilled once, stored once and read once for all of its answers."""
+"""Batched decoding in which a prompt is prefilled once, stored once and read once for all of its completions."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.generation.torch.answer import Answer
-from rlx.generation.torch.cache import Cache
+from rlx.generation.torch.cache import KVCache
 from rlx.generation.torch.graphs import GpuDecoding
 from rlx.generation.torch.history import History, Span
 from rlx.generation.torch.patterns import Continuation, DecodeStep, Prefill, PromptKey
+from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.causal_lm import CausalLM
 from rlx.records import Ints
 
@@ -20,60 +20,66 @@ _PREFILL_TOKENS = 8192
 
 
 class Decoder(Protocol):
-    def next_logits(self, answers: Sequence[Answer]) -> Tensor:
-        """[answers, vocabulary]. Each answer is new or has gained a token; those no longer listed are forgotten."""
+    """A `Decoder` is the forward pass and the KV cache of a causal model's running completions."""
 
-    def history(self, answer: Answer) -> History | None:
-        """What a later turn can build on, for an answer that has just drawn its last token."""
+    def next_logits(self, completions: Sequence[RunningCompletion]) -> Tensor:
+        """Returns [completions, vocabulary]. Each is new or has gained a token; those not listed are forgotten."""
+
+    def history(self, completion: RunningCompletion) -> History | None:
+        """Returns what a later turn can build on, for a completion that has just drawn its last token."""
 
 
 class SharedPromptDecoder:
+    """This is the `Decoder` for models that take rlx's attention. Completions share their prompt's KV cache."""
+
     def __init__(self, model: CausalLM) -> None:
         self._model = model
         on_gpu = _is_gpu(model.device)
-        self._prompts: Cache[PromptKey] = Cache(moves_rarely=on_gpu)
-        self._answers: Cache[Answer] = Cache(moves_rarely=on_gpu)
-        self._gpu = GpuDecoding(model, self._prompts, self._answers) if on_gpu else None
+        self._prompts: KVCache[PromptKey] = KVCache(moves_rarely=on_gpu)
+        self._completions: KVCache[RunningCompletion] = KVCache(moves_rarely=on_gpu)
+        self._gpu = GpuDecoding(model, self._prompts, self._completions) if on_gpu else None
         self._prompt_ends: dict[PromptKey, Tensor] = {}  # the hidden state from which first tokens are drawn
         self._prompt_spans: dict[PromptKey, Span] = {}  # copied once for all the histories of a prompt
 
-    def next_logits(self, answers: Sequence[Answer]) -> Tensor:
-        prompts = {answer.prompt_key: answer.request.prompt_ids for answer in answers}
+    def next_logits(self, completions: Sequence[RunningCompletion]) -> Tensor:
+        prompts = {completion.prompt_key: completion.request.prompt_ids for completion in completions}
         self._prompt_ends = {key: state for key, state in self._prompt_ends.items() if key in prompts}
         self._prompt_spans = {key: span for key, span in self._prompt_spans.items() if key in prompts}
-        pasts = {answer.prompt_key: answer.past for answer in answers if answer.past}
+        pasts = {completion.prompt_key: completion.past for completion in completions if completion.past}
         new = self._prompts.assign(prompts)
         for chunk in _chunks({key: prompts[key] for key in new if key not in pasts}):
             self._prefill(chunk, Prefill(self._model, self._prompts, chunk))
         for chunk in _chunks({key: prompts[key] for key in new if key in pasts}):
             self._prefill(chunk, Continuation(self._model, self._prompts, chunk, pasts))
-        for answer in answers:
-            answer.past = None
+        for completion in completions:
+            completion.past = None
 
-        self._answers.assign(answer for answer in answers if answer.token_ids)
-        slots = self._answers.slots
+        self._completions.assign(completion for completion in completions if completion.token_ids)
+        slots = self._completions.slots
         states = [self._decode()[: len(slots)]] if slots else []
-        beginners = [answer for answer in answers if not answer.token_ids]
-        states += [self._prompt_ends[answer.prompt_key][None] for answer in beginners]
-        rows = slots | {answer: len(slots) + index for index, answer in enumerate(beginners)}
-        return self._model.head.logits(torch.cat(states)[self._model.tensor([rows[answer] for answer in answers])])
+        beginners = [completion for completion in completions if not completion.token_ids]
+        states += [self._prompt_ends[completion.prompt_key][None] for completion in beginners]
+        rows = slots | {completion: len(slots) + index for index, completion in enumerate(beginners)}
+        return self._model.head.logits(
+            torch.cat(states)[self._model.tensor([rows[completion] for completion in completions])]
+        )
 
-    def history(self, answer: Answer) -> History:
-        prompt, seen = answer.request.prompt_ids, answer.token_ids[:-1]
-        if answer.prompt_key not in self._prompt_spans:
-            self._prompt_spans[answer.prompt_key] = self._prompts.copy_of(answer.prompt_key, len(prompt))
-        own = [self._answers.copy_of(answer, len(seen))] if seen else []
-        return History(np.array([*prompt, *seen], np.int32), [self._prompt_spans[answer.prompt_key], *own])
+    def history(self, completion: RunningCompletion) -> History:
+        prompt, seen = completion.request.prompt_ids, completion.token_ids[:-1]
+        if completion.prompt_key not in self._prompt_spans:
+            self._prompt_spans[completion.prompt_key] = self._prompts.copy_of(completion.prompt_key, len(prompt))
+        generated = [self._completions.copy_of(completion, len(seen))] if seen else []
+        return History(np.array([*prompt, *seen], np.int32), [self._prompt_spans[completion.prompt_key], *generated])
 
     def _prefill(self, prompts: dict[PromptKey, Ints], pattern: Prefill | Continuation) -> None:
         ends = self._model.hidden(pattern.token_ids, pattern.positions, pattern)[pattern.ends]
         self._prompt_ends.update(zip(prompts, ends, strict=True))
 
     def _decode(self) -> Tensor:
-        """A row for each answer, and perhaps spare ones after them."""
+        """Returns a hidden state for each completion, and perhaps spare ones after them."""
         if self._gpu:
             return self._gpu.decode()
-        step = DecodeStep(self._model, self._prompts, self._answers)
+        step = DecodeStep(self._model, self._prompts, self._completions)
         return self._model.hidden(step.token_ids, step.positions, step)
 
 

@@ -14,11 +14,11 @@ from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import DeviceMemoryError, RunError
 from rlx.generation.base import EngineCapabilities, WeightUpdate, checksums, collectives
-from rlx.generation.torch.answer import Answer
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
 from rlx.generation.torch.masked import MaskedDecoder
 from rlx.generation.torch.plain_decoder import PlainDecoder
+from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.generation.torch.sampler import sample
 from rlx.models import pretrained
 from rlx.models.base import Model
@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class TorchEngine:
+    """This is the `Engine` of `generation=torch`. It runs a decoding loop for as long as it has requests."""
+
     def __init__(
         self,
         config: GenerationConfig,
@@ -47,9 +49,10 @@ class TorchEngine:
         self.model = shared
         self._version = self._sleeps = 0
         # Both are lowered when memory runs out, and go back to the usual ones for later work.
-        self._histories, self._batch_size = Histories(config.max_cached_tokens), config.max_batch_size
+        self._histories = Histories(config.max_cached_tokens)
+        self._batch_size = config.max_batch_size
         self._usual_cached_tokens, self._usual_batch_size = config.max_cached_tokens, config.max_batch_size
-        self._waiting: deque[Answer] = deque()
+        self._waiting: deque[RunningCompletion] = deque()
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
 
@@ -64,11 +67,14 @@ class TorchEngine:
         return model_class(model_class.load(self._model_config, self._device, dtype), self._model_config)
 
     async def generate(self, request: Request) -> Completion:
-        answer = Answer(request)
-        self._waiting.appendleft(answer) if request.urgent else self._waiting.append(answer)
+        completion = RunningCompletion(request)
+        if request.urgent:
+            self._waiting.appendleft(completion)
+        else:
+            self._waiting.append(completion)
         if self._loop is None or self._loop.done():  # it starts a turn later, so a burst of requests is one batch
             self._loop = asyncio.create_task(self._run())
-        return await answer.result
+        return await completion.result
 
     async def release(self, episode: int) -> None:
         self._histories.drop(episode)
@@ -92,7 +98,8 @@ class TorchEngine:
 
     async def resume(self, version: int) -> None:
         self._version = version
-        self._histories, self._batch_size = Histories(self._usual_cached_tokens), self._usual_batch_size
+        self._histories = Histories(self._usual_cached_tokens)
+        self._batch_size = self._usual_batch_size
         self._weights.release()
 
     async def close(self) -> None:
@@ -105,38 +112,40 @@ class TorchEngine:
         """Decode until no request is left. The caches go with the decoder, which leaves the memory to training."""
         advance, sleeps = self._new_decoding(), self._sleeps
         self._batch_size = self._usual_batch_size
-        running: list[Answer] = []
+        running: list[RunningCompletion] = []
         try:
             while running or self._waiting:
                 async with self._weights:
                     if sleeps != self._sleeps:  # the weights have moved, and recorded graphs point at the old ones
                         advance, sleeps = self._new_decoding(), self._sleeps
                     while self._waiting and len(running) < self._batch_size:
-                        running.append(self._waiting.popleft())
-                        running[-1].begin(self._version, self._histories.take(running[-1].request))
-                    if running := [answer for answer in running if not answer.result.done()]:
+                        completion = self._waiting.popleft()
+                        completion.begin(self._version, self._histories.take(completion.request))
+                        running.append(completion)
+                    running = [completion for completion in running if not completion.result.done()]
+                    if running:
                         try:
                             await compute(advance, running)
                         except DeviceMemoryError as error:
                             self._use_less_memory(running, error)
                             advance, running = self._new_decoding(), []
-                    for answer in running:
-                        if answer.reason and not answer.result.done():
-                            answer.result.set_result(answer.completion(answer.reason))
-                            if answer.history:
-                                self._histories.keep(answer.request, answer.history)
-                running = [answer for answer in running if not answer.result.done()]
+                    for completion in running:
+                        if completion.finish_reason and not completion.result.done():
+                            completion.result.set_result(completion.finished(completion.finish_reason))
+                            if completion.history:
+                                self._histories.keep(completion.request, completion.history)
+                running = [completion for completion in running if not completion.result.done()]
         except Exception as error:
             failure = (
                 error if isinstance(error, RunError) else RunError(f"The engine failed:\n{traceback.format_exc()}")
             )
-            for answer in (*running, *self._waiting):
-                if not answer.result.done():
-                    answer.result.set_exception(failure)
+            for completion in (*running, *self._waiting):
+                if not completion.result.done():
+                    completion.result.set_exception(failure)
             self._waiting.clear()
 
-    def _use_less_memory(self, running: list[Answer], error: DeviceMemoryError) -> None:
-        """Halve the batch and the kept histories. The answers begin again, and their seeds give the same draws."""
+    def _use_less_memory(self, running: list[RunningCompletion], error: DeviceMemoryError) -> None:
+        """Halve the batch and the kept histories. The completions begin again, and their seeds give the same draws."""
         if len(running) == 1 and not self._histories.max_tokens:
             raise DeviceMemoryError(
                 f"The engine ran out of memory with a single answer: {error}\nLower model.max_seq_len or "
@@ -144,48 +153,54 @@ class TorchEngine:
             )
         self._histories = Histories(self._histories.max_tokens // 2 if len(running) > 1 else 0)
         self._batch_size = max(len(running) // 2, 1)
-        # A full batch would fail again at each step. A few long answers at a step's end say nothing about the next.
+        # A full batch would fail again at each step. A few long completions at a step's end say nothing about the next.
         if len(running) > max(self._usual_batch_size // 2, 1):
             self._usual_cached_tokens, self._usual_batch_size = self._histories.max_tokens, self._batch_size
         log.warning(
             "The engine ran out of memory with %d answers. It goes on with generation.max_batch_size=%d and "
             "generation.max_cached_tokens=%d.",
-            *(len(running), self._batch_size, self._histories.max_tokens),
+            len(running),
+            self._batch_size,
+            self._histories.max_tokens,
         )
-        for answer in reversed(running):
-            answer.restart()
-            self._waiting.appendleft(answer)
+        for completion in reversed(running):
+            completion.restart()
+            self._waiting.appendleft(completion)
 
-    def _new_decoding(self) -> Callable[[list[Answer]], None]:
-        """What takes each of the running answers a step further."""
+    def _new_decoding(self) -> Callable[[list[RunningCompletion]], None]:
+        """Returns a function that takes each of the running completions a step further."""
         if isinstance(self.model, MaskedLM):
             assert self._diffusion is not None
             unmasking = MaskedDecoder(self.model, self._diffusion, self._tokenizer, self._draw)
-            return lambda answers: unmasking.advance(answers, self._version)
+            return lambda completions: unmasking.advance(completions, self._version)
         assert isinstance(self.model, CausalLM)
         decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
-        return lambda answers: self._advance(decoder, answers)
+        return lambda completions: self._advance(decoder, completions)
 
     @torch.no_grad()
-    def _advance(self, decoder: Decoder, answers: list[Answer]) -> None:
-        drawn = self._draw(decoder.next_logits(answers), answers)
-        for answer, token_id, logprob in zip(answers, *drawn, strict=True):
-            answer.append(token_id, logprob, self._version, self._tokenizer)
-            current = answer.prompt_key[0] == self._version  # the next turn must not build on older weights
-            if answer.reason and current and self._histories.has_room(answer.request, len(answer.token_ids)):
-                answer.history = decoder.history(answer)
+    def _advance(self, decoder: Decoder, completions: list[RunningCompletion]) -> None:
+        drawn = self._draw(decoder.next_logits(completions), completions)
+        for completion, token_id, logprob in zip(completions, *drawn, strict=True):
+            completion.append(token_id, logprob, self._version, self._tokenizer)
+            current = completion.prompt_key[0] == self._version  # the next turn must not build on older weights
+            if (
+                completion.finish_reason
+                and current
+                and self._histories.has_room(completion.request, len(completion.token_ids))
+            ):
+                completion.history = decoder.history(completion)
 
-    def _draw(self, logits: Tensor, answers: list[Answer]) -> tuple[list[int], list[float]]:
-        settings = [answer.request.sampling for answer in answers]
-        return sample(logits, settings, [answer.random.random() for answer in answers])
+    def _draw(self, logits: Tensor, completions: list[RunningCompletion]) -> tuple[list[int], list[float]]:
+        settings = [completion.request.sampling for completion in completions]
+        return sample(logits, settings, [completion.random.random() for completion in completions])
 
     @torch.no_grad()
     def _copy_weights(self, bucket: dict[str, Tensor]) -> dict[str, int]:
         assert self.model is not None
-        own = {name: self.model.module.get_parameter(name) for name in bucket}
+        parameters = {name: self.model.module.get_parameter(name) for name in bucket}
         for name, tensor in bucket.items():
-            own[name].copy_(tensor)
-        return checksums(own)  # which also waits for a GPU to finish the copies
+            parameters[name].copy_(tensor)
+        return checksums(parameters)  # which also waits for a GPU to finish the copies
 
     def _replace_weights(self, new: Callable[[Tensor], Tensor]) -> None:
         assert self.model is not None

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.generation.torch.answer import Answer
-from rlx.generation.torch.cache import Cache, rounded
+from rlx.generation.torch.cache import KVCache, rounded
 from rlx.generation.torch.patterns import PromptKey, decode_rows
+from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.attention import LayerOptions
 from rlx.models.causal_lm import CausalLM
 from rlx.models.pretrained import has_experts
@@ -29,33 +29,39 @@ def can_record(model: CausalLM) -> bool:
 
 
 class GpuDecoding:
-    """The kernel reads each answer's length on the device, so a graph depends only on its rows and on the caches."""
+    """This runs decode steps on a GPU, and keeps a CUDA graph for each batch size.
 
-    def __init__(self, model: CausalLM, prompts: Cache[PromptKey], answers: Cache[Answer]) -> None:
-        self._model, self._prompts, self._answers = model, prompts, answers
+    The kernel reads each completion's length on the device, so a graph depends only on its rows and on the caches.
+    """
+
+    def __init__(self, model: CausalLM, prompts: KVCache[PromptKey], completions: KVCache[RunningCompletion]) -> None:
+        self._model, self._prompts, self._completions = model, prompts, completions
         self._records = can_record(model)
         self._graphs: dict[int, tuple[Tensor, Replay]] = {}  # by rows: the inputs that it reads, and its replay
         self._moves = 0
 
     def decode(self) -> Tensor:
-        """The hidden state of each slot of the answers' cache, and perhaps spare rows after them."""
-        inputs = np.array(decode_rows(self._prompts, self._answers), np.int64).T
+        """The hidden state of each slot of the completions' cache, and perhaps spare rows after them."""
+        inputs = np.array(decode_rows(self._prompts, self._completions), np.int64).T
         _, _, offsets, _ = inputs
-        answers = len(offsets)
-        self._answers.reserve(self._prompts, (answers, int(offsets.max()) + 1))
+        completions = len(offsets)
+        self._completions.reserve(self._prompts, (completions, int(offsets.max()) + 1))
         if not self._records:
             return self._run(self._model.tensor(np.ascontiguousarray(inputs)))
 
-        if self._moves != (moves := self._prompts.moves + self._answers.moves):
-            self._graphs, self._moves = {}, moves  # they point at the caches' old memory
-        rows = rounded(max(answers, _FREE_ROWS), fine_above=256)
+        moves = self._prompts.moves + self._completions.moves
+        if moves != self._moves:
+            self._graphs = {}  # they point at the caches' old memory
+            self._moves = moves
+        rows = rounded(max(completions, _FREE_ROWS), fine_above=256)
         padded = np.zeros((len(inputs), rows), np.int64)  # the kernel skips a row at position 0
-        padded[:, :answers] = inputs
+        padded[:, :completions] = inputs
         if rows in self._graphs:
             recorded_inputs, replay = self._graphs[rows]
             recorded_inputs.copy_(torch.from_numpy(padded))
             return replay()
-        step = functools.partial(self._run, recorded_inputs := self._model.tensor(padded))
+        recorded_inputs = self._model.tensor(padded)
+        step = functools.partial(self._run, recorded_inputs)
         output = step()  # which also compiles the kernels, since recording cannot
         self._graphs[rows] = recorded_inputs, record(step)
         return output
@@ -63,18 +69,19 @@ class GpuDecoding:
     def _run(self, inputs: Tensor) -> Tensor:
         from rlx.generation.torch.decode_kernel import decode_attention  # only a GPU's torch comes with Triton
 
-        (token_ids, positions, offsets, prompt_slots), layers = inputs, itertools.count()
+        token_ids, positions, offsets, prompt_slots = inputs
+        layers = itertools.count()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
             layer = next(layers)
-            caches = self._prompts.whole(layer), self._answers.whole(layer)
+            caches = self._prompts.allocated(layer), self._completions.allocated(layer)
             return decode_attention(query, key, value, *caches, positions, offsets, prompt_slots, options)
 
         return self._model.hidden(token_ids, positions, attend)
 
 
 def record(step: Replay) -> Replay:
-    """Not through torch.cuda.graph, which first hands all cached memory back to the driver."""
+    """Captures a step as a CUDA graph. torch.cuda.graph would first hand all cached memory back to the driver."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_recording_stream()):
         graph.capture_begin(capture_error_mode="thread_local")  # another thread may be receiving weights

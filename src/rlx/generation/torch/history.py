@@ -13,17 +13,19 @@ Span = list[list[Tensor]]  # for each layer, keys and values of [kv heads, token
 
 @dataclass(frozen=True)
 class History:
+    """A `History` is the KV cache of an episode's turns so far."""
+
     token_ids: Ints
     spans: list[Span]  # end to end; the prompt's is shared by all that answered it
 
     def layer(self, layer: int, length: int) -> list[Tensor]:
-        """Keys and values of the first tokens, each [tokens, kv heads, dim]."""
+        """Returns the keys and values of the first tokens, each [tokens, kv heads, dim]."""
         parts = zip(*(span[layer] for span in self.spans), strict=True)
         return [torch.cat(tensors, 1)[:, :length].transpose(0, 1) for tensors in parts]
 
 
 class Histories:
-    """An episode is served only its own history. Sharing more would make results depend on timing."""
+    """This is the prefix cache. An episode is served only its `History`, since sharing would make timing matter."""
 
     def __init__(self, max_tokens: int) -> None:
         self._room = self.max_tokens = max_tokens
@@ -40,7 +42,10 @@ class Histories:
             self._room -= len(history.token_ids)
 
     def take(self, request: Request) -> tuple[History, int] | None:
-        """The episode's history, and how many of the prompt's tokens it covers. One is left, to draw from."""
+        """Removes the episode's history, and returns it with the number of the prompt's tokens that it covers.
+
+        The prompt's last token is never among those, so that there is one to draw from.
+        """
         if not (history := self.drop(request.episode)):
             return None
         known = common_prefix(history.token_ids, request.prompt_ids[:-1])
@@ -52,4 +57,5 @@ class Histories:
         return history
 
     def clear(self) -> None:
-        self._kept, self._room = {}, self.max_tokens
+        self._kept = {}
+        self._room = self.max_tokens

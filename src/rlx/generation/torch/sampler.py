@@ -14,8 +14,9 @@ _BLOCK = 128  # tokens; the usual vocabularies are padded to a multiple of it
 
 
 def sample(logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
-    """The tokens, and their log-probabilities after temperature and truncation. Greedy rows report those at 1."""
-    device, temperatures = logits.device, [setting.temperature for setting in settings]
+    """Returns tokens, and their log-probabilities after temperature and truncation. Greedy rows report those at 1."""
+    device = logits.device
+    temperatures = [setting.temperature for setting in settings]
     if any(temperature not in (0, 1) for temperature in temperatures):
         logits = logits / torch.tensor([temperature or 1.0 for temperature in temperatures], device=device)[:, None]
     if any(setting.top_k or setting.top_p < 1 for setting in settings):

@@ -20,7 +20,7 @@ def llm_arguments(engine: ExternalEngine) -> dict[str, Any]:
     """The arguments of AsyncLLM. The user's own options come last, and win."""
     from tensorrt_llm.llmapi.llm_args import CudaGraphConfig, ExecutorMemoryType, KvCacheConfig, SleepConfig
 
-    config, model, options = engine.config, engine.model, engine.config.own_engine_args
+    config, model, options = engine.config, engine.model, engine.config.engine_options
     arguments = {
         "model": model.name,
         "tokenizer": model.tokenizer,

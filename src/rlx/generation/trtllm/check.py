@@ -127,7 +127,7 @@ def main() -> int:
             "if this is that version, report the lines above.",
             file=sys.stderr,
         )
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

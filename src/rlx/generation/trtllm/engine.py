@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlx.errors import UserError
-from rlx.generation.external import ExternalEngine, Leg
+from rlx.generation.external import ExternalEngine, SampledTokens
 from rlx.generation.trtllm import arguments
 from rlx.process.subprocesses import private_ray, scratch_of_this_process
 from rlx.records import Sampling
@@ -22,6 +22,8 @@ _VARIABLES = {
 
 
 class TrtllmEngine(ExternalEngine):
+    """This is the adapter for `generation=trtllm`."""
+
     async def launch(self) -> None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:  # of the Ray that started this process
             del os.environ[name]
@@ -46,23 +48,23 @@ class TrtllmEngine(ExternalEngine):
         await self._llm.setup_async()
         self._watching = asyncio.create_task(self._watch_workers())
 
-    async def update_obstacle(self) -> str | None:
-        return (await self._call("rlx_update_obstacle"))[0]
+    async def unsupported_reason(self) -> str | None:
+        return (await self._call("rlx_unsupported_reason"))[0]
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
         parameters = arguments.sampling_parameters(sampling, seed)
         self._results[name] = result = self._llm.generate_async({"prompt_token_ids": prompt_ids}, parameters)
         try:
             output = (await self._watched(result)).outputs[0]
         except Exception:
             # Some versions fail to report a request that was aborted before its first token. Any other fault
-            # comes back in the next leg, which samples these tokens again.
+            # comes back in the next call, which samples these tokens again.
             if not result.aborted():
                 raise
             return []
         finally:
             del self._results[name]
-        # After an abort the two may differ in length, and the next leg samples the rest again.
+        # After an abort the two may differ in length, and the next call samples the rest again.
         return list(zip(output.token_ids, output.logprobs or (), strict=output.finish_reason != "cancelled"))
 
     async def abort(self, names: list[str]) -> None:
@@ -72,7 +74,7 @@ class TrtllmEngine(ExternalEngine):
 
         await self._watched(abort())
 
-    async def halt(self, *, sleep: bool) -> None:
+    async def pause_generation(self, *, sleep: bool) -> None:
         if sleep:
             await self._call("reset_prefix_cache")  # or its index would point at discarded blocks
             await self._call("rlx_keep_constants")
@@ -92,7 +94,7 @@ class TrtllmEngine(ExternalEngine):
     async def end_update(self) -> list[int]:
         return await self._call("rlx_end")
 
-    async def proceed(self, *, slept: bool) -> None:
+    async def resume_generation(self, *, slept: bool) -> None:
         if slept:  # only now, when the buckets have left the device
             await self._watched(self._move_memory(self._llm.resume, [arguments.CACHE_TAG]))
         await self._call("reset_prefix_cache")

@@ -12,9 +12,9 @@ from rlx.generation.receiving import digest, receive
 
 
 class Extension(WorkerExtension):  # type: ignore[misc]
-    """Updates weights by the steps of the base class's `update_weights`, which takes CUDA IPC handles only."""
+    """This is rlx's worker extension. It follows the steps of `update_weights`, which takes only CUDA IPC handles."""
 
-    def rlx_update_obstacle(self) -> str | None:
+    def rlx_unsupported_reason(self) -> str | None:
         model = self.engine.model_engine.model
         if not loads_in_buckets(type(model)):
             return (

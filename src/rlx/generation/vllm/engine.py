@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from rlx.generation.external import ExternalEngine, Leg
+from rlx.generation.external import ExternalEngine, SampledTokens
 from rlx.records import Sampling
 
 _VARIABLES = {
@@ -15,6 +15,8 @@ _VARIABLES = {
 
 
 class VllmEngine(ExternalEngine):
+    """This is the adapter for `generation=vllm`."""
+
     async def launch(self) -> None:
         os.environ.update(_VARIABLES | dict(os.environ))
         from vllm import AsyncEngineArgs
@@ -41,9 +43,9 @@ class VllmEngine(ExternalEngine):
             "use_tqdm_on_load": False,
             "worker_extension_cls": "rlx.generation.vllm.extension.Extension",
         }
-        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.own_engine_args))
+        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.engine_options))
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = SamplingParams(
@@ -59,10 +61,8 @@ class VllmEngine(ExternalEngine):
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        [*_, result] = await self._watched(
-            _drain(self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name))
-        )
-        output = result.outputs[0]
+        results = await self._watched(_drain(self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name)))
+        output = results[-1].outputs[0]
         return [
             (id, logprobs[id].logprob) for id, logprobs in zip(output.token_ids, output.logprobs or (), strict=True)
         ]
@@ -70,7 +70,7 @@ class VllmEngine(ExternalEngine):
     async def abort(self, names: list[str]) -> None:
         await self._watched(self._llm.abort(names))
 
-    async def halt(self, *, sleep: bool) -> None:
+    async def pause_generation(self, *, sleep: bool) -> None:
         await self._watched(self._llm.pause_generation(mode="abort", clear_cache=True))
         if sleep:
             await self._watched(self._llm.sleep(level=2))  # which keeps no copy of the weights
@@ -87,7 +87,7 @@ class VllmEngine(ExternalEngine):
     async def end_update(self) -> list[int]:
         return await self._watched(self._llm.collective_rpc("rlx_end"))
 
-    async def proceed(self, *, slept: bool) -> None:
+    async def resume_generation(self, *, slept: bool) -> None:
         if slept:  # only now, when the buckets have left the device
             await self._watched(self._llm.wake_up(tags=["kv_cache"]))
         await self._watched(self._llm.resume_generation())

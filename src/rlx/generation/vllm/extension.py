@@ -9,7 +9,10 @@ from rlx.generation.receiving import digest, receive
 
 
 class Extension:
-    """Between the start and the finish of a reload, vLLM repacks and quantises each layer as it did at first."""
+    """This is rlx's worker extension, which loads new weights in a reload.
+
+    Between the start and the finish of a reload, vLLM repacks and quantises each layer as it did at first.
+    """
 
     def rlx_begin(self: Any) -> None:
         with set_current_vllm_config(self.vllm_config), self.device:

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlx.policy.megatron.mapping import Block, Mapped
+from rlx.policy.megatron.mapping import Block, MappedParameter
 
 
 def assemble(
-    parameters: Mapping[Any, Mapped],
+    parameters: Mapping[Any, MappedParameter],
     shapes: Mapping[str, torch.Size],
     value: Callable[[Tensor], Tensor],
     dtype: torch.dtype,
@@ -23,7 +23,8 @@ def assemble(
 
     Unless `every_rank` needs them, each block travels once, to the first rank, and the others yield meta tensors.
     """
-    rank, parameters_by_name = dist.get_rank(), defaultdict(list)
+    rank = dist.get_rank()
+    parameters_by_name = defaultdict(list)
     for parameter, mapped in parameters.items():
         for name in dict.fromkeys(block.name for block in mapped.blocks):
             parameters_by_name[name].append(parameter)
@@ -31,7 +32,7 @@ def assemble(
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs all ranks for the first call on a group
     for name, shape in shapes.items():
         held: dict[Block, Tensor] = {}
-        for parameter in parameters_by_name[name]:  # all copies call `value`, which may be a collective among them
+        for parameter in parameters_by_name[name]:  # all replicas call `value`, which may be a collective among them
             mapped = parameters[parameter]
             held.update(zip(mapped.blocks, mapped.split(value(parameter)), strict=True))
         supplied = {block: held[block] for block in suppliers[name].get(rank, ())}
@@ -75,7 +76,7 @@ def _receive_blocks(tensor: Tensor, blocks_by_peer: dict[int, list[Block]]) -> N
 
 
 def _exchange(operations: list[dist.P2POp]) -> None:
-    """As a batch, which uses the group's own NCCL communicator instead of a new one for each pair of ranks."""
+    """Runs them as a batch, which uses the group's NCCL communicator and not a new one for each pair of ranks."""
     if operations:
         for work in dist.batch_isend_irecv(operations):
             work.wait()

@@ -22,8 +22,8 @@ from rlx.policy.export import export_tensors
 from rlx.policy.megatron.model import Output
 from rlx.policy.megatron.optimizer import DistributedAdamW
 from rlx.policy.megatron.settings import run_settings
-from rlx.policy.megatron.source import whole_weight_map
-from rlx.policy.scoring import query_of
+from rlx.policy.megatron.source import complete_weight_map
+from rlx.policy.scoring import score_request
 from rlx.policy.storage import Storage
 from rlx.records import Batch
 
@@ -31,13 +31,17 @@ log = logging.getLogger(__name__)
 
 
 class BridgedModel:
+    """This is a rank's part of a model that Megatron-Bridge builds and loads."""
+
     shares_prefixes = False
 
     def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
         if policy.context_parallel > 1:
             raise UserError("policy.context_parallel needs rlx's attention, which this family lacks. Use policy=fsdp.")
-        self.device, self.dtype, self._multiple = device, compute_dtype(model, device), 16 * policy.tensor_parallel
-        self.weight_map = whole_weight_map(model, "causal")
+        self.device = device
+        self.dtype = compute_dtype(model, device)
+        self._multiple = 16 * policy.tensor_parallel
+        self.weight_map = complete_weight_map(model, "causal")
         if self.weight_map.stored.is_quantized:
             raise UserError(f"{model.name} is quantised, and Megatron-Bridge reads its files itself. Use policy=fsdp.")
         self.weight_map.name_leftovers()
@@ -58,7 +62,8 @@ class BridgedModel:
     def forward(self, batch: Batch) -> Output:
         sequences = [sequence for sample in batch.samples for sequence in sample.sequences]
         lengths = [len(sequence.token_ids) for sequence in sequences]
-        lengths[-1] += (padding := -sum(lengths) % self._multiple)
+        padding = -sum(lengths) % self._multiple
+        lengths[-1] += padding
         token_ids, mask = (
             torch.tensor(
                 np.pad(np.concatenate([getattr(sequence, name) for sequence in sequences]), (0, padding)),
@@ -77,12 +82,12 @@ class BridgedModel:
         )
 
         def scores(logits: Tensor) -> TokenScores:
-            own = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
-            query = query_of(batch, self.device)
-            if query.top_k or query.vocabulary_size or query.targets.ndim > 1:
-                return query.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(own))
-            entropy = tensor_parallel.vocab_parallel_cross_entropy
-            return TokenScores(-entropy(own[:, None] / batch.temperature, query.targets[:, None])[:, 0])
+            trained = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
+            request = score_request(batch, self.device)
+            if request.top_k or request.vocabulary_size or request.targets.ndim > 1:
+                return request.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(trained))
+            cross_entropy = tensor_parallel.vocab_parallel_cross_entropy
+            return TokenScores(-cross_entropy(trained[:, None] / batch.temperature, request.targets[:, None])[:, 0])
 
         return (
             self.module(token_ids.long()[None], positions[None], None, packed_seq_params=packing),
@@ -92,10 +97,11 @@ class BridgedModel:
 
 
 class BridgedWeights:
-    """The checkpoints are Megatron's own, which take any layout and no other backend."""
+    """This sends, saves and exports a `BridgedModel`. Its checkpoints suit any layout, and no other backend."""
 
     def __init__(self, model: BridgedModel, optimizer: DistributedAdamW) -> None:
-        self._model, self._optimizer, self.storage = model, optimizer, Storage(sharded=False)
+        self._model, self._optimizer = model, optimizer
+        self.storage = Storage(sharded=False)
 
     def stream(self, selection: WeightSelection, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
         """The bridge gives every rank the whole checkpoint, with the routers' biases."""

@@ -26,18 +26,16 @@ def save(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, fold
     blocks: Blocks = {}
     shapes: dict[str, torch.Size] = {}
     for number, (parameter, mapped) in enumerate(model.mapped.items()):
-        copies = optimizer.copies(parameter)
+        replicas = optimizer.replicas(parameter)
         for kind in (MASTER, *MOMENTS):
             parts = mapped.split(optimizer.gather(parameter, kind))
-            if number % copies.size() == copies.rank():  # the copies share the writing
+            if number % replicas.size() == replicas.rank():  # the replicas share the writing
                 for block, part in zip(mapped.blocks, parts, strict=True):
                     blocks[_key(block, kind), block.offset] = part.to("cpu", copy=True)
                     shapes[_key(block, kind)] = model.shapes[block.name]
     for name in model.shapes:
-        blocks[f"optimizer.{name}.step", ()], shapes[f"optimizer.{name}.step"] = (
-            torch.tensor(float(optimizer.steps)),
-            torch.Size(),
-        )
+        blocks[f"optimizer.{name}.step", ()] = torch.tensor(float(optimizer.steps))
+        shapes[f"optimizer.{name}.step"] = torch.Size()
     storage.write_with(_Writer(blocks, shapes), folder)
 
 
@@ -67,6 +65,8 @@ def _chunk(offset: tuple[int, ...], tensor: Tensor) -> ChunkStorageMetadata:
 
 
 class _Writer(dcp.DefaultSavePlanner):
+    """This planner has torch's distributed checkpoint write each block as a shard of transformers' tensor."""
+
     def __init__(self, blocks: Blocks, shapes: dict[str, torch.Size]) -> None:
         super().__init__(flatten_state_dict=False)
         self._blocks, self._shapes = blocks, shapes
@@ -89,6 +89,8 @@ class _Writer(dcp.DefaultSavePlanner):
 
 
 class _Reader(dcp.DefaultLoadPlanner):
+    """This planner has torch's distributed checkpoint read each block from whichever shards hold it."""
+
     def __init__(self, blocks: Blocks, shapes: dict[str, torch.Size]) -> None:
         super().__init__(flatten_state_dict=False)
         self._blocks, self._shapes = blocks, shapes

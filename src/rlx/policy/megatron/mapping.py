@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ROWS, _COLUMNS, _WHOLE = 0, 1, None
+_ROWS, _COLUMNS, _REPLICATED = 0, 1, None
 # A Megatron name, the axis that tensor parallelism splits, and the transformers names that it joins along its rows.
 _TABLE: dict[str, tuple[int | None, tuple[str, ...]]] = {
     "embedding.word_embeddings.weight": (_ROWS, ("model.embed_tokens.weight",)),
     "output_layer.weight": (_ROWS, ("lm_head.weight",)),
-    "score.weight": (_WHOLE, ("score.weight",)),
-    "decoder.final_layernorm.weight": (_WHOLE, ("model.norm.weight",)),
-    "input_layernorm.weight": (_WHOLE, ("input_layernorm.weight",)),
+    "score.weight": (_REPLICATED, ("score.weight",)),
+    "decoder.final_layernorm.weight": (_REPLICATED, ("model.norm.weight",)),
+    "input_layernorm.weight": (_REPLICATED, ("input_layernorm.weight",)),
     "self_attention.linear_qkv.weight": (_ROWS, tuple(f"self_attn.{part}_proj.weight" for part in "qkv")),
     "self_attention.linear_qkv.bias": (_ROWS, tuple(f"self_attn.{part}_proj.bias" for part in "qkv")),
-    "self_attention.q_layernorm.weight": (_WHOLE, ("self_attn.q_norm.weight",)),
-    "self_attention.k_layernorm.weight": (_WHOLE, ("self_attn.k_norm.weight",)),
+    "self_attention.q_layernorm.weight": (_REPLICATED, ("self_attn.q_norm.weight",)),
+    "self_attention.k_layernorm.weight": (_REPLICATED, ("self_attn.k_norm.weight",)),
     "self_attention.linear_proj.weight": (_COLUMNS, ("self_attn.o_proj.weight",)),
-    "pre_mlp_layernorm.weight": (_WHOLE, ("post_attention_layernorm.weight",)),
+    "pre_mlp_layernorm.weight": (_REPLICATED, ("post_attention_layernorm.weight",)),
     "mlp.linear_fc1.weight": (_ROWS, ("mlp.gate_proj.weight", "mlp.up_proj.weight")),
     "mlp.linear_fc2.weight": (_COLUMNS, ("mlp.down_proj.weight",)),
-    "mlp.router.weight": (_WHOLE, ("mlp.gate.weight",)),
+    "mlp.router.weight": (_REPLICATED, ("mlp.gate.weight",)),
     # TransformerEngine fuses a norm into the matrix after it.
-    "self_attention.linear_qkv.layer_norm_weight": (_WHOLE, ("input_layernorm.weight",)),
-    "mlp.linear_fc1.layer_norm_weight": (_WHOLE, ("post_attention_layernorm.weight",)),
+    "self_attention.linear_qkv.layer_norm_weight": (_REPLICATED, ("input_layernorm.weight",)),
+    "mlp.linear_fc1.layer_norm_weight": (_REPLICATED, ("post_attention_layernorm.weight",)),
 }
 # How each family's checkpoints name the block of experts, and an expert's gate, up and down matrices.
 _STORED_EXPERTS = {
@@ -39,6 +39,8 @@ _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?linear_fc([12])\
 
 @dataclass(frozen=True)
 class Block:
+    """A `Block` is a rectangular part of one of transformers' tensors."""
+
     name: str  # of the whole tensor, in transformers' model
     offset: tuple[int, ...]
     size: tuple[int, ...]
@@ -50,8 +52,8 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Mapped:
-    """A parameter's rows are those of its blocks, which take turns in `groups` rounds."""
+class MappedParameter:
+    """This says which blocks a Megatron parameter is made of. Their rows are interleaved in `groups` rounds."""
 
     blocks: list[Block]
     groups: int = 1
@@ -67,7 +69,9 @@ class Mapped:
 
 
 @dataclass(frozen=True)
-class Mapping:
+class ParameterMapper:
+    """This is a function from the name of one of a rank's Megatron parameters to its `MappedParameter`."""
+
     config: Any  # of transformers
     shapes: dict[str, torch.Size]  # of its parameters, a tied one once
     tensor_rank: int
@@ -75,7 +79,7 @@ class Mapping:
     first_layer: int
     first_expert: int
 
-    def __call__(self, name: str) -> Mapped:
+    def __call__(self, name: str) -> MappedParameter:
         prefix = ""
         if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
             prefix, name = f"model.layers.{self.first_layer + int(layer[1])}.", layer[2]
@@ -84,21 +88,21 @@ class Mapping:
         axis, names = _TABLE[name]
         if names == ("lm_head.weight",) and names[0] not in self.shapes:  # the last stage's copy of a tied embedding
             names = ("model.embed_tokens.weight",)
-        blocks = [Block(prefix + own, *self._cut(self.shapes[prefix + own], axis)) for own in names]
+        blocks = [Block(prefix + part, *self._cut(self.shapes[prefix + part], axis)) for part in names]
         if name == "mlp.router.weight":
             stored = f"{prefix}{_STORED_EXPERTS[self.config.model_type][0]}.gate.weight"
             blocks = [Block(blocks[0].name, blocks[0].offset, blocks[0].size, (stored, blocks[0].offset))]
-        return Mapped(
-            blocks, self.config.num_key_value_heads // self.tensor_ranks if len(names) == 3 else 1, axis is not _WHOLE
-        )
+        is_qkv = len(names) == 3
+        groups = self.config.num_key_value_heads // self.tensor_ranks if is_qkv else 1
+        return MappedParameter(blocks, groups, is_split=axis is not _REPLICATED)
 
-    def _expert(self, prefix: str, expert: int, *, down: bool) -> Mapped:
+    def _expert(self, prefix: str, expert: int, *, down: bool) -> MappedParameter:
         """transformers has two tensors for all: [experts, gate and up, hidden] and [experts, hidden, units]."""
         block, *matrices = _STORED_EXPERTS[self.config.model_type]
         _, hidden, units = self.shapes[f"{prefix}mlp.experts.down_proj"]
         name = f"{prefix}mlp.experts.{'down_proj' if down else 'gate_up_proj'}"
         offset, size = self._cut((hidden, units), _COLUMNS) if down else self._cut((units, hidden), _ROWS)
-        return Mapped(
+        return MappedParameter(
             [
                 Block(
                     name,
@@ -111,5 +115,8 @@ class Mapping:
         )
 
     def _cut(self, shape: Sequence[int], axis: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        size = tuple(length // self.tensor_ranks if own == axis else length for own, length in enumerate(shape))
-        return tuple(self.tensor_rank * length * (own == axis) for own, length in enumerate(size)), size
+        offset, size = [0] * len(shape), list(shape)
+        if axis is not None:
+            size[axis] //= self.tensor_ranks
+            offset[axis] = self.tensor_rank * size[axis]
+        return tuple(offset), tuple(size)

@@ -14,15 +14,15 @@ from rlx.config.policies import ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
-from rlx.models.head import Head, Query, TokenScores
+from rlx.models.head import Head, ScoreRequest, TokenScores
 from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
-from rlx.policy.megatron.layers import Attention, Norm, Tree
-from rlx.policy.megatron.mapping import Mapping
+from rlx.policy.megatron.layers import Attention, Norm, TreeAttentionParams
+from rlx.policy.megatron.mapping import ParameterMapper
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
-from rlx.policy.megatron.source import read_block, whole_weight_map
-from rlx.policy.scoring import Packed
+from rlx.policy.megatron.source import complete_weight_map, read_block
+from rlx.policy.scoring import PackedMicroBatch
 from rlx.records import Batch
 
 # What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
@@ -30,38 +30,39 @@ Output = tuple[Tensor, Callable[[Tensor], TokenScores], int]
 
 
 class MappedModel:
+    """This is a rank's pipeline stage of a Megatron GPTModel, with its parameters mapped to transformers' names."""
+
     def __init__(self, policy: PolicyConfig, model: ModelConfig, kind: ModelKind, device: torch.device) -> None:
-        self._policy, self.device, self.dtype = policy, device, compute_dtype(model, device)
-        self._kind = kind
-        self.shares_prefixes, self.weight_map = policy.share_prefixes, whole_weight_map(model, kind)
+        self._policy, self._kind, self.device = policy, kind, device
+        self.dtype = compute_dtype(model, device)
+        self.shares_prefixes = policy.share_prefixes
+        self.weight_map = complete_weight_map(model, kind)
         self.weight_map.check_ties()
         self.weight_map.name_leftovers()
-        self.blank, config = self.weight_map.blank, self.weight_map.blank.config
+        self.blank = self.weight_map.blank
+        config = self.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
         settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))
         self.config = transformer_config(config, self.shapes, settings, device)
         self.module = self._build(config).to(device)
-        mapping = Mapping(
+        experts_per_rank = (self.config.num_moe_experts or 0) // policy.expert_parallel
+        mapper = ParameterMapper(
             config,
             self.shapes,
-            parallel_state.get_tensor_model_parallel_rank(),
-            policy.tensor_parallel,
-            self.module.decoder.layers[0].layer_number - 1,
-            parallel_state.get_expert_model_parallel_rank()
-            * (self.config.num_moe_experts or 0)
-            // policy.expert_parallel,
+            tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
+            tensor_ranks=policy.tensor_parallel,
+            first_layer=self.module.decoder.layers[0].layer_number - 1,
+            first_expert=parallel_state.get_expert_model_parallel_rank() * experts_per_rank,
         )
-        self.mapped = {parameter: mapping(name) for name, parameter in self.module.named_parameters()}
+        self.mapped = {parameter: mapper(name) for name, parameter in self.module.named_parameters()}
         for parameter, mapped in self.mapped.items():
             parameter.data.copy_(self.stored(parameter))
             parameter.tensor_model_parallel = mapped.is_split  # the norm relies on it, and only a random start sets it
 
         # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
         rotary = type(self.blank.model.rotary_emb)(config)
-        self._frequencies, scale = (
-            rotary.inv_freq.to(device),
-            rotary.attention_scaling**2 * self.config.kv_channels**-0.5,
-        )
+        self._frequencies = rotary.inv_freq.to(device)
+        scale = rotary.attention_scaling**2 * self.config.kv_channels**-0.5
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         self._options = [
             LayerOptions(scale, getattr(config, "sliding_window", None) if "sliding" in kind else None)
@@ -69,7 +70,7 @@ class MappedModel:
         ]
 
     def stored(self, parameter: Tensor) -> Tensor:
-        """Its values in the model's files."""
+        """Reads a parameter's values from the model's files."""
         mapped = self.mapped[parameter]
         return mapped.join([read_block(self.weight_map, block) for block in mapped.blocks], parameter)
 
@@ -77,29 +78,29 @@ class MappedModel:
         policy, module = self._policy, self.module
         context = ContextParallel(parallel_state.get_context_parallel_group()) if policy.context_parallel > 1 else None
         multiple = policy.context_parallel * policy.tensor_parallel * (16 if self.config.fp8 else 1)
-        packed = Packed(batch, self.shares_prefixes, multiple, context, self.device)
+        packed = PackedMicroBatch(batch, self.shares_prefixes, multiple, context, self.device)
         angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
         hidden = module.decoder(
             hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=Tree(attend=packed.attend, options=self._options),
+            packed_seq_params=TreeAttentionParams(attend=packed.attend, options=self._options),
         )
 
         def scores(hidden: Tensor) -> TokenScores:
             if self.config.sequence_parallel:  # with either head, every rank gets the whole gradient of `hidden`
                 hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
-            return packed.scores(hidden[:, 0], self._read)
+            return packed.scores(hidden[:, 0], self._score)
 
         return hidden, scores, packed.tokens
 
-    def whole(
+    def full_tensors(
         self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """transformers' tensors one by one, from what `value` gives for each rank's parameters. See `assemble`."""
+        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`."""
         return assemble(self.mapped, self.shapes, value, dtype, self.device, every_rank)
 
-    def _read(self, hidden: Tensor, query: Query) -> TokenScores:
+    def _score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""
         module = self.module
         if self._kind == "scalar":
@@ -108,7 +109,7 @@ class MappedModel:
         weight = module.embedding.word_embeddings.weight if is_tied else module.output_layer.weight
         layer: Any = SimpleNamespace(weight=weight, bias=None)
         group = parallel_state.get_tensor_model_parallel_group() if self._policy.tensor_parallel > 1 else None
-        return Head(layer, group=group).read(hidden, query)
+        return Head(layer, group=group).score(hidden, request)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         """As in transformers, looking the pad token up gives it no gradient."""
@@ -120,13 +121,13 @@ class MappedModel:
         return torch.where((token_ids == pad)[:, None, None], hidden.detach(), hidden)
 
     def _build(self, model: Any) -> Any:
-        config, fused = self.config, has_transformer_engine(self.device)
+        config = self.config
         options = {
             "num_experts": config.num_moe_experts,
             "moe_grouped_gemm": config.moe_grouped_gemm,
             "qk_layernorm": config.qk_layernorm,
         }
-        if fused:
+        if has_transformer_engine(self.device):
             spec = layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
         else:
             layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")

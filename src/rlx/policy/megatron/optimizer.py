@@ -12,15 +12,20 @@ from rlx.config.sections import OptimConfig
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import finite
 
-MASTER, MOMENTS = "master", ("exp_avg", "exp_avg_sq")
+MASTER = "master"
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class DistributedAdamW:
-    """Each rank with a copy of a parameter keeps a stretch of its float32 values and moments, perhaps empty."""
+    """This is Megatron's distributed optimizer.
+
+    Each data-parallel replica of a parameter keeps a shard of its float32 values and moments, which may be empty.
+    """
 
     def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory) -> None:
         self._host = host
-        self._optim, self.steps = optim, 0
+        self._optim = optim
+        self.steps = 0
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.module = DistributedDataParallel(config, buffers, module)
         settings = OptimizerConfig(
@@ -61,25 +66,27 @@ class DistributedAdamW:
         return self._host.offload([*self._owners, *self._state()], zeros=gradients)
 
     def readable(self, parameter: Tensor) -> Tensor:
-        """Its values, also while it is offloaded."""
+        """Returns a parameter's values, also while it is offloaded."""
         return self._host.readable(parameter)
 
-    def copies(self, parameter: Tensor) -> dist.ProcessGroup:
+    def replicas(self, parameter: Tensor) -> dist.ProcessGroup:
         return self._owners[parameter].data_parallel_group
 
     def gather(self, parameter: Tensor, kind: str) -> Tensor:
-        """All its `copies` ask together."""
-        whole = torch.zeros(parameter.numel(), device=parameter.device)
-        if own := self._stretch(parameter):
-            whole[own[0]] = self.readable(own[1][kind])
-        dist.all_reduce(whole, group=self.copies(parameter))
-        return whole.view(parameter.shape)
+        """Returns a parameter's master weights or one of its moments. All its `replicas` must call this together."""
+        values = torch.zeros(parameter.numel(), device=parameter.device)
+        if shard := self._shard(parameter):
+            elements, state = shard
+            values[elements] = self.readable(state[kind])
+        dist.all_reduce(values, group=self.replicas(parameter))
+        return values.view(parameter.shape)
 
-    def put(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
+    def put(self, parameter: Tensor, kind: str, values: Tensor) -> None:
         if kind == MASTER:
-            parameter.data.copy_(whole)
-        if own := self._stretch(parameter):
-            own[1][kind].copy_(whole.flatten()[own[0]])
+            parameter.data.copy_(values)
+        if shard := self._shard(parameter):
+            elements, state = shard
+            state[kind].copy_(values.flatten()[elements])
 
     def set_steps(self, steps: int) -> None:
         """torch's Adam counts for each parameter, in tensors that must not be shared. The fused ones count by group."""
@@ -92,16 +99,16 @@ class DistributedAdamW:
 
     def _state(self) -> list[Tensor]:
         """This rank's float32 weights and moments."""
-        shards = [shard[1] for parameter in self._owners if (shard := self._stretch(parameter))]
+        shards = [shard[1] for parameter in self._owners if (shard := self._shard(parameter))]
         return [shard[kind] for shard in shards for kind in (MASTER, *MOMENTS)]
 
-    def _stretch(self, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:
+    def _shard(self, parameter: Tensor) -> tuple[slice, dict[str, Tensor]] | None:
         part = self._owners[parameter]
         if parameter not in part.model_param_group_index_map:
             return None
-        group, place = part.model_param_group_index_map[parameter]
-        master = part.optimizer.param_groups[group]["params"][place]
+        group, index = part.model_param_group_index_map[parameter]
+        master = part.optimizer.param_groups[group]["params"][index]
         if not (state := part.optimizer.state[master]):
             state.update({name: torch.zeros_like(master) for name in MOMENTS}, step=torch.tensor(0.0))
-        stretch = part._get_model_param_range_map(parameter)["param"]
-        return slice(stretch.start, stretch.end), {MASTER: master.data, **state}
+        extent = part._get_model_param_range_map(parameter)["param"]
+        return slice(extent.start, extent.end), {MASTER: master.data, **state}

@@ -21,7 +21,7 @@ from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
-from rlx.policy.scoring import FILLER, Splitter, by_sample, default_micro_batching, to_record
+from rlx.policy.scoring import FILLER, MicroBatchSplitter, by_sample, default_micro_batching, to_record
 from rlx.policy.splitting import describe_failure
 from rlx.process import progress
 from rlx.records import Batch, Scores, TrainingSample
@@ -30,6 +30,8 @@ _RECOMPUTE_LAYERS = {"recompute_granularity": "full", "recompute_method": "unifo
 
 
 class MegatronPolicy:
+    """This is one rank of `policy=megatron`."""
+
     def __init__(
         self,
         config: PolicyConfig,
@@ -56,18 +58,21 @@ class MegatronPolicy:
         prepare_library("megatron", self._device)
         from megatron.core import parallel_state
 
-        config, hub = self._config, pretrained.load_config(self._model_config).get_text_config()
-        if errors := list(config.layout_errors(hub.to_dict(), self._kind)):
+        config = self._config
+        hf_config = pretrained.load_config(self._model_config).get_text_config()
+        if errors := list(config.layout_errors(hf_config.to_dict(), self._kind)):
             raise UserError("\n".join(f"{self._model_config.name}: {error}" for error in errors))
-        _arrange(config, self._seed)
-        self._load(mapped := hub.model_type in MEGATRON_FAMILIES)
+        _initialize_parallelism(config, self._seed)
+        mapped = hf_config.model_type in MEGATRON_FAMILIES
+        self._load(mapped)
         share, settings = self._model.shares_prefixes, self._model.config
-        self._splitter, self._micro_batching = Splitter(share), default_micro_batching(config, hub, self._device)
+        self._splitter = MicroBatchSplitter(share)
+        self._micro_batching = default_micro_batching(config, hf_config, self._device)
         self._configured_recomputation = {name: getattr(settings, name) for name in _RECOMPUTE_LAYERS}
         return RankInfo(
             parallel_state.get_data_parallel_rank(),
             parallel_state.get_data_parallel_world_size(),
-            hidden_size=hub.hidden_size,
+            hidden_size=hf_config.hidden_size,
             shares_prefixes=share,
             micro_batching=self._micro_batching,
             can_retry=dist.get_world_size() == 1,
@@ -110,10 +115,10 @@ class MegatronPolicy:
 
     def _switch_recomputation(self, on: bool) -> None:
         """Megatron looks these settings up in each pass. A user's own way to recompute whole layers is kept."""
-        configured = self._configured_recomputation
-        for name, value in (
-            _RECOMPUTE_LAYERS if on and configured["recompute_granularity"] != "full" else configured
-        ).items():
+        settings = self._configured_recomputation
+        if on and settings["recompute_granularity"] != "full":
+            settings = _RECOMPUTE_LAYERS
+        for name, value in settings.items():
             setattr(self._model.config, name, value)
 
     def _run_pipeline(self, batch: Batch, loss: Loss | None, begun: list[list[TrainingSample]]) -> Scores:
@@ -124,13 +129,13 @@ class MegatronPolicy:
         collector = ScoreCollector(len(batch.samples), batch.top_k)
         self._switch_recomputation(micro_batching.recompute and loss is not None)
         split = self._splitter.split(batch.samples, micro_batching)
-        split += [[]] * (
-            max_over_ranks([len(split)])[0] - len(split)
-        )  # experts on other ranks wait for this one's tokens
+        [count] = max_over_ranks([len(split)])
+        split += [[]] * (count - len(split))  # experts on other ranks wait for this one's tokens
 
         def forward(micro_batches: Iterator[list[int]], _: Any) -> tuple[Tensor, Any]:
             indices = next(micro_batches)
-            begun.append(samples := [batch.samples[index] for index in indices])
+            samples = [batch.samples[index] for index in indices]
+            begun.append(samples)
             output, score, tokens = self._model.forward(replace(batch, samples=samples or [FILLER]))
             progress.tick()
 
@@ -204,7 +209,7 @@ class MegatronPolicy:
         """It ends with its process."""
 
 
-def _arrange(config: PolicyConfig, seed: int) -> None:
+def _initialize_parallelism(config: PolicyConfig, seed: int) -> None:
     """Megatron has one layout in a process, which a policy and its reference share."""
     from megatron.core import parallel_state as state
     from megatron.core import tensor_parallel

@@ -16,7 +16,7 @@ def has_transformer_engine(device: torch.device) -> bool:
 
 
 def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device, experts: bool) -> dict[str, Any]:
-    """All that does not describe the model."""
+    """Returns the settings of Megatron's config that do not describe the model."""
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     layout = {
         "tensor_model_parallel_size": policy.tensor_parallel,
@@ -32,8 +32,9 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
         "variable_seq_lengths": True,
         "virtual_pipeline_model_parallel_size": None,
     }
-    own, known = policy.own_backend_args, [entry.name for entry in fields(TransformerConfig)]
-    for name in own:
+    options = policy.backend_options
+    known = [entry.name for entry in fields(TransformerConfig)]
+    for name in options:
         if name in layout:
             raise UserError(
                 f"policy.backend_args.megatron.{name} is rlx's to set, from model.dtype and the keys of policy."
@@ -42,7 +43,7 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
             raise UserError(
                 f"policy.backend_args.megatron.{name} is not in its TransformerConfig. {suggest(name, known):.200}"
             )
-    if own.get("fp8") and not has_transformer_engine(device):
+    if options.get("fp8") and not has_transformer_engine(device):
         raise UserError(
             "policy.backend_args.megatron.fp8 needs a GPU and transformer-engine. Install it, or remove fp8."
         )
@@ -55,14 +56,15 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
         **(prepare_experts(device, has_transformer_engine(device)) if experts else {}),
         **(recompute if policy.activation_checkpointing else {}),
     }
-    return defaults | own | layout
+    return defaults | options | layout
 
 
 def transformer_config(
     model: Any, shapes: dict[str, torch.Size], settings: dict[str, Any], device: torch.device
 ) -> Any:
-    first, experts = "model.layers.0", getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)
-    obstacles = {
+    first = "model.layers.0"
+    experts = getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)
+    unsupported = {
         "biases in its output or MLP matrices": any(
             name.endswith(("o_proj.bias", "down_proj.bias")) for name in shapes
         ),
@@ -70,7 +72,7 @@ def transformer_config(
         "positions that depend on the length": model.rope_parameters.get("rope_type") in ("dynamic", "longrope"),
         f"the activation {model.hidden_act}": model.hidden_act != "silu",
     }
-    if found := [obstacle for obstacle, present in obstacles.items() if present]:
+    if found := [feature for feature, present in unsupported.items() if present]:
         raise UserError(f"policy=megatron cannot load this model, which has {found[0]}. Use policy=fsdp.")
     description = {
         "num_layers": model.num_hidden_layers,

@@ -12,7 +12,7 @@ from rlx.models.weight_map import WeightMap
 from rlx.policy.megatron.mapping import Block
 
 
-def whole_weight_map(model: ModelConfig, kind: ModelKind) -> WeightMap:
+def complete_weight_map(model: ModelConfig, kind: ModelKind) -> WeightMap:
     """Megatron takes every weight from the files, so none may be missing but a new scalar head."""
     return MODEL_CLASSES[kind].weight_map(replace(model, allow_missing_weights=False))
 
@@ -21,10 +21,10 @@ def read_block(weight_map: WeightMap, block: Block) -> Tensor:
     if block.name in weight_map.added:  # a new head starts at zero, as under the other backends
         return torch.zeros(block.size)
     names = next((names for names in weight_map.ties if block.name in names), [block.name])
-    link = next(weight_map.links[name] for name in names if name in weight_map.links)
-    if not link.is_converted:
-        return weight_map.stored.tensors[link.tensors[0]][block.slices]
+    source = next(weight_map.sources[name] for name in names if name in weight_map.sources)
+    if not source.is_converted:
+        return weight_map.stored.tensors[source.tensors[0]][block.slices]
     assert block.stored is not None  # only experts are converted in these families
     name, offset = block.stored
-    name = next(tensor for tensor in link.tensors if name.endswith(tensor))  # a checkpoint may lack the prefix
+    name = next(tensor for tensor in source.tensors if name.endswith(tensor))  # a checkpoint may lack the prefix
     return weight_map.stored.tensors[name][Block(name, offset, block.size[-len(offset) :]).slices]

@@ -16,14 +16,17 @@ from rlx.policy.storage import Storage
 
 
 class MappedWeights:
+    """This sends, saves, loads and exports the weights of a `MappedModel`."""
+
     def __init__(self, model: MappedModel, optimizer: DistributedAdamW) -> None:
-        self._model, self._optimizer, self.storage = model, optimizer, Storage(sharded=True)
+        self._model, self._optimizer = model, optimizer
+        self.storage = Storage(sharded=True)
         if model.dtype != torch.float32:  # or the master weights would begin as rounded ones
             for parameter in model.mapped:
                 optimizer.put(parameter, MASTER, model.stored(parameter))
 
     def stream(self, selection: WeightSelection, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
-        named = self._model.whole(self._optimizer.readable, self._model.dtype, every_rank)
+        named = self._model.full_tensors(self._optimizer.readable, self._model.dtype, every_rank)
         return self._model.weight_map.as_stored(named) if selection == "checkpoint" else named
 
     def save(self, folder: Path) -> None:
@@ -34,5 +37,5 @@ class MappedWeights:
 
     def export(self, folder: Path) -> None:
         model = self._model
-        masters = model.whole(partial(self._optimizer.gather, kind=MASTER), torch.float32, every_rank=False)
+        masters = model.full_tensors(partial(self._optimizer.gather, kind=MASTER), torch.float32, every_rank=False)
         export_tensors(model.weight_map.as_stored(masters), model.weight_map, folder)

@@ -8,12 +8,14 @@ from rlx.generation.torch.history import History
 from rlx.records import Completion, Request
 
 
-class Answer(PartialCompletion):
+class RunningCompletion(PartialCompletion):
+    """A `RunningCompletion` is a request's state in the engine, from its arrival until its last token."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
-        self.random = random.Random(request.seed)  # its own, so that the rest of the batch cannot change its draws
-        self.prompt_key = (0, b"")  # equal for answers that may share a prefill
+        self.random = random.Random(request.seed)  # one for each, so that the rest of the batch cannot change its draws
+        self.prompt_key = (0, b"")  # equal for completions that may share a prefill
         self.past: tuple[History, int] | None = None  # until its prefill: its episode's, and how much of it applies
         self.history: History | None = None  # once finished: for its episode's next turn
 
