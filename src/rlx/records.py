@@ -14,7 +14,7 @@ Metrics = dict[str, float]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
-Outcome = Literal["trained", "filtered", "too_long", "failed"]
+Outcome = Literal["scored", "filtered", "too_long", "failed"]
 
 T = TypeVar("T")
 
@@ -207,7 +207,7 @@ class Episode:
 
 @dataclass(frozen=True, slots=True)
 class Trajectory(Episode):
-    """An episode with its reward."""
+    """A trajectory is an episode with its reward."""
 
     reward: Reward
 
@@ -244,7 +244,7 @@ class ScoredEpisode:
     trajectory: Trajectory
     shaped_reward: float  # after rescaling and the length penalty
     advantage: float = 0.0  # the mean over its tokens, where they differ
-    masked: bool = False  # if so, it is left out of its group's baseline and of the loss
+    excluded: bool = False  # from its group's baseline and from the loss, by algorithm.mask_truncated
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,13 +30,13 @@ def episode(reward, turns=((1, 50),)):
 
 
 def shaped(config, *episodes, max_new_tokens=50):
-    scored = episode_advantages(config, [Group(TASK, 0, "trained", list(episodes))], max_new_tokens, weigh)
+    scored = episode_advantages(config, [Group(TASK, 0, "scored", list(episodes))], max_new_tokens, weigh)
     return [each.shaped_reward for each in scored]
 
 
 @pytest.mark.parametrize("combine", ["sum", "gdpo"])
 def test_rewards_outside_a_range_that_nobody_set_stay_different(combine):
-    config, group = dapo(combine_rewards=combine), Group(TASK, 0, "trained", [episode(3), episode(4), episode(20)])
+    config, group = dapo(combine_rewards=combine), Group(TASK, 0, "scored", [episode(3), episode(4), episode(20)])
     assert passes_dynamic_sampling(config, weigh, group)
     low, middle, high = (each.advantage for each in episode_advantages(config, [group], 50, weigh))
     assert low < middle < high
@@ -76,5 +76,5 @@ def test_an_episode_records_each_turns_limit_and_a_backlog_keeps_it(chatty):
     expected = [[first.stop - first.start, 7], [second.stop - second.start, 200 - second.start]]
     assert trajectory.turn_lengths == expected
 
-    write_rollout_buffer(Path("backlog"), {0: Group(TASK, 0, "trained", [trajectory])}, {})
+    write_rollout_buffer(Path("backlog"), {0: Group(TASK, 0, "scored", [trajectory])}, {})
     assert read_rollout_buffer(Path("backlog"), {}, lambda place: (0, TASK))[0].trajectories[0].turn_lengths == expected

@@ -103,7 +103,7 @@ def test_a_failure_can_be_given_a_fixed_reward(play):
 
     group = play(crashes, size=2, failure_reward=-1)
     assert [trajectory.reward.value for trajectory in group.trajectories] == [-1, -1]
-    assert (group.outcome, len(group.failures)) == ("trained", 2)
+    assert (group.outcome, len(group.failures)) == ("scored", 2)
 
 
 def test_an_episode_that_outgrows_the_context_ends_truncated_and_keeps_its_turns(play):
@@ -152,7 +152,7 @@ def test_the_time_limit_counts_the_environment_and_not_the_engine(play):
         await chat.complete(task.messages)
         await asyncio.Event().wait()
 
-    assert play(two_turns, Scripted(["a"], seconds=0.3), timeout=0.2).outcome == "trained"
+    assert play(two_turns, Scripted(["a"], seconds=0.3), timeout=0.2).outcome == "scored"
     group = play(stuck, timeout=0.05)
     assert group.outcome == "failed"
     assert "rollout.timeout=0.05" in group.failures[0]

@@ -15,7 +15,7 @@ from tests.support.workers import Sleeper
 
 def group(failed, env="one", cause="OSError: gone", left_out=True):
     trajectories = [None] * (10 - failed * left_out)
-    return Group(Task("t", env, [], None, {}, "line 3"), 0, "trained", trajectories, [cause] * failed)
+    return Group(Task("t", env, [], None, {}, "line 3"), 0, "scored", trajectories, [cause] * failed)
 
 
 def watch(groups, **settings):

@@ -21,7 +21,7 @@ def test_each_place_ends_once_in_order_and_within_the_bound_through_restarts(see
 
     def finish_one(version):
         place = running.pop(rng.randrange(len(running)))
-        scheduler.finish(place, Group(place, 0, rng.choice(["trained", "trained", "filtered", "failed"])))
+        scheduler.finish(place, Group(place, 0, rng.choice(["scored", "scored", "filtered", "failed"])))
         start_round(version)
 
     for version in range(steps):
@@ -32,7 +32,7 @@ def test_each_place_ends_once_in_order_and_within_the_bound_through_restarts(see
         start_round(version)
         while (groups := scheduler.take()) is None:
             finish_one(version)
-        trained = [group.task for group in groups if group.outcome == "trained"]
+        trained = [group.task for group in groups if group.outcome == "scored"]
         assert len(trained) == size
         assert max(version - started_at[place] for place in trained) <= staleness
         ended += [group.task for group in groups]
@@ -48,6 +48,6 @@ def test_a_synchronous_run_replaces_groups_only_between_rounds():
     assert [scheduler.admit() for _ in range(3)] == [0, 1, None]
     scheduler.finish(1, Group(1, 0, "filtered"))
     assert not scheduler.may_start_round
-    scheduler.finish(0, Group(0, 0, "trained"))
+    scheduler.finish(0, Group(0, 0, "scored"))
     assert scheduler.may_start_round
     assert [scheduler.admit(), scheduler.admit()] == [2, None]

@@ -76,7 +76,7 @@ def test_no_change_to_a_byte_of_the_backlog_gives_other_groups():
     sequence = TokenSequence(np.arange(6, dtype=np.int32), np.arange(6) > 2)
     played = {"logprobs": -np.ones(3, np.float32), "versions": np.zeros(3, np.int32), "reward": Reward(0.5)}
     trajectory = Trajectory(sequences=[sequence], messages=[], finish_reason="stop", turns=1, **played)
-    write_rollout_buffer(path, {0: Group(task, 0, "trained", [trajectory], [])}, {})
+    write_rollout_buffer(path, {0: Group(task, 0, "scored", [trajectory], [])}, {})
     whole, refused = repr(read_rollout_buffer(path, {}, lambda _: (0, task))), 0
     for place in range(size := path.stat().st_size):
         flip(path, place, bit := place % 8)

@@ -189,5 +189,5 @@ def test_what_shows_only_in_the_model_is_refused(rlx, small, masked):
 
 
 def test_the_loop_knows_nothing_of_diffusion():
-    for name in ("base", "playing", "rl", "update", "session"):
-        assert not re.search("diffusion|masked|canvas", (ROOT / f"src/rlx/trainers/{name}.py").read_text(), re.I)
+    for name in ("trainers/rl", "trainers/learner", "trainers/mismatch", "rollout/collector", "artifacts/run"):
+        assert not re.search("diffusion|masked|canvas", (ROOT / f"src/rlx/{name}.py").read_text(), re.I)

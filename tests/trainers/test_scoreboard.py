@@ -87,7 +87,7 @@ def test_a_vote_counts_equal_answers_as_one(answers):
 def test_a_validation_counts_each_problem_once_and_gives_a_floor_for_failures():
     def group(index, question, rewards):
         episodes = [Trajectory([], [], [], [], 1, "stop", Reward(reward)) for reward in rewards]
-        return Group(task(index, question), 0, "trained", episodes, ["OSError"] * (2 - len(rewards)))
+        return Group(task(index, question), 0, "scored", episodes, ["OSError"] * (2 - len(rewards)))
 
     groups = [group(0, "a", [1, 1]), group(1, "a", [1, 0]), group(2, "b", [-1]), group(3, "c", [])]
     found = validation_metrics(groups, 2)
@@ -102,7 +102,7 @@ def test_each_benchmark_has_figures_of_its_own():
     rewards = [1, 0, 0]
     evaluated = figures(tasks, [line(n, reward) for n, reward in enumerate(rewards)], 1, [1])
     episodes = [[Trajectory([], [], [], [], 1, "stop", Reward(reward))] for reward in rewards]
-    validated = validation_metrics([Group(tasks[n], 0, "trained", episodes[n]) for n in range(3)], 1)
+    validated = validation_metrics([Group(tasks[n], 0, "scored", episodes[n]) for n in range(3)], 1)
     for found in (evaluated, validated):
         assert (found["val/benchmark/aime/reward"], found["val/benchmark/amc/reward"]) == (0.5, 0)
         assert found["val/reward"] == pytest.approx(1 / 3)

@@ -18,7 +18,7 @@ def passes_dynamic_sampling(config: GrpoConfig, reward_weights: RewardWeights, g
     """Dynamic sampling looks at unshaped rewards, since a length penalty would make an all-wrong group look useful."""
     if not config.dynamic_sampling:
         return True
-    rewards = [trajectory.reward for trajectory in group.trajectories if not _is_masked(config, trajectory)]
+    rewards = [trajectory.reward for trajectory in group.trajectories if not _is_excluded(config, trajectory)]
     if config.combine_rewards == "gdpo":
         weights = _weights_of(group, reward_weights)
         return any(decoupled_advantages(_components(config, rewards, weights), weights, "mean", normalize=True))
@@ -31,18 +31,18 @@ def episode_advantages(
     """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage."""
     episodes: list[ScoredEpisode] = []
     for group in groups:
-        if group.outcome != "trained":
+        if group.outcome != "scored":
             continue
         members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
-        unmasked = [episode for episode in members if not episode.masked]
-        advantages = _within_group(config, unmasked, _weights_of(group, reward_weights))
-        for episode, advantage in zip(unmasked, advantages, strict=True):
+        included = [episode for episode in members if not episode.excluded]
+        advantages = _within_group(config, included, _weights_of(group, reward_weights))
+        for episode, advantage in zip(included, advantages, strict=True):
             episode.advantage = advantage
         episodes += members
 
     if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
         # This keeps their size from growing with the number of components. Their mean is 0 already.
-        advantages = [episode.advantage for episode in episodes if not episode.masked]
+        advantages = [episode.advantage for episode in episodes if not episode.excluded]
         deviation = stdev(advantages) if differ(advantages) else 1.0
         for episode in episodes:
             episode.advantage /= deviation
@@ -52,7 +52,7 @@ def episode_advantages(
 def _shaped(config: GrpoConfig, group: Group, trajectory: Trajectory, max_new_tokens: int) -> ScoredEpisode:
     length_penalty = config.overlong_penalty * _overlong_share(config, trajectory, max_new_tokens)
     shaped_reward = _rescaled(config, trajectory.reward.value) - length_penalty
-    return ScoredEpisode(group, trajectory, shaped_reward, masked=_is_masked(config, trajectory))
+    return ScoredEpisode(group, trajectory, shaped_reward, excluded=_is_excluded(config, trajectory))
 
 
 def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: int) -> float:
@@ -87,7 +87,7 @@ def _components(config: GrpoConfig, rewards: list[Reward], weights: Mapping[str,
     return rescaled
 
 
-def _is_masked(config: GrpoConfig, trajectory: Trajectory) -> bool:
+def _is_excluded(config: GrpoConfig, trajectory: Trajectory) -> bool:
     return config.mask_truncated and trajectory.truncated
 
 

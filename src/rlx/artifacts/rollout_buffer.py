@@ -16,6 +16,8 @@ from rlx.config.identity import differences
 from rlx.errors import UserError, first_line
 from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
 
+_SCORED = "trained"  # the file names this outcome as the ledger will
+
 
 def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict[str, Any]) -> None:
     """Writes the groups, whose keys are their cursors in the data. In the JSON, a tensor's name stands for an array."""
@@ -30,7 +32,7 @@ def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict
 
     described = {
         cursor: {
-            "outcome": group.outcome,
+            "outcome": _SCORED if group.outcome == "scored" else group.outcome,
             "failures": group.failures,
             "trajectories": [asdict(trajectory) for trajectory in group.trajectories],
         }
@@ -91,5 +93,6 @@ def read_rollout_buffer(
     for cursor, saved in content["groups"].items():
         epoch, task = task_at(int(cursor))
         trajectories = list(map(trajectory, saved["trajectories"]))
-        groups[int(cursor)] = Group(task, epoch, saved["outcome"], trajectories, saved["failures"])
+        outcome = "scored" if saved["outcome"] == _SCORED else saved["outcome"]
+        groups[int(cursor)] = Group(task, epoch, outcome, trajectories, saved["failures"])
     return groups

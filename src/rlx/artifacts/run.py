@@ -166,8 +166,8 @@ class Run:
 
     def _ledger_entry(self, step: int, ended: Group | TaskOutcome) -> dict[str, Any]:
         outcome: str = ended.outcome
-        if outcome == "trained" and not self._config.algorithm.trains:
-            outcome = "evaluated"
+        if outcome == "scored":
+            outcome = "trained" if self._config.algorithm.trains else "evaluated"
         entry = {"step": step, "epoch": ended.epoch, "task_id": ended.task.id, "outcome": outcome}
         if isinstance(ended, Group) and ended.failures:
             entry |= {"origin": ended.task.origin, "failures": ended.failures}

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from rlx.algorithms.episodes import passes_dynamic_sampling
+from rlx.algorithms.samples import keep_least_likely_tokens
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.rollout_buffer import read_rollout_buffer
@@ -19,15 +20,17 @@ from rlx.artifacts.stopping import Stopper
 from rlx.builder.engines import EngineStarter
 from rlx.builder.experiment import Experiment
 from rlx.builder.model_files import ModelFiles
-from rlx.builder.models import Models, start_models
+from rlx.builder.models import Models, policy_kind, start_models
 from rlx.builder.ranks import ModelStarter, check_backend, measure_gpus, start_ranks
 from rlx.chat.format import ChatFormat
 from rlx.chat.samples import supervised_sample
 from rlx.cluster.base import Cluster
 from rlx.cluster.placement import Placement
-from rlx.config.algorithms import GrpoConfig
+from rlx.config.algorithms import GrpoConfig, JustGrpoConfig
 from rlx.config.build import build
+from rlx.config.diffusion import Diffusion
 from rlx.config.project import data_paths
+from rlx.config.schema import Config
 from rlx.data.batches import SupervisedBatches, SupervisedValidationSet
 from rlx.data.order import Order
 from rlx.envs.base import RunContext
@@ -44,7 +47,7 @@ from rlx.rollout.evaluation import Evaluation
 from rlx.rollout.validation import Validation
 from rlx.rollout.worker import RolloutWorker
 from rlx.trainers import rl
-from rlx.trainers.learner import Learner
+from rlx.trainers.learner import Learner, SelectTokens
 from rlx.trainers.mismatch import MismatchCheck, MismatchLimit
 from rlx.trainers.supervised import SupervisedLearner
 
@@ -108,7 +111,7 @@ class Builder:
     async def build(self) -> Loop:
         config = self._config
         if config.algorithm.trains:
-            check_backend(config.policy, config.model)
+            check_backend(config.policy, config.model, policy_kind(config))
         cluster: Cluster = build(config.cluster)
         nodes = await self._processes.enter_async_context(cluster.allocate(self._folder.path.absolute()))
         placement = Placement(config, nodes, is_local=cluster.is_local)
@@ -140,6 +143,7 @@ class Builder:
             policy,
             reward_weights=reward_weights,
             mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
+            select_tokens=_token_selection(config),
             reference=models.reference,
             teachers=models.teachers,
             critic=models.critic,
@@ -262,6 +266,13 @@ class Builder:
             await policy.export(folder)
             if not (folder / "tokenizer_config.json").exists():  # a user's own backend need not write a tokenizer
                 chat_format.tokenizer.pretrained.save_pretrained(folder)
+
+
+def _token_selection(config: Config) -> SelectTokens | None:
+    if not isinstance(config.algorithm, JustGrpoConfig):
+        return None
+    block_size = required(Diffusion.of(config)).block_size
+    return partial(keep_least_likely_tokens, block_size=block_size, fraction=config.algorithm.train_fraction)
 
 
 def _check_chat_format(chat_format: ChatFormat, experiment: Experiment) -> None:

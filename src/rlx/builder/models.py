@@ -58,7 +58,7 @@ async def start_models(config: Config, starter: ModelStarter, tokenizer: ModelTo
         trained[CRITIC] = await starter.start("critic", model, "scalar", trained=True)
         critic = Critic(algorithm, trained[CRITIC], vocabulary_size)
 
-    kind = _policy_kind(config)
+    kind = policy_kind(config)
     trained[POLICY] = await starter.start("policy", config.model, kind, trained=True)
 
     reference = None
@@ -69,7 +69,7 @@ async def start_models(config: Config, starter: ModelStarter, tokenizer: ModelTo
     return Models(starter.ranks, starter.gpu_memory, trained, frozen, reference, teachers, critic)
 
 
-def _policy_kind(config: Config) -> ModelKind:
+def policy_kind(config: Config) -> ModelKind:
     if isinstance(config.algorithm, RmConfig):
         return "scalar"
     return "masked" if config.model.masked else "causal"

@@ -83,7 +83,7 @@ class ModelStarter:
     async def start(self, role: str, model: ModelConfig, kind: ModelKind, *, trained: bool) -> PolicyClient:
         """`role` is what messages and checkpoints call the model, such as "reference"."""
         config = self._config
-        check_backend(config.policy, model)
+        check_backend(config.policy, model, kind)
         backend = factory(
             config.policy,
             kind=kind,
@@ -102,9 +102,9 @@ class ModelStarter:
         return await self.start(f"reward model {download.hub_id(model.name)}", model, "scalar", trained=False)
 
 
-def check_backend(policy: PolicyConfig, model: ModelConfig) -> None:
+def check_backend(policy: PolicyConfig, model: ModelConfig, kind: ModelKind) -> None:
     """Check what a dry run leaves open, since it may be made elsewhere and contacts no hub."""
     if policy.package and not is_installed(policy.package):
         raise UserError(f"policy={policy.name} is not installed. Run `make install EXTRAS={policy.name}`.")
-    if errors := list(policy.layout_errors(pretrained.load_config(model).get_text_config().to_dict())):
+    if errors := list(policy.layout_errors(pretrained.load_config(model).get_text_config().to_dict(), kind)):
         raise UserError("\n".join(errors))

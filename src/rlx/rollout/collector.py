@@ -102,7 +102,7 @@ class RolloutCollector:
         try:
             size, seed = self._config.group_size, self._config.run.seed
             group = await self._worker.play_group(task, epoch, size, self._sampling, seed)
-            if group.outcome == "trained" and not self._keep(group):
+            if group.outcome == "scored" and not self._keep(group):
                 group = replace(group, outcome="filtered")
             self._finish(index, group)
             self._start_groups()

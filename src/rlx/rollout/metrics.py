@@ -90,7 +90,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     played = [group for group in groups if group.trajectories]
     rewards = [[trajectory.reward.value for trajectory in group.trajectories] for group in played]
     trajectories = [trajectory for group in played for trajectory in group.trajectories]
-    trained = [trajectory for group in played if group.outcome == "trained" for trajectory in group.trajectories]
+    trained = [trajectory for group in played if group.outcome == "scored" for trajectory in group.trajectories]
     tokens = sum(trajectory.generated_tokens for trajectory in trajectories)
     negative_logprob = -sum(float(trajectory.logprobs.sum(dtype=float)) for trajectory in trajectories)
     staleness = [version - int(trajectory.versions.min(initial=version)) for trajectory in trained]

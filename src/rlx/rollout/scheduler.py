@@ -48,7 +48,7 @@ class Scheduler:
 
     def finish(self, index: int, group: Group) -> None:
         self._running -= 1
-        self._usable -= group.outcome != "trained"
+        self._usable -= group.outcome != "scored"
         self._finished[index] = group
         self._extend_pending()
 
@@ -66,4 +66,4 @@ class Scheduler:
     def _extend_pending(self) -> None:
         while self._usable_pending < self._groups_per_step and self.cursor + len(self.pending) in self._finished:
             self.pending.append(self._finished.pop(self.cursor + len(self.pending)))
-            self._usable_pending += self.pending[-1].outcome == "trained"
+            self._usable_pending += self.pending[-1].outcome == "scored"

@@ -187,4 +187,4 @@ def _group_of(task: Task, epoch: int, outcomes: Sequence[Trajectory | _Failed]) 
         failures.append(outcome.cause)
         if outcome.trajectory:
             trajectories.append(outcome.trajectory)
-    return Group(task, epoch, "trained" if trajectories else "failed", trajectories, failures)
+    return Group(task, epoch, "scored" if trajectories else "failed", trajectories, failures)

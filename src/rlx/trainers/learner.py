@@ -1,7 +1,7 @@
 """The update of an RL step: from rewarded episodes to advantages, and from those to optimizer steps."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import cast
@@ -12,7 +12,6 @@ from rlx.algorithms.distillation import DistillLoss
 from rlx.algorithms.episodes import RewardWeights, episode_advantages
 from rlx.algorithms.losses import PolicyLoss, denominator
 from rlx.algorithms.samples import (
-    keep_least_likely_tokens,
     kl_to_reference,
     scale_advantages,
     subtract_penalties,
@@ -20,15 +19,16 @@ from rlx.algorithms.samples import (
     whiten_advantages,
 )
 from rlx.algorithms.schedules import lr_factor
-from rlx.config.algorithms import GrpoConfig, JustGrpoConfig
-from rlx.config.diffusion import Diffusion
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Group, Metrics, ScoredEpisode, StepResult, TrainingSample, required
+from rlx.records import Batch, Floats, Group, Metrics, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
 from rlx.trainers.teachers import Teachers
+
+SelectTokens = Callable[[TrainingSample], TrainingSample]  # narrows a sample's loss mask
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Learner:
         *,
         reward_weights: RewardWeights,
         mismatch_check: MismatchCheck,
+        select_tokens: SelectTokens | None = None,
         reference: Policy | None = None,
         teachers: Teachers | None = None,
         critic: Critic | None = None,
@@ -64,6 +65,7 @@ class Learner:
         self._policy = policy
         self._reward_weights = reward_weights
         self._mismatch_check = mismatch_check
+        self._select_tokens = select_tokens
         self._reference = reference
         self._teachers = teachers
         self._critic = critic
@@ -76,9 +78,11 @@ class Learner:
         episodes = episode_advantages(algorithm, groups, self._config.generation.max_new_tokens, self._reward_weights)
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
-        all_samples = [self._sample_of(episode, step) for episode in sampled]
-        trained = [episode for episode in sampled if not episode.masked]
-        samples = [sample for sample, episode in zip(all_samples, sampled, strict=True) if not episode.masked]
+        all_samples = [training_sample(episode, step) for episode in sampled]
+        if self._select_tokens:  # JustGRPO trains on a fraction of the tokens
+            all_samples = [self._select_tokens(sample) for sample in all_samples]
+        trained = [episode for episode in sampled if not episode.excluded]
+        samples = [sample for sample, episode in zip(all_samples, sampled, strict=True) if not episode.excluded]
 
         kl_penalties = None
         if self._reference:
@@ -157,13 +161,6 @@ class Learner:
                 of_sampled = logprobs if samples[index].candidates is None else logprobs[:, 0].copy()
                 samples[index] = replace(samples[index], old_logprobs=of_sampled)
         return samples
-
-    def _sample_of(self, episode: ScoredEpisode, step: int) -> TrainingSample:
-        sample = training_sample(episode, step)
-        if isinstance(self._algorithm, JustGrpoConfig):
-            block_size = required(Diffusion.of(self._config)).block_size
-            return keep_least_likely_tokens(sample, block_size, self._algorithm.train_fraction)
-        return sample
 
     async def _with_reference_logprobs(self, reference: Policy, samples: list[TrainingSample]) -> list[TrainingSample]:
         scores = await reference.score(Batch([sample.tokens_only() for sample in samples], self._temperature))
