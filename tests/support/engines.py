@@ -11,6 +11,7 @@ import torch
 
 from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.config.build import build
+from rlx.config.build import factory as engine_factory
 from rlx.config.layout import Device, Layout
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
@@ -115,7 +116,7 @@ class Rig:
         gpus = PRETENDED_GPUS[:span] if self.is_double else visible_gpus()[:span] if self.device == "cuda" else []
         node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
         context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
-        factory = partial(build, self.config, model=self._models[0], **context)
+        factory = engine_factory(self.config, model=self._models[0], **context)
         options = {"patience": 120, "python": self._python, "gpus": range(len(gpus))}
         self.engines = EnginePool([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:

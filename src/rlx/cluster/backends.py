@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from rlx.config.build import build
+from rlx.config.build import factory as picklable_factory
 from rlx.config.diffusion import Diffusion
 from rlx.config.engines import GenerationConfig
 from rlx.config.fields import Component
@@ -25,4 +26,4 @@ def factory(config: Config, backend: Component, *, scalar: bool = False, **conte
     if diffusion := Diffusion.of(config):
         backend = replace(backend, _target_=_MASKED.get(backend._target_, backend._target_))
         context["diffusion"] = diffusion
-    return partial(build, backend, **context)
+    return picklable_factory(backend, **context)
