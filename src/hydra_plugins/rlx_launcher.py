@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 
 from hydra.core.utils import JobReturn, run_job
-from hydra_plugins.hydra_submitit_launcher.submitit_launcher import BaseSubmititLauncher
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
 
 
-class SubmittingLauncher(BaseSubmititLauncher):  # type: ignore[misc]
+class SubmittingLauncher(Launcher):
     """The stock one makes one array of equal jobs, composes each again whenever it starts, and waits for all.
 
     Here each member is composed once, now, and its task submits the frozen config with an allocation of its own.
     """
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.hydra_context = hydra_context
+        self.task_function = task_function
+        self.config = config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         submitted = []

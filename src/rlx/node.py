@@ -10,8 +10,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from rlx import guardian, runner
 from rlx.artifacts.console import log_to_console
@@ -95,20 +97,32 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
     ]
     deadline = time.monotonic() + _JOIN_SECONDS
-    while not is_head and _connect_to_head() and time.monotonic() < deadline:
-        time.sleep(0.2)
+    if not is_head:  # if the head never listens, Ray's own log says so below
+        _poll(lambda: _connect_to_head() is None, deadline)
     with tempfile.TemporaryDirectory(prefix="rlx-") as home, (log := Path(home, "ray.log")).open("wb") as output:
         variables = os.environ | quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"}
         ray = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output)
         try:
-            while "Ray runtime started" not in log.read_text(errors="replace"):
-                if ray.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(f"Ray did not start on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
-                time.sleep(0.2)
+            _poll(lambda: _has_started(log) or ray.poll() is not None, deadline)
+            if not _has_started(log):
+                raise RunError(f"Ray did not start on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
             yield ray, log
         finally:
             ray.communicate()  # closes the guardian's input
             shutil.rmtree(shared, ignore_errors=True)
+
+
+def _poll(condition: Callable[[], bool], deadline: float) -> None:
+    """Return once the condition holds, or at the deadline."""
+    retrying = Retrying(
+        retry=retry_if_not_result(bool), stop=stop_after_delay(deadline - time.monotonic()), wait=wait_fixed(0.2)
+    )
+    with contextlib.suppress(RetryError):
+        retrying(condition)
+
+
+def _has_started(ray_log: Path) -> bool:
+    return "Ray runtime started" in ray_log.read_text(errors="replace")
 
 
 def _connect_to_head() -> OSError | None:

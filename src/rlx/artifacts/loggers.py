@@ -57,7 +57,7 @@ class WandbLogger:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        offline = config.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        offline = config.offline or os.environ.get("WANDB_MODE") == "offline"
         arguments = sys.argv[1:]
         sys.argv[1:] = concealed_arguments(arguments)  # W&B records them, and has no setting for that alone
         try:

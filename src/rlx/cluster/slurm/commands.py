@@ -2,19 +2,35 @@
 
 import os
 import subprocess
-import time
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from rlx.errors import RunError, UserError
 
 WRITABLE = "--container-writable"  # enroot's default is a read-only image, in which not even /tmp can be written
 
 _SECONDS = 120
+_RETRY_SECONDS = 5
 # Each command takes options from variables of its own. A filter such as SQUEUE_PARTITION would hide rlx's job.
 _OPTION_VARIABLES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
 
 
+class _BusyController(RunError):
+    """Slurm's controller did not answer, and may if it is asked again."""
+
+
 def slurm(*command: str, text: str = "", tries: int = 6) -> str:
-    """Only for commands that may be repeated: a busy controller often lets one time out."""
+    """Run a command that may be repeated, and return its output. A busy controller often lets one time out."""
+    retrying = Retrying(
+        retry=retry_if_exception_type(_BusyController),
+        stop=stop_after_attempt(tries),
+        wait=wait_fixed(_RETRY_SECONDS),
+        reraise=True,
+    )
+    return retrying(_run, command, text)
+
+
+def _run(command: tuple[str, ...], text: str) -> str:
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_OPTION_VARIABLES)}
     try:
         result = subprocess.run(
@@ -26,10 +42,9 @@ def slurm(*command: str, text: str = "", tries: int = 6) -> str:
         raise RunError(f"Slurm did not answer {command[0]} in {_SECONDS} s. Try again when it does.") from None
     if not result.returncode:
         return result.stdout.strip()
-    if tries > 1 and any(sign in result.stderr for sign in ("timed out", "Unable to contact")):
-        time.sleep(5)
-        return slurm(*command, text=text, tries=tries - 1)
-    raise RunError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
+    is_busy = "timed out" in result.stderr or "Unable to contact" in result.stderr
+    error = _BusyController if is_busy else RunError
+    raise error(f"`{' '.join(command)}` failed: {result.stderr.strip()}")
 
 
 def job_field(job: str, code: str, tries: int = 6) -> str:
