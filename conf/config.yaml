@@ -6,6 +6,7 @@ defaults:
   - generation: torch
   - env: math
   - cluster: local
+  - site: null  # a file in sites/; cluster.site chooses one too
   - logger: null
   - _self_
   - override hydra/job_logging: none

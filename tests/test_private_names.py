@@ -145,13 +145,20 @@ def test_hydra_internal_has_basic_sweeper():
     assert BasicSweeper.split_arguments(sweep, max_batch_size=None) == [[["a=1"], ["a=2"]]]
 
 
-@relies_on("_normalize_file_name", "_get_header_dict")
-def test_hydra_has_a_file_source_with_normalize_file_name_and_get_header_dict():
+def test_hydra_internal_has_get_args_parser():
+    from hydra._internal.utils import get_args_parser
+
+    flags = get_args_parser().parse_intermixed_args(["a=1", "-cd", "d", "-cp", "p", "-cn", "n", "-c", "job", "b=2"])
+    assert (flags.overrides, flags.cfg, flags.shell_completion) == (["a=1", "b=2"], "job", False)
+    assert (flags.config_dir, flags.config_path, flags.config_name) == ("d", "p", "n")
+
+
+@relies_on("_get_header_dict")
+def test_hydra_has_a_file_source_with_get_header_dict():
     from hydra._internal.core_plugins.file_config_source import FileConfigSource
     from hydra._internal.sources_registry import SourcesRegistry
 
     assert isinstance(SourcesRegistry.instance().types, dict)
-    assert FileConfigSource._normalize_file_name("algorithm/mine") == "algorithm/mine.yaml"
     assert FileConfigSource._get_header_dict("# @package _global_\nrun: {}") == {"package": "_global_"}
 
 

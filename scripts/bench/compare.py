@@ -14,8 +14,8 @@ from limit import matrix_rate, needed_operations
 from trainers import Command, Run, measure, rlx, trl
 from workloads import GROUP_SIZE, LR, WORKLOADS, Workload, load_gsm8k, rows
 
+from rlx.config.recipes import recipe_files
 from rlx.config.sections import ModelConfig
-from rlx.config.store import recipe_files
 from rlx.envs.word_problems import after_worked_example, word_problems
 from rlx.models.download import fetch
 

@@ -3,13 +3,23 @@
 from typing import Any
 
 from hydra._internal.core_plugins import basic_sweeper
+from hydra.core.override_parser.types import Override
 
 
 class ConcealingSweeper(basic_sweeper.BasicSweeper):
-    """The stock one saves the overrides and the recipe in multirun.yaml, with any secret that they spell out."""
+    """This is Hydra's sweeper with two changes.
+
+    It conceals secrets in multirun.yaml, and in a sweep over recipes it follows each one's `hydra.sweeper.params`.
+    """
+
+    @staticmethod
+    def split_arguments(overrides: list[Override], max_batch_size: int | None) -> list[list[list[str]]]:
+        from rlx.config.sweep import member_arguments  # every Hydra program imports this module
+
+        return list(ConcealingSweeper.split_overrides_to_chunks(member_arguments(overrides), max_batch_size))
 
     def sweep(self, arguments: list[str]) -> Any:
-        from rlx.config.sweep import without_secrets  # every Hydra program imports this module
+        from rlx.config.sweep import without_secrets
 
         assert self.config is not None
         self.config = without_secrets(self.config)  # the launcher keeps the real one

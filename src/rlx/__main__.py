@@ -23,16 +23,15 @@ from rlx import runner
 from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import new_run_dir
 from rlx.cluster.slurm.job import JobRecord
-from rlx.config import overrides, store, sweep
+from rlx.config import compose, overrides, store, sweep
 from rlx.config.arguments import concealed_arguments, secrets_in
-from rlx.config.check import check
+from rlx.config.command_line import CommandLine
+from rlx.config.completion import completion_script
 from rlx.config.help import help_text
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors, show_whole
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
 from rlx.text import shell_command
-
-_MULTIRUN = ("-m", "--multirun")
 
 
 def main() -> None:
@@ -44,60 +43,70 @@ def main() -> None:
     conceal_tracebacks()
     Secrets().activate()
     with exit_on_error(), concealing_errors(), overrides.plain_errors():
-        arguments = list(map(overrides.as_hydra_takes, sys.argv[1:]))
-        # Hydra's parser cannot take overrides on both sides of a flag.
-        sys.argv[1:] = sorted(arguments, key=lambda argument: argument not in _MULTIRUN)
-        store.register_schemas()
-        recipes = overrides.recipe_names(overrides.parse(_overrides(arguments)))
-        secrets_in(_overrides(arguments)).activate()
-        store.register_recipes(recipes)
-        _run_jobs(arguments)
+        command_line = CommandLine.parse(sys.argv[1:])
+        if command_line.flags.shell_completion and command_line.overrides != ["query=bash"]:
+            print(completion_script(command_line.overrides))
+            return
+        secrets_in(command_line.overrides).activate()
+        compose.register(command_line.flags.config_dir)
+        sys.argv[1:] = command_line.for_hydra()
+        _run_jobs(command_line)
 
 
-def _run_jobs(arguments: list[str]) -> None:
+def _run_jobs(command_line: CommandLine) -> None:
     """Hydra raises the first failure of a sweep only at the end, when another member's secrets are active."""
-    of_failures = []
+    secrets_of_failures = []
 
     def run(composed: DictConfig) -> None:
         try:
-            _run_job(arguments, composed)
+            _run_job(command_line, composed)
         except Exception:
-            of_failures.append(Secrets.active())
+            secrets_of_failures.append(Secrets.active())
             raise
 
     try:
         hydra.main(str(store.CONF_DIR), "config", version_base="1.3")(run)()
     finally:
-        if of_failures:
-            of_failures[0].activate()
+        if secrets_of_failures:
+            secrets_of_failures[0].activate()
 
 
-def _run_job(arguments: list[str], composed: DictConfig) -> None:
+def _run_job(command_line: CommandLine, composed: DictConfig) -> None:
     job = HydraConfig.get()
-    own, in_sweep = overrides.of_job(job), job.mode == RunMode.MULTIRUN
+    in_sweep = job.mode == RunMode.MULTIRUN
     log_to_console()
     try:
         # A sweep goes on to its other members.
         with nullcontext() if in_sweep else exit_on_error(), concealing_errors():
-            member = sweep.member_name(own, sweep.sweep_overrides(job, _overrides(arguments))) if in_sweep else ""
-            config = check(composed, overrides.written_by(own), member, job.runtime.choices.get("algorithm", ""))
+            folder = _member_folder(job, command_line) if in_sweep else ""
+            config = compose.checked_config(composed, job, folder)
             if in_sweep:
                 root = Path(job.sweep.dir)
-                sweep.place(config, root, member)
+                sweep.move_into_sweep(config, root, folder)
             else:
                 root = Path(config.run.dir or new_run_dir(str(config.run.name)))
                 config.run.dir = str(root)
             if not config.cluster.submit and not config.dry_run:
                 JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
-            repeat = [argument for argument in arguments if not argument.lstrip("+").startswith("run.dir=")]
-            repeat = concealed_arguments(repeat, secrets_in(repeat) if in_sweep else None)
-            show_whole(command := shell_command([_python(), "-m", "rlx", *repeat, overrides.write("run.dir", root)]))
-            runner.launch(config, command)
+            runner.launch(config, _resume_command(command_line, root, in_sweep))
     except Interrupted as interruption:
         if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):
             requeue(signal.SIGUSR2, None)  # submitit's own, under one of its stock launchers
         if interruption.signal:  # as SystemExit, which also ends a sweep
             raise SystemExit(128 + interruption.signal) from None
+
+
+def _member_folder(job: Any, command_line: CommandLine) -> str:
+    name = sweep.member_name(overrides.of_job(job), sweep.varied_keys(job, command_line.overrides))
+    return dict(map(tuple, job.callbacks.check_sweep.renamed)).get(name, name)
+
+
+def _resume_command(command_line: CommandLine, run_dir: Path, in_sweep: bool) -> str:
+    arguments = [argument for argument in command_line.arguments if not argument.lstrip("+").startswith("run.dir=")]
+    arguments = concealed_arguments(arguments, secrets_in(arguments) if in_sweep else None)
+    command = shell_command([_python(), "-m", "rlx", *arguments, overrides.write("run.dir", run_dir)])
+    show_whole(command)
+    return command
 
 
 def _python() -> str:
@@ -106,10 +115,6 @@ def _python() -> str:
         return "python"
     path = Path(sys.executable)
     return str(path.relative_to(Path.cwd()) if path.parent.parent.is_relative_to(Path.cwd()) else path)
-
-
-def _overrides(arguments: list[str]) -> list[str]:
-    return [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
 
 
 @contextmanager
@@ -121,7 +126,7 @@ def _ending_on_any_error() -> Iterator[None]:
         raise SystemExit(concealed(traceback.format_exc())) from None
 
 
-def _choose_own_launcher(config: DictConfig) -> None:
+def _choose_submitting_launcher(config: DictConfig) -> None:
     if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
         raise UserError("cluster=slurm submits the jobs itself. Remove hydra/launcher, or choose cluster=local.")
     config.hydra.launcher._target_ = "hydra_plugins.rlx_launcher.SubmittingLauncher"
@@ -141,30 +146,39 @@ def _refuse_pickled_secrets(config: DictConfig, member: Config) -> None:
 
 
 class CheckSweep(Callback):
-    """Starts a sweep only if every member passes its checks, and sees to what is said of a job that failed."""
+    """This callback starts a sweep only if every member passes its checks, and reports each member that fails.
+
+    Where a member's folder differs from its name, the jobs read that in `hydra.callbacks.check_sweep.renamed`.
+    """
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _ending_on_any_error(), exit_on_error(), concealing_errors(), overrides.plain_errors():
-            members = sweep.members(sweep.sweep_overrides(config.hydra, overrides.of_job(config.hydra)))
-            first, _ = next(iter(members.values()))
+            members = sweep.members(config)
+            first = members[0].config
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
-            for name, (member, secrets) in members.items():
-                secrets.activate()
-                _refuse_pickled_secrets(config, member)
-                sweep.place(member, root, name)
+            for member in members:
+                member.secrets.activate()
+                _refuse_pickled_secrets(config, member.config)
+                sweep.move_into_sweep(member.config, root, member.folder)
                 if first.dry_run:
-                    runner.launch(member, "")
+                    runner.launch(member.config, "")
                     print()
                 else:
-                    runner.try_out(member)
-            if any(member.cluster.submit for member, _ in members.values()):
-                _choose_own_launcher(config)
+                    runner.try_out(member.config)
+            if any(member.config.cluster.submit for member in members):
+                _choose_submitting_launcher(config)
         if first.dry_run:
             raise SystemExit(0)
         if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
             config.hydra.sweeper._target_ = "hydra_plugins.rlx_sweeper.ConcealingSweeper"
         config.hydra.sweep.dir = str(root)
         config.hydra.overrides.hydra.append(overrides.write("hydra.sweep.dir", root))
+        pairs = [
+            f"[{overrides.quoted(member.name)},{overrides.quoted(member.folder)}]"
+            for member in members
+            if member.name != member.folder
+        ]
+        config.hydra.overrides.hydra.append(f"+hydra.callbacks.check_sweep.renamed=[{','.join(pairs)}]")
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         job_return.overrides = concealed_arguments(job_return.overrides or [])  # Hydra prints those of a failed job

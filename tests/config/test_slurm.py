@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from rlx import status
-from rlx.cluster.slurm import resources
+from rlx import runner, status
+from rlx.cluster.slurm import commands, resources
 from rlx.cluster.slurm.freeze import freeze
 from rlx.cluster.slurm.job import Frozen, JobRecord
+from rlx.errors import RunError
+from tests.support.configs import write
 
 SITE = """
 account: 0123
@@ -190,3 +192,24 @@ def test_the_status_of_a_sweep_on_this_machine(rlx, small, monkeypatch, capsys):
     header, _, failed, finished = (line.split() for line in capsys.readouterr().out.splitlines())
     assert header[:3] == ["env.reward", "state", "step"]
     assert (failed[1], failed[-1], finished[1:]) == ("failed:", "0/3", ["finished", "3/3"])
+
+
+def test_a_command_is_repeated_while_the_controller_is_busy(monkeypatch):
+    monkeypatch.setattr(commands, "_RETRY_SECONDS", 0)
+    busy_twice = "echo >>calls; [ $(wc -l <calls) = 3 ] && echo done || { echo Socket timed out >&2; exit 1; }"
+    assert commands.slurm("sh", "-c", busy_twice) == "done"
+    with pytest.raises(RunError, match="failed: Socket timed out"):
+        commands.slurm("sh", "-c", busy_twice, tries=2)
+    assert Path("calls").read_text() == "\n" * 5
+
+
+def test_a_sweep_submits_each_member_with_the_users_preset_and_the_site(dry, monkeypatch):
+    write("conf/algorithm/mine.yaml", "clip_low: 0.1")
+    submitted = []
+    monkeypatch.setattr(runner, "try_out", lambda config: None)
+    monkeypatch.setattr(runner, "launch", lambda config, command: submitted.append(config))
+    dry("-m", "dry_run=false", "algorithm=grpo,mine")
+    assert [(job.algorithm.clip_low, job.cluster.account) for job in submitted] == [(0.2, "0123"), (0.1, "0123")]
+    freeze(frozen := Frozen(Path("runs/one/slurm/first").absolute()))
+    write("conf/algorithm/mine.yaml", "clip_low: 0.3")
+    assert (frozen.work / "conf/algorithm/mine.yaml").read_text() == "clip_low: 0.1"

@@ -1,9 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 
+from rlx import runner
 from rlx.artifacts.run_folder import new_run_dir
+from rlx.config.stored_config import stored_config_text
+from tests.support.configs import write
 from tests.support.runs import metrics, weights
 
 
@@ -47,3 +51,51 @@ def test_a_sweep_without_a_folder_gets_one_under_runs(rlx, small):
 def test_runs_that_start_together_get_different_folders(monkeypatch):
     monkeypatch.setattr("time.strftime", lambda _: "frozen")
     assert len({new_run_dir("same") for _ in range(20)}) == 20
+
+
+def planned(output):
+    """The name and the folder of each run in the plans of a dry sweep."""
+    return re.findall(r"^run +(\S+) in ([^\s]+)", output, re.MULTILINE)
+
+
+def test_a_member_keeps_its_folder_when_a_later_sweep_varies_other_keys(rlx, monkeypatch):
+    def launch(config, command):
+        folders.append(Path(config.run.dir).name)
+        write(f"{config.run.dir}/config.yaml", stored_config_text(config))
+
+    def sweep(*arguments):
+        folders.clear()
+        rlx("+recipe=quickstart", "-m", "run.dir=sweep", *arguments)
+        return folders
+
+    folders = []
+    monkeypatch.setattr(runner, "try_out", lambda config: None)  # these folders hold nothing but their configs
+    monkeypatch.setattr(runner, "launch", launch)
+    assert sweep("algorithm=gspo", "run.seed=1,2") == ["run.seed=1", "run.seed=2"]
+    assert sweep("algorithm=grpo,gspo", "run.seed=1", "run.steps=9") == ["algorithm=grpo,run.seed=1", "run.seed=1"]
+    assert sweep("algorithm=grpo", "run.seed=1,3") == ["algorithm=grpo,run.seed=1", "algorithm=grpo,run.seed=3"]
+
+
+def test_each_member_resolves_hydras_values_for_itself(rlx):
+    arguments = ["+recipe=quickstart", "-m", "algorithm=grpo,dapo", "dry_run=true"]
+    output = rlx(*arguments, "run.name=${hydra:runtime.choices.algorithm}", "run.dir=out/${now:%f}")
+    assert [name for name, _ in planned(output)] == ["grpo/algorithm=grpo", "dapo/algorithm=dapo"]
+    assert "A sweep has one run.dir" in rlx(*arguments, "run.dir=out/${algorithm.clip_high}", status=2)
+
+
+def test_a_sweep_over_recipes_runs_the_sweep_of_each(rlx, monkeypatch):
+    for name, swept in {"rates": "optim.lr: '0.1,0.2'", "seeds": "run.seed: '7,8'"}.items():
+        write(f"recipes/{name}.yaml", f"defaults: [quickstart]\nhydra: {{sweeper: {{params: {{{swept}}}}}}}")
+    runs = {}
+
+    def launch(config, command):
+        runs[config.run.dir] = config.optim.lr, config.run.seed
+
+    monkeypatch.setattr(runner, "launch", launch)
+    rlx("-m", "+recipe=rates,seeds", "run.dir=out")
+    assert runs == {
+        "out/optim.lr=0.1,recipe=rates": (0.1, 0),
+        "out/optim.lr=0.2,recipe=rates": (0.2, 0),
+        "out/recipe=seeds,run.seed=7": (1e-5, 7),
+        "out/recipe=seeds,run.seed=8": (1e-5, 8),
+    }

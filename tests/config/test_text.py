@@ -5,9 +5,8 @@ import yaml
 
 from rlx.config.limits import check_interpolations
 from rlx.config.overrides import as_hydra_takes, parse
+from rlx.config.recipes import recipe_values
 from rlx.config.schema import Config, flatten, to_dict
-from rlx.config.slurm import apply_site
-from rlx.config.store import register_recipes
 from rlx.config.yaml_files import read_yaml
 from rlx.errors import UserError
 from tests.support.configs import checked, write
@@ -144,21 +143,21 @@ def test_a_mangled_argument_is_refused(argument, message):
         parse([as_hydra_takes(argument)])
 
 
-def test_a_site_profile_is_read_in_the_same_way():
+def test_a_site_profile_is_read_in_the_same_way(rlx):
     write("sites/default.yaml", "qos: 007\nsetup: ['echo ${HOME%/}']")
-    apply_site(values := {"site": None}, [])
-    assert values == {"site": None, "qos": "007", "setup": ["echo ${HOME%/}"]}
+    cluster = checked("+recipe=quickstart", "cluster=slurm").cluster
+    assert (cluster.site, cluster.qos, cluster.setup) == (None, "007", ["echo ${HOME%/}"])
     write("sites/default.yaml", "qos: low\nqos: high")
-    with pytest.raises(UserError, match=r"cluster\.qos is set on line 1 too"):
-        apply_site(values, [])
+    assert "cluster.qos is set on line 1 too" in rlx("+recipe=quickstart", "cluster=slurm", status=2)
 
 
 def test_a_file_is_found_under_either_ending_in_any_case():
     write("sites/default.yml", "qos: low")
-    apply_site(values := {"site": None}, [])
-    assert values["qos"] == "low"
+    write("conf/algorithm/mine.YML", "clip_high: 0.3")
+    config = checked("+recipe=quickstart", "cluster=slurm", "algorithm=mine")
+    assert (config.cluster.qos, config.algorithm.clip_high) == ("low", 0.3)
     write("recipes/mine.YAML", "run: {steps: 3}")
-    assert register_recipes(["mine"]) == {"run": {"steps": 3}}
+    assert recipe_values(["mine"]) == {"run": {"steps": 3}}
 
 
 def test_a_preset_of_the_users_is_read_in_the_same_way(rlx):
@@ -208,4 +207,4 @@ def test_a_recipe_builds_on_a_limited_number_of_others():
     for number in range(30):
         write(f"recipes/r{number + 1}.yaml", f"defaults: [r{number}, r{number}]")
     with pytest.raises(UserError, match="more than 64 others"):
-        register_recipes(["r30"])
+        recipe_values(["r30"])

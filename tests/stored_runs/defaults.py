@@ -9,9 +9,11 @@ from pathlib import Path
 
 from rlx.config.history import CHANGES, Added, Changed, Moved
 from rlx.config.identity import is_compared
+from rlx.config.recipes import recipe_values
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, flatten, to_dict
-from rlx.config.store import SHIPPED, group_options, preset_values, register_recipes
+from rlx.config.store import CONF_DIR, SHIPPED, group_options, preset_values
 from rlx.config.upgrades import config_version, generic_key, is_kept, with_current_paths
+from rlx.config.yaml_files import read_yaml
 
 RECORDED = Path(__file__).with_name("defaults.json")
 
@@ -26,10 +28,10 @@ def current_defaults():
     defaults |= {f"logger={name}": of(schema, f"logger.{name}.") for name, schema in LOGGERS.items()}
     for group, options in GROUPS.items():
         for name in group_options(group):
-            schema = options.get(name) or next(iter(options.values()))  # presets build on a group's first option
+            schema = options.get(name) or options[read_yaml(CONF_DIR / group / f"{name}.yaml")["defaults"][0]]
             defaults[f"{group}={name}"] = of(schema, f"{group}.") | flatten(preset_values(group, name), f"{group}.")
     for path in sorted(SHIPPED.glob("recipes/*.yaml")):  # the rest of a recipe may change under a run
-        values = flatten(register_recipes([path.stem]))
+        values = flatten(recipe_values([path.stem]))
         trains = not path.stem.startswith("eval")
         defaults[f"recipe={path.stem}"] = {key: values[key] for key in values if is_compared(key, trains=trains)}
     return defaults

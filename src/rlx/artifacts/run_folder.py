@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlx.artifacts import checksums, files
 from rlx.artifacts.checkpoints import Checkpoints, NewerFormatError, read_versioned, write_versioned
 from rlx.artifacts.folder_lock import FolderLock
@@ -21,9 +19,10 @@ from rlx.artifacts.rollouts import Rollouts
 from rlx.config.identity import ADAPTER_BASE, MODELS, differences, is_other_model
 from rlx.config.named_models import named_models
 from rlx.config.paths import START_MODEL, has_progress, kept_start_model
-from rlx.config.schema import Config, flatten, to_dict
+from rlx.config.schema import Config, flatten
 from rlx.config.secrets import concealed
 from rlx.config.sections import RunConfig
+from rlx.config.stored_config import stored_config_text
 from rlx.config.upgrades import config_version, read_config
 from rlx.config.variables import plain_values, with_plain_values
 from rlx.errors import UserError
@@ -186,7 +185,7 @@ class RunFolder:
             "from_variables": plain_values(),
         }
         write_versioned(self._manifest_path, manifest)
-        files.write_text(self.config, yaml.safe_dump(concealed(to_dict(config)), sort_keys=False, allow_unicode=True))
+        files.write_text(self.config, stored_config_text(config))
         files.Journal(self.path / "launches.jsonl").append([{"step": state.step, **provenance(command)}])
         for folder in (self.path, self.checkpoints.folder, self.checkpoints.path(state.step), self.rollouts.folder):
             files.sweep_unfinished(folder)

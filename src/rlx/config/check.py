@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,18 +14,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
 from rlx.config.algorithms import GrpoConfig
+from rlx.config.build import check_own_class
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
-from rlx.config.envs import ReasoningGymConfig
+from rlx.config.envs import PromptsConfig, ReasoningGymConfig
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
+from rlx.config.layers import Written
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
 from rlx.config.secrets import CONCEALED, Secrets
 from rlx.config.sections import GENERATED
-from rlx.config.slurm import apply_sbatch_variables, apply_site
-from rlx.config.store import preset_values
+from rlx.config.slurm import apply_sbatch_variables
+from rlx.config.store import open_node
+from rlx.config.unknown_keys import unknown_key
 from rlx.config.upgrades import keep_defaults, with_current_paths
 from rlx.config.variables import written_with_variables
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
@@ -38,31 +41,17 @@ _CHOSEN_MINIBATCHES = 4
 _LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 
-@dataclass(frozen=True)
-class Written:
-    """What the user wrote, as opposed to what defaults filled in."""
-
-    recipe_name: str | None
-    recipe: dict[str, Any]
-    command_line: dict[str, Any]  # by dotted key; a group's name stands for its choice
-
-
-def check(composed: DictConfig, written: Written, member: str = "", algorithm_choice: str = "") -> Config:
-    """In a sweep, `member` is the name of this run's folder within run.dir. `algorithm_choice` is for the plan."""
+def check(composed: DictConfig, written: Written, member: str = "") -> Config:
+    """In a sweep, `member` is the name of this run's folder within run.dir."""
+    schemas = {group: _schema_of(composed, group) for group in GROUPS}
     unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
     check_interpolations(unresolved, "The config")
     with_variables = written_with_variables(composed)
+    algorithm_choice = written.choices.get("algorithm") or ""
     names = [written.recipe_name or "", algorithm_choice, *_schema_texts()]
     # The message about a value may quote it, so the secrets are looked for before each stage of the check.
     Secrets.of(unresolved, with_variables, names).activate()
-    try:
-        values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
-    except (InterpolationKeyError, UnsupportedInterpolationType) as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}. {KEEPING_A_DOLLAR}") from None
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from None
-    values.pop("hydra", None)
-    values = with_current_paths(values)
+    values = with_current_paths(_resolved(composed))
 
     problems = [unknown_key("algorithm_choice", None)] if "algorithm_choice" in values else []
     values["algorithm_choice"] = algorithm_choice
@@ -73,14 +62,10 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
         for key, value in flatten(values).items()
         if CONCEALED in str(value)
     ]
-    given = flatten(written.recipe).keys() | written.command_line.keys()
-    for group in GROUPS:
-        if not isinstance(values.get(group), dict):
-            raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
-        schema = cast(type[Component], OmegaConf.get_type(composed, group))
-        _swap(group, schema, values[group], written)
+    problems += _unused_vars(unresolved, written)
+    for group, schema in schemas.items():
+        _drop_keys_of_replaced_option(group, schema, values[group], written)
         if issubclass(schema, ClusterConfig) and schema.submit:
-            apply_site(values[group], given)
             apply_sbatch_variables(values[group])
         schema = _gather_own_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
@@ -95,26 +80,65 @@ def check(composed: DictConfig, written: Written, member: str = "", algorithm_ch
         _check_folder_name(config)
         if config.run.dir:
             folder = Path(config.run.dir, member).expanduser()
-            keep_defaults(config, folder, flatten(written.command_line), flatten(written.recipe))
+            keep_defaults(config, folder, written.command_line.values, written.keys_in_files)
         _complete(config)
-        if "data.validation" not in given and _validates_by_default(config):
+        is_validation_set = any("data.validation" in layer.values for layer in written.layers)
+        if not is_validation_set and _validates_by_default(config):
             config.data.validation = GENERATED
         Secrets.of(to_dict(config), with_variables, names).activate()
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
-    for key, needs in idle_keys(config):
-        if any(f"{name}.".startswith(f"{key}.") for name in given):
-            log.warning("%s has no effect without %s.", key, needs)
-    if warning := idle_clip(config.algorithm, given):
-        log.warning(warning)
-    if config.cluster.submit and config.cluster.gpus_per_node is None:
-        remedy = "Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU."
-        if config.cluster.nodes > 1:
-            raise UserError(f"cluster.nodes={config.cluster.nodes}, but the job would ask for no GPU. {remedy}")
-        log.warning("The job asks for no GPU. %s", remedy)
-        config.cluster.gpus_per_node = 0
+    _warn_of_idle_keys(config, written)
+    _check_gpus_of_job(config.cluster)
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
+
+
+def _schema_of(composed: DictConfig, group: str) -> type[Component]:
+    """The schema of a group's option. A preset that names none to build on gets the defaults of the group's first."""
+    if group not in composed or not isinstance(composed[group], DictConfig) or not composed[group]:
+        raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
+    if OmegaConf.get_type(composed, group) is dict:
+        has_target = "_target_" in composed[group]
+        default = PromptsConfig if group == "env" and has_target else next(iter(GROUPS[group].values()))
+        composed[group] = OmegaConf.merge(open_node(default), composed[group])
+    return cast(type[Component], OmegaConf.get_type(composed, group))
+
+
+def _resolved(composed: DictConfig) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+    except (InterpolationKeyError, UnsupportedInterpolationType) as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}. {KEEPING_A_DOLLAR}") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+
+
+def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
+    """A misspelt name on the command line would leave the recipe's value in force."""
+    used = set(re.findall(r"vars\.([\w-]+)", str(unresolved)))
+    return [
+        f"Nothing refers to ${{vars.{name}}}. {suggest(name, sorted(used))}".strip()
+        for name in sorted(written.command_line.names_below("vars") - used)
+    ]
+
+
+def _warn_of_idle_keys(config: Config, written: Written) -> None:
+    typed = written.keys_for_this_run
+    for key, needs in idle_keys(config):
+        if any(f"{name}.".startswith(f"{key}.") for name in typed):
+            log.warning("%s has no effect without %s.", key, needs)
+    if warning := idle_clip(config.algorithm, typed):
+        log.warning(warning)
+
+
+def _check_gpus_of_job(cluster: ClusterConfig) -> None:
+    if cluster.submit and cluster.gpus_per_node is None:
+        remedy = "Set cluster.gpus_per_node, here or in a site profile; 0 means the CPU."
+        if cluster.nodes > 1:
+            raise UserError(f"cluster.nodes={cluster.nodes}, but the job would ask for no GPU. {remedy}")
+        log.warning("The job asks for no GPU. %s", remedy)
+        cluster.gpus_per_node = 0
 
 
 def _check_folder_name(config: Config) -> None:
@@ -184,40 +208,58 @@ def _source_env(node: Any, key: str, problems: list[str]) -> Component | None:
 
 
 def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, problems: list[str]) -> dict[str, Any]:
+    """The loggers that are on: the built-in ones that were chosen, and any other that has a `_target_`."""
+    before_choice, since_choice = written.split_at_choice("logger")
+    current = [*since_choice, *(layer for layer in written.files if layer.group == "logger")]
     loggers = {}
     for name, node in nodes.items():
-        if name not in LOGGERS:
-            problems.append(unknown_key(f"logger.{name}", node))
-        elif OmegaConf.get_type(composed.logger, name) is LOGGERS[name]:
-            loggers[name] = _validate(LOGGERS[name], node, f"logger.{name}.", problems)
-        elif "logger" in written.command_line and name in written.recipe.get("logger", {}):
-            choice = written.command_line["logger"]
-            log.warning("With logger=%s, the recipe's logger.%s no longer applies.", choice, name)
+        key, schema = f"logger.{name}", LOGGERS.get(name, Component)
+        is_chosen = OmegaConf.get_type(composed.logger, name) is schema
+        has_target = isinstance(node, dict) and "_target_" in node
+        was_turned_off = any(name in layer.names_below("logger") for layer in before_choice) and not any(
+            name in layer.names_below("logger") for layer in current
+        )
+        if not is_chosen and was_turned_off:
+            log.warning("With this choice of logger, the recipe's %s no longer applies.", key)
+        elif is_chosen or has_target:
+            _gather_own_arguments(key, schema, node, written)
+            if logger := _validate(schema, node, f"{key}.", problems):
+                check_own_class(logger, key)
+                loggers[name] = logger
+        elif name in LOGGERS:
+            problems.append(f"{key} is set, but that logger is off. Choose logger={name}, or remove its keys.")
         else:
-            problems.append(f"logger.{name} is set, but that logger is off. Choose logger={name}, or remove its keys.")
+            problems.append(unknown_key(key, node))
     return loggers
 
 
-def _swap(group: str, schema: type[Component], values: dict[str, Any], written: Written) -> None:
-    """When the command line chooses another option, drop what the recipe set for its own, and say so."""
-    if not isinstance(choice := written.command_line.get(group), str):
-        return
-    recipe = written.recipe.get(group, {})
-    recipe = {name: value for name, value in recipe.items() if f"{group}.{name}" not in written.command_line}
-    accepted, known = {entry.name for entry in fields(schema)}, {".".join(key.split(".")[:2]) for key in all_keys()}
-    stale = [name for name in recipe if name not in accepted and ("_target_" in recipe or f"{group}.{name}" in known)]
+def _drop_keys_of_replaced_option(
+    group: str, schema: type[Component], values: dict[str, Any], written: Written
+) -> None:
+    """When the command line or a recipe chooses another option, drop what earlier recipes set for theirs."""
+    before_choice, since_choice = written.split_at_choice(group)
+    inherited = {name for layer in before_choice for name in layer.names_below(group)}
+    inherited -= {name for layer in since_choice for name in layer.names_below(group)}
+    preset = {key: value for layer in written.files if layer.group == group for key, value in layer.values.items()}
+    accepted = {entry.name for entry in fields(schema)} | {key.split(".")[1] for key in preset if "." in key}
+    of_any_option = {key.split(".")[1] for key in all_keys() if key.startswith(f"{group}.")}
+    # A name that no option has is a slip, which the check reports, unless it was for a class of the user's.
+    stale = sorted(name for name in inherited - accepted if "_target_" in inherited or name in of_any_option)
     for name in stale:
-        del values[name]
-    if "_target_" in recipe:
-        values["_target_"] = schema._target_
+        values.pop(name, None)
+    if "_target_" in inherited:
+        values["_target_"] = preset.get(f"{group}._target_", schema._target_)
         stale.append("_target_")
+    choice = written.choices.get(group)
     if stale:
         names = ", ".join(f"{group}.{name}" for name in stale)
         log.warning("With %s=%s, these keys of the recipe no longer apply: %s.", group, choice, names)
-    for name, value in preset_values(group, choice).items():
-        is_left_open = (name, value) == ("minibatches", 0)
-        if recipe.get(name, value) != value and not is_left_open:
-            log.warning("The recipe's %s.%s=%s overrides the %s of %s.", group, name, recipe[name], value, choice)
+    recipe = {key: value for layer in before_choice for key, value in layer.values.items()}
+    for key, value in preset.items():
+        is_left_open = (key, value) == ("algorithm.minibatches", 0)
+        is_overridden = recipe.get(key, value) != value and key.split(".")[1] in inherited - {"_target_"}
+        if is_overridden and not is_left_open:
+            log.warning("The recipe's %s=%s overrides the %s of %s.", key, recipe[key], value, choice)
 
 
 def _gather_own_arguments(
@@ -227,12 +269,13 @@ def _gather_own_arguments(
     if values.get("_target_") == schema._target_:
         return schema
     if group == "env":  # environments share no keys, so the defaults of the replaced one go
-        given = {key.split(".")[1] for key in flatten(written.recipe | written.command_line) if key.startswith("env.")}
-        for name in values.keys() - given - {"_target_"}:
-            del values[name]
+        given = {name for layer in written.layers for name in layer.names_below("env")}
+        for entry in fields(schema):
+            if entry.name not in given and entry.name != "_target_":
+                values.pop(entry.name, None)
         schema = Component
-    own = [name for name in values if name not in {entry.name for entry in fields(schema)}]
-    values["own_arguments"] = {name: values.pop(name) for name in own}
+    known = {entry.name for entry in fields(schema)}
+    values["own_arguments"] = {name: values.pop(name) for name in list(values) if name not in known}
     return schema
 
 
@@ -258,18 +301,3 @@ def _explain(error: ValidationError, prefix: str, keys: Mapping[str, Any]) -> It
             yield f"{name}={value} is not a choice. {suggest(value, keys[name].metadata['choices'])}"
         else:
             yield f"{name}={value}: {detail['msg'].replace('Input', 'the value', 1)}."
-
-
-def unknown_key(name: str, value: Any, siblings: Mapping[str, Any] | None = None) -> str:
-    if isinstance(value, dict) and value:  # name the key in full, as it was written
-        name = next(iter(flatten(value, f"{name}.")), name)
-    group, _, rest = name.partition(".")
-    leaf, known = name.rpartition(".")[2], all_keys()
-    if owners := [option for option, schema in GROUPS.get(group, {}).items() if rest in dict(documented_keys(schema))]:
-        return f"{name} belongs to {group}={owners[0]}. Choose that, or remove the key."
-    if not any(name.startswith(f"{key}.") for key in NAMED) and (
-        moved := [key for key in known if key.endswith(f".{leaf}")]
-    ):
-        return f"Unknown key {name}. Did you mean {' or '.join(moved)}?"
-    hint = suggest(name, [*(siblings or ()), *known, *GROUPS, "logger", "recipe"])
-    return f"Unknown key {name}. {hint if hint.startswith('Did') else '--help lists the keys.'}"

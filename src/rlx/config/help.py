@@ -5,8 +5,9 @@ from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Any
 
-from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
-from rlx.config.store import group_options, recipe_files
+from rlx.config.recipes import recipe_files
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys, flatten
+from rlx.config.store import CONF_DIR, group_options, preset_files, preset_values
 
 Keys = dict[str, Field[Any]]
 
@@ -23,6 +24,7 @@ Usage: python -m rlx [+recipe=NAME] [GROUP=OPTION ...] [KEY=VALUE ...] [-m]
   python -m rlx model.name=M data.train=F env=function env.reward=my.score run.steps=10
 
 A recipe is a YAML file of the keys below; yours go in ./recipes. The command line wins over the recipe.
+Your own options of a group go in ./conf/GROUP/NAME.yaml.
 --cfg job prints the composed config, and --hydra-help lists Hydra's own flags.
 Further commands, each with its own --help: python -m rlx.doctor, rlx.status, rlx.report, rlx.export and rlx.convert.
 """
@@ -33,7 +35,7 @@ def help_text() -> str:
     lines += [f"  {name:<18} {_summary(path)}" for name, path in recipe_files().items()]
     lines += ["", "Groups (the first option is the default)"]
     lines += [f"  {group:<14} {', '.join(group_options(group))}" for group in GROUPS]
-    lines += [f"  {'logger':<14} null, {', '.join(LOGGERS)}, or a list of them"]
+    lines += [f"  {'logger':<14} null, {', '.join(group_options('logger'))}, or a list of them"]
     for title, keys in _sections().items():
         lines += ["", title]
         lines += [f"  {f'{name}={_default(entry)}':<42} {_meaning(entry)}" for name, entry in keys.items()]
@@ -46,6 +48,12 @@ def reference() -> str:
     for title, keys in _sections().items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{name}` | `{_default(entry)}` | {_meaning(entry)} |" for name, entry in keys.items()]
+    lines += ["", "## Presets", "", "| Option | Sets |", "|---|---|"]
+    for group in (*GROUPS, "logger"):
+        for name in preset_files(group, CONF_DIR):
+            values = flatten(preset_values(group, name), f"{group}.")
+            settings = ", ".join(f"`{key}={_spelled(value)}`" for key, value in values.items())
+            lines.append(f"| `{group}={name}` | {settings} |")
     return "\n".join(lines)
 
 
@@ -75,10 +83,13 @@ def _summary(recipe: Path) -> str:
 
 
 def _default(entry: Field[Any]) -> str:
-    default = entry.default if entry.default_factory is MISSING else entry.default_factory()
-    if isinstance(default, str):
-        return "..." if "\n" in default else default
-    return json.dumps(default, separators=(",", ":"))
+    return _spelled(entry.default if entry.default_factory is MISSING else entry.default_factory())
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, str):
+        return "..." if "\n" in value else value
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _meaning(entry: Field[Any]) -> str:

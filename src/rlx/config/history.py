@@ -74,6 +74,7 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("optim.decay_norms", default=False, earlier=True),
     Added("model.lora.strict_targets", default=True, earlier=False),
     Added("model.allow_missing_weights", default=False, earlier=True),
+    Added("vars", default={}, earlier={}),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

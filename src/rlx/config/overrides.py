@@ -1,7 +1,7 @@
 """Reads the command line in Hydra's grammar, and puts Hydra's complaints about it in plain words."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -13,10 +13,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from rlx.config import text
-from rlx.config.check import Written, unknown_key
 from rlx.config.limits import Budget, check_brackets
+from rlx.config.recipes import recipe_files, recipe_values
+from rlx.config.schema import flatten
 from rlx.config.secrets import concealed
-from rlx.config.store import group_options, recipe_files, register_recipes
+from rlx.config.store import group_options
+from rlx.config.unknown_keys import unknown_key
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
 
@@ -40,9 +42,30 @@ def as_hydra_takes(argument: str) -> str:
     name, _, value = argument.partition("=")
     key = name.lstrip("+")
     _check_text(key, value)
-    if text.text_kind(key) and not re.search(r"""['"{(\\]""", value):
+    if "=" in value and not re.search(r"""['"{(\\[]""", value):
+        value = ",".join(map(_quoted_if_needed, _paths_in(value)))
+    elif text.text_kind(key) and not re.search(r"""['"{(\\]""", value):
         value = re.sub(r"[^][,\s][^][,]*", lambda item: _kept_as_text(key, item[0].rstrip()), value)
     return f"{name}={value}"
+
+
+def _paths_in(value: str) -> list[str]:
+    """Split at the commas of a sweep, but not at those within a member's name, as in `runs/a=1,b=2/model`."""
+    paths: list[str] = []
+    for piece in value.split(","):
+        if paths and "=" in paths[-1].rpartition("/")[2] and re.match(r"[\w.-]+=", piece):
+            paths[-1] += f",{piece}"
+        else:
+            paths.append(piece)
+    return paths
+
+
+def _quoted_if_needed(value: str) -> str:
+    return quoted(value) if "=" in value else value
+
+
+def quoted(value: str) -> str:
+    return QuotedString(value, Quote.double).with_quotes()
 
 
 def _check_text(key: str, value: str) -> None:
@@ -72,12 +95,17 @@ def _kept_as_text(key: str, written: str) -> str:
 def write(key: str, path: Path) -> str:
     """An override that sets `key` to a path, whatever characters that holds."""
     plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
-    return f"{key}={path if plain else QuotedString(str(path), Quote.double).with_quotes()}"
+    return f"{key}={path if plain else quoted(str(path))}"
 
 
 def of_job(hydra_config: Any) -> list[str]:
     """The overrides that Hydra holds for a job or a sweep, with any interpolation left as it was written."""
     return cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))
+
+
+def all_of_job(hydra_config: Any) -> list[str]:
+    """The same, after the overrides of Hydra's own settings. Together they compose the job again."""
+    return [*cast(list[str], OmegaConf.to_container(hydra_config.overrides.hydra)), *of_job(hydra_config)]
 
 
 def recipe_names(overrides: Sequence[Override]) -> list[str]:
@@ -92,12 +120,27 @@ def recipe_names(overrides: Sequence[Override]) -> list[str]:
     return [str(name) for name in names]
 
 
-def written_by(arguments: Sequence[str]) -> Written:
-    """What the overrides of a single run set, themselves and through their recipes."""
-    overrides = parse(arguments)
-    names = recipe_names(overrides)
-    command_line = {override.key_or_group: override.value() for override in overrides}
-    return Written(names[0] if names else None, register_recipes(names), command_line)
+def with_search_path(arguments: Sequence[str]) -> list[str]:
+    """Check the recipes that the overrides name, and add their `hydra.searchpath`, which Hydra takes from no recipe."""
+    parsed = parse(arguments)
+    typed = [override.key_or_group for override in parsed]
+    refuse_hydra_folders(typed)
+    folders: list[str] = []
+    for name in recipe_names(parsed):
+        settings = flatten(recipe_values([name]))
+        refuse_hydra_folders(settings)
+        if not isinstance(listed := settings.get("hydra.searchpath", []), list):
+            raise UserError(f"The hydra.searchpath of the recipe {name} must be a list, such as [file://presets].")
+        folders += [folder for folder in map(str, listed) if folder not in folders]
+    if not folders or "hydra.searchpath" in typed:
+        return list(arguments)
+    return [*arguments, f"hydra.searchpath=[{','.join(map(quoted, folders))}]"]
+
+
+def refuse_hydra_folders(keys: Collection[str]) -> None:
+    for key in ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"):
+        if key in keys:
+            raise UserError(f"{key} has no effect, since rlx names the folders of runs and sweeps. Set run.dir.")
 
 
 @contextmanager
@@ -111,7 +154,7 @@ def plain_errors() -> Iterator[None]:
         ) from None
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        known = group_options(group) or error.options or []
+        known = list(dict.fromkeys([*group_options(group), *(error.options or [])]))
         raise UserError(f"{group}={option} is not an option. {suggest(option, known)}") from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error)) from None

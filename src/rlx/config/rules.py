@@ -20,7 +20,7 @@ from rlx.config.paths import folder_problems, is_exported_first, kept_start_mode
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
-from rlx.config.schema import Config
+from rlx.config.schema import LOGGERS, Config
 from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
 
@@ -182,5 +182,5 @@ def _logging(config: Config) -> Iterator[str]:
     if outside := [step for step in config.run.profile if not 1 <= step <= config.run.steps]:
         yield f"run.profile names step {outside[0]}, and the run has steps 1 to {config.run.steps}. Choose among those."
     for name in config.logger:
-        if not importlib.util.find_spec(name):
+        if name in LOGGERS and not importlib.util.find_spec(name):
             yield f"logger={name} needs a package that is not installed. Run: pip install {name}"

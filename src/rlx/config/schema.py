@@ -79,6 +79,7 @@ class Config(Section):
     cluster: ClusterConfig = MISSING
     logger: dict[str, Any] = field(default_factory=dict)
     rewards: dict[str, Any] = key({}, "by name, parts of the reward beside the environment's own")
+    vars: dict[str, Any] = key({}, "by name, values of your own for other keys to refer to, as in ${vars.length}")
     dry_run: bool = key(False, "check everything that needs no model, print the plan, and start nothing")
     # This is no key. The check fills in the option or the preset that Hydra chose for `algorithm`, such as dapo.
     algorithm_choice: str = field(default="", metadata={"omegaconf_ignore": True})

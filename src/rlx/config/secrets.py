@@ -178,7 +178,7 @@ def concealed(value: T) -> T:
 
 
 def revealed(value: T) -> T:
-    """A copy with the secrets that it refers to by their variables. Hydra does not resolve a site profile."""
+    """A copy with the secrets that it refers to by their variables."""
     reference = re.compile(rf"\$\{{oc\.env:({SECRET_NAME})\}}")
     return map_texts(value, lambda text: reference.sub(lambda match: os.environ.get(match[1], match[0]), text))
 

@@ -1,19 +1,16 @@
-"""Site profiles, and the checks of a Slurm job that need no Slurm."""
+"""What sbatch's own variables fill in, and the checks of a Slurm job that need no Slurm."""
 
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from rlx.config.clusters import SLURM_KEYS, ClusterConfig, slurm_seconds
+from rlx.config.clusters import ClusterConfig, slurm_seconds
 from rlx.config.credentials import is_placeholder
 from rlx.config.secrets import SECRET_NAME, Secrets
-from rlx.config.store import SHIPPED
-from rlx.config.yaml_files import read_yaml, yaml_files
-from rlx.errors import UserError, suggest
+from rlx.errors import suggest
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +32,6 @@ _OPTION_VARIABLES = {
     "SBATCH_MEM_PER_GPU": "mem-per-gpu",
 }
 MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
-_SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
 _OWN_OPTIONS = {
     **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
     **dict.fromkeys(("gpus-per-node", "gpus", "gpus-per-task"), "cluster.gpus_per_node"),
@@ -46,25 +42,6 @@ _OWN_OPTIONS = {
     "no-requeue": "cluster.max_requeues",
     "array": "-m",
 }
-
-
-def apply_site(values: dict[str, Any], given: Collection[str]) -> None:
-    """Fill the keys of `cluster` that the user has not set. A mapping's entries are added to the profile's."""
-    sites = {path.stem: path for root in (SHIPPED, Path()) for path in yaml_files(root.glob("sites/*"))}
-    if (name := values["site"] or "default") not in sites:
-        if values["site"]:
-            raise UserError(f"cluster.site={name}: there is no sites/{name}.yaml. {suggest(name, sites)}")
-        return
-    profile = read_yaml(sites[name], "cluster", interpolates=False)
-    if not isinstance(profile, dict):
-        raise UserError(f"{sites[name]} must hold keys of cluster, such as `account:`.")
-    for key, value in profile.items():
-        if key not in _SITE_KEYS:
-            raise UserError(f"{sites[name]}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
-        if isinstance(value, dict) and isinstance(values[key], dict):
-            values[key] = value | values[key]
-        elif f"cluster.{key}" not in given:
-            values[key] = value
 
 
 def apply_sbatch_variables(values: dict[str, Any]) -> None:

@@ -95,14 +95,22 @@ def set_key(section: Any, key: str, value: Any) -> None:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A run's config.yaml, with today's class paths."""
+    """A run's config.yaml, with today's class paths and without its list of options."""
     try:
         values = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. {_REMEDY}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} is damaged: it holds no config. {_REMEDY}")
+    values.pop("defaults", None)
     return with_current_paths(values)
+
+
+def stored_version(folder: Path) -> int:
+    """The `config_version` that the run in a folder began with."""
+    with suppress(OSError, ValueError, AttributeError):  # a damaged file is reported by the check of the resume
+        return json.loads((folder / "run.json").read_bytes()).get("config_version", 0)
+    return 0
 
 
 def _resumable_run(folder: Path) -> tuple[int, dict[str, Any]] | None:
@@ -110,7 +118,4 @@ def _resumable_run(folder: Path) -> tuple[int, dict[str, Any]] | None:
     is_run = (folder / "run.json").exists() or (folder / "launches.jsonl").exists()
     if not is_run or not has_progress(folder) or not (folder / "config.yaml").exists():
         return None
-    version = 0
-    with suppress(OSError, ValueError, AttributeError):  # a damaged file is reported by the check of the resume
-        version = json.loads((folder / "run.json").read_bytes()).get("config_version", 0)
-    return version, flatten(read_config(folder / "config.yaml"))
+    return stored_version(folder), flatten(read_config(folder / "config.yaml"))

@@ -1,7 +1,7 @@
 """Reads a recipe, a preset or a site profile as its writer meant it, or says what YAML would have made of it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -122,15 +122,14 @@ def read_yaml(path: Path, section: str = "", *, interpolates: bool = True) -> An
     """The values of a file whose keys lie below `section` of the config."""
     if not (tree := parse_file(path)):
         return {}
-    return _Reader(path, is_typed=not _is_stored_config(tree), interpolates=interpolates).value(tree, section)
+    names = [name.value for name, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
+    is_typed = not is_stored_config(names)
+    return _Reader(path, is_typed=is_typed, interpolates=interpolates and is_typed).value(tree, section)
 
 
-def _is_stored_config(tree: yaml.Node) -> bool:
+def is_stored_config(sections: Collection[Any]) -> bool:
     """A run's config.yaml holds the very texts that the run had. No person writes all of these sections."""
-    if not isinstance(tree, yaml.MappingNode):
-        return False
-    names = {name.value for name, _ in tree.value if isinstance(name, yaml.ScalarNode)}
-    return names >= {"endpoint", "checkpoint", "rollout", "logger", "rewards", "dry_run"}
+    return all(name in sections for name in ("endpoint", "checkpoint", "rollout", "logger", "rewards", "dry_run"))
 
 
 def _may_stand_for_a_list(node: yaml.ScalarNode, key: str) -> bool:

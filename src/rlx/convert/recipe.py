@@ -7,11 +7,9 @@ from collections import defaultdict
 from typing import Any, cast
 
 import yaml
-from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 
-from rlx.config import overrides, store
-from rlx.config.check import Written, check
+from rlx.config.compose import load_config
 from rlx.config.engines import GenerationConfig
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.secrets import map_texts
@@ -64,17 +62,12 @@ class Recipe:
 
     def problems(self) -> list[str]:
         """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""
-        tree, disabled = (
-            map_texts(self._tree(""), lambda text: text.replace("???", "to/come")),
-            logging.root.manager.disable,
-        )
-        store.register_schemas()
-        written = {name: value for name, value in tree.items() if name != "defaults"}
-        ConfigStore.instance().store(group="recipe", name="converted", node=tree, package="_global_")
+        tree = map_texts(self._tree(""), lambda text: text.replace("???", "to/come"))
+        ConfigStore.instance().store(group="converted", name="converted", node=tree, package="_global_")
+        disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)
         try:
-            with overrides.plain_errors(), initialize_config_dir(str(store.CONF_DIR), version_base="1.3"):
-                check(compose("config", ["+recipe=converted"]), Written("converted", written, {}))
+            load_config(["+converted=converted"])
         except UserError as error:
             return [line.strip() for line in str(error).splitlines() if not _OF_THIS_MACHINE.search(line)]
         finally:

@@ -17,7 +17,7 @@ from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.artifacts.folder_lock import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
-from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, map_places, revealed, show_whole
+from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, map_places, show_whole
 from rlx.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -140,4 +140,4 @@ class Frozen:
         config = map_places(saved, put_back)
         replace(Secrets.active(), interpolated=interpolated).activate()
         show_whole(command)
-        return replace(config, cluster=revealed(config.cluster)), command
+        return config, command

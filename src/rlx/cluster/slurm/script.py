@@ -69,7 +69,7 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
 
     lines += ["", "set -e"]
     for line, safe_line in zip(cluster.setup, _as_list(safe.cluster.setup, cluster.setup), strict=True):
-        expanded = re.sub(REFERENCE, r"${\1}", line)  # in a site profile, which Hydra does not resolve
+        expanded = re.sub(REFERENCE, r"${\1}", line)  # a site profile leaves these to the job's shell
         add(expanded, expanded if safe_line == line else safe_line)
     lines += [
         f"export {PROJECT}={shlex.quote(str(Path.cwd()))}",

@@ -19,7 +19,7 @@ from rlx.cluster.slurm.job import CONTAINER, DEADLINE, HEAD, Frozen, JobRecord
 from rlx.cluster.slurm.resources import allocated_cores
 from rlx.cluster.slurm.services import Services
 from rlx.config.clusters import slurm_seconds
-from rlx.config.secrets import concealed, concealing_errors, revealed
+from rlx.config.secrets import concealed, concealing_errors
 from rlx.errors import RunError, exit_on_error, first_line
 from rlx.process.concurrency import cancel
 from rlx.process.limits import raise_open_file_limit
@@ -120,7 +120,7 @@ class _Supervisor:
         if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
             variables[DEADLINE] = f"{time.time() + left - _REQUEUE_SECONDS}"
         cores = cluster.cpus_per_node or allocated_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"])
-        container = [*revealed(shlex.split(os.environ[CONTAINER])), WRITABLE] if cluster.image else []
+        container = [*shlex.split(os.environ[CONTAINER]), WRITABLE] if cluster.image else []
         command = [
             *(
                 "srun",

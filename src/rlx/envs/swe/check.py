@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
 from pydantic_core import to_json
 
-from rlx.config import overrides, store
+from rlx.config import overrides
 from rlx.config.build import build_from_keys
-from rlx.config.check import check
+from rlx.config.compose import load_config
 from rlx.config.envs import SweConfig
 from rlx.config.schema import Config
 from rlx.config.sections import RowsConfig
@@ -59,12 +58,9 @@ def _compose(arguments: list[str]) -> Config:
     # As in a dry run, this machine need not have what the training itself needs.
     arguments = [*map(overrides.as_hydra_takes, arguments), "dry_run=true"]
     with overrides.plain_errors():
-        store.register_schemas()
-        if not (recipes := overrides.recipe_names(overrides.parse(arguments))):
+        if not overrides.recipe_names(overrides.parse(arguments)):
             arguments.insert(0, "model.name=never/loaded")  # a config needs one, and the check does not
-        store.register_recipes(recipes)
-        with initialize_config_dir(str(store.CONF_DIR), version_base="1.3"):
-            return check(compose("config", arguments), overrides.written_by(arguments))
+    return load_config(arguments)
 
 
 def _splits(config: Config) -> Iterator[Split]:

@@ -1,0 +1,39 @@
+"""Finds and reads site profiles. Hydra composes them, as the options of the group `site`."""
+
+from pathlib import Path
+from typing import Any
+
+from rlx.config.clusters import SLURM_KEYS
+from rlx.config.interpolation import escape_interpolations
+from rlx.config.secrets import KeyPath, map_places
+from rlx.config.store import SHIPPED
+from rlx.config.yaml_files import read_yaml, yaml_files
+from rlx.errors import UserError, suggest
+
+_SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
+# A profile holds shell lines. What follows `${` is Hydra's only if no shell would take it, as in `${run.name}`.
+_INTERPOLATION = r"\w*\.[\w.-]+[}:]|(?:hydra|now|add|sub|mul|div|min|max):"
+# The job's shell reads a variable of a setup line, so an earlier line may set it.
+_INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{_INTERPOLATION})"
+
+
+def site_files() -> dict[str, Path]:
+    """The shipped profiles, and those in ./sites, which replace any of the same name."""
+    return {path.stem: path for root in (SHIPPED, Path()) for path in yaml_files(root.glob("sites/*"))}
+
+
+def read_site(path: Path) -> dict[str, Any]:
+    """The keys of `cluster` that a profile sets, with the shell's `${...}` escaped."""
+    profile = read_yaml(path, "cluster", interpolates=False)
+    if not isinstance(profile, dict):
+        raise UserError(f"{path} must hold keys of cluster, such as `account:`.")
+    for key in profile:
+        if key not in _SITE_KEYS:
+            raise UserError(f"{path}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
+    return map_places(profile, _escaped)
+
+
+def _escaped(path: KeyPath, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return escape_interpolations(value, _INTERPOLATION_IN_SETUP if path[0] == "setup" else _INTERPOLATION)
