@@ -1,4 +1,4 @@
-"""The launcher of sweeps under `cluster=slurm`. Hydra looks for launchers in this package alone."""
+"""This module holds the launcher of sweeps under `cluster=slurm`. Hydra looks for launchers in this package alone."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,9 @@ from omegaconf import DictConfig
 
 
 class SubmittingLauncher(Launcher):
-    """The stock one makes one array of equal jobs, composes each again whenever it starts, and waits for all.
+    """This launcher submits each member of a sweep as a Slurm job.
+
+    Submitit's launcher makes one array of equal jobs, composes each again whenever it starts, and waits for all.
 
     Here each member is composed once, now, and its task submits the frozen config with an allocation of its own.
     """

@@ -1,4 +1,4 @@
-"""The sweeper of `-m`. Hydra looks for sweepers in this package alone."""
+"""This module holds the sweeper of `-m`. Hydra looks for sweepers in this package alone."""
 
 from typing import Any
 

@@ -29,7 +29,7 @@ from rlx.config.command_line import CommandLine
 from rlx.config.completion import completion_script
 from rlx.config.help import help_text
 from rlx.config.schema import Config, flatten, to_dict
-from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors, show_whole
+from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors, exempt_from_concealing
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
 from rlx.text import shell_command
 
@@ -105,12 +105,12 @@ def _resume_command(command_line: CommandLine, run_dir: Path, in_sweep: bool) ->
     arguments = [argument for argument in command_line.arguments if not argument.lstrip("+").startswith("run.dir=")]
     arguments = concealed_arguments(arguments, secrets_in(arguments) if in_sweep else None)
     command = shell_command([_python(), "-m", "rlx", *arguments, overrides.write("run.dir", run_dir)])
-    show_whole(command)
+    exempt_from_concealing(command)
     return command
 
 
 def _python() -> str:
-    """How the user's shell reaches this interpreter. `make run` does not activate its virtualenv."""
+    """Return how the user's shell reaches this interpreter. `make run` does not activate its virtualenv."""
     if shutil.which("python") == sys.executable:
         return "python"
     path = Path(sys.executable)

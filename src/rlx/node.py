@@ -1,4 +1,4 @@
-"""The task on each node of a Slurm job: a node of Ray, and on the first node the run."""
+"""This is the task on each node of a Slurm job: a node of Ray, and on the first node the run."""
 
 import contextlib
 import os
@@ -29,9 +29,13 @@ _REFUSALS = 6  # in a row, after which the head counts as gone
 
 
 def main(frozen: Frozen, addresses: dict[str, str]) -> None:
-    """`addresses` are by the nodes' names, with the first node first. Slurm may number its tasks in another order."""
+    """Run this node's task.
+
+    `addresses` are by the nodes' names, with the first node first. Slurm may number its tasks in another order.
+    """
     conceal_tracebacks()
-    node, (config, command) = os.environ["SLURMD_NODENAME"], frozen.load()
+    node = os.environ["SLURMD_NODENAME"]
+    config, command = frozen.load()
     is_first = node == next(iter(addresses))
     os.chdir(frozen.work)
     _shield_descendants(stop=is_first)
@@ -46,7 +50,7 @@ def main(frozen: Frozen, addresses: dict[str, str]) -> None:
 
 
 def wait_for_the_run(ray: subprocess.Popen[bytes], log: Path) -> None:
-    """Returns once the first node refuses connections to Ray's head, which ends with the run.
+    """Return once the first node refuses connections to Ray's head, which ends with the run.
 
     Any other failure to connect says nothing about the run. If it lasts, Ray ends on this node, and so does the wait.
     """
@@ -81,17 +85,8 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
     shared = Path(short_tmp(), f"rlx-{os.environ['SLURM_JOB_ID']}-{head.rpartition(':')[2]}")
     role = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false", f"--temp-dir={shared}"]
     command = [
-        *(
-            sys.executable,
-            "-P",
-            guardian.__file__,
-            sys.executable,
-            "-P",
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--block",
-        ),
+        *(sys.executable, "-P", guardian.__file__),
+        *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
         *(role if is_head else [f"--address={head}"]),
         *(f"--node-ip-address={address}", "--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={2**30}"),
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
@@ -126,7 +121,7 @@ def _has_started(ray_log: Path) -> bool:
 
 
 def _connect_to_head() -> OSError | None:
-    """Returns the error, if it fails."""
+    """Try to connect to Ray's head, and return the error if that fails."""
     host, _, port = os.environ[HEAD].rpartition(":")
     try:
         socket.create_connection((host, int(port)), timeout=60).close()

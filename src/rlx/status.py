@@ -1,4 +1,4 @@
-"""`python -m rlx.status DIR`: a run, or each member of a sweep, as a row of a table."""
+"""`python -m rlx.status DIR` shows a run, or each member of a sweep, as a row of a table."""
 
 import argparse
 import contextlib
@@ -38,7 +38,8 @@ def main() -> None:
     headers = [*(differing or ["run"]), "state", "step", best]
     table = Table(*(Column(_cell(header)) for header in headers), box=box.SIMPLE_HEAD, show_edge=False)
     for path, config, row in zip(runs, configs, rows, strict=True):
-        table.add_row(*map(_cell, [*([str(config.get(key)) for key in differing] or [path.name]), *row]))
+        labels = [str(config.get(key)) for key in differing] or [path.name]
+        table.add_row(*map(_cell, [*labels, *row]))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
@@ -51,7 +52,10 @@ def _is_run(path: Path) -> bool:
 
 
 def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
-    folder, job, saved = RunFolder(path), JobRecord(path).read(), path / "config.yaml"
+    """Return a run's flat config, and its cells for state, step and best metric."""
+    folder = RunFolder(path)
+    job = JobRecord(path).read()
+    saved = path / "config.yaml"
     if job and saved.exists() and saved.stat().st_mtime > (JobRecord(path).folder / "job.json").stat().st_mtime:
         job.pop("error", None)  # the run has started again since
         del job["config"]

@@ -1,4 +1,4 @@
-"""Copies of the metrics for outside tools. metrics.jsonl is the record, whichever of these is on."""
+"""Loggers copy the metrics to outside tools. metrics.jsonl is the record, whichever of these is on."""
 
 import logging
 import os
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """This is what a logger is told about its run."""
+
     id: str  # the same after every resume
     name: str
     folder: Path
@@ -27,7 +29,7 @@ class LoggedRun:
 
 
 class Logger(Protocol):
-    """Built as `Class(config.logger.NAME, run=)`."""
+    """A logger gets each row of metrics. It is built as `target(config.logger.NAME, run=, **further_keys)`."""
 
     def log(self, metrics: Metrics) -> None: ...
 
@@ -35,7 +37,7 @@ class Logger(Protocol):
 
 
 class _Failures:
-    """Turns the errors of an outside tool into warnings, one for each kind: a copy is not worth the run."""
+    """This guard turns the errors of an outside tool into warnings, one for each kind: a copy is not worth the run."""
 
     def __init__(self, tool: str) -> None:
         self._tool = tool
@@ -53,6 +55,8 @@ class _Failures:
 
 
 class WandbLogger:
+    """This logger sends the metrics to Weights & Biases, where a resumed run stays the same run."""
+
     def __init__(self, config: WandbConfig, *, run: LoggedRun) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -80,7 +84,8 @@ class WandbLogger:
             ) from None
         finally:
             sys.argv[1:] = arguments
-        self._failures, self._first_new_step = _Failures("W&B"), 0
+        self._failures = _Failures("W&B")
+        self._first_new_step = 0
         with self._failures.as_warnings():  # read once, since that is a round trip to W&B's process
             self._first_new_step = self._run.step
 
@@ -95,6 +100,8 @@ class WandbLogger:
 
 
 class TensorBoardLogger:
+    """This logger writes the metrics to tensorboard/ in the run's folder."""
+
     def __init__(self, config: TensorBoardConfig, *, run: LoggedRun) -> None:
         from torch.utils.tensorboard import SummaryWriter
 

@@ -1,4 +1,4 @@
-"""The plan's lines about the data: what is read, and what is not."""
+"""This module writes the plan's lines about the data: what is read, and what is not."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,14 +18,18 @@ _MAX_NAME_CHARS = 200
 
 
 def data_entries(config: Config, data: Data) -> dict[str, str]:
-    """The text under each label."""
+    """Return the text under each label."""
     rows = config.data
     trains_on_sources = UNNAMED not in sets_of(data.train) and rows.sources and not rows.train
     train = "data.sources" if trains_on_sources else rows.train or GENERATED
-    places = [rows.validation or (f"held out of {train}" if rows.validation_fraction and not trains_on_sources else "")]
+    origins = []
+    if rows.validation:
+        origins.append(rows.validation)
+    elif rows.validation_fraction and not trains_on_sources:
+        origins.append(f"held out of {train}")
     if rows.sources:
-        places.append("data.sources")
-    validation = " and ".join(filter(None, places))
+        origins.append("data.sources")
+    validation = " and ".join(origins)
     first = f"the first {limit} of " if (limit := config.validation.max_prompts) else ""
     if not config.algorithm.trains:
         return {"evaluate": f"{first}{validation if rows.validates else train}: {_described(config, data.train)}"}
@@ -75,7 +79,7 @@ def _notes(config: Config, source: str, tasks: TaskSet) -> Iterator[str]:
 
 
 def _env_option(config: Config, source: str) -> str | None:
-    """The name of the source's built-in environment, or None for a class of the user's."""
+    """Return the name of the source's built-in environment, or None for a class of the user's."""
     return option_name("env", (source and config.data.sources[source].env) or config.env)
 
 
@@ -84,10 +88,11 @@ def _shows_tools(config: Config, source: str) -> bool:
 
 
 def _row_readers(config: Config, source: str) -> list[str]:
-    """The code that is given the whole row, and may read any column of it."""
+    """Return the code that is given the whole row, and may read any column of it."""
     if not config.algorithm.samples:
         return []
-    env, option = (source and config.data.sources[source].env) or config.env, _env_option(config, source)
+    env = (source and config.data.sources[source].env) or config.env
+    option = _env_option(config, source)
     if option in ("function", "tools"):
         keys = to_dict(env)
         readers = [path for path in [keys.get("reward"), *keys.get("tools", ())] if path]
@@ -109,7 +114,7 @@ def _rewards(config: Config, source: str) -> list[RewardConfig]:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """A name comes from a file, so it may hold anything."""
+    """Join names for the plan. A name comes from a file, so it may hold anything."""
     shown = [name[:_MAX_NAME_CHARS] if name.isprintable() else ascii(name[:_MAX_NAME_CHARS]) for name in names]
     more = f" and {len(shown) - _MAX_LISTED:,} more" if len(shown) > _MAX_LISTED else ""
     return ", ".join(shown[:_MAX_LISTED]) + more

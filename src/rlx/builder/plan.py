@@ -1,4 +1,4 @@
-"""The plan that a run prints before it starts. A dry run adds what it could not check."""
+"""This module writes the plan that a run prints before it starts. A dry run adds what it could not check."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +22,9 @@ _LABEL_WIDTH = 12
 
 
 def plan_text(config: Config, data: Data, env: Env) -> str:
-    algorithm, gpus, memory = config.algorithm, config.cluster.gpus_per_node, memory_report(config)
+    algorithm = config.algorithm
+    gpus = config.cluster.gpus_per_node
+    memory = memory_report(config)
     resumed = RunFolder(Path(str(config.run.dir))).checkpoints.newest().step
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
     revision = f" at {config.model.revision}" if config.model.revision else ""
@@ -64,7 +66,7 @@ def _algorithm(config: Config) -> str:
 
 
 def _epochs(config: Config, data: Data) -> str:
-    """How often the run goes through its training data. Each source of a mixture has epochs of its own."""
+    """Return how often the run goes through its training data. Each source of a mixture has epochs of its own."""
     if not config.algorithm.trains or not (tasks := data.train):
         return ""
 
@@ -99,7 +101,7 @@ def _containers(config: Config) -> dict[str, str]:
 
 
 def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
-    """What only the hub or the target machine can tell."""
+    """Yield what only the hub or the target machine can tell."""
     cluster, policy = config.cluster, config.policy
     for key, name in named_models(config).items():
         if is_hub_id(name):
@@ -128,5 +130,5 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
     if cluster.submit:
         yield "that Slurm takes the job, and that its nodes have the host memory"
         images = [cluster.image, *(service.image for service in cluster.service_configs.values())]
-        for image in dict.fromkeys(filter(None, images)):
+        for image in dict.fromkeys(image for image in images if image):
             yield f"the image {image} and its mounts"

@@ -1,1 +1,1 @@
-"""Schemas, their registration with Hydra, and the checks. Nothing here imports torch."""
+"""This package holds the schemas, their registration with Hydra, and the checks. Nothing here imports torch."""

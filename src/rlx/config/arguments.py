@@ -1,4 +1,4 @@
-"""The command line without its secrets, for the command that resumes a run and for the records of other tools."""
+"""This module conceals the command line's secrets, for the resume command and for the records of other tools."""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +13,16 @@ from rlx.config.secrets import REFERENCE, Secrets
 
 
 def secrets_in(arguments: Sequence[str]) -> Secrets:
-    """What can be known before the config is composed."""
-    found = {override.key_or_group: _values(override) for override in filter(None, map(_parsed, arguments))}
-    return Secrets.of(found)
+    """Return the secrets that can be known before the config is composed."""
+    parsed = [_parsed(argument) for argument in arguments]
+    return Secrets.of({override.key_or_group: _values(override) for override in parsed if override})
 
 
 def concealed_arguments(arguments: Sequence[str], secrets: Secrets | None = None) -> list[str]:
-    """Each stays as it was typed unless it holds a secret, and Hydra can still read it. By default, the run's."""
+    """Conceal the secrets, by default the run's, so that Hydra can still read each argument.
+
+    The others stay as typed.
+    """
     secrets = replace(secrets or Secrets.active(), interpolated={})
     safe = []
     for argument in arguments:
@@ -35,7 +38,7 @@ def concealed_arguments(arguments: Sequence[str], secrets: Secrets | None = None
 
 
 def _parsed(argument: str) -> Override | None:
-    """None for a flag, and for whatever else is no override."""
+    """Parse an override. Return None for a flag, and for whatever else is no override."""
     try:
         return OverridesParser.create().parse_override(argument) if "=" in argument else None
     except HydraException:
@@ -43,7 +46,7 @@ def _parsed(argument: str) -> Override | None:
 
 
 def _values(override: Override) -> list[Any]:
-    """The one value, or each that a sweep lists. A range or a glob holds no secret."""
+    """Return the one value, or each that a sweep lists. A range or a glob holds no secret."""
     if override.is_choice_sweep() and "glob(" not in str(override.input_line):
         return [_unquoted(value) for value in override.sweep_iterator()]
     return [] if override.is_sweep_override() else [override.value()]

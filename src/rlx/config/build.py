@@ -1,4 +1,4 @@
-"""Builds components from their `_target_`, and finds what dotted paths name. Hydra does both.
+"""This module builds components from their `_target_`, and finds what dotted paths name. Hydra does both.
 
 This module adds the error messages, and keeps Hydra from reading values that are already resolved as interpolations.
 """
@@ -41,7 +41,7 @@ def build_from_keys(component: Component) -> Any:
 
 
 def factory(component: Component, **context: Any) -> Callable[..., Any]:
-    """A picklable callable that builds a backend or an engine in another process, with any further keywords.
+    """Return a picklable callable that builds a backend or an engine in another process, with any further keywords.
 
     A training backend is imported only in that process. An engine's virtualenv has no Hydra, so its class is found
     here; the adapters of the engines import their libraries only once they are built.
@@ -106,7 +106,7 @@ def _escaped(value: Any) -> Any:
 
 
 def locate(path: str, key: str) -> Any:
-    """The function, class or method at a dotted path, which may start from the working directory."""
+    """Return the function, class or method at a dotted path, which may start from the working directory."""
     names = path.split(".")
     if len(names) < 2 or not all(name.isidentifier() for name in names):
         raise UserError(f"{key}={path} is not a dotted path. For `score` in ./rewards.py, write rewards.score.")
@@ -129,7 +129,7 @@ def locate(path: str, key: str) -> Any:
 
 
 def _hidden_module(path: str) -> ModuleType | None:
-    """The path's module, if its package hides it from Hydra, as with `from .score import score` in `__init__.py`."""
+    """Return the path's module if its package hides it from Hydra, as `from .score import score` does."""
     module_name = path.rpartition(".")[0]
     package, _, name = module_name.rpartition(".")
     module = sys.modules.get(module_name)

@@ -1,4 +1,4 @@
-"""From what Hydra composed to a typed Config, or to one error that lists all that is wrong with it."""
+"""This module turns what Hydra composed into a typed Config, or into one error that lists all that is wrong with it."""
 
 import logging
 import os
@@ -42,7 +42,7 @@ _LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 
 def check(composed: DictConfig, written: Written, member: str = "") -> Config:
-    """In a sweep, `member` is the name of this run's folder within run.dir."""
+    """Return the checked config. In a sweep, `member` is the name of this run's folder within run.dir."""
     schemas = {group: _schema_of(composed, group) for group in GROUPS}
     unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
     check_interpolations(unresolved, "The config")
@@ -95,7 +95,10 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
 
 
 def _schema_of(composed: DictConfig, group: str) -> type[Component]:
-    """The schema of a group's option. A preset that names none to build on gets the defaults of the group's first."""
+    """Return the schema of a group's option.
+
+    A preset that names none to build on gets the defaults of the group's first.
+    """
     if group not in composed or not isinstance(composed[group], DictConfig) or not composed[group]:
         raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
     if OmegaConf.get_type(composed, group) is dict:
@@ -115,7 +118,10 @@ def _resolved(composed: DictConfig) -> dict[str, Any]:
 
 
 def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
-    """A misspelt name on the command line would leave the recipe's value in force."""
+    """Report the vars that nothing reads.
+
+    A misspelt name on the command line would leave the recipe's value in force.
+    """
     used = set(re.findall(r"vars\.([\w-]+)", str(unresolved)))
     return [
         f"Nothing refers to ${{vars.{name}}}. {suggest(name, sorted(used))}".strip()
@@ -154,7 +160,7 @@ def _check_folder_name(config: Config) -> None:
 
 
 def _schema_texts() -> list[str]:
-    """The defaults and the choices of all keys, none of which is anyone's secret."""
+    """Return the defaults and the choices of all keys, none of which is anyone's secret."""
     named = [entry for schema in NAMED.values() for _, entry in documented_keys(schema)]
     entries = [*all_keys().values(), *named]
     return [text for entry in entries for text in (entry.default, *entry.metadata["choices"]) if isinstance(text, str)]
@@ -185,7 +191,7 @@ def _validates_by_default(config: Config) -> bool:
 
 
 def _entries(key: str, nodes: dict[str, Any], problems: list[str]) -> dict[str, Any]:
-    """The typed entries of a mapping whose names the user chose. Null removes one that a recipe has."""
+    """Return the typed entries of a mapping whose names the user chose. Null removes one that a recipe has."""
     entries = {}
     for name, node in nodes.items():
         if not re.fullmatch(r"[\w-]+", name):
@@ -208,7 +214,7 @@ def _source_env(node: Any, key: str, problems: list[str]) -> Component | None:
 
 
 def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, problems: list[str]) -> dict[str, Any]:
-    """The loggers that are on: the built-in ones that were chosen, and any other that has a `_target_`."""
+    """Return the loggers that are on: the built-in ones that were chosen, and any other that has a `_target_`."""
     before_choice, since_choice = written.split_at_choice("logger")
     current = [*since_choice, *(layer for layer in written.files if layer.group == "logger")]
     loggers = {}

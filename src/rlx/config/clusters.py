@@ -1,4 +1,4 @@
-"""The `cluster` group. Its options share one schema, so that they swap under any recipe."""
+"""This module defines the `cluster` group. Its options share one schema, so that they swap under any recipe."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ SLURM_KEYS = (
 
 
 def slurm_seconds(text: str | None) -> int | None:
-    """None if the text is not a time in one of Slurm's forms."""
+    """Return a time limit in seconds, or None if the text is not a time in one of Slurm's forms."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text or "")):
         return None
     parts = [int(part) for part in match[2].split(":")]
@@ -23,20 +23,24 @@ def slurm_seconds(text: str | None) -> int | None:
 
 @dataclass
 class ServiceConfig(Section):
+    """This is an entry of `cluster.services`: a server that runs beside a Slurm job."""
+
     command: str = key(MISSING, "a shell command that serves until it is stopped", min_length=1)
-    port: int = key(MISSING, "that it listens on", ge=1, le=65535)
-    health: str | None = key(None, "a path that answers a GET when it is well; null only connects")
+    port: int = key(MISSING, "the port that it listens on", ge=1, le=65535)
+    health: str | None = key(None, "a path that answers a GET when it is healthy; null only connects")
     where: str = key(
         "first", "the first node, each node, or a further node of its own", choices=("first", "each", "own")
     )
     image: str | None = key(None, "a container image for Pyxis; null runs it on the node itself")
-    mounts: list[str] = key([], "for that image, as SOURCE:TARGET")
-    variables: dict[str, Any] = key({}, "of its environment")
-    start_timeout: float = key(600.0, "seconds for it to become well", gt=0)
+    mounts: list[str] = key([], "mounts for that image, as SOURCE:TARGET")
+    variables: dict[str, Any] = key({}, "its environment variables")
+    start_timeout: float = key(600.0, "seconds for it to become healthy", gt=0)
 
 
 @dataclass
 class ClusterConfig(Component):
+    """This is `cluster=local`, which runs on one machine. It has the keys of all the options."""
+
     _target_: str = "rlx.cluster.local.LocalCluster"
 
     nodes: int = key(1, "machines", ge=1)
@@ -48,7 +52,7 @@ class ClusterConfig(Component):
     sync_bucket_mb: float | None = key(
         None, "weights on their way at one time; a larger tensor goes alone; null suits the GPUs' memory", gt=0
     )
-    max_restarts: int = key(3, "of dead engines, and again of the run for a dead training rank", ge=0)
+    max_restarts: int = key(3, "restarts of dead engines, and as many of the run for a dead training rank", ge=0)
     stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
     time: str | None = key(None, "save and stop before this much time has passed, as Slurm writes it: 04:00:00")
 
@@ -61,12 +65,12 @@ class ClusterConfig(Component):
         None, "Slurm: null is the job's share of the node, going by its GPUs; 2 without GPUs", ge=1
     )
     image: str | None = key(None, "Slurm: a container image for Pyxis; null runs on the nodes themselves")
-    mounts: list[str] = key([], "Slurm: for that image, as SOURCE:TARGET, besides the working and the run folder")
+    mounts: list[str] = key([], "Slurm: that image's mounts as SOURCE:TARGET, besides the working and run folders")
     python: str = key("python", "Slurm: the interpreter inside that image")
     setup: list[str] = key([], "Slurm: shell lines at the start of the job, such as module loads")
     sbatch: dict[str, Any] = key({}, "Slurm: further options of sbatch, without their dashes; true is a bare flag")
     max_requeues: int = key(50, "Slurm: times that a job goes back to the queue, at its limit or if preempted", ge=0)
-    after: str | None = key(None, "Slurm: a job id or a run folder that must finish well first")
+    after: str | None = key(None, "Slurm: a job id or a run folder that must succeed first")
     services: dict[str, Any] = key({}, "Slurm: by name, servers that run beside the job; see docs/slurm.md")
 
     submit: ClassVar[str | None] = None  # the function that hands a run to a scheduler, instead of running it here
@@ -82,11 +86,15 @@ class ClusterConfig(Component):
 
 @dataclass
 class RayConfig(ClusterConfig):
+    """This is `cluster=ray`, which starts a Ray cluster or joins one."""
+
     _target_: str = "rlx.cluster.ray.RayCluster"
 
 
 @dataclass
 class SlurmConfig(ClusterConfig):
+    """This is `cluster=slurm`, which submits the run as a job."""
+
     _target_: str = "rlx.cluster.slurm.allocation.allocation"
 
     submit = "rlx.cluster.slurm.submit.submit"

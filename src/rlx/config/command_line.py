@@ -1,4 +1,4 @@
-"""The arguments of `python -m rlx`, and the form in which Hydra gets them."""
+"""This module parses the arguments of `python -m rlx`, and hands them on to Hydra."""
 
 import argparse
 from collections.abc import Sequence
@@ -30,7 +30,10 @@ class CommandLine:
         return cls(arguments, list(map(as_hydra_takes, flags.overrides)), flags)
 
     def for_hydra(self) -> list[str]:
-        """The overrides come first, since Hydra's parser cannot take them on both sides of a flag."""
+        """Return Hydra's arguments.
+
+        The overrides come first, since Hydra's parser cannot take them on both sides of a flag.
+        """
         flags = [argument for argument in self.arguments if argument not in self.overrides]
         if self.flags.shell_completion:
             return [*self.overrides, *flags]
@@ -47,7 +50,7 @@ class CommandLine:
         return [*overrides, *flags]
 
     def _recipe_by_config_path(self) -> Path | None:
-        """The file that --config-path names, such as a run's config.yaml, unless it is a primary config like rlx's."""
+        """Return the file that --config-path names, unless it is a primary config like rlx's."""
         if not self.flags.config_path or self.flags.config_path.startswith("pkg://"):
             return None
         name = (self.flags.config_name or "config").removesuffix(".yaml")

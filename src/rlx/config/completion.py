@@ -1,4 +1,7 @@
-"""Tab completion in bash. Hydra finds the completions, but its script for the shell cannot call `python -m`."""
+"""This module sets up tab completion in bash.
+
+Hydra finds the completions, but its script for the shell cannot call `python -m`.
+"""
 
 from collections.abc import Sequence
 
@@ -19,7 +22,7 @@ complete -o default -F _rlx_completion python python3""",
 
 
 def completion_script(arguments: Sequence[str]) -> str:
-    """What the shell evaluates for `-sc install=bash` or `-sc uninstall=bash`."""
+    """Return what the shell evaluates for `-sc install=bash` or `-sc uninstall=bash`."""
     if not (script := _SCRIPTS.get(" ".join(arguments))):
         raise UserError('rlx has completions for bash only. Run: eval "$(python -m rlx -sc install=bash)"')
     return script

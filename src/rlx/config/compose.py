@@ -1,4 +1,4 @@
-"""From overrides to a checked Config, through `hydra.compose`. Nothing here reads the command line."""
+"""This module turns overrides into a checked Config, through `hydra.compose`. Nothing here reads the command line."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -30,14 +30,14 @@ def register(config_dir: str | None = None) -> None:
 
 
 def load_config(arguments: Sequence[str]) -> Config:
-    """The checked config of one run, from overrides in Hydra's grammar."""
+    """Return the checked config of one run, from overrides in Hydra's grammar."""
     register()
     with overrides.plain_errors(), _composed(overrides.with_search_path(arguments)) as composed:
         return checked_config(composed, HydraConfig.get())
 
 
 def with_site(arguments: Sequence[str]) -> list[str]:
-    """The overrides, with the choice of the site profile that the run would get. This is for Hydra's --cfg."""
+    """Return the overrides, with the choice of the site profile that the run would get. This is for Hydra's --cfg."""
     with _composed(arguments) as composed:
         return _with_site(arguments, composed, HydraConfig.get())
 

@@ -1,4 +1,4 @@
-"""Recognises a credential by the name that it stands under, or by its form."""
+"""This module recognises a credential by the name that it stands under, or by its form."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ _LONGEST_WORD = 15
 
 
 class Evidence(IntEnum):
-    """That a value is a credential. To take a setting for one does harm too, so each consequence has its bar."""
+    """This is how sure it is that a value is a credential.
+
+    To take a setting for one does harm too, so each consequence has its threshold.
+    """
 
     NONE = 0
     POSSIBLE = 1  # it is concealed, and a resume compares its digest
@@ -67,8 +70,8 @@ _NAMED_LITERALS = {
         Evidence.LIKELY
     ),
 }
-# Places that say what a name would.
-_PLACES = {
+# Literals whose position says what a name would, each with that name.
+_UNNAMED_LITERALS = {
     re.compile(
         r"""://[^\s/:@'"\[]{0,256}+:(?P<value>[^\s/'"]{1,1024}|(?!\d*[/?])[^\s@'"]{1,256}+)@(?!sha256:)"""
     ): "url_password",
@@ -88,7 +91,7 @@ _ISSUED = re.compile(
 
 
 def evidence(name: str, value: str) -> Evidence:
-    """For a value under this name. Where the name leaves doubt, as `key` does, the value decides."""
+    """Judge a value under this name. Where the name leaves doubt, as `key` does, the value decides."""
     words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
     if not value or _ABOUT_A_CREDENTIAL.search(words) or _FILE_NAME.fullmatch(value) or is_placeholder(value):
         return Evidence.NONE
@@ -110,11 +113,11 @@ def evidence(name: str, value: str) -> Evidence:
 
 
 def credential_spans(text: str, least: Evidence = Evidence.POSSIBLE) -> Iterator[tuple[int, int]]:
-    """Where a text spells out a credential: in a URL, a header, a command or code. The spans may overlap."""
-    for pattern, most in _NAMED_LITERALS.items():
-        if most >= least:
+    """Yield where a text spells out a credential: in a URL, a header, a command or code. The spans may overlap."""
+    for pattern, strongest in _NAMED_LITERALS.items():
+        if strongest >= least:
             yield from (match.span("value") for match in pattern.finditer(text) if _evidence_in_text(match) >= least)
-    for pattern, name in _PLACES.items():
+    for pattern, name in _UNNAMED_LITERALS.items():
         for match in pattern.finditer(text):
             if not _TEMPLATE.fullmatch(match["value"]) and evidence(name, match["value"]) >= least:
                 yield match.span("value")
@@ -122,7 +125,10 @@ def credential_spans(text: str, least: Evidence = Evidence.POSSIBLE) -> Iterator
 
 
 def issued_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where it holds a private key, or a token in the form of a well-known service. `sk-learn-...` is none."""
+    """Yield where a text holds a private key, or a token in the form of a well-known service.
+
+    `sk-learn-...` is none.
+    """
     for match in _ISSUED.finditer(text):
         has_random_part = not all(map(is_ordinary, re.findall(r"[A-Za-z0-9]{10,}", match[0])))
         if (has_random_part or match[0].startswith("-")) and not is_placeholder(match[0]):
@@ -130,28 +136,28 @@ def issued_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def has_credential_setting(text: str) -> bool:
-    """For a file of settings, in which a value needs no quotes."""
+    """Return whether a file of settings, in which a value needs no quotes, sets a credential."""
     return any(_evidence_in_text(match) >= Evidence.LIKELY for match in _SETTING.finditer(text))
 
 
 def is_placeholder(value: str) -> bool:
-    """Such as `EMPTY`, `not-needed`, `YOUR-TOKEN` or `<token>`."""
+    """Return whether a value is a placeholder such as `EMPTY`, `not-needed`, `YOUR-TOKEN` or `<token>`."""
     return bool(_PLACEHOLDER.fullmatch(value))
 
 
 def is_word(value: str) -> bool:
-    """Whether it is spelled like one plain word, which any text might hold by chance."""
+    """Return whether it is spelled like one plain word, which any text might hold by chance."""
     return value.isalpha() and len(value) <= _LONGEST_WORD and value in (value.lower(), value.upper(), value.title())
 
 
 def is_ordinary(value: str) -> bool:
-    """Whether it is made of words and short tags, as `gsm8k_train_v1` or `FinalAnswer:` is."""
+    """Return whether it is made of words and short tags, as `gsm8k_train_v1` or `FinalAnswer:` is."""
     parts = re.split(r"[\s_.:/|<>\[\]'-]|(?<=[a-z]{2})(?=[A-Z][a-z]{2})", value)
     return all(re.fullmatch(r"\w{0,5}", part) or is_word(re.sub(r"\d{1,5}$", "", part)) for part in parts)
 
 
 def _evidence_in_text(match: re.Match[str]) -> Evidence:
-    """A short value counts only with a digit, under a name that leaves no doubt."""
+    """Judge a named value in a text. A short value counts only with a digit, under a name that leaves no doubt."""
     if _TEMPLATE.fullmatch(value := match["value"]):
         return Evidence.NONE
     found = evidence(match["name"], value)

@@ -1,4 +1,4 @@
-"""Holds the names in `generation.engine_args` against the engine itself, where its virtualenv is at hand."""
+"""This module asks the engine for the names that `generation.engine_args` may hold, if it is installed."""
 
 import functools
 import json
@@ -35,6 +35,8 @@ os._exit(0)
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """This is the outcome of the check of an engine's options."""
+
     problems: list[str] = field(default_factory=list)  # an error message for each option that the engine lacks
     unchecked: str | None = None  # what could not be checked, and why
 
@@ -66,7 +68,7 @@ def check_engine_options(config: GenerationConfig) -> EngineOptions:
 
 
 def _installed_python(config: GenerationConfig) -> str | None:
-    """The build for a CPU will do, since it has the same options."""
+    """Find an interpreter that has the engine. The build for a CPU will do, since it has the same options."""
     if config.python:
         return shutil.which(config.python)
     for python in (*built_pythons(config.name), *built_pythons(f"{config.name}-cpu")):

@@ -1,4 +1,4 @@
-"""What schemas are made of: documented keys, choices, and the base of everything with a `_target_`."""
+"""Schemas are made of these parts: documented keys, sections, and components, which have a `_target_`."""
 
 import copy
 from dataclasses import dataclass, field
@@ -9,7 +9,10 @@ MISSING: Any = "???"
 
 
 def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limits: float) -> Any:
-    """A config key. `limits` are pydantic's (gt, ge, lt, le, min_length, max_length); `--help` shows the rest."""
+    """Define a config key.
+
+    `limits` are pydantic's (gt, ge, lt, le, min_length, max_length); `--help` shows the rest.
+    """
     metadata: dict[str, Any] = {"description": description, "choices": choices, **limits}
     if choices:  # OmegaConf cannot hold a Literal
         metadata["pattern"] = f"^({'|'.join(choices)})$"
@@ -19,18 +22,20 @@ def key(default: Any, description: str, *, choices: tuple[str, ...] = (), **limi
 
 
 def changed(schema: Any, name: str, default: Any) -> Any:
-    """An inherited key with another default."""
+    """Redefine an inherited key with another default."""
     return field(default=default, metadata=schema.__dataclass_fields__[name].metadata)
 
 
 @dataclass
 class Section:
+    """A section is a part of the config. pydantic refuses its unknown keys and numbers that are not finite."""
+
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
 
 @dataclass
 class Component(Section):
-    """The config of something that the runner instantiates."""
+    """A component is the config of something that Hydra instantiates from its `_target_`."""
 
     _target_: str = MISSING
     # Keys outside the schema, which the check gathers here when `_target_` is the user's own class.

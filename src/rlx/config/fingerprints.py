@@ -1,4 +1,4 @@
-"""How a run records the settings that a resume compares, without a secret or the text of a variable.
+"""This module records the settings that a resume compares, without a secret or the text of a variable.
 
 A text from a variable, and whatever is concealed in doubt, is recorded as it is shown, with a digest of its value.
 Only a sure credential counts for nothing, so that it may be rotated.
@@ -19,29 +19,32 @@ _ROUNDS = 50_000  # a variable may hold a weak password, so each guess at it has
 
 
 def recorded(settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` are by dotted key. A number stays as it is.
+    """Return the record of `settings`, which are by dotted key. A number stays as it is.
 
     The credentials in the reward's code join the run's secrets, since an error of that code may quote them.
     """
     secrets = Secrets.active().with_those_in(settings.get("reward code", ""))
     secrets.activate()
-    shown, record = secrets.concealed(settings), _without_secrets(settings, Evidence.SURE)
+    shown = secrets.concealed(settings)
+    record = _without_secrets(settings, Evidence.SURE)
     without_doubtful = _without_secrets(settings)
     for key, value in record.items():
-        whole = secrets.written_above(key)
-        if without_doubtful[key] != value or (isinstance(value, str | list) and (whole or shown[key] != value)):
+        enclosing_text = secrets.written_above(key)
+        if without_doubtful[key] != value or (
+            isinstance(value, str | list) and (enclosing_text or shown[key] != value)
+        ):
             gap = "\n" if key == "reward code" else " "  # where it cannot become part of a comment
-            record[key] = f"{whole or shown[key]}{gap}(digest {_digest_of(key, settings[key])})"
+            record[key] = f"{enclosing_text or shown[key]}{gap}(digest {_digest_of(key, settings[key])})"
     return record
 
 
 def is_same(key: str, first: Any, second: Any) -> bool:
-    """Each may be a value, or what this or an earlier rlx has recorded of one."""
+    """Compare two settings. Each may be a value, or what this or an earlier rlx has recorded of one."""
     return first == second or _digest_of(key, first) == _digest_of(key, second)
 
 
 def comparable(key: str, value: Any) -> Any:
-    """The value with one and the same mark in the place of each sure credential.
+    """Return the value with one and the same mark in the place of each sure credential.
 
     An earlier rlx recorded a reference for the value of any variable that is named like a secret.
     """
@@ -50,7 +53,10 @@ def comparable(key: str, value: Any) -> Any:
 
 
 def describe_change(key: str, old: Any, new: Any) -> tuple[Any, Any]:
-    """The two values as they may be shown. An earlier rlx recorded a variable's value, and any literal, in clear."""
+    """Return the two values as they may be shown.
+
+    An earlier rlx recorded a variable's value, and any literal, in clear.
+    """
     if _recorded_digest(new) and key != "reward code" and not _recorded_digest(old):
         return "another value", new
     return _without_secrets({key: old})[key], new

@@ -1,4 +1,4 @@
-"""`--help` and the config reference, made from the schemas and the recipes so that they cannot go out of date."""
+"""This module makes `--help` and the config reference from the schemas and the recipes."""
 
 import json
 from dataclasses import MISSING, Field
@@ -43,7 +43,7 @@ def help_text() -> str:
 
 
 def reference() -> str:
-    """docs/config.md."""
+    """Return the text of docs/config.md."""
     lines = ["# Config reference", "", "`make docs` writes this page from the dataclasses in `src/rlx/config`."]
     for title, keys in _sections().items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
@@ -60,20 +60,24 @@ def reference() -> str:
 def _sections() -> dict[str, Keys]:
     sections = {"Keys of every run": dict(documented_keys(Config))}
     for group, options in GROUPS.items():
-        (first, base), *others = ((name, dict(documented_keys(own, f"{group}."))) for name, own in options.items())
-        alike = [name for name, keys in others if keys == base]
+        keys_of = {name: dict(documented_keys(schema, f"{group}.")) for name, schema in options.items()}
+        first, *others = options
+        base = keys_of[first]
+        alike = [name for name in others if keys_of[name] == base]
         sections[f"Keys of {group}={', '.join([first, *alike])}"] = base
-        for name, keys in others:
+        for name in others:
+            keys = keys_of[name]
             if keys.keys() >= base.keys() and issubclass(options[name], options[first]):
-                own = {key: entry for key, entry in keys.items() if entry is not base.get(key)}
-                sections[f"Keys of {group}={name}, beside those of {first}"] = own
+                added = {key: entry for key, entry in keys.items() if entry is not base.get(key)}
+                sections[f"Keys of {group}={name}, beside those of {first}"] = added
             else:
                 sections[f"Keys of {group}={name}"] = keys
     named: dict[str, tuple[type, str]] = {
         f"logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()
     }
     named |= {f"each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
-    sections |= {f"Keys of {title}": dict(documented_keys(*own)) for title, own in named.items()}
+    for title, (schema, prefix) in named.items():
+        sections[f"Keys of {title}"] = dict(documented_keys(schema, prefix))
     return {title: keys for title, keys in sections.items() if keys}
 
 
@@ -93,4 +97,5 @@ def _spelled(value: Any) -> str:
 
 
 def _meaning(entry: Field[Any]) -> str:
-    return entry.metadata["description"] + (f" ({', '.join(own)})" if (own := entry.metadata["choices"]) else "")
+    description, choices = entry.metadata["description"], entry.metadata["choices"]
+    return f"{description} ({', '.join(choices)})" if choices else description

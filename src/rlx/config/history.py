@@ -1,4 +1,4 @@
-"""How the config has changed since the first release, and so what a stored run gets in place of today's values.
+"""This module lists the changes to the config since the first release, so that stored runs keep their values.
 
 Append one line to CHANGES for each new key, changed default or moved class. Never remove or reorder a line: a run
 records how many there were when it began. tests/config/test_history.py fails until the line is there.
@@ -13,7 +13,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Added:
-    """A new key. A run that began before it gets `earlier`, the value under which rlx behaves as it did then."""
+    """This is a new key.
+
+    A run that began before it gets `earlier`, the value under which rlx behaves as it did then.
+    """
 
     key: str
     default: Any
@@ -22,7 +25,7 @@ class Added:
 
 @dataclass(frozen=True)
 class Changed:
-    """A new default, in a schema, a preset or a shipped recipe. A run that began with `earlier` keeps that."""
+    """This is a new default, in a schema, a preset or a shipped recipe. A run that began with `earlier` keeps that."""
 
     key: str
     default: Any

@@ -1,4 +1,4 @@
-"""What a run learns, as opposed to how long it runs, where, and what it records. A resume compares this."""
+"""A run's identity is what it learns, as opposed to how long it runs, where, and what it logs. A resume compares it."""
 
 import ast
 import difflib
@@ -38,7 +38,10 @@ _FREE = (
 
 
 def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
-    """`contents` stands in for what the config only names, such as the data and the reward's code."""
+    """Return the settings that a resume compares.
+
+    `contents` stands in for what the config only names, such as the data and the reward's code.
+    """
     keys = flatten(to_dict(config))
     compared = {key: value for key, value in keys.items() if is_compared(key, trains=config.algorithm.trains)}
     components = {"algorithm": config.algorithm, "env": config.env}
@@ -55,14 +58,14 @@ def is_compared(key: str, *, trains: bool) -> bool:
 
 
 def option_name(group: str, component: Component) -> str | None:
-    """The name of the built-in option that has this class, or None for a class of the user's."""
+    """Return the name of the built-in option that has this class, or None for a class of the user's."""
     options = {name: schema for name, schema in GROUPS[group].items() if schema._target_ == component._target_}
     chosen = [name for name, schema in options.items() if type(component) is schema]  # options may share a class
     return next(iter(chosen or options), None)
 
 
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    """The lines that show how an identity differs from one that this or any earlier rlx stored."""
+    """Yield the lines that show how an identity differs from one that this or any earlier rlx stored."""
     before = earlier_values(now) | with_current_paths(_with_option_names(stored))
     yield from _changed_models(before, now)
     by_content = before.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()  # their names may change
@@ -85,14 +88,14 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 
 
 def is_other_model(key: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:
-    """By content where both identities know that, and else by name."""
+    """Return whether the model under a key has changed: by content where both record that, and else by name."""
     if (before := stored.get(MODELS, {}).get(key)) and (after := now.get(MODELS, {}).get(key)):
         return bool(differing_files(before, after))
     return not is_same(key, stored.get(key), now.get(key))
 
 
 def differing_files(stored: dict[str, Any], now: dict[str, Any]) -> str:
-    """Names the files in which two records of a model differ. Empty if they are of one model."""
+    """Name the files in which two records of a model differ. The text is empty if they are of one model."""
     if stored["commit"] and stored["commit"] == now["commit"]:
         return ""
     before, after = stored["files"], now["files"]
@@ -110,7 +113,10 @@ def _changed_models(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str
 
 
 def _changed_imports(stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:
-    """An import that was added or removed shows as a change of the module that holds the statement."""
+    """Name the imported modules that have changed.
+
+    An import that was added or removed shows as a change of the module that holds the statement.
+    """
     for name in sorted(stored.keys() & now.keys()):
         if stored[name] != now[name]:
             yield f"reward code: the imported module {name} has changed"
@@ -137,7 +143,7 @@ def _is_same_code(first: str, second: str) -> bool:
 
 
 def differing_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
-    """Among flat configs, apart from the keys that only name a run."""
+    """Return the keys that differ among flat configs, apart from the keys that only name a run."""
     keys = dict.fromkeys(key for config in configs for key in config if key not in ("run.dir", "run.name"))
     earlier = earlier_values(keys)
     return [key for key in keys if len({repr(config.get(key, earlier.get(key))) for config in configs}) > 1]

@@ -1,4 +1,7 @@
-"""Keys that nothing reads in a run. They are not errors, since a switch may turn a feature of a recipe off."""
+"""This module finds the keys that nothing reads in a run.
+
+They are not errors, since a switch may turn a feature of a recipe off.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import fields
@@ -12,13 +15,13 @@ Feature = tuple[Any, str, list[str]]  # whether it is on, what turns it on, and 
 
 
 def idle_keys(config: Config) -> Iterator[tuple[str, str]]:
-    """Each key or section, with what it needs."""
+    """Yield each key or section, with what it needs."""
     for is_on, needs, keys in (*_general(config), *_algorithm(config.algorithm), *_rewards(config)):
         yield from ((key, needs) for key in keys if not is_on)
 
 
 def idle_clip(algorithm: AlgorithmConfig, given: Collection[str]) -> str | None:
-    """A warning, if the user or a preset has chosen a way to clip and the run has no ratio but 1."""
+    """Return a warning, if the user or a preset has chosen a way to clip and the run has no ratio but 1."""
     if not isinstance(algorithm, GrpoConfig) or algorithm.optimizer_steps > 1 or algorithm.loss == "reinforce":
         return None
     defaults = type(algorithm)()

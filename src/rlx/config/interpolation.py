@@ -1,4 +1,4 @@
-"""What rlx adds to OmegaConf's `${...}`: arithmetic, and a way to keep these characters as text."""
+"""This module holds what rlx adds to OmegaConf's `${...}`: arithmetic, and a way to keep these characters as text."""
 
 import math
 import re

@@ -1,4 +1,7 @@
-"""Which file or argument set which key. A composed config no longer tells, and warnings and resumes need to know."""
+"""This module finds which file or argument set which key.
+
+A composed config no longer tells, and warnings and resumes need to know.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +29,7 @@ class Layer:
     is_stored_config: bool = False
 
     def names_below(self, section: str) -> set[str]:
-        """The names directly below a section, such as `sandbox` for `env.sandbox.timeout`."""
+        """Return the names directly below a section, such as `sandbox` for `env.sandbox.timeout`."""
         below = [key.removeprefix(f"{section}.") for key in self.values if key.startswith(f"{section}.")]
         return {key.partition(".")[0] for key in below}
 
@@ -46,12 +49,15 @@ class Written:
 
     @property
     def keys_in_files(self) -> set[str]:
-        """The keys of the recipes and of the user's other files. A shipped preset's values count as defaults."""
+        """Return the keys of the recipes and of the user's other files. A shipped preset's values count as defaults."""
         return {key for layer in self.files if not layer.is_shipped_preset for key in layer.values}
 
     @property
     def keys_for_this_run(self) -> set[str]:
-        """The keys that a person set for this run. A site profile and a config.yaml also set those that it ignores."""
+        """Return the keys that a person set for this run.
+
+        A site profile and a config.yaml also set those that it ignores.
+        """
         return {
             key
             for layer in self.layers
@@ -61,7 +67,7 @@ class Written:
         }
 
     def split_at_choice(self, group: str) -> tuple[list[Layer], list[Layer]]:
-        """The layers that were written before the group's option was last chosen, and those from there on.
+        """Return the layers that were written before the group's option was last chosen, and those from there on.
 
         The option's own files and the site profile are in neither.
         """
@@ -94,7 +100,7 @@ def written_for(job: Any) -> Written:
 
 
 def _file_layer(source: ConfigSource, config_path: str, package: str) -> Layer | None:
-    """Returns None for a schema."""
+    """Read one file of the defaults list. Return None for a schema."""
     node = source.load_config(config_path).config
     if not isinstance(node, DictConfig) or OmegaConf.get_type(node) is not dict:
         return None

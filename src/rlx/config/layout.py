@@ -1,4 +1,4 @@
-"""Which device each training rank and each engine replica gets. A pure function of the config and the GPU count."""
+"""This module places training ranks and engine replicas on devices, from the config and the GPU count alone."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,39 +11,50 @@ from rlx.errors import UserError
 
 @dataclass(frozen=True)
 class Device:
+    """A device is one GPU of a node, or that node's CPU."""
+
     node: int
-    gpu: int | None  # among the run's own on that node; None is the node's CPU
+    gpu: int | None  # its index among the run's GPUs on that node; None is the node's CPU
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout is the placement of a run: the device of each training rank and of each engine's workers."""
+
     ranks: list[Device]
     replicas: list[list[Device]]  # for each engine, its workers, which are on one node
     colocated: bool
 
     @property
     def workers(self) -> list[Device]:
-        return [place for replica in self.replicas for place in replica]
+        return [device for replica in self.replicas for device in replica]
 
     @property
     def device(self) -> str:
         return "cpu" if [*self.ranks, *self.workers][0].gpu is None else "cuda"
 
     def __str__(self) -> str:
-        def describe(places: list[Device], noun: str) -> str:
-            first, last = places[0].node, places[-1].node
+        def describe(devices: list[Device], noun: str) -> str:
+            first, last = devices[0].node, devices[-1].node
             nodes = f"node {first}" if first == last else f"nodes {first}-{last}"
-            return f"{len(places)} {noun}{'s' * (len(places) > 1)} on {nodes}"
+            plural = "s" if len(devices) > 1 else ""
+            return f"{len(devices)} {noun}{plural} on {nodes}"
 
-        kinds = {"training rank": self.ranks, "engine": [places[0] for places in self.replicas]}
-        parts = [describe(places, noun) for noun, places in kinds.items() if places]
-        gpus = "GPUs" if len(parts) == 1 else "the same GPUs" if self.colocated else "separate GPUs"
-        return f"{' and '.join(parts)}, on {'CPUs' if self.device == 'cpu' else gpus}"
+        kinds = {"training rank": self.ranks, "engine": [devices[0] for devices in self.replicas]}
+        parts = [describe(devices, noun) for noun, devices in kinds.items() if devices]
+        if self.device == "cpu":
+            hardware = "CPUs"
+        elif len(parts) == 1:
+            hardware = "GPUs"
+        else:
+            hardware = "the same GPUs" if self.colocated else "separate GPUs"
+        return f"{' and '.join(parts)}, on {hardware}"
 
 
 def plan_layout(config: Config, gpus_per_node: int) -> Layout:
-    """Raises UserError if what the config asks for cannot fit."""
-    colocated, has_both = config.cluster.colocate, config.needs_ranks and config.algorithm.samples
+    """Place the ranks and the engines. Raise UserError if what the config asks for cannot fit."""
+    colocated = config.cluster.colocate
+    has_both = config.needs_ranks and config.algorithm.samples
     if colocated is None or not has_both:
         colocated = not config.algorithm.staleness or config.cluster.nodes * gpus_per_node == 1
     if not config.algorithm.samples:
@@ -73,10 +84,8 @@ def check_ranks(config: Config, ranks: int) -> None:
 
 def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
     nodes, ranks, replicas = config.cluster.nodes, config.policy.workers, config.generation.replicas
-    gpus, span = (
-        [Device(node, gpu) for node in range(nodes) for gpu in range(per_node)],
-        config.generation.tensor_parallel,
-    )
+    gpus = [Device(node, gpu) for node in range(nodes) for gpu in range(per_node)]
+    span = config.generation.tensor_parallel  # the GPUs of one engine
     if per_node % span:
         raise UserError(
             f"generation.tensor_parallel={span} does not divide a node's {per_node} GPUs. Choose a size that does."
@@ -88,7 +97,8 @@ def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
         half = nodes // 2 * per_node or per_node // 2  # whole nodes, where there are several
         replicas = replicas or max((len(gpus) - ranks if ranks else half) // span, 1)
         ranks = ranks or max(len(gpus) - replicas * span, 1)
-    if (needed := max(ranks, replicas * span) if colocated else ranks + replicas * span) > len(gpus):
+    needed = max(ranks, replicas * span) if colocated else ranks + replicas * span
+    if needed > len(gpus):
         share = "" if colocated else ", or set cluster.colocate=true to share them"
         raise UserError(
             f"policy.workers={ranks} and generation.replicas={replicas} need {needed} GPUs, and cluster.nodes={nodes} "
@@ -112,5 +122,5 @@ def _on_cpus(config: Config, colocated: bool) -> Layout:
     ranks = config.policy.workers or math.ceil(len(training) / unit) * unit
     replicas = spread(config.generation.replicas or len(generating), generating)
     return Layout(
-        spread(ranks, training), [[place] * config.generation.tensor_parallel for place in replicas], colocated
+        spread(ranks, training), [[device] * config.generation.tensor_parallel for device in replicas], colocated
     )

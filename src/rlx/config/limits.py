@@ -1,4 +1,7 @@
-"""How large and how deep a config may be. Aliases and interpolations count as all that they stand for."""
+"""This module limits how large and how deep a config may be.
+
+Aliases and interpolations count as all that they stand for.
+"""
 
 import re
 from typing import Any
@@ -17,10 +20,12 @@ _REFERENCE = re.compile(r"(?<!\\)\$\{\s*(oc\.(?:select|deprecated|dict\.\w+):\s*
 
 
 class Budget:
-    """Counts the values of a config while they are visited, and refuses the first that is past a limit."""
+    """A budget counts the values of a config while they are visited, and refuses the first that is past a limit."""
 
     def __init__(self, source: str) -> None:
-        self._source, self._values, self._characters = source, 0, 0
+        self._source = source
+        self._values = 0
+        self._characters = 0
 
     def spend(self, depth: int, text: str = "") -> None:
         self._values += 1
@@ -39,7 +44,7 @@ class Budget:
 
 
 def check_brackets(text: str, source: str) -> None:
-    """For text in Hydra's or OmegaConf's grammar, whose parsers call themselves for each bracket."""
+    """Refuse deep nesting in Hydra's or OmegaConf's grammar, whose parsers call themselves for each bracket."""
     depth = 0
     for bracket in re.findall(r"[][(){}]", text):
         depth = depth + 1 if bracket in "[({" else max(depth - 1, 0)
@@ -78,7 +83,7 @@ def _children(value: Any) -> dict[str, Any]:
 
 
 def _find(values: Any, path: KeyPath) -> tuple[Any, KeyPath]:
-    """The value at a path, or the interpolation that the path leads through. OmegaConf reports a missing key."""
+    """Return the value at a path, or the interpolation that the path leads through. OmegaConf reports a missing key."""
     for index, name in enumerate(path):
         if isinstance(values, str):
             return values, path[:index]

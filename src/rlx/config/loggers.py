@@ -1,4 +1,4 @@
-"""The `logger` group."""
+"""This module defines the `logger` group."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from rlx.config.fields import Component, key
 
 @dataclass
 class WandbConfig(Component):
+    """This is `logger=wandb`."""
+
     _target_: str = "rlx.artifacts.loggers.WandbLogger"
 
     project: str | None = key(None, "null is WANDB_PROJECT, or else rlx")
@@ -18,4 +20,6 @@ class WandbConfig(Component):
 
 @dataclass
 class TensorBoardConfig(Component):
+    """This is `logger=tensorboard`."""
+
     _target_: str = "rlx.artifacts.loggers.TensorBoardLogger"

@@ -1,4 +1,4 @@
-"""The names of the metrics, so that `checkpoint.metric` can be checked before the run. docs/metrics.md defines them."""
+"""This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
 from rlx.config.algorithms import AlgorithmConfig
 

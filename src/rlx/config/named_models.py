@@ -1,4 +1,4 @@
-"""The keys of a config that name a model: the policy's start and its tokenizer, a critic, teachers, reward models."""
+"""This module finds the keys that name a model: the policy, its tokenizer, a critic, teachers and reward models."""
 
 import copy
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _TEACHERS = "algorithm.teachers."
 
 
 def named_models(config: Config) -> dict[str, str]:
-    """The hub id or the folder under each such key that the run uses."""
+    """Return the hub id or the folder under each such key that the run uses."""
     algorithm = config.algorithm
     names = {"model.name": config.model.name, "model.tokenizer": config.model.tokenizer}
     if algorithm.samples:
@@ -25,7 +25,7 @@ def named_models(config: Config) -> dict[str, str]:
 
 
 def with_folders(config: Config, folders: Mapping[str, str]) -> Config:
-    """A copy of the config that names these folders under those keys."""
+    """Return a copy of the config that names these folders under those keys."""
     config = copy.deepcopy(config)
     config.model.revision = None
     for key, folder in folders.items():

@@ -1,4 +1,4 @@
-"""Reads the command line in Hydra's grammar, and puts Hydra's complaints about it in plain words."""
+"""This module reads the command line in Hydra's grammar, and puts Hydra's complaints about it in plain words."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -93,23 +93,23 @@ def _kept_as_text(key: str, written: str) -> str:
 
 
 def write(key: str, path: Path) -> str:
-    """An override that sets `key` to a path, whatever characters that holds."""
+    """Return an override that sets `key` to a path, whatever characters that holds."""
     plain = re.fullmatch(r"[\w./-]+", str(path), re.ASCII)
     return f"{key}={path if plain else quoted(str(path))}"
 
 
 def of_job(hydra_config: Any) -> list[str]:
-    """The overrides that Hydra holds for a job or a sweep, with any interpolation left as it was written."""
+    """Return the overrides that Hydra holds for a job or a sweep, with any interpolation left as it was written."""
     return cast(list[str], OmegaConf.to_container(hydra_config.overrides.task))
 
 
 def all_of_job(hydra_config: Any) -> list[str]:
-    """The same, after the overrides of Hydra's own settings. Together they compose the job again."""
+    """Return the overrides of Hydra's own settings and then the job's, which together compose the job again."""
     return [*cast(list[str], OmegaConf.to_container(hydra_config.overrides.hydra)), *of_job(hydra_config)]
 
 
 def recipe_names(overrides: Sequence[Override]) -> list[str]:
-    """The recipes that these overrides name, as one, as a list or as a sweep."""
+    """Return the recipes that these overrides name, as one, as a list or as a sweep."""
     names: list[Any] = []
     for override in (override for override in overrides if override.key_or_group == "recipe"):
         if isinstance(pattern := override.value(), Glob):
@@ -165,7 +165,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def _shown(argument: str) -> str:
-    """An argument that Hydra has refused. A password is likely to hold a sign that its grammar lacks."""
+    """Conceal an argument that Hydra has refused. A password is likely to hold a sign that its grammar lacks."""
     name, sign, value = argument.partition("=")
     key = name.lstrip("+")
     return f"{name}{sign}{concealed({key: value})[key]}"

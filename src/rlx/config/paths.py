@@ -1,4 +1,4 @@
-"""Names of files and models, as far as they can be judged without a hub."""
+"""This module checks the names of files and models, as far as it can without a hub."""
 
 import json
 import re
@@ -13,7 +13,7 @@ START_MODEL = "start_model"  # in a run's folder
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether a name that is not on the disk was meant for the hub."""
+    """Return whether a name that is not on the disk was meant for the hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
@@ -33,7 +33,7 @@ def is_adapter(name: str) -> bool:
 
 
 def adapter_base(adapter: str) -> tuple[str, str | None]:
-    """The name and the hub revision of the model that a peft adapter was trained on."""
+    """Return the name and the hub revision of the model that a peft adapter was trained on."""
     path = Path(adapter, "adapter_config.json")
     try:
         settings = json.loads(path.read_bytes())
@@ -44,13 +44,13 @@ def adapter_base(adapter: str) -> tuple[str, str | None]:
 
 
 def has_progress(run: Path) -> bool:
-    """Whether a run's folder holds work that another experiment would destroy."""
+    """Return whether a run's folder holds work that another experiment would destroy."""
     has_metrics = (run / "metrics.jsonl").is_file() and (run / "metrics.jsonl").stat().st_size > 0
     return has_metrics or any(run.glob("checkpoints/step_*")) or (run / "model").exists()
 
 
 def kept_start_model(name: str, run_dir: str | None) -> Path | None:
-    """The export that a run made of the checkpoint or the adapter `name`, which may have been pruned since."""
+    """Return the export that a run made of the checkpoint or the adapter `name`, which may have been pruned since."""
     folder = Path(run_dir or "").expanduser()
     if run_dir and not Path(name).exists() and (folder / START_MODEL / "config.json").exists():
         with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged run.json is reported on the resume
@@ -60,12 +60,12 @@ def kept_start_model(name: str, run_dir: str | None) -> Path | None:
 
 
 def is_exported_first(name: str) -> bool:
-    """Whether a run that starts from this writes it to start_model/, since engines and policies cannot load it."""
+    """Return whether a run must first export this to start_model/, since engines and policies cannot load it."""
     return (is_checkpoint(name) or is_adapter(name)) and not Path(name, "config.json").exists()
 
 
 def folder_problems(key: str, name: str | None, *, may_come: bool = False) -> Iterator[str]:
-    """For a hub id or a folder. `may_come` says that an earlier job may have yet to write it."""
+    """Check a hub id or a folder. `may_come` says that an earlier job may have yet to write it."""
     if name and not may_come and not Path(name).is_dir() and not is_hub_id(name):
         yield f"{key}: {name} is a file. Name its folder." if Path(name).exists() else missing_path(key, name)
 

@@ -1,4 +1,4 @@
-"""Where the user's project and data lie."""
+"""This module knows where the user's project and data lie."""
 
 import glob
 import os
@@ -11,12 +11,12 @@ PROJECT = "RLX_PROJECT"
 
 
 def project_folder() -> Path:
-    """The folder that the run was started or submitted from."""
+    """Return the folder that the run was started or submitted from."""
     return Path(os.environ.get(PROJECT) or Path.cwd())
 
 
 def data_paths(data: DataConfig) -> list[Path]:
-    """The files and folders on this machine that the config names as data."""
+    """Return the files and folders on this machine that the config names as data."""
     names = [name for rows in (data, *data.sources.values()) for name in (rows.train, rows.validation) if name]
     paths: list[str] = []
     for name in map(os.path.expanduser, names):

@@ -1,4 +1,4 @@
-"""Tells the columns that `data.prompt_template` names from its other braces, such as LaTeX's."""
+"""This module tells the columns that `data.prompt_template` names from its other braces, such as LaTeX's."""
 
 import re
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ _PIECE = re.compile(
 
 @dataclass(frozen=True)
 class Placeholder:
+    """A placeholder is a `{name}` in a prompt template, which a column fills."""
+
     name: str
     written: str  # with its braces
     may_be_text: bool  # whether it stays as it is where no column has the name, as `x^{n}` and `{your answer}` do
 
 
 def parse_template(template: str, *, with_columns: bool) -> list[str | Placeholder]:
-    """The template's text and placeholders, in order. `{prompt}` is one wherever it stands."""
+    """Return the template's text and placeholders, in order. `{prompt}` is one wherever it stands."""
     pieces: list[str | Placeholder] = []
     end = 0
     for match in _PIECE.finditer(template) if with_columns else ():

@@ -1,4 +1,4 @@
-"""Which quantised checkpoints rlx can turn into plain weights, as told by their config.json."""
+"""This module tells by its config.json whether rlx can turn a quantised checkpoint into plain weights."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ _METHODS = ("fp8", "mxfp4")
 
 
 def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings in the values of a config.json. They are empty for a plain model."""
+    """Return the settings in the values of a config.json. They are empty for a plain model."""
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
 
 

@@ -1,4 +1,4 @@
-"""Finds and reads recipes. Hydra composes them, as the options of the group `recipe`."""
+"""This module finds and reads recipes. Hydra composes them, as the options of the group `recipe`."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ from rlx.errors import UserError, suggest
 
 
 def recipe_files() -> dict[str, Path]:
-    """The shipped recipes, and those in ./recipes, which replace any of the same name."""
+    """Return the shipped recipes, and those in ./recipes, which replace any of the same name."""
     return {
         path.relative_to(folder).with_suffix("").as_posix(): path
         for folder in (SHIPPED / "recipes", Path("recipes"))
@@ -25,14 +25,14 @@ def recipe_files() -> dict[str, Path]:
 
 
 def find_recipe(name: str) -> Path | None:
-    """The file of a recipe that is given by its name, or by the path of a YAML file."""
+    """Return the file of a recipe that is given by its name, or by the path of a YAML file."""
     if path := recipe_files().get(name.removesuffix(".yaml")):
         return path
     return Path(name) if yaml_files([Path(name)]) and Path(name).is_file() else None
 
 
 def recipe_values(names: Iterable[str]) -> dict[str, Any]:
-    """The values that these recipes and their bases set, for what must be known before Hydra composes them.
+    """Return the values that these recipes and their bases set, for what must be known before Hydra composes them.
 
     This also refuses a recipe that Hydra could not compose. No other is read, so a broken one harms only its users.
     """
@@ -46,7 +46,7 @@ def recipe_values(names: Iterable[str]) -> dict[str, Any]:
 
 
 def _with_bases(name: str, extended_by: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
-    """The values of each recipe that this one builds on, and then those of the recipe itself."""
+    """Yield the values of each recipe that this one builds on, and then those of the recipe itself."""
     if not (path := find_recipe(name)):
         name = name.removesuffix(".yaml")
         raise UserError(f"No recipe {name} in ./recipes or among the shipped ones. {suggest(name, recipe_files())}")

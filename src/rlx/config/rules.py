@@ -1,4 +1,4 @@
-"""What no single key can show: impossible combinations, and things that are not there."""
+"""This module checks what no single key can show: impossible combinations, and things that are not there."""
 
 import importlib.util
 import re
@@ -26,7 +26,10 @@ from rlx.errors import UserError, suggest
 
 
 def problems(config: Config) -> list[str]:
-    """The slow checks come last, and so does memory: an estimate for a config with mistakes would mislead."""
+    """List what is wrong.
+
+    The slow checks come last, and so does memory: an estimate for a config with mistakes would mislead.
+    """
     if found := list(_mistakes(config)):
         return found
     if config.algorithm.samples and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
@@ -65,7 +68,8 @@ def _model(config: Config) -> Iterator[str]:
 
 def _data(config: Config) -> Iterator[str]:
     data = config.data
-    for key, rows in {"data": data, **{f"data.sources.{name}": own for name, own in data.sources.items()}}.items():
+    sources = {f"data.sources.{name}": source for name, source in data.sources.items()}
+    for key, rows in {"data": data, **sources}.items():
         if rows.validation and rows.validation_fraction:
             yield f"{key}.validation and validation_fraction are both set. Set the first to null or the second to 0."
         pieces = parse_template(rows.prompt_template or "", with_columns=data.template_columns)
@@ -98,7 +102,7 @@ def _sampling(config: Config) -> Iterator[str]:
 
 
 def _quantization(config: Config) -> Iterator[str]:
-    """An outside engine that only evaluates a model reads whatever formats it knows."""
+    """An external engine that only evaluates a model reads whatever formats it knows."""
     models = [model for model, _ in models_on_ranks(config)]
     if config.generation._target_ == GenerationConfig._target_:
         models.append(config.model)
@@ -108,9 +112,10 @@ def _quantization(config: Config) -> Iterator[str]:
 
 def _policy(config: Config) -> Iterator[str]:
     policy, defaults = config.policy, PolicyConfig()
-    for name in (name for name in policy.lacks if getattr(policy, name) != getattr(defaults, name)):
-        other = "megatron" if name in defaults.lacks else "fsdp"
-        yield f"policy={policy.name} has no policy.{name}. Remove it, or choose policy={other}."
+    for name in policy.lacks:
+        if getattr(policy, name) != getattr(defaults, name):
+            other = "megatron" if name in defaults.lacks else "fsdp"
+            yield f"policy={policy.name} has no policy.{name}. Remove it, or choose policy={other}."
     if config.model.lora.rank and not policy.has_lora:
         yield f"policy={policy.name} trains all weights. For model.lora, choose policy=fsdp."
     for name, options in policy.backend_args.items():
@@ -171,8 +176,8 @@ def _layout(config: Config) -> Iterator[str]:
 
 def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
-    played = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
-    named = metric.startswith((*played, "val/env/", "val/benchmark/"))
+    rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
+    named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:

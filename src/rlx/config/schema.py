@@ -1,4 +1,4 @@
-"""The whole config, and the options of each group."""
+"""This module defines the whole config, and the options of each group."""
 
 from collections.abc import Iterator
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
@@ -64,6 +64,8 @@ NAMED: dict[str, type[Section]] = {
 
 @dataclass
 class Config(Section):
+    """This is the config of one run: its sections, and the chosen option of each group."""
+
     model: sections.ModelConfig = field(default_factory=sections.ModelConfig)
     data: sections.DataConfig = field(default_factory=sections.DataConfig)
     optim: sections.OptimConfig = field(default_factory=sections.OptimConfig)
@@ -86,7 +88,7 @@ class Config(Section):
 
     @property
     def group_size(self) -> int:
-        """Episodes for each task of a step."""
+        """Return the number of episodes for each task of a step."""
         return getattr(self.algorithm, "group_size", self.validation.samples_per_prompt)
 
     @property
@@ -95,7 +97,7 @@ class Config(Section):
 
 
 def documented_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
-    """The dotted name and the field of each key under `schema`, short of any group."""
+    """Yield the dotted name and the field of each key under `schema`, short of any group."""
     for entry in fields(schema):
         if "description" in entry.metadata:
             yield prefix + entry.name, entry
@@ -104,7 +106,7 @@ def documented_keys(schema: type, prefix: str = "") -> Iterator[tuple[str, Field
 
 
 def all_keys() -> dict[str, Field[Any]]:
-    """Every key of every option."""
+    """Return every key of every option."""
     keys = dict(documented_keys(Config))
     for group, options in GROUPS.items():
         for schema in options.values():
@@ -115,12 +117,12 @@ def all_keys() -> dict[str, Field[Any]]:
 
 
 def to_dict(section: Section) -> dict[str, Any]:
-    """Plain values, laid out as a recipe would have them."""
+    """Return plain values, laid out as a recipe would have them."""
 
     def merge_own_arguments(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(items)
-        own = values.pop("own_arguments", {})
-        return values | own
+        arguments = values.pop("own_arguments", {})
+        return values | arguments
 
     values = asdict(section, dict_factory=merge_own_arguments)
     if isinstance(section, Config):

@@ -1,4 +1,4 @@
-"""Hydra's search path: the user's presets, recipes and site profiles come before the shipped conf/.
+"""On Hydra's search path, the user's presets, recipes and site profiles come before the shipped conf/.
 
 The plug-ins are registered by a call. In `hydra_plugins`, they would reach every Hydra program of the virtualenv.
 """

@@ -1,4 +1,4 @@
-"""Keeps secrets out of all that is saved or shown.
+"""This module keeps secrets out of all that is saved or shown.
 
 The check of a config finds its secrets and calls `Secrets.activate`. From then on, `concealed` removes them.
 """
@@ -38,7 +38,7 @@ _WITH_DEFAULT = re.compile(r"""\$\{oc\.env:(\w+), *['"]?([^${}]*?)['"]?\}""")
 
 @dataclass(frozen=True)
 class Interpolated:
-    """A value of the config that came from `oc.env`."""
+    """This is a value of the config that came from `oc.env`."""
 
     value: Any
     written: str
@@ -46,7 +46,7 @@ class Interpolated:
 
 @dataclass(frozen=True)
 class Secrets:
-    """What one config has to conceal, besides the values of the variables that are named like secrets."""
+    """This is what one config has to conceal, besides the values of the variables that are named like secrets."""
 
     interpolated: dict[str, Interpolated] = field(default_factory=dict)  # by dotted key
     literals: list[str] = field(default_factory=list)  # what may be credentials in the config
@@ -57,23 +57,24 @@ class Secrets:
 
     @classmethod
     def of(cls, values: Mapping[str, Any], written: Mapping[str, str] | None = None, names: Iterable[str] = ()) -> Self:
-        """`values` are resolved, and flat or nested. `written` has the text of each key that reads a variable.
+        """Find a config's secrets.
+
+        `values` are resolved, and flat or nested. `written` has the text of each key that reads a variable.
 
         `names` are texts that are known to be no secrets, as the names in `values` are.
         """
         written = written or {}
-        everything = {dotted(place): value for place, value in _walk(values)}
+        everything = {dotted(key_path): value for key_path, value in _walk(values)}
         texts = {key: value for key, value in everything.items() if isinstance(value, str)}
         names = [*names, *(text for key, text in texts.items() if _NAMING_KEY.fullmatch(key))]
         variables = _secret_variables()
         public = [name for name, value in variables.items() if _is_name(value, names)]
         defaults = [(key, default) for key, text in written.items() for _, default in _WITH_DEFAULT.findall(text)]
-        literals, sure = (
-            [secret for secret in _literals([*texts.items(), *defaults], least) if not _is_name(secret, names)]
-            for least in (Evidence.POSSIBLE, Evidence.SURE)
-        )
+        searched = [*texts.items(), *defaults]
+        literals = [secret for secret in _literals(searched, Evidence.POSSIBLE) if not _is_name(secret, names)]
+        sure = [secret for secret in _literals(searched, Evidence.SURE) if not _is_name(secret, names)]
         # A value that also stands in other text is no secret, and to replace it would garble that text.
-        plain = [text for key, text in texts.items() if key not in written or _is_place(key, text)]
+        plain = [text for key, text in texts.items() if key not in written or _is_run_name_or_path(key, text)]
         read = {name for text in written.values() for name in re.findall(r"oc\.env: *(\w+)", text)}
         private = [name for name in sorted(read) if _may_be_secret(os.environ.get(name, ""), [str(Path.cwd()), *plain])]
         common = [
@@ -95,7 +96,9 @@ class Secrets:
         os.environ[_INHERITED] = json.dumps({name: part for name, part in vars(self).items() if name != "interpolated"})
 
     def with_those_in(self, code: str) -> Self:
-        found, sure = (_literals([("", code)], least) for least in (Evidence.POSSIBLE, Evidence.SURE))
+        """Return these secrets, with those that a piece of source code spells out."""
+        found = _literals([("", code)], Evidence.POSSIBLE)
+        sure = _literals([("", code)], Evidence.SURE)
         return replace(
             self,
             literals=sorted({*self.literals, *(secret for secret in found if not is_word(secret))}),
@@ -103,15 +106,18 @@ class Secrets:
         )
 
     def concealed(self, value: T, least: Evidence = Evidence.POSSIBLE) -> T:
-        """A text is taken for a message, and anything else for a config or for some of its dotted keys."""
+        """Return a safe copy.
+
+        A text is taken for a message, and anything else for a config or for some of its dotted keys.
+        """
         if isinstance(value, str):
             return self._concealed_message(value)  # type: ignore[return-value]
         stand_ins = self._stand_ins(least)
         # A plain word is a secret only as a whole value, or where a credential stands.
         conceal_text = _text_concealer(stand_ins, [secret for secret in stand_ins if not is_word(secret)], least)
 
-        def conceal(place: KeyPath, item: Any) -> Any:
-            key = dotted(place)
+        def conceal(key_path: KeyPath, item: Any) -> Any:
+            key = dotted(key_path)
             if (written := self._as_written(key, item)) is not None:
                 return conceal_text(_without_default(key, written))
             text = str(item) if type(item) is int else item  # a password may be all digits
@@ -119,16 +125,18 @@ class Secrets:
                 return item
             if secret := _credential_at(key, text, least):
                 return text.removesuffix(secret) + stand_ins.get(secret, CONCEALED)
-            return stand_ins.get(item) or conceal_text(item) if isinstance(item, str) else item
+            if not isinstance(item, str):
+                return item
+            return stand_ins.get(item) or conceal_text(item)
 
-        return map_places(value, conceal)
+        return map_values(value, conceal)
 
     def written_above(self, key: str) -> str | None:
-        """The text of the mapping that holds this key, if all of that came from a variable."""
+        """Return the text of the mapping that holds this key, if all of that came from a variable."""
         return next((source.written for name, source in self.interpolated.items() if key.startswith(f"{name}.")), None)
 
     def credentials(self) -> list[str]:
-        """The values that no file holds by chance."""
+        """Return the values that no file holds by chance."""
         numbered = [
             value for name, value in _secret_variables().items() if evidence(name, value) and re.search(r"\d", value)
         ]
@@ -143,7 +151,7 @@ class Secrets:
         return _command.join(map(conceal, message.split(_command))) if _command else conceal(message)
 
     def _stand_ins(self, least: Evidence = Evidence.POSSIBLE) -> dict[str, str]:
-        """What is saved in the place of each secret: a reference to a variable that holds it, if there is one."""
+        """Return what is saved instead of each secret: a reference to a variable that holds it, if any does."""
         literals, named = self.literals, _secret_variables()
         if least is Evidence.SURE:  # a setting may equal a plain word by chance, whatever else that word is
             literals = [secret for secret in self.sure_literals if not is_word(secret)]
@@ -166,26 +174,26 @@ _interpolated: dict[str, Interpolated] = {}
 _command = ""
 
 
-def show_whole(command: str) -> None:
+def exempt_from_concealing(command: str) -> None:
     """Messages leave this command as it is. It was built without secrets, and a replacement would break its quoting."""
     global _command
     _command = command
 
 
 def concealed(value: T) -> T:
-    """A copy of a message or of a config that is safe to save and to show."""
+    """Return a copy of a message or of a config that is safe to save and to show."""
     return Secrets.active().concealed(value)
 
 
 def revealed(value: T) -> T:
-    """A copy with the secrets that it refers to by their variables."""
+    """Return a copy with the secrets that it refers to by their variables."""
     reference = re.compile(rf"\$\{{oc\.env:({SECRET_NAME})\}}")
     return map_texts(value, lambda text: reference.sub(lambda match: os.environ.get(match[1], match[0]), text))
 
 
 @contextmanager
 def concealing_errors() -> Iterator[None]:
-    """An error may quote the config, or the answer of a server that was sent a secret."""
+    """Conceal secrets in errors. An error may quote the config, or the answer of a server that was sent a secret."""
     try:
         yield
     except RunError as error:
@@ -194,12 +202,12 @@ def concealing_errors() -> Iterator[None]:
 
 
 def conceal_tracebacks() -> None:
-    """For a program's entry point: the same for the traceback of an unexpected error."""
+    """Conceal secrets in the traceback of an unexpected error. A program's entry point calls this."""
     escape_uncaught_errors(concealed)
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable is named like a secret."""
+    """Return whether a variable is named like a secret."""
     if len(value) < SHORTEST or is_placeholder(value):
         return False
     return bool(re.fullmatch(SECRET_NAME, name) or evidence(name, value))
@@ -219,7 +227,7 @@ def _reference(variable: str) -> str:
 
 
 def _literals(texts: Iterable[tuple[str, str]], least: Evidence) -> list[str]:
-    """The credentials in these keys' texts that are long enough to be looked for elsewhere."""
+    """Return the credentials in these keys' texts that are long enough to be looked for elsewhere."""
     found = {
         secret
         for key, text in texts
@@ -229,8 +237,9 @@ def _literals(texts: Iterable[tuple[str, str]], least: Evidence) -> list[str]:
 
 
 def _credential_at(key: str, text: str, least: Evidence = Evidence.POSSIBLE) -> str:
-    """The secret part of a key's value, if the key names a credential. Otherwise it is empty."""
-    secret = text[scheme.end() :] if (scheme := _SCHEME.match(text)) else text
+    """Return the secret part of a key's value, if the key names a credential. Otherwise it is empty."""
+    scheme = _SCHEME.match(text)
+    secret = text[scheme.end() :] if scheme else text
     if _NAMING_KEY.fullmatch(key) or secret == CONCEALED or "${oc.env:" in secret:
         return ""
     *sections, name = re.sub(r"(\.\d+)+$", "", key).split(".")
@@ -246,11 +255,11 @@ def _without_default(key: str, written: str) -> str:
 
 
 def _is_name(value: str, names: list[str]) -> bool:
-    """Whether it is one of the names, a folder in one, or a plain word in one."""
+    """Return whether it is one of the names, a folder in one, or a plain word in one."""
     return any(value == name or value in name.split("/") or (value.isalpha() and value in name) for name in names)
 
 
-def _is_place(key: str, text: str) -> bool:
+def _is_run_name_or_path(key: str, text: str) -> bool:
     """Messages and printed commands have to name these in full, whatever variables went into them."""
     return key in ("run.dir", "run.name") or _exists(text)
 
@@ -266,7 +275,7 @@ def _may_be_secret(value: str, plain_texts: list[str]) -> bool:
 
 
 def _spellings(secret: str) -> list[str]:
-    """An error may quote it as Python or JSON would, or only some of its lines."""
+    """Return the spellings of a secret. An error may quote it as Python or JSON would, or only some of its lines."""
     lines = [line for line in map(str.strip, secret.splitlines()) if len(line) >= SHORTEST]
     return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *lines]
 
@@ -274,7 +283,7 @@ def _spellings(secret: str) -> list[str]:
 def _text_concealer(
     stand_ins: dict[str, str], anywhere: list[str], least: Evidence = Evidence.POSSIBLE
 ) -> Callable[[str], str]:
-    """It replaces the secrets `anywhere`, and whatever stands where a credential does."""
+    """Return a function that replaces the secrets `anywhere`, and whatever stands where a credential does."""
     longest_first = sorted(anywhere, key=len, reverse=True)
     # A secret that is a plain word must not be found within other words. References are matched to pass over them.
     patterns = [rf"(?<![a-z]){secret}(?![a-z])" if secret.isalpha() else re.escape(secret) for secret in longest_first]
@@ -293,39 +302,40 @@ def _with_spans_replaced(text: str, stand_ins: dict[str, str], least: Evidence =
     return "".join([*pieces, text[position:]])
 
 
-def dotted(place: KeyPath) -> str:
-    """The key as a recipe has it, where the arguments of a user's class stand beside the other keys."""
-    return ".".join(str(name) for name in place if name != "own_arguments")
+def dotted(key_path: KeyPath) -> str:
+    """Return the key as a recipe has it, where the arguments of a user's class stand beside the other keys."""
+    return ".".join(str(name) for name in key_path if name != "own_arguments")
 
 
 def _walk(value: Any) -> list[tuple[KeyPath, Any]]:
     found = []
 
-    def note(place: KeyPath, item: Any) -> Any:
-        found.append((place, item))
+    def note(key_path: KeyPath, item: Any) -> Any:
+        found.append((key_path, item))
         return item
 
-    map_places(value, note)
+    map_values(value, note)
     return found
 
 
-def map_places(value: Any, change: Callable[[KeyPath, Any], Any], place: KeyPath = ()) -> Any:
-    """A copy in which `change` has seen each value, through dataclasses, mappings and lists, from the outside in.
+def map_values(value: Any, change: Callable[[KeyPath, Any], Any], key_path: KeyPath = ()) -> Any:
+    """Return a copy in which `change` has seen each dataclass, mapping, list and value, from the outside in.
 
     What `change` replaces is not looked into.
     """
-    if (changed := change(place, value)) is not value:
+    if (changed := change(key_path, value)) is not value:
         return changed
     if isinstance(value, list):
-        return [map_places(item, change, (*place, index)) for index, item in enumerate(value)]
+        return [map_values(item, change, (*key_path, index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {name: map_places(item, change, (*place, name)) for name, item in value.items()}
+        return {name: map_values(item, change, (*key_path, name)) for name, item in value.items()}
     if is_dataclass(value):
-        members = {name: map_places(item, change, (*place, name)) for name, item in vars(value).items()}
-        vars(value := copy.copy(value)).update(members)
+        members = {name: map_values(item, change, (*key_path, name)) for name, item in vars(value).items()}
+        value = copy.copy(value)
+        vars(value).update(members)
     return value
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy with every string changed."""
-    return map_places(value, lambda _, item: change(item) if isinstance(item, str) else item)
+    """Return a copy with every string changed."""
+    return map_values(value, lambda _, item: change(item) if isinstance(item, str) else item)

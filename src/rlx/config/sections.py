@@ -1,4 +1,4 @@
-"""The sections that every run has, whichever algorithm and backends it chooses."""
+"""This module defines the sections that every run has, whichever algorithm and backends it chooses."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,8 @@ GENERATED = "generated"
 
 @dataclass
 class LoraConfig(Section):
+    """This is `model.lora`, the adapters that are trained in place of all weights."""
+
     rank: int = key(0, "rank of the LoRA adapters; 0 trains all weights", ge=0)
     alpha: float | None = key(None, "adapters are scaled by alpha / rank; null is twice the rank", gt=0)
     targets: list[str] = key([], "names of the modules to adapt; empty is every linear layer but the output head")
@@ -18,12 +20,16 @@ class LoraConfig(Section):
 
 @dataclass
 class ModelConfig(Section):
+    """This is `model`: the model that a run starts from, and how it is loaded."""
+
     name: str = key(MISSING, "a Hugging Face hub id, a folder, or a run's checkpoint", min_length=1)
     revision: str | None = key(None, "a branch, tag or commit of that hub id; null is the main branch", min_length=1)
-    dtype: str = key("auto", "of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16"))
+    dtype: str = key(
+        "auto", "the dtype of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16")
+    )
     save_dtype: str = key(
         "float32",
-        "of the weights in model/; source is each weight's own in the model that came in",
+        "the dtype of the weights in model/; source keeps that of each weight in the starting model",
         choices=("float32", "bfloat16", "source"),
     )
     max_seq_len: int | None = key(None, "most tokens of prompt and answer together; null is the model's limit", ge=2)
@@ -34,17 +40,19 @@ class ModelConfig(Section):
     trust_remote_code: bool = key(False, "run the Python code that comes with the model")
     allow_missing_weights: bool = key(False, "weights that the model's files lack start at random; false refuses them")
     masked: bool | None = key(None, "it predicts masked tokens; null goes by the algorithm, mask_token and config.json")
-    mask_token: str | None = key(None, "of a masked model, as text or an id; null is the tokenizer's or the config's")
+    mask_token: str | None = key(None, "a masked model's mask, as text or an id; null is the tokenizer's or config's")
     block_causal: bool = key(False, "a masked model's block sees only itself and what comes before it")
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def auxiliary(self, name: str) -> "ModelConfig":
-        """For another model of the run, such as a teacher."""
+        """Return the config of another model of the run, such as a teacher."""
         return ModelConfig(name, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
 
 
 @dataclass
 class RowsConfig(Section):
+    """These are the keys that name a data set and its columns, which `data` and its sources share."""
+
     train: str | None = key(
         None, f"a file, a folder, a glob, ORG/NAME:CONFIG@SPLIT on the hub, or {GENERATED}[:FUNCTION]"
     )
@@ -60,7 +68,7 @@ class RowsConfig(Section):
 
 @dataclass
 class SourceConfig(RowsConfig):
-    """An entry of `data.sources`."""
+    """This is an entry of `data.sources`."""
 
     weight: float = key(1.0, "its share of the training tasks is this over the sum of all", ge=0)
     env: Any = key(None, "its environment, as `kind` and that option's keys, or a _target_; null is the run's")
@@ -68,6 +76,8 @@ class SourceConfig(RowsConfig):
 
 @dataclass
 class DataConfig(RowsConfig):
+    """This is `data`: the tasks for training and validation, and their order."""
+
     shuffle: bool = key(True, "a new order in each epoch; false keeps the order of the files")
     select_split: bool = key(True, "of files whose names say train, validation or test, read only the split's own")
     template_columns: bool = key(True, "fill {column} in prompt templates; false leaves all but {prompt} as text")
@@ -85,6 +95,8 @@ class DataConfig(RowsConfig):
 
 @dataclass
 class OptimConfig(Section):
+    """This is `optim`: AdamW and the schedule of its learning rate."""
+
     lr: float = key(1e-6, "AdamW's peak learning rate", ge=0)
     beta1: float = key(0.9, "decay of the first moment", ge=0, lt=1)
     beta2: float = key(0.999, "decay of the second moment", ge=0, lt=1)
@@ -99,6 +111,8 @@ class OptimConfig(Section):
 
 @dataclass
 class RolloutConfig(Section):
+    """This is `rollout`: the limits of an episode, and what happens when episodes fail."""
+
     max_turns: int = key(64, "answers in one episode, after which it ends as truncated", ge=1)
     timeout: float = key(600.0, "seconds an episode may go without calling the model or ending", gt=0)
     retries: int = key(1, "further tries for an episode that raises or times out", ge=0)
@@ -113,8 +127,10 @@ class RolloutConfig(Section):
 
 @dataclass
 class EndpointConfig(Section):
+    """This is `endpoint`, the OpenAI-compatible server through which external agents call the policy."""
+
     host: str = key(
-        "127.0.0.1", "where the endpoint for outside agents listens, if an environment uses it", min_length=1
+        "127.0.0.1", "where the endpoint for external agents listens, if an environment uses it", min_length=1
     )
     port: int = key(0, "its port; 0 is any free one", ge=0, le=65535)
     max_request_mb: int = key(32, "largest request that it reads", ge=1)
@@ -122,6 +138,8 @@ class EndpointConfig(Section):
 
 @dataclass
 class ValidationConfig(Section):
+    """This is `validation`: how many prompts are validated on, and how their answers are sampled."""
+
     max_prompts: int | None = key(None, "validate on so many prompts, the first of each benchmark; null is all", ge=1)
     samples_per_prompt: int = key(1, "answers for each prompt", ge=1)
     temperature: float = key(0.0, "0 is greedy", ge=0)
@@ -129,11 +147,14 @@ class ValidationConfig(Section):
     top_k: int | None = key(None, "sample from so many of the likeliest tokens", ge=1)
 
     def places(self, tasks: int) -> range:
+        """Return the indices of the tasks to validate on, in a set of so many."""
         return range(min(tasks, self.max_prompts or tasks))
 
 
 @dataclass
 class CheckpointConfig(Section):
+    """This is `checkpoint`: when checkpoints are saved, and which are kept."""
+
     every: int = key(10, "save every so many steps and at the end; 0 saves only when the run is stopped early", ge=0)
     keep_top_k: int | None = key(2, "keep the best so many, and the newest; null keeps all", ge=0)
     metric: str | None = key(None, "what ranks checkpoints; null is val/reward, or the algorithm's held-out loss")
@@ -142,6 +163,8 @@ class CheckpointConfig(Section):
 
 @dataclass
 class RunConfig(Section):
+    """This is `run`: its name, its length, its seed and its folder."""
+
     name: str | None = key(None, "names the run folder and the W&B run; null is the recipe's name", min_length=1)
     steps: int = key(100, "length of the run, over as many epochs as it takes", ge=1)
     seed: int = key(0, "decides the data order, the sampling and any new weights", ge=0)

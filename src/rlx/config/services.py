@@ -1,4 +1,4 @@
-"""How the keys of an environment or a judge name the services of a job: `{service.NAME}` stands for their URLs."""
+"""In the keys of an environment or a judge, `{service.NAME}` stands for the URLs of a job's service."""
 
 import os
 import re

@@ -1,11 +1,11 @@
-"""Finds and reads site profiles. Hydra composes them, as the options of the group `site`."""
+"""This module finds and reads site profiles. Hydra composes them, as the options of the group `site`."""
 
 from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS
 from rlx.config.interpolation import escape_interpolations
-from rlx.config.secrets import KeyPath, map_places
+from rlx.config.secrets import KeyPath, map_values
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
@@ -18,19 +18,19 @@ _INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{_INTERPOLATION})"
 
 
 def site_files() -> dict[str, Path]:
-    """The shipped profiles, and those in ./sites, which replace any of the same name."""
+    """Return the shipped profiles, and those in ./sites, which replace any of the same name."""
     return {path.stem: path for root in (SHIPPED, Path()) for path in yaml_files(root.glob("sites/*"))}
 
 
 def read_site(path: Path) -> dict[str, Any]:
-    """The keys of `cluster` that a profile sets, with the shell's `${...}` escaped."""
+    """Return the keys of `cluster` that a profile sets, with the shell's `${...}` escaped."""
     profile = read_yaml(path, "cluster", interpolates=False)
     if not isinstance(profile, dict):
         raise UserError(f"{path} must hold keys of cluster, such as `account:`.")
     for key in profile:
         if key not in _SITE_KEYS:
             raise UserError(f"{path}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
-    return map_places(profile, _escaped)
+    return map_values(profile, _escaped)
 
 
 def _escaped(path: KeyPath, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What sbatch's own variables fill in, and the checks of a Slurm job that need no Slurm."""
+"""This module reads sbatch's variables, and makes the checks of a Slurm job that need no Slurm."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ _OPTION_VARIABLES = {
     "SBATCH_MEM_PER_GPU": "mem-per-gpu",
 }
 MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
-_OWN_OPTIONS = {
+_OPTIONS_THAT_RLX_SETS = {
     **{name: f"cluster.{name}" for name in ("nodes", "time", "account", "partition", "qos")},
     **dict.fromkeys(("gpus-per-node", "gpus", "gpus-per-task"), "cluster.gpus_per_node"),
     **dict.fromkeys(("cpus-per-task", "ntasks", "ntasks-per-node"), "cluster.cpus_per_node"),
@@ -72,7 +72,7 @@ def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
     if cluster.mounts and not cluster.image:
         yield "cluster.mounts needs a container. Set cluster.image, or remove the mounts."
     for option in cluster.sbatch:
-        if key := _OWN_OPTIONS.get(option.replace("_", "-")):
+        if key := _OPTIONS_THAT_RLX_SETS.get(option.replace("_", "-")):
             yield f"cluster.sbatch.{option} is rlx's to set. Use {key}."
         elif option in ("wait", "export", "requeue", "test-only"):
             yield f"cluster.sbatch.{option} would keep the job from working as rlx needs. Remove it."
@@ -92,7 +92,10 @@ def slurm_problems(cluster: ClusterConfig) -> Iterator[str]:
 
 
 def _written_secrets(cluster: ClusterConfig) -> Iterator[str]:
-    """The job inherits the variables of its submission, so no line has to spell one out."""
+    """Refuse secrets in the script.
+
+    The job inherits the variables of its submission, so no line has to spell one out.
+    """
     secrets = Secrets.active()
     safe = replace(secrets, interpolated={}).concealed({"cluster": cluster})["cluster"]
     for index, line in enumerate(safe.setup):

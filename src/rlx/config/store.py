@@ -1,4 +1,4 @@
-"""Hands the schemas to Hydra's ConfigStore, and knows where the shipped files lie."""
+"""This module hands the schemas to Hydra's ConfigStore, and knows where the shipped files lie."""
 
 import sys
 from dataclasses import field, make_dataclass
@@ -23,7 +23,7 @@ _Root.__module__ = __name__  # Hydra's launchers pickle the store
 
 
 def built_pythons(name: str) -> list[Path]:
-    """Where `make NAME` may have put an interpreter: here, in rlx's checkout, or beside this virtualenv."""
+    """Return where `make NAME` may have put an interpreter: here, in rlx's checkout, or beside this virtualenv."""
     return [root / ".venvs" / name / "bin/python" for root in (Path.cwd(), SHIPPED, Path(sys.prefix).parent)]
 
 
@@ -38,7 +38,10 @@ def register_schemas() -> None:
 
 
 def open_node(schema: type) -> DictConfig:
-    """A schema's defaults, in a node that takes unknown keys. The check then reports them all, with suggestions."""
+    """Return a schema's defaults, in a node that takes unknown keys.
+
+    The check then reports them all, with suggestions.
+    """
     return _opened(OmegaConf.structured(schema))
 
 
@@ -51,7 +54,7 @@ def _opened(node: DictConfig) -> DictConfig:
 
 
 def built_in_options(group: str) -> list[str]:
-    """The options of a group that are dataclasses, with the default first."""
+    """Return the options of a group that are dataclasses, with the default first."""
     return list(LOGGERS if group == "logger" else GROUPS.get(group, {}))
 
 
@@ -60,13 +63,13 @@ def preset_files(group: str, folder: Path) -> dict[str, Path]:
 
 
 def group_options(group: str) -> list[str]:
-    """The built-in options, the shipped presets and those in ./conf."""
+    """Return the built-in options, the shipped presets and those in ./conf."""
     presets = preset_files(group, CONF_DIR) | preset_files(group, USER_CONF_DIR)
     return list(dict.fromkeys([*built_in_options(group), *presets]))
 
 
 def preset_values(group: str, name: str) -> dict[str, Any]:
-    """What a shipped preset sets on top of the option that it builds on."""
+    """Return what a shipped preset sets on top of the option that it builds on."""
     path = CONF_DIR / group / f"{name}.yaml"
     values = read_yaml(path, group) if path.exists() else {}
     return {key: value for key, value in values.items() if key != "defaults"}

@@ -1,4 +1,4 @@
-"""A run's config.yaml. It records the chosen options as a recipe does, and so serves as one."""
+"""A run's config.yaml records the chosen options as a recipe does, and so serves as one."""
 
 from dataclasses import fields
 from typing import Any
@@ -13,7 +13,10 @@ from rlx.config.upgrades import earlier_values, with_current_paths
 
 
 def stored_config_text(config: Config) -> str:
-    """The text of config.yaml. It names built-in options and no preset, since it holds all that a preset has set."""
+    """Return the text of config.yaml.
+
+    It names built-in options and no preset, since it holds all that a preset has set.
+    """
     defaults = [
         {f"override /{group}": name}
         for group, options in GROUPS.items()
@@ -24,7 +27,7 @@ def stored_config_text(config: Config) -> str:
 
 
 def as_recipe(stored: dict[str, Any]) -> dict[str, Any]:
-    """The recipe that gives the run of a config.yaml again, whichever release of rlx wrote that."""
+    """Return the recipe that gives the run of a config.yaml again, whichever release of rlx wrote that."""
     recipe = map_texts(with_current_paths(stored), _as_text)
     defaults = recipe.setdefault("defaults", [])
     recorded = {key: name for entry in defaults if isinstance(entry, dict) for key, name in entry.items()}
@@ -52,7 +55,7 @@ def _as_text(text: str) -> str:
 
 
 def _inferred_option(group: str, values: dict[str, Any]) -> str:
-    """The option of a config.yaml that records none: by its class, and among those that share one by its keys."""
+    """Infer the option of a config.yaml that records none: by its class, and then by its keys."""
     options, target = GROUPS[group], values.get("_target_", "")
     current = with_current_paths({"_target_": target})["_target_"]
     candidates = [name for name, schema in options.items() if schema._target_ == current]
@@ -94,7 +97,7 @@ def _name_built_in_env(values: Any) -> str | None:
 
 
 def _add_earlier_values(recipe: dict[str, Any], keys: list[str]) -> None:
-    """A key that came after the run gets the value under which rlx behaves as it did then."""
+    """Give each key that came after the run the value under which rlx behaves as it did then."""
     for key, value in earlier_values(keys).items():
         *parents, name = key.split(".")
         section = recipe

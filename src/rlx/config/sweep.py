@@ -1,4 +1,4 @@
-"""Checks every member of a sweep before the first one starts, and gives each a folder."""
+"""This module checks every member of a sweep before the first one starts, and gives each a folder."""
 
 import json
 import re
@@ -43,12 +43,12 @@ class Member:
 
     @property
     def name(self) -> str:
-        """What this sweep calls the member. An earlier sweep may have given its folder another name."""
+        """Return what this sweep calls the member. An earlier sweep may have given its folder another name."""
         return member_name(self.arguments, self.varied_keys)
 
 
 def member_arguments(sweep: Sequence[Override]) -> list[list[str]]:
-    """The overrides of each member. In a sweep over recipes, each recipe adds its own `hydra.sweeper.params`."""
+    """Return the overrides of each member. In a sweep over recipes, each recipe adds its own `hydra.sweeper.params`."""
     swept = next((entry for entry in sweep if entry.key_or_group == "recipe" and entry.is_sweep_override()), None)
     if not swept:
         return _product(sweep)
@@ -66,13 +66,13 @@ def _product(sweep: Sequence[Override]) -> list[list[str]]:
 
 
 def _params(hydra_node: Any) -> list[str]:
-    """The overrides that a recipe lists under `hydra.sweeper.params`."""
+    """Return the overrides that a recipe lists under `hydra.sweeper.params`."""
     params = hydra_node.get("sweeper", {}).get("params") or {}
     return [f"{key}={value}" for key, value in params.items()]
 
 
 def varied_keys(job: Any, command_line: Sequence[str]) -> list[str]:
-    """The keys that a job's recipe or the command line sweeps over."""
+    """Return the keys that a job's recipe or the command line sweeps over."""
     sweep = overrides.parse([*_params(job), *command_line])
     return sorted({override.key_or_group for override in sweep if override.is_sweep_override()})
 
@@ -110,7 +110,10 @@ def _member(sweep: DictConfig, number: int, arguments: list[str], folder: str = 
 
 
 def member_name(arguments: Sequence[str], keys: Collection[str]) -> str:
-    """A name such as `optim.lr=1e-06,run.seed=2`. A hash keeps apart those that had to be cut, cleaned or concealed."""
+    """Return a name such as `optim.lr=1e-06,run.seed=2`.
+
+    A hash keeps apart those that had to be cut, cleaned or concealed.
+    """
 
     def joined(arguments: Sequence[str]) -> str:
         values = {entry.key_or_group: entry.get_value_element_as_str() for entry in overrides.parse(arguments)}
@@ -125,7 +128,7 @@ def member_name(arguments: Sequence[str], keys: Collection[str]) -> str:
 
 
 def _earlier_members(root: str | None) -> dict[Path, dict[str, Any]]:
-    """The flat config of each run that has started or been submitted in a sweep's folder."""
+    """Return the flat config of each run that has started or been submitted in a sweep's folder."""
     configs = {}
     for folder in sorted(Path(root).expanduser().glob("*/")) if root else []:
         # A damaged run is reported when a member of that name resumes it.
@@ -139,7 +142,7 @@ def _earlier_members(root: str | None) -> dict[Path, dict[str, Any]]:
 
 
 def _folder_among(earlier: dict[Path, dict[str, Any]], member: Member, taken: Collection[str]) -> str:
-    """The folder in which an earlier sweep ran this member, even if that varied other keys, or else a new one."""
+    """Return the folder in which an earlier sweep ran this member, whatever that varied, or else a new one."""
     same = [path.name for path in earlier if path.name not in taken and _is_same_run(member, path, earlier[path])]
     if same:
         return member.folder if member.folder in same else same[0]
@@ -150,7 +153,7 @@ def _folder_among(earlier: dict[Path, dict[str, Any]], member: Member, taken: Co
 
 
 def _is_same_run(member: Member, folder: Path, stored: dict[str, Any]) -> bool:
-    """Whether a stored config agrees with the member in what it learns, and in all that either sweep has varied."""
+    """Return whether a stored config agrees with the member in what it learns, and in what either sweep varies."""
     today = flatten(member.secrets.concealed(to_dict(member.config)))
     stored = earlier_values(today) | stored
     varied = {*member.varied_keys, *_KEY_IN_NAME.findall(folder.name)}
@@ -170,7 +173,7 @@ def _is_same_run(member: Member, folder: Path, stored: dict[str, Any]) -> bool:
 
 
 def without_secrets(sweep: DictConfig) -> DictConfig:
-    """A copy of the config of a whole sweep, for Hydra to save. Interpolations stay unresolved."""
+    """Return a copy of the config of a whole sweep, for Hydra to save. Interpolations stay unresolved."""
     values = cast(dict[str, Any], OmegaConf.to_container(sweep))
     hydra = values.pop("hydra")
     params = hydra["sweeper"].get("params") or {}

@@ -1,4 +1,7 @@
-"""Which keys hold text, and the signs that YAML or a shell has mangled a text. What may be meant is left alone."""
+"""This module knows which keys hold text, and the signs that YAML or a shell has mangled a text.
+
+What may be meant is left alone.
+"""
 
 import functools
 import re
@@ -50,7 +53,7 @@ _UNFINISHED = re.compile(r"\b(a|an|the|with|after|by|as|of|and|or)$")
 
 
 def text_kind(key: str) -> Literal["text", "list"] | None:
-    """Whether the key takes a text, or also a list of texts. An item of a list has the key of its list."""
+    """Return whether the key takes a text, or also a list of texts. An item of a list has the key of its list."""
     if _TEXT_MAPPINGS.fullmatch(key):
         return "list" if key.startswith("cluster.sbatch.") else "text"  # sbatch joins a list with commas
     return _text_keys().get(re.sub(r"^cluster\.services\.[^.]+", "cluster.services", generic_key(key)))
@@ -68,7 +71,7 @@ def _text_keys() -> dict[str, Literal["text", "list"]]:
 
 
 def eaten_backslash(source: str) -> str | None:
-    """Says what became of a backslash that was meant as text. `source` is as it stands between double quotes."""
+    """Say what became of a backslash that was meant as text. `source` is as it stands between double quotes."""
     for match in re.finditer(r"\\(.)(?=([A-Za-z]{0,20}))", source, re.DOTALL):
         letter, rest, start = match[1], match[2], match.start()
         if letter not in _ESCAPES:
@@ -87,12 +90,12 @@ def eaten_backslash(source: str) -> str | None:
 
 
 def eaten_by_shell(argument: str) -> str | None:
-    """The same for a text whose escapes have been applied already, as by $'...' or echo."""
+    """Do the same for a text whose escapes have been applied already, as by $'...' or echo."""
     return eaten_backslash(argument.translate(_CONTROLS))
 
 
 def unread_escape(key: str, text: str) -> str | None:
-    """An escape such as \\n that was meant as a line break, in a text that was written where escapes mean nothing."""
+    """Find an escape such as \\n that was meant as a line break, but was written where escapes mean nothing."""
     is_prompt = generic_key(key) in _PROMPTS
     if key == _STOP:
         pattern = r"\\[ntr]"
@@ -113,12 +116,14 @@ def is_in_curly_quotes(text: str) -> bool:
 
 
 def is_cut_by_comment(key: str, text: str, rest_of_line: str) -> bool:
-    """Whether what follows an unquoted text on its line is more of the text, although YAML takes it for a comment."""
+    """Return whether the rest of an unquoted text's line is more of the text, which YAML takes for a comment."""
     if not (comment := re.match(r"([ \t]+)#(.*)", rest_of_line)):
         return False
-    gap, words = comment[1], comment[2].rstrip()
+    gap, comment_text = comment[1], comment[2].rstrip()
     if generic_key(key) not in (*_PROMPTS, _STOP, "model.chat_template"):
-        return bool(text) and len(gap) == 1 and words[:1].isdigit()  # as in `name: trial #2`
+        return bool(text) and len(gap) == 1 and comment_text[:1].isdigit()  # as in `name: trial #2`
     if len(gap) > 1 and text:  # set off, as a comment is
         return False
-    return bool(re.match(r"\S|$| of\b", words) or re.search(r"\{\w+\}", words) or _UNFINISHED.search(text))
+    return bool(
+        re.match(r"\S|$| of\b", comment_text) or re.search(r"\{\w+\}", comment_text) or _UNFINISHED.search(text)
+    )

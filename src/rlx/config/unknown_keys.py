@@ -1,4 +1,4 @@
-"""The message for a key that no schema has."""
+"""This module words the message for a key that no schema has."""
 
 from collections.abc import Mapping
 from typing import Any

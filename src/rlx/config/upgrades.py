@@ -1,4 +1,4 @@
-"""Reads what an earlier rlx stored as today's rlx means it, by the lines of `history.CHANGES`."""
+"""This module reads what an earlier rlx stored as today's rlx means it, by the lines of `history.CHANGES`."""
 
 import copy
 import json
@@ -22,18 +22,18 @@ _REMEDY = "Restore it from a copy, or move it aside: the next start of the run w
 
 
 def config_version() -> int:
-    """What a run that begins now records in its run.json. A run without one has version 0."""
+    """Return what a run that begins now records in its run.json. A run without one has version 0."""
     return len(CHANGES)
 
 
 def generic_key(key: str) -> str:
-    """The key without the name of the source or the reward that it belongs to."""
+    """Return the key without the name of the source or the reward that it belongs to."""
     key = re.sub(r"^data\.sources\.[^.]+\.(env\.)?", lambda match: match[1] or "data.", key)
     return re.sub(r"^rewards\.[^.]+", "rewards", key)
 
 
 def with_current_paths(values: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a config, nested or flat, in which each `_target_` names where that class is today."""
+    """Return a copy of a config, nested or flat, in which each `_target_` names where that class is today."""
     current = {}
     for key, value in values.items():
         if isinstance(value, dict):
@@ -47,13 +47,13 @@ def with_current_paths(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def earlier_values(keys: Iterable[str]) -> dict[str, Any]:
-    """For those of these keys that the first release lacked, the value that a run which lacks them has."""
+    """For each of these keys that came after the first release, return the value of a run that lacks it."""
     added = {change.key: change.earlier for change in CHANGES if isinstance(change, Added)}
     return {key: copy.deepcopy(added[generic_key(key)]) for key in keys if generic_key(key) in added}
 
 
 def is_kept(key: str, stored: Any, today: Any, *, version: int, in_recipe: bool) -> bool:
-    """Whether a run of this version stored an earlier default of the key, where rlx now fills in a later one."""
+    """Return whether a run of this version stored an earlier default of the key, where rlx now fills in a later one."""
     changes = [
         change for change in CHANGES[version:] if isinstance(change, Added | Changed) and change.key == generic_key(key)
     ]
@@ -95,7 +95,7 @@ def set_key(section: Any, key: str, value: Any) -> None:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A run's config.yaml, with today's class paths and without its list of options."""
+    """Return a run's config.yaml, with today's class paths and without its list of options."""
     try:
         values = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
@@ -107,14 +107,17 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def stored_version(folder: Path) -> int:
-    """The `config_version` that the run in a folder began with."""
+    """Return the `config_version` that the run in a folder began with."""
     with suppress(OSError, ValueError, AttributeError):  # a damaged file is reported by the check of the resume
         return json.loads((folder / "run.json").read_bytes()).get("config_version", 0)
     return 0
 
 
 def _resumable_run(folder: Path) -> tuple[int, dict[str, Any]] | None:
-    """The run's version and its flat config. A run that has recorded nothing starts again, with today's defaults."""
+    """Return the run's version and its flat config.
+
+    A run that has recorded nothing starts again, with today's defaults.
+    """
     is_run = (folder / "run.json").exists() or (folder / "launches.jsonl").exists()
     if not is_run or not has_progress(folder) or not (folder / "config.yaml").exists():
         return None

@@ -1,4 +1,4 @@
-"""Reads a recipe, a preset or a site profile as its writer meant it, or says what YAML would have made of it."""
+"""This module reads a YAML file as its writer meant it, or says what YAML would have made of it."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -19,11 +19,12 @@ KEEPING_A_DOLLAR = "${...} stands for the value of another key. To keep these ch
 
 
 class _Loader(yaml.SafeLoader):
-    """Counts values as it parses them, and so stops before a deep file exhausts the stack."""
+    """This YAML loader counts values as it parses them, and so stops before a deep file exhausts the stack."""
 
     def __init__(self, content: bytes, budget: Budget) -> None:
         super().__init__(content)
-        self._budget, self._depth = budget, 0
+        self._budget = budget
+        self._depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_key = isinstance(parent, yaml.MappingNode) and index is None
@@ -42,19 +43,20 @@ _Loader.add_implicit_resolver(
 
 
 def yaml_files(paths: Iterable[Path]) -> list[Path]:
-    """Those that end in .yml or .yaml, in any letter case. Of two with one stem, the .yaml comes later."""
+    """Return the paths that end in .yml or .yaml, in any letter case. Of two with one stem, the .yaml comes later."""
     found = [path for path in paths if path.suffix.lower() in (".yml", ".yaml")]
     return sorted(found, key=lambda path: (path.with_suffix(""), path.suffix == ".yaml"))
 
 
 def parse_file(path: Path) -> yaml.Node | None:
-    """The tree of a file that is within the limits, or None if it is empty."""
+    """Return the tree of a file that is within the limits, or None if it is empty."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise UserError(f"{path} is over {MAX_BYTES:,} bytes, which is the limit. Keep data in a file of its own.")
-        loader, documents = _Loader(content, Budget(str(path))), []
+        loader = _Loader(content, Budget(str(path)))
+        documents = []
         while loader.check_node():
             if (document := loader.get_node()) and document.value != "":
                 documents.append(document)
@@ -68,7 +70,9 @@ def parse_file(path: Path) -> yaml.Node | None:
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two for an escape beyond Unicode
         raise UserError(f"{path} is not valid YAML: {_explain(error)}") from None
     if len(documents) > 1:
-        raise UserError(f"{_place(path, documents[1])}: a second YAML document begins. Remove the `---` before it.")
+        raise UserError(
+            f"{_file_and_line(path, documents[1])}: a second YAML document begins. Remove the `---` before it."
+        )
     for document in documents:
         _measure(document, 0, Budget(str(path)))
     return documents[0] if documents else None
@@ -77,7 +81,8 @@ def parse_file(path: Path) -> yaml.Node | None:
 def _explain(error: Exception) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or not (mark := error.problem_mark):
         return first_line(error)
-    problem = f"line {mark.line + 1}: {', '.join(filter(None, [error.context, error.problem]))}\n{mark.get_snippet()}"
+    description = ", ".join(part for part in (error.context, error.problem) if part)
+    problem = f"line {mark.line + 1}: {description}\n{mark.get_snippet()}"
     source = mark.buffer or ""
     if space := re.search(r"^[ \w-]*:?\xa0", source, re.MULTILINE):
         line = source.count("\n", 0, space.start()) + 1
@@ -114,12 +119,12 @@ def _measure(node: yaml.Node, depth: int, budget: Budget) -> None:
             _measure(value, depth + 1, budget)
 
 
-def _place(path: Path, node: yaml.Node) -> str:
+def _file_and_line(path: Path, node: yaml.Node) -> str:
     return f"{path}, line {node.start_mark.line + 1}"
 
 
 def read_yaml(path: Path, section: str = "", *, interpolates: bool = True) -> Any:
-    """The values of a file whose keys lie below `section` of the config."""
+    """Return the values of a file whose keys lie below `section` of the config."""
     if not (tree := parse_file(path)):
         return {}
     names = [name.value for name, _ in tree.value] if isinstance(tree, yaml.MappingNode) else []
@@ -138,7 +143,7 @@ def _may_stand_for_a_list(node: yaml.ScalarNode, key: str) -> bool:
 
 
 class _Reader:
-    """Turns a tree into values. Where a key takes text, the text stays as it was written."""
+    """This reader turns a tree into values. Where a key takes text, the text stays as it was written."""
 
     def __init__(self, path: Path, *, is_typed: bool, interpolates: bool) -> None:
         self._path, self._is_typed, self._interpolates = path, is_typed, interpolates
@@ -174,7 +179,8 @@ class _Reader:
             key = f"{section}.{name}" if section else str(name)
             if name in values:
                 raise self._error(name_node, f"{key} is set on line {lines[name]} too. Join the two, or remove one.")
-            values[name], lines[name] = self.value(value_node, key), name_node.start_mark.line + 1
+            values[name] = self.value(value_node, key)
+            lines[name] = name_node.start_mark.line + 1
         return inherited | values
 
     def _name(self, node: yaml.Node, section: str) -> str | int:
@@ -233,4 +239,4 @@ class _Reader:
             )
 
     def _error(self, node: yaml.Node, message: str) -> UserError:
-        return UserError(f"{_place(self._path, node)}: {message}")
+        return UserError(f"{_file_and_line(self._path, node)}: {message}")

@@ -1,1 +1,1 @@
-"""Turns a GRPO config of NeMo-RL, or of NeMo-Skills, into a recipe."""
+"""This package turns a GRPO config of NeMo-RL, or of NeMo-Skills, into a recipe."""

@@ -22,8 +22,8 @@ def main() -> None:
     with exit_on_error():
         recipe = convert(options.config, options.overrides, options.all)
         print(recipe.text(f"Converted from NeMo-RL's {options.config.name}."), end="")
-        for obstacle in recipe.obstacles:
-            say(f"warning: {obstacle}", error=True)
+        for problem in recipe.obstacles:
+            say(f"warning: {problem}", error=True)
         if problems := recipe.problems():
             raise UserError("\n       ".join(["The recipe needs changes before it runs:", *problems]))
     if not sys.stdout.isatty():
@@ -31,7 +31,8 @@ def main() -> None:
 
 
 def convert(path: Path, overrides: Sequence[str] = (), list_all: bool = False) -> Recipe:
-    source, recipe = Source.load(path, overrides), Recipe()
+    source = Source.load(path, overrides)
+    recipe = Recipe()
     if not source.has("grpo"):
         raise UserError(f"{path} has no grpo section, and only GRPO configs convert. docs/stages.md has the others.")
     try:

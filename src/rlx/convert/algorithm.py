@@ -1,4 +1,4 @@
-"""Advantages, the loss, reward shaping and staleness."""
+"""This module translates advantages, the loss, reward shaping and staleness."""
 
 import math
 
@@ -20,8 +20,8 @@ def translate(source: Source, recipe: Recipe) -> None:
 
 
 def _advantages(source: Source, recipe: Recipe) -> None:
-    at = "grpo.adv_estimator"
-    name, minus = source.take(f"{at}.name", "grpo"), source.take(f"{at}.minus_baseline", True)
+    prefix = "grpo.adv_estimator"
+    name, minus = source.take(f"{prefix}.name", "grpo"), source.take(f"{prefix}.minus_baseline", True)
     normalize, leave_out = (_estimator_key(source, key) for key in ("normalize_rewards", "use_leave_one_out_baseline"))
     if name == "opd":
         _distillation(source, recipe)
@@ -52,10 +52,13 @@ def _estimator_key(source: Source, name: str) -> bool:
 
 
 def _distillation(source: Source, recipe: Recipe) -> None:
-    at, recipe.choices["algorithm"] = "on_policy_distillation", "distill"
-    teachers = dict(source.take(f"{at}.teacher_model_by_agent_name", {}))
-    default = teachers.pop(source.take(f"{at}.default_teacher_alias", ""), None)
-    weight = source.take(f"{at}.orm_advantage_weight", 0.0) * source.take(f"{at}.use_orm_advantage", False)
+    recipe.choices["algorithm"] = "distill"
+    prefix = "on_policy_distillation"
+    teachers = dict(source.take(f"{prefix}.teacher_model_by_agent_name", {}))
+    default = teachers.pop(source.take(f"{prefix}.default_teacher_alias", ""), None)
+    weight = source.take(f"{prefix}.orm_advantage_weight", 0.0)
+    if not source.take(f"{prefix}.use_orm_advantage", False):
+        weight = 0.0
     others = {agent: model for agent, model in teachers.items() if model != default}
     recipe.set("algorithm", teacher=default, teachers=others, reward_weight=weight)
     if weight:
@@ -64,22 +67,21 @@ def _distillation(source: Source, recipe: Recipe) -> None:
 
 def _loss(source: Source, recipe: Recipe) -> None:
     switches = {"cispo": "use_cispo", "reinforce": "disable_ppo_ratio", "gspo": "sequence_level_importance_ratios"}
-    kind = next(iter([kind for kind, key in switches.items() if source.take(f"loss_fn.{key}")]), "clipped")
+    switched_on = [kind for kind, key in switches.items() if source.take(f"loss_fn.{key}")]
+    kind = switched_on[0] if switched_on else "clipped"
     by_token = source.take("loss_fn.token_level_loss", True) and kind != "gspo"
     recipe.set("algorithm", loss=kind, loss_normalization="token" if by_token else "sequence")
-    low, high, dual = (
-        source.take(f"loss_fn.ratio_clip_{end}", None if end == "c" else 0.2) for end in ("min", "max", "c")
-    )
+    low = source.take("loss_fn.ratio_clip_min", 0.2)
+    high = source.take("loss_fn.ratio_clip_max", 0.2)
+    dual = source.take("loss_fn.ratio_clip_c")
     if kind != "reinforce":
         recipe.set("algorithm", clip_low=min(low, 1.0), clip_high=high, dual_clip=None if kind == "cispo" else dual)
     if source.take("loss_fn.force_on_policy_ratio") and recipe.values["algorithm.minibatches"] > 1:
         recipe.leave("loss_fn.force_on_policy_ratio", True, "the ratio is 1 only with one optimizer step a batch.")
 
     coefficient = source.take("loss_fn.reference_policy_kl_penalty", 0.01)
-    estimator, in_reward = (
-        source.take("loss_fn.reference_policy_kl_type", "k3"),
-        source.take("loss_fn.use_kl_in_reward"),
-    )
+    estimator = source.take("loss_fn.reference_policy_kl_type", "k3")
+    in_reward = source.take("loss_fn.use_kl_in_reward")
     clamps = [source.take(f"loss_fn.kl_{end}_clamp_value") for end in ("input", "output")]
     on_policy = source.take("loss_fn.use_on_policy_kl_approximation")
     if not coefficient:
@@ -95,10 +97,11 @@ def _loss(source: Source, recipe: Recipe) -> None:
 
 
 def _staleness(source: Source, recipe: Recipe) -> None:
-    at, age = "grpo.async_grpo", 0
-    if source.take(f"{at}.enabled"):
-        age = source.take(f"{at}.max_trajectory_age_steps", 1)
-        if not source.take(f"{at}.in_flight_weight_updates"):
+    prefix = "grpo.async_grpo"
+    age = 0
+    if source.take(f"{prefix}.enabled"):
+        age = source.take(f"{prefix}.max_trajectory_age_steps", 1)
+        if not source.take(f"{prefix}.in_flight_weight_updates"):
             recipe.differences.append("Weights are updated with requests in flight, where NeMo-RL lets those finish.")
     elif sampler := source.take("async_rl.sampler"):
         age = next((sampler[key] for key in sampler if key.endswith("_versions") and sampler[key] is not None), 1)
@@ -110,13 +113,13 @@ def _staleness(source: Source, recipe: Recipe) -> None:
 
 
 def _correction(source: Source, recipe: Recipe) -> None:
-    at = "loss_fn.truncated_importance_sampling"
-    kind, low, high = (source.take(f"{at}_{name}") for name in ("type", "ratio_min", "ratio"))
+    prefix = "loss_fn.truncated_importance_sampling"
+    kind, low, high = (source.take(f"{prefix}_{name}") for name in ("type", "ratio_min", "ratio"))
     if source.take("loss_fn.use_importance_sampling_correction"):
         if high and "truncated_importance_sampling_type" not in source.peek("loss_fn"):
             kind = "tis"  # NeMo-RL 0.5 has no types, and truncates whenever it has a ratio
         if high and not kind:
-            recipe.leave(f"{at}_ratio", high, "without a type, NeMo-RL does not truncate either.")
+            recipe.leave(f"{prefix}_ratio", high, "without a type, NeMo-RL does not truncate either.")
         correction, bounds = (_CORRECTIONS[kind], (low, high)) if kind else ("tis", (None, _UNBOUNDED))
         recipe.set("algorithm", importance_correction=correction, importance_min=bounds[0], importance_max=bounds[1])
     elif recipe.values["algorithm.max_staleness"]:
@@ -137,14 +140,19 @@ def _shaping(source: Source, recipe: Recipe) -> None:
         for name in ("source", "target"):
             ends = [source.take(f"grpo.reward_scaling.{name}_{end}", usual) for end, usual in (("min", 0), ("max", 1))]
             recipe.set("algorithm", **{f"reward_{name}_range": ends})
-    at, limit = "grpo.reward_shaping", recipe.values["generation.max_new_tokens"]
-    if not source.take(f"{at}.enabled"):
+    prefix = "grpo.reward_shaping"
+    limit = recipe.values["generation.max_new_tokens"]
+    if not source.take(f"{prefix}.enabled"):
         return
-    buffer, most = source.take(f"{at}.overlong_buffer_length", 0), source.take(f"{at}.max_response_length", limit)
-    penalty = source.take(f"{at}.overlong_buffer_penalty", 1.0)
-    if (share := source.take(f"{at}.stop_properly_penalty_coef")) is not None:
-        recipe.leave(f"{at}.stop_properly_penalty_coef", share, "rlx does not scale the reward of a truncated answer.")
-    elif buffer and (reach := min(limit - (most - buffer), limit)) > 0:  # the same start and slope, up to rlx's limit
+    buffer = source.take(f"{prefix}.overlong_buffer_length", 0)
+    max_length = source.take(f"{prefix}.max_response_length", limit)
+    reach = min(limit - (max_length - buffer), limit)  # the same start and slope, up to rlx's limit
+    penalty = source.take(f"{prefix}.overlong_buffer_penalty", 1.0)
+    if (share := source.take(f"{prefix}.stop_properly_penalty_coef")) is not None:
+        recipe.leave(
+            f"{prefix}.stop_properly_penalty_coef", share, "rlx does not scale the reward of a truncated answer."
+        )
+    elif buffer and reach > 0:
         recipe.set(
             "algorithm", overlong_fraction=round(reach / limit, 6), overlong_penalty=round(penalty * reach / buffer, 4)
         )

@@ -1,4 +1,4 @@
-"""The data sets, their prompts, the environment, and the length of the run, which depends on them."""
+"""This module translates the data sets, their prompts, the environment, and the length of the run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,8 @@ _UNREACHED = 1_000_000  # NeMo-RL's way to say that epochs end the run
 
 @dataclass(frozen=True)
 class DataSet:
+    """This is one of NeMo-RL's data sets, in rlx's terms."""
+
     where: str
     rows: int | None
     keys: dict[str, Any]  # rlx's, for reading it
@@ -39,26 +41,36 @@ class DataSet:
 def translate(source: Source, recipe: Recipe) -> None:
     train, validation = (_data_sets(source, recipe, split) for split in ("train", "validation"))
     if not train:
-        recipe.missing += ["Training data: the config has no data.train."] * (not recipe.missing)
+        if not recipe.missing:
+            recipe.missing.append("Training data: the config has no data.train.")
         return
-    _environment(source, recipe, {own.env for own in (*train, *validation)})
+    _environment(source, recipe, {data_set.env for data_set in (*train, *validation)})
     every = max(source.take("grpo.val_period", 10), 0)
     ends = [source.take(f"grpo.val_at_{end}") for end in ("start", "end")]
-    validates = bool(every or any(ends)) and bool(validation or any(own.held_out for own in train))
+    validates = bool(every or any(ends)) and bool(validation or any(data_set.held_out for data_set in train))
     context = recipe.values["model.max_seq_len"] or 0
     if (longest := source.take("data.max_input_seq_length", context)) < context:
         recipe.leave("data.max_input_seq_length", longest, "rlx skips only prompts that fill model.max_seq_len.")
     recipe.set("data", shuffle=source.take("data.shuffle", True))
-    for number, own in enumerate(train):
+    for number, data_set in enumerate(train):
         section = "data" if len(train) == 1 else f"data.sources.set{number + 1}"
-        beside = validation[number] if validates and number < len(validation) else None
-        fraction = own.held_out * (validates and not beside)
-        recipe.set(section, train=own.where, validation=beside and beside.where, validation_fraction=fraction)
-        recipe.set(section, **{} if recipe.choices["env"] == "gym" else own.keys)  # Gym takes its rows as they are
-        if beside and beside.keys != own.keys:
-            recipe.leave("data.validation", beside.keys, "it is read with the keys and prompts of the training set.")
-    for own in validation[len(train) :] * validates:
-        recipe.leave("data.validation", own.where, "a source has one validation set. Use algorithm=eval for more.")
+        validation_set = validation[number] if validates and number < len(validation) else None
+        fraction = data_set.held_out if validates and not validation_set else 0.0
+        recipe.set(
+            section,
+            train=data_set.where,
+            validation=validation_set and validation_set.where,
+            validation_fraction=fraction,
+        )
+        if recipe.choices["env"] != "gym":  # Gym takes its rows as they are
+            recipe.set(section, **data_set.keys)
+        if validation_set and validation_set.keys != data_set.keys:
+            recipe.leave(
+                "data.validation", validation_set.keys, "it is read with the keys and prompts of the training set."
+            )
+    surplus = validation[len(train) :] if validates else []
+    for data_set in surplus:
+        recipe.leave("data.validation", data_set.where, "a source has one validation set. Use algorithm=eval for more.")
     if len(train) > 1:
         recipe.differences.append("The sources get equal shares, where NeMo-RL joins them. Set their `weight` keys.")
     _validation(source, recipe, validation[0].repeat if validation else 1)
@@ -71,35 +83,32 @@ def translate(source: Source, recipe: Recipe) -> None:
 
 def _data_sets(source: Source, recipe: Recipe, split: str) -> list[DataSet]:
     entries, shared = source.take(f"data.{split}", []), source.take("data.default", {})
-    if old := next(filter(None, [source.take(f"data.{name}") for name in _OLD_PATHS[split]]), None):
+    old_paths = [source.take(f"data.{name}") for name in _OLD_PATHS[split]]
+    if old := next((path for path in old_paths if path), None):
         entries = {"data_path": old}
         if source.peek("data.dataset_name") == "ResponseDataset":  # NeMo-RL 0.5 has one set's keys directly under data
             entries |= {name: source.take(f"data.{name}") for name in _OLD_KEYS}
-    return [
-        found
-        for entry in (entries if isinstance(entries, list) else [entries])
-        if (
-            found := _data_set(
-                source, recipe, split, shared | {key: own for key, own in entry.items() if own is not None}
-            )
-        )
-    ]
+    data_sets = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        settings = shared | {key: value for key, value in entry.items() if value is not None}
+        if data_set := _data_set(source, recipe, split, settings):
+            data_sets.append(data_set)
+    return data_sets
 
 
 def _data_set(source: Source, recipe: Recipe, split: str, entry: dict[str, Any]) -> DataSet | None:
-    name, where, chosen, rows = (
-        entry.pop("dataset_name", None),
-        entry.pop("data_path", None),
-        entry.pop("split", None),
-        None,
-    )
+    name = entry.pop("dataset_name", None)
+    where = entry.pop("data_path", None)
+    chosen = entry.pop("split", None)
+    rows = None
     if (processor := entry.pop("processor", None)) not in _PROCESSORS:
-        images = "vlm" in processor
-        recipe.missing.append(f"The data processor {processor}{': rlx trains on text only' * images}.")
+        reason = ": rlx trains on text only" if "vlm" in processor else ""
+        recipe.missing.append(f"The data processor {processor}{reason}.")
         return None
     if name in _KNOWN:
         hub, usual, count = _KNOWN[name]
-        where, rows = f"{hub}@{chosen or usual}", count if chosen in (None, usual) else None
+        where = f"{hub}@{chosen or usual}"
+        rows = count if chosen in (None, usual) else None
     elif name not in (None, "ResponseDataset", "NemoGymDataset"):
         recipe.missing.append(f"The data set {name}. Save its rows as JSONL, and name that in data.{split}.data_path.")
         return None
@@ -125,7 +134,13 @@ def _data_set(source: Source, recipe: Recipe, split: str, entry: dict[str, Any])
     env, repeat = entry.pop("env_name", "math"), entry.pop("repeat", 1)
     for key in sorted(entry.keys() - {"seed", "download_dir"}):
         recipe.leave(f"data.{split}.{key}", entry[key], "rlx has no such setting for a data set.")
-    return DataSet(where or "???", rows, keys, env, size if size < 1 else size / rows if rows else 0.01, repeat)
+    if size < 1:
+        held_out = size
+    elif rows:
+        held_out = size / rows
+    else:
+        held_out = 0.01
+    return DataSet(where or "???", rows, keys, env, held_out, repeat)
 
 
 def _text(source: Source, recipe: Recipe, key: str, name: str | None) -> str | None:
@@ -155,15 +170,16 @@ def _environment(source: Source, recipe: Recipe, names: set[str]) -> None:
 
 
 def _validation(source: Source, recipe: Recipe, repeat: int) -> None:
-    samples, most = source.take("grpo.val_num_generations_per_prompt", 1) * repeat, source.take("grpo.max_val_samples")
-    recipe.set("validation", max_prompts=most and max(most // repeat, 1))
+    samples = source.take("grpo.val_num_generations_per_prompt", 1) * repeat
+    max_samples = source.take("grpo.max_val_samples")
+    recipe.set("validation", max_prompts=max_samples and max(max_samples // repeat, 1))
     recipe.set("validation", samples_per_prompt=samples if recipe.values.get("validation.temperature") else 1)
 
 
 def _length(source: Source, recipe: Recipe, train: list[DataSet]) -> None:
     steps, epochs = source.take("grpo.max_num_steps", _UNREACHED), source.take("grpo.max_num_epochs", 1)
-    if all(own.rows for own in train):
-        tasks = sum((own.rows or 0) * own.repeat * (1 - own.held_out) for own in train)
+    if all(data_set.rows for data_set in train):
+        tasks = sum((data_set.rows or 0) * data_set.repeat * (1 - data_set.held_out) for data_set in train)
         steps = min(steps, max(int(epochs * (tasks // recipe.values["algorithm.prompts_per_step"])), 1))
     else:
         reason = "run.steps alone ends a run. Set it to at most epochs x rows / algorithm.prompts_per_step."

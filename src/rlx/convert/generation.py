@@ -1,10 +1,10 @@
-"""Sampling and the engine, from the block of the chosen backend."""
+"""This module translates sampling and the engine, from the block of the chosen backend."""
 
 from rlx.config.engines import SglangConfig, TrtllmConfig, VllmConfig
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
-_AT = "policy.generation"
+_GENERATION = "policy.generation"
 _BLOCKS = {
     "vllm": ("vllm_cfg", "vllm_kwargs"),
     "sglang": ("sglang_cfg", "sglang_kwargs"),
@@ -15,42 +15,47 @@ _SET_BY = {"vllm": VllmConfig.set_by, "sglang": SglangConfig.set_by, "trtllm": T
 
 
 def translate(source: Source, recipe: Recipe) -> None:
-    if (engine := source.take(f"{_AT}.backend", "vllm")) not in _SET_BY:
-        recipe.leave(f"{_AT}.backend", engine, "rlx has no such engine, so the recipe samples with vLLM.")
+    if (engine := source.take(f"{_GENERATION}.backend", "vllm")) not in _SET_BY:
+        recipe.leave(f"{_GENERATION}.backend", engine, "rlx has no such engine, so the recipe samples with vLLM.")
         engine = "vllm"
     recipe.choices["generation"] = engine
-    for block in (block for name, blocks in _BLOCKS.items() if name != engine for block in blocks):
-        source.take(f"{_AT}.{block}")
+    for name, blocks in _BLOCKS.items():
+        if name != engine:
+            for block in blocks:
+                source.take(f"{_GENERATION}.{block}")
     _sampling(source, recipe)
     _engine(source, recipe, engine)
 
 
 def _sampling(source: Source, recipe: Recipe) -> None:
     context = recipe.values["model.max_seq_len"]
-    limit, temperature = source.take(f"{_AT}.max_new_tokens", context or 256), source.take(f"{_AT}.temperature", 1.0)
-    stop = [] if source.peek("env.should_use_nemo_gym") else source.peek(f"{_AT}.stop_strings", [])
-    source.take(f"{_AT}.stop_strings")
+    limit = source.take(f"{_GENERATION}.max_new_tokens", context or 256)
+    temperature = source.take(f"{_GENERATION}.temperature", 1.0)
+    stop = [] if source.peek("env.should_use_nemo_gym") else source.peek(f"{_GENERATION}.stop_strings", [])
+    source.take(f"{_GENERATION}.stop_strings")
     # In both, an answer gets no more than the room that its prompt leaves.
     recipe.set("generation", max_new_tokens=min(limit, (context or limit + 1) - 1), temperature=temperature, stop=stop)
-    top_p, top_k = source.take(f"{_AT}.top_p", 1.0), source.take(f"{_AT}.top_k", 0)
+    top_p, top_k = source.take(f"{_GENERATION}.top_p", 1.0), source.take(f"{_GENERATION}.top_k", 0)
     for name, value, is_set in (("top_p", top_p, top_p < 1), ("top_k", top_k, top_k > 0)):
         if is_set:
-            recipe.leave(f"{_AT}.{name}", value, "rlx trains on the whole distribution. Validation keeps the cut.")
-    temperature = source.take(f"{_AT}.val_temperature", temperature)
-    top_p, top_k = source.take(f"{_AT}.val_top_p", top_p), source.take(f"{_AT}.val_top_k", top_k)
+            recipe.leave(
+                f"{_GENERATION}.{name}", value, "rlx trains on the whole distribution. Validation keeps the cut."
+            )
+    temperature = source.take(f"{_GENERATION}.val_temperature", temperature)
+    top_p, top_k = source.take(f"{_GENERATION}.val_top_p", top_p), source.take(f"{_GENERATION}.val_top_k", top_k)
     if temperature:
         recipe.set("validation", temperature=temperature, top_p=top_p, top_k=top_k if top_k > 0 else None)
 
 
 def _engine(source: Source, recipe: Recipe, engine: str) -> None:
-    block, extra = (f"{_AT}.{name}" for name in _BLOCKS[engine])
+    block, extra = (f"{_GENERATION}.{name}" for name in _BLOCKS[engine])
     tensor = source.take(f"{block}.{'tp_size' if engine == 'sglang' else 'tensor_parallel_size'}", 1)
     experts = [
         source.take(f"{block}.{name}", 1) for name in ("expert_parallel_size", "ep_size", "moe_expert_parallel_size")
     ]
     options = dict(source.take(extra, {}))
     sizes = [source.take(f"{block}.{name}") for name in ("max_num_seqs", "max_batch_size", "max_running_requests")]
-    if size := options.pop("max_num_seqs", None) or next(filter(None, sizes), None):
+    if size := options.pop("max_num_seqs", None) or next((size for size in sizes if size), None):
         recipe.set("generation", max_batch_size=size)
     recipe.set("generation", tensor_parallel=tensor, expert_parallel=max(experts) > 1 and tensor > 1)
 

@@ -1,4 +1,4 @@
-"""NeMo-RL's `env.nemo_gym`, and what in it a run would refuse."""
+"""This module translates NeMo-RL's `env.nemo_gym`, and notes what in it a run would refuse."""
 
 import re
 from pathlib import PurePosixPath
@@ -16,13 +16,16 @@ _SECONDS = 120
 
 
 def translate_gym(source: Source, recipe: Recipe) -> None:
-    recipe.choices["env"], section = "gym", dict(source.take("env.nemo_gym", {}))
+    recipe.choices["env"] = "gym"
+    section = dict(source.take("env.nemo_gym", {}))
     source.take("env.math")
     if not source.take("env.should_mask_flagged_samples", True):
         recipe.leave("env.should_mask_flagged_samples", False, "an episode that Gym flags counts as failed.")
     paths = [path for path in section.pop("config_paths", []) if not path.endswith("vllm_model_for_training.yaml")]
-    if own := section.pop("policy_model", None):
-        recipe.leave("env.nemo_gym.policy_model", own, "rlx adds that server itself, in front of its own endpoint.")
+    if policy_model := section.pop("policy_model", None):
+        recipe.leave(
+            "env.nemo_gym.policy_model", policy_model, "rlx adds that server itself, in front of its own endpoint."
+        )
     venvs = section.pop("uv_venv_dir", None)
     overrides = {name: value for name, value in section.items() if not _PLUMBING.fullmatch(name)}
     recipe.set("env", configs=paths, overrides=overrides, venvs=venvs)

@@ -1,4 +1,4 @@
-"""The model, the optimizer and the training backend, from whichever backend block is enabled."""
+"""This module translates the model, the optimizer and the training backend, from whichever backend block is enabled."""
 
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
@@ -13,10 +13,14 @@ def translate(source: Source, recipe: Recipe) -> None:
         recipe.missing.append(f"One backend: exactly one of {_MEGATRON}.enabled and {_DTENSOR}.enabled must be true.")
     block, idle = (_MEGATRON, _DTENSOR) if is_megatron else (_DTENSOR, _MEGATRON)
     source.take(idle)
-    (_megatron_optimizer if is_megatron else _torch_optimizer)(source, recipe)
+    if is_megatron:
+        _megatron_optimizer(source, recipe)
+    else:
+        _torch_optimizer(source, recipe)
     has_lora = _lora(source, recipe, f"{block}.peft" if is_megatron else f"{block}.lora_cfg")
 
-    tensor = source.take(f"{block}.tensor_{'model_' * is_megatron}parallel_size", 1)
+    tensor_key = "tensor_model_parallel_size" if is_megatron else "tensor_parallel_size"
+    tensor = source.take(f"{block}.{tensor_key}", 1)
     recipe.set(
         "policy",
         tensor_parallel=tensor,
@@ -66,7 +70,9 @@ def _lora(source: Source, recipe: Recipe, block: str) -> bool:
         return False
     names = [name.strip("*.") for name in source.take(f"{block}.target_modules", [])]
     fused = {"linear_qkv": "q k v", "linear_proj": "o", "linear_fc1": "gate up", "linear_fc2": "down"}
-    targets = [own for name in names for own in [f"{part}_proj" for part in fused.get(name, "").split()] or [name]]
+    targets = []
+    for name in names:
+        targets += [f"{part}_proj" for part in fused[name].split()] if name in fused else [name]
     recipe.set("model.lora", rank=source.take(f"{block}.dim", 8), alpha=source.take(f"{block}.alpha"), targets=targets)
     start = source.take(f"{block}.lora_A_init", source.take(f"{block}.lora_A_init_method", "xavier"))
     recipe.differences.append(f"LoRA's first matrix starts as peft draws it (Kaiming), where NeMo-RL's is {start}.")
@@ -121,9 +127,8 @@ def _megatron_optimizer(source: Source, recipe: Recipe) -> None:
 def _torch_optimizer(source: Source, recipe: Recipe) -> None:
     if not (kind := source.take("policy.optimizer.name", "AdamW")).endswith(("AdamW", "FusedAdam")):
         recipe.missing.append(f"The optimizer {kind}: rlx has AdamW only.")
-    lr, (beta1, beta2) = (
-        source.take(f"policy.optimizer.kwargs.{k}", v) for k, v in [("lr", 1e-3), ("betas", (0.9, 0.999))]
-    )
+    lr = source.take("policy.optimizer.kwargs.lr", 1e-3)
+    beta1, beta2 = source.take("policy.optimizer.kwargs.betas", (0.9, 0.999))
     recipe.set(
         "optim",
         lr=lr,
@@ -138,16 +143,17 @@ def _torch_optimizer(source: Source, recipe: Recipe) -> None:
     stages = source.take("policy.scheduler", [])
     stages = stages if isinstance(stages, list) else [stages]
     for stage in (stage for stage in stages if "name" in stage):
-        name, own = stage["name"].rpartition(".")[2], stage.get("kwargs", {})
-        start, end = own.get("start_factor", 1 / 3), own.get("end_factor", 1.0)
+        name = stage["name"].rpartition(".")[2]
+        kwargs = stage.get("kwargs", {})
+        start, end = kwargs.get("start_factor", 1 / 3), kwargs.get("end_factor", 1.0)
         if name == "LinearLR" and start < end == 1:
-            recipe.set("optim", warmup_steps=own.get("total_iters", 5))
+            recipe.set("optim", warmup_steps=kwargs.get("total_iters", 5))
             _note_warmup(recipe, start * lr)
         elif name == "LinearLR" and end < start == 1:
-            _decay(recipe, "linear", end, own.get("total_iters"))
+            _decay(recipe, "linear", end, kwargs.get("total_iters"))
         elif name == "CosineAnnealingLR":
-            _decay(recipe, "cosine", own.get("eta_min", 0) / lr, own.get("T_max"))
-        elif own.get("factor") != 1 and not start == end == 1:
+            _decay(recipe, "cosine", kwargs.get("eta_min", 0) / lr, kwargs.get("T_max"))
+        elif kwargs.get("factor") != 1 and not start == end == 1:
             recipe.leave("policy.scheduler", name, "rlx's schedules are a warm-up, then constant, linear or cosine.")
     for ends in (stage["milestones"] for stage in stages if stage.get("milestones")):
         if ends != [recipe.values.get("optim.warmup_steps")]:

@@ -1,4 +1,4 @@
-"""The recipe that a conversion builds, with all that the user must be told."""
+"""This module holds the recipe that a conversion builds, with all that the user must be told."""
 
 import logging
 import re
@@ -22,6 +22,8 @@ _OF_THIS_MACHINE = re.compile("does not exist|not installed")
 
 
 class Recipe:
+    """This is the recipe that a conversion is building, with its notes for the user."""
+
     def __init__(self) -> None:
         self.choices: dict[str, Any] = {group: next(iter(options)) for group, options in GROUPS.items()}
         self.values: dict[str, Any] = {}  # by dotted key
@@ -57,11 +59,12 @@ class Recipe:
         }
         for heading, notes in sections.items():
             lines = [textwrap.fill(note, 120, initial_indent="# - ", subsequent_indent="#   ") for note in notes]
-            parts += ["\n".join([f"# {heading}", *lines, ""])] * bool(notes)
+            if notes:
+                parts.append("\n".join([f"# {heading}", *lines, ""]))
         return f"# {one_line(title)}\n" + "\n".join(parts)
 
     def problems(self) -> list[str]:
-        """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""
+        """Return what rlx's check finds, apart from files, packages and values that the user has yet to supply."""
         tree = map_texts(self._tree(""), lambda text: text.replace("???", "to/come"))
         ConfigStore.instance().store(group="converted", name="converted", node=tree, package="_global_")
         disabled = logging.root.manager.disable
@@ -75,7 +78,7 @@ class Recipe:
         return []
 
     def _tree(self, dollar: str) -> dict[str, Any]:
-        """Only what differs from the defaults."""
+        """Return as nested sections only what differs from the defaults."""
         chosen = {group: option for group, option in self.choices.items() if option not in [*GROUPS.get(group, ())][:1]}
         tree: dict[str, Any] = {"defaults": [{f"override /{group}": option} for group, option in chosen.items()]}
         tree |= {name: {} for name in _SECTIONS}
@@ -99,6 +102,8 @@ class Recipe:
 
 
 class _Dumper(yaml.SafeDumper):
+    """This YAML dumper writes as a person would: with indented lists, block texts and no aliases."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         quoted = "'" if re.fullmatch(r"[\d.:eE+-]+", data) else None  # OmegaConf reads more as numbers than PyYAML does
         return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else quoted)

@@ -1,4 +1,4 @@
-"""Checkpoints, loggers, and how the cluster is divided."""
+"""This module translates checkpoints, loggers, and how the cluster is divided."""
 
 import math
 from pathlib import PurePosixPath
@@ -20,23 +20,23 @@ def translate(source: Source, recipe: Recipe) -> None:
 
 
 def _checkpoints(source: Source, recipe: Recipe) -> None:
-    at = "checkpointing"
-    name = PurePosixPath(source.take(f"{at}.checkpoint_dir", "")).name
+    prefix = "checkpointing"
+    name = PurePosixPath(source.take(f"{prefix}.checkpoint_dir", "")).name
     if name and name != "???" and VARIABLE not in name:  # a fixed folder, so that the same command resumes, as there
         recipe.set("run", dir=f"runs/{name}")
-    every, keep = source.take(f"{at}.save_period", 10), source.take(f"{at}.keep_top_k")
-    metric, highest = source.take(f"{at}.metric_name"), source.take(f"{at}.higher_is_better", True)
+    every, keep = source.take(f"{prefix}.save_period", 10), source.take(f"{prefix}.keep_top_k")
+    metric, highest = source.take(f"{prefix}.metric_name"), source.take(f"{prefix}.higher_is_better", True)
     is_unusual = metric and metric in _METRICS and highest == (metric == "train:loss")
     mode = ("max" if highest else "min") if is_unusual else None
-    if source.take(f"{at}.pretrained_checkpoint.path"):
+    if source.take(f"{prefix}.pretrained_checkpoint.path"):
         recipe.missing.append("Loading Megatron's own checkpoints. Convert that one, and name it in policy.model_name.")
-    if not source.take(f"{at}.enabled", True):
+    if not source.take(f"{prefix}.enabled", True):
         recipe.set("checkpoint", every=0)
     else:
         recipe.set("checkpoint", every=every, keep_top_k=keep, metric=_METRICS.get(metric), mode=mode)
         if metric not in _METRICS:
-            recipe.leave(f"{at}.metric_name", metric, "checkpoints are ranked by val/reward. See docs/metrics.md.")
-    if deadline := source.take(f"{at}.checkpoint_must_save_by"):
+            recipe.leave(f"{prefix}.metric_name", metric, "checkpoints are ranked by val/reward. See docs/metrics.md.")
+    if deadline := source.take(f"{prefix}.checkpoint_must_save_by"):
         days, hours, minutes, seconds = map(int, deadline.split(":"))
         recipe.set("cluster", time=f"{24 * days + hours:02}:{minutes:02}:{seconds:02}")
 
@@ -58,20 +58,21 @@ def _cluster(source: Source, recipe: Recipe) -> None:
     recipe.set("cluster", nodes=nodes, gpus_per_node=per_node)
     span = _fit(recipe, "generation.tensor_parallel", per_node, "an engine stays within one node.")
     recipe.values["generation.expert_parallel"] &= span > 1
-    at, ranks = "policy.generation.colocated", nodes * per_node
-    own_nodes, own_gpus = (
-        source.take(f"{at}.resources.num_nodes", 1),
-        source.take(f"{at}.resources.gpus_per_node", per_node),
-    )
-    colocated = source.take(f"{at}.enabled", True)
+    prefix = "policy.generation.colocated"
+    ranks = nodes * per_node
+    engine_nodes = source.take(f"{prefix}.resources.num_nodes", 1)
+    engine_gpus = source.take(f"{prefix}.resources.gpus_per_node", per_node)
+    colocated = source.take(f"{prefix}.enabled", True)
     if colocated == bool(recipe.values["algorithm.max_staleness"]):
         recipe.set("cluster", colocate=colocated)
     if not colocated:
-        recipe.set("generation", replicas=max(own_nodes * own_gpus // span, 1))
+        recipe.set("generation", replicas=max(engine_nodes * engine_gpus // span, 1))
         ranks -= recipe.values["generation.replicas"] * span
     sizes = [recipe.values.get(f"policy.{name}_parallel", 1) for name in ("tensor", "pipeline", "context")]
-    if 0 < (fitting := ranks - ranks % math.prod(sizes)) < ranks:  # teachers had nodes of their own
-        recipe.set("policy", workers=(ranks := fitting))
+    fitting = ranks - ranks % math.prod(sizes)
+    if 0 < fitting < ranks:  # teachers had nodes of their own
+        ranks = fitting
+        recipe.set("policy", workers=ranks)
     reason = "rlx also splits each expert by policy.tensor_parallel."
     _fit(recipe, "policy.expert_parallel", max(ranks // (sizes[0] * sizes[1]), 1), reason)
 

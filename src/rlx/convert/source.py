@@ -1,4 +1,4 @@
-"""A config in NeMo-RL's dialect, which remembers the keys that have been read."""
+"""This module loads a config in NeMo-RL's dialect, and remembers the keys that have been read."""
 
 import operator
 import re
@@ -37,8 +37,13 @@ _RESOLVERS: dict[str, Any] = {
 
 
 class Source:
+    """This is the NeMo-RL config that is being converted, which remembers the keys that have been read."""
+
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
-        self.path, self._values, self._read, self.last_key = path, values, set[str](), ""
+        self.path = path
+        self._values = values
+        self._read: set[str] = set()
+        self.last_key = ""  # the latest that was taken, for the message about a value of the wrong kind
 
     @classmethod
     def load(cls, path: Path, overrides: Sequence[str]) -> Self:
@@ -54,7 +59,7 @@ class Source:
             raise UserError(f"{path} or an override cannot be read: {first_line(error)}") from None
 
     def peek(self, key: str, default: Any = None) -> Any:
-        """Null, and the word None that launchers pass, count as absent."""
+        """Return a key's value. Null, and the word None that launchers pass, count as absent."""
         value: Any = self._values
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
@@ -64,7 +69,7 @@ class Source:
         return self.peek(key) is not None
 
     def take(self, key: str, default: Any = None) -> Any:
-        """The key, and all below it, is accounted for from now on."""
+        """Return a key's value. The key, and all below it, is accounted for from now on."""
         self._read.add(key)
         self.last_key = key
         if self.peek(key) == MISSING and not re.search(r"(name|path|dir)$", key):
@@ -72,7 +77,7 @@ class Source:
         return self.peek(key, default)
 
     def unread(self) -> Iterator[tuple[str, Any]]:
-        """Apart from blocks that say that they are not enabled."""
+        """Yield the keys that nothing has taken, apart from blocks that say that they are not enabled."""
 
         def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             for name, value in values.items():
@@ -91,7 +96,7 @@ class Source:
 
 
 def _with_parents(path: Path, children: tuple[Path, ...], read: list[Path]) -> dict[str, Any]:
-    """`read` gathers each file that has been read for this config."""
+    """Load a config with those that it inherits from. `read` gathers each file that has been read for this config."""
     if path.resolve() in children:
         raise UserError(f"{path} inherits from itself, through `defaults`. Break the circle.")
     if len(read) > MAX_FILES:
@@ -104,21 +109,22 @@ def _with_parents(path: Path, children: tuple[Path, ...], read: list[Path]) -> d
         raise UserError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(config, DictConfig):
         raise UserError(f"{path} must hold sections such as `grpo:`.")
-    own = cast(dict[str, Any], OmegaConf.to_container(config))
-    parents, merged = own.pop("defaults", None) or [], dict[str, Any]()
+    child = cast(dict[str, Any], OmegaConf.to_container(config))
+    parents = child.pop("defaults", None) or []
+    merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged = _merged(merged, _with_parents(path.parent / str(parent), (*children, path.resolve()), read))
-    for name, section in own.items():
+    for name, section in child.items():
         if isinstance(section, dict) and section.pop("_override_", False):
             merged.pop(name, None)
-    return _merged(merged, own)
+    return _merged(merged, child)
 
 
-def _merged(base: Any, own: Any) -> Any:
+def _merged(base: Any, child: Any) -> Any:
     """OmegaConf's own merge refuses to put a list in the place of a mapping, which these configs do."""
-    if not isinstance(base, dict) or not isinstance(own, dict):
-        return base if own == MISSING and base is not None else own
-    return base | {name: _merged(base.get(name), value) for name, value in own.items()}
+    if not isinstance(base, dict) or not isinstance(child, dict):
+        return base if child == MISSING and base is not None else child
+    return base | {name: _merged(base.get(name), value) for name, value in child.items()}
 
 
 def _apply(config: DictConfig, overrides: Sequence[str]) -> None:
@@ -138,7 +144,7 @@ def _apply(config: DictConfig, overrides: Sequence[str]) -> None:
 
 
 def _resolved(node: Any) -> Any:
-    """What rests on a mandatory value that is not set is itself not set, rather than an error."""
+    """Resolve a node. What rests on a mandatory value that is not set is itself not set, rather than an error."""
     if not OmegaConf.is_config(node):
         return node
 

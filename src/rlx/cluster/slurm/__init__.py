@@ -1,1 +1,1 @@
-"""`cluster=slurm`. A submission freezes the run. In the job, a supervisor starts services and tasks."""
+"""This package is `cluster=slurm`. A submission freezes the run. In the job, a supervisor starts services and tasks."""

@@ -1,4 +1,4 @@
-"""The cluster that a run sees inside its job."""
+"""This module gives the cluster that a run sees inside its job."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Slurm's own commands."""
+"""This module runs Slurm's commands."""
 
 import os
 import subprocess
@@ -48,7 +48,7 @@ def _run(command: tuple[str, ...], text: str) -> str:
 
 
 def job_field(job: str, code: str, tries: int = 6) -> str:
-    """By one of squeue's codes. Empty for a job that Slurm has forgotten."""
+    """Return a job's field by its format code in squeue. It is empty for a job that Slurm has forgotten."""
     try:
         return slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format={code}", tries=tries)
     except RunError as error:
@@ -73,7 +73,7 @@ def is_active(state: str) -> bool:
 
 
 def in_container(image: str | None, mounts: list[str], variables: list[str], *, writable: bool = False) -> list[str]:
-    """The options of srun for Pyxis. An image's own variables win over the job's, unless they are listed."""
+    """Return the options of srun for Pyxis. An image's own variables win over the job's, unless they are listed."""
     if not image:
         return []
     options = {"image": image, "mounts": ",".join(mounts), "env": ",".join(variables)}

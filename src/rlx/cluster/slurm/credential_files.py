@@ -1,4 +1,4 @@
-"""Recognises the files of a project that hold credentials, by their names or by what is in them."""
+"""This module recognises the files of a project that hold credentials, by their names or by what is in them."""
 
 import os
 import re
@@ -35,7 +35,10 @@ _MAX_SETTINGS_BYTES = 2**15  # a larger file is data, which may well speak of pa
 
 
 def is_named_for_credentials(path: Path) -> bool:
-    """For a file or a folder. A link counts by its own name and by that of its target."""
+    """Return whether the name of a file or a folder suggests credentials.
+
+    A link counts by its own name and by that of its target.
+    """
     for named in {path, path.resolve()} if path.is_symlink() and path.exists() else {path}:
         name = named.name.lower()
         if _NAME.fullmatch(name) and not (named / "pyvenv.cfg").exists():  # some call their virtualenv .env
@@ -51,7 +54,7 @@ def is_named_for_credentials(path: Path) -> bool:
 
 
 def holds_credentials(path: Path, known: Sequence[str]) -> bool:
-    """Whether a small file spells one out. `known` are the secrets of the run."""
+    """Return whether a small file spells out a credential. `known` are the secrets of the run."""
     text = path.read_text(encoding="utf-8", errors="replace")
     if any(secret in text for secret in known) or any(issued_spans(text)):
         return True
@@ -64,7 +67,7 @@ def holds_credentials(path: Path, known: Sequence[str]) -> bool:
 
 
 def _has_only_words(path: Path) -> bool:
-    """Only in a list of them may a word have a dash or a digit."""
+    """Return whether a file's values are plain words. Only in a list of them may a word have a dash or a digit."""
     if not os.access(path, os.R_OK):
         return False
     text = path.read_text(encoding="utf-8", errors="replace")

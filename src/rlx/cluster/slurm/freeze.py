@@ -1,4 +1,4 @@
-"""Copies the code that a job will run, so that a later edit never reaches it."""
+"""This module copies the code that a job will run, so that a later edit never reaches it."""
 
 import logging
 import os
@@ -35,14 +35,14 @@ _MOST_NAMED = 20
 
 
 def freeze(frozen: Frozen, coming: Iterable[str] = (), settings: Mapping[str, Any] | None = None) -> None:
-    """The copy of the working directory links to all that is not code, so relative paths mean what they did.
+    """Copy rlx and the working directory. The copy links to all that is not code, so relative paths mean what they did.
 
     `coming` are paths that another job has yet to write. `settings` are the config's, and may name files.
     """
     shutil.copytree(Path(__file__).parents[2], frozen.source / "rlx", ignore=shutil.ignore_patterns("__pycache__"))
     settings = settings or {}
-    words = re.findall(r"[\w./-]+", str(list(settings.values())))
-    project = _Project(frozen.folder.parents[1], {Path(os.path.normpath(Path.cwd() / word)) for word in words})
+    possible_paths = re.findall(r"[\w./-]+", str(list(settings.values())))
+    project = _Project(frozen.folder.parents[1], {Path(os.path.normpath(Path.cwd() / path)) for path in possible_paths})
     try:
         project.mirror(Path.cwd(), frozen.work, git_files(Path.cwd()))
     except PermissionError as error:
@@ -64,10 +64,12 @@ def freeze(frozen: Frozen, coming: Iterable[str] = (), settings: Mapping[str, An
 
 
 class _Project:
-    """Decides for each entry of the working directory whether it is copied, linked or left out."""
+    """This copier decides for each entry of the working directory whether it is copied, linked or left out."""
 
     def __init__(self, run: Path, named: Collection[Path]) -> None:
-        self._run, self._named, self._secrets = run, named, Secrets.active().credentials()
+        self._run = run
+        self._named = named  # the paths that the config may name
+        self._secrets = Secrets.active().credentials()
         self._entries = 0
         self._left_to_search = 0  # in the outermost folder without code that is being searched
         self.folders: list[tuple[Path, Path]] = []  # each that was made, after its original
@@ -76,7 +78,9 @@ class _Project:
         self._ignored_modules: list[Path] = []
 
     def mirror(self, source: Path, target: Path, tracked: set[Path] | None, levels: int | None = None) -> bool:
-        """Whether the folder was made. If it holds neither code nor credentials, a link to it serves instead.
+        """Mirror a folder, and return whether it was made.
+
+        If it holds neither code nor credentials, a link to it serves instead.
 
         `tracked` are the files that git would track, with their folders, or None outside git.
         """
@@ -101,10 +105,15 @@ class _Project:
             elif self._holds_credentials(entry):
                 # The job cannot do without a module, or without a file that the config names.
                 is_needed = entry.suffix == ".py" or (self._is_named(entry) and not is_named_for_credentials(entry))
-                (self._with_secrets if is_needed else self.left_out).append(entry)
-                links += [entry] if is_needed else []
+                if is_needed:
+                    self._with_secrets.append(entry)
+                    links.append(entry)
+                else:
+                    self.left_out.append(entry)
+            elif _is_code(entry, tracked):
+                copies.append(entry)
             else:
-                (copies if _is_code(entry, tracked) else links).append(entry)
+                links.append(entry)
         if not (copies or target.exists() or len(self.left_out) > omissions or source == Path.cwd()):
             return False
         target.mkdir(parents=True, exist_ok=True)
@@ -171,7 +180,10 @@ class _Project:
 
 
 def _is_installed_or_output(folder: Path, may_hold_code: bool) -> bool:
-    """A folder of the user's code may have a file that is named like a run's or a model's."""
+    """Return whether a folder is a virtualenv, a run or a model.
+
+    A folder of the user's code may have a file that is named like a run's or a model's.
+    """
     if any(os.path.lexists(folder / mark) for mark in _VIRTUALENV):
         return True
     if not any(os.path.lexists(folder / mark) for mark in _OUTPUT):
@@ -186,7 +198,9 @@ def _is_small(entry: Path) -> bool:
 def _is_code(entry: Path, tracked: set[Path] | None) -> bool:
     if not _is_small(entry):
         return False
-    return entry.suffix in _CODE or os.access(entry, os.X_OK) if tracked is None else entry in tracked
+    if tracked is not None:
+        return entry in tracked
+    return entry.suffix in _CODE or os.access(entry, os.X_OK)
 
 
 def _listed(paths: list[Path]) -> str:

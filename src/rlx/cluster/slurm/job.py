@@ -1,4 +1,4 @@
-"""What a run folder holds of its Slurm jobs, under slurm/."""
+"""This module keeps what a run folder holds of its Slurm jobs, under slurm/."""
 
 import fcntl
 import json
@@ -17,7 +17,7 @@ from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.artifacts.folder_lock import flock
 from rlx.cluster.slurm.commands import is_active, job_field
 from rlx.config.schema import Config
-from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, map_places, show_whole
+from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, exempt_from_concealing, map_values
 from rlx.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,9 @@ _MAX_VARIABLE_BYTES = 120_000  # Linux takes no variable over 128 KiB
 
 
 class JobRecord:
-    """Of the latest submission: its `id`, its `config`, the step at each of its `starts`, and any `error`.
+    """This is the file slurm/job.json, which describes a run's latest submission.
+
+    It holds the job's `id`, its `config`, the step at each of its `starts`, and any `error`.
 
     `from_variables` has the numbers that the config leaves unresolved.
     """
@@ -43,7 +45,7 @@ class JobRecord:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A submission holds this for seconds, and its job waits for that.
+        """Lock the record. A submission holds the lock for seconds, and its job waits for that.
 
         Where the file system has no locks, two submissions at one moment may both queue a job. Only the job that is
         recorded last may then use the run's folder.
@@ -68,7 +70,10 @@ class JobRecord:
         self.write(**self.read() | content)
 
     def refuse_if_active(self) -> None:
-        """For a run that starts outside Slurm. Some file systems lock only within a node, so the lock cannot tell."""
+        """Refuse a start outside Slurm while the run's job is active.
+
+        Some file systems lock only within a node, so the lock cannot tell.
+        """
         if not (job := self.read().get("id")) or not shutil.which("squeue"):
             return
         try:
@@ -82,7 +87,7 @@ class JobRecord:
 
 @dataclass(frozen=True)
 class Frozen:
-    """One submission's copy of rlx, of the working directory and of the config."""
+    """This is one submission's copy of rlx, of the working directory and of the config."""
 
     folder: Path
 
@@ -95,23 +100,30 @@ class Frozen:
         return self.folder / "work"
 
     def save(self, config: Config, command: str) -> dict[str, str]:
-        """Returns the variables that `load` needs. The format may change, since the copy of rlx beside it reads it."""
-        secrets, unsaved, written = Secrets.active(), {}, {}
+        """Save the config, and return the variables that `load` needs.
 
-        def take_out(place: KeyPath, value: Any) -> Any:
-            key = dotted(place)
+        The format may change, since the copy of rlx beside it reads it.
+        """
+        secrets = Secrets.active()
+        unsaved = {}  # the real values, which travel in a variable
+        written = {}  # the unresolved text of each key that reads a variable
+
+        def take_out(key_path: KeyPath, value: Any) -> Any:
+            key = dotted(key_path)
             source = None if is_dataclass(value) else secrets.interpolated.get(key)
             if not (source or isinstance(value, str | int)):
                 return value
             safe = secrets.concealed({key: value})[key]
             if source:  # whose value the submission may have changed, as by making a path absolute
-                written[key] = safe = secrets.concealed({key: source.value})[key] if safe == value else safe
+                if safe == value:
+                    safe = secrets.concealed({key: source.value})[key]
+                written[key] = safe
             if safe == value:
                 return value
-            unsaved[repr(place)] = value
+            unsaved[repr(key_path)] = value
             return safe
 
-        saved = map_places(config, take_out)
+        saved = map_values(config, take_out)
         with files.new_file(self.folder / "config.pickle") as path:
             path.write_bytes(pickle.dumps((saved, written, command)))
         if len(text := json.dumps(unsaved)) > _MAX_VARIABLE_BYTES:
@@ -122,22 +134,23 @@ class Frozen:
         return {_UNSAVED: text}
 
     def load(self) -> tuple[Config, str]:
-        """The config with its real values. From here on, `concealed` knows which of them came from variables."""
+        """Return the config with its real values. From here on, `concealed` knows which of them came from variables."""
         saved, written, command = pickle.loads((self.folder / "config.pickle").read_bytes())
         if _UNSAVED not in os.environ:
             raise UserError(
                 "The job lacks the variables of its submission, as when the site or cluster.setup removes them. "
                 f"rlx needs {_UNSAVED} to reach the job."
             )
-        unsaved, interpolated = json.loads(os.environ[_UNSAVED]), {}
+        unsaved = json.loads(os.environ[_UNSAVED])
+        interpolated = {}
 
-        def put_back(place: KeyPath, value: Any) -> Any:
-            value = unsaved.get(repr(place), value)
-            if (key := dotted(place)) in written:
+        def put_back(key_path: KeyPath, value: Any) -> Any:
+            value = unsaved.get(repr(key_path), value)
+            if (key := dotted(key_path)) in written:
                 interpolated[key] = Interpolated(value, written[key])
             return value
 
-        config = map_places(saved, put_back)
+        config = map_values(saved, put_back)
         replace(Secrets.active(), interpolated=interpolated).activate()
-        show_whole(command)
+        exempt_from_concealing(command)
         return config, command

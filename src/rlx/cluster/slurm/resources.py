@@ -1,4 +1,4 @@
-"""The cores and the memory that a job asks for: the same share of a node as it takes of the node's GPUs.
+"""A job asks for the same share of a node's cores and memory as it takes of the node's GPUs.
 
 A site's default memory goes by the cores, and is far too little for a checkpoint, which passes through host memory.
 """
@@ -15,13 +15,15 @@ from rlx.config.slurm import MEMORY_OPTIONS
 
 @dataclass(frozen=True)
 class NodeKind:
+    """This is the size of a kind of node, as sinfo lists it."""
+
     cores: int
     memory_mb: int
     gpus: int
 
 
 def node_kinds(cluster: ClusterConfig, tries: int = 6) -> list[NodeKind]:
-    """The kinds of node in the job's partition that have enough GPUs for it."""
+    """Return the kinds of node in the job's partition that have enough GPUs for it."""
     chosen = cluster.partition.split(",") if cluster.partition else []
     kinds = []
     for line in slurm("sinfo", "--noheader", "--all", "--exact", "--format=%P|%c|%m|%G", tries=tries).splitlines():
@@ -35,7 +37,10 @@ def node_kinds(cluster: ClusterConfig, tries: int = 6) -> list[NodeKind]:
 
 
 def resource_options(cluster: ClusterConfig, kinds: Sequence[NodeKind]) -> dict[str, Any]:
-    """Options of sbatch. Without `kinds`, the job gets 4 cores for each GPU and the site's default memory."""
+    """Return sbatch's options for cores and memory.
+
+    Without `kinds`, the job gets 4 cores for each GPU and the site's default memory.
+    """
     gpus = cluster.gpus_per_node or 0
     given = {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
     has_all_gpus = bool(kinds) and all(kind.gpus == gpus for kind in kinds)
@@ -55,5 +60,5 @@ def resource_options(cluster: ClusterConfig, kinds: Sequence[NodeKind]) -> dict[
 
 
 def allocated_cores(cpus_per_node: str) -> int:
-    """The cores that every node of a job has, from a text such as `128(x15),96` in SLURM_JOB_CPUS_PER_NODE."""
+    """Return the cores that every node of a job has, from a text such as `128(x15),96` in SLURM_JOB_CPUS_PER_NODE."""
     return min(int(entry.partition("(")[0]) for entry in cpus_per_node.split(","))

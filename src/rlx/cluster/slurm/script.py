@@ -1,4 +1,6 @@
-"""The text of a job script. All that the user wrote is quoted, except for the lines of `cluster.setup`.
+"""This module writes the text of a job script.
+
+All that the user wrote is quoted, except for the lines of `cluster.setup`.
 
 The script is saved in the run's folder, so what came from a variable or holds a secret goes to sbatch beside it.
 """
@@ -23,13 +25,18 @@ from rlx.errors import UserError
 
 @dataclass(frozen=True)
 class JobScript:
+    """This is a batch script, with the options and variables that sbatch gets beside it."""
+
     text: str
     options: list[str]  # for the command line of sbatch
     variables: dict[str, str]  # for its environment, which Slurm hands to the job and to each requeue
 
 
 def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, kinds: Sequence[NodeKind]) -> JobScript:
-    """`kinds` are the nodes that the job may get. There are none for a job without GPUs, or where there is no Slurm."""
+    """Write a run's batch script.
+
+    `kinds` are the nodes that the job may get. There are none for a job without GPUs, or where there is no Slurm.
+    """
     time = config.cluster.time or config.cluster.partitions.get(config.cluster.partition or "")
     config = replace(config, cluster=replace(config.cluster, time=time))
     cluster, safe = config.cluster, concealed(config)
@@ -49,7 +56,8 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
     further = safe.cluster.sbatch  # a text if the whole mapping came from one variable
     further = further if isinstance(further, dict) else dict.fromkeys(cluster.sbatch, further)
     shown = options | {"job-name": safe.run.name} | _placement(safe.cluster) | _further_options(further)
-    lines, arguments = ["#!/bin/bash"], []
+    lines = ["#!/bin/bash"]
+    arguments = []
     variables: dict[str, str] = {}
     for name, value in options.items():
         if value is None or value is False:
@@ -64,7 +72,8 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
         if safe_line == line:
             lines.append(line)
         else:
-            variables[name := f"RLX_SCRIPT_LINE_{len(variables)}"] = line
+            name = f"RLX_SCRIPT_LINE_{len(variables)}"
+            variables[name] = line
             lines.append(f'eval "${name}"  # {safe_line!r}')
 
     lines += ["", "set -e"]
@@ -79,13 +88,14 @@ def job_script(config: Config, frozen: Frozen, logs: Path, after: str | None, ki
     # The script itself runs outside any container, and starts each step in one.
     if cluster.image:
         lines.append("# Each node's task starts with these options of srun, in a writable container.")
-        add(*(_container_line(each, Path(str(config.run.dir))) for each in (cluster, safe.cluster)))
+        run_dir = Path(str(config.run.dir))
+        add(_container_line(cluster, run_dir), _container_line(safe.cluster, run_dir))
     for name, service in cluster.service_configs.items():
         key = f"cluster.services.{name}"
         keys: dict[str, Any] = {f"{key}.image": service.image, f"{key}.mounts": service.mounts}
         image, mounts = concealed(keys).values()
-        if image and (whole := Secrets.active().written_above(f"{key}.image")):
-            image, mounts = whole, []
+        if image and (enclosing_text := Secrets.active().written_above(f"{key}.image")):
+            image, mounts = enclosing_text, []
         if container := in_container(image, _as_list(mounts, [""]), list(service.variables), writable=True):
             lines.append(f"# The service {name} starts with {shlex.join(container)!r}.")
     lines.append(f"exec {shlex.join([sys.executable, '-u', '-P', '-m', 'submitit.core._submit', str(frozen.folder)])}")
@@ -101,7 +111,7 @@ def _further_options(sbatch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_list(safe: list[str] | str, real: list[str]) -> list[str]:
-    """A whole list may have come from one variable."""
+    """Return one concealed text for each item. A whole list may have come from one variable."""
     return safe if isinstance(safe, list) else [safe] * len(real)
 
 
@@ -112,7 +122,10 @@ def _container_line(cluster: ClusterConfig, run: Path) -> str:
 
 
 def _mountable(folder: Path) -> Path:
-    """A list of mounts has no way to quote a comma, which the folder of a sweep's member may hold."""
+    """Return the nearest folder that can be mounted.
+
+    A list of mounts has no way to quote a comma, which the folder of a sweep's member may hold.
+    """
     return next(path for path in (folder, *folder.parents) if not {",", ":"} & set(str(path)))
 
 

@@ -1,4 +1,4 @@
-"""Submits one run, and returns at once."""
+"""This module submits one run, and returns at once."""
 
 import logging
 import os
@@ -34,9 +34,14 @@ _ADVICE = "Check the keys of cluster; dry_run=true prints the script."
 
 
 class _Executor(submitit.SlurmExecutor):
-    """submitit's own script has no place for a supervisor, and its warning signal may come a minute early."""
+    """This is submitit's executor with rlx's batch script.
 
-    script: JobScript
+    submitit's script has no place for a supervisor, and its warning signal may come a minute early.
+    """
+
+    def __init__(self, folder: Path, script: JobScript) -> None:
+        super().__init__(folder)
+        self.script = script
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         return self.script.text
@@ -46,9 +51,10 @@ class _Executor(submitit.SlurmExecutor):
 
 
 def submit(config: Config, command: str, *, trial: bool = False) -> None:
-    """With `trial`, only ask whether Slurm would take the job."""
+    """Submit the run as a job. With `trial`, only ask whether Slurm would take the job."""
     folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
-    config, record = replace(config, run=replace(config.run, dir=str(folder.path))), JobRecord(folder.path)
+    config = replace(config, run=replace(config.run, dir=str(folder.path)))
+    record = JobRecord(folder.path)
     frozen = Frozen(record.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     script_for = partial(job_script, config, frozen, record.folder, _awaited(config))
     if config.dry_run:
@@ -68,13 +74,16 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
             raise UserError(f"Slurm refuses {config.run.name}: {error}\n{_ADVICE}") from None
         return
     with record.locked():
-        if (job := record.read().get("id")) and is_active(state := job_field(job, "%T")):
+        job = record.read().get("id")
+        state = job_field(job, "%T") if job else ""
+        if is_active(state):
             log.info("Job %s is %s for this run, so it is not submitted again.", job, state.lower())
             return
         if folder.is_in_use():
             raise UserError(f"{folder.path} is in use by another process. Stop that, or name another run.dir.")
         record.write(config=concealed(to_dict(config)), from_variables=plain_values())
-        record.update(id=(job := _send(config, command, frozen, script)))
+        job = _send(config, command, frozen, script)
+        record.update(id=job)
     log.info(
         "Submitted job %s.\n  Run folder: %s\n  Log:        %s\n  To repeat:  %s",
         job,
@@ -85,17 +94,18 @@ def submit(config: Config, command: str, *, trial: bool = False) -> None:
 
 
 def _print_script(cluster: ClusterConfig, script_for: Callable[[list[NodeKind]], JobScript]) -> None:
-    """A dry run needs no Slurm, and says what it could not ask."""
+    """Print the batch script. A dry run needs no Slurm, and says what it could not ask."""
     try:
-        kinds, note = node_kinds(cluster, tries=1) if cluster.gpus_per_node else [], ""
+        kinds = node_kinds(cluster, tries=1) if cluster.gpus_per_node else []
+        note = ""
     except (RunError, UserError):
-        kinds, note = [], "# sinfo does not answer here. A submission fits the cores and the memory to the nodes.\n"
+        kinds = []
+        note = "# sinfo does not answer here. A submission fits the cores and the memory to the nodes.\n"
     say(f"\n{script_for(kinds).text}{note}".removesuffix("\n"))
 
 
 def _send(config: Config, command: str, frozen: Frozen, script: JobScript) -> str:
-    executor = _Executor(frozen.folder)
-    executor.script = script
+    executor = _Executor(frozen.folder, script)
     try:
         freeze(frozen, [config.model.name] if config.cluster.after else [], flatten(to_dict(config)))
         # The copy of the working directory has other folders above it.
@@ -111,7 +121,7 @@ def _send(config: Config, command: str, frozen: Frozen, script: JobScript) -> st
 
 @contextmanager
 def _submitting(variables: dict[str, str]) -> Iterator[None]:
-    """The environment of sbatch, with these variables for the job.
+    """Set up the environment of sbatch, with these variables for the job.
 
     From inside another job, its variables would bind this one's CPUs, and SBATCH_ variables would win over the script.
     Slurm's own address must stay.
@@ -127,7 +137,7 @@ def _submitting(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _awaited(config: Config) -> str | None:
-    """The id of the job that must finish first, if there is one left to wait for."""
+    """Return the id of the job that must finish first, if there is one left to wait for."""
     if not (after := config.cluster.after) or after.isdigit():
         return after
     if RunFolder(Path(after)).finished_step and not config.dry_run:

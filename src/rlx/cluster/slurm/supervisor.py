@@ -1,4 +1,4 @@
-"""What the batch script runs, on the first node and outside any container: it alone talks to Slurm."""
+"""The batch script runs the supervisor, on the first node and outside any container. It alone talks to Slurm."""
 
 import asyncio
 import logging
@@ -31,7 +31,10 @@ _SAVE_SECONDS = 600
 
 
 def supervise(frozen: Frozen) -> None:
-    """It ends by SystemExit: submitit would save a result, and trips over those of earlier allocations."""
+    """Run the job.
+
+    This ends by SystemExit: submitit would save a result, and trips over those of earlier allocations.
+    """
     log_to_console()
     raise_open_file_limit()  # srun hands it on to the services and to Ray
     with exit_on_error(), concealing_errors():
@@ -45,10 +48,15 @@ def supervise(frozen: Frozen) -> None:
 
 
 class _Supervisor:
+    """The supervisor starts a job's services and its nodes' tasks, and requeues the job until the run is finished."""
+
     def __init__(self, frozen: Frozen) -> None:
-        self._frozen, (self._config, self._command) = frozen, frozen.load()
-        self._cluster, self._folder = self._config.cluster, RunFolder(Path(str(self._config.run.dir)))
-        self.record, self._job = JobRecord(self._folder.path), os.environ["SLURM_JOB_ID"]
+        self._frozen = frozen
+        self._config, self._command = frozen.load()
+        self._cluster = self._config.cluster
+        self._folder = RunFolder(Path(str(self._config.run.dir)))
+        self.record = JobRecord(self._folder.path)
+        self._job = os.environ["SLURM_JOB_ID"]
         self._signalled = asyncio.Event()
 
     async def run(self) -> None:
@@ -59,7 +67,7 @@ class _Supervisor:
             self.record.update(starts=starts)
         log.info("Job %s, allocation %d, from step %d.", self._job, len(starts), starts[-1])
         nodes = slurm("scontrol", "show", "hostnames").split()
-        # This node comes first, whatever its place in the list: the port of Ray's head is chosen here.
+        # This node comes first, wherever it is in the list: the port of Ray's head is chosen here.
         nodes.sort(key=lambda node: node != os.environ["SLURMD_NODENAME"])
         hosts = {node: _address(node) for node in nodes}
         services = Services(self._cluster, hosts, self.record.folder)
@@ -78,7 +86,10 @@ class _Supervisor:
         slurm("scontrol", "requeue", self._job)
 
     def _check_progress(self) -> list[int]:
-        """The step at each start, if there were one now. Slurm also requeues by itself, so a start asks too."""
+        """Return the step at each start of the job, with one more start now.
+
+        Slurm also requeues by itself, so a start asks too.
+        """
         starts = [*self.record.read().get("starts", []), self._folder.checkpoints.newest().step]
         resume = f"To go on:\n  {self._command}"
         if len(starts) > 2 and starts[-3] == starts[-1]:
@@ -90,19 +101,22 @@ class _Supervisor:
         return starts
 
     async def _train(self, services: Services, hosts: dict[str, str]) -> None:
-        signalled, starting = asyncio.create_task(self._signalled.wait()), asyncio.create_task(services.start())
+        signalled = asyncio.create_task(self._signalled.wait())
+        starting = asyncio.create_task(services.start())
         await asyncio.wait([signalled, starting], return_when=asyncio.FIRST_COMPLETED)  # each service has a limit
         if signalled.done():
             await cancel([starting])
             return
         tasks = await self._start_tasks(hosts, starting.result())
-        ended, broken = asyncio.create_task(tasks.wait()), asyncio.create_task(services.failure())
+        ended = asyncio.create_task(tasks.wait())
+        broken = asyncio.create_task(services.failure())
         await asyncio.wait([ended, broken, signalled], return_when=asyncio.FIRST_COMPLETED)
         if not ended.done():
             if job_field(self._job, "%T") == "RUNNING":  # or Slurm has signalled the tasks itself
                 slurm("scancel", "--signal=USR2", self._job)
             await asyncio.wait([ended], timeout=_SAVE_SECONDS)
-        failure, status = broken.result() if broken.done() else None, tasks.returncode
+        failure = broken.result() if broken.done() else None
+        status = tasks.returncode
         await cancel([ended, broken, signalled])
         if status is None:
             tasks.kill()
@@ -114,7 +128,8 @@ class _Supervisor:
 
     async def _start_tasks(self, hosts: dict[str, str], variables: dict[str, str]) -> asyncio.subprocess.Process:
         cluster, frozen = self._cluster, self._frozen
-        with socket.create_server((first := next(iter(hosts.values())), 0)) as probe:
+        first = next(iter(hosts.values()))
+        with socket.create_server((first, 0)) as probe:
             head = f"{first}:{probe.getsockname()[1]}"
         variables |= {HEAD: head, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         if left := slurm_seconds(job_field(self._job, "%L")):  # and not cluster.time, which the site may have cut
@@ -122,13 +137,7 @@ class _Supervisor:
         cores = cluster.cpus_per_node or allocated_cores(os.environ["SLURM_JOB_CPUS_PER_NODE"])
         container = [*shlex.split(os.environ[CONTAINER]), WRITABLE] if cluster.image else []
         command = [
-            *(
-                "srun",
-                "--overlap",
-                "--kill-on-bad-exit=1",
-                "--mpi=none",
-                f"--nodelist={','.join(hosts)}",
-            ),
+            *("srun", "--overlap", "--kill-on-bad-exit=1", "--mpi=none", f"--nodelist={','.join(hosts)}"),
             *(f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--cpus-per-task={cores}"),
             *container,
             *(cluster.python if cluster.image else sys.executable, "-u", "-P", "-m", "rlx.node", str(frozen.folder)),
@@ -140,6 +149,6 @@ class _Supervisor:
 
 
 def _address(node: str) -> str:
-    """A node's name in Slurm need not be a host's."""
+    """Return a node's IP address. A node's name in Slurm need not be a host's."""
     match = re.search(r"NodeAddr=(\S+)", slurm("scontrol", "show", "node", node))
     return socket.gethostbyname(match[1] if match else node)

@@ -1,1 +1,1 @@
-"""How much memory a run takes, worked out from its config and its model's config.json, without torch."""
+"""This package estimates a run's memory from its config and its model's config.json, without torch."""

@@ -1,4 +1,7 @@
-"""How a run fits itself into the memory that it has. The dry run and the run itself decide by these functions."""
+"""This module decides how a run fits itself into the memory that it has.
+
+The dry run and the run itself decide by these functions.
+"""
 
 from dataclasses import dataclass
 
@@ -16,6 +19,8 @@ _LEAST_ENGINE_SHARE = 0.05
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """This is the size of a rank's micro-batches, and whether their activations are recomputed."""
+
     tokens: int  # to aim at
     limit: int  # the most tokens that fit, for a long sample or to keep a shared prefix whole; 0 if none do
     recompute: bool
@@ -24,7 +29,7 @@ class MicroBatch:
 def choose_micro_batch(
     memory: RankMemory, free: float, longest: int, recompute: bool | None = None, tokens: int | None = None
 ) -> MicroBatch:
-    """For a rank with `free` bytes beside the state of all its models, whose longest sample has so many tokens.
+    """Choose for a rank with `free` bytes beside the state of all its models, whose longest sample has so many tokens.
 
     `recompute` and `tokens` are the user's settings, and are kept where they are not None. The longest sample fits
     if it is within the result's `limit`.
@@ -45,7 +50,7 @@ def choose_micro_batch(
 
 @dataclass(frozen=True)
 class EngineMemory:
-    """One engine, on each of its `tensor_parallel` devices. Every figure is in bytes."""
+    """This is the memory of one engine, on each of its `tensor_parallel` devices. Every figure is in bytes."""
 
     shape: ModelShape
     dtype_bytes: int = 2
@@ -60,7 +65,7 @@ class EngineMemory:
 
 
 def engine_share(total: float, trainer: float | None) -> float:
-    """The fraction of a GPU's `total` bytes for an engine's weights and cache.
+    """Return the fraction of a GPU's `total` bytes for an engine's weights and cache.
 
     `trainer` is what a training rank holds on that GPU while the engine samples: 0 if it moves to host memory, its
     resting state if it stays, and its peak if it trains meanwhile. It is None if no rank shares the GPU.
@@ -70,7 +75,7 @@ def engine_share(total: float, trainer: float | None) -> float:
 
 
 def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int, staying: float = 0) -> bool:
-    """Whether a trainer that holds `resting` bytes should move to host memory while the engine on its GPU samples.
+    """Return whether a trainer that holds `resting` bytes should move to host memory while its GPU samples.
 
     `tokens` is the most that the engine would cache at once. Moving takes time at every step, so the trainer stays
     if the engine has room for those, or for half of what it could cache once the trainer has left. `staying` bytes
@@ -81,7 +86,7 @@ def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int
 
 
 def share_for_training(memory: RankMemory, engine: EngineMemory, total: float, state: float, longest: int) -> float:
-    """The bytes to leave for a micro-batch on a GPU that samples and trains at the same time.
+    """Return the bytes to leave for a micro-batch on a GPU that samples and trains at the same time.
 
     The trainer and the engine's cache get half of what is spare each, unless the longest sample needs more than that
     or an ample micro-batch needs less.

@@ -1,4 +1,4 @@
-"""The estimate as the plan shows it."""
+"""This module words the estimate for the plan."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,14 +17,20 @@ _MOST_GPUS_PER_NODE = 16
 
 @dataclass
 class MemoryReport:
+    """This is what the plan and the check say about a run's memory."""
+
     lines: list[str] = field(default_factory=list)  # for the plan
     problems: list[str] = field(default_factory=list)  # why the run is refused
     unchecked: list[str] = field(default_factory=list)
 
 
 def memory_report(config: Config) -> MemoryReport:
-    """Refuses only what is over `cluster.gpu_memory_gb` even after the run has done all that it can to fit."""
-    cluster, report = config.cluster, MemoryReport()
+    """Report the estimate.
+
+    It refuses only what is over `cluster.gpu_memory_gb` even after the run has done all that it can to fit.
+    """
+    cluster = config.cluster
+    report = MemoryReport()
     if cluster.gpus_per_node == 0:
         return report
     unset = [f"cluster.{name}" for name in ("gpu_memory_gb", "gpus_per_node") if getattr(cluster, name) is None]
@@ -54,7 +60,10 @@ def memory_report(config: Config) -> MemoryReport:
 
 
 def _layout(config: Config) -> Layout | None:
-    """Where the number of GPUs is not stated, on the fewest that will do. None if the layout's own check fails."""
+    """Place the run, on the fewest GPUs that will do if their number is not stated.
+
+    Return None if the layout's own check fails.
+    """
     stated = config.cluster.gpus_per_node
     for gpus in [stated] if stated else range(1, _MOST_GPUS_PER_NODE + 1):
         try:

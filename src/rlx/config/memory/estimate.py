@@ -1,4 +1,4 @@
-"""The memory of a whole run: what each kind of GPU and a node's host hold, and how the run would fit itself."""
+"""This module estimates what each kind of GPU and a node's host hold, and how a run would fit itself."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _USUAL_PROMPT = 1024  # tokens, where model.max_seq_len does not bound a sample
 
 @dataclass(frozen=True)
 class RunMemory:
-    """Figures are in bytes, and for one GPU unless they say otherwise."""
+    """This is the estimate for a run. Figures are in bytes, and for one GPU unless they say otherwise."""
 
     total: float  # that a GPU has
     model: FoundModel
@@ -52,7 +52,7 @@ class RunMemory:
 
 
 def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool = True) -> RunMemory | None:
-    """For GPUs with so many bytes each. None if nothing on this machine tells the model's size.
+    """Estimate for GPUs with so many bytes each. Return None if nothing on this machine tells the model's size.
 
     `can_offload` says whether the training backend is able to move to host memory while the engines sample.
     """
@@ -119,7 +119,10 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
 
 
 def longest_sample(config: Config) -> int:
-    """The tokens to plan for. A model's own context limit is no guide, since it is often far beyond any sample."""
+    """Return the tokens to plan for.
+
+    A model's own context limit is no guide, since it is often far beyond any sample.
+    """
     answer = config.generation.max_new_tokens if config.algorithm.samples else _USUAL_PROMPT
     return config.model.max_seq_len or _USUAL_PROMPT + answer
 

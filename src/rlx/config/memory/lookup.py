@@ -1,4 +1,4 @@
-"""What this machine knows of a model without loading it, and without a network."""
+"""This module finds what this machine knows of a model without loading it, and without a network."""
 
 import json
 import math
@@ -21,13 +21,15 @@ _UNITS = {"b": 1e9, "m": 1e6}
 
 @dataclass(frozen=True)
 class FoundModel:
+    """This is a model's shape, with how far it can be trusted."""
+
     shape: ModelShape
     is_rough: bool = False  # only its number of parameters is known, and the other sizes are typical ones
     is_quantized: bool = False
 
 
 def find_model(model: ModelConfig) -> FoundModel | None:
-    """By its config.json if that is at hand, or else roughly by the size in its name. None if neither tells."""
+    """Size a model by its config.json, or else roughly by its name. Return None if neither tells."""
     model = _start_model(model)
     config, parameters = read_config(model), None
     is_quantized = bool(config and config.get("quantization_config"))
@@ -42,7 +44,7 @@ def find_model(model: ModelConfig) -> FoundModel | None:
 
 
 def read_config(model: ModelConfig) -> dict[str, Any] | None:
-    """Its config.json with the overrides, from a folder, a checkpoint's run or the Hugging Face cache."""
+    """Return a model's config.json with the overrides, from a folder, a checkpoint's run or the Hugging Face cache."""
     config = _read_json(_file(_start_model(model), "config.json"))
     if config is None:
         return None
@@ -90,7 +92,7 @@ def _read_json(path: Path | None) -> dict[str, Any] | None:
 
 
 def _stored_parameters(model: ModelConfig, tied: bool) -> int | None:
-    """From the headers of its safetensors files, if all of them are at hand."""
+    """Count parameters in the headers of a model's safetensors files, if all of them are at hand."""
     index = _read_json(_file(model, "model.safetensors.index.json")) or {}
     total = 0
     for filename in set(index.get("weight_map", {}).values()) or {"model.safetensors"}:
@@ -108,7 +110,7 @@ def _stored_parameters(model: ModelConfig, tied: bool) -> int | None:
 
 
 def _shape_by_name(name: str) -> ModelShape | None:
-    """Reads sizes such as 1.5B, 1_8B, 135M, 8x7B and 30B-A3B."""
+    """Read sizes such as 1.5B, 1_8B, 135M, 8x7B and 30B-A3B."""
     name = re.sub(r"(?<![a-z\d.])(\d)_(\d[bm])(?![a-z])", r"\1.\2", Path(name).name.lower())
     if not (size := re.search(r"(?<![a-z\d.])(?:(\d+)x)?(\d+(?:\.\d+)?)([bm])(?![a-z])", name)):
         return None

@@ -1,4 +1,4 @@
-"""Says why a run cannot fit its GPUs however it shrinks its batches, and which keys would help."""
+"""This module says why a run cannot fit its GPUs however it shrinks its batches, and which keys would help."""
 
 from rlx.config.layout import Layout
 from rlx.config.memory.choices import GIB, PROCESS_BYTES
@@ -32,7 +32,8 @@ def training_problem(config: Config, layout: Layout, memory: RunMemory) -> str |
 
 
 def _for_less_state(config: Config, layout: Layout, memory: RunMemory) -> list[str]:
-    policy, remedies = config.policy, []
+    policy = config.policy
+    remedies = []
     if policy.shard_size and policy.shard_size * policy.tensor_parallel < len(layout.ranks):
         remedies.append("a larger policy.shard_size")
     else:
@@ -84,7 +85,7 @@ def sets_engine_share(config: Config) -> bool:
 
 
 def shrinks_engine(config: Config, memory: RunMemory) -> bool:
-    """Whether the engine's weights or cache are smaller than the estimate takes them to be."""
+    """Return whether the engine's weights or cache are smaller than the estimate takes them to be."""
     return memory.model.is_quantized or bool(_engine_options(config) & _SHRINKING_OPTIONS)
 
 
@@ -94,7 +95,7 @@ def _if_guessed(config: Config, memory: RunMemory) -> str:
 
 
 def _certain_tokens(config: Config) -> int:
-    """The longest sample that the config itself asks for."""
+    """Return the longest sample that the config itself asks for."""
     return config.model.max_seq_len or (config.generation.max_new_tokens if config.algorithm.samples else 1)
 
 

@@ -1,4 +1,4 @@
-"""The sizes of a model that decide how much memory it takes, read from its config.json."""
+"""This module reads the sizes that decide a model's memory from its config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ _ATTENTION_INTERVALS = {
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A decoder as a stack of equal layers. For activations, a hybrid's recurrent layers count as attention."""
+    """This is a decoder as a stack of equal layers. For activations, a hybrid's recurrent layers count as attention."""
 
     layers: int
     hidden: int
@@ -52,7 +52,7 @@ class ModelShape:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], parameters: int | None = None) -> Self | None:
-        """From a config.json, or None if that names no hidden size, depth or vocabulary.
+        """Read a config.json, or return None if that names no hidden size, depth or vocabulary.
 
         `parameters` is the true count, where the weights are at hand. Otherwise the count follows from the sizes.
         """
@@ -112,7 +112,7 @@ class ModelShape:
 
     @classmethod
     def typical(cls, parameters: float, active: float | None = None) -> Self:
-        """A model of today's usual proportions with so many parameters, of which `active` work on each token."""
+        """Return a model of today's usual proportions with so many parameters, of which `active` work on each token."""
         active = min(active or parameters, parameters)
         # About 12 x hidden^2 parameters in a layer, and a layer for each 100 of the hidden size.
         hidden = max(round((active * 100 / 12) ** (1 / 3) / 128), 1) * 128
@@ -132,7 +132,7 @@ class ModelShape:
 
     @property
     def embedding_parameters(self) -> int:
-        """Of the embedding and the output head together."""
+        """Count the parameters of the embedding and the output head together."""
         return self.vocabulary * self.hidden * (1 if self.tied else 2)
 
     @property
@@ -140,13 +140,13 @@ class ModelShape:
         return max(self.parameters - self.embedding_parameters, 0) // self.layers
 
     def cache_bytes_per_token(self, dtype_bytes: int, tensor_parallel: int = 1) -> int:
-        """Keys and values on each device of an engine. Layers with a sliding window are left out."""
+        """Count the keys and values on each device of an engine. Layers with a sliding window are left out."""
         numbers = self.latent_cache or 2 * max(self.kv_heads // tensor_parallel, 1) * self.head_dim
         return self.attention_layers * numbers * dtype_bytes
 
 
 def _size(config: Mapping[str, Any], *names: str) -> int:
-    """The value under the first of these names that has one, or 0. Of a value for each layer, the largest."""
+    """Return the value under the first of these names that has one, or 0. Of a list, return the largest."""
     for name in names:
         value = config.get(name)
         if isinstance(value, list) and value and all(isinstance(entry, int) for entry in value):
@@ -157,7 +157,7 @@ def _size(config: Mapping[str, Any], *names: str) -> int:
 
 
 def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
-    """What each layer is, or nothing if the config does not say and so all have full attention."""
+    """Return what each layer is, or nothing if the config does not say and so all have full attention."""
     for name in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
         if config.get(name):
             return list(config[name])
@@ -171,7 +171,7 @@ def _layer_kinds(config: Mapping[str, Any]) -> list[str]:
 
 
 def _mlp_layers(config: Mapping[str, Any], kinds: list[str], layers: int, has_experts: bool) -> tuple[int, int]:
-    """How many layers have experts, and how many have a dense MLP."""
+    """Return how many layers have experts, and how many have a dense MLP."""
     if config.get("model_type") in _ONE_BLOCK_A_LAYER:
         return sum(kind in ("E", "moe") for kind in kinds), sum(kind in ("-", "mlp") for kind in kinds)
     if not has_experts:
@@ -183,7 +183,7 @@ def _mlp_layers(config: Mapping[str, Any], kinds: list[str], layers: int, has_ex
 
 
 def _attention_parameters(config: Mapping[str, Any], shape: ModelShape) -> int:
-    """Of one layer."""
+    """Count the attention parameters of one layer."""
     hidden, values = shape.hidden, shape.heads * shape.head_dim
     if not shape.latent_cache:
         return 2 * hidden * (values + shape.kv_heads * shape.head_dim)
@@ -194,7 +194,7 @@ def _attention_parameters(config: Mapping[str, Any], shape: ModelShape) -> int:
 
 
 def _recurrent_parameters(config: Mapping[str, Any], hidden: int) -> int:
-    """Of one Mamba, linear-attention or convolution layer: nearly all are in the matrices into and out of it."""
+    """Count the parameters of one Mamba, linear-attention or convolution layer, by its two projections."""
     if values := _size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim"):
         return hidden * (3 * values + 2 * _size(config, "linear_num_key_heads") * _size(config, "linear_key_head_dim"))
     inner = _size(config, "mamba_num_heads") * _size(config, "mamba_head_dim")

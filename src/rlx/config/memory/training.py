@@ -1,4 +1,4 @@
-"""The bytes that one model takes on one training rank. tests/rehearsal holds these figures to a traced pass."""
+"""This module counts the bytes of one model on one training rank. tests/rehearsal checks them by a traced pass."""
 
 import bisect
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MOST_TOKENS = 2**24
 
 @dataclass(frozen=True)
 class RankMemory:
-    """One model on one of `ranks` training ranks. Every figure is in bytes."""
+    """This is the memory of one model on one of `ranks` training ranks. Every figure is in bytes."""
 
     shape: ModelShape
     policy: PolicyConfig
@@ -34,40 +34,40 @@ class RankMemory:
 
     @property
     def optimizer(self) -> int:
-        """AdamW's two moments. Megatron adds float32 weights, and spreads all three over every rank."""
+        """Count AdamW's two moments. Megatron adds float32 weights, and spreads all three over every rank."""
         if self._is_megatron and self.trained:
             return (8 if self.dtype_bytes == 4 else 12) * self.shape.parameters // self.ranks
         return 8 * self._trained_parameters
 
     @property
     def state(self) -> int:
-        """Weights, gradients and optimizer on the device, during a step."""
+        """Count the weights, gradients and optimizer on the device, during a step."""
         return 0 if self.policy.cpu_offload else self.weights + self.gradients + self.optimizer
 
     @property
     def resting(self) -> int:
-        """What stays on the device between steps. Only Megatron keeps the memory of its gradients."""
+        """Return what stays on the device between steps. Only Megatron keeps the memory of its gradients."""
         return self.state if self._is_megatron or self.policy.cpu_offload else self.weights + self.optimizer
 
     @property
     def host_state(self) -> int:
-        """What `policy.cpu_offload` keeps in host memory."""
+        """Return what `policy.cpu_offload` keeps in host memory."""
         return self.weights + self.gradients + self.optimizer if self.policy.cpu_offload else 0
 
     @property
     def host_checkpoint(self) -> int:
-        """The copy from which a checkpoint is written in the background. A lone rank writes without one."""
+        """Return the copy from which a checkpoint is written in the background. A lone rank writes without one."""
         if self._is_megatron:
             return 12 * self.shape.parameters // self.ranks if self.trained else 0
         return 12 * self._trained_parameters if self._is_sharded else 0
 
     @property
     def host_export(self) -> int:
-        """The whole model in float32, which the first rank gathers to write it."""
+        """Return the whole model in float32, which the first rank gathers to write it."""
         return 4 * self.shape.parameters if self.trained else 0
 
     def working(self, tokens: int, recompute: bool) -> int:
-        """The most that a micro-batch of so many tokens takes beyond `state`: activations, and weights in transit."""
+        """Return the peak of a micro-batch beyond `state`: its activations, and the weights in transit."""
         shape, policy = self.shape, self.policy
         activations = self._layer_activations(tokens)
         tokens = -(-tokens // policy.context_parallel)
@@ -95,7 +95,7 @@ class RankMemory:
         return max(self._gathered + max(at_the_start, kept + max(in_head, in_layer)), at_the_end + 2 * stream)
 
     def most_tokens(self, free: float, recompute: bool) -> int:
-        """The largest micro-batch whose `working` memory is within `free`. 0 if there is none."""
+        """Return the largest micro-batch whose `working` memory is within `free`, or 0 if there is none."""
         return bisect.bisect_right(range(1, _MOST_TOKENS), free, key=lambda tokens: self.working(tokens, recompute))
 
     @property
@@ -104,7 +104,7 @@ class RankMemory:
 
     @property
     def _is_sharded(self) -> bool:
-        """Whether FSDP2 wraps the model."""
+        """Return whether FSDP2 wraps the model."""
         return not self._is_megatron and (self.ranks > 1 or self.policy.needs_group)
 
     @property
@@ -133,7 +133,7 @@ class RankMemory:
 
     @property
     def _adapter_parameters(self) -> int:
-        """With an adapter on every linear layer."""
+        """Count LoRA's parameters, with an adapter on every linear layer."""
         shape = self.shape
         attention = 4 * shape.hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_dim
         mlp = (3 if shape.gated else 2) * (shape.hidden + shape.mlp_width)
@@ -159,33 +159,33 @@ class RankMemory:
 
     @property
     def _cast_layer(self) -> int:
-        """Autocast's copy of a layer's weights, which is kept for the backward pass."""
+        """Count autocast's copy of a layer's weights, which is kept for the backward pass."""
         return self.dtype_bytes * self._layer_parameters if self._autocasts else 0
 
     @property
     def _gathered(self) -> int:
-        """FSDP2 holds the embedding and the head whole throughout a pass, with one layer and the next."""
+        """FSDP2 holds the embedding and the head unsharded throughout a pass, with one layer and the next."""
         return self.dtype_bytes * (self._embedding_parameters + 2 * self._layer_parameters) if self._is_sharded else 0
 
     def _reduced(self, parameters: int) -> int:
-        """The whole gradients of so many parameters, on their way into the accumulated ones."""
+        """Count the unsharded gradients of so many parameters, on their way into the accumulated ones."""
         if self.lora_rank or self._is_megatron:
             return 0
         return (self.dtype_bytes + 4) * parameters if self._is_sharded else 4 * parameters
 
     def _layer_activations(self, tokens: int) -> int:
-        """What one layer keeps for the backward pass of a micro-batch."""
+        """Return what one layer keeps for the backward pass of a micro-batch."""
         shape, policy, width = self.shape, self.policy, self.dtype_bytes
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         # A fused norm keeps its input. Any other keeps that in float32, and its result before the scale too.
         norm = width if self._is_megatron or (shape.fused_norms and width < 4) else 8
-        # For each token: what every rank of a tensor-parallel group holds whole, and what they split.
-        whole = shape.norms * shape.hidden * norm + 2 * shape.hidden * width
-        whole += shape.experts_per_token * 2 * shape.hidden * width  # each expert's input and output
+        # For each token: what every rank of a tensor-parallel group holds in full, and what they split.
+        replicated = shape.norms * shape.hidden * norm + 2 * shape.hidden * width
+        replicated += shape.experts_per_token * 2 * shape.hidden * width  # each expert's input and output
         split = (4 if shape.gated else 2) * shape.mlp_width * width + ((queries + keys) * norm if shape.qk_norm else 0)
         if self.lora_rank and self.trained and self._autocasts:  # each adapter keeps a copy of its input
-            whole += (3 * shape.hidden + queries) * width
-        per_token = whole // self._sequence_shards + split // policy.tensor_parallel
+            replicated += (3 * shape.hidden + queries) * width
+        per_token = replicated // self._sequence_shards + split // policy.tensor_parallel
         # Attention keeps its queries, keys, values and output, for a number of tokens padded to a power of two.
         attention = (1 << (tokens - 1).bit_length()) * 2 * (queries + keys) * width // policy.tensor_parallel
         return (tokens * per_token + attention) // policy.context_parallel
