@@ -117,7 +117,7 @@ def _file_layer(source: ConfigSource, config_path: str, package: str) -> Layer |
 
 def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Unlike `schema.flatten`, this keeps an empty mapping, which may be an argument of the user's class."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value:
             flat |= _flat(value, f"{prefix}{name}.")

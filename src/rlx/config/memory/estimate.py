@@ -100,7 +100,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         )
         per_rank = sum(model.host_state + model.host_checkpoint for model in models)
         per_rank += resting - staying if offloads else 0
-        host = max(Counter(place.node for place in layout.ranks).values()) * per_rank + models[0].host_export
+        host = max(Counter(device.node for device in layout.ranks).values()) * per_rank + models[0].host_export
     return RunMemory(
         total=gpu_bytes,
         model=found,
