@@ -16,7 +16,7 @@ from rlx.config.store import CONF_DIR, preset_files
 from rlx.config.stored_config import stored_config_text
 from rlx.errors import UserError
 from tests.support.configs import checked, write
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, metrics
 
 QUICK = "+recipe=quickstart"
 
@@ -175,3 +175,12 @@ def test_bash_completes_recipes_options_and_keys(rlx):
     script = "\n".join([rlx("-sc", "install=bash"), *map(completions, ["+recipe=quick", "algorithm=da", "optim.l"])])
     output = subprocess.check_output(["bash", "-c", script], text=True, env=os.environ)
     assert output.split() == ["+recipe=quickstart", "algorithm=dapo", "optim.lr="]
+
+
+def test_a_run_with_a_preset_resumes_by_its_config_and_notices_an_edit_of_the_preset(rlx, small):
+    write("conf/algorithm/mine.yaml", "advantage_normalization: none")
+    rlx(*small, "algorithm=mine", "run.steps=1")
+    write("conf/algorithm/mine.yaml", "advantage_normalization: batch")
+    assert "advantage_normalization: none -> batch" in rlx(*small, "algorithm=mine", status=2)
+    rlx("+recipe=run/config.yaml", "run.steps=2")
+    assert metrics("run")[-1]["step"] == 2
