@@ -1,4 +1,4 @@
-"""The task on each node of a Slurm job: a node of Ray, and on the first node the run."""
+"""This is the task on each node of a Slurm job: a node of Ray, and on the first node the run."""
 
 import contextlib
 import os
@@ -10,8 +10,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay, wait_fixed
 
 from rlx import guardian, runner
 from rlx.artifacts.console import log_to_console
@@ -27,9 +29,13 @@ _REFUSALS = 6  # in a row, after which the head counts as gone
 
 
 def main(frozen: Frozen, addresses: dict[str, str]) -> None:
-    """`addresses` are by the nodes' names, with the first node first. Slurm may number its tasks in another order."""
+    """Run this node's task.
+
+    `addresses` are by the nodes' names, with the first node first. Slurm may number its tasks in another order.
+    """
     conceal_tracebacks()
-    node, (config, command) = os.environ["SLURMD_NODENAME"], frozen.load()
+    node = os.environ["SLURMD_NODENAME"]
+    config, command = frozen.load()
     is_first = node == next(iter(addresses))
     os.chdir(frozen.work)
     _shield_descendants(stop=is_first)
@@ -44,7 +50,7 @@ def main(frozen: Frozen, addresses: dict[str, str]) -> None:
 
 
 def wait_for_the_run(ray: subprocess.Popen[bytes], log: Path) -> None:
-    """Returns once the first node refuses connections to Ray's head, which ends with the run.
+    """Return once the first node refuses connections to Ray's head, which ends with the run.
 
     Any other failure to connect says nothing about the run. If it lasts, Ray ends on this node, and so does the wait.
     """
@@ -79,40 +85,43 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
     shared = Path(short_tmp(), f"rlx-{os.environ['SLURM_JOB_ID']}-{head.rpartition(':')[2]}")
     role = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false", f"--temp-dir={shared}"]
     command = [
-        *(
-            sys.executable,
-            "-P",
-            guardian.__file__,
-            sys.executable,
-            "-P",
-            "-m",
-            "ray.scripts.scripts",
-            "start",
-            "--block",
-        ),
+        *(sys.executable, "-P", guardian.__file__),
+        *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
         *(role if is_head else [f"--address={head}"]),
         *(f"--node-ip-address={address}", "--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={2**30}"),
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
     ]
     deadline = time.monotonic() + _JOIN_SECONDS
-    while not is_head and _connect_to_head() and time.monotonic() < deadline:
-        time.sleep(0.2)
+    if not is_head:  # if the head never listens, Ray's own log says so below
+        _poll(lambda: _connect_to_head() is None, deadline)
     with tempfile.TemporaryDirectory(prefix="rlx-") as home, (log := Path(home, "ray.log")).open("wb") as output:
         variables = os.environ | quiet_ray(Path(home)) | {"PYTHONUNBUFFERED": "1"}
         ray = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=output, stderr=output)
         try:
-            while "Ray runtime started" not in log.read_text(errors="replace"):
-                if ray.poll() is not None or time.monotonic() > deadline:
-                    raise RunError(f"Ray did not start on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
-                time.sleep(0.2)
+            _poll(lambda: _has_started(log) or ray.poll() is not None, deadline)
+            if not _has_started(log):
+                raise RunError(f"Ray did not start on {socket.gethostname()}:\n{log.read_text()[-3000:]}")
             yield ray, log
         finally:
             ray.communicate()  # closes the guardian's input
             shutil.rmtree(shared, ignore_errors=True)
 
 
+def _poll(condition: Callable[[], bool], deadline: float) -> None:
+    """Return once the condition holds, or at the deadline."""
+    retrying = Retrying(
+        retry=retry_if_not_result(bool), stop=stop_after_delay(deadline - time.monotonic()), wait=wait_fixed(0.2)
+    )
+    with contextlib.suppress(RetryError):
+        retrying(condition)
+
+
+def _has_started(ray_log: Path) -> bool:
+    return "Ray runtime started" in ray_log.read_text(errors="replace")
+
+
 def _connect_to_head() -> OSError | None:
-    """Returns the error, if it fails."""
+    """Try to connect to Ray's head, and return the error if that fails."""
     host, _, port = os.environ[HEAD].rpartition(":")
     try:
         socket.create_connection((host, int(port)), timeout=60).close()

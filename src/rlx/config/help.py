@@ -1,12 +1,13 @@
-"""`--help` and the config reference, made from the schemas and the recipes so that they cannot go out of date."""
+"""This module makes `--help` and the config reference from the schemas and the recipes."""
 
 import json
 from dataclasses import MISSING, Field
 from pathlib import Path
 from typing import Any
 
-from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
-from rlx.config.store import group_options, recipe_files
+from rlx.config.recipes import recipe_files
+from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys, flatten
+from rlx.config.store import CONF_DIR, group_options, preset_files, preset_values
 
 Keys = dict[str, Field[Any]]
 
@@ -23,6 +24,7 @@ Usage: python -m rlx [+recipe=NAME] [GROUP=OPTION ...] [KEY=VALUE ...] [-m]
   python -m rlx model.name=M data.train=F env=function env.reward=my.score run.steps=10
 
 A recipe is a YAML file of the keys below; yours go in ./recipes. The command line wins over the recipe.
+Your own options of a group go in ./conf/GROUP/NAME.yaml.
 --cfg job prints the composed config, and --hydra-help lists Hydra's own flags.
 Further commands, each with its own --help: python -m rlx.doctor, rlx.status, rlx.report, rlx.export and rlx.convert.
 """
@@ -33,7 +35,7 @@ def help_text() -> str:
     lines += [f"  {name:<18} {_summary(path)}" for name, path in recipe_files().items()]
     lines += ["", "Groups (the first option is the default)"]
     lines += [f"  {group:<14} {', '.join(group_options(group))}" for group in GROUPS]
-    lines += [f"  {'logger':<14} null, {', '.join(LOGGERS)}, or a list of them"]
+    lines += [f"  {'logger':<14} null, {', '.join(group_options('logger'))}, or a list of them"]
     for title, keys in _sections().items():
         lines += ["", title]
         lines += [f"  {f'{name}={_default(entry)}':<42} {_meaning(entry)}" for name, entry in keys.items()]
@@ -41,31 +43,41 @@ def help_text() -> str:
 
 
 def reference() -> str:
-    """docs/config.md."""
+    """Return the text of docs/config.md."""
     lines = ["# Config reference", "", "`make docs` writes this page from the dataclasses in `src/rlx/config`."]
     for title, keys in _sections().items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{name}` | `{_default(entry)}` | {_meaning(entry)} |" for name, entry in keys.items()]
+    lines += ["", "## Presets", "", "| Option | Sets |", "|---|---|"]
+    for group in (*GROUPS, "logger"):
+        for name in preset_files(group, CONF_DIR):
+            values = flatten(preset_values(group, name), f"{group}.")
+            settings = ", ".join(f"`{key}={_spelled(value)}`" for key, value in values.items())
+            lines.append(f"| `{group}={name}` | {settings} |")
     return "\n".join(lines)
 
 
 def _sections() -> dict[str, Keys]:
     sections = {"Keys of every run": dict(documented_keys(Config))}
     for group, options in GROUPS.items():
-        (first, base), *others = ((name, dict(documented_keys(own, f"{group}."))) for name, own in options.items())
-        alike = [name for name, keys in others if keys == base]
+        keys_of = {name: dict(documented_keys(schema, f"{group}.")) for name, schema in options.items()}
+        first, *others = options
+        base = keys_of[first]
+        alike = [name for name in others if keys_of[name] == base]
         sections[f"Keys of {group}={', '.join([first, *alike])}"] = base
-        for name, keys in others:
+        for name in others:
+            keys = keys_of[name]
             if keys.keys() >= base.keys() and issubclass(options[name], options[first]):
-                own = {key: entry for key, entry in keys.items() if entry is not base.get(key)}
-                sections[f"Keys of {group}={name}, beside those of {first}"] = own
+                added = {key: entry for key, entry in keys.items() if entry is not base.get(key)}
+                sections[f"Keys of {group}={name}, beside those of {first}"] = added
             else:
                 sections[f"Keys of {group}={name}"] = keys
     named: dict[str, tuple[type, str]] = {
         f"logger={name}": (schema, f"logger.{name}.") for name, schema in LOGGERS.items()
     }
     named |= {f"each entry of {name}": (schema, f"{name}.NAME.") for name, schema in NAMED.items()}
-    sections |= {f"Keys of {title}": dict(documented_keys(*own)) for title, own in named.items()}
+    for title, (schema, prefix) in named.items():
+        sections[f"Keys of {title}"] = dict(documented_keys(schema, prefix))
     return {title: keys for title, keys in sections.items() if keys}
 
 
@@ -75,11 +87,15 @@ def _summary(recipe: Path) -> str:
 
 
 def _default(entry: Field[Any]) -> str:
-    default = entry.default if entry.default_factory is MISSING else entry.default_factory()
-    if isinstance(default, str):
-        return "..." if "\n" in default else default
-    return json.dumps(default, separators=(",", ":"))
+    return _spelled(entry.default if entry.default_factory is MISSING else entry.default_factory())
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, str):
+        return "..." if "\n" in value else value
+    return json.dumps(value, separators=(",", ":"))
 
 
 def _meaning(entry: Field[Any]) -> str:
-    return entry.metadata["description"] + (f" ({', '.join(own)})" if (own := entry.metadata["choices"]) else "")
+    description, choices = entry.metadata["description"], entry.metadata["choices"]
+    return f"{description} ({', '.join(choices)})" if choices else description

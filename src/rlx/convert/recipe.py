@@ -1,4 +1,4 @@
-"""The recipe that a conversion builds, with all that the user must be told."""
+"""This module holds the recipe that a conversion builds, with all that the user must be told."""
 
 import logging
 import re
@@ -7,11 +7,9 @@ from collections import defaultdict
 from typing import Any, cast
 
 import yaml
-from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 
-from rlx.config import overrides, store
-from rlx.config.check import Written, check
+from rlx.config.compose import load_config
 from rlx.config.engines import GenerationConfig
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys
 from rlx.config.secrets import map_texts
@@ -24,6 +22,8 @@ _OF_THIS_MACHINE = re.compile("does not exist|not installed")
 
 
 class Recipe:
+    """This is the recipe that a conversion is building, with its notes for the user."""
+
     def __init__(self) -> None:
         self.choices: dict[str, Any] = {group: next(iter(options)) for group, options in GROUPS.items()}
         self.values: dict[str, Any] = {}  # by dotted key
@@ -59,22 +59,18 @@ class Recipe:
         }
         for heading, notes in sections.items():
             lines = [textwrap.fill(note, 120, initial_indent="# - ", subsequent_indent="#   ") for note in notes]
-            parts += ["\n".join([f"# {heading}", *lines, ""])] * bool(notes)
+            if notes:
+                parts.append("\n".join([f"# {heading}", *lines, ""]))
         return f"# {one_line(title)}\n" + "\n".join(parts)
 
     def problems(self) -> list[str]:
-        """What rlx's check finds, apart from files, packages and values that the user has yet to supply."""
-        tree, disabled = (
-            map_texts(self._tree(""), lambda text: text.replace("???", "to/come")),
-            logging.root.manager.disable,
-        )
-        store.register_schemas()
-        written = {name: value for name, value in tree.items() if name != "defaults"}
-        ConfigStore.instance().store(group="recipe", name="converted", node=tree, package="_global_")
+        """Return what rlx's check finds, apart from files, packages and values that the user has yet to supply."""
+        tree = map_texts(self._tree(""), lambda text: text.replace("???", "to/come"))
+        ConfigStore.instance().store(group="converted", name="converted", node=tree, package="_global_")
+        disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)
         try:
-            with overrides.plain_errors(), initialize_config_dir(str(store.CONF_DIR), version_base="1.3"):
-                check(compose("config", ["+recipe=converted"]), Written("converted", written, {}))
+            load_config(["+converted=converted"])
         except UserError as error:
             return [line.strip() for line in str(error).splitlines() if not _OF_THIS_MACHINE.search(line)]
         finally:
@@ -82,7 +78,7 @@ class Recipe:
         return []
 
     def _tree(self, dollar: str) -> dict[str, Any]:
-        """Only what differs from the defaults."""
+        """Return as nested sections only what differs from the defaults."""
         chosen = {group: option for group, option in self.choices.items() if option not in [*GROUPS.get(group, ())][:1]}
         tree: dict[str, Any] = {"defaults": [{f"override /{group}": option} for group, option in chosen.items()]}
         tree |= {name: {} for name in _SECTIONS}
@@ -106,6 +102,8 @@ class Recipe:
 
 
 class _Dumper(yaml.SafeDumper):
+    """This YAML dumper writes as a person would: with indented lists, block texts and no aliases."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         quoted = "'" if re.fullmatch(r"[\d.:eE+-]+", data) else None  # OmegaConf reads more as numbers than PyYAML does
         return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else quoted)

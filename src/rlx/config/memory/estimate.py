@@ -1,4 +1,4 @@
-"""The memory of a whole run: what each kind of GPU and a node's host hold, and how the run would fit itself."""
+"""This module estimates what each kind of GPU and a node's host hold, and how a run would fit itself."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class HeldModel:
 
 @dataclass(frozen=True)
 class RunMemory:
-    """Figures are in bytes, and for one GPU unless they say otherwise."""
+    """This is the estimate for a run. Figures are in bytes, and for one GPU unless they say otherwise."""
 
     total: float  # that a GPU has
     model: FoundModel
@@ -62,7 +62,7 @@ class RunMemory:
 
 
 def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool = True) -> RunMemory | None:
-    """For GPUs with so many bytes each. None if nothing on this machine tells the model's size.
+    """Estimate for GPUs with so many bytes each. Return None if nothing on this machine tells the model's size.
 
     `can_offload` says whether the training backend is able to move to host memory while the engines sample.
     """
@@ -113,7 +113,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         )
         per_rank = sum(model.host_state + model.host_checkpoint for model in models)
         per_rank += resting - staying if offloads else 0
-        host = max(Counter(place.node for place in layout.ranks).values()) * per_rank + models[0].host_export
+        host = max(Counter(device.node for device in layout.ranks).values()) * per_rank + models[0].host_export
     return RunMemory(
         total=gpu_bytes,
         model=found,
@@ -132,7 +132,10 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
 
 
 def longest_sample(config: Config) -> int:
-    """The tokens to plan for. A model's own context limit is no guide, since it is often far beyond any sample."""
+    """Return the tokens to plan for.
+
+    A model's own context limit is no guide, since it is often far beyond any sample.
+    """
     answer = config.generation.max_new_tokens if config.algorithm.samples else _USUAL_PROMPT
     return config.model.max_seq_len or _USUAL_PROMPT + answer
 
