@@ -21,7 +21,7 @@ from rlx.artifacts.stopping import Stopper
 from rlx.builder.build import build_loop
 from rlx.builder.experiment import Experiment
 from rlx.builder.loggers import open_recorder
-from rlx.config.build import call_target, check_own_class, locate
+from rlx.config.build import call_target, check_user_target, locate
 from rlx.config.identity import MODELS, differences
 from rlx.config.named_models import with_folders
 from rlx.config.paths import has_progress, is_exported_first
@@ -38,7 +38,7 @@ _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 def prepare(config: Config) -> Experiment:
     """Make all the checks that need no model: the environment is built and the data read. Nothing is written."""
     for group in GROUPS:
-        check_own_class(getattr(config, group), group)
+        check_user_target(getattr(config, group), group)
     experiment = Experiment.of(config)
     config = experiment.config
     if experiment.data.train:

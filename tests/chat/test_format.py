@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from rlx.chat.format import ChatFormat
-from rlx.chat.targets import written_sequences
+from rlx.chat.targets import tokenize_for_training
 from rlx.config.sections import LoraConfig, ModelConfig
 from rlx.errors import UserError
 from tests.support.chat_models import NO_TOOLS, save_chat_model
@@ -32,7 +32,7 @@ KEY_LINES = "<|do|>{{ f.name }}\n{% for k, v in f.arguments.items() %}{{ k }}: {
 
 def replayed(chat_format):
     """The replies of an episode in which the model writes what supervised training teaches it."""
-    [sequence] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
+    [sequence] = tokenize_for_training(chat_format, CONVERSATION, 1, [ROOM])
 
     async def play(complete):
         first = await complete([QUESTION], [ROOM])
@@ -107,7 +107,7 @@ def test_an_environment_of_ones_own_is_refused_when_it_first_offers_tools(chatty
 
 def test_a_row_whose_calls_the_template_would_drop_is_refused(tmp_path):
     with pytest.raises(UserError, match="leaves this row's tool calls out"):
-        written_sequences(family_format(tmp_path, template()), CONVERSATION, 1, [ROOM])
+        tokenize_for_training(family_format(tmp_path, template()), CONVERSATION, 1, [ROOM])
 
 
 @pytest.mark.parametrize(
@@ -125,21 +125,21 @@ def test_a_row_whose_calls_the_template_would_drop_is_refused(tmp_path):
 def test_an_answer_is_trained_with_its_reasoning_and_outside_any_open_block(chatty, opening, answer, trained):
     drops_reasoning = template(opening=opening).replace("{{ m.content }}", "{{ m.content.split('</think>')[-1] }}")
     chat_format = ChatFormat(ModelConfig(chatty, chat_template=drops_reasoning))
-    [sequence] = written_sequences(chat_format, [*HI, {"role": "assistant", **answer}], 1, [])
+    [sequence] = tokenize_for_training(chat_format, [*HI, {"role": "assistant", **answer}], 1, [])
     assert marked(chat_format, sequence) == f"<|start|>user\nhi<|end|><|start|>assistant\n{trained}"
 
 
 def test_a_template_that_makes_only_prompts_has_the_answer_trained_after_them(chatty):
     chat_format = ChatFormat(ModelConfig(chatty, chat_template="Q: {{ messages[0].content }} A:"))
-    [sequence] = written_sequences(chat_format, [*HI, {"role": "assistant", "content": " 4"}], 1, [])
+    [sequence] = tokenize_for_training(chat_format, [*HI, {"role": "assistant", "content": " 4"}], 1, [])
     assert marked(chat_format, sequence) == "Q: hi A:« 4<|end|>»"
 
 
 def test_a_tokenizer_without_offsets_gives_the_same_targets(tmp_path, monkeypatch):
     chat_format = family_format(tmp_path, NO_TOOLS, "sentencepiece")
-    [fast] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
+    [fast] = tokenize_for_training(chat_format, CONVERSATION, 1, [ROOM])
     monkeypatch.setattr(type(chat_format.tokenizer.pretrained), "is_fast", False)
-    [slow] = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
+    [slow] = tokenize_for_training(chat_format, CONVERSATION, 1, [ROOM])
     assert marked(chat_format, slow) == marked(chat_format, fast)
 
 
@@ -162,7 +162,7 @@ def test_under_lora_a_base_model_is_taught_the_end_token_that_it_knows(tmp_path,
     family_format(tmp_path, text)
     chat_format = ChatFormat(ModelConfig(str(tmp_path), lora=LoraConfig(rank=2)))
     messages = [*HI, {"role": "assistant", "content": "a"}, *HI, {"role": "assistant", "content": "b"}]
-    [sequence] = written_sequences(chat_format, messages, 1, [])
+    [sequence] = tokenize_for_training(chat_format, messages, 1, [])
     assert marked(chat_format, sequence) == expected
 
 

@@ -293,7 +293,7 @@ def test_a_printed_command_and_the_runs_folder_are_left_as_they_are(rlx, monkeyp
 @pytest.mark.parametrize("arguments", [["env.api_key=dummy-one"], ["-m", "env.api_key=dummy-one,dummy-two"]])
 def test_an_unexpected_error_shows_no_secret(monkeypatch, capsys, arguments):
     def launch(config, command):
-        raise ZeroDivisionError(config.env.own_arguments["api_key"])
+        raise ZeroDivisionError(config.env.extra_arguments["api_key"])
 
     monkeypatch.setattr(runner, "launch", launch)
     monkeypatch.setattr(runner, "try_out", lambda config: None)

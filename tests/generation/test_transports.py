@@ -42,7 +42,7 @@ def receive_elsewhere(device):
 
     async def receive(sender, bucket, gpu):
         if gpu not in workers:
-            workers[gpu] = await node.start("receiver", Receiver, patience=120, gpus=[gpu] * (device == "cuda"))
+            workers[gpu] = await node.start("receiver", Receiver, stall_timeout=120, gpus=[gpu] * (device == "cuda"))
         receiving = workers[gpu].call("receive", encode_message(sender.pack(bucket), 0), device)
         return (await asyncio.gather(receiving, sender.send()))[0]
 

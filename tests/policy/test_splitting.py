@@ -18,7 +18,7 @@ from rlx.policy.client import PolicyClient
 from rlx.policy.micro_batch_size import MicroBatchSize
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
-from rlx.process.worker import Embedded
+from rlx.process.worker import InProcessHandle
 from rlx.records import Batch, MicroBatching, TokenSequence, TrainingSample
 from tests.support.models import gradient, relative_error
 from tests.support.policies import weighted_sum
@@ -45,7 +45,7 @@ def run(folder, samples, loss, micro_batching):
 
     async def go():
         ranks, rank, passes, layer_calls = WorkerGroup(), TrainingWorker(0, 1, "cpu"), [], []
-        ranks.handles[0] = Embedded("rank", rank)
+        ranks.handles[0] = InProcessHandle("rank", rank)
         context = {"model": ModelConfig(name=folder), "optim": OptimConfig(), "seed": 0, "device": "cpu"}
         fit = MicroBatchSize("policy", {}, trained=True, chosen=micro_batching)
         policy = await PolicyClient.start(ranks, partial(build, PolicyConfig(), **context), fit)

@@ -17,7 +17,7 @@ from rlx.generation.weight_sync import WeightSync
 from rlx.policy.client import PolicyClient
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
-from rlx.process.worker import Embedded
+from rlx.process.worker import InProcessHandle
 from tests.support.checkpoints import FAMILIES, load_stored, save_checkpoint
 from tests.support.policies import World, group
 
@@ -41,14 +41,14 @@ async def sent_by(policy, checkpoint=True, colocated=False):
     layout = Layout(places, [[place] for place in (places if colocated else places[:1])], colocated)
     recorders = [Recorder() for _ in layout.replicas]
     sync = WeightSync(policy, layout, EngineCapabilities("", checkpoint), "shared", Path.cwd(), 0.02)
-    await sync.send({index: Embedded("engine", recorder) for index, recorder in enumerate(recorders)}, True)
+    await sync.send({index: InProcessHandle("engine", recorder) for index, recorder in enumerate(recorders)}, True)
     return [recorder.received for recorder in recorders]
 
 
 def sent_by_one_rank(folder, checkpoint=True, **model):
     async def main():
         ranks = WorkerGroup()
-        ranks.handles[0] = Embedded("rank", TrainingWorker(0, 1, "cpu"))
+        ranks.handles[0] = InProcessHandle("rank", TrainingWorker(0, 1, "cpu"))
         context = {"model": ModelConfig(name=folder, **model), "optim": OptimConfig(), "seed": 0, "device": "cpu"}
         [sent] = await sent_by(await PolicyClient.start(ranks, partial(build, PolicyConfig(), **context)), checkpoint)
         await ranks.close()

@@ -53,9 +53,9 @@ async def ray_node(folder):
 def with_worker(request, tmp_path_factory):
     """Runs an async function that takes a new worker."""
 
-    async def run(test, factory=Remote, patience=math.inf):
+    async def run(test, factory=Remote, stall_timeout=math.inf):
         async with asyncio.timeout(120):
-            worker = await Worker.start(Launch("test worker"), factory, spawn=spawn, patience=patience)
+            worker = await Worker.start(Launch("test worker"), factory, spawn=spawn, stall_timeout=stall_timeout)
             try:
                 await test(worker)
             finally:
@@ -142,7 +142,7 @@ def test_a_stalled_worker_is_killed_and_the_error_says_how_it_stalled(with_worke
         with pytest.raises(WorkerDiedError, match=f"stalled: .* for its {method}, and it .*{state}"):
             await worker.call(method)
 
-    with_worker(test, patience=0.5 if method == "freeze" else 4)
+    with_worker(test, stall_timeout=0.5 if method == "freeze" else 4)
 
 
 @pytest.mark.system
@@ -150,7 +150,7 @@ def test_a_long_call_that_makes_progress_is_no_stall(with_worker):
     async def test(worker):
         assert await worker.call("work_steadily", 6) == "done"
 
-    with_worker(test, patience=3)
+    with_worker(test, stall_timeout=3)
 
 
 def test_what_cannot_travel_fails_only_its_call_in_either_direction(with_worker):

@@ -25,7 +25,7 @@ from rlx.policy.client import PolicyClient
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
 from rlx.process.link import Child
-from rlx.process.worker import Embedded
+from rlx.process.worker import InProcessHandle
 from rlx.records import Request, Sampling
 from tests.support.forests import random_sequences
 from tests.support.models import plain_logprobs
@@ -117,13 +117,13 @@ class Rig:
         node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
         context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
         factory = engine_factory(self.config, model=self._models[0], **context)
-        options = {"patience": 120, "python": self._python, "gpus": range(len(gpus))}
+        options = {"stall_timeout": 120, "python": self._python, "gpus": range(len(gpus))}
         self.engines = EnginePool([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:
             if self._python:  # a virtualenv of its own, which is lent rlx
                 patch.setenv("PYTHONPATH", str(ROOT / "tests/doubles") if self.is_double else "")
             patch.setenv("PMI_RANK", "0")  # as under srun
             self._needs = await self.engines.start()
-        self._ranks.handles[0] = Embedded("rank", TrainingWorker(0, 1, self.device))
+        self._ranks.handles[0] = InProcessHandle("rank", TrainingWorker(0, 1, self.device))
         policy = partial(build, PolicyConfig(), optim=OptimConfig(), seed=0, device=self.device)
         self._policies = [await PolicyClient.start(self._ranks, partial(policy, model=model)) for model in self._models]

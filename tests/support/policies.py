@@ -143,7 +143,7 @@ class World:
 
         async def start(rank):
             factory, gpus = partial(InspectedRank, rank, self._size, self._device), [rank] * (self._device == "cuda")
-            self._ranks.handles[rank] = await node.start(f"rank {rank}", factory, patience=280, gpus=gpus)
+            self._ranks.handles[rank] = await node.start(f"rank {rank}", factory, stall_timeout=280, gpus=gpus)
 
         await asyncio.gather(*map(start, range(self._size)))
         await self._ranks.connect(LOOPBACK)

@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from rlx.chat.targets import written_sequences
+from rlx.chat.targets import tokenize_for_training
 from rlx.chat.turns import TemplateInput
 from rlx.errors import UserError
 from tests.support.families import (
@@ -83,7 +83,7 @@ def check_supervised_tokens(chat_format):
     """Returns how many of the two conversations the template writes whole, so that there is something to compare."""
     tokenizer, compared = chat_format.tokenizer.pretrained, 0
     text, prompt = applied(tokenizer, CHAT), applied(tokenizer, CHAT[:-1], add_generation_prompt=True)
-    last = written_sequences(chat_format, CHAT, 1, [])[-1]
+    last = tokenize_for_training(chat_format, CHAT, 1, [])[-1]
     block = re.search(r"(<think>|<\|channel>thought\n<channel\|>)\s*\Z", prompt)
     if block and not text.startswith(prompt[: block.end(1)]):  # the model is prompted with a block that the text lacks
         trained = tokenizer.decode(last.token_ids)
@@ -97,7 +97,7 @@ def check_supervised_tokens(chat_format):
         parts = [ROOM["function"]["description"], "007", *(m.get("reasoning_content", "") for m in messages)]
         prompt = applied(tokenizer, messages[:-1], [ROOM], add_generation_prompt=True)
         if all(part in text for part in parts) and (messages is CONVERSATION or text.startswith(prompt)):
-            last = written_sequences(chat_format, messages, 1, [ROOM])[-1]
+            last = tokenize_for_training(chat_format, messages, 1, [ROOM])[-1]
             assert_has_the_templates_tokens(chat_format, last, text, ANSWERING["content"])
             return compared + 1
     return compared
@@ -105,7 +105,7 @@ def check_supervised_tokens(chat_format):
 
 def check_round_trip(chat_format):
     """What supervised training teaches, sampled in an episode, gives the conversation back."""
-    sequences = written_sequences(chat_format, CONVERSATION, 1, [ROOM])
+    sequences = tokenize_for_training(chat_format, CONVERSATION, 1, [ROOM])
     tokenizer, answers = chat_format.tokenizer.pretrained, []
     for sequence in sequences:
         for turn in sequence.answers():

@@ -6,7 +6,7 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from rlx.chat.format import ChatFormat
-from rlx.chat.targets import written_sequences
+from rlx.chat.targets import tokenize_for_training
 from rlx.config.sections import ModelConfig
 from tests.support.chat_models import FORGETFUL
 from tests.support.models import gradient, load_plain, make_tokenizer, plain_logprobs
@@ -82,9 +82,9 @@ def test_a_huge_row_is_skipped_without_being_tokenized_whole(rlx, tiny, monkeypa
 
 def test_a_turn_of_weight_0_is_only_context(chatty):
     chat_format, messages = ChatFormat(ModelConfig(chatty)), said("q", "one", "r", "wrong", "s", "three")
-    [whole] = written_sequences(chat_format, messages, 1, [])
+    [whole] = tokenize_for_training(chat_format, messages, 1, [])
     messages[3]["weight"] = 0
-    [weighted] = written_sequences(chat_format, messages, 1, [])
+    [weighted] = tokenize_for_training(chat_format, messages, 1, [])
     assert weighted.token_ids.tolist() == whole.token_ids.tolist()
     assert chat_format.tokenizer.pretrained.decode(weighted.token_ids[weighted.loss_mask]) == "one<|end|>three<|end|>"
 
@@ -106,7 +106,7 @@ def test_written_turns_get_the_contexts_of_a_rollout(chatty):
     call = {"function": {"name": "f", "arguments": '{"n": 1}'}}
     messages = said("q", "<think>hm</think>one", "r")
     messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}, *said("", "two")[1:]]
-    sequences, decode = written_sequences(chat_format, messages, 1, []), chat_format.tokenizer.pretrained.decode
+    sequences, decode = tokenize_for_training(chat_format, messages, 1, []), chat_format.tokenizer.pretrained.decode
     assert [decode(own.token_ids[own.loss_mask]) for own in sequences] == [
         "<think>hm</think>one<|end|>",
         '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call><|end|>two<|end|>',

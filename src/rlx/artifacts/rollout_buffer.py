@@ -14,7 +14,7 @@ from safetensors.numpy import save
 from rlx.artifacts import files
 from rlx.config.identity import differences
 from rlx.errors import UserError, first_line
-from rlx.records import Group, Reward, Task, TokenSequence, Trajectory
+from rlx.records import Group, Outcome, Reward, Task, TokenSequence, Trajectory
 
 _SCORED = "trained"  # the file names this outcome as the ledger will
 
@@ -93,6 +93,6 @@ def read_rollout_buffer(
     for cursor, saved in content["groups"].items():
         epoch, task = task_at(int(cursor))
         trajectories = list(map(trajectory, saved["trajectories"]))
-        outcome = "scored" if saved["outcome"] == _SCORED else saved["outcome"]
+        outcome: Outcome = "scored" if saved["outcome"] == _SCORED else saved["outcome"]
         groups[int(cursor)] = Group(task, epoch, outcome, trajectories, saved["failures"])
     return groups

@@ -57,7 +57,7 @@ class Experiment:
                 part_separator=line_break if config.dry_run else functools.cache(lambda: _part_separator(config)),
             )
         if data.train and not algorithm.trains:
-            steps = math.ceil(len(config.validation.places(len(data.train))) / algorithm.prompts_per_step)
+            steps = math.ceil(len(config.validation.indices(len(data.train))) / algorithm.prompts_per_step)
             config = replace(config, run=replace(config.run, steps=steps))
             ks_of(config, data.train)
         _check_names(config, environments.combined, data)

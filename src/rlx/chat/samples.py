@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlx.chat.format import ChatFormat
-from rlx.chat.targets import judged_sequence, written_sequences
+from rlx.chat.targets import tokenize_for_reward_model, tokenize_for_training
 from rlx.config.algorithms import RmConfig, SftConfig
 from rlx.config.schema import Config
 from rlx.errors import UserError
@@ -30,10 +30,10 @@ def supervised_sample(config: Config, chat_format: ChatFormat, task: Task) -> Tr
 def _sequences(config: Config, chat_format: ChatFormat, task: Task, continuation: list[Message]) -> list[TokenSequence]:
     algorithm, messages, tools = config.algorithm, [*task.messages, *continuation], list(task.tools)
     if isinstance(algorithm, RmConfig):
-        return [judged_sequence(chat_format, messages, tools)]
+        return [tokenize_for_reward_model(chat_format, messages, tools)]
     on_last_turn = isinstance(algorithm, SftConfig) and algorithm.train_on == "last"
     first_trained = len(messages) - 1 if on_last_turn else len(task.messages)
-    sequences = written_sequences(chat_format, messages, first_trained, tools)
+    sequences = tokenize_for_training(chat_format, messages, first_trained, tools)
     if not config.model.masked:
         return sequences
     return [

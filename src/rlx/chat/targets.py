@@ -35,7 +35,7 @@ class _Rendering:
     spans: list[_Span]
 
 
-def written_sequences(
+def tokenize_for_training(
     chat_format: ChatFormat, messages: list[Message], first: int, tools: Sequence[Tool]
 ) -> list[TokenSequence]:
     """Tokenizes a conversation for SFT or DPO, with loss on the assistant's turns from `first` on, unless of weight 0.
@@ -71,7 +71,9 @@ def written_sequences(
     return [_sequence(chat_format, text) for text in reversed(texts)]
 
 
-def judged_sequence(chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()) -> TokenSequence:
+def tokenize_for_reward_model(
+    chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()
+) -> TokenSequence:
     """Tokenizes a conversation for a reward model, which is read at the last token that is no padding."""
     tokenizer = chat_format.tokenizer
     context = TemplateInput(chat_format.plain(messages), list(map(plain_tool, tools)))

@@ -73,7 +73,7 @@ class Node:
         name: str,
         factory: Callable[[], Any],
         *,
-        patience: float,
+        stall_timeout: float,
         gpus: Sequence[int] = (),
         defaults: Mapping[str, str] | None = None,
         python: str | None = None,
@@ -89,4 +89,4 @@ class Node:
             "CUDA_VISIBLE_DEVICES": ",".join(self.machine.gpus[gpu] for gpu in gpus),
         }
         launch = Launch(name, python, variables, str(Path.cwd()))
-        return await Worker.start(launch, factory, spawn=self.spawn, patience=patience)
+        return await Worker.start(launch, factory, spawn=self.spawn, stall_timeout=stall_timeout)

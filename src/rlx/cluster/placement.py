@@ -10,7 +10,7 @@ from rlx.cluster.nodes import Node
 from rlx.config.layout import Device, Layout, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import RankLostError, UserError
-from rlx.process.worker import Embedded, Handle, StartWorker, Worker, WorkerDiedError
+from rlx.process.worker import Handle, InProcessHandle, StartWorker, Worker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
 
@@ -46,7 +46,7 @@ class Placement:
     async def start_rank(self, rank: int, factory: Factory) -> Handle:
         name, ranks = f"training rank {rank}", self.layout.ranks
         if self.in_driver:
-            return Embedded(name, factory())
+            return InProcessHandle(name, factory())
         try:
             return await self._start_process(name, factory, [ranks[rank]], peers=ranks)
         except WorkerDiedError as death:
@@ -55,7 +55,7 @@ class Placement:
     async def start_engine(self, index: int, factory: Factory, python: str | None) -> Handle:
         name, layout = f"engine {index}", self.layout
         if self.engine_in_driver(python):
-            return Embedded(name, factory())
+            return InProcessHandle(name, factory())
         return await self._start_process(name, factory, layout.replicas[index], peers=layout.workers, python=python)
 
     def node_starters(self, cleanup: AsyncExitStack) -> list[StartWorker]:
@@ -65,7 +65,7 @@ class Placement:
         """
 
         async def start(node: Node, name: str, factory: Factory) -> Worker:
-            worker = await node.start(name, factory, patience=self._config.cluster.stall_timeout)
+            worker = await node.start(name, factory, stall_timeout=self._config.cluster.stall_timeout)
             cleanup.push_async_callback(worker.close)
             return worker
 
@@ -82,7 +82,7 @@ class Placement:
         return await node.start(
             name,
             factory,
-            patience=config.cluster.stall_timeout,
+            stall_timeout=config.cluster.stall_timeout,
             gpus=[device.gpu for device in devices if device.gpu is not None],
             defaults={"OMP_NUM_THREADS": str(threads), **config.generation.variables},
             python=python,

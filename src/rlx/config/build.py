@@ -26,12 +26,12 @@ from rlx.errors import RunError, UserError, first_line, suggest
 
 def build(component: Component, **context: Any) -> Any:
     """Call the target with its config, what the caller provides, and any further arguments that the user wrote."""
-    return _call(component._target_, component.own_arguments, component, **context)
+    return _call(component._target_, component.extra_arguments, component, **context)
 
 
 def call_target(component: Component, **context: Any) -> Any:
     """Call a trainer's function with what the caller provides, and any further arguments that the user wrote."""
-    return _call(component._target_, component.own_arguments, **context)
+    return _call(component._target_, component.extra_arguments, **context)
 
 
 def build_from_keys(component: Component) -> Any:
@@ -48,15 +48,15 @@ def factory(component: Component, **context: Any) -> Callable[..., Any]:
     """
     if isinstance(component, GenerationConfig) and (component.package or component.python):
         target = locate(component._target_, "generation._target_")
-        _check_names(component._target_, target, component.own_arguments)
-        return partial(target, component, **context, **_built_arguments(component._target_, component.own_arguments))
+        _check_names(component._target_, target, component.extra_arguments)
+        return partial(target, component, **context, **_built_arguments(component._target_, component.extra_arguments))
     return partial(build, component, **context)
 
 
-def check_own_class(component: Component, group: str) -> None:
+def check_user_target(component: Component, group: str) -> None:
     """Import a target of the user's early, so that a slip in its path or its arguments shows before anything starts."""
     if component._target_ != type(component)._target_:
-        _check_names(component._target_, locate(component._target_, f"{group}._target_"), component.own_arguments)
+        _check_names(component._target_, locate(component._target_, f"{group}._target_"), component.extra_arguments)
 
 
 def _call(path: str, arguments: dict[str, Any], /, *args: Any, **context: Any) -> Any:

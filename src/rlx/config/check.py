@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rlx.config import rules
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.build import check_own_class
+from rlx.config.build import check_user_target
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
 from rlx.config.envs import PromptsConfig, ReasoningGymConfig
@@ -232,7 +232,7 @@ def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, prob
         elif is_chosen or has_target:
             _gather_own_arguments(key, schema, node, written)
             if logger := _validate(schema, node, f"{key}.", problems):
-                check_own_class(logger, key)
+                check_user_target(logger, key)
                 loggers[name] = logger
         elif name in LOGGERS:
             problems.append(f"{key} is set, but that logger is off. Choose logger={name}, or remove its keys.")
@@ -283,7 +283,7 @@ def _gather_own_arguments(
                 values.pop(entry.name, None)
         schema = Component
     known = {entry.name for entry in fields(schema)}
-    values["own_arguments"] = {name: values.pop(name) for name in list(values) if name not in known}
+    values["extra_arguments"] = {name: values.pop(name) for name in list(values) if name not in known}
     return schema
 
 

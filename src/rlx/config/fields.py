@@ -39,4 +39,4 @@ class Component(Section):
 
     _target_: str = MISSING
     # Keys outside the schema, which the check gathers here when `_target_` is the user's own class.
-    own_arguments: dict[str, Any] = field(default_factory=dict, metadata={"omegaconf_ignore": True})
+    extra_arguments: dict[str, Any] = field(default_factory=dict, metadata={"omegaconf_ignore": True})

@@ -97,4 +97,4 @@ def reward_schema(keys: dict[str, Any]) -> tuple[type[RewardEntry], dict[str, An
     known = {entry.name for entry in fields(CustomRewardConfig)}
     values = {name: value for name, value in keys.items() if name in known}
     arguments = {name: value for name, value in keys.items() if name not in known}
-    return CustomRewardConfig, values | {"own_arguments": arguments}
+    return CustomRewardConfig, values | {"extra_arguments": arguments}

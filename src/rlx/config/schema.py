@@ -119,12 +119,12 @@ def all_keys() -> dict[str, Field[Any]]:
 def to_dict(section: Section) -> dict[str, Any]:
     """Return plain values, laid out as a recipe would have them."""
 
-    def merge_own_arguments(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    def merge_extra_arguments(items: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(items)
-        arguments = values.pop("own_arguments", {})
+        arguments = values.pop("extra_arguments", {})
         return values | arguments
 
-    values = asdict(section, dict_factory=merge_own_arguments)
+    values = asdict(section, dict_factory=merge_extra_arguments)
     if isinstance(section, Config):
         del values["algorithm_choice"]
     return values

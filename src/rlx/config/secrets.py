@@ -304,7 +304,7 @@ def _with_spans_replaced(text: str, stand_ins: dict[str, str], least: Evidence =
 
 def dotted(key_path: KeyPath) -> str:
     """Return the key as a recipe has it, where the arguments of a user's class stand beside the other keys."""
-    return ".".join(str(name) for name in key_path if name != "own_arguments")
+    return ".".join(str(name) for name in key_path if name != "extra_arguments")
 
 
 def _walk(value: Any) -> list[tuple[KeyPath, Any]]:

@@ -143,10 +143,10 @@ class ValidationConfig(Section):
     max_prompts: int | None = key(None, "validate on so many prompts, the first of each benchmark; null is all", ge=1)
     samples_per_prompt: int = key(1, "answers for each prompt", ge=1)
     temperature: float = key(0.0, "0 is greedy", ge=0)
-    top_p: float = key(1.0, "sample from the likeliest tokens that hold this much probability", gt=0, le=1)
-    top_k: int | None = key(None, "sample from so many of the likeliest tokens", ge=1)
+    top_p: float = key(1.0, "sample from the most probable tokens that hold this much probability", gt=0, le=1)
+    top_k: int | None = key(None, "sample from so many of the most probable tokens", ge=1)
 
-    def places(self, tasks: int) -> range:
+    def indices(self, tasks: int) -> range:
         """Return the indices of the tasks to validate on, in a set of so many."""
         return range(min(tasks, self.max_prompts or tasks))
 

@@ -22,7 +22,7 @@ def main() -> None:
     with exit_on_error():
         recipe = convert(options.config, options.overrides, options.all)
         print(recipe.text(f"Converted from NeMo-RL's {options.config.name}."), end="")
-        for problem in recipe.obstacles:
+        for problem in recipe.start_refusals:
             say(f"warning: {problem}", error=True)
         if problems := recipe.problems():
             raise UserError("\n       ".join(["The recipe needs changes before it runs:", *problems]))

@@ -30,10 +30,10 @@ def translate_gym(source: Source, recipe: Recipe) -> None:
     overrides = {name: value for name, value in section.items() if not _PLUMBING.fullmatch(name)}
     recipe.set("env", configs=paths, overrides=overrides, venvs=venvs)
     recipe.set("rollout", max_turns=1000, timeout=3600)  # Gym's agents have limits of their own
-    _note_obstacles(recipe, paths, overrides)
+    _note_start_refusals(recipe, paths, overrides)
 
 
-def _note_obstacles(recipe: Recipe, paths: list[str], overrides: dict[str, Any]) -> None:
+def _note_start_refusals(recipe: Recipe, paths: list[str], overrides: dict[str, Any]) -> None:
     try:
         known = map_texts(overrides, lambda text: text.replace("???", "to/come"))
         layout = launch.resolve(launch.find_python(None), paths, known, launch.PLACEHOLDER_URL, None, _SECONDS)
@@ -45,4 +45,7 @@ def _note_obstacles(recipe: Recipe, paths: list[str], overrides: dict[str, Any])
         layout = Layout({parts[1]: {AGENT: {parts[1]: {}}} for parts in folders} | overrides)
     sizes = [recipe.values["algorithm.group_size"]]
     for server in layout.servers.values():
-        recipe.obstacles += [*unsupported.server_problems(layout, server), *unsupported.group_problems(server, sizes)]
+        recipe.start_refusals += [
+            *unsupported.server_problems(layout, server),
+            *unsupported.group_problems(server, sizes),
+        ]

@@ -29,7 +29,7 @@ class Recipe:
         self.values: dict[str, Any] = {}  # by dotted key
         self.missing: list[str] = []  # what rlx lacks, without which there is no recipe
         self.differences: list[str] = []  # in the mathematics
-        self.obstacles: list[str] = []  # what a run would refuse at its start, if its rows need that part
+        self.start_refusals: list[str] = []  # what a run would refuse at its start, if its rows need that part
         self.unchecked: list[str] = []
         self._left: dict[str, list[str]] = defaultdict(list)  # by reason, the keys that are not carried over
 
@@ -52,7 +52,7 @@ class Recipe:
         ]
         left = [f"{', '.join(keys)}: {reason}" for reason, keys in self._left.items()]
         sections = {
-            "Refused at the start of a run whose rows need it": self.obstacles,
+            "Refused at the start of a run whose rows need it": self.start_refusals,
             "Not checked": self.unchecked,
             "Not carried over": left,
             "Differences in the mathematics": self.differences,

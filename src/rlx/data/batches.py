@@ -8,7 +8,7 @@ from typing import Any
 
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
-from rlx.data.order import Order, TooLong
+from rlx.data.order import Order, OverlongPromptLimit
 from rlx.errors import UserError
 from rlx.records import Task, TaskOutcome, TrainingSample
 
@@ -34,7 +34,7 @@ class SupervisedBatches:
         self._tokenize = tokenize
         self._batch_size = batch_size
         self._cursor = order.cursor_of(state)
-        self._too_long = TooLong(order, _REMEDY)
+        self._too_long = OverlongPromptLimit(order, _REMEDY)
 
     def state(self) -> dict[str, Any]:
         return self._order.state(self._cursor)
@@ -77,7 +77,7 @@ class SupervisedValidationSet:
         return self._tokenized
 
     async def _tokenize_all(self) -> TokenizedRows:
-        indices = self._config.validation.places(len(self._tasks))
+        indices = self._config.validation.indices(len(self._tasks))
         samples: list[TrainingSample] = []
         subsets: dict[str, list[int]] = defaultdict(list)
         for index in indices:

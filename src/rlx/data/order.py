@@ -52,7 +52,7 @@ class Order:
         return math.ceil(saved["cursor"] / saved["tasks"]) * len(self.tasks)
 
 
-class TooLong:
+class OverlongPromptLimit:
     """This is a count of the prompts in a row that were too long. It ends the search where no task fits."""
 
     def __init__(self, order: Order, remedy: str) -> None:

@@ -13,7 +13,7 @@ from rlx.generation import transports
 from rlx.generation.base import EngineCapabilities, WeightUpdate, collectives
 from rlx.policy.base import WeightSelection
 from rlx.policy.client import PolicyClient
-from rlx.process.concurrency import collective
+from rlx.process.concurrency import gather_outcomes
 from rlx.process.worker import Handle, WorkerDiedError
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class WeightSync:
             calls.append(engine.call("load_weights", update))
         if self._transport == "collective":
             calls.append(self._ranks.call_one(0, "send"))
-        outcomes = await collective(calls)
+        outcomes = await gather_outcomes(calls)
         for kind in (RankLostError, WorkerDiedError, RunError, Exception):  # the cause before its echoes
             if error := next((outcome for outcome in outcomes if isinstance(outcome, kind)), None):
                 raise error

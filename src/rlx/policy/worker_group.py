@@ -6,7 +6,7 @@ from typing import Any
 
 from rlx.cluster.nodes import LOOPBACK
 from rlx.errors import RankLostError, RunError
-from rlx.process.concurrency import collective, gather
+from rlx.process.concurrency import gather, gather_outcomes
 from rlx.process.worker import Handle, WorkerDiedError
 
 
@@ -32,7 +32,7 @@ class WorkerGroup:
         """Call all ranks at once, each with its own arguments. Of their errors, the likeliest cause is raised."""
         if self._broken:
             raise self._broken
-        outcomes = await collective(self.handles[rank].call(method, *args) for rank, args in enumerate(arguments))
+        outcomes = await gather_outcomes(self.handles[rank].call(method, *args) for rank, args in enumerate(arguments))
         if not (errors := [outcome for outcome in outcomes if isinstance(outcome, Exception)]):
             return outcomes
         if deaths := [str(error) for error in errors if isinstance(error, WorkerDiedError)]:

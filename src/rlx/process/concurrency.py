@@ -22,7 +22,7 @@ async def gather(*coroutines: Awaitable[Any]) -> list[Any]:
         await cancel(tasks)
 
 
-async def collective(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+async def gather_outcomes(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     """Awaits calls that depend on each other. Gives each one's result or exception, CancelledError if it was stuck.
 
     The first error to arrive is often the echo of another, so the rest get a moment to fail too.

@@ -22,14 +22,14 @@ def count() -> int:
     return _count
 
 
-async def stall(patience: Callable[[], float], activity: Callable[[], object] = count) -> None:
-    """Returns once `activity` has stayed the same for `patience` seconds.
+async def stall(stall_timeout: Callable[[], float], activity: Callable[[], object] = count) -> None:
+    """Returns once `activity` has stayed the same for `stall_timeout` seconds.
 
     It counts beats and not the clock, so that time in which this process was itself held up is blamed on nobody.
     """
     last_activity = activity()
     stalled_seconds = 0.0
-    while stalled_seconds < patience():
+    while stalled_seconds < stall_timeout():
         await asyncio.sleep(BEAT_SECONDS)
         current_activity = activity()
         stalled_seconds = stalled_seconds + BEAT_SECONDS if current_activity == last_activity else 0.0

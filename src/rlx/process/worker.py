@@ -36,7 +36,7 @@ class Handle(Protocol):
     async def close(self) -> None: ...
 
 
-class Embedded:
+class InProcessHandle:
     """This is the handle of an object in this very process. Its calls are plain calls, and it never dies."""
 
     alive = True
@@ -62,11 +62,11 @@ class Worker:
     A call ends with its result, its error, or the death of the process. A process that stalls is killed.
     """
 
-    def __init__(self, name: str, connection: ProcessConnection, patience: float) -> None:
+    def __init__(self, name: str, connection: ProcessConnection, stall_timeout: float) -> None:
         self.name = name
         self._connection = connection
         self._channel = Channel(connection)
-        self._patience = patience
+        self._stall_timeout = stall_timeout
         self.excused: Collection[str] = ()
         self._ids = itertools.count()
         self._calls: dict[int, tuple[str, asyncio.Future[Any]]] = {}
@@ -78,10 +78,10 @@ class Worker:
 
     @classmethod
     async def start(
-        cls, launch: Launch, factory: Callable[[], Any], *, spawn: Spawn = Child.spawn, patience: float = math.inf
+        cls, launch: Launch, factory: Callable[[], Any], *, spawn: Spawn = Child.spawn, stall_timeout: float = math.inf
     ) -> Self:
-        """Build the object there with `factory`, which must be picklable. `patience` is the longest stall."""
-        worker = cls(launch.name, await spawn(launch), patience)
+        """Build the object there with `factory`, which must be picklable. `stall_timeout` is the longest stall."""
+        worker = cls(launch.name, await spawn(launch), stall_timeout)
         try:
             await worker.call(CREATE, factory)
         except BaseException:
@@ -118,7 +118,7 @@ class Worker:
         await self.death()
 
     async def _listen(self) -> WorkerDiedError:
-        stall_watch = asyncio.create_task(self._kill_when_stalled()) if math.isfinite(self._patience) else None
+        stall_watch = asyncio.create_task(self._kill_when_stalled()) if math.isfinite(self._stall_timeout) else None
         while messages := await self._channel.receive():
             self._last_message_time = time.monotonic()
             for message in messages:
@@ -155,19 +155,19 @@ class Worker:
             return self._answers, self._progress
 
         def frozen() -> bool:
-            return time.monotonic() - self._last_message_time > self._patience / 2
+            return time.monotonic() - self._last_message_time > self._stall_timeout / 2
 
-        def patience() -> float:
+        def stall_timeout() -> float:
             """The timeout in seconds. It is longer for a blocked worker, which may be waiting for a frozen one."""
             starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
-            seconds = self._patience if frozen() else 1.5 * self._patience
+            seconds = self._stall_timeout if frozen() else 1.5 * self._stall_timeout
             return max(seconds, _START_SECONDS) if starting else seconds
 
-        await progress.stall(patience, activity)
+        await progress.stall(stall_timeout, activity)
         methods = ", ".join(sorted({method for method, _ in self._calls.values()}))
         state = "it gave no sign of life" if frozen() else "it was alive but blocked, as when it waits for another"
         self._stall = (
-            f"stalled: the run waited {patience():g} s (cluster.stall_timeout) for its {methods}, and {state}."
+            f"stalled: the run waited {stall_timeout():g} s (cluster.stall_timeout) for its {methods}, and {state}."
         )
         await self._connection.kill()
 

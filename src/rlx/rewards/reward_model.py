@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlx.chat.format import ChatFormat
-from rlx.chat.targets import judged_sequence
+from rlx.chat.targets import tokenize_for_reward_model
 from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
@@ -32,7 +32,7 @@ class RewardModel(Grader):
         self._policy = await context.start_model(model)
 
     async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
-        sequences = [judged_sequence(self._chat_format, episode.messages, task.tools) for episode in episodes]
+        sequences = [tokenize_for_reward_model(self._chat_format, episode.messages, task.tools) for episode in episodes]
         samples = [TrainingSample([sequence]) for sequence in sequences if self._fits(sequence)]
         scores = iter((await self._policy.score(Batch(samples))).values)
         verdicts: list[RewardResult] = []

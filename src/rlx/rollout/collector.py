@@ -7,7 +7,7 @@ from typing import Any
 
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
-from rlx.data.order import Order, TooLong
+from rlx.data.order import Order, OverlongPromptLimit
 from rlx.errors import UserError
 from rlx.process.concurrency import cancel
 from rlx.records import Group, Sampling, Task
@@ -43,7 +43,9 @@ class RolloutCollector:
         self._keep = keep
         self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, order.cursor_of(state))
         self._playing: set[asyncio.Task[None]] = set()
-        self._too_long = TooLong(order, "Raise model.max_seq_len to leave room for an answer, or shorten them.")
+        self._too_long = OverlongPromptLimit(
+            order, "Raise model.max_seq_len to leave room for an answer, or shorten them."
+        )
         # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
         self._failures = FailureWatch(config.group_size, config.rollout)
         self._restored = dict(buffered)  # by index: finished before a resume, and not yet admitted again

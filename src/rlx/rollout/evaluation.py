@@ -91,7 +91,7 @@ class Evaluation:
 
     def _tasks_of(self, step: int) -> list[Task]:
         size = self._algorithm.prompts_per_step
-        indices = self._config.validation.places(len(self._tasks))[step * size : (step + 1) * size]
+        indices = self._config.validation.indices(len(self._tasks))[step * size : (step + 1) * size]
         return [self._tasks[index] for index in indices]
 
     def _metrics(self) -> Metrics:

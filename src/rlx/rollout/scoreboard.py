@@ -29,7 +29,7 @@ def ks_of(config: Config, tasks: Tasks) -> list[int]:
     """Return the k of pass@k and cons@k. Raises if a problem has too few answers for one that the user asked for."""
     algorithm = config.algorithm
     assert isinstance(algorithm, EvalConfig)
-    copies = Counter(problem_of(tasks[index]) for index in config.validation.places(len(tasks)))
+    copies = Counter(problem_of(tasks[index]) for index in config.validation.indices(len(tasks)))
     samples = config.validation.samples_per_prompt
     answers = samples * min(copies.values())
     for k in algorithm.k:

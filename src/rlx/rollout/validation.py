@@ -33,7 +33,7 @@ class Validation:
 
     async def play(self, step: int) -> list[Group]:
         config = self._config
-        tasks = (self._tasks[index] for index in config.validation.places(len(self._tasks)))
+        tasks = (self._tasks[index] for index in config.validation.indices(len(self._tasks)))
         failures = FailureWatch(self.group_size, config.rollout)
         groups = await play_groups(config, tasks, self._worker, self._sampling, failures)
         require_an_episode(groups)
