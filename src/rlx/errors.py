@@ -94,7 +94,7 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the known names, or lists them if none is near."""
+    """Return a sentence that offers the nearest of the known names, or lists them if none is near."""
     known = list(known)
     if nearest := difflib.get_close_matches(name, known, n=1):
         return f"Did you mean {nearest[0]}?"
@@ -106,7 +106,7 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def failed_write(error: BaseException) -> Exception:
-    """The error to raise for a library's failed write. It is a full disk only if the library says so."""
+    """Return the error to raise for a library's failed write. It is a full disk only if the library says so."""
     if isinstance(error, OSError):
         return error
     if code := re.search(r"\(os error (\d+)\)", str(error)):  # how Rust, and so safetensors, reports an errno

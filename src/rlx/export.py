@@ -98,7 +98,7 @@ def _fetched_base(source: Path, options: ExportOptions) -> ModelConfig:
 
 
 def _checkpoint(path: Path) -> Path:
-    """The checkpoint that a path names. A run's folder stands for its newest."""
+    """Return the checkpoint that a path names. A run's folder stands for its newest."""
     if steps := RunFolder(path).checkpoints.steps():
         path = RunFolder(path).checkpoints.path(steps[-1])
     if not (path / POLICY).is_dir():

@@ -11,7 +11,10 @@ _COMMAND = re.compile(r"  .* -m rlx[ .]")
 
 
 def printable(text: str, longest_line: int = _LONGEST_LINE, most_lines: int = _MOST_LINES) -> str:
-    """The text with its line breaks. A command of rlx that ends it is not shortened, so that it can be copied."""
+    """Return the text with its line breaks.
+
+    A command of rlx that ends it is not shortened, so that it can be copied.
+    """
     *lines, last = text.split("\n")
     if len(lines) >= most_lines:
         half = most_lines // 2
@@ -21,7 +24,10 @@ def printable(text: str, longest_line: int = _LONGEST_LINE, most_lines: int = _M
 
 
 def one_line(text: str, longest: int = _LONGEST_LINE) -> str:
-    """The text with control characters escaped as in Python. It is cut in the middle, since a remedy comes last."""
+    """Return the text with control characters escaped as in Python.
+
+    It is cut in the middle, since a remedy comes last.
+    """
     if len(text) <= longest and len(escaped := _escaped(text)) <= longest:
         return escaped
     start = _escaped_within(text[:longest], longest - longest // 4)
@@ -30,7 +36,7 @@ def one_line(text: str, longest: int = _LONGEST_LINE) -> str:
 
 
 def shell_command(arguments: Iterable[str]) -> str:
-    """One line that a shell reads as these arguments, and that `printable` leaves as it is."""
+    """Return one line that a shell reads as these arguments, and that `printable` leaves as it is."""
     return " ".join(
         shlex.quote(argument) if argument.isprintable() else _ansi_c_quoted(argument) for argument in arguments
     )
@@ -51,7 +57,7 @@ def _escaped(text: str) -> str:
 
 
 def _escaped_within(text: str, room: int) -> list[str]:
-    """As many of the text's first characters as fit into `room`, each of them escaped."""
+    """Return as many of the text's first characters as fit into `room`, each of them escaped."""
     escaped = []
     for character in map(_escaped, text):
         room -= len(character)

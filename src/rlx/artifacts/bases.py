@@ -25,7 +25,9 @@ _LOCATIONS = {"model.name": ("name", "revision"), "model.tokenizer": ("tokenizer
 
 
 def settings_of(model: ModelConfig) -> dict[str, Any]:
-    """What a run stores with each checkpoint, since its config, its variables and its template's file may change."""
+    """Return what a run stores with each checkpoint, since its config, its variables and its template's file may
+    change.
+    """
     return {key: value for key, value in asdict(model).items() if key in _SETTINGS}
 
 
@@ -52,7 +54,7 @@ class BaseModelReference:
         return cls(source, model, records)
 
     def moved(self, name: str | None, tokenizer: str | None) -> Self:
-        """A copy that looks for the model or the tokenizer where the user says that it now is."""
+        """Return a copy that looks for the model or the tokenizer where the user says that it now is."""
         model = self.model
         keys = set()
         if name and name != model.name:
@@ -64,7 +66,10 @@ class BaseModelReference:
         return replace(self, model=model, moved_keys=frozenset(keys))
 
     def fetched(self, *, weights: bool = True, accept_changes: bool = False) -> ModelConfig:
-        """The model's config, with folders for its hub ids. With `weights`, this raises if the model has changed."""
+        """Return the model's config, with folders for its hub ids.
+
+        With `weights`, this raises if the model has changed.
+        """
         name = self._folder("model.name", self.model.name, self.model.revision, weights)
         tokenizer = self.model.tokenizer and self._folder("model.tokenizer", self.model.tokenizer, None, False)
         if weights and not accept_changes:
@@ -105,7 +110,7 @@ class BaseModelReference:
 
 
 def _run_of(source: Path) -> RunFolder | None:
-    """The run that holds RUN/checkpoints/step_N or RUN/model/adapter. Any part of the path may be a link."""
+    """Return the run that holds RUN/checkpoints/step_N or RUN/model/adapter. Any part of the path may be a link."""
     for path in (source.absolute(), source.resolve()):
         may_be_in_run = not is_adapter(str(source)) or path.parts[-2:] == ("model", "adapter")
         if may_be_in_run and len(path.parents) > 1 and (run := RunFolder(path.parents[1])).config.exists():
@@ -114,7 +119,7 @@ def _run_of(source: Path) -> RunFolder | None:
 
 
 def _stored_with_checkpoint(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings and the records. A later start of the run knows better where the same model lies."""
+    """Return the settings and the records. A later start of the run knows better where the same model lies."""
     state = read_state(checkpoint)
     latest = run.readable_manifest() if run else {}
     if not state.model_settings:

@@ -149,7 +149,7 @@ class Checkpoints:
         return state
 
     def newest(self, *, read_weights: bool = False) -> RunState:
-        """The state of the last checkpoint, or else that of the run's beginning. Raises if it is damaged."""
+        """Return the state of the last checkpoint, or else that of the run's beginning. Raises if it is damaged."""
         steps = self.steps()
         try:
             if not steps:
@@ -247,6 +247,6 @@ def _not_written_by_rlx(checkpoint: Path, state: RunState) -> list[Path]:
 
 
 def _name_for_damaged(checkpoint: Path) -> Path:
-    """A free name that is no checkpoint's."""
+    """Return a free name that is no checkpoint's."""
     path = checkpoint.with_name(f"damaged_{checkpoint.name}")
     return _name_for_damaged(path) if path.exists() else path

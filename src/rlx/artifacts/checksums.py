@@ -25,6 +25,6 @@ def of_json(value: Any) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    """The paths of all files below the folder, relative to it. A link counts as a file."""
+    """Return the paths of all files below the folder, relative to it. A link counts as a file."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(str(path.relative_to(folder)) for path in paths)

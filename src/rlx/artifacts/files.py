@@ -22,7 +22,7 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """A path to write to, which replaces `path` only once it is complete and on the disk."""
+    """Yield a path to write to, which replaces `path` only once it is complete and on the disk."""
     temporary = unfinished(path)
     try:
         yield temporary
@@ -49,7 +49,7 @@ def json_line(value: Any) -> str:
 
 @contextmanager
 def new_folder(path: Path, kept: Callable[[Path], Iterable[str]] = lambda _: ()) -> Iterator[Path]:
-    """A folder to fill, which takes the name `path` only once it is complete and on the disk.
+    """Yield a folder to fill, which takes the name `path` only once it is complete and on the disk.
 
     If a folder has that name already, the new one takes over those of its files that `kept` lists.
     """
@@ -145,7 +145,7 @@ class Journal:
 
 
 def unfinished(path: Path) -> Path:
-    """A temporary name for this path. The next start of the run removes whatever has such a name."""
+    """Return a temporary name for this path. The next start of the run removes whatever has such a name."""
     return path.with_name(f".{path.name}{_UNFINISHED}")
 
 

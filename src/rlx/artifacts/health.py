@@ -9,7 +9,7 @@ WINDOW = 3  # steps; one bad batch means little
 
 
 def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
-    """A name and a message for each sign of trouble, judged from the first training step and the last few."""
+    """Yield a name and a message for each sign of trouble, judged from the first training step and the last few."""
 
     def mean(name: str) -> float:
         return fmean([row[name] for row in recent if name in row] or [0.0])

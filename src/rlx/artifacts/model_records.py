@@ -46,7 +46,7 @@ class RunModels:
         _known.update(manifest.get("known_checksums", {}))
 
     def records(self) -> dict[str, ModelRecord]:
-        """The records of the models that can be known without the hub. After `fetch`, that is all of them."""
+        """Return the records of the models that can be known without the hub. After `fetch`, that is all of them."""
         records = {key: record for key in self._names if (record := self._record(key))}
         name = self._fetched.get("model.name", self._model.name)
         if is_adapter(name) and (base := adapter_base(name)[0]) and Path(base).is_dir():
@@ -56,7 +56,10 @@ class RunModels:
         return records
 
     def fetch(self) -> dict[str, str]:
-        """The folder of each model, by its key. A model on the hub stays at the commit that the run began with."""
+        """Return the folder of each model, by its key.
+
+        A model on the hub stays at the commit that the run began with.
+        """
         for key in self._names:
             if not (key == "model.name" and self._is_only_in_start_model()):
                 self._fetched[key] = self.folder_of(key, weights=key != "model.tokenizer")
@@ -85,12 +88,12 @@ class RunModels:
         return record
 
     def _is_only_in_start_model(self) -> bool:
-        """Whether model.name has gone since the run exported it, as a checkpoint does when it is pruned."""
+        """Return whether model.name has gone since the run exported it, as a checkpoint does when it is pruned."""
         is_on_hub = self._stored.get("model.name", {}).get("commit")
         return not is_on_hub and bool(kept_start_model(self._model.name, str(self._start_model.parent)))
 
     def _pinned(self, key: str) -> ModelRecord | None:
-        """The stored record, if it is of a model on the hub and the config still asks for that one."""
+        """Return the stored record, if it is of a model on the hub and the config still asks for that one."""
         stored = self._stored.get(key)
         if not stored or not stored["commit"]:
             return None
@@ -104,7 +107,7 @@ class RunModels:
 
 
 def record_of(folder: Path, *, weights: bool = True, known: dict[str, str] | None = None) -> ModelRecord:
-    """The record of a model, an adapter or a checkpoint, or without `weights` that of a tokenizer.
+    """Return the record of a model, an adapter or a checkpoint, or without `weights` that of a tokenizer.
 
     The checksums are also added to `known`.
     """

@@ -34,19 +34,22 @@ def git_state() -> dict[str, Any]:
 
 
 def git_files(folder: Path) -> set[Path] | None:
-    """The files below a folder that git tracks or would add, and their folders. None where git tracks nothing."""
+    """Return the files below a folder that git tracks or would add, and their folders.
+
+    It is None where git tracks nothing.
+    """
     listing = _git("-C", str(folder), "ls-files", "-z", "--cached", "--others", "--exclude-standard")
     names = [Path(name) for name in (listing or "").split("\0") if name]
     return {folder / path for name in names for path in (name, *name.parents)} or None
 
 
 def is_tracked(folder: Path) -> bool:
-    """Whether any file below it has been added to git."""
+    """Return whether any file below it has been added to git."""
     return bool(_git("-C", str(folder), "ls-files", "--cached"))
 
 
 def _git(*arguments: str) -> str | None:
-    """None where the working directory is no repository."""
+    """Return None where the working directory is no repository."""
     if not shutil.which("git"):
         return None
     result = subprocess.run(["git", *arguments], capture_output=True, stdin=subprocess.DEVNULL, check=False)

@@ -24,7 +24,7 @@ def rank_of(metrics: Metrics, name: str, mode: str) -> StepScore:
 
 
 def failures_behind(metrics: Metrics, name: str) -> int:
-    """How many episodes of the validation behind this metric failed."""
+    """Return how many episodes of the validation behind this metric failed."""
     if not name.startswith("val/"):
         return 0
     of_env = metrics.get(f"{name.rpartition('/')[0]}/failed_episodes")

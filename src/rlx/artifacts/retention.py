@@ -16,7 +16,7 @@ def retention_of(config: CheckpointConfig) -> dict[str, Any]:
 
 
 def protected_steps(steps: list[int], earlier: dict[str, Any], config: CheckpointConfig, command: str) -> list[int]:
-    """Those of `steps` that may not be pruned, given the run's `earlier` manifest.
+    """Return those of `steps` that may not be pruned, given the run's `earlier` manifest.
 
     Only a command line that sets checkpoint.keep_top_k anew lifts the protection.
     """
@@ -38,6 +38,6 @@ def protected_steps(steps: list[int], earlier: dict[str, Any], config: Checkpoin
 
 
 def _keep_top_k_arguments(command: str) -> set[str]:
-    """The arguments of this command that set checkpoint.keep_top_k."""
+    """Return the arguments of this command that set checkpoint.keep_top_k."""
     arguments = (argument.lstrip("+") for argument in shlex.split(command))
     return {argument for argument in arguments if argument.startswith("checkpoint.keep_top_k=")}

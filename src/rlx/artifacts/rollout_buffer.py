@@ -69,7 +69,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
 def read_rollout_buffer(
     path: Path, identity: dict[str, Any], task_at: Callable[[int], tuple[int, Task]]
 ) -> dict[int, Group]:
-    """The saved groups by their cursors. It is empty if the run has changed since, as by a new reward.
+    """Return the saved groups by their cursors. It is empty if the run has changed since, as by a new reward.
 
     `task_at` gives the epoch and the task at a cursor.
     """

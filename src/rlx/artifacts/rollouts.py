@@ -34,7 +34,7 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
 
 
 def calls_of(message: Message) -> list[str]:
-    """The tool calls of a message, for people to read."""
+    """Return the tool calls of a message, for people to read."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     return [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
 
@@ -59,7 +59,7 @@ class Rollouts:
         return list(self.lines(step, validation=validation))
 
     def steps(self, *, validation: bool = False) -> list[int]:
-        """The steps that have any saved rollouts."""
+        """Return the steps that have any saved rollouts."""
         return [step for step in self._written(validation) if self.path(step, validation).stat().st_size]
 
     def _written(self, validation: bool) -> list[int]:

@@ -37,13 +37,13 @@ _RUN_FILES = (
 
 
 def new_run_dir(name: str) -> Path:
-    """A path for a new run. Its random part keeps apart runs that start in the same second."""
+    """Return a path for a new run. Its random part keeps apart runs that start in the same second."""
     stem = re.sub(r"[^\w.-]+", "_", name)
     return Path("runs", f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
 
 
 def find_runs(root: Path, is_run: Callable[[Path], bool], depth: int = 2) -> list[Path]:
-    """The folder itself, or the runs in it and in its sweeps."""
+    """Return the folder itself, or the runs in it and in its sweeps."""
     if is_run(root):
         return [root]
     if not depth:
@@ -77,13 +77,13 @@ class RunFolder:
         return manifest
 
     def readable_manifest(self) -> dict[str, Any]:
-        """The manifest, for a reader that can do without it. It is empty if the file is damaged."""
+        """Return the manifest, for a reader that can do without it. It is empty if the file is damaged."""
         with suppress(UserError):
             return self.manifest
         return {}
 
     def earlier_manifest(self, run: RunConfig) -> dict[str, Any]:
-        """The manifest of the previous start. A run that has lost it can go on, but nothing can be compared."""
+        """Return the manifest of the previous start. A run that has lost it can go on, but nothing can be compared."""
         is_from_rlx = (self.path / "launches.jsonl").exists() and (self.path / ".lock").exists()
         is_from_rlx |= any(self.checkpoints.folder.glob("step_*/state.json"))
         try:
@@ -109,7 +109,7 @@ class RunFolder:
 
     @property
     def saved_config(self) -> dict[str, Any]:
-        """The config of the latest start, by dotted key."""
+        """Return the config of the latest start, by dotted key."""
         return flatten(with_plain_values(read_config(self.config), self.manifest.get("from_variables", {})))
 
     @property
@@ -219,7 +219,7 @@ class RunFolder:
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
-        """A folder to fill, which replaces model/. What the user has put into the earlier one stays."""
+        """Yield a folder to fill, which replaces model/. What the user has put into the earlier one stays."""
         self.check_held()
         manifest = self.manifest
         earlier = (manifest["saved_model"] or {}).get("files")
@@ -231,7 +231,10 @@ class RunFolder:
         self._update_manifest(saved_model={"files": written, "records": records, "settings": settings})
 
     def _keeps_start_model(self, config: Config, earlier: dict[str, Any], identity: dict[str, Any]) -> bool:
-        """Whether the exported start model is still the right one, or is the only copy. If not, it is removed."""
+        """Return whether the exported start model is still the right one, or is the only copy.
+
+        If not, it is removed.
+        """
         named = [Path(name).resolve() for name in named_models(config).values()]
         if self.start_model.resolve() in named or kept_start_model(config.model.name, str(self.path)):
             return True
@@ -267,7 +270,10 @@ class RunFolder:
 
 
 def _users_files(model: Path, written: Collection[str] | None = None) -> list[str]:
-    """The files in an exported model's folder that rlx has not `written`. Without that list, their names decide."""
+    """Return the files in an exported model's folder that rlx has not `written`.
+
+    Without that list, their names decide.
+    """
     if written is None:
         written = {*folders.model_files(model), *folders.matching(model, *folders.LICENCE_FILES)}
         written |= {f"adapter/{name}" for name in folders.model_files(model / "adapter")}

@@ -46,7 +46,7 @@ def summary(folder: RunFolder) -> str:
 
 
 def _validation_sets(row: Metrics) -> list[str]:
-    """The rewards of the environments and the benchmarks, where there are several."""
+    """Return the rewards of the environments and the benchmarks, where there are several."""
     kinds = [[name for name in row if re.fullmatch(f"val/{kind}/.+/reward", name)] for kind in ("env", "benchmark")]
     return [name for names in kinds if len(names) > 1 for name in names]
 

@@ -39,7 +39,7 @@ class TemplateCapabilities:
 def adapted(
     messages: list[Message], tools: Sequence[Tool], capabilities: TemplateCapabilities
 ) -> tuple[list[Message], list[Tool]]:
-    """The messages and the tools to give to the template."""
+    """Return the messages and the tools to give to the template."""
     messages = [
         _assistant(message, capabilities) if message["role"] == "assistant" else message
         for message in one_call_at_a_time(messages, capabilities)
@@ -60,7 +60,10 @@ def adapted(
 
 
 def one_call_at_a_time(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """The messages for a template that may lack parallel calls. Each call is then a message, followed by its result."""
+    """Return the messages for a template that may lack parallel calls.
+
+    Each call is then a message, followed by its result.
+    """
     if capabilities.parallel_calls:
         return messages
     separate = []

@@ -40,7 +40,7 @@ class CallBody:
 
 
 def read_calls(body: CallBody) -> list[Call]:
-    """The calls in a body. There are none if it is malformed."""
+    """Return the calls in a body. There are none if it is malformed."""
     try:
         calls = _READERS[body.format.body](body)
         within_limits([arguments for _, arguments in calls])
@@ -122,14 +122,17 @@ def _tags(body: CallBody) -> list[Call]:
 
 
 def _lookup(schema: Any, path: list[str]) -> Any:
-    """A part of a schema, which a client may have written in any shape. None if there is no such part."""
+    """Return a part of a schema, which a client may have written in any shape. It is None if there is no such part."""
     for key in path:
         schema = schema.get(key) if isinstance(schema, dict) else None
     return schema
 
 
 def _choices(schema: Any, root: Any, depth: int = 0) -> list[dict[str, Any]]:
-    """The alternatives that a schema allows, through unions and references. The depth ends references in a circle."""
+    """Return the alternatives that a schema allows, through unions and references.
+
+    The depth ends references in a circle.
+    """
     if not isinstance(schema, dict) or depth > _DEEPEST_UNION:
         return []
     inner = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]]
@@ -139,7 +142,7 @@ def _choices(schema: Any, root: Any, depth: int = 0) -> list[dict[str, Any]]:
 
 
 def _is_text(value: str, choices: list[dict[str, Any]]) -> bool:
-    """Whether an argument is text. An undeclared one is, and a null is not where the schema allows one."""
+    """Return whether an argument is text. An undeclared one is, and a null is not where the schema allows one."""
     types = str([choice.get("type") for choice in choices if "enum" not in choice])
     if value.strip() in ("null", "None") and ("null" in types or any(choice.get("nullable") for choice in choices)):
         return False
@@ -155,7 +158,7 @@ def _literal_or_text(text: str) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """A value in JSON or in Python. Templates mix the two."""
+    """Return a value in JSON or in Python. Templates mix the two."""
     try:
         return _JSON.decode(text)
     except json.JSONDecodeError:
@@ -201,7 +204,7 @@ def _python_calls(body: CallBody) -> list[Call]:
 
 
 def _python_value(text: str, start: int) -> tuple[Any, int]:
-    """The value that begins at `start`, and where it ends."""
+    """Return the value that begins at `start`, and where it ends."""
     depth = 0
     position = start
     source: list[str] = []

@@ -45,7 +45,10 @@ class _TextAfterTurns:
 
 
 def find_endings(tokenizer: ModelTokenizer, template: ChatTemplate, capabilities: TemplateCapabilities) -> TurnEndings:
-    """The declared end tokens, and those that the template ends turns with. A base model declares only the former."""
+    """Return the declared end tokens, and those that the template ends turns with.
+
+    A base model declares only the former.
+    """
     pretrained_tokenizer = tokenizer.pretrained
     after = _text_after_turns(template, capabilities)
     added = {
@@ -100,7 +103,7 @@ def _text_after_turns(template: ChatTemplate, capabilities: TemplateCapabilities
 def _undeclared(
     after: _TextAfterTurns, added: dict[str, int], declared: dict[str, int], capabilities: TemplateCapabilities
 ) -> list[str]:
-    """The added tokens that end a turn in this template, where no declared one does."""
+    """Return the added tokens that end a turn in this template, where no declared one does."""
     after_calls = [token for token in CALL_END_TOKENS if token in added and token in after.call]
     last, earlier = _leading_tokens(after.last_answer, added), _leading_tokens(after.earlier_answer, added)
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(last, earlier, strict=False))
@@ -115,7 +118,7 @@ def _undeclared(
 
 
 def _leading_tokens(text: str, added: dict[str, int]) -> list[str]:
-    """The added tokens that the text begins with, with at most white space between them."""
+    """Return the added tokens that the text begins with, with at most white space between them."""
     pattern = any_of([token for token in added if token.strip() and token in text])
     leading = []
     text = text.lstrip()

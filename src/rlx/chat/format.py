@@ -63,7 +63,7 @@ class ChatFormat:
         return bool(len(sampled)) and sampled[-1] in self.endings.token_ids
 
     def text_of(self, sampled: Ints, stop: Sequence[str] = (), after: Ints | None = None) -> str:
-        """The text of an answer: without the marks that end it, and up to the end of any stop string."""
+        """Return the text of an answer: without the marks that end it, and up to the end of any stop string."""
         text = self._without_end_token(sampled, after)
         text = text[: min((text.index(string) + len(string) for string in stop if string in text), default=None)]
         # A model may also spell an end token with several others, and only then end.
@@ -76,11 +76,13 @@ class ChatFormat:
         return self.tokenizer.decode(sampled[:-1] if self.has_ended(sampled) else sampled, after)
 
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> ParsedReply:
-        """The parts of a turn's full text. Calls are read only if there are tools, which must be plain."""
+        """Return the parts of a turn's full text. Calls are read only if there are tools, which must be plain."""
         return parse_reply(text, tools, self.marks, self._readers)
 
     def tokens_after(self, sampled: Ints, text: str) -> Ints:
-        """The tokens of the text that follows an answer, less the template's end mark if the model wrote its own."""
+        """Return the tokens of the text that follows an answer, less the template's end mark if the model wrote its
+        own.
+        """
         endings = self.endings
         last = self.tokenizer.decode(sampled[-1:])
         match = endings.pattern.match(text)

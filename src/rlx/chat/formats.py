@@ -29,7 +29,7 @@ class ReasoningMarks:
 
     @cached_property
     def block(self) -> re.Pattern[str]:
-        """A block of reasoning, closed or not. The reasoning itself is the first group."""
+        """Return a block of reasoning, closed or not. The reasoning itself is the first group."""
         start, end = self.open or rf"\A\s*{re.escape(self.opening)}", self.close or re.escape(self.closing)
         return re.compile(rf"(?:{start})(.*?)(?:{end}|\Z)", re.DOTALL)
 

@@ -20,7 +20,10 @@ class IncrementalRenderer:
         self._is_window_enough = functools.lru_cache(maxsize=64)(self._probe)
 
     def tail(self, context: TemplateInput, index: int) -> PromptText | None:
-        """The prompt from the assistant's turn at `index` on. None if only a full rendering can give it."""
+        """Return the prompt from the assistant's turn at `index` on.
+
+        It is None if only a full rendering can give it.
+        """
         messages = context.messages
         closing = self._writer.marks.closing
         new_roles = {message["role"] for message in messages[index + 1 :]}
@@ -45,7 +48,7 @@ class IncrementalRenderer:
         return self._after(context.of(before), messages[index:])
 
     def _after(self, context: TemplateInput, new: list[Message]) -> PromptText | None:
-        """What the new messages add to a prompt. None if they change it."""
+        """Return what the new messages add to a prompt. It is None if they change it."""
         history = self._writer.prompt(context).history
         prompt = self._writer.prompt(context.of(context.messages + new))
         return (
@@ -53,7 +56,7 @@ class IncrementalRenderer:
         )
 
     def _probe(self, role: str, has_reasoning: bool, has_tools: bool, variables: str) -> bool:
-        """Whether a message of this role leaves the history alone, and is written the same in a window."""
+        """Return whether a message of this role leaves the history alone, and is written the same in a window."""
         messages = [{"role": "system", "content": probes.SYSTEM}, probes.USER]
         reasoning = probes.REASONING if has_reasoning else ""
         context = TemplateInput([], [probes.TOOL] if has_tools else [], json.loads(variables))

@@ -12,7 +12,9 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def plain_message(message: Message, part_separator: str) -> Message:
-    """The message with text as its content, reasoning as `reasoning_content`, and the arguments of calls as objects."""
+    """Return the message with text as its content, reasoning as `reasoning_content`, and the arguments of calls as
+    objects.
+    """
     role, content = message["role"], message.get("content") or ""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
@@ -51,12 +53,12 @@ def plain_tool(tool: Tool) -> Tool:
 
 
 def functions_of(message: Message) -> list[dict[str, Any]]:
-    """The name and the arguments of each call in a plain message."""
+    """Return the name and the arguments of each call in a plain message."""
     return [call["function"] for call in message.get("tool_calls", ())]
 
 
 def with_inline_reasoning(message: Message, marks: ReasoningMarks = THINK) -> Message:
-    """The plain message with its `reasoning_content` at the start of its content."""
+    """Return the plain message with its `reasoning_content` at the start of its content."""
     if "reasoning_content" not in message:
         return message
     inline = {name: value for name, value in message.items() if name != "reasoning_content"}
@@ -64,7 +66,9 @@ def with_inline_reasoning(message: Message, marks: ReasoningMarks = THINK) -> Me
 
 
 def says_the_same(first: Message, second: Message, marks: ReasoningMarks) -> bool:
-    """Whether two plain messages differ only as an honest client's echo may: in spacing, ids and the order of keys."""
+    """Return whether two plain messages differ only as an honest client's echo may: in spacing, ids and the order of
+    keys.
+    """
 
     def essence(message: Message) -> Any:
         return [part.strip() for part in reasoning_and_answer(message, marks)], functions_of(message)

@@ -45,7 +45,7 @@ def parse_reply(text: str, tools: Sequence[Tool], marks: ReasoningMarks, readers
 
 
 def _read_calls(text: str, tools: Sequence[Tool], readers: Sequence[CallReader]) -> tuple[str, list[Call]]:
-    """The text without its calls, and the calls, as found by the first reader that finds any."""
+    """Return the text without its calls, and the calls, as found by the first reader that finds any."""
     if not tools:
         return text, []
     for reader in readers:

@@ -32,7 +32,7 @@ TAG = r"<[^<>\s]+>|\[[^\[\]\s\"{]+\]"  # what the marks of most families look li
 
 
 def assistant(content: str, *arguments: dict[str, Any], reasoning: str = "") -> Message:
-    """A plain message with a call of `TOOL` for each of the `arguments`."""
+    """Return a plain message with a call of `TOOL` for each of the `arguments`."""
     calls = [
         {"id": f"rlxcall0{number}", "type": "function", "function": {"name": TOOL_NAME, "arguments": each}}
         for number, each in enumerate(arguments)
@@ -57,7 +57,7 @@ def try_render(
     *,
     for_answer: bool = False,
 ) -> str:
-    """The rendering, or nothing if the template refuses, which is how it says that it lacks a feature."""
+    """Return the rendering, or nothing if the template refuses, which is how it says that it lacks a feature."""
     try:
         return template.render(*adapted(messages, tools, capabilities), variables, for_answer=for_answer)
     except UserError:
@@ -65,7 +65,10 @@ def try_render(
 
 
 def part_separator(template: ChatTemplate) -> str:
-    """The text between a message's parts. As under vLLM, it is a line break unless the template joins them itself."""
+    """Return the text between a message's parts.
+
+    As under vLLM, it is a line break unless the template joins them itself.
+    """
     if not template.exists:
         return "\n"
     parts = [{"type": "text", "text": QUESTION}] * 2
@@ -74,7 +77,7 @@ def part_separator(template: ChatTemplate) -> str:
 
 
 def message_capabilities(template: ChatTemplate) -> TemplateCapabilities:
-    """The template's capabilities that concern text and reasoning."""
+    """Return the template's capabilities that concern text and reasoning."""
     capabilities = TemplateCapabilities()
     exchange = [USER, assistant(ANSWER)]
     if ANSWER not in try_render(template, capabilities, exchange):
@@ -103,7 +106,10 @@ def message_capabilities(template: ChatTemplate) -> TemplateCapabilities:
 
 
 def tool_capabilities(template: ChatTemplate, capabilities: TemplateCapabilities) -> Iterator[TemplateCapabilities]:
-    """The ways to show tools that may suit the template, the best first. A round trip must tell which one does."""
+    """Yield the ways to show tools that may suit the template, the best first.
+
+    A round trip must tell which one does.
+    """
     listing = try_render(template, capabilities, [USER], [TOOL])
     lists_tools = TOOL_NAME in listing
     bare_tool = {"type": "function", "function": {"name": TOOL_NAME}}
@@ -134,7 +140,10 @@ def _with_call_capabilities(template: ChatTemplate, capabilities: TemplateCapabi
 
 
 def _reasoning_field(template: ChatTemplate, capabilities: TemplateCapabilities) -> tuple[str | None, str]:
-    """The field that the template reads reasoning from, and a rendering that shows it. Some show it only with calls."""
+    """Return the field that the template reads reasoning from, and a rendering that shows it.
+
+    Some show it only with calls.
+    """
     turns: list[tuple[Message, list[Tool]]] = [
         (assistant(ANSWER, reasoning=REASONING), []),
         (assistant("", {"text": VALUE}, reasoning=REASONING), [TOOL]),
@@ -153,7 +162,7 @@ def _reasoning_field(template: ChatTemplate, capabilities: TemplateCapabilities)
 
 
 def _marks_around(shown: str) -> ReasoningMarks:
-    """The marks that this rendering has around its reasoning: listed ones, or else whatever stands there."""
+    """Return the marks that this rendering has around its reasoning: listed ones, or else whatever stands there."""
     before, _, after = shown.partition(QUESTION)[2].partition(REASONING)
     for marks in REASONING_MARKS.values():
         if before.rstrip().endswith(marks.opening) and after.lstrip().startswith(marks.closing):
@@ -173,7 +182,7 @@ def _marks_in_source(source: str) -> ReasoningMarks:
 
 
 def _with_answer_header(template: ChatTemplate, capabilities: TemplateCapabilities) -> ReasoningMarks:
-    """The marks, with what the template writes between its prompt and an answer added to their markup."""
+    """Return the marks, with what the template writes between its prompt and an answer added to their markup."""
     marks = capabilities.marks
     prompt = try_render(template, capabilities, [USER], for_answer=True)
     before_answer = try_render(template, capabilities, [USER, assistant(ANSWER, reasoning=REASONING)]).partition(

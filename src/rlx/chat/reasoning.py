@@ -14,7 +14,7 @@ _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][\w▁]{2,40}[|\uff5c]>|<turn\|>|<end_of
 
 
 def final_answer(text: str) -> str:
-    """What follows the last block of reasoning, in any family's marks, without special tokens.
+    """Return what follows the last block of reasoning, in any family's marks, without special tokens.
 
     It is empty while a block is still open. A closing mark needs no opening one, since some chat templates write that
     into the prompt.
@@ -26,7 +26,9 @@ def final_answer(text: str) -> str:
 
 
 def split_think(text: str, marks: ReasoningMarks) -> tuple[str, str]:
-    """The `<think>` block that the text begins with, tags and all, and the rest. Any model may be taught to write one.
+    """Return the `<think>` block that the text begins with, tags and all, and the rest.
+
+    Any model may be taught to write one.
 
     Where these are the family's own `marks`, the opening tag may be missing, since some templates write it themselves.
     """
@@ -37,7 +39,7 @@ def split_think(text: str, marks: ReasoningMarks) -> tuple[str, str]:
 
 
 def split_reasoning(text: str, marks: ReasoningMarks) -> tuple[str, str]:
-    """The reasoning, in `<think>` or in the family's marks, and the rest."""
+    """Return the reasoning, in `<think>` or in the family's marks, and the rest."""
     block, rest = split_think(text, marks)
     if block or marks.opening == THINK.opening:
         return block.strip().removeprefix(THINK.opening).removesuffix(THINK.closing).strip(), rest
@@ -46,18 +48,18 @@ def split_reasoning(text: str, marks: ReasoningMarks) -> tuple[str, str]:
 
 
 def without_markup(text: str, marks: ReasoningMarks) -> str:
-    """The text without the family's markup. Pieces that it stood between, such as two channels, stay apart."""
+    """Return the text without the family's markup. Pieces that it stood between, such as two channels, stay apart."""
     return "\n\n".join(piece for piece in re.split(marks.markup, text) if piece)
 
 
 def after_reasoning(text: str) -> str:
-    """The text without the spacing that follows reasoning. The indentation of a first line stays."""
+    """Return the text without the spacing that follows reasoning. The indentation of a first line stays."""
     spacing = text[: len(text) - len(text.lstrip())]
     return text[spacing.rindex("\n") + 1 :] if "\n" in spacing else text.lstrip()
 
 
 def reasoning_and_answer(message: Message, marks: ReasoningMarks) -> tuple[str, str]:
-    """The two parts of an assistant's plain message, whether its reasoning stands apart or inside its content."""
+    """Return an assistant's reasoning and answer, whether the reasoning stands apart or inside the content."""
     reasoning, rest = split_reasoning(message["content"], marks)
     if apart := message.get("reasoning_content"):  # some data sets hold it in both places
         answer = after_reasoning(rest) if reasoning == apart.strip() else message["content"]

@@ -32,7 +32,7 @@ class ToolSetup:
 
 
 def choose(tokenizer: ModelTokenizer, template: ChatTemplate) -> ToolSetup:
-    """The first way that makes the round trip. If none does, the first that was tried, with its problem."""
+    """Return the first way that makes the round trip. If none does, the first that was tried, with its problem."""
     message_capabilities = probes.message_capabilities(template)
     failed = []
     for capabilities in probes.tool_capabilities(template, message_capabilities):
@@ -58,7 +58,7 @@ def _why_calls_are_not_shown(writer: TurnWriter) -> str:
 
 
 def reasoning_problem(writer: TurnWriter) -> str | None:
-    """Why the reasoning that the template writes cannot be told from its answer."""
+    """Return why the reasoning that the template writes cannot be told from its answer."""
     context = TemplateInput([probes.USER])
     message = probes.assistant(probes.ANSWER, reasoning=probes.REASONING)
     shown = probes.try_render(writer.template, writer.capabilities, [probes.USER, message])
@@ -78,7 +78,7 @@ def _written(writer: TurnWriter, context: TemplateInput, message: Message) -> st
 
 
 def _readers_of(writer: TurnWriter, tokenizer: ModelTokenizer) -> list[CallReader]:
-    """The readers that get back the calls that the writer writes. Raises UserError if there is none."""
+    """Return the readers that get back the calls that the writer writes. Raises UserError if there is none."""
     messages = one_call_at_a_time([probes.USER, _CALLS, *probes.results(_CALLS)], writer.capabilities)
     prompt = writer.prompt(TemplateInput(messages, [probes.TOOL])).text
     if not all(result["content"] in prompt for result in probes.results(_CALLS)):
@@ -144,11 +144,11 @@ def _derived_readers(writer: TurnWriter) -> Iterator[CallReader]:
 
 
 def _with_any_spacing(text: str) -> str:
-    """A pattern for this text, with any spacing."""
+    """Return a pattern for this text, with any spacing."""
     return r"\s*".join(map(re.escape, text.split()))
 
 
 def _with_native_call_example(writer: TurnWriter) -> TemplateCapabilities:
-    """The capabilities with an example call in the template's own format, for one that lists no tools."""
+    """Return the capabilities with an example call in the template's own format, for one that lists no tools."""
     example = _one_call(writer, probes.assistant("", {"ARGUMENT": "VALUE"}))
     return replace(writer.capabilities, call_example=example.replace(probes.TOOL_NAME, "NAME"))

@@ -102,14 +102,17 @@ def _warn_of_changed_text(has_calls: bool) -> None:
 
 
 def _start(prompt: PromptText, turn: str) -> int:
-    """Where the loss begins: after as much of the prompt's opening as the turn has too."""
+    """Return where the loss begins: after as much of the prompt's opening as the turn has too."""
     return len(prompt.history) + shared_start(prompt.opening, turn)
 
 
 def _span_in(
     text: str, writer: TurnWriter, prompt: PromptText, messages: list[Message], written: Callable[[], WrittenTurn]
 ) -> _Span | None:
-    """The span of the first of the two messages in a later rendering. None if it cannot be trained there."""
+    """Return the span of the first of the two messages in a later rendering.
+
+    It is None if it cannot be trained there.
+    """
     start = len(prompt.history)
     endings = writer.endings
     if not text.startswith(prompt.history):
@@ -149,7 +152,7 @@ def _sequence(chat_format: ChatFormat, rendering: _Rendering) -> TokenSequence:
 
 
 def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
-    """The turn with an end token that the model can learn, and any token that must still begin the next message."""
+    """Return the turn with an end token that the model can learn, and any token that must begin the next message."""
     for token in chat_format.unlearnable_ends:
         if turn.endswith(token):
             after = token if token in chat_format.endings.next_turn_tokens else ""
@@ -158,7 +161,7 @@ def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
 
 
 def _joined_turns(chat_format: ChatFormat, context: TemplateInput, trained: list[int]) -> TokenSequence:
-    """The sequence for a model without a template. As in a rollout, each answer follows its prompt's tokens."""
+    """Return the sequence for a model without a template. As in a rollout, each answer follows its prompt's tokens."""
     tokenizer, writer = chat_format.tokenizer, chat_format.writer
     pieces: list[Ints] = []  # prompts and answers in turn
     shown = 0  # the characters of the rendering that those cover

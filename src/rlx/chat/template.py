@@ -31,7 +31,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: Sequence[Tool] = (), variables: Variables = None, *, for_answer: bool
     ) -> str:
-        """The text of the messages. With `for_answer`, it ends where the assistant's next turn begins."""
+        """Return the text of the messages. With `for_answer`, it ends where the assistant's next turn begins."""
         from jinja2 import TemplateError
 
         if not self.exists:

@@ -39,7 +39,7 @@ class ModelTokenizer:
         }
 
     def encode(self, text: str) -> Ints:
-        """The tokens of a text from its start."""
+        """Return the tokens of a text from its start."""
         # A template writes its own BOS; the tokenizer would add a second.
         token_ids = self._encode(text, add_special_tokens=not self.pretrained.chat_template)
         if not len(token_ids):
@@ -51,7 +51,10 @@ class ModelTokenizer:
         return self.encode(text) if self._may_be_far_too_long(text) else self._encode_cached(text)
 
     def encode_after(self, before: str, text: str) -> Ints:
-        """The tokens of a text that follows `before`. On its own, SentencePiece would put a space in front of it."""
+        """Return the tokens of a text that follows `before`.
+
+        On its own, SentencePiece would put a space in front of it.
+        """
         start = self._encode(before, add_special_tokens=False)
         together = self._encode(before + text, add_special_tokens=False)
         if np.array_equal(together[: len(start)], start):
@@ -59,7 +62,7 @@ class ModelTokenizer:
         return self._encode(text, add_special_tokens=False)
 
     def encode_with_spans(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[Ints, list[slice]]:
-        """The tokens of a full rendering, and for each span of characters the tokens that hold any of them."""
+        """Return the tokens of a full rendering, and for each span of characters the tokens that hold any of them."""
         if self._may_be_far_too_long(text) and len(token_ids := self.encode(text)) > self.max_seq_len:
             return token_ids, [slice(self.max_seq_len, None)]  # too long for any use
         if not self.pretrained.is_fast:  # it gives no offsets
@@ -78,7 +81,9 @@ class ModelTokenizer:
         return len(text) > max(_CHARACTERS_PER_TOKEN * self.max_seq_len, _PIECE_CHARS)
 
     def _prefix_beyond_context(self, text: str) -> str:
-        """The text, or a prefix of it that already seems to exceed the context, since encoding all would take long."""
+        """Return the text, or a prefix of it that already seems to exceed the context, since encoding all would take
+        long.
+        """
         if not self._may_be_far_too_long(text):
             return text
         tokens = 0
@@ -107,7 +112,10 @@ class ModelTokenizer:
         return token_ids
 
     def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
-        """The text of these tokens. SentencePiece drops a space at the start, unless they come `after` others."""
+        """Return the text of these tokens.
+
+        SentencePiece drops a space at the start, unless they come `after` others.
+        """
         if after is not None:
             context = after[-_CONTEXT_TOKENS:]
             before = self._decode(context)
@@ -129,17 +137,17 @@ class ModelTokenizer:
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    """A pattern that finds any of these texts, and the longest where several begin at one position."""
+    """Return a pattern that finds any of these texts, and the longest where several begin at one position."""
     longest_first = sorted((text for text in texts if text), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the latter matches nothing
 
 
 def shared_length(first: Ints, second: Ints) -> int:
-    """How many tokens two sequences have in common at their start."""
+    """Return how many tokens two sequences have in common at their start."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 def _well_formed(text: str) -> str:
-    """The text without halves of surrogate pairs, which JSON can carry and tokenizers refuse."""
+    """Return the text without halves of surrogate pairs, which JSON can carry and tokenizers refuse."""
     return text.encode(errors="replace").decode()

@@ -28,7 +28,7 @@ class TemplateInput:
     variables: Variables = None
 
     def of(self, messages: list[Message]) -> "TemplateInput":
-        """The same tools and variables with other messages."""
+        """Return the same tools and variables with other messages."""
         return replace(self, messages=messages)
 
 
@@ -92,16 +92,16 @@ class TurnWriter:
         return PromptText(text[: opening.start()], opening[0]) if opening else PromptText(text, "")
 
     def is_open(self, opening: str) -> bool:
-        """Whether the model begins its turn inside a block of reasoning."""
+        """Return whether the model begins its turn inside a block of reasoning."""
         return bool(opening) and self.marks.closing not in opening
 
     def as_reply(self, text: str) -> str:
-        """A turn's text without an empty block of reasoning, or the spacing, that the template begins it with."""
+        """Return a turn's text without the empty reasoning block or the spacing that the template begins it with."""
         block = self._empty_block_at_start.match(text)
         return (text[block.end() :] if block and not self.is_open(block[0]) else text).lstrip()
 
     def find(self, text: str, start: int, message: Message) -> ShownTurn:
-        """The turn that begins at `start`. End marks that the message itself holds do not end it."""
+        """Return the turn that begins at `start`. End marks that the message itself holds do not end it."""
         reasoning, answer = (part.strip() for part in reasoning_and_answer(message, self.marks))
         functions = functions_of(message)
         calls = [
@@ -145,7 +145,8 @@ class TurnWriter:
         return found if found.is_complete and found.mark and is_next and not has_lost_its_token else None
 
     def write(self, context: TemplateInput, prompt: PromptText, message: Message) -> WrittenTurn:
-        """The turn as the template writes it, with the reasoning and the marks that the model would sample there.
+        """Return the turn as the template writes it, with the reasoning and the marks that the model would sample
+        there.
 
         Templates drop reasoning, and open a block in the prompt that they do not close in an answer.
         """
@@ -171,7 +172,10 @@ class TurnWriter:
         return WrittenTurn(text, found.mark + end_token, found)
 
     def prefill(self, context: TemplateInput, message: Message) -> str:
-        """The start of a turn, up to where this message ends. If it has only reasoning so far, that stays open."""
+        """Return the start of a turn, up to where this message ends.
+
+        If it has only reasoning so far, that stays open.
+        """
         field = "content" if message["content"] else "reasoning_content"
         text = self.write(context, self.prompt(context), message | {field: message[field] + _CURSOR}).text
         if _CURSOR not in text:
@@ -179,14 +183,14 @@ class TurnWriter:
         return text.rpartition(_CURSOR)[0]
 
     def _block(self, reasoning: str, opening: str) -> str:
-        """A block of reasoning. It has line breaks unless the template's own opening has none."""
+        """Return a block of reasoning. It has line breaks unless the template's own opening has none."""
         marks = self.marks
         if opening and "\n" not in opening:
             return marks.opening + reasoning + marks.closing
         return (opening if self.is_open(opening) else marks.before) + reasoning + marks.after
 
     def _as_last(self, context: TemplateInput, prompt: PromptText, message: Message) -> tuple[str, ShownTurn]:
-        """What the template writes for the message at the end of the conversation, up to its end mark."""
+        """Return what the template writes for the message at the end of the conversation, up to its end mark."""
         if not self.template.exists or not self.capabilities.shows_answers:
             text = adapted([message], (), self.capabilities)[0][0]["content"]
             return text, self.find(text, 0, message)
@@ -204,7 +208,7 @@ class TurnWriter:
 
 
 def shared_start(prompt: str, text: str) -> int:
-    """How much of a prompt the text begins with, not counting the start of a tag in which the two differ."""
+    """Return how much of a prompt the text begins with, not counting the start of a tag in which the two differ."""
     if text.startswith(prompt):
         return len(prompt)
     length = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(prompt, text, strict=False)))

@@ -56,7 +56,7 @@ class GenerationConfig(Component):
 
     @property
     def is_quantized(self) -> bool:
-        """Whether `engine_args` has the engine quantise its weights or its KV cache."""
+        """Return whether `engine_args` has the engine quantise its weights or its KV cache."""
         for option in self.quantizing_options:
             value: Any = self.engine_options
             for name in option.split("."):

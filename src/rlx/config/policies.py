@@ -47,12 +47,12 @@ class PolicyConfig(Component):
 
     @property
     def ranks_per_batch(self) -> int:
-        """The number of ranks that work on the same samples."""
+        """Return the number of ranks that work on the same samples."""
         return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
 
     @property
     def needs_group(self) -> bool:
-        """Whether even a lone rank needs a process group, and so a process of its own."""
+        """Return whether even a lone rank needs a process group, and so a process of its own."""
         return self.cpu_offload or bool(self.package)
 
     @property

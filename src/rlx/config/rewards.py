@@ -50,7 +50,7 @@ class RewardConfig(Section):
 
     @property
     def grader_target(self) -> str | None:
-        """The `_target_` that follows from the keys. It is not stored, so a run's files name no class for it."""
+        """Return the `_target_` that follows from the keys. It is not stored, so a run's files name no class for it."""
         if self.url:
             return _JUDGE
         if self.function:

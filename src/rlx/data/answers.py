@@ -9,7 +9,7 @@ from rlx.data.values import structured
 
 
 def read_answer(cell: Any) -> tuple[str | None, list[str]]:
-    """The answer as text, and the accepted references if the cell lists several."""
+    """Return the answer as text, and the accepted references if the cell lists several."""
     listed = structured(cell)
     if isinstance(listed, dict) and listed.keys() == {"target"} and _is_list_of_texts(listed["target"]):
         return _text(cell), listed["target"]  # verl's layout for Search-R1

@@ -21,7 +21,7 @@ _BATCH_ROWS = 32  # few, since each may be as large as the limit on a row
 
 
 def read_arrow_file(path: Path, kind: str) -> RawRows:
-    """The rows of a file whose `kind` is Parquet, Arrow or Arrow stream."""
+    """Return the rows of a file whose `kind` is Parquet, Arrow or Arrow stream."""
     options = pyarrow.ipc.IpcReadOptions(use_threads=False)
     with _reading(path, kind):
         if kind == "Parquet":
@@ -45,7 +45,7 @@ def read_arrow_file(path: Path, kind: str) -> RawRows:
 
 
 def read_dataset(label: str, dataset: Any) -> RawRows:
-    """The rows of a `datasets.Dataset`."""
+    """Return the rows of a `datasets.Dataset`."""
     features = dataset.features
 
     def stored() -> NumberedRows:
@@ -97,12 +97,12 @@ def _types(schema: Any) -> dict[str, Any]:
 
 
 def _tidy(types: dict[str, Any], row: Row, *, parses_json: bool) -> Row:
-    """The row as JSON. It keeps all its columns, as in any table, and only the objects in them lose their nulls."""
+    """Return the row as JSON. It keeps all its columns, and only the objects in them lose their nulls."""
     return values.as_json({name: _unpadded(value, types[name], parses_json) for name, value in row.items()})
 
 
 def _unpadded(value: Any, kind: Any, parses_json: bool) -> Any:
-    """The value without Arrow's padding, which gives each object of a column the keys of all the others, as nulls."""
+    """Return the value without the nulls by which Arrow gives each object of a column the keys of all the others."""
     if isinstance(value, str):
         is_json = parses_json and getattr(kind, "extension_name", "") == "arrow.json"
         return values.parse_json(value) if is_json else value

@@ -13,7 +13,7 @@ Origin = tuple[str, str]  # a row's file and its data source, either of which ma
 
 
 def benchmark_names(origins: Sequence[Origin]) -> list[str]:
-    """The shortest names that tell these apart, as they may stand in the name of a metric."""
+    """Return the shortest names that tell these apart, as they may stand in the name of a metric."""
     files, sources = zip(*origins, strict=True)
     for names in (sources, files):
         if all(names) and len(set(names)) == len(origins):

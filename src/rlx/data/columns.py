@@ -27,33 +27,35 @@ class Columns:
         self.left_out: list[str] = []  # parts of those values that nothing reads
 
     def find(self, names: Sequence[str]) -> str | None:
-        """The first of these names that the row has."""
+        """Return the first of these names that the row has."""
         return next((name for name in names if self.path(name)), None)
 
     def choose(self, key: str, chosen: str | None, usual: Sequence[str]) -> str | None:
-        """The name that the user chose under this key of the config, or else the first usual one that the row has."""
+        """Return the name that the user chose under this key of the config, or else the first usual one that the row
+        has.
+        """
         if chosen and not self.path(chosen):
             raise ValueError(f"{key}={chosen} is not a column. {suggest(chosen, self.names())}")
         return chosen or self.find(usual)
 
     def path(self, name: str) -> ColumnPath:
-        """The keys and indices that lead to this column. It is empty if the row has no such column."""
+        """Return the keys and indices that lead to this column. It is empty if the row has no such column."""
         path = self._header[name]
         return _descend(self.row, _split(name))[0] if path is None else path
 
     def peek(self, name: str | None) -> Any:
-        """The column's value, or None. Unlike `take`, this does not count as reading it."""
+        """Return the column's value, or None. Unlike `take`, this does not count as reading it."""
         return self._look_up(name)[1] if name else None
 
     def take(self, name: str, role: str) -> Any:
-        """The column's value, which is recorded as read in this role."""
+        """Return the column's value, which is recorded as read in this role."""
         path, value = self._look_up(name)
         if path:
             self.roles.setdefault(path, role)
         return value
 
     def name_in_row(self, name: str) -> str:
-        """The name as the row has it."""
+        """Return the name as the row has it."""
         return dotted(self.path(name)) or name
 
     def names(self) -> list[str]:
@@ -65,7 +67,7 @@ class Columns:
         return names
 
     def unread(self) -> list[str]:
-        """The columns that hold something and were not taken. Of one that was taken in part, the other parts."""
+        """Return the columns that hold something and were not taken. Of one that was taken in part, the other parts."""
         if all((name,) in self.roles for name in self.row):
             return []
         return list(self._unread(self.row, ()))
@@ -129,7 +131,7 @@ def _split(name: str) -> tuple[str, ...]:
 
 
 def _descend(value: Any, keys: Sequence[str]) -> tuple[ColumnPath, Any]:
-    """The path and the value that these keys lead to. A key may hold dots itself, as in a flattened table."""
+    """Return the path and the value that these keys lead to. A key may hold dots itself, as in a flattened table."""
     value = structured(value)
     for count in range(len(keys), 0, -1):
         if (key := _key_in(value, ".".join(keys[:count]))) is None:
@@ -151,7 +153,10 @@ def _key_in(value: Any, name: str) -> Any:
 
 
 def _names(value: Any, above: ColumnPath) -> Iterator[str]:
-    """The dotted names in a value, those of a level before those inside it. Of a list, only the first entry counts."""
+    """Yield the dotted names in a value, those of a level before those inside it.
+
+    Of a list, only the first entry counts.
+    """
     entries = list(value.items()) if isinstance(value, dict) else list(enumerate(value[:1]))
     for key, _ in entries:
         yield dotted((*above, key))

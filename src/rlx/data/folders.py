@@ -20,7 +20,7 @@ _MAX_DEPTH = 8  # links may form a circle
 
 
 def files_in(folder: Path, depth: int = 0) -> tuple[list[Path], list[Path]]:
-    """A folder's data files, and all else in it. Its subfolders are read only if it has no data file itself."""
+    """Return a folder's data files, and all else in it. Its subfolders are read only if it has no data file itself."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     files = [entry for entry in entries if is_data_file(entry)]
     others = sorted(set(entries) - set(files))
@@ -40,7 +40,9 @@ def is_data_file(path: Path) -> bool:
 
 
 def of_split(files: Sequence[Path], split: str) -> list[Path]:
-    """The files for "train" or "validation". All of them, unless their names set training data apart from the rest."""
+    """Return the files for "train" or "validation". All of them, unless their names set training data apart from the
+    rest.
+    """
     splits = dict(zip(files, map(_split_in, _relative_names(files)), strict=True))
 
     def named(*wanted: str | None) -> list[Path]:
@@ -54,7 +56,7 @@ def of_split(files: Sequence[Path], split: str) -> list[Path]:
 
 
 def names_of(files: Sequence[Path]) -> list[str]:
-    """What tells each file from the others, without suffixes and the numbers of shards."""
+    """Return what tells each file from the others, without suffixes and the numbers of shards."""
     names = []
     for name in _relative_names(files):
         while name.suffix.lower() in SUFFIXES:
@@ -70,6 +72,6 @@ def _relative_names(files: Sequence[Path]) -> list[Path]:
 
 
 def _split_in(name: Path) -> str | None:
-    """The split in a file's name. The last word decides, so that unit_test_train.jsonl is for training."""
+    """Return the split in a file's name. The last word decides, so that unit_test_train.jsonl is for training."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", str(name))]
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)

@@ -11,14 +11,14 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def prompt_key(messages: list[Message], row: Row) -> bytes:
-    """The bytes that are equal for copies of a prompt. For a row without a prompt, the entire row counts."""
+    """Return the bytes that are equal for copies of a prompt. For a row without a prompt, the entire row counts."""
     if len(messages) == 1:
         return messages[0]["content"].encode()
     return to_json(messages or row, fallback=str, bytes_mode="base64")
 
 
 def as_written(cell: Any, role: str = "user") -> list[Message] | None:
-    """The messages of a cell that has been checked, with their roles and calls as they stand there."""
+    """Return the messages of a cell that has been checked, with their roles and calls as they stand there."""
     if cell is None:
         return None
     if (written := written_messages(cell)) is None:

@@ -67,7 +67,10 @@ class RowLayout:
         return Example([], holdout.prompt_key([], columns.row))
 
     def prompt_column(self, columns: Columns) -> list[Message] | None:
-        """The prompt as its own column has it, for data.hold_out_by=prompt_column. None where there is no column."""
+        """Return the prompt as its own column has it, for data.hold_out_by=prompt_column.
+
+        It is None where there is no column.
+        """
         return []
 
 
@@ -102,7 +105,7 @@ class PromptLayout(RowLayout):
         return MessageReader(columns.left_out, separator).read(written, columns.name_in_row(name))
 
     def _conversation(self, columns: Columns, separator: Separator) -> list[Message]:
-        """What the prompt's column holds, with Alpaca's input."""
+        """Return what the prompt's column holds, with Alpaca's input."""
         cell = columns.peek(self._prompt)
         written = written_messages(cell) if not is_empty(cell) else None
         if not self._template.has_prompt:
@@ -132,7 +135,7 @@ class PromptLayout(RowLayout):
             instruction["content"] = f"{instruction['content']}\n\n{text}" if instruction["content"] else text
 
     def _is_unclaimed(self, columns: Columns, name: str) -> bool:
-        """Whether this column holds something, and no key of the config and no template uses it."""
+        """Return whether this column holds something, and no key of the config and no template uses it."""
         if not (path := columns.path(name)) or is_empty(columns.peek(name)):
             return False
         claimed = [self._prompt, self._config.answer_key, *self._template.columns]
@@ -157,7 +160,7 @@ class PromptLayout(RowLayout):
         return self._messages(columns, "history", written, separator)
 
     def _example(self, columns: Columns, history: list[Message], prompt: list[Message]) -> Example:
-        """The example that asks this prompt, with the row's system prompt and tools."""
+        """Return the example that asks this prompt, with the row's system prompt and tools."""
         opening = 1 if prompt[0]["role"] in ("system", "developer") else 0
         messages = [*prompt[:opening], *history, *prompt[opening:]]
         for name in _SYSTEM_KEYS:

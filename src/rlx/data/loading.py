@@ -86,7 +86,7 @@ def load_data(
 
 
 def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> Data:
-    """The data as it was read, for new instances of its environments. No file is read again."""
+    """Return the data as it was read, for new instances of its environments. No file is read again."""
     for name, rows in _sections(config, owners, evaluating).items():
         for split, location in _splits(rows, owners[name], name, evaluating).items():
             if location == GENERATED:  # an environment may take notes while it generates its rows
@@ -100,21 +100,21 @@ def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner]
 
 
 def sets_of(tasks: Tasks | None) -> dict[str, TaskSet]:
-    """The task sets in these tasks, by the names of their sources."""
+    """Return the task sets in these tasks, by the names of their sources."""
     if isinstance(tasks, Mixture):
         return dict(zip(tasks.names, tasks.sets, strict=True))
     return {UNNAMED: tasks} if tasks else {}
 
 
 def only_validates(source: RowsConfig, env: TaskOwner) -> bool:
-    """Whether this is a source with nothing to train on."""
+    """Return whether this is a source with nothing to train on."""
     if not isinstance(source, SourceConfig) or source.train or not source.validation:
         return False
     return not env.generates_by_default or not source.weight
 
 
 def has_unnamed_rows(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> bool:
-    """Whether the run reads data.train or data.validation, beside any sources."""
+    """Return whether the run reads data.train or data.validation, beside any sources."""
     if not config.sources:
         return True
     if evaluating:
@@ -123,7 +123,7 @@ def has_unnamed_rows(config: DataConfig, owners: Mapping[str, TaskOwner], evalua
 
 
 def open_rows(name: str, key: str, config: RowsConfig, env: TaskOwner, select_split: bool = True) -> Iterable[RawRows]:
-    """The unchecked rows that `name` stands for, as the value of a `key` such as data.train."""
+    """Return the unchecked rows that `name` stands for, as the value of a `key` such as data.train."""
     kind, _, function = name.partition(":")
     if kind == GENERATED:
         split = key.rpartition(".")[2]
@@ -135,7 +135,7 @@ def open_rows(name: str, key: str, config: RowsConfig, env: TaskOwner, select_sp
 
 
 def _sections(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> dict[str, RowsConfig]:
-    """The parts of the config that name rows for this run, by source."""
+    """Return the parts of the config that name rows for this run, by source."""
     sections = {name: _inherit(source, config) for name, source in config.sources.items()}
     if evaluating and config.validates:  # the others have only training data
         sections = {name: rows for name, rows in sections.items() if rows.validation or rows.validation_fraction}
@@ -168,7 +168,7 @@ def _check_reading_keys(config: RowsConfig, env: TaskOwner, source: str, options
 
 
 def _splits(config: RowsConfig, env: TaskOwner, source: str, evaluating: bool) -> dict[str, str]:
-    """Where the rows of each split are."""
+    """Return where the rows of each split are."""
     validation = {"validation": config.validation} if config.validation else {}
     if (evaluating and validation) or only_validates(config, env):
         return validation

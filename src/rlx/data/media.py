@@ -30,7 +30,7 @@ def refuse_media(row: Row) -> None:
 
 
 def holds_file(value: Any) -> bool:
-    """Whether there is a file in it as `datasets` stores one: an object with only bytes and a path."""
+    """Return whether there is a file in it as `datasets` stores one: an object with only bytes and a path."""
     if isinstance(value, dict):
         if value.keys() == FILE_KEYS and isinstance(value["bytes"], str | bytes | None):
             return not is_empty(value)

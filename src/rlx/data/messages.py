@@ -31,7 +31,10 @@ _MESSAGE_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
 
 
 def written_messages(cell: Any) -> list[Any] | None:
-    """The messages in a cell, as they are written. None if it holds text, which may well be JSON of another kind."""
+    """Return the messages in a cell, as they are written.
+
+    It is None if it holds text, which may well be JSON of another kind.
+    """
     if isinstance(cell, list | dict):
         return cell if isinstance(cell, list) else [cell]
     value = structured(cell)
@@ -54,7 +57,7 @@ def _is_message(value: Any) -> bool:
 
 
 def transcript(cell: Any) -> list[Message] | None:
-    """The messages in hh-rlhf's text, in which each turn begins with a blank line and "Human:" or "Assistant:"."""
+    """Return the messages in hh-rlhf's text, where each turn begins with a blank line and "Human:" or "Assistant:"."""
     if not isinstance(cell, str) or not cell.lstrip().startswith("Human:"):
         return None
     pieces = _SPEAKER.split(cell)[1:]
@@ -69,7 +72,7 @@ def transcript(cell: Any) -> list[Message] | None:
 
 
 def text_of(value: Any) -> str | None:
-    """The text of a cell that holds text or a number."""
+    """Return the text of a cell that holds text or a number."""
     if isinstance(value, str):
         return value
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
@@ -123,7 +126,7 @@ class MessageReader:
         return message
 
     def _fields(self, entry: Any, column: str) -> Message:
-        """The message with OpenAI's names for its keys and its role, and without nulls."""
+        """Return the message with OpenAI's names for its keys and its role, and without nulls."""
         message: Message = {}
         for key, value in entry.items() if isinstance(entry, dict) else ():
             name = _KEYS.get(key.casefold(), key.casefold())
@@ -148,7 +151,7 @@ class MessageReader:
         return calls
 
     def _from_parts(self, parts: list[Any], message: Message, calls: list[Any], column: str) -> str:
-        """The text of a message's parts. Its reasoning goes to `message`, and its calls to `calls`."""
+        """Return the text of a message's parts. Its reasoning goes to `message`, and its calls to `calls`."""
         texts = []
         for part in parts:
             fields = part if isinstance(part, dict) else {"text": part}
@@ -210,7 +213,9 @@ def _present(entry: dict[str, Any]) -> list[str]:
 
 
 def _is_data(content: dict[str, Any] | list[Any], role: str) -> bool:
-    """Whether this is a call or a tool's result that was left as an object, as opposed to the parts of a message."""
+    """Return whether this is a call or a tool's result that was left as an object, as opposed to the parts of a
+    message.
+    """
     entries = content if isinstance(content, list) else [content]
     kinds = [str(entry.get("type")) for entry in entries if isinstance(entry, dict)]
     has_parts = any(kind in _TEXT_PARTS or re.search("image|audio|video|^(input_)?file$", kind) for kind in kinds)

@@ -14,7 +14,10 @@ from rlx.records import Task
 
 
 def interleaved(position: int, weights: Sequence[float]) -> tuple[int, int]:
-    """The source at this position, and how many tasks it had before. Its n-th is due at time (n + 1/2) / share."""
+    """Return the source at this position, and how many tasks it had before.
+
+    Its n-th is due at time (n + 1/2) / share.
+    """
     exact = [Fraction(str(weight)) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     half = Fraction(1, 2)
@@ -46,7 +49,7 @@ class Mixture:
         self.fingerprint = hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
 
     def with_sets(self, sets: Sequence[TaskSet]) -> Self:
-        """The same mixture, of copies of its sets."""
+        """Return the same mixture, of copies of its sets."""
         mixture = copy.copy(self)
         mixture.sets = list(sets)
         return mixture
@@ -70,7 +73,10 @@ def _swaps(sizes: list[int], limit: int) -> dict[int, int]:
 
 
 def _first_position(source: int, sizes: list[int]) -> int:
-    """How many tasks are due before this source's first. Of two that are due at once, the earlier source's leads."""
+    """Return how many tasks are due before this source's first.
+
+    Of two that are due at once, the earlier source's leads.
+    """
     position = 0
     for other, size in enumerate(sizes):
         due = Fraction(size, 2 * sizes[source]) - Fraction(1, 2)  # the other's count at that time

@@ -28,7 +28,7 @@ class Order:
         self._permuted: dict[int, tuple[int, NDArray[np.int64]]] = {}  # by source, its latest epoch's
 
     def at(self, cursor: int) -> tuple[int, Task]:
-        """The epoch and the task at this cursor."""
+        """Return the epoch and the task at this cursor."""
         source, count = interleaved(cursor, self._weights) if self._weights else (0, cursor)
         tasks = self._sets[source]
         epoch, position = divmod(count, len(tasks))

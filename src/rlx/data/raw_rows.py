@@ -21,7 +21,7 @@ class RawRows:
     left_out: Iterable[str] = ()  # what the file holds and its rows do not; complete once they are all read
 
     def stored_and_tidied(self) -> Iterator[tuple[int, Any, Any]]:
-        """Each row's number, the row as it is stored, and the row as it is meant."""
+        """Yield each row's number, the row as it is stored, and the row as it is meant."""
         for number, row in self.stored:
             try:
                 yield number, row, self.tidy(row) if self.tidy else row

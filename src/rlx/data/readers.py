@@ -20,7 +20,7 @@ _GIT_LFS = "version https://git-lfs."
 
 
 def read_file(path: Path, is_header: IsHeader) -> RawRows:
-    """The rows of a file. `is_header` tells a table's header from the titles above it."""
+    """Return the rows of a file. `is_header` tells a table's header from the titles above it."""
     if not path.is_file():
         raise UserError(f"{path} is a pipe or a device, and rlx reads its data more than once. Save it to a file.")
     try:
@@ -63,7 +63,7 @@ def _jsonl(path: Path) -> NumberedRows:
 
 
 def _json(path: Path) -> NumberedRows:
-    """The rows of a JSON array, of an object that wraps one, or of objects that follow each other."""
+    """Yield the rows of a JSON array, of an object that wraps one, or of objects that follow each other."""
     scanner = _JsonScanner(path)
     wrapper = scanner.take(_ARRAY)
     while not scanner.has_ended() and not (wrapper and scanner.next_is("]")):

@@ -40,7 +40,7 @@ def read_files(name: str, key: str, is_header: IsHeader, *, select_split: bool) 
 
 
 def _files(path: Path, key: str, name: str) -> tuple[list[Path], list[Path]]:
-    """The files that the name stands for, and what is passed over."""
+    """Return the files that the name stands for, and what is passed over."""
     if path.is_dir():
         try:
             return folders.files_in(path)
@@ -62,7 +62,7 @@ def _is_saved_dataset(path: Path) -> bool:
 
 
 def _read_saved_dataset(path: Path, key: str) -> RawRows:
-    """The rows in a folder that `save_to_disk` wrote."""
+    """Return the rows in a folder that `save_to_disk` wrote."""
     import datasets
 
     from rlx.data.arrow import read_dataset

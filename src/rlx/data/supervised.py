@@ -23,7 +23,7 @@ class SupervisedLayout(PromptLayout):
     """This is the base class of the layouts whose rows hold answers to train on."""
 
     def _answer(self, columns: Columns, name: str, cell: Any, separator: Separator) -> list[Message]:
-        """The messages in a cell that continues the prompt."""
+        """Return the messages in a cell that continues the prompt."""
         if is_empty(cell):
             raise ValueError(f"'{columns.name_in_row(name)}' is empty. Give it text or messages, or remove the row.")
         if (written := written_messages(cell)) is None:
@@ -36,7 +36,7 @@ class SupervisedLayout(PromptLayout):
         return messages
 
     def _instruction(self, columns: Columns) -> list[Message] | None:
-        """The prompt's column for data.hold_out_by=prompt_column, to which Alpaca's input belongs here."""
+        """Return the prompt's column for data.hold_out_by=prompt_column, to which Alpaca's input belongs here."""
         messages = holdout.as_written(columns.peek(self._prompt))
         text = columns.row.get("input")
         if (
@@ -137,13 +137,15 @@ class Pairs(SupervisedLayout):
         return example
 
     def _shared_turns_hold_prompt(self, columns: Columns, shared: list[Message]) -> bool:
-        """Whether the turns that both sides share hold the prompt, though a greeting of the assistant opens them."""
+        """Return whether the turns that both sides share hold the prompt, though a greeting of the assistant opens
+        them.
+        """
         questions = [message["content"] for message in shared if message["role"] == "user"]
         cell = columns.peek(self._prompt)
         return bool(questions) and (is_empty(cell) or cell in questions)
 
     def _answer_columns(self, columns: Columns) -> list[str]:
-        """Where this row has its chosen and its rejected answer."""
+        """Return where this row has its chosen and its rejected answer."""
         if self._sides:
             return self._sides
         if "completions" in columns.row:
@@ -184,13 +186,13 @@ class Pairs(SupervisedLayout):
 
 
 def _common_start(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many messages two conversations share, short of the last of either."""
+    """Return how many messages two conversations share, short of the last of either."""
     limit = min(len(chosen), len(rejected)) - 1
     return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
 
 
 def _by_rank(columns: Columns) -> list[str]:
-    """The columns of the chosen and the rejected answer in NeMo-RL's layout, where the lower rank is preferred."""
+    """Return the columns of the chosen and the rejected answer in NeMo-RL's layout, where the lower rank wins."""
     entries = structured(columns.row["completions"])
     ranks = [columns.take(f"completions.{index}.rank", "rank") for index in range(2)]
     if not isinstance(entries, list) or len(entries) != 2 or not all(isinstance(rank, int | float) for rank in ranks):

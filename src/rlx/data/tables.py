@@ -46,7 +46,7 @@ def _without_padding(row: Row) -> Row:
 
 
 def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> NumberedRows:
-    """The rows below the header. The columns that hold something and have no name are added to `unnamed`."""
+    """Yield the rows below the header. The columns that hold something and have no name are added to `unnamed`."""
     records = _records(path, header)
     number, cells = next(records)
     names = [name.strip() for name in cells]
@@ -76,7 +76,7 @@ def _rows(path: Path, header: _Header, unnamed: dict[str, None]) -> NumberedRows
 
 
 def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """The header's cells and then each row's, with the number of the line on which they begin."""
+    """Yield the header's cells and then each row's, with the number of the line on which they begin."""
     number = header.titles + 1
     size = 0
 
@@ -118,7 +118,7 @@ def _records(path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
 
 
 def _quoted_line_break(lines: Iterator[str]) -> int | None:
-    """Where a TSV is sound with quoting too, the first line of a row that then spans several."""
+    """Return where a TSV is sound with quoting too, the first line of a row that then spans several."""
     reader = csv.reader(lines, delimiter="\t", strict=True)
     first = None
     start = 1

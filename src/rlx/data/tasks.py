@@ -171,7 +171,7 @@ class TaskSet:
 
     @property
     def hold_out_hashes(self) -> NDArray[np.uint64]:
-        """A hash for each task. Tasks with the same one fall on one side of a split."""
+        """Return a hash for each task. Tasks with the same one fall on one side of a split."""
         return np.frombuffer(self._store.column_hashes or self._store.prompt_hashes, np.uint64)[self._indices]
 
     @property
@@ -179,11 +179,11 @@ class TaskSet:
         return list(dict.fromkeys(self._benchmarks.values()))
 
     def select(self, mask: NDArray[np.bool_]) -> Self:
-        """The tasks where `mask` is true, under the ids that they have here."""
+        """Return the tasks where `mask` is true, under the ids that they have here."""
         return self._subset(mask)
 
     def for_env(self, env: TaskOwner) -> Self:
-        """The same tasks for a new instance of their environment, which checks each one as the first did."""
+        """Return the same tasks for a new instance of their environment, which checks each one as the first did."""
         tasks = copy.copy(self)
         tasks._env = env
         if not self._options.layout:  # no environment plays supervised rows

@@ -29,7 +29,7 @@ class PromptTemplate:
             raise ValueError("data.prompt_template has no {prompt} and no column of this row. Add one to it.")
 
     def values(self, columns: Columns) -> dict[str, str]:
-        """The text of each column that the template names."""
+        """Return the text of each column that the template names."""
         texts = {}
         for name in self.columns:
             value = columns.take(name, "template's text")
@@ -40,7 +40,7 @@ class PromptTemplate:
         return texts
 
     def fill(self, prompt: str, values: dict[str, str]) -> str:
-        """The template with its placeholders filled in one pass, so that braces in the row's own text stay text."""
+        """Return the template with its placeholders filled in one pass, so that braces in the row's text stay text."""
         texts = values | {PROMPT: prompt}
         return "".join(piece if isinstance(piece, str) else texts[piece.name] for piece in self._pieces)
 

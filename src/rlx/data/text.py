@@ -23,7 +23,7 @@ _TAR_OFFSET = 257
 
 
 def lines(path: Path, *, in_pieces: bool = False) -> Iterator[str]:
-    """Each line with its ending. One beyond the limit on a row is refused, or else comes in pieces."""
+    """Yield each line with its ending. One beyond the limit on a row is refused, or else comes in pieces."""
     with _unpacked(path) as binary:
         encoding = json.detect_encoding(binary.read(4))  # it tells UTF-8, UTF-16 and UTF-32 apart for any text
     number = 0

@@ -14,7 +14,7 @@ _CALL_KEYS = {"id", "type", "index", "function", "name", *_ARGUMENT_KEYS}
 
 
 def describes_tools(cell: Any) -> bool:
-    """Whether a cell holds objects, or broken text of them, as opposed to a few words or names."""
+    """Return whether a cell holds objects, or broken text of them, as opposed to a few words or names."""
     value = structured(cell)
     if isinstance(value, str):
         return "{" in value and value.lstrip().startswith(("[", "{"))
@@ -37,14 +37,14 @@ def _tool(entry: Any) -> Tool:
 
 
 def _schema(schema: Any) -> Any:
-    """The schema without its nulls, which are only padding in a file that was once Parquet."""
+    """Return the schema without its nulls, which are only padding in a file that was once Parquet."""
     if not isinstance(schema, dict):
         return schema
     return {name: _schema(value) for name, value in schema.items() if value is not None or name in ("default", "const")}
 
 
 def read_call(entry: Any, new_id: str) -> dict[str, Any]:
-    """The call in OpenAI's form. It gets `new_id` if it has no id."""
+    """Return the call in OpenAI's form. It gets `new_id` if it has no id."""
     entry = structured(entry)
     function = _function(entry, "a call")
     arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
@@ -60,14 +60,14 @@ def read_call(entry: Any, new_id: str) -> dict[str, Any]:
 
 
 def unread_in_call(entry: Any) -> list[str]:
-    """The fields of a call that `read_call` passes over."""
+    """Return the fields of a call that `read_call` passes over."""
     entry = structured(entry)
     fields = entry | _function(entry, "a call")
     return [name for name, value in fields.items() if name not in _CALL_KEYS and not is_empty(value)]
 
 
 def split_calls(content: str) -> tuple[str, list[Any]]:
-    """The text and the calls of a turn of ShareGPT's `function_call`, which may begin with reasoning."""
+    """Return the text and the calls of a turn of ShareGPT's `function_call`, which may begin with reasoning."""
     opening = match[0] if (match := _REASONING.match(content)) else ""
     rest = content[len(opening) :]
     if isinstance(structured(rest), str) and (tagged := _TAGGED_CALL.findall(rest)):

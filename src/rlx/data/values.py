@@ -33,7 +33,10 @@ def parse_json(document: str | bytes) -> Any:
 
 
 def as_json(row: Any) -> Any:
-    """The row with only such values as JSON has. A date becomes text, and an object without a text is refused."""
+    """Return the row with only such values as JSON has.
+
+    A date becomes text, and an object without a text is refused.
+    """
     try:
         encoded = to_json(row, fallback=_plain_value, bytes_mode="base64")
     except ValueError as error:
@@ -47,7 +50,10 @@ def as_json(row: Any) -> Any:
 
 
 def encode(row: Any) -> bytes:
-    """The bytes of a row that `as_json` has accepted. A run's fingerprint is taken of them, so they must not change."""
+    """Return the bytes of a row that `as_json` has accepted.
+
+    A run's fingerprint is taken of them, so they must not change.
+    """
     encoded = to_json(row, fallback=str, bytes_mode="base64")
     check_size(encoded)
     return encoded
@@ -73,7 +79,9 @@ def _plain_value(value: Any) -> Any:
 
 
 def structured(cell: Any) -> Any:
-    """The list or the object that a cell spells, in JSON or as pandas writes one to CSV. Any other cell as it is."""
+    """Return the list or the object that a cell spells, in JSON or as pandas writes one to CSV. Any other cell as it
+    is.
+    """
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
     try:
@@ -90,12 +98,12 @@ def structured(cell: Any) -> Any:
 
 
 def _with_commas(cell: str) -> str:
-    """The cell with commas between its strings. NumPy writes ['1' '2'], which Python would read as ['12']."""
+    """Return the cell with commas between its strings. NumPy writes ['1' '2'], which Python would read as ['12']."""
     return _PYTHON_STRING.sub(lambda match: f"{match[1]}, " if match[2] else match[1], cell)
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a cell holds nothing. pandas writes NaN for that."""
+    """Return whether a cell holds nothing. pandas writes NaN for that."""
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):

@@ -20,7 +20,9 @@ class Finding:
 
     @classmethod
     def of_error(cls, status: Status, error: Exception) -> "Finding":
-        """The finding for an error of rlx, whose message names the cause in its first line and the remedy after it."""
+        """Return the finding for an error of rlx, whose message names the cause in its first line and the remedy after
+        it.
+        """
         summary, _, remedy = str(error).partition("\n")
         if not remedy:
             summary, _, remedy = summary.partition(". ")
@@ -28,7 +30,7 @@ class Finding:
 
     @classmethod
     def of_limit(cls, what: str, figures: dict[str, float], limit: float) -> "Finding":
-        """The finding for errors against a plain computation. One that is not a number fails."""
+        """Return the finding for errors against a plain computation. One that is not a number fails."""
         summary = f"{what}: " + ", ".join(f"{name} {value:.1e}" for name, value in figures.items())
         if all(value < limit for value in figures.values()):
             return cls("ok", summary, details=figures)

@@ -12,7 +12,7 @@ _HEAD_DIM = 128
 
 
 def write_model(folder: Path) -> str:
-    """A Qwen2 with a token for each letter, whose weights bfloat16 holds exactly."""
+    """Write a Qwen2 with a token for each letter, whose weights bfloat16 holds exactly."""
     import torch
     import transformers
     from tokenizers import Tokenizer, decoders, models

@@ -89,7 +89,7 @@ class Engine(Sampler, Protocol):
 
 
 def collectives(device: str) -> str:
-    """The library with which this process would broadcast, and its version."""
+    """Return the library with which this process would broadcast, and its version."""
     import torch
 
     if device == "cuda":

@@ -14,7 +14,7 @@ def free_and_total() -> tuple[int, int]:
 
 
 def fraction_of_free(share: float, loaded_bytes: int = 0) -> float:
-    """The fraction of the free memory with which an engine takes `share` of each GPU.
+    """Return the fraction of the free memory with which an engine takes `share` of each GPU.
 
     `loaded_bytes` is what the engine puts on each GPU before it measures the free memory. They count towards the share.
     """

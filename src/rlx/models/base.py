@@ -119,7 +119,10 @@ def load_module(weight_map: WeightMap, device: torch.device, dtype: torch.dtype,
 
 
 def loaded_dtype(module: Any, dtype: torch.dtype, name: str) -> torch.dtype:
-    """The dtype of this parameter when transformers loads the model in `dtype`. Some families keep a few in float32."""
+    """Return the dtype of this parameter when transformers loads the model in `dtype`.
+
+    Some families keep a few in float32.
+    """
     patterns = module._keep_in_fp32_modules_strict or ()
     return torch.float32 if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns) else dtype
 

@@ -140,13 +140,13 @@ class CausalLM(Model):
 
 
 def _typical_error(found: Tensor, expected: Tensor) -> float:
-    """The worst sequence's median over its tokens, since rounding may send the odd token to another expert."""
+    """Return the worst sequence's median over its tokens, since rounding may send the odd token to another expert."""
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)  # a pad token's may be 0
     return float(errors.median(dim=-1).values.max())
 
 
 def _is_device_fault(error: Exception) -> bool:
-    """Whether the GPU, its libraries or its memory failed. cuBLAS and cuDNN raise plain RuntimeErrors."""
+    """Return whether the GPU, its libraries or its memory failed. cuBLAS and cuDNN raise plain RuntimeErrors."""
     kinds = torch.AcceleratorError | torch.distributed.DistError
     return isinstance(error, kinds) or is_out_of_memory(error) or str(error).startswith(("CUDA", "cuDNN"))
 

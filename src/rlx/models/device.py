@@ -42,7 +42,7 @@ async def compute(function: Callable[..., T], *args: Any) -> T:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this error, or the one that it was raised from, is a failed allocation on a GPU or on the CPU."""
+    """Return whether this error, or the one that it was raised from, is a failed allocation on a GPU or on the CPU."""
     if isinstance(error, DeviceMemoryError | torch.OutOfMemoryError | MemoryError):
         return True
     if isinstance(error, OSError) and error.errno == errno.ENOMEM:

@@ -49,12 +49,12 @@ def weights_folder(model: ModelConfig) -> Path:
 
 
 def hub_id(name: str) -> str:
-    """The id of a model that `fetch` gave a folder for. Any other name is returned as it is."""
+    """Return the id of a model that `fetch` gave a folder for. Any other name is returned as it is."""
     return Path(name).parts[-3].removeprefix(_CACHE_PREFIX).replace("--", "/") if hub_commit(name) else name
 
 
 def hub_commit(name: str) -> str | None:
-    """The commit of a model that `fetch` gave a folder for."""
+    """Return the commit of a model that `fetch` gave a folder for."""
     parts = Path(name).parts
     is_cached = len(parts) >= 3 and parts[-2] == "snapshots" and parts[-3].startswith(_CACHE_PREFIX)
     return parts[-1] if is_cached else None

@@ -46,7 +46,7 @@ def _named_weights(folder: Path) -> list[str]:
 
 
 def shards_of(folder: Path, single: str) -> list[str]:
-    """The files that the index of these weights names, if there is one."""
+    """Return the files that the index of these weights names, if there is one."""
     if not (index := folder / f"{single}.index.json").is_file():
         return []
     try:
@@ -56,7 +56,7 @@ def shards_of(folder: Path, single: str) -> list[str]:
 
 
 def code_files(folder: Path) -> list[str]:
-    """The Python files of a model that comes with its own code."""
+    """Return the Python files of a model that comes with its own code."""
     has_code = any(b'"auto_map"' in (folder / name).read_bytes() for name in matching(folder, "*config.json"))
     return matching(folder, "*.py") if has_code else []
 

@@ -73,7 +73,7 @@ class Head:
         return TokenScores.concatenate([request.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, size: int | None = None) -> Tensor:
-        """The log-probability of each row's target or targets among the first `size` ids, with gradients."""
+        """Return the log-probability of each row's target or targets among the first `size` ids, with gradients."""
         first = self.group.rank() * len(self.layer.weight) if self.group else 0
         weight: Tensor = self.layer.weight
         bias: Tensor | None = self.layer.bias
@@ -133,7 +133,7 @@ def _logit_gradient(
     softcap: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of a tile's logits: the softmax less 1 at each target, times that target's `factor`."""
+    """Return the gradient of a tile's logits: the softmax less 1 at each target, times that target's `factor`."""
     d_logits = (logits / temperature).sub_(log_total).exp_().mul_(factor.sum(1, keepdim=True))
     d_logits.scatter_add_(1, column, -factor * inside)
     if softcap:

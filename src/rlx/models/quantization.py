@@ -75,7 +75,10 @@ class Dequantized:
 def dequantized(
     model: str, tensors: dict[str, Tensor], settings: dict[str, Any], dtype: torch.dtype
 ) -> dict[str, LazyTensor]:
-    """The tensors under the names of a plain model, without the scales. `settings` is its quantization_config."""
+    """Return the tensors under the names of a plain model, without the scales.
+
+    `settings` is its quantization_config.
+    """
     plain: dict[str, LazyTensor] = dict(tensors)
     for name, values in tensors.items():
         is_mxfp4 = values.dtype == torch.uint8 and name.endswith("_blocks")

@@ -129,7 +129,7 @@ class WeightMap:
         self.blank._weight_conversions = [entry for entry in conversions if entry.was_used()]
 
     def _is_computed(self, name: str) -> bool:
-        """Whether it is a constant that the class makes itself, such as a table of positions."""
+        """Return whether it is a constant that the class makes itself, such as a table of positions."""
         patterns = self.blank._keys_to_ignore_on_load_missing or ()
         return not self._state[name].requires_grad and any(re.search(pattern, name) for pattern in patterns)
 
@@ -164,7 +164,7 @@ class WeightMap:
             )
 
     def _expected(self, weights: list[str]) -> dict[str, torch.Size]:
-        """The names and shapes of the tensors that these weights are loaded from."""
+        """Return the names and shapes of the tensors that these weights are loaded from."""
         blanks = {name: torch.empty(self._state[name].shape, device="meta") for name in weights}
         return {name: tensor.shape for name, tensor in revert_weight_conversion(self.blank, blanks).items()}
 

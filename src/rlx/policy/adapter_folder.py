@@ -149,7 +149,7 @@ def _resize_embeddings(module: Any, tensors: dict[str, Tensor], mismatch: str) -
 
 
 def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:
-    """The map for the class that the adapter was made on, which has the most of the modules that it names."""
+    """Return the map for the class that the adapter was made on, which has the most of the modules that it names."""
     config = pretrained.load_config(base)
     if settings.task_type == "SEQ_CLS" or pretrained.saved_as(config, "ForSequenceClassification"):
         return ScalarLM.weight_map(base)
@@ -164,7 +164,7 @@ def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:
 
 
 def _original_class(weight_map: WeightMap) -> WeightMap | None:
-    """The map for the multimodal class of the checkpoint, if `weight_map` is for its text model alone."""
+    """Return the map for the multimodal class of the checkpoint, if `weight_map` is for its text model alone."""
     with weight_map.stored.settings() as model:
         config = pretrained.load_config(model)
     if type(config) is type(weight_map.blank.config) or not config.architectures:
@@ -178,7 +178,7 @@ def _original_class(weight_map: WeightMap) -> WeightMap | None:
 
 
 def _module_names(weight_map: WeightMap, original: WeightMap) -> dict[str, str]:
-    """For each module that has weights, its name in the original class."""
+    """Return, for each module that has weights, its name in the original class."""
     theirs = {source.tensors[0]: source.weights for source in original.sources.values()}
     return {
         name.rpartition(".")[0]: other.rpartition(".")[0]

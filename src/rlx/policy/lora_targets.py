@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def peft_targets(module: Any, config: LoraConfig) -> dict[str, Any]:
-    """The targets as peft takes them: layers by their modules, and fused experts by their parameters."""
+    """Return the targets as peft takes them: layers by their modules, and fused experts by their parameters."""
     if not config.targets or not config.strict_targets:
         return {"target_modules": config.targets or "all-linear"}
     layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)]
@@ -52,13 +52,13 @@ def check_targets(module: Any, config: LoraConfig, run_on_text: Callable[[], obj
 
 
 def likely_targets(module: Any) -> list[str]:
-    """The names that would work, for a model that cannot run yet: those of its language model."""
+    """Return the names that would work, for a model that cannot run yet: those of its language model."""
     is_composite = module.config.get_text_config() is not module.config
     return _choices(module, set((module.get_decoder() if is_composite else module).modules()))
 
 
 def plain_name(name: str) -> str:
-    """The name that a module or a parameter has in a model without adapters."""
+    """Return the name that a module or a parameter has in a model without adapters."""
     return name.replace(".base_layer", "")
 
 
@@ -72,7 +72,7 @@ def _adapted(module: Any) -> dict[str, nn.Module]:
 
 
 def _fused_experts(module: Any) -> dict[str, nn.Module]:
-    """The parameters that stack a matrix for each expert, with their owners."""
+    """Return the parameters that stack a matrix for each expert, with their owners."""
     return {
         plain_name(f"{path}.{name}"): layer
         for path, layer in module.named_modules()
@@ -92,7 +92,7 @@ def _layers_that_run(module: Any, run_on_text: Callable[[], object]) -> set[nn.M
 
 
 def _choices(module: Any, running: Collection[nn.Module]) -> list[str]:
-    """The short names of the matrices inside the model that training can adapt."""
+    """Return the short names of the matrices inside the model that training can adapt."""
     linears = {
         plain_name(name): layer
         for name, layer in module.named_modules()

@@ -66,7 +66,9 @@ def write_folder(
 
 
 def write_dequantized(stored: StoredModel, folder: Path) -> None:
-    """A plain copy of a quantised model in the dtype that its config names, for a loader that takes only a folder."""
+    """Write a plain copy of a quantised model in the dtype that its config names, for a loader that takes only a
+    folder.
+    """
     _write_tensors(_read(stored, stored.tensors), lambda name: stored.tensors[name].dtype, folder)
     with stored.settings() as model:
         processor_files.write(model, folder)

@@ -58,7 +58,7 @@ class HostMemory:
 
     @torch.no_grad()
     def readable(self, tensor: Tensor) -> Tensor:
-        """The tensor outside autograd, or while it is offloaded, a view of its copy in host memory."""
+        """Return the tensor outside autograd, or while it is offloaded, a view of its copy in host memory."""
         shard = local(tensor)
         if shard.untyped_storage() not in self._emptied:
             return tensor.detach()

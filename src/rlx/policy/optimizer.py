@@ -58,12 +58,15 @@ class Optimizer:
         self._adamw.zero_grad()
 
     def tensors(self) -> list[Tensor]:
-        """The trained weights and their moments."""
+        """Return the trained weights and their moments."""
         moments = [state[name] for state in self._adamw.state.values() for name in MOMENTS]
         return [*self.parameters.values(), *moments]
 
     def state(self, read: Callable[[Tensor], Tensor] = Tensor.detach) -> dict[str, dict[str, Any]]:
-        """The trained weights and their moments, not copied. Hyperparameters come from the config, also on a resume."""
+        """Return the trained weights and their moments, not copied.
+
+        Hyperparameters come from the config, also on a resume.
+        """
         return {
             "model": {name: read(parameter) for name, parameter in self.parameters.items()},
             "optimizer": {

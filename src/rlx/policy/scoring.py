@@ -36,16 +36,16 @@ class Scorer(Protocol):
         """Returns the scores of `batch`, from those of what `expand` made of it."""
 
     def split(self, samples: Sequence[TrainingSample], micro_batching: MicroBatching) -> list[list[int]]:
-        """The indices of the samples in each micro-batch. Those with nothing to score are in none."""
+        """Return the indices of the samples in each micro-batch. Those with nothing to score are in none."""
 
     def tokens(self, samples: Sequence[TrainingSample]) -> int:
-        """The size of a micro-batch, as `split` counts it."""
+        """Return the size of a micro-batch, as `split` counts it."""
 
     def passes(self, samples: Sequence[TrainingSample]) -> int:
         """Counts how often a micro-batch goes through the model. Ranks that share weights must do so equally often."""
 
     def __call__(self, batch: Batch) -> tuple[TokenScores, int]:
-        """The scores of all the samples' trained tokens, and how many tokens the model ran over."""
+        """Return the scores of all the samples' trained tokens, and how many tokens the model ran over."""
 
 
 class MicroBatchSplitter:

@@ -19,7 +19,7 @@ def may_split(loss: Loss | None) -> bool:
 
 
 def is_longer(sample: TrainingSample, tokens: int, share: bool) -> bool:
-    """Whether a pass over this sample alone runs over more than so many tokens."""
+    """Return whether a pass over this sample alone runs over more than so many tokens."""
     at_most = sum(len(sequence.token_ids) for sequence in sample.sequences)  # which is much faster to count
     return at_most > tokens and distinct_tokens(contexts(sample), share) > tokens
 

@@ -140,7 +140,10 @@ class TensorParallel:
 
 
 def _plan(module: Any) -> dict[str, str]:
-    """The style of each part that is split. Later releases of transformers name the experts in a plan of their own."""
+    """Return the style of each part that is split.
+
+    Later releases of transformers name the experts in a plan of their own.
+    """
     expert_plan = getattr(module, "ep_plan", None) or {}
     return module.tp_plan | {name: style for name, style in expert_plan.items() if style in _EXPERTS}
 

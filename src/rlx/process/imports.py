@@ -14,7 +14,7 @@ from rlx.process.user_modules import is_user_source
 
 
 def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
-    """A hash of each user module that the modules of these definitions import, directly or not, by name.
+    """Return a hash of each user module that the modules of these definitions import, directly or not, by name.
 
     Import statements are read rather than run, so one inside a function counts before its first call.
     """
@@ -58,7 +58,7 @@ def _find(name: str) -> ModuleSpec | None:
 
 
 def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
-    """The absolute names in all import statements. After `from`, a name may turn out to be no module."""
+    """Yield the absolute names in all import statements. After `from`, a name may turn out to be no module."""
     waiting: list[ast.AST] = [tree]
     while waiting:
         node = waiting.pop()
@@ -75,7 +75,7 @@ def _imported_names(tree: ast.Module, package: str) -> Iterator[str]:
 
 
 def _outline(tree: ast.Module) -> list[object]:
-    """The code without comments and layout. Unlike `ast.dump`, it is the same under each version of Python."""
+    """Return the code without comments and layout. Unlike `ast.dump`, it is the same under each version of Python."""
     outline: list[object] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant):
@@ -88,7 +88,7 @@ def _outline(tree: ast.Module) -> list[object]:
 
 
 def _shape(value: object) -> object:
-    """A field of a node, with an ellipsis for each child node."""
+    """Return a field of a node, with an ellipsis for each child node."""
     if isinstance(value, list):
         return [_shape(item) for item in value]
     return ... if isinstance(value, ast.AST) else value

@@ -52,7 +52,7 @@ class FrameStream(Protocol):
     def send(self, frame: bytes) -> None: ...
 
     async def receive(self) -> bytes:
-        """The next frame, or an empty one once the other side has gone."""
+        """Return the next frame, or an empty one once the other side has gone."""
 
 
 class ProcessConnection(FrameStream, Protocol):
@@ -188,7 +188,7 @@ class Channel:
         self._stream.send(frame)
 
     async def receive(self) -> list[Received]:
-        """The next messages, or none once the other side has gone."""
+        """Return the next messages, or none once the other side has gone."""
         frame = await self._stream.receive()
         return [_unpickled(*message) for message in pickle.loads(frame)] if frame else []
 

@@ -53,7 +53,7 @@ class KillableProcess:
             raise RuntimeError(str(error)) from None
 
     def processor_seconds(self) -> float:
-        """The CPU time that the process has used so far, or 0 once it is gone."""
+        """Return the CPU time that the process has used so far, or 0 once it is gone."""
         try:
             times = psutil.Process(self._child.pid).cpu_times()
         except psutil.NoSuchProcess:

@@ -18,7 +18,10 @@ def end_with_this_process() -> subprocess.Popen[bytes]:
 
 
 def short_tmp() -> str:
-    """A temporary folder with a short path. Ray's sockets lie 80 characters deep, and the limit for one is 107."""
+    """Return a temporary folder with a short path.
+
+    Ray's sockets lie 80 characters deep, and the limit for one is 107.
+    """
     folder = tempfile.gettempdir()
     return folder if len(folder) < 12 else "/tmp"
 
@@ -28,7 +31,7 @@ def ray_scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def scratch_of_this_process() -> Path:
-    """A folder for Ray that is removed when this process ends, even if its whole group is killed."""
+    """Return a folder for Ray that is removed when this process ends, even if its whole group is killed."""
     folder = tempfile.mkdtemp(prefix="rlx-", dir=short_tmp())
     # The second attempt is for files that the dying processes wrote during the first.
     script = 'read _; rm -rf -- "$0" 2>/dev/null; sleep 1; rm -rf -- "$0"'
@@ -37,12 +40,12 @@ def scratch_of_this_process() -> Path:
 
 
 def quiet_ray(home: Path) -> dict[str, str]:
-    """The variables of a Ray that contacts nobody. What it starts for rlx goes back to RLX_HOME."""
+    """Return the variables of a Ray that contacts nobody. What it starts for rlx goes back to RLX_HOME."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes the clouds' metadata servers
     return {**NO_REPORTS, "HOME": str(home), "RLX_HOME": str(Path.home())}
 
 
 def private_ray(home: Path) -> dict[str, str]:
-    """The variables of a Ray that contacts nobody and serves this run alone, on loopback."""
+    """Return the variables of a Ray that contacts nobody and serves this run alone, on loopback."""
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     return {**quiet_ray(home), **token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -27,7 +27,10 @@ class Source:
 
 
 def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
-    """The source of each imported module that is no installed library, by name. Those that are `known` are left out."""
+    """Return the source of each imported module that is no installed library, by name.
+
+    Those that are `known` are left out.
+    """
     sources = {}
     for name, module in list(sys.modules.items()):
         spec = inspect.getattr_static(module, "__spec__", None)  # getattr would wake a module that loads lazily
@@ -40,7 +43,7 @@ def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
 
 
 def is_user_source(path: str) -> bool:
-    """Whether this is a Python file outside rlx and the installed libraries."""
+    """Return whether this is a Python file outside rlx and the installed libraries."""
     return path.endswith(".py") and not path.startswith(_LIBRARIES) and Path(path).is_file()
 
 

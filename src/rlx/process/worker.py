@@ -158,7 +158,10 @@ class Worker:
             return time.monotonic() - self._last_message_time > self._stall_timeout / 2
 
         def stall_timeout() -> float:
-            """The timeout in seconds. It is longer for a blocked worker, which may be waiting for a frozen one."""
+            """Return the timeout in seconds.
+
+            It is longer for a blocked worker, which may be waiting for a frozen one.
+            """
             starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
             seconds = self._stall_timeout if frozen() else 1.5 * self._stall_timeout
             return max(seconds, _START_SECONDS) if starting else seconds

@@ -20,7 +20,7 @@ class Chat:
         self._member = member
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
-        """The model's answer. Once the episode is out of turns or of context, that is empty and cut off.
+        """Return the model's answer. Once the episode is out of turns or of context, that is empty and cut off.
 
         A last message of the assistant is a prefill: the model goes on from its end, and the reply begins with it.
         """
@@ -34,7 +34,7 @@ class Chat:
         return turn.reply if turn else Reply("", "length", "")
 
     async def address(self) -> Address:
-        """Where a client of OpenAI's or Anthropic's API reaches this episode, until the episode ends."""
+        """Return where a client of OpenAI's or Anthropic's API reaches this episode, until the episode ends."""
         return await self._endpoint.admit(self._conversation)
 
     def waiting(self) -> AbstractContextManager[None]:

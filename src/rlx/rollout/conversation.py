@@ -47,13 +47,13 @@ class Conversation:
         self.invalid_request: str | None = None  # why the endpoint could not answer the latest request
 
     def has_room(self, prompt: Prompt) -> bool:
-        """Whether there are turns and context left for an answer. If not, the episode counts as truncated."""
+        """Return whether there are turns and context left for an answer. If not, the episode counts as truncated."""
         has_room = len(prompt.token_ids) < self._max_seq_len and self._requests < self._max_turns
         self._refused |= not has_room
         return has_room
 
     def has_room_for_items(self, count: int) -> bool:
-        """Whether so many messages and tools can fit, without rendering them. Each needs a token at least."""
+        """Return whether so many messages and tools can fit, without rendering them. Each needs a token at least."""
         has_room = count <= max(self._max_seq_len, _ALWAYS_RENDERED)
         self._refused |= not has_room
         return has_room
@@ -128,5 +128,8 @@ class Conversation:
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """The arrays as one. A lone array is not copied, since in a large step that comes to hundreds of megabytes."""
+    """Return the arrays as one.
+
+    A lone array is not copied, since in a large step that comes to hundreds of megabytes.
+    """
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

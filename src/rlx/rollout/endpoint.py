@@ -68,7 +68,7 @@ class _Episode:
 
 
 def _no_episode() -> RefusalError:
-    """The refusal of an unknown key.
+    """Return the refusal of an unknown key.
 
     It is never a 401, nor OpenAI's wording for a bad key: at those, NeMo Gym turns off the client of all its episodes.
     """
@@ -82,7 +82,7 @@ def _no_route() -> RefusalError:
 
 
 def _out_of_room() -> RefusalError:
-    """The refusal at a limit, worded so that OpenAI's clients, LiteLLM and NeMo Gym end the episode."""
+    """Return the refusal at a limit, worded so that OpenAI's clients, LiteLLM and NeMo Gym end the episode."""
     message = "This model's maximum context length is used up, or the episode has had its rollout.max_turns."
     return RefusalError(400, "context_length_exceeded", message)
 
@@ -191,7 +191,7 @@ class Endpoint:
             return web.json_response(dialect_type.error(refusal), status=refusal.status, headers=_REFUSAL_HEADERS)
 
     async def _read(self, request: "web.Request") -> Any:
-        """The request's body. It is None if it is not JSON, which is refused once the sender is known."""
+        """Return the request's body. It is None if it is not JSON, which is refused once the sender is known."""
         from aiohttp import web
 
         try:
@@ -229,7 +229,7 @@ class Endpoint:
 
 
 def _dialect_of(request: "web.Request", route: str) -> type[Dialect]:
-    """The dialect of a route. One that belongs to no dialect is answered in that of its client."""
+    """Return the dialect of a route. One that belongs to no dialect is answered in that of its client."""
     if dialect := _COMPLETION_ROUTES.get(route) or _COMPLETION_ROUTES.get(route.partition("/")[0]):
         return dialect
     return Messages if "anthropic-version" in request.headers else ChatCompletions
@@ -283,7 +283,7 @@ async def _deliver(
 async def _last_events(
     response: "web.StreamResponse", conversation: Conversation, dialect: Dialect, answering: "asyncio.Task[Turn]"
 ) -> str:
-    """The events of the answer. Until it is there, signs of life keep clients and proxies from giving up."""
+    """Return the events of the answer. Until it is there, signs of life keep clients and proxies from giving up."""
     while not answering.done():  # it ends with its episode at the latest
         await response.write(dialect.keep_alive().encode())
         await asyncio.wait([answering], timeout=_KEEP_ALIVE_SECONDS)
@@ -300,7 +300,7 @@ def _result(answering: "asyncio.Task[Turn]", conversation: Conversation, chat: C
 
 
 def _slots_within_open_file_limit() -> Slots:
-    """As many slots as the limit on open files allows. The run has already raised that as far as it can."""
+    """Return as many slots as the limit on open files allows. The run has already raised that as far as it can."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     count = max(1, (limit - min(_OTHER_FILES, limit // 2)) // _FILES_PER_EPISODE)
     return Slots(

@@ -41,7 +41,7 @@ class Prompt:
 
     @property
     def prefill(self) -> str:
-        """The start of the reply, if the client wrote one."""
+        """Return the start of the reply, if the client wrote one."""
         return self.start.answer_so_far if self.start.prefill else ""
 
 
@@ -69,7 +69,7 @@ class StoredTurn:
     reply: Reply
 
     def token_ids(self) -> Ints:
-        """The tokens of its prompt and of its answer."""
+        """Return the tokens of its prompt and of its answer."""
         return np.concatenate([*self.prompt_ids.pieces(), self.completion.token_ids])
 
 
@@ -81,7 +81,7 @@ class Transcript:
         self.turns: list[StoredTurn] = []
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Variables = None) -> Prompt:
-        """The prompt for the assistant's next turn."""
+        """Return the prompt for the assistant's next turn."""
         plain = self._without_answered_prefills(self.chat_format.plain(messages))
         if not plain:
             raise ValueError("There are no messages to answer.")
@@ -102,7 +102,7 @@ class Transcript:
         return Prompt(context, self._encoded(None, rendered.text), start, None, rendered.text)
 
     def prefilled(self, prompt: Prompt, message: Message) -> Prompt:
-        """The prompt for an answer that goes on from where this assistant's message ends."""
+        """Return the prompt for an answer that goes on from where this assistant's message ends."""
         if message.get("role") != "assistant" or message.get("tool_calls"):
             raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
         [prefill] = self.chat_format.plain([message])
@@ -147,12 +147,15 @@ class Transcript:
         self.turns = [stored for stored in self.turns if stored.number != turn.number]
 
     def messages(self) -> list[Message]:
-        """The conversation of the last turn, with its reply."""
+        """Return the conversation of the last turn, with its reply."""
         last = self.turns[-1]
         return self.chat_format.for_graders([*messages_of(last.messages), last.reply.message])
 
     def first_answer(self) -> int:
-        """Where the model's own answers begin among the messages of the last turn. Before that may stand examples."""
+        """Return where the model's own answers begin among the messages of the last turn.
+
+        Before that may stand examples.
+        """
         messages = messages_of(self.turns[-1].messages)
         for turn in self.turns:
             index = len(turn.messages)
@@ -171,7 +174,9 @@ class Transcript:
         return chains
 
     def _without_answered_prefills(self, messages: list[Message]) -> list[Message]:
-        """The messages without the prefills that the client has left before their replies, which begin with them."""
+        """Return the messages without the prefills that the client has left before their replies, which begin with
+        them.
+        """
         for turn in self.turns:
             index = len(turn.messages)
             if turn.start.prefill and index + 1 < len(messages) and messages[index] == turn.start.prefill:
@@ -181,14 +186,14 @@ class Transcript:
         return messages
 
     def _echoed_turns(self, messages: list[Message]) -> Iterator[StoredTurn]:
-        """The turns whose replies stand at their indices among these messages, the latest first."""
+        """Yield the turns whose replies stand at their indices among these messages, the latest first."""
         for turn in reversed(self.turns):
             index = len(turn.messages)
             if index + 1 < len(messages) and says_the_same(messages[index], turn.reply.message, self.chat_format.marks):
                 yield turn
 
     def _from_window(self, turn: StoredTurn, context: TemplateInput, settings: TextDigest) -> Prompt | None:
-        """The prompt after this turn, without rendering the full conversation, if that gives the same."""
+        """Return the prompt after this turn, without rendering the full conversation, if that gives the same."""
         index = len(turn.messages)
         # A probe cannot see all that a template does, so at turns 1, 2, 4 and so on the full rendering is checked.
         if turn.depth.bit_count() == 1 or settings != turn.start.settings:
@@ -202,7 +207,10 @@ class Transcript:
         return self._after(turn, context, settings, tail)
 
     def _after(self, turn: StoredTurn, context: TemplateInput, settings: TextDigest, tail: PromptText) -> Prompt | None:
-        """The prompt that keeps this turn's ids. `tail` is the template's text from the start of that turn on."""
+        """Return the prompt that keeps this turn's ids.
+
+        `tail` is the template's text from the start of that turn on.
+        """
         writer = self.chat_format.writer
         next_role = context.messages[len(turn.messages) + 1]["role"]
         if not (found := writer.find_earlier(tail.history, 0, turn.reply.message, next_role)):

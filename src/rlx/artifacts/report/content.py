@@ -69,7 +69,7 @@ def _warnings(rows: list[Metrics]) -> list[str]:
 
 
 def _thinned(series: Sequence[tuple[int, float]], points: int) -> dict[str, list[float]]:
-    """The curve with at most so many points, each the mean over a window of steps."""
+    """Return the curve with at most so many points, each the mean over a window of steps."""
     size = math.ceil(len(series) / points)
     windows = [series[start : start + size] for start in range(0, len(series), size)]
     return {
@@ -79,7 +79,7 @@ def _thinned(series: Sequence[tuple[int, float]], points: int) -> dict[str, list
 
 
 def _rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
-    """The first groups of some evenly spaced steps, as many as fit into the page."""
+    """Yield the first groups of some evenly spaced steps, as many as fit into the page."""
     chosen = [
         (validation, step)
         for validation, count in _STEPS.items()
@@ -108,7 +108,7 @@ def _bytes_in_page(line: dict[str, Any]) -> int:
 
 
 def _evenly_spaced(steps: list[int], count: int) -> list[int]:
-    """Up to `count` of these steps, from the newest to the oldest."""
+    """Return up to `count` of these steps, from the newest to the oldest."""
     if not steps:
         return []
     return sorted({steps[round(n * (len(steps) - 1) / (count - 1))] for n in range(count)}, reverse=True)

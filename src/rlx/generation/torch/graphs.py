@@ -41,7 +41,7 @@ class GpuDecoding:
         self._moves = 0
 
     def decode(self) -> Tensor:
-        """The hidden state of each slot of the completions' cache, and perhaps spare rows after them."""
+        """Return the hidden state of each slot of the completions' cache, and perhaps spare rows after them."""
         inputs = np.array(decode_rows(self._prompts, self._completions), np.int64).T
         _, _, offsets, _ = inputs
         completions = len(offsets)

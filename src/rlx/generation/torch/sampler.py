@@ -33,10 +33,10 @@ def sample(logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[floa
 
 
 def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """The token at which each row's cumulative distribution passes its random number, as [rows, 1].
+    """Return the token at which each row's cumulative distribution passes its random number, as [rows, 1].
 
-    It finds a block and then a token in it, since one running sum over the vocabulary takes a GPU longer than the
-    model does.
+    It finds a block and then a token in it, since one running sum over the vocabulary takes a GPU longer than the model
+    does.
     """
     vocabulary = probabilities.shape[1]
     padded = pad(probabilities, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else probabilities
@@ -47,7 +47,7 @@ def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _search(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's column that holds its random number, and where in that column it lies, which is uniform again."""
+    """Return the column that holds each row's random number, and its offset there, which is uniform again."""
     cumulative = pad(weights.double().cumsum(1), (1, 0))
     draws = uniforms.clamp(0, 1 - 1e-12) * cumulative[:, -1:]  # below the total, so never in a column without weight
     column = (torch.searchsorted(cumulative, draws, right=True) - 1).clamp_(0, weights.shape[1] - 1)
@@ -55,7 +55,7 @@ def _search(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _truncated(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
-    """The logits with minus infinity outside each row's top-k and top-p."""
+    """Return the logits with minus infinity outside each row's top-k and top-p."""
     device, vocabulary = logits.device, logits.shape[1]
     top_ks = [min(setting.top_k or vocabulary, vocabulary) for setting in settings]
     ranked = logits.topk(max(top_ks)).values

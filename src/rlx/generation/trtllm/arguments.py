@@ -17,7 +17,7 @@ CACHE_TAG, WEIGHTS_TAG = "kv_cache", "model_weights"
 
 
 def llm_arguments(engine: ExternalEngine) -> dict[str, Any]:
-    """The arguments of AsyncLLM. The user's own options come last, and win."""
+    """Return the arguments of AsyncLLM. The user's own options come last, and win."""
     from tensorrt_llm.llmapi.llm_args import CudaGraphConfig, ExecutorMemoryType, KvCacheConfig, SleepConfig
 
     config, model, options = engine.config, engine.model, engine.config.engine_options
@@ -75,7 +75,7 @@ def sampling_parameters(sampling: Sampling, seed: int) -> Any:
 
 
 def memory_tags() -> list[str]:
-    """All the kinds of memory that an engine can release."""
+    """Return all the kinds of memory that an engine can release."""
     from tensorrt_llm.llmapi.llm_args import ExecutorMemoryType
 
     return [kind.value for kind in ExecutorMemoryType if not kind.value.startswith("_")]

@@ -64,7 +64,7 @@ class Extension(WorkerExtension):  # type: ignore[misc]
 
 
 def loads_in_buckets(model_class: Any) -> bool:
-    """The test that TensorRT-LLM's loader makes before it takes a part of a checkpoint."""
+    """Return the test that TensorRT-LLM's loader makes before it takes a part of a checkpoint."""
     return "allow_partial_loading" in inspect.getfullargspec(model_class.load_weights).args
 
 

@@ -53,7 +53,10 @@ def assemble(
 
 
 def _choose_suppliers(held: list[Block]) -> dict[str, dict[int, list[Block]]]:
-    """For each tensor, the blocks that each rank supplies. Of the ranks with a copy of a block, the lowest does."""
+    """Return, for each tensor, the blocks that each rank supplies.
+
+    Of the ranks with a copy of a block, the lowest does.
+    """
     held_by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(held_by_rank, held)
     suppliers: dict[str, dict[int, list[Block]]] = defaultdict(dict)

@@ -60,7 +60,7 @@ class ChatResponse:
 
 
 def _without_prefill(turn: Turn, chat_format: ChatFormat) -> tuple[str, str]:
-    """The reasoning and the text of a reply, less the start that the client wrote itself."""
+    """Return the reasoning and the text of a reply, less the start that the client wrote itself."""
     reply = turn.reply
     prefill = turn.prompt.prefill
     given = chat_format.parse(prefill, ())
@@ -126,7 +126,7 @@ class Dialect(ABC):
 
     @staticmethod
     def error(refusal: RefusalError) -> Json:
-        """The body of a refusal. This and the next two are in OpenAI's form, unless a dialect has its own."""
+        """Return the body of a refusal. This and the next two are in OpenAI's form, unless a dialect has its own."""
         code = refusal.code
         return {"error": {"message": refusal.message, "type": code, "code": code, "param": refusal.param}}
 
@@ -144,5 +144,5 @@ def new_id(prefix: str) -> str:
 
 
 def named_event(data: Json) -> str:
-    """A server-sent event that is named after its type."""
+    """Return a server-sent event that is named after its type."""
     return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"

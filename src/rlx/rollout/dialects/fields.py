@@ -23,7 +23,7 @@ _LISTS = ("messages", "input", "system", "tools", "content", "output")
 
 
 def only(*allowed: Any, because: str) -> AfterValidator:
-    """A validator for a field that rlx can honour only if it is empty or has one of these values."""
+    """Return a validator for a field that rlx can honour only if it is empty or has one of these values."""
 
     def check(value: Any) -> Any:
         if value and value not in allowed:
@@ -34,7 +34,7 @@ def only(*allowed: Any, because: str) -> AfterValidator:
 
 
 def text_as(kind: str, key: str = "text") -> BeforeValidator:
-    """A validator for a list that a client may abbreviate to a string."""
+    """Return a validator for a list that a client may abbreviate to a string."""
     return BeforeValidator(lambda value: [{"type": kind, key: value}] if isinstance(value, str) else value)
 
 
@@ -51,7 +51,7 @@ def validated(model: type[Model], body: Any) -> Model:
 
 
 def _path(value: Any, location: tuple[int | str, ...]) -> str:
-    """The field's path as the client wrote it. Pydantic's also holds the type that it chose from each union."""
+    """Return the field's path as the client wrote it. Pydantic's also holds the type that it chose from each union."""
     path = []
     is_item = False
     for index, step in enumerate(location, start=1):
@@ -67,7 +67,7 @@ def _path(value: Any, location: tuple[int | str, ...]) -> str:
 
 
 def count_items(body: Any) -> int:
-    """How many messages, parts and tools a request has. This is quicker than checking them."""
+    """Return how many messages, parts and tools a request has. This is quicker than checking them."""
     count = 0
     level = [body] if isinstance(body, dict) else []
     while level:
@@ -83,5 +83,5 @@ def unknown_fields(body: dict[str, Any], model: type[BaseModel], ignored: Collec
 
 
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """The template's variables for an effort of reasoning, as OpenAI names those."""
+    """Return the template's variables for an effort of reasoning, as OpenAI names those."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

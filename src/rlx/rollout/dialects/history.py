@@ -11,7 +11,10 @@ _PACKED = "rlx0"  # which is base64 too, as clients expect of the field
 
 
 def assistant_message(reasoning: Iterable[str], text: Iterable[str], calls: list[dict[str, Any]]) -> Message:
-    """One message of these pieces. Nothing goes between them, because a prefill and its continuation are one text."""
+    """Return one message of these pieces.
+
+    Nothing goes between them, because a prefill and its continuation are one text.
+    """
     optional = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
     return {"role": "assistant", "content": "".join(text)} | {name: value for name, value in optional.items() if value}
 
@@ -26,7 +29,7 @@ def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | N
 
 
 def for_any_template(messages: list[Message]) -> list[Message]:
-    """The conversation in the shape that chat templates expect: one system message, and roles that alternate.
+    """Return the conversation in the shape that chat templates expect: one system message, and roles that alternate.
 
     A later system message becomes the user's, since templates refuse it or leave it out.
     """
@@ -44,7 +47,7 @@ def for_any_template(messages: list[Message]) -> list[Message]:
 
 
 def _paired(results: Iterable[Message], calls: Sequence[dict[str, Any]]) -> list[Message]:
-    """The results in the order of their calls, and with their tools' names. Few templates pair the two by id."""
+    """Return the results in the order of their calls, and with their tools' names. Few templates pair the two by id."""
     order = {call["id"]: index for index, call in enumerate(calls)}
     names = {call["id"]: {"name": call["function"]["name"]} for call in calls}
     in_order = sorted(results, key=lambda result: order.get(result["tool_call_id"], len(order)))
@@ -52,12 +55,15 @@ def _paired(results: Iterable[Message], calls: Sequence[dict[str, Any]]) -> list
 
 
 def pack_reasoning(reasoning: str) -> str:
-    """The reasoning for the opaque field in which a client carries it to its next request. It is only encoded."""
+    """Return the reasoning for the opaque field in which a client carries it to its next request.
+
+    It is only encoded.
+    """
     return _PACKED + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
 def unpack_reasoning(packed: str) -> str | None:
-    """The reasoning in such a field, or None if another service wrote it."""
+    """Return the reasoning in such a field, or None if another service wrote it."""
     try:
         return base64.b64decode(packed[len(_PACKED) :], validate=True).decode() if packed.startswith(_PACKED) else None
     except ValueError:

@@ -305,13 +305,16 @@ def _chat_tool(tool: _Tool) -> Tool:
 
 
 def _usage(input_tokens: int, output_tokens: int) -> Json:
-    """The counts of tokens. None is cached, since clients add those to `input_tokens`, which is the full prompt."""
+    """Return the counts of tokens.
+
+    None is cached, since clients add those to `input_tokens`, which is the full prompt.
+    """
     cached = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
     return {"input_tokens": input_tokens, "output_tokens": output_tokens} | cached
 
 
 def _as_deltas(block: Json) -> tuple[Json, list[Json]]:
-    """The fields that a block starts without, and the deltas that fill them."""
+    """Return the fields that a block starts without, and the deltas that fill them."""
     if block["type"] == "tool_use":
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
     names = ["thinking", "signature"] if block["type"] == "thinking" else ["text"]

@@ -133,7 +133,7 @@ class Reference(BaseModel):
 
 
 def _with_type(item: Any) -> Any:
-    """The item with its type, which messages and references may leave out."""
+    """Return the item with its type, which messages and references may leave out."""
     if isinstance(item, dict) and not item.get("type"):
         return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
     return item
@@ -154,7 +154,7 @@ class OfferedTool:
 
 
 def offered_tools(tools: Sequence[AnyTool]) -> dict[str, OfferedTool]:
-    """The tools by the names that the model calls. One that is declared again replaces the earlier one."""
+    """Return the tools by the names that the model calls. One that is declared again replaces the earlier one."""
     offered: dict[str, OfferedTool] = {}
     for tool in (each for entry in tools for each in _flattened(entry)):
         name = tool.for_model["function"]["name"]
@@ -176,7 +176,7 @@ def _flattened(entry: AnyTool) -> Iterator[OfferedTool]:
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
-    """The name of a namespace's tool. It has no dot, which some families' calls cannot hold."""
+    """Return the name of a namespace's tool. It has no dot, which some families' calls cannot hold."""
     return f"{namespace}__{name}" if namespace else name
 
 
@@ -190,7 +190,10 @@ class _AssistantTurn:
 
 
 def chat_messages(items: Sequence[Item], response_of_call: Mapping[str, str]) -> list[Message]:
-    """The items as chat messages. The assistant's reasoning, text and calls are several items, and become one."""
+    """Return the items as chat messages.
+
+    The assistant's reasoning, text and calls are several items, and become one.
+    """
     entries: list[Message | _AssistantTurn] = []
     turn_of_response: dict[str, _AssistantTurn] = {}
 

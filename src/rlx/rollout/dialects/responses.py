@@ -158,7 +158,7 @@ class Responses(Dialect):
         return list(map(_ITEM.validate_python, history))
 
     def _new_items(self) -> Iterator[Item]:
-        """The request's input, with the stored items in place of references to them."""
+        """Yield the request's input, with the stored items in place of references to them."""
         recalled = set()
         for index, item in enumerate(self._fields.input or ()):
             # Agents that rely on the store send their reasoning back as an id alone.
@@ -197,7 +197,10 @@ class Responses(Dialect):
         }
 
     def _reasoning_item(self, reasoning: str) -> Json:
-        """The item for the reasoning. Its summary is all of the reasoning, since some clients keep nothing else."""
+        """Return the item for the reasoning.
+
+        Its summary is all of the reasoning, since some clients keep nothing else.
+        """
         wants_summary = self._reasoning.summary or self._reasoning.generate_summary
         item = {
             "type": "reasoning",
@@ -268,7 +271,7 @@ class Responses(Dialect):
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
-    """The events that fill an output item: one delta for each of its texts."""
+    """Yield the events that fill an output item: one delta for each of its texts."""
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", {"delta": item["arguments"]}
         yield "function_call_arguments.done", {"arguments": item["arguments"], "name": item["name"]}

@@ -36,7 +36,7 @@ class ResponseStore:
         self._responses[response_id] = node
 
     def history(self, response_id: str) -> list[Item] | None:
-        """The items that a response read and wrote. None if it is not stored."""
+        """Return the items that a response read and wrote. It is None if it is not stored."""
         if response_id not in self._responses:
             return None
         items = []
