@@ -24,7 +24,7 @@ from rlx.artifacts.console import log_to_console
 from rlx.artifacts.run_folder import new_run_dir
 from rlx.cluster.slurm.job import JobRecord
 from rlx.config import compose, overrides, store, sweep
-from rlx.config.arguments import concealed_arguments, secrets_in
+from rlx.config.arguments import redacted_arguments, secrets_in
 from rlx.config.command_line import CommandLine
 from rlx.config.completion import completion_script
 from rlx.config.help import help_text
@@ -103,7 +103,7 @@ def _member_folder(job: Any, command_line: CommandLine) -> str:
 
 def _resume_command(command_line: CommandLine, run_dir: Path, in_sweep: bool) -> str:
     arguments = [argument for argument in command_line.arguments if not argument.lstrip("+").startswith("run.dir=")]
-    arguments = concealed_arguments(arguments, secrets_in(arguments) if in_sweep else None)
+    arguments = redacted_arguments(arguments, secrets_in(arguments) if in_sweep else None)
     command = shell_command([_python(), "-m", "rlx", *arguments, overrides.write("run.dir", run_dir)])
     exempt_from_concealing(command)
     return command
@@ -181,7 +181,7 @@ class CheckSweep(Callback):
         config.hydra.overrides.hydra.append(f"+hydra.callbacks.check_sweep.renamed=[{','.join(pairs)}]")
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
-        job_return.overrides = concealed_arguments(job_return.overrides or [])  # Hydra prints those of a failed job
+        job_return.overrides = redacted_arguments(job_return.overrides or [])  # Hydra prints those of a failed job
         if job_return.status == JobStatus.FAILED and config.hydra.mode == RunMode.MULTIRUN:
             logging.getLogger("rlx").error("This member of the sweep failed: %s", first_line(job_return._return_value))
 

@@ -259,7 +259,7 @@ class StepResult:
 class TrainingSample:
     """A training sample is an episode, a demonstration or a preference pair, as a loss sees it.
 
-    A policy reads `sequences` and `candidates`, and a loss the rest. Each array has a row for each trained token,
+    A policy reads `sequences` and `top_k_ids`, and a loss the rest. Each array has a row for each trained token,
     through the sequences in order, and is None where the algorithm has no use for it.
     """
 
@@ -270,8 +270,8 @@ class TrainingSample:
     reference_logprobs: Floats | None = None
     returns: Floats | None = None
     old_values: Floats | None = None
-    candidates: Ints | None = None  # [trained tokens, k]: scored too, so that a token's scores are [1 + k]
-    teacher_logprobs: Floats | None = None  # of the candidates, if there are any
+    top_k_ids: Ints | None = None  # a teacher's, [trained tokens, k]; each token then has 1 + k scores
+    teacher_logprobs: Floats | None = None  # of `top_k_ids` if there are any, and else of the sampled tokens
     episode_tokens: int | None = None  # if this is a piece of an episode, the trained tokens of the whole
     chosen_tokens: int | None = None  # in a pair, so many trained tokens are the chosen answer's, and come first
     # Whether the weights at the start of the step sampled all its tokens. Not some of them: a token's log-probability
@@ -320,5 +320,5 @@ class Scores:
 
     values: list[Floats]  # for each sample, [trained tokens]; under `Batch.top_k`, [trained tokens, k]
     tokens_computed: int
-    sums: Metrics = field(default_factory=dict)  # the loss's own figures, added up over micro-batches
+    sums: Metrics = field(default_factory=dict)  # the statistics that the loss reports, added up over micro-batches
     top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of

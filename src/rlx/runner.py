@@ -106,7 +106,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
     except Interrupted:
         raise
     except Exception as error:
-        folder.check_held()  # if the folder is lost, any other error follows from that
+        folder.check_lock()  # if the folder is lost, any other error follows from that
         try:
             if folder.manifest:
                 folder.fail(first_line(error))

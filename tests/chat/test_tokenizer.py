@@ -87,8 +87,8 @@ def test_a_repeated_rendering_follows_every_change_to_its_input(tiny):
     template = "{{ messages[0].content }} {{ mood }} {{ add_generation_prompt }}"
     render = ChatFormat(ModelConfig(name=tiny(), chat_template=template)).writer.template.render
     messages = [{"role": "user", "content": "a"}]
-    assert render(messages, for_answer=True) == render(messages, for_answer=True) == "a  True"
+    assert render(messages, add_generation_prompt=True) == render(messages, add_generation_prompt=True) == "a  True"
     messages[0]["content"] = "b"
-    assert render(messages, for_answer=True) == "b  True"
-    assert render(messages, variables={"mood": "calm"}, for_answer=True) == "b calm True"
-    assert render(messages, variables={"mood": "calm"}, for_answer=False) == "b calm False"
+    assert render(messages, add_generation_prompt=True) == "b  True"
+    assert render(messages, variables={"mood": "calm"}, add_generation_prompt=True) == "b calm True"
+    assert render(messages, variables={"mood": "calm"}, add_generation_prompt=False) == "b calm False"

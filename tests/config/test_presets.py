@@ -86,9 +86,9 @@ def test_only_an_option_that_quantises_loosens_the_limit(engine, options, is_qua
 
 
 def test_a_quantised_sampler_is_corrected_for_in_a_synchronous_run():
-    assert checked("+recipe=quickstart", *FP8).algorithm.correction == "tis"
-    assert GrpoConfig(quantized_sampler=True, importance_correction="none").correction == "none"
-    assert DiffuGrpoConfig(quantized_sampler=True).correction == "none"
+    assert checked("+recipe=quickstart", *FP8).algorithm.effective_importance_correction == "tis"
+    assert GrpoConfig(quantized_sampler=True, importance_correction="none").effective_importance_correction == "none"
+    assert DiffuGrpoConfig(quantized_sampler=True).effective_importance_correction == "none"
 
 
 def test_a_run_of_the_first_release_resumes_with_the_values_that_it_began_with():
@@ -101,7 +101,7 @@ def test_a_run_of_the_first_release_resumes_with_the_values_that_it_began_with()
     write("run/metrics.jsonl", '{"step": 2}\n')
     algorithm = checked(*arguments).algorithm
     assert (algorithm.minibatches, algorithm.reward_source_range) == (1, [0, 1])
-    assert (algorithm.overlong_scope, algorithm.correction) == ("episode", "none")
+    assert (algorithm.overlong_scope, algorithm.effective_importance_correction) == ("episode", "none")
 
 
 @pytest.mark.matrix

@@ -79,7 +79,7 @@ def test_a_long_episode_is_split_if_the_loss_allows_and_keeps_its_gradient(tiny,
         samples = [
             replace(
                 sample,
-                candidates=np.tile(np.int32([5, 6, 7]), (len(sample.advantages), 1)),
+                top_k_ids=np.tile(np.int32([5, 6, 7]), (len(sample.advantages), 1)),
                 teacher_logprobs=np.tile(sample.teacher_logprobs[:, None], (1, top_k)),
             )
             for sample in samples

@@ -9,7 +9,7 @@ from rlx.errors import UserError
 from rlx.process.pool import KillablePool
 from rlx.process.timeouts import fair_timeout
 from rlx.records import Group
-from rlx.rollout.failures import FailureWatch
+from rlx.rollout.failures import FailureTracker
 from tests.support.workers import Sleeper
 
 
@@ -19,7 +19,7 @@ def group(failed, env="one", cause="OSError: gone", left_out=True):
 
 
 def watch(groups, **settings):
-    FailureWatch(10, RolloutConfig(**settings)).after(groups)
+    FailureTracker(10, RolloutConfig(**settings)).after(groups)
 
 
 def test_a_high_rate_of_failures_stops_the_run_although_no_group_fails_whole():

@@ -101,7 +101,7 @@ class InspectedRank(TrainingWorker):
 class ShardedAlone(PolicyConfig):
     """Has FSDP2 wrap the model on a single rank too, which is how its CUDA path is tested on one GPU."""
 
-    needs_group = True
+    needs_process_group = True
 
 
 class World:

@@ -41,7 +41,7 @@ class DistillLoss:
         return True
 
     def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
-        if samples[0].candidates is None:
+        if samples[0].top_k_ids is None:
             return self._from_sampled_tokens(scores, samples)
         loss, sums = self.policy([row[:, 0] for row in scores], samples)
         teacher = concatenated([sample.teacher_logprobs for sample in samples], loss.device)

@@ -126,10 +126,10 @@ def _check_first_release_files(checkpoint: Path) -> None:
 class Checkpoints:
     """This is the folder checkpoints/ of a run. It saves, finds, checks and prunes the checkpoints in it."""
 
-    def __init__(self, folder: Path, check_held: Callable[[], None] = lambda: None) -> None:
-        """`check_held` raises if this process may no longer write here."""
+    def __init__(self, folder: Path, check_lock: Callable[[], None] = lambda: None) -> None:
+        """`check_lock` raises if this process may no longer write here."""
         self.folder = folder
-        self._check_held = check_held
+        self._check_lock = check_lock
         self._start = folder / "start.json"  # the state at step 0, if the run had to go back there with less memory
         self._not_pruned: set[int] = set()  # steps that a warning has named
 
@@ -185,13 +185,13 @@ class Checkpoints:
 
     def keep_micro_batches(self, micro_batches: dict[str, Any]) -> None:
         """Stores these micro-batch sizes in the newest state, so that the run resumes with them."""
-        self._check_held()
+        self._check_lock()
         state = replace(self.newest(), micro_batches=micro_batches)
         self.folder.mkdir(exist_ok=True)
         _write_state(self.path(state.step) / _STATE if state.step else self._start, state)
 
     async def save(self, state: RunState, save_weights: Callable[[Path], Awaitable[None]]) -> None:
-        self._check_held()
+        self._check_lock()
         if state.step in self.steps():  # the weights of a step never change
             saved = self.state(state.step)
             of_weights: dict[str, Any] = {name: getattr(saved, name) for name in ("models", "model_settings", "files")}
@@ -200,14 +200,14 @@ class Checkpoints:
         with files.new_folder(self.path(state.step)) as folder:
             await save_weights(folder)
             written = await asyncio.to_thread(checksums.of_files, folder, checksums.files_in(folder))
-            self._check_held()
+            self._check_lock()
             _write_state(folder / _STATE, replace(state, files=written))
 
     def prune(self, config: CheckpointConfig, protected: Collection[int] = ()) -> None:
         """Delete the checkpoints that are neither among the best, nor the newest, nor `protected`."""
         if config.keep_top_k is None:
             return
-        self._check_held()
+        self._check_lock()
         states = {step: state for step in self.steps() if (state := self._state_unless_damaged(step))}
         steps = list(states)
         scores = {step: rank_of(states[step].metrics, str(config.metric), str(config.mode)) for step in steps}

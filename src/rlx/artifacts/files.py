@@ -119,13 +119,13 @@ def is_unfinished(name: str) -> bool:
 class Journal:
     """A journal is a JSONL file that grows with each step, and can be cut back to an earlier one."""
 
-    def __init__(self, path: Path, check_held: Callable[[], None] = lambda: None) -> None:
-        """`check_held` raises if this process may no longer write here."""
+    def __init__(self, path: Path, check_lock: Callable[[], None] = lambda: None) -> None:
+        """`check_lock` raises if this process may no longer write here."""
         self._path = path
-        self._check_held = check_held
+        self._check_lock = check_lock
 
     def append(self, entries: Iterable[dict[str, Any]]) -> None:
-        self._check_held()
+        self._check_lock()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(map(json_line, entries))
         _sync(self._path)  # before any checkpoint that counts on these entries

@@ -88,7 +88,7 @@ class FolderLock:
             finally:
                 self._descriptor = None
 
-    def check_held(self) -> None:
+    def check_lock(self) -> None:
         """Raise if the folder that this process locked no longer has its name, which another run may then take."""
         if self._descriptor is None:
             return

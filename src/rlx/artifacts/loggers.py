@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlx.config.arguments import concealed_arguments
+from rlx.config.arguments import redacted_arguments
 from rlx.config.loggers import TensorBoardConfig, WandbConfig
 from rlx.errors import UserError, first_line
 from rlx.records import Metrics
@@ -29,15 +29,15 @@ class LoggedRun:
 
 
 class Logger(Protocol):
-    """A logger gets each row of metrics. It is built as `target(config.logger.NAME, run=, **further_keys)`."""
+    """A logger gets each row of metrics. It is built as `target(config.logger.NAME, run=, **kwargs)`."""
 
     def log(self, metrics: Metrics) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
-class _Failures:
-    """This guard turns the errors of an outside tool into warnings, one for each kind: a copy is not worth the run."""
+class _ErrorSuppressor:
+    """This turns a logging tool's errors into warnings, one for each kind, so that they cannot stop the run."""
 
     def __init__(self, tool: str) -> None:
         self._tool = tool
@@ -63,11 +63,11 @@ class WandbLogger:
 
         offline = config.offline or os.environ.get("WANDB_MODE") == "offline"
         arguments = sys.argv[1:]
-        sys.argv[1:] = concealed_arguments(arguments)  # W&B records them, and has no setting for that alone
+        sys.argv[1:] = redacted_arguments(arguments)  # W&B uploads sys.argv, which may hold secrets
         try:
             self._run = wandb.init(
                 id=run.id,
-                resume="allow",  # offline too, or the sync of a later part would replace the earlier ones
+                resume="allow",  # offline too, or `wandb sync` of a resume would replace the earlier steps
                 name=run.name,
                 project=config.project or os.environ.get("WANDB_PROJECT") or "rlx",
                 entity=config.entity,
@@ -84,18 +84,18 @@ class WandbLogger:
             ) from None
         finally:
             sys.argv[1:] = arguments
-        self._failures = _Failures("W&B")
+        self._errors = _ErrorSuppressor("W&B")
         self._first_new_step = 0
-        with self._failures.as_warnings():  # read once, since that is a round trip to W&B's process
+        with self._errors.as_warnings():  # read once, since that is a round trip to W&B's process
             self._first_new_step = self._run.step
 
     def log(self, metrics: Metrics) -> None:
         if metrics["step"] >= self._first_new_step:  # W&B has any steps that are run again after a kill
-            with self._failures.as_warnings():
+            with self._errors.as_warnings():
                 self._run.log(dict(metrics), step=int(metrics["step"]), commit=True)
 
     def close(self, failed: bool) -> None:
-        with self._failures.as_warnings():
+        with self._errors.as_warnings():
             self._run.finish(exit_code=int(failed))
 
 
@@ -106,15 +106,15 @@ class TensorBoardLogger:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step)
-        self._failures = _Failures("TensorBoard")
+        self._errors = _ErrorSuppressor("TensorBoard")
 
     def log(self, metrics: Metrics) -> None:
-        with self._failures.as_warnings():
+        with self._errors.as_warnings():
             for name, value in metrics.items():
                 if name != "step":
                     self._writer.add_scalar(name, value, int(metrics["step"]))
             self._writer.flush()
 
     def close(self, failed: bool) -> None:
-        with self._failures.as_warnings():
+        with self._errors.as_warnings():
             self._writer.close()

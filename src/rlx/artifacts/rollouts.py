@@ -42,13 +42,13 @@ def calls_of(message: Message) -> list[str]:
 class Rollouts:
     """This is the folder rollouts/ of a run, with a JSONL file for each training step and each validation."""
 
-    def __init__(self, folder: Path, check_held: Callable[[], None] = lambda: None) -> None:
-        """`check_held` raises if this process may no longer write here."""
+    def __init__(self, folder: Path, check_lock: Callable[[], None] = lambda: None) -> None:
+        """`check_lock` raises if this process may no longer write here."""
         self.folder = folder
-        self._check_held = check_held
+        self._check_lock = check_lock
 
     def write(self, step: int, lines: Iterable[dict[str, Any]], *, validation: bool = False) -> None:
-        self._check_held()
+        self._check_lock()
         self.folder.mkdir(exist_ok=True)
         files.write_text(self.path(step, validation), map(files.json_line, lines))
 

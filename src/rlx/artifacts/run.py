@@ -90,9 +90,9 @@ class Run:
 
     async def interruptible(self, work: Coroutine[Any, Any, T]) -> T:
         """Await long work that leaves the weights alone. A signal or the deadline cancels it, and the run is saved."""
-        return await self.saving_on_failure(self._stopper.unless_stopped(work))
+        return await self.checkpoint_on_error(self._stopper.unless_stopped(work))
 
-    async def saving_on_failure(self, work: Awaitable[T]) -> T:
+    async def checkpoint_on_error(self, work: Awaitable[T]) -> T:
         """Await work that leaves the weights alone. If it fails, the steps so far are saved first."""
         try:
             return await work
@@ -131,7 +131,7 @@ class Run:
             self._stopper.note_duration("update", self._state.metrics["time/step"] - rollout_seconds)
         if not self._state.recorded:
             await self._validate_if_due()
-            await self.saving_on_failure(self._record())
+            await self.checkpoint_on_error(self._record())
             await self._save_if_due()
         if time.monotonic() >= self._report_due and not self.finished:
             await self._write_report()
@@ -146,7 +146,7 @@ class Run:
         """Export the result, mark the run as finished, and print its summary."""
         self._recorder.close_progress_bar()
         await self._saver.wait()
-        await self.saving_on_failure(self._export())
+        await self.checkpoint_on_error(self._export())
         self._folder.finish(self.step)
         await self._write_report()
         log.info(summary(self._folder))

@@ -62,10 +62,10 @@ class RunFolder:
         self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
         self.report = self.path / "report.html"
         self._lock = FolderLock(self.path)
-        self.metrics = files.Journal(self.path / "metrics.jsonl", self.check_held)
-        self.ledger = files.Journal(self.path / "ledger.jsonl", self.check_held)
-        self.rollouts = Rollouts(self.path / "rollouts", self.check_held)
-        self.checkpoints = Checkpoints(self.path / "checkpoints", self.check_held)
+        self.metrics = files.Journal(self.path / "metrics.jsonl", self.check_lock)
+        self.ledger = files.Journal(self.path / "ledger.jsonl", self.check_lock)
+        self.rollouts = Rollouts(self.path / "rollouts", self.check_lock)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self.check_lock)
         self._manifest_path = self.path / "run.json"
 
     @property
@@ -135,8 +135,8 @@ class RunFolder:
     def lock(self) -> AbstractContextManager[None]:
         return self._lock.held()
 
-    def check_held(self) -> None:
-        self._lock.check_held()
+    def check_lock(self) -> None:
+        self._lock.check_lock()
 
     def check_resume(self, identity: dict[str, Any], run: RunConfig) -> None:
         """Raise unless a run with this identity may write here."""
@@ -165,7 +165,7 @@ class RunFolder:
 
     def begin(self, config: Config, identity: dict[str, Any], command: str) -> None:
         """Record this start, and drop whatever was written after the last checkpoint. Call it under the lock."""
-        self.check_held()
+        self.check_lock()
         self.check_resume(identity, config.run)
         state = self.checkpoints.newest()
         earlier = self.earlier_manifest(config.run)
@@ -214,19 +214,19 @@ class RunFolder:
         self._update_manifest(identity=identity, model_settings=settings, known_checksums=known_checksums)
 
     def prune(self, config: Config) -> None:
-        self.check_held()
+        self.check_lock()
         self.checkpoints.prune(config.checkpoint, self.manifest["protected_steps"])
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:
         """Yield a folder to fill, which replaces model/. What the user has put into the earlier one stays."""
-        self.check_held()
+        self.check_lock()
         manifest = self.manifest
         earlier = (manifest["saved_model"] or {}).get("files")
         with files.new_folder(self.model.resolve(), partial(_users_files, written=earlier)) as folder:
             yield folder
             written = checksums.files_in(folder)
-            self.check_held()
+            self.check_lock()
         records, settings = manifest["identity"][MODELS], manifest["model_settings"]
         self._update_manifest(saved_model={"files": written, "records": records, "settings": settings})
 
@@ -265,7 +265,7 @@ class RunFolder:
         self._update_manifest(error=concealed(error))
 
     def _update_manifest(self, **content: Any) -> None:
-        self.check_held()
+        self.check_lock()
         write_versioned(self._manifest_path, self.manifest | content)
 
 

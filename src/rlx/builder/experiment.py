@@ -23,7 +23,7 @@ from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env
 from rlx.errors import UserError, suggest, users_code
 from rlx.rewards.manager import RewardManager
-from rlx.rollout.scoreboard import ks_of
+from rlx.rollout.scoreboard import pass_at_k_values
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Experiment:
         if data.train and not algorithm.trains:
             steps = math.ceil(len(config.validation.indices(len(data.train))) / algorithm.prompts_per_step)
             config = replace(config, run=replace(config.run, steps=steps))
-            ks_of(config, data.train)
+            pass_at_k_values(config, data.train)
         _check_names(config, environments.combined, data)
         sources = config.data.sources if algorithm.trains else {}
         validating = [name for name, source in sources.items() if only_validates(source, environments.by_source[name])]

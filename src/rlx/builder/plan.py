@@ -60,8 +60,8 @@ def _algorithm(config: Config) -> str:
         parts += [f"staleness {algorithm.max_staleness}"]
         if algorithm.optimizer_steps > 1:
             parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
-        if algorithm.correction != "none":
-            parts.append(f"{algorithm.correction} correction")
+        if algorithm.effective_importance_correction != "none":
+            parts.append(f"{algorithm.effective_importance_correction} correction")
     return ", ".join(parts)
 
 

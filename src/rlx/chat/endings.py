@@ -88,10 +88,10 @@ def _text_after_turns(template: ChatTemplate, capabilities: TemplateCapabilities
     render = partial(probes.try_render, template, capabilities)
     answer = probes.assistant(probes.ANSWER)
     call = probes.assistant("", {"text": probes.VALUE})
-    with_next_question = render([probes.USER, answer, probes.USER], for_answer=True)
+    with_next_question = render([probes.USER, answer, probes.USER], add_generation_prompt=True)
     with_result = render([probes.USER, call, *probes.results(call)], [probes.TOOL])
     question = render([probes.USER])
-    always_prompts = question == render([probes.USER], for_answer=True)
+    always_prompts = question == render([probes.USER], add_generation_prompt=True)
     return _TextAfterTurns(
         last_answer=render([probes.USER, answer]).partition(probes.ANSWER)[2],
         earlier_answer=with_next_question.partition(probes.ANSWER)[2].partition(probes.QUESTION)[0],

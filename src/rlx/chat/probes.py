@@ -55,11 +55,13 @@ def try_render(
     tools: Sequence[Tool] = (),
     variables: Variables = None,
     *,
-    for_answer: bool = False,
+    add_generation_prompt: bool = False,
 ) -> str:
     """Return the rendering, or nothing if the template refuses, which is how it says that it lacks a feature."""
     try:
-        return template.render(*adapted(messages, tools, capabilities), variables, for_answer=for_answer)
+        return template.render(
+            *adapted(messages, tools, capabilities), variables, add_generation_prompt=add_generation_prompt
+        )
     except UserError:
         return ""
 
@@ -129,7 +131,9 @@ def tool_capabilities(template: ChatTemplate, capabilities: TemplateCapabilities
 
 def _with_call_capabilities(template: ChatTemplate, capabilities: TemplateCapabilities) -> TemplateCapabilities:
     def shown(message: Message) -> str:
-        return try_render(template, capabilities, [USER, message, *results(message)], [TOOL], for_answer=True)
+        return try_render(
+            template, capabilities, [USER, message, *results(message)], [TOOL], add_generation_prompt=True
+        )
 
     parallel_calls = shown(assistant("", {"text": VALUE}, {"text": VALUE})).count(VALUE) == 2
     before_call = shown(assistant(ANSWER, {"text": VALUE}, reasoning=REASONING)).partition(VALUE)[0]
@@ -184,7 +188,7 @@ def _marks_in_source(source: str) -> ReasoningMarks:
 def _with_answer_header(template: ChatTemplate, capabilities: TemplateCapabilities) -> ReasoningMarks:
     """Return the marks, with what the template writes between its prompt and an answer added to their markup."""
     marks = capabilities.marks
-    prompt = try_render(template, capabilities, [USER], for_answer=True)
+    prompt = try_render(template, capabilities, [USER], add_generation_prompt=True)
     before_answer = try_render(template, capabilities, [USER, assistant(ANSWER, reasoning=REASONING)]).partition(
         ANSWER
     )[0]

@@ -51,7 +51,7 @@ def choose(tokenizer: ModelTokenizer, template: ChatTemplate) -> ToolSetup:
 
 def _why_calls_are_not_shown(writer: TurnWriter) -> str:
     try:
-        writer.render(TemplateInput([probes.USER, _CALLS], [probes.TOOL]), for_answer=False)
+        writer.render(TemplateInput([probes.USER, _CALLS], [probes.TOOL]), add_generation_prompt=False)
     except UserError as error:
         return first_line(error)
     return "It lists tools, but leaves calls out of the history."

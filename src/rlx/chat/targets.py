@@ -77,7 +77,7 @@ def tokenize_for_reward_model(
     """Tokenizes a conversation for a reward model, which is read at the last token that is no padding."""
     tokenizer = chat_format.tokenizer
     context = TemplateInput(chat_format.plain(messages), list(map(plain_tool, tools)))
-    token_ids = tokenizer.encode(chat_format.writer.render(context, for_answer=False))
+    token_ids = tokenizer.encode(chat_format.writer.render(context, add_generation_prompt=False))
     length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
     return TokenSequence(token_ids[:length], np.arange(length) == length - 1, scored_after=True)
 
@@ -173,6 +173,6 @@ def _joined_turns(chat_format: ChatFormat, context: TemplateInput, trained: list
             tokenizer.encode_after(written.end, prompt.text[shown:]) if pieces else tokenizer.encode(prompt.text)
         )
         pieces.append(tokenizer.encode_after("", written.text.removeprefix(prompt.opening) + written.end))
-        shown = len(writer.render(context.of(context.messages[: index + 1]), for_answer=False))
+        shown = len(writer.render(context.of(context.messages[: index + 1]), add_generation_prompt=False))
     loss_mask = np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))
     return TokenSequence(np.concatenate(pieces), loss_mask)

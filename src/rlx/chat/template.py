@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, with the run's variables and the run's date."""
+"""This module renders a tokenizer's chat template, with the run's `chat_template_kwargs` and the run's date."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -18,26 +18,36 @@ class ChatTemplate:
     Where the tokenizer has none, it joins their contents with blank lines.
     """
 
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], today: datetime) -> None:
-        if variables and not tokenizer.chat_template:
+    def __init__(self, tokenizer: Any, chat_template_kwargs: Mapping[str, Any], today: datetime) -> None:
+        if chat_template_kwargs and not tokenizer.chat_template:
             raise UserError("model.chat_template_kwargs is set, but there is no template. Set model.chat_template.")
         self.exists = bool(tokenizer.chat_template)
         self.source = str(tokenizer.chat_template or "")
         self._tokenizer = tokenizer
-        self._variables = variables
+        self._chat_template_kwargs = chat_template_kwargs
         self._today = today
         self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters)
 
     def render(
-        self, messages: list[Message], tools: Sequence[Tool] = (), variables: Variables = None, *, for_answer: bool
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool] = (),
+        variables: Variables = None,
+        *,
+        add_generation_prompt: bool,
     ) -> str:
-        """Return the text of the messages. With `for_answer`, it ends where the assistant's next turn begins."""
+        """Return the text of the messages. `variables` are added to the run's `chat_template_kwargs`."""
         from jinja2 import TemplateError
 
         if not self.exists:
             return "\n\n".join(message["content"] for message in messages)
         variables = {name: value for name, value in (variables or {}).items() if name not in self._reserved}
-        options = {"tools": list(tools) or None, **self._variables, **variables, "add_generation_prompt": for_answer}
+        options = {
+            "tools": list(tools) or None,
+            **self._chat_template_kwargs,
+            **variables,
+            "add_generation_prompt": add_generation_prompt,
+        }
         template = self._tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
         options["chat_template"] = with_date(template, self._today)
         try:

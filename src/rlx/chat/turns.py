@@ -82,12 +82,12 @@ class TurnWriter:
         self._empty_block_at_start = re.compile(rf"\A\s*{empty_block}")
         self.second_block = re.compile(rf"\s*{empty_block}{opening}")  # the template's own, and then the message's
 
-    def render(self, context: TemplateInput, *, for_answer: bool) -> str:
+    def render(self, context: TemplateInput, *, add_generation_prompt: bool) -> str:
         messages, tools = adapted(context.messages, context.tools, self.capabilities)
-        return self.template.render(messages, tools, context.variables, for_answer=for_answer)
+        return self.template.render(messages, tools, context.variables, add_generation_prompt=add_generation_prompt)
 
     def prompt(self, context: TemplateInput) -> PromptText:
-        text = self.render(context, for_answer=True)
+        text = self.render(context, add_generation_prompt=True)
         opening = self._empty_block_at_end.search(text, max(len(text) - _LONGEST_OPENING, 0))
         return PromptText(text[: opening.start()], opening[0]) if opening else PromptText(text, "")
 
@@ -194,11 +194,11 @@ class TurnWriter:
         if not self.template.exists or not self.capabilities.shows_answers:
             text = adapted([message], (), self.capabilities)[0][0]["content"]
             return text, self.find(text, 0, message)
-        text = self.render(context.of([*context.messages, message]), for_answer=False)
+        text = self.render(context.of([*context.messages, message]), add_generation_prompt=False)
         start = len(prompt.history)
         if not text.startswith(prompt.history):  # as when it moves the system prompt to a last message of the user
             history = self.prompt(context.of([probes.USER])).history
-            text = self.render(context.of([probes.USER, message]), for_answer=False)
+            text = self.render(context.of([probes.USER, message]), add_generation_prompt=False)
             start = shared_start(history, text)
         found = self.find(text, start, message)
         turn = text[start : found.end]

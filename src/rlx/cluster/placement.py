@@ -32,7 +32,7 @@ class Placement:
 
         devices = {*layout.ranks, *layout.workers}
         has_one_device = len(devices) == 1 and len(layout.ranks) <= 1 and len(layout.workers) <= 1
-        needs_process_group = bool(layout.ranks) and config.policy.needs_group
+        needs_process_group = bool(layout.ranks) and config.policy.needs_process_group
         self.in_driver = is_local and has_one_device and not needs_process_group
 
     @property

@@ -74,16 +74,19 @@ def _grpo(algorithm: GrpoConfig) -> Iterator[str]:
         yield f"algorithm.minibatches={algorithm.minibatches} is more than the {episodes} episodes of a step. Lower it."
     if algorithm.loss == "gspo" and algorithm.loss_normalization != "sequence":
         yield "algorithm.loss=gspo has one ratio for each sequence. Set algorithm.loss_normalization=sequence."
-    if algorithm.loss == "gspo" and algorithm.correction == "sequence_mask":
+    if algorithm.loss == "gspo" and algorithm.effective_importance_correction == "sequence_mask":
         yield "algorithm.importance_correction=sequence_mask needs token ratios. With gspo, use tis or icepop."
     if algorithm.dual_clip and algorithm.loss in ("cispo", "reinforce"):
         yield f"algorithm.dual_clip does not apply to algorithm.loss={algorithm.loss}. Set it to null."
     low, high = algorithm.importance_bounds
     if not low <= 1 <= high:
         yield f"algorithm.importance_min and importance_max are {low} and {high}. Choose bounds on either side of 1."
-    if algorithm.correction == "none" and algorithm.max_staleness:
+    if algorithm.effective_importance_correction == "none" and algorithm.max_staleness:
         yield "algorithm.max_staleness above 0 trains on samples of older weights. Set algorithm.importance_correction."
-    elif algorithm.correction == "none" and (algorithm.importance_min, algorithm.importance_max) != (None, None):
+    elif algorithm.effective_importance_correction == "none" and (
+        algorithm.importance_min,
+        algorithm.importance_max,
+    ) != (None, None):
         yield "algorithm.importance_min and importance_max need algorithm.importance_correction. Set it, such as tis."
     for name in ("reward_source_range", "reward_target_range"):
         if (bounds := getattr(algorithm, name)) and bounds[0] >= bounds[1]:

@@ -91,7 +91,8 @@ class GrpoConfig(AlgorithmConfig):
         return self.max_staleness
 
     @property
-    def correction(self) -> str:
+    def effective_importance_correction(self) -> str:
+        """This is `importance_correction` with `auto` resolved."""
         if self.importance_correction != "auto":
             return self.importance_correction
         # A fork of an engine reports other scores than the one-pass ones, so their ratio would mean nothing.
@@ -105,7 +106,9 @@ class GrpoConfig(AlgorithmConfig):
 
     @property
     def importance_bounds(self) -> tuple[float, float]:
-        low, high = {"icepop": (0.5, 5.0), "sequence_mask": (0.999, 1.002)}.get(self.correction, (0.0, 2.0))
+        low, high = {"icepop": (0.5, 5.0), "sequence_mask": (0.999, 1.002)}.get(
+            self.effective_importance_correction, (0.0, 2.0)
+        )
         return low if self.importance_min is None else self.importance_min, self.importance_max or high
 
 

@@ -18,7 +18,7 @@ def secrets_in(arguments: Sequence[str]) -> Secrets:
     return Secrets.of({override.key_or_group: _values(override) for override in parsed if override})
 
 
-def concealed_arguments(arguments: Sequence[str], secrets: Secrets | None = None) -> list[str]:
+def redacted_arguments(arguments: Sequence[str], secrets: Secrets | None = None) -> list[str]:
     """Conceal the secrets, by default the run's, so that Hydra can still read each argument.
 
     The others stay as typed.

@@ -88,7 +88,7 @@ def diffusion_problems(config: Config) -> Iterator[str]:
     if isinstance(algorithm, JustGrpoConfig) and diffusion.by_confidence:
         yield "algorithm=just_grpo is exact only from left to right. Remove generation.order, or choose diffu_grpo."
     if isinstance(algorithm, GrpoConfig) and (
-        algorithm.loss_normalization == "sequence" or algorithm.correction == "sequence_mask"
+        algorithm.loss_normalization == "sequence" or algorithm.effective_importance_correction == "sequence_mask"
     ):
         yield (
             "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
@@ -106,5 +106,5 @@ def _fork_problems(config: Config) -> Iterator[str]:
         yield f"For a masked model, generation={generation.name} must be a fork. Name its Python in generation.python."
     if algorithm.staleness:
         yield "A fork cannot go on with a half-filled canvas after a weight sync. Set algorithm.max_staleness=0."
-    elif isinstance(algorithm, DiffuGrpoConfig) and algorithm.correction != "none":
+    elif isinstance(algorithm, DiffuGrpoConfig) and algorithm.effective_importance_correction != "none":
         yield "A fork does not report diffu_grpo's one-pass scores. Set algorithm.importance_correction=none."

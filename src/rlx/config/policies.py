@@ -51,7 +51,7 @@ class PolicyConfig(Component):
         return self.tensor_parallel * self.context_parallel * self.pipeline_parallel
 
     @property
-    def needs_group(self) -> bool:
+    def needs_process_group(self) -> bool:
         """Return whether even a lone rank needs a process group, and so a process of its own."""
         return self.cpu_offload or bool(self.package)
 

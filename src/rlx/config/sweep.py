@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from rlx.config import overrides
-from rlx.config.arguments import concealed_arguments, secrets_in
+from rlx.config.arguments import redacted_arguments, secrets_in
 from rlx.config.compose import as_current_job, checked_config
 from rlx.config.fingerprints import digest
 from rlx.config.identity import is_compared
@@ -120,7 +120,7 @@ def member_name(arguments: Sequence[str], keys: Collection[str]) -> str:
         return ",".join(f"{key}={values[key]}" for key in sorted(keys) if key in values) or "run"
 
     name = joined(arguments)
-    shown = joined(concealed_arguments(arguments, secrets_in(arguments)))
+    shown = joined(redacted_arguments(arguments, secrets_in(arguments)))
     safe = re.sub(r"[^\w.,=+-]", "_", shown)[:_MAX_NAME]
     if shown != name:
         return f"{safe}-{digest(name)}"
@@ -180,9 +180,9 @@ def without_secrets(sweep: DictConfig) -> DictConfig:
     in_recipe, typed = _params(hydra), hydra["overrides"]["task"]
     found = secrets_in([*in_recipe, *typed])
     secrets = replace(found, literals=[*found.literals, *Secrets.active().literals])
-    hydra["overrides"]["task"] = concealed_arguments(typed, secrets)
+    hydra["overrides"]["task"] = redacted_arguments(typed, secrets)
     hydra["job"]["override_dirname"] = ",".join(sorted(hydra["overrides"]["task"]))
-    for argument in concealed_arguments(in_recipe, secrets):
+    for argument in redacted_arguments(in_recipe, secrets):
         key, _, value = argument.partition("=")
         params[key] = value
     hydra["job"]["env_set"] = secrets.concealed(hydra["job"]["env_set"])

@@ -61,7 +61,7 @@ class Engines:
         await self.pool.update(version, self._weight_sync.send if self._weight_sync else None)
 
     @asynccontextmanager
-    async def room_for_scoring(self) -> AsyncIterator[None]:
+    async def models_on_device(self) -> AsyncIterator[None]:
         """Bring offloaded models back for a forward pass between two steps. No episode may be running."""
         are_offloaded = bool(self._training_memory and self._training_memory.offloaded)
         if are_offloaded:

@@ -47,9 +47,9 @@ class CausalLM(Model):
     @classmethod
     def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
         hf_config = pretrained.load_config(config)
-        if pretrained.saved_as(hf_config, "ForSequenceClassification"):
+        if pretrained.has_architecture(hf_config, "ForSequenceClassification"):
             raise UserError(f"{config.name} is a reward model, and generates no text. Name it in rewards.NAME.model.")
-        if pretrained.saved_as(hf_config, "ForMaskedLM"):
+        if pretrained.has_architecture(hf_config, "ForMaskedLM"):
             raise UserError(
                 f"{config.name} predicts masked tokens. Choose algorithm=just_grpo or diffu_grpo, or under sft or "
                 "eval set model.masked=true."

@@ -90,7 +90,7 @@ def has_experts(config: Any) -> bool:
     return any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
 
 
-def saved_as(config: Any, kind: str) -> bool:
+def has_architecture(config: Any, kind: str) -> bool:
     """Tells whether the name of the checkpoint's class has this ending, such as ForMaskedLM."""
     return any(name.endswith(kind) for name in config.architectures or ())
 

@@ -22,7 +22,7 @@ class ScalarLM(CausalLM):
     @classmethod
     def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
         hf_config = pretrained.load_config(config)
-        if pretrained.saved_as(hf_config, SAVED_AS) and hf_config.num_labels != 1:
+        if pretrained.has_architecture(hf_config, SAVED_AS) and hf_config.num_labels != 1:
             raise UserError(
                 f"{config.name} has {hf_config.num_labels} labels, and a reward is one number. Choose another."
             )
@@ -37,7 +37,7 @@ class ScalarLM(CausalLM):
                 f"{config.name} is a {type(blank).__name__}, and rlx runs decoders with a linear `score` head. "
                 "Choose one, or call this model from a reward function."
             )
-        if pretrained.saved_as(pretrained.load_config(config), SAVED_AS):
+        if pretrained.has_architecture(pretrained.load_config(config), SAVED_AS):
             return []
         return [name for name, _ in blank.score.named_parameters("score")]
 

@@ -151,9 +151,11 @@ def _resize_embeddings(module: Any, tensors: dict[str, Tensor], mismatch: str) -
 def _class_of(base: ModelConfig, settings: Any, names: list[str]) -> WeightMap:
     """Return the map for the class that the adapter was made on, which has the most of the modules that it names."""
     config = pretrained.load_config(base)
-    if settings.task_type == "SEQ_CLS" or pretrained.saved_as(config, "ForSequenceClassification"):
+    if settings.task_type == "SEQ_CLS" or pretrained.has_architecture(config, "ForSequenceClassification"):
         return ScalarLM.weight_map(base)
-    trained = (MaskedLM if base.masked or pretrained.saved_as(config, "ForMaskedLM") else CausalLM).weight_map(base)
+    trained = (MaskedLM if base.masked or pretrained.has_architecture(config, "ForMaskedLM") else CausalLM).weight_map(
+        base
+    )
 
     def known_parts(weight_map: WeightMap) -> int:
         modules = dict(weight_map.blank.named_modules())

@@ -81,7 +81,7 @@ class FsdpPolicy:
         config = self._config
         self._weight_map = self._model_class.weight_map(self._model_config)
         torch.manual_seed(self._seed)  # for model.allow_missing_weights
-        if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_group):
+        if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_process_group):
             self._sharding = self.sharding(config, self._device, self._model_class)
             self.model = self._sharding.load(self._weight_map, self._adapt)
         else:

@@ -153,7 +153,7 @@ def score_request(batch: Batch, device: torch.device, chosen: np.ndarray | slice
 
     def targets(sample: TrainingSample) -> Ints:
         trained = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
-        return trained if sample.candidates is None else np.column_stack([trained, sample.candidates])
+        return trained if sample.top_k_ids is None else np.column_stack([trained, sample.top_k_ids])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
     return ScoreRequest(joined, batch.temperature, batch.top_k, batch.vocabulary_size)

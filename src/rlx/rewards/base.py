@@ -49,7 +49,9 @@ class Grader(abc.ABC):
     Its `_target_` is called with the entry's `name`, its `config` and the run's reward `processes`, in a dry run too.
     """
 
-    needs_group = False  # whether it waits for a whole group; if not, it gets each episode as soon as that has ended
+    scores_whole_group = (
+        False  # whether it waits for a whole group; if not, it gets each episode as soon as that has ended
+    )
     user_code: Sequence[object] = ()  # the functions, classes and modules whose source a resume compares
 
     def __init__(self, name: str, config: RewardEntry) -> None:

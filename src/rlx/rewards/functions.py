@@ -102,7 +102,7 @@ class CompletionGrader(_FunctionGrader):
 class BatchGrader(_FunctionGrader):
     """This grader calls a function written for TRL with an entire group, on a main thread as TRL does."""
 
-    needs_group = True
+    scores_whole_group = True
     _processes_on_any_machine = 1
     _context: GraderContext  # from `start` on
 

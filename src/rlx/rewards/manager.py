@@ -92,22 +92,22 @@ class RewardManager:
         await gather(self._processes.close(), *(grader.close() for _, grader in self._built))
 
     async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
-        [results] = await self._grade(task, [episode], needs_group=False)
+        [results] = await self._grade(task, [episode], scores_whole_group=False)
         return results if env_reward is NO_REWARD else {ENV_REWARD: env_reward, **results}
 
     async def grade_group(
         self, task: Task, episodes: Sequence[Episode], results: Sequence[RewardResults]
     ) -> list[Reward | Exception]:
-        group_results = await self._grade(task, episodes, needs_group=True)
+        group_results = await self._grade(task, episodes, scores_whole_group=True)
         return [
             self._combine(task, {**alone, **in_group}) for alone, in_group in zip(results, group_results, strict=True)
         ]
 
-    async def _grade(self, task: Task, episodes: Sequence[Episode], *, needs_group: bool) -> list[RewardResults]:
+    async def _grade(self, task: Task, episodes: Sequence[Episode], *, scores_whole_group: bool) -> list[RewardResults]:
         graders = [
             grader
             for name, grader in self._graders_of(task).items()
-            if grader.needs_group == needs_group and (name == ENV_REWARD or self._applies(name, task))
+            if grader.scores_whole_group == scores_whole_group and (name == ENV_REWARD or self._applies(name, task))
         ]
         results = await gather(*(grader.grade(task, episodes) for grader in graders)) if graders else []
         return [

@@ -11,7 +11,7 @@ from rlx.data.order import Order, OverlongPromptLimit
 from rlx.errors import UserError
 from rlx.process.concurrency import cancel
 from rlx.records import Group, Sampling, Task
-from rlx.rollout.failures import FailureWatch
+from rlx.rollout.failures import FailureTracker
 from rlx.rollout.scheduler import Scheduler
 from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
@@ -47,7 +47,7 @@ class RolloutCollector:
             order, "Raise model.max_seq_len to leave room for an answer, or shorten them."
         )
         # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
-        self._failures = FailureWatch(config.group_size, config.rollout)
+        self._failures = FailureTracker(config.group_size, config.rollout)
         self._restored = dict(buffered)  # by index: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None

@@ -12,8 +12,8 @@ from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Group, Metrics, Sampling, StepResult, Task
-from rlx.rollout.failures import FailureWatch
-from rlx.rollout.scoreboard import Scoreboard, ks_of
+from rlx.rollout.failures import FailureTracker
+from rlx.rollout.scoreboard import Scoreboard, pass_at_k_values
 from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
 from rlx.rollout.worker import RolloutWorker
 
@@ -37,12 +37,12 @@ class Evaluation:
         self._sampling = sampling
         self._folder = folder
         env_has_weight = ENV_REWARD not in config.rewards or config.rewards[ENV_REWARD].weight != 0
-        ks = ks_of(config, tasks)
+        ks = pass_at_k_values(config, tasks)
         self._scoreboard = Scoreboard(config.group_size, ks, self._algorithm.confidence, env_has_weight)
-        self._failures = FailureWatch(config.group_size, config.rollout)
+        self._failures = FailureTracker(config.group_size, config.rollout)
         self._too_long_prompts = int(state.metrics.get("val/too_long_prompts", 0))
         self._failed_episodes = int(state.metrics.get("val/failed_episodes", 0))
-        # This is one for each step's rollouts. The first release stored none.
+        # Each step's file of rollouts has a checksum. Checkpoints of the first release have none.
         self._checksums: list[str] = list(state.data.get("rollouts", []))
         self._read_scores(state.step)
 
@@ -50,11 +50,12 @@ class Evaluation:
         return {"rollouts": list(self._checksums)}
 
     async def play(self, step: int) -> list[Group]:
-        """Play the tasks that follow those of so many steps."""
+        """Run the episodes of the next batch of tasks. `step` counts the batches that are done."""
         config = self._config
         groups = await play_groups(config, self._tasks_of(step), self._worker, self._sampling, self._failures)
         self._failures = self._failures.after(groups)
-        if step + 1 == config.run.steps and not self._metrics()["val/prompts"]:
+        is_last_step = step + 1 == config.run.steps
+        if is_last_step and self._metrics()["val/prompts"] == 0:  # this is the last chance of any result
             require_an_episode(groups)
         return groups
 
@@ -69,7 +70,7 @@ class Evaluation:
         return StepResult(self._metrics() | {"tokens/generated": sum(line["generated_tokens"] for line in lines)})
 
     async def write_results(self) -> None:
-        self._folder.check_held()
+        self._folder.check_lock()
         write_versioned(self._folder.results, {"confidence": self._algorithm.confidence, "metrics": self._metrics()})
 
     def _read_scores(self, steps_done: int) -> None:
@@ -91,8 +92,8 @@ class Evaluation:
 
     def _tasks_of(self, step: int) -> list[Task]:
         size = self._algorithm.prompts_per_step
-        indices = self._config.validation.indices(len(self._tasks))[step * size : (step + 1) * size]
-        return [self._tasks[index] for index in indices]
+        all_indices = self._config.validation.indices(len(self._tasks))
+        return [self._tasks[index] for index in all_indices[step * size : (step + 1) * size]]
 
     def _metrics(self) -> Metrics:
         counts = {"val/too_long_prompts": self._too_long_prompts, "val/failed_episodes": self._failed_episodes}

@@ -23,7 +23,7 @@ class _History:
     streak: int = 0  # groups in a row in which every episode failed
 
 
-class FailureWatch:
+class FailureTracker:
     """This watch stops a run in which entire groups keep failing, or too large a share of the episodes does.
 
     Each environment is also watched by itself, or a mixture would go on without one that is broken.

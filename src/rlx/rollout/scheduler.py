@@ -14,7 +14,7 @@ class Scheduler:
     def __init__(self, groups_per_step: int, max_staleness: int, cursor: int = 0) -> None:
         self._groups_per_step = groups_per_step
         self._max_staleness = max_staleness
-        self.cursor = cursor  # every group before this one has ended, and none after it
+        self.cursor = cursor  # every group before this one has been handed over, and none after it
         self.pending: list[Group] = []  # finished without a gap from the cursor on, up to a step's worth
         self._finished: dict[int, Group] = {}  # by index, beyond those
         self._next = cursor

@@ -25,7 +25,7 @@ from rlx.rollout.metrics import figures_of, floor_of, means, problem_of, subsets
 SavedRollout = dict[str, Any]  # a line of a file in rollouts/
 
 
-def ks_of(config: Config, tasks: Tasks) -> list[int]:
+def pass_at_k_values(config: Config, tasks: Tasks) -> list[int]:
     """Return the k of pass@k and cons@k. Raises if a problem has too few answers for one that the user asked for."""
     algorithm = config.algorithm
     assert isinstance(algorithm, EvalConfig)

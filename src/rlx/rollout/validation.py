@@ -11,7 +11,7 @@ from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.process.concurrency import gather
 from rlx.records import Group, Sampling, Task
-from rlx.rollout.failures import FailureWatch
+from rlx.rollout.failures import FailureTracker
 from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
 from rlx.seeds import derive_seed
@@ -34,7 +34,7 @@ class Validation:
     async def play(self, step: int) -> list[Group]:
         config = self._config
         tasks = (self._tasks[index] for index in config.validation.indices(len(self._tasks)))
-        failures = FailureWatch(self.group_size, config.rollout)
+        failures = FailureTracker(self.group_size, config.rollout)
         groups = await play_groups(config, tasks, self._worker, self._sampling, failures)
         require_an_episode(groups)
         self._saved_rollouts.write(step, rollout_lines(config, groups), validation=True)
@@ -42,7 +42,7 @@ class Validation:
 
 
 async def play_groups(
-    config: Config, tasks: Iterable[Task], worker: RolloutWorker, sampling: Sampling, failures: FailureWatch
+    config: Config, tasks: Iterable[Task], worker: RolloutWorker, sampling: Sampling, failures: FailureTracker
 ) -> list[Group]:
     """Play all tasks at once, under the `validation` keys. `failures` holds those of the groups before them."""
     validation = config.validation
@@ -60,7 +60,7 @@ async def play_groups(
     return await unless_stalled(play_all(), worker, config)
 
 
-async def _watch_failures(playing: Sequence[asyncio.Task[Group]], failures: FailureWatch) -> None:
+async def _watch_failures(playing: Sequence[asyncio.Task[Group]], failures: FailureTracker) -> None:
     """Look at the groups in order as they end, so that a dead grader stops the run early."""
     for group in playing:
         failures = failures.after([await group])

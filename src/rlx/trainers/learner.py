@@ -32,13 +32,22 @@ SelectTokens = Callable[[TrainingSample], TrainingSample]  # narrows a sample's 
 
 
 @dataclass
-class Totals:
-    """These are the figures that one update adds up for its metrics."""
+class UpdateStats:
+    """These are the statistics that one update collects for its metrics."""
 
     sums: Counter[str] = field(default_factory=Counter)  # what the losses report, over all optimizer steps
     grad_norms: list[float] = field(default_factory=list)  # for each optimizer step; 0 if it had nothing to train
-    tokens_computed: int = 0  # that the policy ran over, with a shared prefix counted once
+    tokens_computed: int = 0  # in the policy's forward passes, where a shared prefix counts once
     lr: float = 0.0  # of the last optimizer step
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """A minibatch is the part of a batch that one optimizer step trains on. It names its samples by their indices."""
+
+    indices: list[int]
+    loss: PolicyLoss | DistillLoss
+    trainable: list[int]  # those that give the policy a gradient; one whose advantages are all 0 usually gives none
 
 
 class Learner:
@@ -72,15 +81,17 @@ class Learner:
 
     async def update(self, groups: Sequence[Group], step: int) -> StepResult:
         """Train on one batch. `step` counts the steps before it, and so is the version of the present weights."""
-        algorithm, totals = self._algorithm, Totals()
+        algorithm, stats = self._algorithm, UpdateStats()
         metrics = training_metrics(groups, step)
 
+        # Each reward is shaped, and compared with the others of its group. The advantage then goes to every token.
         episodes = episode_advantages(algorithm, groups, self._config.generation.max_new_tokens, self._reward_weights)
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
         all_samples = [training_sample(episode, step) for episode in sampled]
         if self._select_tokens:  # JustGRPO trains on a fraction of the tokens
             all_samples = [self._select_tokens(sample) for sample in all_samples]
+        # Under algorithm.mask_truncated, answers that hit the token limit are excluded.
         trained = [episode for episode in sampled if not episode.excluded]
         samples = [sample for sample, episode in zip(all_samples, sampled, strict=True) if not episode.excluded]
 
@@ -88,8 +99,8 @@ class Learner:
         if self._reference:
             samples = await self._with_reference_logprobs(self._reference, samples)
             if algorithm.kl_in_reward:
-                samples = await self._with_old_logprobs(samples, range(len(samples)), totals)
-                kl_penalties = self._kl_penalties(samples, totals)
+                samples = await self._with_old_logprobs(samples, range(len(samples)), stats)
+                kl_penalties = self._kl_penalties(samples, stats)
 
         if self._teachers and self._trains_policy(step):
             samples = await self._teachers.score(samples, [episode.group.task.env for episode in trained])
@@ -112,54 +123,59 @@ class Learner:
             for episode in episodes:
                 episode.advantage *= self._teachers.reward_weight
 
+        # On the way, the engines' log-probabilities are compared with the trainer's, for train/logprob_error.
         async with self._mismatch_check.measurement(all_samples, step) as mismatch:
-            await self._optimize(samples, step, mismatch, totals)
-        return StepResult(metrics | self._metrics(samples, step, mismatch, totals), episodes)
+            await self._optimize(samples, step, mismatch, stats)
+        return StepResult(metrics | self._metrics(samples, step, mismatch, stats), episodes)
 
     async def _optimize(
-        self, samples: list[TrainingSample], step: int, mismatch: MismatchMeasurement, totals: Totals
+        self, samples: list[TrainingSample], step: int, mismatch: MismatchMeasurement, stats: UpdateStats
     ) -> None:
-        """Take an optimizer step for each minibatch, `algorithm.passes` times over."""
-        algorithm = self._algorithm
-        minibatches = [indices.tolist() for indices in np.array_split(np.arange(len(samples)), algorithm.minibatches)]
-        losses = [self._loss([samples[index] for index in minibatch]) for minibatch in minibatches]
-        with_gradient = [
-            [index for index in minibatch if self._trains_policy(step) and loss.has_gradient(samples[index])]
-            for minibatch, loss in zip(minibatches, losses, strict=True)
-        ]
+        """Take an optimizer step for each minibatch, in each of `algorithm.passes` PPO epochs."""
+        minibatches = self._minibatches(samples, step)
 
-        # The first minibatch to train meets the starting weights, so its forward pass yields its old log-probabilities.
-        minibatches_that_train = [indices for indices in with_gradient if indices]
-        after_first_step = [index for indices in minibatches_that_train[1:] for index in indices]
-        samples = await self._with_old_logprobs(samples, after_first_step, totals)
+        # Old log-probabilities are those of the weights before this update. The first minibatch that trains still has
+        # those weights, so its own forward pass gives them, and its ratio is 1. The later ones are scored now.
+        training_minibatches = [minibatch for minibatch in minibatches if minibatch.trainable]
+        need_old_logprobs = [index for minibatch in training_minibatches[1:] for index in minibatch.trainable]
+        samples = await self._with_old_logprobs(samples, need_old_logprobs, stats)
 
-        for optimizer_step in range(algorithm.optimizer_steps):
-            number = optimizer_step % algorithm.minibatches
+        for optimizer_step, minibatch in enumerate(minibatches * self._algorithm.passes):
             lr_scale = self._lr_scale(step, optimizer_step)
-            totals.lr = self._config.optim.lr * lr_scale
-            if self._critic and minibatches[number]:
-                totals.sums.update(await self._critic.train([samples[i] for i in minibatches[number]], lr_scale))
-            if not with_gradient[number]:  # momentum and weight decay rest too
-                totals.grad_norms.append(0.0)
+            stats.lr = self._config.optim.lr * lr_scale
+            if self._critic and minibatch.indices:
+                stats.sums.update(await self._critic.train([samples[index] for index in minibatch.indices], lr_scale))
+            if not minibatch.trainable:  # without a step, momentum and weight decay leave the weights alone too
+                stats.grad_norms.append(0.0)
                 continue
-            samples = await self._accumulate(samples, with_gradient[number], losses[number], totals)
+            samples = await self._accumulate_gradient(samples, minibatch, stats)
             await mismatch.measure_once(samples)
-            totals.grad_norms.append(await self._policy.step(totals.lr))
-        await mismatch.measure_once(samples)
+            stats.grad_norms.append(await self._policy.step(stats.lr))
+        await mismatch.measure_once(samples)  # if no minibatch trained
 
-    async def _accumulate(
-        self, samples: list[TrainingSample], indices: list[int], loss: PolicyLoss | DistillLoss, totals: Totals
+    def _minibatches(self, samples: Sequence[TrainingSample], step: int) -> list[Minibatch]:
+        minibatches = []
+        for part in np.array_split(np.arange(len(samples)), self._algorithm.minibatches):
+            indices = part.tolist()
+            loss = self._loss([samples[index] for index in indices])
+            with_gradient = [index for index in indices if loss.has_gradient(samples[index])]
+            minibatches.append(Minibatch(indices, loss, trainable=with_gradient if self._trains_policy(step) else []))
+        return minibatches
+
+    async def _accumulate_gradient(
+        self, samples: list[TrainingSample], minibatch: Minibatch, stats: UpdateStats
     ) -> list[TrainingSample]:
-        """Add the gradient of the samples at these indices, and fill in the old log-probabilities that they lack."""
-        scores = await self._policy.accumulate(Batch([samples[index] for index in indices], self._temperature), loss)
-        totals.sums.update(scores.sums)
-        totals.tokens_computed += scores.tokens_computed
+        """Run the forward and the backward pass, and fill in the old log-probabilities that the minibatch lacks."""
+        batch = Batch([samples[index] for index in minibatch.trainable], self._temperature)
+        scores = await self._policy.accumulate(batch, minibatch.loss)
+        stats.sums.update(scores.sums)
+        stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
-        for index, logprobs in zip(indices, scores.values, strict=True):
+        for index, logprobs in zip(minibatch.trainable, scores.values, strict=True):
             if samples[index].old_logprobs is None:
                 # Where a teacher's top k are scored too, the sampled token is the first column.
-                of_sampled = logprobs if samples[index].candidates is None else logprobs[:, 0].copy()
-                samples[index] = replace(samples[index], old_logprobs=of_sampled)
+                sampled_logprobs = logprobs if samples[index].top_k_ids is None else logprobs[:, 0].copy()
+                samples[index] = replace(samples[index], old_logprobs=sampled_logprobs)
         return samples
 
     async def _with_reference_logprobs(self, reference: Policy, samples: list[TrainingSample]) -> list[TrainingSample]:
@@ -170,24 +186,25 @@ class Learner:
         ]
 
     async def _with_old_logprobs(
-        self, samples: list[TrainingSample], indices: Iterable[int], totals: Totals
+        self, samples: list[TrainingSample], indices: Iterable[int], stats: UpdateStats
     ) -> list[TrainingSample]:
         """Score the samples at these indices with the starting weights, unless that is done."""
         missing = [index for index in indices if samples[index].old_logprobs is None]
         if not missing:
             return samples
         scores = await self._policy.score(Batch([samples[index].tokens_only() for index in missing], self._temperature))
-        totals.tokens_computed += scores.tokens_computed
+        stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
         for index, logprobs in zip(missing, scores.values, strict=True):
             samples[index] = replace(samples[index], old_logprobs=logprobs)
         return samples
 
-    def _kl_penalties(self, samples: Sequence[TrainingSample], totals: Totals) -> list[Floats]:
+    def _kl_penalties(self, samples: Sequence[TrainingSample], stats: UpdateStats) -> list[Floats]:
         """Return what the KL to the reference takes from each token's reward."""
         algorithm = self._algorithm
         kls = [kl_to_reference(sample, algorithm.kl_estimator) for sample in samples]
-        totals.sums.update({"kl": algorithm.passes * sum(kl.sum().item() for kl in kls)})  # as a loss would, each pass
+        # A KL in the loss is reported in every pass, and train/kl divides by their number.
+        stats.sums.update({"kl": algorithm.passes * sum(kl.sum().item() for kl in kls)})
         return [algorithm.kl_coef * kl for kl in kls]
 
     def _trains_policy(self, step: int) -> bool:
@@ -204,7 +221,7 @@ class Learner:
             dual_clip=algorithm.dual_clip,
             kl_coef=0.0 if algorithm.kl_in_reward else algorithm.kl_coef,
             kl_estimator=algorithm.kl_estimator,
-            correction=algorithm.correction,
+            correction=algorithm.effective_importance_correction,
             importance_bounds=algorithm.importance_bounds,
         )
         return DistillLoss(loss, self._teachers.forward_share) if self._teachers else loss
@@ -221,22 +238,22 @@ class Learner:
         )
 
     def _metrics(
-        self, samples: Sequence[TrainingSample], step: int, mismatch: MismatchMeasurement, totals: Totals
+        self, samples: Sequence[TrainingSample], step: int, mismatch: MismatchMeasurement, stats: UpdateStats
     ) -> Metrics:
-        algorithm, sums = self._algorithm, totals.sums
+        algorithm, sums = self._algorithm, stats.sums
         trained_tokens = sum(sample.trained_tokens for sample in samples)
         tokens_in_all_passes = max(trained_tokens, 1) * algorithm.passes
         metrics = {
             "train/loss": sums["loss"] / algorithm.optimizer_steps,
-            "train/grad_norm": fmean(totals.grad_norms),
-            "train/lr": totals.lr,
+            "train/grad_norm": fmean(stats.grad_norms),
+            "train/lr": stats.lr,
             "train/clip_fraction": sums["clipped"] / tokens_in_all_passes,
             "tokens/trained": trained_tokens,
-            "tokens/computed": totals.tokens_computed + mismatch.tokens_computed,
+            "tokens/computed": stats.tokens_computed + mismatch.tokens_computed,
         }
         if self._reference:
             metrics["train/kl"] = sums["kl"] / tokens_in_all_passes
-        if algorithm.correction != "none":
+        if algorithm.effective_importance_correction != "none":
             metrics["train/importance_out_of_bounds"] = sums["out_of_bounds"] / tokens_in_all_passes
         if mismatch.logprob_error is not None:
             metrics["train/logprob_error"] = mismatch.logprob_error

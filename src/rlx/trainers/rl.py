@@ -1,7 +1,7 @@
 """The loop of every RL algorithm: GRPO and its variants, PPO, distillation and JustGRPO.
 
-Synchronous training is its case of `algorithm.max_staleness=0`. Above that, `rollouts` goes on sampling the batches of
-later steps while the learner updates. learner.py has the update itself.
+With `algorithm.max_staleness=0`, training is synchronous. With more, `rollouts` goes on sampling the batches of later
+steps while the learner updates. learner.py has the update itself.
 """
 
 from rlx.artifacts.run import Run
@@ -24,10 +24,10 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         with run.timing("train"):
             await engines.make_room()  # colocated engines sleep until the sync
             result = await learner.update(groups, run.step)
-        # Before the sync, so that a sync that fails saves the new weights with the new position in the data.
+        # This adds 1 to run.step. It comes before the sync, so that the update is saved if the sync fails.
         run.commit(groups, result, rollouts.state())
         with run.timing("sync"):
-            await run.saving_on_failure(engines.sync(run.step))
+            await run.checkpoint_on_error(engines.sync(run.step))
         await run.end_step({"time/engine_idle_share": engines.idle_share()})
 
 
@@ -36,6 +36,6 @@ async def validate(validation: Validation, learner: Learner, engines: Engines, s
     groups = await validation.play(step)
     metrics = validation_metrics(groups, validation.group_size)
     if learner.has_teachers:
-        async with engines.room_for_scoring():
+        async with engines.models_on_device():
             metrics["val/teacher_kl"] = await learner.kl_to_teachers(groups)
     return metrics

@@ -70,8 +70,8 @@ class Teachers:
             for row, index in enumerate(indices):
                 sample, logprobs = samples[index], scores.values[row]
                 if top_k:
-                    candidates = required(scores.top_k_ids)[row]
-                    scored[index] = replace(sample, candidates=candidates, teacher_logprobs=logprobs)
+                    top_k_ids = required(scores.top_k_ids)[row]
+                    scored[index] = replace(sample, top_k_ids=top_k_ids, teacher_logprobs=logprobs)
                 else:
                     sampled = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
                     is_known = sampled < teacher.vocabulary_size

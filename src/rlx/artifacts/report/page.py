@@ -18,7 +18,7 @@ _HERE = Path(__file__).parent
 
 def refresh_report(folder: RunFolder) -> None:
     """Writes the report in a run's folder. A failure is only a warning, since the report can be made again."""
-    folder.check_held()
+    folder.check_lock()
     try:
         name = folder.saved_config["run.name"]
         write_report(folder.report, name, {name: folder})

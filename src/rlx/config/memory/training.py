@@ -107,7 +107,7 @@ class RankMemory:
     @property
     def _is_sharded(self) -> bool:
         """Return whether FSDP2 wraps the model."""
-        return not self._is_megatron and (self.ranks > 1 or self.policy.needs_group)
+        return not self._is_megatron and (self.ranks > 1 or self.policy.needs_process_group)
 
     @property
     def _autocasts(self) -> bool:

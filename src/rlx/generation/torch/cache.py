@@ -1,30 +1,34 @@
-"""Keys and values for a changing set of owners, packed at the front of one tensor for each layer."""
+"""This module holds the KV cache of the built-in engine."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-Owner = TypeVar("Owner", bound=Hashable)
+SequenceKey = TypeVar("SequenceKey", bound=Hashable)
 
-_FEWEST_TOKENS = 256
+_MIN_TOKENS = 256
 
 
-class KVCache(Generic[Owner]):
-    """A `KVCache` holds keys and values in a slot for each owner, which is a prompt or a completion."""
+class KVCache(Generic[SequenceKey]):
+    """A `KVCache` holds keys and values in a slot for each sequence, which is a prompt or a completion.
 
-    def __init__(self, moves_rarely: bool = False) -> None:
-        """With `moves_rarely` it grows in large steps, since each move costs a GPU its recorded graphs."""
-        self._moves_rarely = moves_rarely
-        self.slots: dict[Owner, int] = {}  # in the order of the slots
-        self.moves = 0  # of its tensors to new memory
+    The slots in use are packed at the front of one tensor for each layer.
+    """
+
+    def __init__(self, for_cuda_graphs: bool = False) -> None:
+        """With `for_cuda_graphs` it grows in large steps, since each reallocation invalidates the CUDA graphs."""
+        self._for_cuda_graphs = for_cuda_graphs
+        self.slots: dict[SequenceKey, int] = {}  # in the order of the slots
+        self.reallocations = 0
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, tokens, dim]
 
-    def assign(self, owners: Iterable[Owner]) -> list[Owner]:
-        """Keep just these owners, moving as few as possible to close the gaps. Returns those that are new."""
-        wanted = dict.fromkeys(owners)
-        new = [owner for owner in wanted if owner not in self.slots]
-        kept = {slot: owner for owner, slot in self.slots.items() if owner in wanted}
+    def assign(self, sequences: Iterable[SequenceKey]) -> list[SequenceKey]:
+        """Keep just these sequences, moving as few as possible to close the gaps. Returns those that are new."""
+        wanted = dict.fromkeys(sequences)
+        new = [sequence for sequence in wanted if sequence not in self.slots]
+        kept = {slot: sequence for sequence, slot in self.slots.items() if sequence in wanted}
         gaps = [slot for slot in range(len(kept)) if slot not in kept]
         beyond = [slot for slot in kept if slot >= len(kept)]
         for gap, slot in zip(gaps, beyond, strict=True):
@@ -32,7 +36,8 @@ class KVCache(Generic[Owner]):
             for layer in self._layers:
                 for tensor in layer:
                     tensor[gap] = tensor[slot]
-        self.slots = {owner: slot for slot, owner in enumerate([*(kept[slot] for slot in sorted(kept)), *new])}
+        in_order = [kept[slot] for slot in sorted(kept)] + new
+        self.slots = {sequence: slot for slot, sequence in enumerate(in_order)}
         return new
 
     def write(
@@ -51,30 +56,34 @@ class KVCache(Generic[Owner]):
         slots, _, tokens, _ = self._layers[0][0].shape
         if size[0] > slots or size[1] > tokens:
             for layer in range(len(self._layers)):
-                self.read(layer, size)
+                self._ensure_capacity(layer, size)
 
     def read(self, layer: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """Returns views of so many slots and tokens. Beyond an owner's tokens they hold stale but finite numbers."""
-        key, value = (self._grown(tensor, *size) for tensor in self._layers[layer])
-        if key is not self._layers[layer][0]:
-            self.moves += 1
-        self._layers[layer] = [key, value]
+        """Returns views of so many slots and tokens. Beyond a sequence's tokens they hold stale but finite numbers."""
+        self._ensure_capacity(layer, size)
+        key, value = self._layers[layer]
         return key[: size[0], :, : size[1]], value[: size[0], :, : size[1]]
 
     def allocated(self, layer: int) -> list[Tensor]:
-        """Returns a layer's keys and values with all their spare room, for a kernel that knows each owner's length."""
+        """Returns a layer's keys and values with all their spare room, for a kernel that knows the lengths."""
         return self._layers[layer]
 
-    def copy_of(self, owner: Owner, length: int) -> list[list[Tensor]]:
-        """Copies the owner's keys and values of [kv heads, tokens, dim] for each layer."""
-        return [[tensor[self.slots[owner], :, :length].clone() for tensor in layer] for layer in self._layers]
+    def copy_of(self, sequence: SequenceKey, length: int) -> list[list[Tensor]]:
+        """Copies the sequence's keys and values of [kv heads, tokens, dim] for each layer."""
+        return [[tensor[self.slots[sequence], :, :length].clone() for tensor in layer] for layer in self._layers]
+
+    def _ensure_capacity(self, layer: int, size: tuple[int, int]) -> None:
+        key, value = (self._grown(tensor, *size) for tensor in self._layers[layer])
+        if key is not self._layers[layer][0]:
+            self.reallocations += 1
+        self._layers[layer] = [key, value]
 
     def _grown(self, tensor: Tensor, slots: int, length: int) -> Tensor:
         old_slots, heads, old_length, dim = tensor.shape
         if slots <= old_slots and length <= old_length:
             return tensor
-        if self._moves_rarely:
-            slots, length = rounded(slots, 64), rounded(max(length, _FEWEST_TOKENS), 1024)
+        if self._for_cuda_graphs:
+            slots, length = round_to_bucket(slots, 64), round_to_bucket(max(length, _MIN_TOKENS), 1024)
         else:
             length += length // 4 + 16
         larger = tensor.new_zeros(slots, heads, max(old_length, length), dim)
@@ -82,10 +91,11 @@ class KVCache(Generic[Owner]):
         return larger
 
 
-def rounded(size: int, fine_above: int) -> int:
-    """Rounds up to a power of two, or above `fine_above` to a quarter of one, which wastes less."""
-    unit = 1 << ((size - 1).bit_length() - (3 if size > fine_above else 0))
-    return -(-size // unit) * unit
+def round_to_bucket(size: int, fine_threshold: int) -> int:
+    """Round up to the next power of two. Above `fine_threshold`, a multiple of an eighth of it wastes less."""
+    next_power_of_two = 2 ** (size - 1).bit_length()
+    unit = next_power_of_two // 8 if size > fine_threshold else next_power_of_two
+    return math.ceil(size / unit) * unit
 
 
 def _without_tokens(tensor: Tensor) -> Tensor:

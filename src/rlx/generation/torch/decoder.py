@@ -35,8 +35,8 @@ class SharedPromptDecoder:
     def __init__(self, model: CausalLM) -> None:
         self._model = model
         on_gpu = _is_gpu(model.device)
-        self._prompts: KVCache[PromptKey] = KVCache(moves_rarely=on_gpu)
-        self._completions: KVCache[RunningCompletion] = KVCache(moves_rarely=on_gpu)
+        self._prompts: KVCache[PromptKey] = KVCache(for_cuda_graphs=on_gpu)
+        self._completions: KVCache[RunningCompletion] = KVCache(for_cuda_graphs=on_gpu)
         self._gpu = GpuDecoding(model, self._prompts, self._completions) if on_gpu else None
         self._prompt_ends: dict[PromptKey, Tensor] = {}  # the hidden state from which first tokens are drawn
         self._prompt_spans: dict[PromptKey, Span] = {}  # copied once for all the histories of a prompt

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.generation.torch.cache import KVCache, rounded
+from rlx.generation.torch.cache import KVCache, round_to_bucket
 from rlx.generation.torch.patterns import PromptKey, decode_rows
 from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.attention import LayerOptions
@@ -49,11 +49,11 @@ class GpuDecoding:
         if not self._records:
             return self._run(self._model.tensor(np.ascontiguousarray(inputs)))
 
-        moves = self._prompts.moves + self._completions.moves
-        if moves != self._moves:
+        reallocations = self._prompts.reallocations + self._completions.reallocations
+        if reallocations != self._moves:
             self._graphs = {}  # they point at the caches' old memory
-            self._moves = moves
-        rows = rounded(max(completions, _FREE_ROWS), fine_above=256)
+            self._moves = reallocations
+        rows = round_to_bucket(max(completions, _FREE_ROWS), fine_threshold=256)
         padded = np.zeros((len(inputs), rows), np.int64)  # the kernel skips a row at position 0
         padded[:, :completions] = inputs
         if rows in self._graphs:
