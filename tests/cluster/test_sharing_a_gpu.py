@@ -120,3 +120,16 @@ def test_so_it_is_with_sharded_ranks_and_an_engine_in_another_process(rlx, small
     rlx(*run, "run.steps=1")
     assert "to host memory" in rlx(*run)  # resumed from a checkpoint that was written from there
     assert_same_run("run", "staying")
+
+
+def test_free_memory_is_measured_after_the_reward_process_has_imported_its_modules(rlx, small, monkeypatch):
+    note = "import os, pathlib\npathlib.Path(f'imported-{os.getpid()}').touch()\n"
+    Path("loads_a_model.py").write_text(note + "def score(completion, row):\n    return 1.0\n")
+    importers = []
+
+    async def measure(ranks, device):
+        importers.extend(Path().glob("imported-*"))
+
+    monkeypatch.setattr("rlx.builder.build.measure_gpus", measure)
+    rlx(*small, "env.reward=loads_a_model.score", "run.steps=1")
+    assert len(importers) == 2  # the driver and the reward process

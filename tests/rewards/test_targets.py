@@ -124,3 +124,10 @@ def test_a_resume_compares_the_target_its_arguments_and_its_code(rlx, small):
     write("marks_factor.py", FACTOR)
     write("marks_kinds.py", MODULE.replace("self.factor * ", "9 * "))
     assert "return 9 * " in rlx(*resume, status=2)
+
+
+def test_a_resume_compares_an_argument_that_has_the_name_of_a_judges_setting(rlx, small):
+    write("marks_patient.py", "def score(completion, row, patience):\n    return patience\n")
+    entry = "+rewards.mine={_target_:marks_patient.score,patience:1}"
+    rlx(*small, entry, "run.steps=1")
+    assert "rewards.mine.patience: 1 -> 50" in rlx(*small, entry, "rewards.mine.patience=50", status=2)

@@ -45,7 +45,8 @@ class Stage:
                 if env:
                     env.check(task)
                     await env.start(RunContext(Path.cwd(), None))
-                await reward_manager.start(self.tokenizer, config, None, None, ())
+                await reward_manager.start_processes()
+                await reward_manager.start_graders(self.tokenizer, config, None, None, ())
                 return [await episodes.play_group(task, epoch, size, sampling, 0) for epoch in range(count)]
             finally:
                 await endpoint.close()

@@ -189,8 +189,10 @@ class Builder:
         _check_chat_format(chat_format, experiment)
 
         async def start_rewards_and_models() -> Models:
+            # A reward module may load a model on import, which must count when the ranks measure their free memory.
+            await experiment.reward_manager.start_processes()
             starter = await self._start_ranks(placement)
-            await experiment.reward_manager.start(
+            await experiment.reward_manager.start_graders(
                 chat_format.tokenizer, config, self._today, starter.start_reward_model, experiment.columns()
             )
             return await self._start_models(starter, chat_format)

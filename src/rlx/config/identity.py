@@ -8,6 +8,7 @@ from typing import Any
 from rlx.config.fields import Component
 from rlx.config.fingerprints import comparable, describe_change, is_same
 from rlx.config.history import FIRST_RELEASE_OPTIONS
+from rlx.config.rewards import CustomRewardConfig
 from rlx.config.schema import GROUPS, Config, flatten, to_dict
 from rlx.config.upgrades import earlier_values, generic_key, with_current_paths
 
@@ -44,6 +45,9 @@ def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
     """
     keys = flatten(to_dict(config))
     compared = {key: value for key, value in keys.items() if is_compared(key, trains=config.algorithm.trains)}
+    for name, reward in config.rewards.items():
+        if isinstance(reward, CustomRewardConfig):  # its arguments may have the names of a judge's free keys
+            compared |= flatten(reward.extra_arguments, f"rewards.{name}.")
     components = {"algorithm": config.algorithm, "env": config.env}
     components |= {f"data.sources.{name}.env": source.env for name, source in config.data.sources.items() if source.env}
     for key, component in components.items():

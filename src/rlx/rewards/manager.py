@@ -75,7 +75,11 @@ class RewardManager:
             weights = dict.fromkeys(components, weights.pop(COMPONENTS)) | weights
         return {ENV_REWARD: 1.0} | weights
 
-    async def start(
+    async def start_processes(self) -> None:
+        """Start the process that imports the user's reward modules."""
+        await self._processes.start()
+
+    async def start_graders(
         self,
         tokenizer: ModelTokenizer,
         config: Config,
@@ -84,7 +88,6 @@ class RewardManager:
         columns: Sequence[str],
     ) -> None:
         """GraderContext describes the arguments."""
-        await self._processes.start()
         for _, grader in self._built:
             await grader.start(GraderContext(tokenizer, config, today, start_model, columns))
 
