@@ -479,7 +479,7 @@ def test_recomputation_is_switched_between_batches(start, tiny, backend, family,
     world, policy = start(backend, layout, tiny(family), **OBSERVED)
     samples = random_samples(np.random.default_rng(0), 6)
     batches = [Batch(samples, micro_batching=MicroBatching(1000, 1000, on)) for on in (False, True, False)]
-    assert [world.ask_first_rank("count_mlp_calls", policy.number, batch) for batch in batches] == [2, 4, 2]
+    assert [world.ask_first_rank("count_mlp_calls", policy.model_id, batch) for batch in batches] == [2, 4, 2]
     policy.micro_batch_size.shrink(DeviceMemoryError("A lone sample does not fit."), trains=True)
     assert policy.micro_batch_size.current.recompute
     assert gradient_error(world, policy, load_plain(tiny(family)), samples, "saved") < 1e-4
@@ -516,7 +516,7 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
     def assert_same_updates(name):
         """On a GPU sums are taken in any order, which can turn the sign of the odd small gradient."""
         initial = load_plain(folder).float().state_dict()
-        exports = [world.exported(policy, f"{name}-{policy.number}") for policy in (moving, staying)]
+        exports = [world.exported(policy, f"{name}-{policy.model_id}") for policy in (moving, staying)]
         updates = [torch.cat([(weights[key] - initial[key]).flatten() for key in initial]) for weights in exports]
         assert relative_error(*updates) <= (0 if device == "cpu" else 0.1)
 
@@ -526,7 +526,7 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
         samples = random_samples(np.random.default_rng(step), 6)
         norms = [world.step(policy, samples, lr=1e-4)[1] for policy in (moving, staying)]
         assert norms[0] == pytest.approx(norms[1], rel=0 if device == "cpu" else 1e-2)
-        sent = world.ask_first_rank("weights", moving.number)
+        sent = world.ask_first_rank("weights", moving.model_id)
         before = world.ask_first_rank("allocated") if device == "cuda" else None
 
         freed = [world.run(policy.offload()) for policy in (moving, reference)]
@@ -534,7 +534,7 @@ def test_an_offloaded_policy_is_sent_saved_and_exported_and_then_trains_on(start
         assert freed[1] >= 2 * parameters / ranks * 0.9
         if before:
             assert before - world.ask_first_rank("allocated") >= sum(freed)
-        np.testing.assert_equal(world.ask_first_rank("weights", moving.number), sent)
+        np.testing.assert_equal(world.ask_first_rank("weights", moving.model_id), sent)
         assert_same_updates(f"step{step}")
         world.save(moving, f"saved{step}")
         world.run(moving.restore())
