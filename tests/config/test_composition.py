@@ -184,3 +184,97 @@ def test_a_run_with_a_preset_resumes_by_its_config_and_notices_an_edit_of_the_pr
     assert "advantage_normalization: none -> batch" in rlx(*small, "algorithm=mine", status=2)
     rlx("+recipe=run/config.yaml", "run.steps=2")
     assert metrics("run")[-1]["step"] == 2
+
+
+def error_of(*arguments):
+    with pytest.raises(UserError) as raised:
+        load_config([QUICK, *arguments])
+    return str(raised.value)
+
+
+def test_a_built_in_target_chooses_its_option_or_is_refused():
+    write("conf/algorithm/old.yaml", "_target_: rlx.trainers.ppo.PpoTrainer\ngamma: 0.5")
+    write("conf/algorithm/which.yaml", "_target_: rlx.trainers.supervised.train")
+    write("conf/cluster/queue.yaml", "_target_: rlx.cluster.slurm.allocation.allocation")
+    config = load_config([QUICK, "algorithm=old", "cluster=queue"])
+    assert (config.algorithm.name, config.algorithm.gamma, bool(config.cluster.submit)) == ("ppo", 0.5, True)
+    assert "sft and dpo and rm. Say which" in error_of("algorithm=which")
+    assert "choose algorithm=rm" in error_of("algorithm=sft", "algorithm._target_=rlx.trainers.supervised.RmTrainer")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("dapo", "defaults: [dapo, _self_]", "extends itself"),
+        ("mine", "defaults: [other]", "extends itself"),
+        ("mine", "defaults: dapo", "must be a list"),
+        ("mine", "", "sets no key of algorithm"),
+        ("mine", "# @package _group_\nkl_coef: 1", "no `# @package` line"),
+    ],
+)
+def test_a_broken_preset_is_named(name, text, message):
+    write(f"conf/algorithm/{name}.yaml", text)
+    write("conf/algorithm/other.yaml", "defaults: [mine]")
+    with pytest.raises(UserError, match=message):
+        load_config([f"algorithm={name}"])
+
+
+def test_a_loggers_preset_may_build_on_a_built_in_one():
+    write("conf/logger/team.yaml", "defaults: [wandb, _self_]\nproject: ours")
+    assert load_config([QUICK, "logger=team"]).logger["wandb"].project == "ours"
+
+
+def test_the_keys_of_a_users_preset_stay_and_go_with_it():
+    write("conf/env/shop.yaml", "_target_: shop.Shop")
+    write("recipes/mine.yaml", "defaults: [quickstart, override /env: shop, _self_]\nenv: {size: 5, budget: 3}")
+    assert load_config(["+recipe=mine", "env=shop"]).env.extra_arguments == {"size": 5, "budget": 3}
+    assert load_config(["+recipe=mine", "env=math"]).env.extra_arguments == {}
+
+
+def test_a_site_sees_the_runs_name_and_keeps_the_shells_defaults():
+    line = "echo ${now:-x} ${max:-4} ${sub:0:3} ${oc.env:T} ${HOME}"
+    write("sites/c.yaml", f"account: ${{run.name}}\nmax_requeues: ${{mul:2,3}}\nsetup: ['{line}']")
+    cluster = load_config([QUICK, "cluster=slurm", "site=c"]).cluster
+    assert (cluster.account, cluster.max_requeues, cluster.setup) == ("quickstart", 6, [line])
+    write("sites/d.yaml", "setup: ['export D=${run.dir}']")
+    assert "Set run.dir" in error_of("cluster=slurm", "site=d")
+
+
+def test_a_stored_config_keeps_its_site(monkeypatch):
+    monkeypatch.setenv("T", "t")
+    write("sites/c.yaml", "setup: ['export Z=${oc.env:T} W=${HOME}']")
+    write("sites/default.yaml", "sbatch: {constraint: other}")
+    write("again.yaml", stored_config_text(load_config([QUICK, "cluster=slurm", "site=c"])))
+    cluster = load_config(["+recipe=again.yaml"]).cluster
+    assert (cluster.site, cluster.sbatch) == ("c", {})
+    assert cluster.setup[0].endswith(" W=${HOME}")
+
+
+def test_a_recipes_service_replaces_the_sites_and_a_single_key_changes_it():
+    write("sites/default.yaml", "services: {s: {command: theirs, port: 2, where: each, variables: {A: b}}}")
+    mine = "{command: mine, port: 1, variables: {C: d}}"
+    write("recipes/mine.yaml", f"defaults: [quickstart, _self_]\ncluster: {{services: {{s: {mine}}}}}")
+    assert load_config(["+recipe=mine", "cluster=slurm"]).cluster.services == {"s": yaml.safe_load(mine)}
+    service = load_config([QUICK, "cluster=slurm", "cluster.services.s.port=3"]).cluster.service_configs["s"]
+    assert (service.command, service.port, service.where) == ("theirs", 3, "each")
+
+
+def test_a_rewards_argument_may_have_the_name_of_a_judges_key():
+    rewards = "{a: {_target_: my.A, model: 3}, b: {_target_: my.B, model: {_target_: my.Helper}}}"
+    write("recipes/mine.yaml", f"defaults: [quickstart, _self_]\nrewards: {rewards}")
+    a, b = load_config(["+recipe=mine"]).rewards.values()
+    assert (a.extra_arguments, b.extra_arguments) == ({"model": 3}, {"model": {"_target_": "my.Helper"}})
+
+
+def test_slips_that_hydra_would_pass_or_crash_on_are_named():
+    write("recipes/mine.yaml", "defaults: [quickstart, _self_]\nvars: {opt: {lr: 0.1}}\noptim:\n  lr: ${vars.opt.lr}")
+    with pytest.raises(UserError, match=r"Did you mean opt\.lr\b"):
+        load_config(["+recipe=mine", "vars.opt.lrr=0.5"])
+    assert "has no signature" in error_of("+logger.x._target_=builtins.dict")
+    assert "Remove _convert_" in error_of("+logger.x={_target_:json.JSONDecoder,_convert_:all}")
+    assert load_config([QUICK, "~data.sources"]).data.sources == {}
+
+
+def test_a_sweep_takes_a_glob_of_options(rlx, small):
+    output = rlx("-m", *small, "algorithm=glob(d*_grpo,exclude=diffu*)", "dry_run=true")
+    assert [line.split()[1] for line in output.splitlines() if line.startswith("algorithm ")] == ["dr_grpo,"]

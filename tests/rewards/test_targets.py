@@ -131,3 +131,9 @@ def test_a_resume_compares_an_argument_that_has_the_name_of_a_judges_setting(rlx
     entry = "+rewards.mine={_target_:marks_patient.score,patience:1}"
     rlx(*small, entry, "run.steps=1")
     assert "rewards.mine.patience: 1 -> 50" in rlx(*small, entry, "rewards.mine.patience=50", status=2)
+
+
+def test_a_misspelt_argument_that_kwargs_would_swallow_is_named(rlx, small):
+    write("marks_batch.py", "def score(completions, scale=1, **kwargs):\n    return [scale] * len(completions)\n")
+    output = rlx(*small, "+rewards.mine={_target_:marks_batch.score,scael:3}", "dry_run=true")
+    assert "no parameter scael, which goes to its **kwargs. Did you mean scale" in output

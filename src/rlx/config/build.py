@@ -76,7 +76,15 @@ def _call(path: str, arguments: dict[str, Any], /, *args: Any, **context: Any) -
 
 
 def _check_names(path: str, target: Callable[..., Any], arguments: dict[str, Any]) -> None:
-    parameters = inspect.signature(target).parameters
+    if special := sorted(arguments.keys() & {"_recursive_", "_convert_", "_partial_", "_args_"}):
+        raise UserError(
+            f"Remove {special[0]} beside _target_={path}. rlx always calls that target itself, with plain values as "
+            "keywords. Hydra's special keys work beside the _target_ of an argument."
+        )
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:
+        raise UserError(f"_target_={path} has no signature to check. Wrap it in a function of your own.") from None
     takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     unknown = [name for name in arguments if name not in parameters]
     if unknown and not takes_any_name:

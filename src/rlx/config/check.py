@@ -20,6 +20,7 @@ from rlx.config.diffusion import is_masked
 from rlx.config.envs import PromptsConfig, ReasoningGymConfig
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
+from rlx.config.interpolation import escape_interpolations
 from rlx.config.layers import Written
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
@@ -28,9 +29,9 @@ from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, document
 from rlx.config.secrets import CONCEALED, Secrets
 from rlx.config.sections import GENERATED
 from rlx.config.slurm import apply_sbatch_variables
-from rlx.config.store import open_node
+from rlx.config.store import CONF_DIR, open_node, preset_files
 from rlx.config.unknown_keys import unknown_key
-from rlx.config.upgrades import keep_defaults, with_current_paths
+from rlx.config.upgrades import keep_defaults, options_with_target, with_current_paths
 from rlx.config.variables import written_with_variables
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
@@ -44,7 +45,9 @@ _LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     """Return the checked config. In a sweep, `member` is the name of this run's folder within run.dir."""
-    schemas = {group: _schema_of(composed, group) for group in GROUPS}
+    schemas = {group: _schema_of(composed, group, written) for group in GROUPS}
+    _check_algorithm_target(composed, schemas["algorithm"])
+    _prepare_references_to_run(composed, written)
     unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
     check_interpolations(unresolved, "The config")
     with_variables = written_with_variables(composed)
@@ -67,12 +70,13 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     for group, schema in schemas.items():
         _drop_keys_of_replaced_option(group, schema, values[group], written)
         if issubclass(schema, ClusterConfig) and schema.submit:
+            _apply_site_rules(values[group], written)
             apply_sbatch_variables(values[group])
         schema = _gather_own_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
     _entries("cluster.services", values["cluster"].services, problems)
-    values["rewards"] = _entries("rewards", values["rewards"], problems)
-    values["data"]["sources"] = _entries("data.sources", values["data"]["sources"], problems)
+    values["rewards"] = _entries("rewards", values.get("rewards", {}), problems)
+    values["data"]["sources"] = _entries("data.sources", values["data"].get("sources", {}), problems)
     for name, source in values["data"]["sources"].items():
         source.env = source.env and _source_env(source.env, f"data.sources.{name}.env", problems)
     values["logger"] = _loggers(values["logger"], composed, written, problems)
@@ -95,18 +99,57 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     return config
 
 
-def _schema_of(composed: DictConfig, group: str) -> type[Component]:
-    """Return the schema of a group's option.
-
-    A preset that names none to build on gets the defaults of the group's first.
-    """
+def _schema_of(composed: DictConfig, group: str, written: Written) -> type[Component]:
+    """Return the schema of a group's option, and add its defaults where a preset names no option to build on."""
     if group not in composed or not isinstance(composed[group], DictConfig) or not composed[group]:
+        if any(layer.group == group and not layer.names_below(group) for layer in written.files):
+            raise UserError(
+                f"The preset {group}={written.choices.get(group)} sets no key of {group}. Give it keys or a "
+                "`defaults:` line, and no `# @package` line."
+            )
         raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
     if OmegaConf.get_type(composed, group) is dict:
-        has_target = "_target_" in composed[group]
-        default = PromptsConfig if group == "env" and has_target else next(iter(GROUPS[group].values()))
-        composed[group] = OmegaConf.merge(open_node(default), composed[group])
+        base = _base_of_preset(group, str(written.choices.get(group)), composed[group].get("_target_"))
+        composed[group] = OmegaConf.merge(open_node(base), composed[group])
     return cast(type[Component], OmegaConf.get_type(composed, group))
+
+
+def _base_of_preset(group: str, preset: str, target: str | None) -> type[Component]:
+    """Return the built-in option that has the preset's `_target_`, or else the group's default."""
+    options = options_with_target(group, target) if target else []
+    if len(options) > 1:
+        raise UserError(
+            f"The preset {group}={preset} has the _target_ of {' and '.join(options)}. Say which it builds on, as in "
+            f"`defaults: [{options[0]}, _self_]`."
+        )
+    if options:
+        return GROUPS[group][options[0]]
+    return PromptsConfig if group == "env" and target else next(iter(GROUPS[group].values()))
+
+
+def _check_algorithm_target(composed: DictConfig, schema: type[Component]) -> None:
+    """Algorithms share their loops, so the `_target_` of another one would not choose it."""
+    target = str(composed.algorithm.get("_target_"))
+    options = options_with_target("algorithm", target)
+    if options and schema not in [GROUPS["algorithm"][name] for name in options]:
+        raise UserError(
+            f"algorithm._target_={target} belongs to another algorithm than the chosen one. Remove it, and choose "
+            f"algorithm={options[0]}."
+        )
+
+
+def _prepare_references_to_run(composed: DictConfig, written: Written) -> None:
+    """Give the run its name before `${run.name}` is resolved. Its default folder is not known until it starts."""
+    run = composed.get("run")
+    if not isinstance(run, DictConfig):  # the check of its type reports that
+        return
+    as_written = cast(dict[str, Any], OmegaConf.to_container(run))
+    if not as_written.get("name"):
+        run.name = escape_interpolations(written.recipe_name or "rlx")
+    if as_written.get("dir") is None:
+        for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(composed))).items():
+            if re.search(r"(?<!\\)\$\{run\.dir\}", str(value)):
+                raise UserError(f"{key} refers to ${{run.dir}}, which is not set. Set run.dir.")
 
 
 def _resolved(composed: DictConfig) -> dict[str, Any]:
@@ -123,11 +166,33 @@ def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
 
     A misspelt name on the command line would leave the recipe's value in force.
     """
-    used = set(re.findall(r"vars\.([\w-]+)", str(unresolved)))
+    used = sorted(set(re.findall(r"vars\.[\w.-]*[\w-]", str(unresolved))))
+    names = [path.removeprefix("vars.") for path in used]
+
+    def is_used(key: str) -> bool:
+        return any(f"{key}.".startswith(f"{path}.") or path.startswith(f"{key}.") for path in used)
+
     return [
-        f"Nothing refers to ${{vars.{name}}}. {suggest(name, sorted(used))}".strip()
-        for name in sorted(written.command_line.names_below("vars") - used)
+        f"Nothing refers to ${{{key}}}. {suggest(key.removeprefix('vars.'), names)}".strip()
+        for key in sorted(written.command_line.values)
+        if key.startswith("vars.") and not is_used(key)
     ]
+
+
+def _apply_site_rules(cluster: dict[str, Any], written: Written) -> None:
+    """Record the site profile, and let a service with a command of its own replace the profile's of that name."""
+    if (site := written.choices.get("site")) and site != "default":
+        cluster["site"] = site
+    given = [layer for layer in written.layers if layer.group != "site"]
+    services = cluster["services"] if isinstance(cluster["services"], dict) else {}
+    for name, service in services.items():
+        section = f"cluster.services.{name}"
+        keys = {key for layer in given for key in layer.names_below(section)}
+        if isinstance(service, dict) and "command" in keys:
+            services[name] = {key: value for key, value in service.items() if key in keys}
+            if isinstance(variables := services[name].get("variables"), dict):
+                names = {key for layer in given for key in layer.names_below(f"{section}.variables")}
+                services[name]["variables"] = {key: value for key, value in variables.items() if key in names}
 
 
 def _warn_of_idle_keys(config: Config, written: Written) -> None:
@@ -246,19 +311,25 @@ def _drop_keys_of_replaced_option(
 ) -> None:
     """When the command line or a recipe chooses another option, drop what earlier recipes set for theirs."""
     before_choice, since_choice = written.split_at_choice(group)
+    earlier_choices = [layer.choices[group] for layer in before_choice if group in layer.choices]
+    replaced = earlier_choices[-1] if earlier_choices else None
+    choice = written.choices.get(group)
+    was_users_preset = replaced is not None and replaced not in [*GROUPS[group], *preset_files(group, CONF_DIR)]
     inherited = {name for layer in before_choice for name in layer.names_below(group)}
     inherited -= {name for layer in since_choice for name in layer.names_below(group)}
     preset = {key: value for layer in written.files if layer.group == group for key, value in layer.values.items()}
     accepted = {entry.name for entry in fields(schema)} | {key.split(".")[1] for key in preset if "." in key}
     of_any_option = {key.split(".")[1] for key in all_keys() if key.startswith(f"{group}.")}
     # A name that no option has is a slip, which the check reports, unless it was for a class of the user's.
-    stale = sorted(name for name in inherited - accepted if "_target_" in inherited or name in of_any_option)
+    was_users_class = "_target_" in inherited or was_users_preset
+    stale = sorted(name for name in inherited - accepted if was_users_class or name in of_any_option)
+    if replaced == choice and "_target_" not in inherited:  # the same option, chosen once more
+        stale = []
     for name in stale:
         values.pop(name, None)
     if "_target_" in inherited:
         values["_target_"] = preset.get(f"{group}._target_", schema._target_)
         stale.append("_target_")
-    choice = written.choices.get(group)
     if stale:
         names = ", ".join(f"{group}.{name}" for name in stale)
         log.warning("With %s=%s, these keys of the recipe no longer apply: %s.", group, choice, names)

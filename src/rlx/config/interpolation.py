@@ -17,6 +17,10 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
     "max": max,
 }
 
+# What follows `${` in a line of shell is an interpolation only if no shell would take it, as in `${run.name}`. The
+# shell's `${max:-4}` and `${sub:0:3}` stay its own.
+NOT_A_SHELLS = rf"\w*\.[\w.-]+[}}:]|hydra:[a-z]|now:%|(?:{'|'.join(_ARITHMETIC)}): *(?:\$\{{|-?[\d.]+ *,)"
+
 
 def register_arithmetic() -> None:
     """Let a config say `${mul:${vars.length},2}`."""

@@ -24,7 +24,7 @@ class Layer:
 
     group: str  # of which the file is an option; empty for the command line
     values: dict[str, Any]  # by dotted key
-    chosen_groups: frozenset[str]  # for which it chooses an option
+    choices: dict[str, Any]  # the options that it chooses, by their groups
     is_shipped_preset: bool = False
     is_stored_config: bool = False
 
@@ -72,7 +72,7 @@ class Written:
         The option's own files and the site profile are in neither.
         """
         layers = [layer for layer in self.layers if layer.group not in (group, "site")]
-        index = max((index for index, layer in enumerate(layers) if group in layer.chosen_groups), default=0)
+        index = max((index for index, layer in enumerate(layers) if group in layer.choices), default=0)
         return layers[:index], layers[index:]
 
 
@@ -92,7 +92,7 @@ def written_for(job: Any) -> Written:
                 files.append(layer)
     parsed = overrides.parse(overrides.of_job(job))
     typed = {override.key_or_group: override.value() for override in parsed if not override.is_delete()}
-    chosen = frozenset(key for key, value in typed.items() if "." not in key and isinstance(value, str | list))
+    chosen = {key: value for key, value in typed.items() if "." not in key and isinstance(value, str | list)}
     values = _flat({key: value for key, value in typed.items() if key not in chosen})
     recipes = overrides.recipe_names(parsed)
     name = _short_name(recipes[0]) if recipes else None
@@ -105,11 +105,11 @@ def _file_layer(source: ConfigSource, config_path: str, package: str) -> Layer |
     if not isinstance(node, DictConfig) or OmegaConf.get_type(node) is not dict:
         return None
     values = cast(dict[str, Any], OmegaConf.to_container(node))
-    choices = [key for entry in values.pop("defaults", []) if isinstance(entry, dict) for key in entry]
+    choices = [choice for entry in values.pop("defaults", []) if isinstance(entry, dict) for choice in entry.items()]
     return Layer(
         group=config_path.partition("/")[0],
         values=_flat(values, f"{package}." if package else ""),
-        chosen_groups=frozenset(key.removeprefix("override ").strip(" /") for key in choices),
+        choices={key.removeprefix("override ").strip(" /"): option for key, option in choices},
         is_shipped_preset=source.scheme() == "file" and Path(source.path).resolve() == CONF_DIR.resolve(),
         is_stored_config=is_stored_config(values),
     )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -28,7 +29,9 @@ def parse(arguments: Sequence[str]) -> list[Override]:
         key = argument.partition("=")[0]
         check_brackets(argument, f"The argument {key[:80]}")
         Budget(f"The argument {key[:80]}").spend(depth=key.count("."))
-    return OverridesParser.create().parse_overrides(list(arguments))
+    hydra = GlobalHydra.instance()
+    loader = hydra.config_loader() if hydra.is_initialized() else None  # which lists the options for a glob
+    return OverridesParser.create(loader).parse_overrides(list(arguments))
 
 
 def as_hydra_takes(argument: str) -> str:

@@ -51,14 +51,38 @@ class FileConfigSource(file_config_source.FileConfigSource):
         values = read_yaml(path, package.removeprefix("_global_").strip("."))
         if not isinstance(values, dict | list):
             raise UserError(f"{path} must hold keys, such as `clip_high: 0.3`.")
-        if package == "logger" and "_target_" in values:  # several loggers may be on, so each lies under its name
-            header["package"] = f"logger.{path.stem}"
+        if self.provider == _USER:
+            self._check_bases(path, group, ())
+        if package == "logger" and isinstance(values, dict):
+            values = _below_its_logger(values, path.stem)
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
+
+    def _check_bases(self, path: Path, group: str, extended_by: tuple[Path, ...]) -> None:
+        """Hydra would follow presets that build on each other until Python's stack is full."""
+        if path in extended_by:
+            raise UserError(f"{path} extends itself. To build on a shipped preset, give yours another name.")
+        values = read_yaml(path, group)
+        defaults = values.get("defaults", []) if isinstance(values, dict) else []
+        if not isinstance(defaults, list):
+            raise UserError(f"{path}: `defaults:` must be a list, such as `defaults: [{defaults}, _self_]`.")
+        for entry in defaults:
+            if group and isinstance(entry, str) and (base := self._file(f"{group}/{entry}")):
+                self._check_bases(base, group, (*extended_by, path))
 
     def _file(self, config_path: str) -> Path | None:
         stem = Path(self.path, config_path.removesuffix(".yaml").removesuffix(".yml"))
         found = yaml_files(path for path in stem.parent.glob("*") if path.stem == stem.name and path.is_file())
         return found[-1] if found else None
+
+
+def _below_its_logger(preset: dict[str, Any], name: str) -> dict[str, Any]:
+    """Several loggers may be on, so a preset's keys go below the logger that it builds on, or below its own name."""
+    keys = {key: value for key, value in preset.items() if key != "defaults"}
+    defaults = {"defaults": preset["defaults"]} if "defaults" in preset else {}
+    bases = [entry for entry in preset.get("defaults", []) if entry in built_in_options("logger")]
+    if len(bases) == 1 and keys and bases[0] not in keys:
+        return defaults | {bases[0]: keys}
+    return defaults | {name: keys} if "_target_" in keys else preset
 
 
 class RecipeAndSiteSource(ConfigSource):

@@ -4,17 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS
-from rlx.config.interpolation import escape_interpolations
+from rlx.config.interpolation import NOT_A_SHELLS, escape_interpolations
 from rlx.config.secrets import KeyPath, map_values
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
-# A profile holds shell lines. What follows `${` is Hydra's only if no shell would take it, as in `${run.name}`.
-_INTERPOLATION = r"\w*\.[\w.-]+[}:]|(?:hydra|now|add|sub|mul|div|min|max):"
 # The job's shell reads a variable of a setup line, so an earlier line may set it.
-_INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{_INTERPOLATION})"
+_INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{NOT_A_SHELLS})"
 
 
 def site_files() -> dict[str, Path]:
@@ -36,4 +34,4 @@ def read_site(path: Path) -> dict[str, Any]:
 def _escaped(path: KeyPath, value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return escape_interpolations(value, _INTERPOLATION_IN_SETUP if path[0] == "setup" else _INTERPOLATION)
+    return escape_interpolations(value, _INTERPOLATION_IN_SETUP if path[0] == "setup" else NOT_A_SHELLS)

@@ -1,15 +1,17 @@
 """A run's config.yaml records the chosen options as a recipe does, and so serves as one."""
 
+import re
 from dataclasses import fields
 from typing import Any
 
 import yaml
 
-from rlx.config.history import FIRST_RELEASE_OPTIONS
-from rlx.config.interpolation import escape_interpolations
+from rlx.config.interpolation import NOT_A_SHELLS, escape_interpolations
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys, to_dict
 from rlx.config.secrets import concealed, map_texts
-from rlx.config.upgrades import earlier_values, with_current_paths
+from rlx.config.upgrades import earlier_values, options_with_target, with_current_paths
+
+_SHELL_VARIABLE = rf"(?<!\\)\$\{{(?!{NOT_A_SHELLS})"
 
 
 def stored_config_text(config: Config) -> str:
@@ -51,19 +53,16 @@ def as_recipe(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _as_text(text: str) -> str:
     """A stored text is resolved, unless it reads a variable: then it is as the user wrote it."""
-    return text if "${oc.env:" in text else escape_interpolations(text)
+    if "${oc.env:" not in text:
+        return escape_interpolations(text)
+    return re.sub(_SHELL_VARIABLE, r"\\${", text)  # a site's setup line may hold both kinds
 
 
 def _inferred_option(group: str, values: dict[str, Any]) -> str:
     """Infer the option of a config.yaml that records none: by its class, and then by its keys."""
-    options, target = GROUPS[group], values.get("_target_", "")
-    current = with_current_paths({"_target_": target})["_target_"]
-    candidates = [name for name, schema in options.items() if schema._target_ == current]
-    if FIRST_RELEASE_OPTIONS.get(target) in options:
-        candidates = [FIRST_RELEASE_OPTIONS[target]]
-        if candidates == ["grpo"]:
-            candidates.append("diffu_grpo")  # which had the same class
-    elif group == "env" and not candidates:
+    options = GROUPS[group]
+    candidates = options_with_target(group, values.get("_target_", ""))
+    if group == "env" and not candidates:
         return "prompts"  # a user's environment, for which the option without keys stands
 
     def distance(name: str) -> tuple[int, int]:

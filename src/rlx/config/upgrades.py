@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from rlx.config.history import CHANGES, Added, Changed, Moved
+from rlx.config.history import CHANGES, FIRST_RELEASE_OPTIONS, Added, Changed, Moved
 from rlx.config.paths import has_progress
-from rlx.config.schema import Config, flatten, to_dict
+from rlx.config.schema import GROUPS, Config, flatten, to_dict
 from rlx.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,15 @@ def with_current_paths(values: dict[str, Any]) -> dict[str, Any]:
                     value = change.path
         current[key] = value
     return current
+
+
+def options_with_target(group: str, target: str) -> list[str]:
+    """Return the built-in options that have this `_target_`, today or in the first release."""
+    options, first_release = GROUPS[group], FIRST_RELEASE_OPTIONS.get(target)
+    if first_release in options:
+        return ["grpo", "diffu_grpo"] if first_release == "grpo" else [first_release]  # those two had one class
+    current = with_current_paths({"_target_": target})["_target_"]
+    return [name for name, schema in options.items() if schema._target_ == current]
 
 
 def earlier_values(keys: Iterable[str]) -> dict[str, Any]:

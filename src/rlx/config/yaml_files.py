@@ -168,6 +168,8 @@ class _Reader:
         inherited: dict[Any, Any] = {}
         values: dict[Any, Any] = {}
         lines: dict[Any, int] = {}
+        has_target = any(name_node.value == "_target_" for name_node, _ in node.value)
+        is_users_reward = has_target and section.startswith("rewards.")
         for name_node, value_node in node.value:
             if name_node.tag == f"{_TAG}merge":
                 for base in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
@@ -179,7 +181,9 @@ class _Reader:
             key = f"{section}.{name}" if section else str(name)
             if name in values:
                 raise self._error(name_node, f"{key} is set on line {lines[name]} too. Join the two, or remove one.")
-            values[name] = self.value(value_node, key)
+            # An argument of the user's reward may have the name of a judge's key, such as `model`, and any type.
+            is_users_argument = is_users_reward and name != "envs" and text.text_kind(key)
+            values[name] = self.value(value_node, f"{section}._target_.{name}" if is_users_argument else key)
             lines[name] = name_node.start_mark.line + 1
         return inherited | values
 

@@ -1,6 +1,7 @@
 """Loads the user's reward function from an entry of the rewards, and finds out how to call it."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ from rlx.config.build import call_target, locate
 from rlx.config.rewards import ENV_REWARD, CustomRewardConfig, RewardEntry
 from rlx.config.schema import to_dict
 from rlx.errors import UserError, suggest, users_code
+
+log = logging.getLogger(__name__)
 
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 
@@ -49,6 +52,8 @@ class RewardFunction:
             raise UserError(
                 f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in TRL."
             )
+        if isinstance(function, _WithArguments):
+            _warn_of_unnamed_arguments(function, f"{key}={path}")
         user_code: list[object] = [_module_named_in(each) for each in paths]
         if isinstance(config, CustomRewardConfig):
             user_code += [locate(each, key) for each in paths]
@@ -94,6 +99,13 @@ def _with_arguments(function: Callable[..., Any], config: CustomRewardConfig, ke
             hint = suggest(name, signature.parameters)
             raise UserError(f"{key}={config._target_} has no argument {name}. {hint}") from None
     return _WithArguments(function, **arguments)
+
+
+def _warn_of_unnamed_arguments(function: _WithArguments, subject: str) -> None:
+    """TRL's functions take `**kwargs`, which would swallow a misspelt argument."""
+    parameters = inspect.signature(function.func).parameters
+    for name in sorted(function.keywords.keys() - parameters.keys()):
+        log.warning("%s has no parameter %s, which goes to its **kwargs. %s", subject, name, suggest(name, parameters))
 
 
 def instantiated_arguments(**arguments: Any) -> dict[str, Any]:
