@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,21 +16,22 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.build import check_user_target
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
-from rlx.config.envs import PromptsConfig, ReasoningGymConfig
+from rlx.config.envs import ReasoningGymConfig
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.interpolation import escape_interpolations
 from rlx.config.layers import Written
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
+from rlx.config.options import check_algorithm_target, drop_keys_of_replaced_option, gather_extra_arguments, schema_of
 from rlx.config.rewards import reward_schema
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
 from rlx.config.secrets import CONCEALED, Secrets
 from rlx.config.sections import GENERATED
+from rlx.config.sites import apply_site_rules
 from rlx.config.slurm import apply_sbatch_variables
-from rlx.config.store import CONF_DIR, open_node, preset_files
 from rlx.config.unknown_keys import unknown_key
-from rlx.config.upgrades import keep_defaults, options_with_target, with_current_paths
+from rlx.config.upgrades import keep_defaults, with_current_paths
 from rlx.config.variables import written_with_variables
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
@@ -45,8 +45,8 @@ _LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     """Return the checked config. In a sweep, `member` is the name of this run's folder within run.dir."""
-    schemas = {group: _schema_of(composed, group, written) for group in GROUPS}
-    _check_algorithm_target(composed, schemas["algorithm"])
+    schemas = {group: schema_of(composed, group, written) for group in GROUPS}
+    check_algorithm_target(composed, schemas["algorithm"])
     _prepare_references_to_run(composed, written)
     unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
     check_interpolations(unresolved, "The config")
@@ -68,11 +68,11 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     ]
     problems += _unused_vars(unresolved, written)
     for group, schema in schemas.items():
-        _drop_keys_of_replaced_option(group, schema, values[group], written)
+        drop_keys_of_replaced_option(group, schema, values[group], written)
         if issubclass(schema, ClusterConfig) and schema.submit:
-            _apply_site_rules(values[group], written)
+            apply_site_rules(values[group], written)
             apply_sbatch_variables(values[group])
-        schema = _gather_own_arguments(group, schema, values[group], written)
+        schema = gather_extra_arguments(group, schema, values[group], written)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
     _entries("cluster.services", values["cluster"].services, problems)
     values["rewards"] = _entries("rewards", values.get("rewards", {}), problems)
@@ -97,45 +97,6 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
     _check_gpus_of_job(config.cluster)
     config.run.name = config.run.name or written.recipe_name or "rlx"
     return config
-
-
-def _schema_of(composed: DictConfig, group: str, written: Written) -> type[Component]:
-    """Return the schema of a group's option, and add its defaults where a preset names no option to build on."""
-    if group not in composed or not isinstance(composed[group], DictConfig) or not composed[group]:
-        if any(layer.group == group and not layer.names_below(group) for layer in written.files):
-            raise UserError(
-                f"The preset {group}={written.choices.get(group)} sets no key of {group}. Give it keys or a "
-                "`defaults:` line, and no `# @package` line."
-            )
-        raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
-    if OmegaConf.get_type(composed, group) is dict:
-        base = _base_of_preset(group, str(written.choices.get(group)), composed[group].get("_target_"))
-        composed[group] = OmegaConf.merge(open_node(base), composed[group])
-    return cast(type[Component], OmegaConf.get_type(composed, group))
-
-
-def _base_of_preset(group: str, preset: str, target: str | None) -> type[Component]:
-    """Return the built-in option that has the preset's `_target_`, or else the group's default."""
-    options = options_with_target(group, target) if target else []
-    if len(options) > 1:
-        raise UserError(
-            f"The preset {group}={preset} has the _target_ of {' and '.join(options)}. Say which it builds on, as in "
-            f"`defaults: [{options[0]}, _self_]`."
-        )
-    if options:
-        return GROUPS[group][options[0]]
-    return PromptsConfig if group == "env" and target else next(iter(GROUPS[group].values()))
-
-
-def _check_algorithm_target(composed: DictConfig, schema: type[Component]) -> None:
-    """Algorithms share their loops, so the `_target_` of another one would not choose it."""
-    target = str(composed.algorithm.get("_target_"))
-    options = options_with_target("algorithm", target)
-    if options and schema not in [GROUPS["algorithm"][name] for name in options]:
-        raise UserError(
-            f"algorithm._target_={target} belongs to another algorithm than the chosen one. Remove it, and choose "
-            f"algorithm={options[0]}."
-        )
 
 
 def _prepare_references_to_run(composed: DictConfig, written: Written) -> None:
@@ -177,22 +138,6 @@ def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
         for key in sorted(written.command_line.values)
         if key.startswith("vars.") and not is_used(key)
     ]
-
-
-def _apply_site_rules(cluster: dict[str, Any], written: Written) -> None:
-    """Record the site profile, and let a service with a command of its own replace the profile's of that name."""
-    if (site := written.choices.get("site")) and site != "default":
-        cluster["site"] = site
-    given = [layer for layer in written.layers if layer.group != "site"]
-    services = cluster["services"] if isinstance(cluster["services"], dict) else {}
-    for name, service in services.items():
-        section = f"cluster.services.{name}"
-        keys = {key for layer in given for key in layer.names_below(section)}
-        if isinstance(service, dict) and "command" in keys:
-            services[name] = {key: value for key, value in service.items() if key in keys}
-            if isinstance(variables := services[name].get("variables"), dict):
-                names = {key for layer in given for key in layer.names_below(f"{section}.variables")}
-                services[name]["variables"] = {key: value for key, value in variables.items() if key in names}
 
 
 def _warn_of_idle_keys(config: Config, written: Written) -> None:
@@ -295,7 +240,7 @@ def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, prob
         if not is_chosen and was_turned_off:
             log.warning("With this choice of logger, the recipe's %s no longer applies.", key)
         elif is_chosen or has_target:
-            _gather_own_arguments(key, schema, node, written)
+            gather_extra_arguments(key, schema, node, written)
             if logger := _validate(schema, node, f"{key}.", problems):
                 check_user_target(logger, key)
                 loggers[name] = logger
@@ -304,58 +249,6 @@ def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, prob
         else:
             problems.append(unknown_key(key, node))
     return loggers
-
-
-def _drop_keys_of_replaced_option(
-    group: str, schema: type[Component], values: dict[str, Any], written: Written
-) -> None:
-    """When the command line or a recipe chooses another option, drop what earlier recipes set for theirs."""
-    before_choice, since_choice = written.split_at_choice(group)
-    earlier_choices = [layer.choices[group] for layer in before_choice if group in layer.choices]
-    replaced = earlier_choices[-1] if earlier_choices else None
-    choice = written.choices.get(group)
-    was_users_preset = replaced is not None and replaced not in [*GROUPS[group], *preset_files(group, CONF_DIR)]
-    inherited = {name for layer in before_choice for name in layer.names_below(group)}
-    inherited -= {name for layer in since_choice for name in layer.names_below(group)}
-    preset = {key: value for layer in written.files if layer.group == group for key, value in layer.values.items()}
-    accepted = {entry.name for entry in fields(schema)} | {key.split(".")[1] for key in preset if "." in key}
-    of_any_option = {key.split(".")[1] for key in all_keys() if key.startswith(f"{group}.")}
-    # A name that no option has is a slip, which the check reports, unless it was for a class of the user's.
-    was_users_class = "_target_" in inherited or was_users_preset
-    stale = sorted(name for name in inherited - accepted if was_users_class or name in of_any_option)
-    if replaced == choice and "_target_" not in inherited:  # the same option, chosen once more
-        stale = []
-    for name in stale:
-        values.pop(name, None)
-    if "_target_" in inherited:
-        values["_target_"] = preset.get(f"{group}._target_", schema._target_)
-        stale.append("_target_")
-    if stale:
-        names = ", ".join(f"{group}.{name}" for name in stale)
-        log.warning("With %s=%s, these keys of the recipe no longer apply: %s.", group, choice, names)
-    recipe = {key: value for layer in before_choice for key, value in layer.values.items()}
-    for key, value in preset.items():
-        is_left_open = (key, value) == ("algorithm.minibatches", 0)
-        is_overridden = recipe.get(key, value) != value and key.split(".")[1] in inherited - {"_target_"}
-        if is_overridden and not is_left_open:
-            log.warning("The recipe's %s=%s overrides the %s of %s.", key, recipe[key], value, choice)
-
-
-def _gather_own_arguments(
-    group: str, schema: type[Component], values: dict[str, Any], written: Written
-) -> type[Component]:
-    """Set aside the keys of a user's own class, which its signature checks later. Returns the schema of the rest."""
-    if values.get("_target_") == schema._target_:
-        return schema
-    if group == "env":  # environments share no keys, so the defaults of the replaced one go
-        given = {name for layer in written.layers for name in layer.names_below("env")}
-        for entry in fields(schema):
-            if entry.name not in given and entry.name != "_target_":
-                values.pop(entry.name, None)
-        schema = Component
-    known = {entry.name for entry in fields(schema)}
-    values["extra_arguments"] = {name: values.pop(name) for name in list(values) if name not in known}
-    return schema
 
 
 def _validate(schema: type, values: dict[str, Any], prefix: str, problems: list[str]) -> Any:

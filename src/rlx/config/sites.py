@@ -5,6 +5,7 @@ from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS
 from rlx.config.interpolation import NOT_A_SHELLS, escape_interpolations
+from rlx.config.layers import Written
 from rlx.config.secrets import KeyPath, map_values
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
@@ -29,6 +30,22 @@ def read_site(path: Path) -> dict[str, Any]:
         if key not in _SITE_KEYS:
             raise UserError(f"{path}: a site has no key {key}. {suggest(str(key), _SITE_KEYS)}")
     return map_values(profile, _escaped)
+
+
+def apply_site_rules(cluster: dict[str, Any], written: Written) -> None:
+    """Record the site profile, and let a service with a command of its own replace the profile's of that name."""
+    if (site := written.choices.get("site")) and site != "default":
+        cluster["site"] = site
+    given = [layer for layer in written.layers if layer.group != "site"]
+    services = cluster["services"] if isinstance(cluster["services"], dict) else {}
+    for name, service in services.items():
+        section = f"cluster.services.{name}"
+        keys = {key for layer in given for key in layer.names_below(section)}
+        if isinstance(service, dict) and "command" in keys:
+            services[name] = {key: value for key, value in service.items() if key in keys}
+            if isinstance(variables := services[name].get("variables"), dict):
+                names = {key for layer in given for key in layer.names_below(f"{section}.variables")}
+                services[name]["variables"] = {key: value for key, value in variables.items() if key in names}
 
 
 def _escaped(path: KeyPath, value: Any) -> Any:
