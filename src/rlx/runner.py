@@ -18,7 +18,6 @@ from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.stopping import Stopper
-from rlx.builder.build import build_loop
 from rlx.builder.experiment import Experiment
 from rlx.builder.loggers import open_recorder
 from rlx.config.build import call_target, check_user_target, locate
@@ -179,6 +178,8 @@ def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunM
 
 async def _train(config: Config, experiment: Experiment, folder: RunFolder, stopper: Stopper) -> None:
     """Go on from the last checkpoint. `config` is as the user wrote it, which is what the loggers get."""
+    from rlx.builder.build import build_loop  # it imports torch, which checks and dry runs do without
+
     manifest = folder.manifest
     state = replace(
         folder.checkpoints.newest(), models=manifest["identity"][MODELS], model_settings=manifest["model_settings"]

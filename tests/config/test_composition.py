@@ -167,6 +167,7 @@ def test_the_first_releases_config_is_the_same_run_again(run, option):
     assert {key: found[key] for key in stored} == stored
 
 
+@pytest.mark.system
 def test_bash_completes_recipes_options_and_keys(rlx):
     def completions(word):
         words = shlex.join([sys.executable, "-m", "rlx", word])

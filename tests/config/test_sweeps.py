@@ -60,6 +60,7 @@ def planned(output):
     return re.findall(r"^run +(\S+) in ([^\s]+)", output, re.MULTILINE)
 
 
+@pytest.mark.system
 def test_a_member_keeps_its_folder_when_a_later_sweep_varies_other_keys(rlx, monkeypatch):
     def launch(config, command):
         folders.append(Path(config.run.dir).name)

@@ -98,7 +98,8 @@ def test_dynamic_sampling_trains_on_whole_groups_whose_unshaped_rewards_differ(r
         assert all(int(line["task_id"].partition(":")[2]) % 2 == 0 for line in lines)
     filtered = sum(entry["outcome"] == "filtered" for entry in read_jsonl("run/ledger.jsonl"))
     assert 0 < filtered == sum(row["train/filtered_groups"] for row in metrics("run"))
-    assert "passed over 31 groups" in rlx(*small, "algorithm=dapo", REWARD + "zero", "run.dir=constant", status=2)
+    output = rlx(*small, "algorithm=dapo", REWARD + "zero", "run.dir=constant", status=2)
+    assert "passed over more than 30 groups" in output
 
 
 def test_prompts_that_are_too_long_once_rendered_are_skipped_and_counted(rlx, small):

@@ -186,6 +186,7 @@ def test_a_finished_run_without_a_checkpoint_is_not_overwritten(rlx, small):
     assert len(metrics("run")) == len(metrics("next")) == 3
 
 
+@pytest.mark.system
 def test_two_processes_cannot_share_a_folder(rlx, child, small):
     run = child(*small, "run.steps=100000")
     run.wait_until(lambda: metrics("run"))
@@ -197,6 +198,7 @@ def test_someone_elses_folder_is_left_alone(rlx, small):
     assert "files that rlx did not write" in rlx(*small, status=2)
 
 
+@pytest.mark.system
 def test_a_full_disk_loses_no_checkpoint(rlx, child, small):
     arguments = [*small, "checkpoint.every=1", "checkpoint.keep_top_k=0"]
     rlx(*arguments, "run.dir=unbroken")

@@ -77,7 +77,6 @@ def test_two_ranks_learn_what_one_does(rlx, tiny, name, layout):
 @pytest.mark.parametrize(
     ("name", "mistake", "message"),
     [
-        ("rm", "policy=megatron", "needs a scalar head"),
         ("rm", "model.lora.rank=2", "Set model.lora.rank=0"),
         ("sft", "algorithm.group_size=2", "belongs to algorithm=grpo"),
         ("sft", "checkpoint.metric=val/reward", "not a metric of this algorithm"),

@@ -1,5 +1,6 @@
 """This module hands the schemas to Hydra's ConfigStore, and knows where the shipped files lie."""
 
+import functools
 import sys
 from dataclasses import field, make_dataclass
 from pathlib import Path
@@ -28,11 +29,15 @@ def built_pythons(name: str) -> list[Path]:
 
 
 def register_schemas() -> None:
+    _register(tuple((group, name, schema) for group, options in GROUPS.items() for name, schema in options.items()))
+
+
+@functools.lru_cache(maxsize=1)  # this is a fifth of the time of composing, which one process may do often
+def _register(options: tuple[tuple[str, str, type], ...]) -> None:
     store = ConfigStore.instance()
     store.store(name="schema", node=open_node(_Root))
-    for group, options in GROUPS.items():
-        for name, schema in options.items():
-            store.store(group=group, name=name, node=open_node(schema))
+    for group, name, schema in options:
+        store.store(group=group, name=name, node=open_node(schema))
     for name, schema in LOGGERS.items():
         store.store(group="logger", name=name, node=open_node(schema), package=f"logger.{name}")
 

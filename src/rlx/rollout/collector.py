@@ -125,9 +125,10 @@ def _check_filtered(pending: list[Group], config: Config) -> None:
     algorithm = config.algorithm
     assert isinstance(algorithm, GrpoConfig)
     filtered = sum(group.outcome == "filtered" for group in pending)
-    if filtered > algorithm.max_filtered_batches * algorithm.prompts_per_step:
+    limit = algorithm.max_filtered_batches * algorithm.prompts_per_step
+    if filtered > limit:  # by how many depends on the order in which the last groups finished
         raise UserError(
-            f"Dynamic sampling passed over {filtered} groups in one step, because their rewards did not differ: the "
-            "tasks are too hard or too easy for the model, or the reward is constant. Check the reward, or raise "
+            f"Dynamic sampling passed over more than {limit} groups in one step, because their rewards did not differ: "
+            "the tasks are too hard or too easy for the model, or the reward is constant. Check the reward, or raise "
             "algorithm.group_size or algorithm.max_filtered_batches, or set algorithm.dynamic_sampling=false."
         )
