@@ -1,6 +1,6 @@
 """This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
-from rlx.config.algorithms import AlgorithmConfig, TeacherConfig
+from rlx.config.algorithms import AlgorithmConfig, DistillConfig, PpoConfig
 
 METRICS = (
     "step",
@@ -59,7 +59,7 @@ _OWN = {
 
 def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
     names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
-    if isinstance(algorithm, TeacherConfig) and algorithm.teacher_names:
+    if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         return (*names, *_WITH_A_TEACHER)
     return names
 
