@@ -29,7 +29,10 @@ def built_pythons(name: str) -> list[Path]:
 
 
 def register_schemas() -> None:
-    _register(tuple((group, name, schema) for group, options in GROUPS.items() for name, schema in options.items()))
+    options: list[tuple[str, str, Any]] = [
+        (group, name, schema) for group, schemas in GROUPS.items() for name, schema in schemas.items()
+    ]
+    _register(tuple(options))
 
 
 @functools.lru_cache(maxsize=1)  # this is a fifth of the time of composing, which one process may do often
