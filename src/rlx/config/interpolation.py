@@ -19,7 +19,9 @@ _ARITHMETIC: dict[str, Callable[..., float]] = {
 
 # What follows `${` in a line of shell is an interpolation only if no shell would take it, as in `${run.name}`. The
 # shell's `${max:-4}` and `${sub:0:3}` stay its own.
-NOT_A_SHELLS = rf"\w*\.[\w.-]+[}}:]|hydra:[a-z]|now:%|(?:{'|'.join(_ARITHMETIC)}): *(?:\$\{{|-?[\d.]+ *,)"
+INTERPOLATION_IN_SHELL_LINE = (
+    rf"\w*\.[\w.-]+[}}:]|hydra:[a-z]|now:%|(?:{'|'.join(_ARITHMETIC)}): *(?:\$\{{|-?[\d.]+ *,)"
+)
 
 
 def register_arithmetic() -> None:

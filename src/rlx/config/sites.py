@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS
-from rlx.config.interpolation import NOT_A_SHELLS, escape_interpolations
+from rlx.config.interpolation import INTERPOLATION_IN_SHELL_LINE, escape_interpolations
 from rlx.config.layers import Written
 from rlx.config.secrets import KeyPath, map_values
 from rlx.config.store import SHIPPED
@@ -13,7 +13,7 @@ from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
 # The job's shell reads a variable of a setup line, so an earlier line may set it.
-_INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{NOT_A_SHELLS})"
+_INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{INTERPOLATION_IN_SHELL_LINE})"
 
 
 def site_files() -> dict[str, Path]:
@@ -51,4 +51,4 @@ def apply_site_rules(cluster: dict[str, Any], written: Written) -> None:
 def _escaped(path: KeyPath, value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return escape_interpolations(value, _INTERPOLATION_IN_SETUP if path[0] == "setup" else NOT_A_SHELLS)
+    return escape_interpolations(value, _INTERPOLATION_IN_SETUP if path[0] == "setup" else INTERPOLATION_IN_SHELL_LINE)

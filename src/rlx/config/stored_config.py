@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from rlx.config.interpolation import NOT_A_SHELLS, escape_interpolations
+from rlx.config.interpolation import INTERPOLATION_IN_SHELL_LINE, escape_interpolations
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, documented_keys, to_dict
 from rlx.config.secrets import concealed, map_texts
 from rlx.config.upgrades import earlier_values, options_with_target, with_current_paths
 
-_SHELL_VARIABLE = rf"(?<!\\)\$\{{(?!{NOT_A_SHELLS})"
+_SHELL_VARIABLE = rf"(?<!\\)\$\{{(?!{INTERPOLATION_IN_SHELL_LINE})"
 
 
 def stored_config_text(config: Config) -> str:
