@@ -113,7 +113,7 @@ test-model: install
 	$(BIN)/python -c 'from rlx.models.download import ModelConfig, fetch; fetch(ModelConfig("$(TEST_MODEL)"))'
 
 test-systems: test-setup
-	$(PYTEST) --numprocesses 2 -m "system and not matrix"
+	$(PYTEST) --numprocesses 2 -m "system and not matrix and not gpu"
 
 test-wheel: install test-model
 	scripts/test-wheel $(VENV)
