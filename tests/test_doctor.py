@@ -11,6 +11,7 @@ import pytest
 from rlx.doctor import engines, gpu, host, numerics
 from rlx.doctor.child import in_child
 from rlx.errors import UserError
+from rlx.generation.torch import patterns
 from rlx.models import gpu_check, tree_attention
 
 
@@ -24,6 +25,23 @@ def test_this_machine_passes_with_its_real_engines_and_sandbox():
         assert checks[name]["status"] == "ok", checks[name]
         assert name in result.stdout
     assert checks["training"]["details"]["tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize("check", [numerics.tree_attention, numerics.decoding])
+def test_a_sound_device_passes_in_bfloat16(check, device, monkeypatch):
+    monkeypatch.setitem(numerics._DTYPES, "cpu", "bfloat16")
+    finding = check(device)
+    assert finding.status == "ok", finding.summary
+
+
+def test_wrong_decoding_is_found_in_bfloat16(monkeypatch):
+    def one_position_late(*caches):
+        return [(token, position + 1, offset, slot) for token, position, offset, slot in decode_rows(*caches)]
+
+    decode_rows = patterns.decode_rows
+    monkeypatch.setitem(numerics._DTYPES, "cpu", "bfloat16")
+    monkeypatch.setattr(patterns, "decode_rows", one_position_late)
+    assert numerics.decoding("cpu").status == "failed"
 
 
 def test_wrong_attention_is_found(monkeypatch):

@@ -97,11 +97,11 @@ def _show(findings: dict[str, Finding]) -> None:
 
 
 def _write(path: Path, findings: dict[str, Finding], seconds: float) -> None:
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    installed = {package.name for package in importlib.metadata.distributions()}
     report = {
         "system": platform.platform(),
         "python": platform.python_version(),
-        "packages": {name: installed[name] for name in _PACKAGES if name in installed},
+        "packages": {name: importlib.metadata.version(name) for name in _PACKAGES if name in installed},
         "seconds": round(seconds, 1),
         "checks": {name: asdict(finding) for name, finding in findings.items()},
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,14 +20,15 @@ from rlx.models.forest import Forest, grow_forest
 from rlx.models.tree_attention import forest_inputs
 from rlx.records import Completion, Request, Sampling
 
-_LIMITS = {"cpu": 1e-4, "cuda": 2e-2}  # a GPU computes in bfloat16
+_DTYPES: dict[str, Literal["float32", "bfloat16"]] = {"cpu": "float32", "cuda": "bfloat16"}
+_LIMITS = {"float32": 1e-4, "bfloat16": 2e-2}
 _HEAD_DIM = 128
 
 
 def tree_attention(device: str) -> Finding:
     """Checks the forward and the backward pass on two prompts with three answers each."""
     random = np.random.default_rng(0)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = getattr(torch, _DTYPES[device])
     prompts = [random.integers(1000, size=length) for length in (150, 200)]
     forest = grow_forest(
         [np.append(prompt, random.integers(1000, size=100)).astype(np.int32) for prompt in prompts * 3]
@@ -46,7 +48,7 @@ def tree_attention(device: str) -> Finding:
     expected = with_gradients(_plain_attention(forest, *leaves), leaves)
     errors = [float((ours - plain).norm() / plain.norm()) for ours, plain in zip(found, expected, strict=True)]
     figures = {"forward": errors[0], "backward": float(np.max(errors[1:]))}
-    return Finding.of_limit("relative error", figures, _LIMITS[device])
+    return Finding.of_limit("relative error", figures, _LIMITS[_DTYPES[device]])
 
 
 def _plain_attention(forest: Forest, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -59,12 +61,13 @@ def _plain_attention(forest: Forest, query: Tensor, key: Tensor, value: Tensor) 
 
 def decoding(device: str) -> Finding:
     """Checks answers of unequal length, so that rows leave the batch and the cache grows under the recorded graphs."""
-    folder = write_model(Path("model"))
+    # With large biases, rounding the keys to bfloat16 alone moves a log-probability by 0.1, in transformers too.
+    folder = write_model(Path("model"), large_biases=False)
     random = np.random.default_rng(0)
     prompts = [random.integers(1, 30, size=length, dtype=np.int32) for length in (20, 70)]
     lengths = (5, 30, 60, 90, 120, 300)
     requests = [Request(prompts[seed % 2], Sampling(length), seed) for seed, length in enumerate(lengths)]
-    model = ModelConfig(folder, tokenizer=f"{folder}/tokenizer")
+    model = ModelConfig(folder, tokenizer=f"{folder}/tokenizer", dtype=_DTYPES[device])
     engine = TorchEngine(GenerationConfig(), model=model, device=device, shared=None)
 
     async def generate() -> list[Completion]:
@@ -84,4 +87,4 @@ def decoding(device: str) -> Finding:
         gaps.append(np.abs(logprobs[len(request.prompt_ids) - 1 :].numpy() - completion.logprobs))
     how = "as CUDA graphs" if device == "cuda" else "on the CPU"
     figures = {"mean error": float(np.concatenate(gaps).mean())}
-    return Finding.of_limit(f"log-probabilities, decoded {how}", figures, _LIMITS[device])
+    return Finding.of_limit(f"log-probabilities, decoded {how}", figures, _LIMITS[_DTYPES[device]])

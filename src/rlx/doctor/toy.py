@@ -11,7 +11,7 @@ _TOKENS = ["<eos>", *string.ascii_lowercase, *string.digits, " "]
 _HEAD_DIM = 128
 
 
-def write_model(folder: Path) -> str:
+def write_model(folder: Path, *, large_biases: bool) -> str:
     """Write a Qwen2 with a token for each letter, whose weights bfloat16 holds exactly."""
     import torch
     import transformers
@@ -34,7 +34,8 @@ def write_model(folder: Path) -> str:
     )
     torch.manual_seed(0)
     model = transformers.Qwen2ForCausalLM(config)
-    add_large_biases(model.model.layers[0].self_attn)
+    if large_biases:
+        add_large_biases(model.model.layers[0].self_attn)
     model.bfloat16().save_pretrained(folder)
     return str(folder)
 

@@ -15,7 +15,7 @@ _GAIN = 0.3  # by which the reward must rise
 
 def training(device: str) -> Finding:
     """Checks that the reward rises. The run itself stops if sampler and trainer disagree."""
-    model = write_model(Path("model"))
+    model = write_model(Path("model"), large_biases=True)
     overrides = {
         "model.name": model,
         "model.tokenizer": f"{model}/tokenizer",
