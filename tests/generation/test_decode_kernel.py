@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +23,11 @@ CASES = {
 }
 
 
-def assert_plain(case, device, dtype):
-    from rlx.generation.torch.decode_kernel import decode_attention
+SPLIT_TOKENS = (512, 70, 8)  # one split, splits that end where a prompt does, and as many as there can be
+
+
+def assert_plain(case, device, dtype, split_tokens):
+    from rlx.generation.torch import decode_kernel
 
     heads, repeats, key_dim, value_dim, options = CASES[case]
     torch.manual_seed(0)
@@ -42,7 +46,8 @@ def assert_plain(case, device, dtype):
     answers = [random(4, heads, 130, dim) for dim in (key_dim, value_dim)]
     plain_answers = [cache.clone() for cache in answers]
 
-    found = decode_attention(*new, prompts, answers, positions, offsets, slots, options)
+    with mock.patch.object(decode_kernel, "_SPLIT_TOKENS", split_tokens):
+        found = decode_kernel.decode_attention(*new, prompts, answers, positions, offsets, slots, options)
     expected = plain_decode_attention(*new, prompts, plain_answers, positions, offsets, slots, options)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(found[:, :, :4], expected[:, :, :4], atol=tolerance, rtol=tolerance)
@@ -54,7 +59,8 @@ def assert_plain(case, device, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_gpu(case, dtype):
-    assert_plain(case, "cuda", dtype)
+    for split_tokens in SPLIT_TOKENS:
+        assert_plain(case, "cuda", dtype, split_tokens)
 
 
 @pytest.mark.system
@@ -72,5 +78,6 @@ def test_in_tritons_interpreter():
 
 if __name__ == "__main__":
     for name in CASES:
-        assert_plain(name, "cpu", torch.float32)
+        for tokens in SPLIT_TOKENS:
+            assert_plain(name, "cpu", torch.float32, tokens)
         print(name)

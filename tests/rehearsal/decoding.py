@@ -47,7 +47,8 @@ def decode(sizes, tokens):
             output = step()
         return lambda: output
 
-    graphs.record, decode_kernel._decode_attention = record, mock.MagicMock()
+    graphs.record = record
+    decode_kernel._attend_split = decode_kernel._join_splits = mock.MagicMock()
     with FakeTensorMode(allow_non_fake_inputs=True), fake_gpu.models_without_values(sizes), torch.no_grad():
         config = ModelConfig("fake")
         model = CausalLM(CausalLM.load(config, fake_gpu.DEVICE, torch.bfloat16), config)

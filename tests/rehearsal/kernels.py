@@ -135,10 +135,14 @@ def _compile_without_loading(binaries):
         return make_boxed_func(graph.forward)
 
     class CompileOnly:
-        def __getitem__(self, grid):
-            return lambda *args, **kwargs: binaries.append(kernel.warmup(*args, grid=grid, **kwargs))
+        def __init__(self, kernel):
+            self._kernel = kernel
 
-    kernel, decode_kernel._decode_attention = decode_kernel._decode_attention, CompileOnly()
+        def __getitem__(self, grid):
+            return lambda *args, **kwargs: binaries.append(self._kernel.warmup(*args, grid=grid, **kwargs))
+
+    decode_kernel._attend_split = CompileOnly(decode_kernel._attend_split)
+    decode_kernel._join_splits = CompileOnly(decode_kernel._join_splits)
     CachingAutotuner.precompile = precompile
     backend = aot_autograd(fw_compiler=lower, decompositions=select_decomp_table())
     torch.compile = functools.partial(torch.compile, backend=backend)
