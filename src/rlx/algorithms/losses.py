@@ -20,7 +20,7 @@ Terms = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's part of a loss, and 
 
 def concatenated(rows: Sequence[Floats | None], device: torch.device) -> Tensor:
     """Return one tensor over the tokens of several samples, from a column of each."""
-    return torch.from_numpy(np.concatenate([required(row) for row in rows])).to(device)
+    return torch.from_numpy(np.concatenate([required(row) for row in rows])).to(device, non_blocking=True)
 
 
 def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_tokens: int) -> float:

@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.config.sections import ModelConfig
 from rlx.models import pretrained
-from rlx.models.device import compute_dtype, prepare_module
+from rlx.models.device import compute_dtype, prepare_module, to_device
 from rlx.models.precision import Float32Arithmetic
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
@@ -97,7 +97,7 @@ class Model:
         return module(input_ids=token_ids, use_cache=False).logits
 
     def tensor(self, integers: Any) -> Tensor:
-        return torch.tensor(integers, dtype=torch.int64, device=self.device)
+        return to_device(integers, self.device, torch.int64)
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != self.module.dtype)

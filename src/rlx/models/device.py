@@ -57,6 +57,11 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, automatic if config.dtype == "auto" else config.dtype)
 
 
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copy numbers to the device. Unlike `torch.tensor`, this does not wait for the work that a GPU has queued."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
 def free_memory(device: str | torch.device) -> None:
     """Hand back what the allocator holds unused, for another process on this device."""
     if torch.device(device).type == "cuda":

@@ -53,8 +53,10 @@ class FlexTreeAttention:
 
         Tokens come first in memory, as in the layers around it, so the output needs no copy.
         """
-        padding = (0, 0, 0, 0, 0, len(self._ends) - self._tokens)
-        return pad(tensor.transpose(0, 1), padding).contiguous()[None].transpose(1, 2)
+        by_token = tensor.transpose(0, 1)
+        if missing := len(self._ends) - self._tokens:  # `pad` would copy once more in each direction
+            by_token = torch.cat([by_token, by_token.new_zeros(missing, *by_token.shape[1:])])
+        return by_token.contiguous()[None].transpose(1, 2)
 
     def _mask(self, window: int | None) -> BlockMask:
         ends, positions = self._ends, self._positions

@@ -164,7 +164,7 @@ class FsdpPolicy:
             missing = range(passes - self._scorer.passes(samples))
             return scores, tokens, [self._scorer(Batch([self._scorer.filler]))[0].values for _ in missing]
 
-        sums: Metrics = {}
+        figures: dict[str, Tensor] = {}
         with torch.set_grad_enabled(loss is not None):
             scores, tokens, fillers = self._sharding.run(forward, last) if self._sharding else forward()
             if loss:
@@ -172,8 +172,8 @@ class FsdpPolicy:
                 if scores is not None:
                     value, figures = loss(by_sample(scores.values, samples), samples)
                     terms.append(value)
-                    sums = {name: float(figure) for name, figure in figures.items()}
                 torch.autograd.backward(terms)
+        sums: Metrics = {name: float(figure) for name, figure in figures.items()}  # last, since it waits for a GPU
         return Scores([], 0) if scores is None else to_record(scores, samples, tokens, sums)
 
     async def step(self, lr: float) -> float:

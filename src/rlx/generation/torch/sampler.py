@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlx.errors import RunError
+from rlx.models.device import to_device
 from rlx.records import Sampling
 
 _BLOCK = 128  # tokens; the usual vocabularies are padded to a multiple of it
@@ -18,13 +19,13 @@ def sample(logits: Tensor, settings: Sequence[Sampling], uniforms: Sequence[floa
     device = logits.device
     temperatures = [setting.temperature for setting in settings]
     if any(temperature not in (0, 1) for temperature in temperatures):
-        logits = logits / torch.tensor([temperature or 1.0 for temperature in temperatures], device=device)[:, None]
+        logits = logits / to_device([temperature or 1.0 for temperature in temperatures], device)[:, None]
     if any(setting.top_k or setting.top_p < 1 for setting in settings):
         logits = _truncated(logits, settings)
     probabilities = logits.softmax(-1)
-    tokens = _invert(probabilities, torch.tensor(uniforms, dtype=torch.float64, device=device)[:, None])
+    tokens = _invert(probabilities, to_device(uniforms, device, torch.float64)[:, None])
     if not all(temperatures):
-        is_greedy = torch.tensor([not temperature for temperature in temperatures], device=device)[:, None]
+        is_greedy = to_device([not temperature for temperature in temperatures], device)[:, None]
         tokens = torch.where(is_greedy, logits.argmax(-1, keepdim=True), tokens)
     logprobs = probabilities.gather(1, tokens)[:, 0].log().tolist()
     if not all(map(math.isfinite, logprobs)):
@@ -59,8 +60,8 @@ def _truncated(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:
     device, vocabulary = logits.device, logits.shape[1]
     top_ks = [min(setting.top_k or vocabulary, vocabulary) for setting in settings]
     ranked = logits.topk(max(top_ks)).values
-    kept = torch.arange(max(top_ks), device=device) < torch.tensor(top_ks, device=device)[:, None]
-    top_ps = torch.tensor([setting.top_p for setting in settings], device=device)[:, None]
+    kept = torch.arange(max(top_ks), device=device) < to_device(top_ks, device)[:, None]
+    top_ps = to_device([setting.top_p for setting in settings], device)[:, None]
     probabilities = ranked.masked_fill(~kept, -torch.inf).softmax(1)
     kept &= (probabilities.cumsum(1) - probabilities < top_ps) | (top_ps == 1)
     lowest = ranked.masked_fill(~kept, torch.inf).amin(1, keepdim=True)
