@@ -7,14 +7,13 @@ from functools import partial
 import pytest
 import torch
 
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, Machine
 from rlx.generation import transports
 from rlx.generation.base import checksums, collectives
 from rlx.generation.receiving import encode_message
 from rlx.generation.weight_sync import bucket_bytes
 from rlx.policy import rendezvous
-from rlx.process.link import Child
-from tests.support.engines import visible_gpus
+from tests.support.gpus import node_with
 from tests.support.receiver import Receiver
 
 GIB = 2**30
@@ -36,9 +35,9 @@ def mixed_bucket(seed, rows, device):
 
 @pytest.fixture
 def receive_elsewhere(device):
-    """Has another process open a parcel, on the sender's GPU or on the one with this number."""
+    """Has another process open a bucket, on the sender's GPU or on the one with this number."""
     runner, workers = asyncio.Runner(), {}
-    node = Node(Machine.here(LOOPBACK, visible_gpus() if device == "cuda" else []), Child.spawn)
+    node = node_with(2, device)
 
     async def receive(sender, bucket, gpu):
         if gpu not in workers:
@@ -54,11 +53,9 @@ def receive_elsewhere(device):
 
 def test_mixed_buckets_arrive_whole(receive_elsewhere, device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", Machine.here(LOOPBACK, []).interface)
-    senders = [transports.SharedMemorySender(), transports.FileSender(tmp_path)]
-    if device == "cpu":  # NCCL refuses two ranks on one GPU
-        senders.append(transports.BroadcastSender(LOOPBACK, 1))
-    for sender in senders:
-        assert_delivers(sender, receive_elsewhere, device)
+    assert_delivers(transports.SharedMemorySender(), receive_elsewhere, device)
+    assert_delivers(transports.FileSender(tmp_path), receive_elsewhere, device)
+    assert_delivers(transports.BroadcastSender(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
     assert not list(tmp_path.iterdir())
 
 
@@ -75,14 +72,6 @@ def assert_delivers(sender, receive, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-def test_a_broadcast_reaches_another_gpu(receive_elsewhere, device):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs a GPU for each of the two ranks")
-    assert_delivers(transports.BroadcastSender(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
 def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
     sender, bucket = transports.SharedMemorySender(), mixed_bucket(0, 1_000_000, device)
     before = torch.cuda.memory_allocated()
@@ -93,17 +82,15 @@ def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
     assert torch.cuda.memory_allocated() <= before
 
 
-@pytest.mark.gpu
-def test_a_standalone_nccl_group_of_one_broadcasts_and_aborts():
-    """All that one GPU can show of the group: it is built without a default group, takes bytes, and can be left."""
-    bucket = mixed_bucket(0, 1001, "cuda")
-    contents, device = transports.Contents.of(bucket), torch.device("cuda")
-    contents.fill(buffer := torch.empty(contents.nbytes, dtype=torch.uint8, device=device), bucket)
+def test_a_group_is_built_without_a_default_one_and_can_be_left(device):
+    bucket = mixed_bucket(0, 1001, device)
+    layout = transports.BufferLayout.of(bucket)
+    layout.fill(buffer := torch.empty(layout.nbytes, dtype=torch.uint8, device=device), bucket)
     for _ in range(2):  # as after an engine's restart
-        group = transports._Group(rendezvous.open_store(LOOPBACK), 0, 1, device)
+        group = transports._Group(rendezvous.open_store(LOOPBACK), 0, 1, torch.device(device))
         group.broadcast(buffer)
         group.abort()
-    torch.testing.assert_close(contents.split(buffer), bucket, rtol=0, atol=0)
+    torch.testing.assert_close(layout.split(buffer), bucket, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

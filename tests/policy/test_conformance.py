@@ -101,8 +101,6 @@ def worlds():
 def start(worlds):
     def policy(backend, layout, folder, device="cpu", **settings):
         ranks, keys = LAYOUTS[layout]
-        if device == "cuda" and torch.cuda.device_count() < ranks:
-            pytest.skip(f"the layout {layout} needs {ranks} GPUs, and this machine has {torch.cuda.device_count()}")
         package = getattr(GROUPS["policy"].get(backend), "package", None)
         if device == "cuda" and package and not is_installed(package):
             pytest.skip(f"policy={backend} needs {package}, which is not installed")
@@ -159,18 +157,24 @@ def assert_near_float32(world, policy, folder, family):
     assert error < (0.15 if "moe" in family else 0.05)  # rounding sends the odd token to another expert
 
 
+def on_gpus(case):
+    """Cases that share no ranks run side by side."""
+    backend, _, layout = case.values
+    return pytest.param(*case.values, marks=pytest.mark.xdist_group(f"{backend}{LAYOUTS[layout][0]}"))
+
+
+GPU_CASES = [
+    *(case for case in CASES if not any(mark.name == "matrix" for mark in case.marks)),
+    *cases("fsdp", "llama", "one offload1"),
+    *cases("fsdp", "qwen2 qwen3_moe", "one"),
+    *cases("sharded_alone", "qwen3", "one"),
+    *cases("megatron", "qwen3 qwen3_moe", "one"),
+    *cases("automodel", "llama qwen3", "one"),
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("backend", "family", "layout"),
-    [
-        *(case.values for case in CASES if not any(mark.name == "matrix" for mark in case.marks)),
-        *cases("fsdp", "llama", "one offload1"),
-        *cases("fsdp", "qwen2 qwen3_moe", "one"),
-        *cases("sharded_alone", "qwen3", "one"),
-        *cases("megatron", "qwen3 qwen3_moe", "one"),
-        *cases("automodel", "llama qwen3", "one"),
-    ],
-)
+@pytest.mark.parametrize(("backend", "family", "layout"), list(map(on_gpus, GPU_CASES)))
 def test_the_same_on_gpus(start, tiny, backend, family, layout):
     folder = tiny(family, **real_heads(family))
     world, policy = start(

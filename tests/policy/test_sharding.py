@@ -41,5 +41,6 @@ def test_a_rank_never_takes_the_whole_models_size_on_its_gpu(first_rank_of, tiny
     first_rank_of(16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    Sharding(PolicyConfig(), torch.device("cuda", 0), CausalLM).load(ModelConfig(name=folder), lambda module: None)
+    weight_map = CausalLM.weight_map(ModelConfig(name=folder))
+    Sharding(PolicyConfig(), torch.device("cuda", 0), CausalLM).load(weight_map, lambda module: None)
     assert torch.cuda.max_memory_allocated() - before < 0.7 * whole_bytes

@@ -28,6 +28,7 @@ from rlx.process.link import Child
 from rlx.process.worker import InProcessHandle
 from rlx.records import Request, Sampling
 from tests.support.forests import random_sequences
+from tests.support.gpus import visible_gpus
 from tests.support.models import plain_logprobs
 from tests.support.runs import ROOT
 
@@ -68,12 +69,6 @@ def installed(config, device):
         if device == "cuda":
             pytest.skip(str(error))
         raise
-
-
-def visible_gpus():
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return visible.split(",")
-    return list(map(str, range(torch.cuda.device_count())))
 
 
 class Rig:

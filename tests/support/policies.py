@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint import FileSystemReader, load
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK
 from rlx.config.build import build
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
@@ -18,8 +18,8 @@ from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.policy.client import PolicyClient
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
-from rlx.process.link import Child
 from rlx.records import Batch, TokenSequence, TrainingSample
+from tests.support.gpus import node_with
 from tests.support.models import load_plain, plain_logprobs
 
 
@@ -139,7 +139,7 @@ class World:
         self._runner.close()
 
     async def _start(self):
-        node = Node(Machine.here(LOOPBACK, list(map(str, range(self._size)))), Child.spawn)
+        node = node_with(self._size, self._device)
 
         async def start(rank):
             factory, gpus = partial(InspectedRank, rank, self._size, self._device), [rank] * (self._device == "cuda")

@@ -8,6 +8,7 @@ from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from tests.support.chat_models import save_chat_model
 from tests.support.engines import SIZES
+from tests.support.gpus import TWO_GPUS
 from tests.support.runs import assert_agrees_after_real_updates, metrics, read_jsonl
 from tests.support.stages import stage
 from tests.trainers.test_upgrade import assert_continued, restore
@@ -100,17 +101,30 @@ def test_what_does_not_fit_is_refused_in_a_dry_run(rlx, small, tiny, family, mis
     assert message in rlx(*small, f"model.name={tiny(family)}", *mistake.split(), "dry_run=true", status=2)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings",
-    ["policy=fsdp", "policy.cpu_offload=true", "policy=megatron", "policy=automodel", "cluster.weight_sync=files"],
-)
-def test_a_run_on_one_gpu_stops_and_resumes(rlx, small, tiny, settings):
-    """All but the first and the last have a process for the policy and one for the engine, joined by CUDA IPC."""
-    backend = GROUPS["policy"].get(settings.removeprefix("policy="))
-    if backend and backend.package and not is_installed(backend.package):
-        pytest.skip(f"{settings} needs {backend.package}, which is not installed")
-    arguments = [*small, f"model.name={tiny(**SIZES)}", "cluster.gpus_per_node=1", "algorithm.kl_coef=0.01", settings]
+def assert_stops_and_resumes(rlx, arguments, folder):
+    for name, backend in GROUPS["policy"].items():
+        if f"policy={name}" in arguments and backend.package and not is_installed(backend.package):
+            pytest.skip(f"policy={name} needs {backend.package}, which is not installed")
+    arguments = [*arguments, f"model.name={folder}", "algorithm.kl_coef=0.01"]
     rlx(*arguments, "checkpoint.every=3")
     assert "from step 3" in rlx(*arguments, "run.steps=6")
-    assert_agrees_after_real_updates(tiny(**SIZES), limit=0.06)
+    assert_agrees_after_real_updates(folder, limit=0.06)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "setting",
+    ["policy=fsdp", "policy.cpu_offload=true", "policy=megatron", "policy=automodel", "cluster.weight_sync=files"],
+)
+def test_a_run_on_one_gpu_stops_and_resumes(rlx, small, tiny, setting):
+    """All but the first and the last have a process for the policy and one for the engine, joined by CUDA IPC."""
+    assert_stops_and_resumes(rlx, [*small, "cluster.gpus_per_node=1", setting], tiny(**SIZES))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings", ["policy=fsdp", "algorithm=async_grpo", "policy=megatron policy.tensor_parallel=2"]
+)
+def test_a_run_on_two_gpus_stops_and_resumes(rlx, small, tiny, settings):
+    """The asynchronous run has a GPU for its rank and one for its engine, and broadcasts the weights over NCCL."""
+    assert_stops_and_resumes(rlx, [*small, *TWO_GPUS, *settings.split()], tiny(**SIZES))

@@ -190,3 +190,10 @@ def test_each_rank_writes_a_trace_of_the_chosen_steps(rlx, small, ranks):
     traces = sorted(Path("run/profiles").iterdir())
     assert [path.name for path in traces] == [f"step_2_rank_{rank}.json.gz" for rank in range(ranks)]
     assert all(b"aten::_fused_adamw_" in gzip.decompress(path.read_bytes()) for path in traces)
+
+
+@pytest.mark.gpu
+def test_a_trace_holds_the_gpus_kernels(rlx, small):
+    rlx(*small, "run.profile=[2]", "cluster.gpus_per_node=1")
+    events = json.loads(gzip.decompress(Path("run/profiles/step_2_rank_0.json.gz").read_bytes()))["traceEvents"]
+    assert any(event.get("cat") == "kernel" and "adam" in event["name"].lower() for event in events)
