@@ -57,6 +57,14 @@ def copy_checkout(folder: Path) -> None:
             shutil.copy(ROOT / name, folder / name)
 
 
+def list_gpu_tests(path: Path) -> None:
+    """Lists the files that have tests for a GPU. Others may import what the kit lacks."""
+    collect = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "--quiet"]
+    lines = subprocess.run(collect, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    files = {line.partition("::")[0] for line in lines if line.startswith("tests/") and "::" in line}
+    path.write_text("".join(f"{name}\n" for name in sorted(files)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new folder, or an earlier kit, which is replaced")
@@ -68,6 +76,7 @@ def main() -> None:
         kit = Path(scratch, "kit")
         fetch_wheels(kit / "wheels", options.python)
         copy_checkout(kit / "rlx")
+        list_gpu_tests(kit / "gpu-tests.txt")
         shutil.copy(Path(__file__).with_name("run"), kit / "run")
         megabytes = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file()) / 1e6
         if megabytes >= LIMIT_MB:
