@@ -118,7 +118,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a JSONL file of GSM8K rows, or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-model", action="store_true", help="instead: Qwen3-0.6B's shape, on random text")
-    parser.add_argument("--layers", type=int, default=random_model.LAYERS, help="of the random model")
+    parser.add_argument("--layers", type=int, default=28, help="of the random model")
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, "reward", "trainer"], default=usual)
     parser.add_argument("--steps", type=int, default=3, help="in each run; the first is not timed")
     parser.add_argument("--pairs", type=int, default=3, help="runs of each trainer on each workload")
@@ -135,7 +135,7 @@ def parse() -> argparse.Namespace:
 
 def model_and_problems(options: argparse.Namespace, folder: Path) -> tuple[str, list[dict[str, str]]]:
     if options.random_model:
-        return random_model.write_model(folder / "model", options.layers), random_model.problems(1000)
+        return random_model.write_model(folder / "model", layers=options.layers), random_model.problems(1000)
     try:
         gsm8k = load_gsm8k(options.gsm8k) if options.workloads != ["reward"] else []
     except OSError as error:

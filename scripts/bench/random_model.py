@@ -1,5 +1,7 @@
-"""A model of Qwen3-0.6B's shape with random weights, and text for it, so that the benchmark needs no download."""
+"""A model of Qwen3's shape with random weights, and text for it, so that a benchmark needs no download."""
 
+import argparse
+import json
 import random
 from pathlib import Path
 
@@ -7,7 +9,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-LAYERS = 28
+# Layers, hidden size, size of the MLP, query heads, and whether the head is tied to the embedding.
+SIZES = {
+    "0.6B": (28, 1024, 3072, 16, True),
+    "4B": (36, 2560, 9728, 32, True),
+    "8B": (36, 4096, 12288, 32, False),
+}
 _VOCABULARY = 151_936
 _SPECIAL = ["<eos>", "<pad>", "<unk>", "<user>", "<assistant>"]
 _TEMPLATE = (
@@ -16,7 +23,7 @@ _TEMPLATE = (
 )
 
 
-def write_model(folder: Path, layers: int) -> str:
+def write_model(folder: Path, size: str = "0.6B", layers: int | None = None) -> str:
     """Each word is a token. The model almost never draws its end token, so every answer runs to the limit."""
     words = [*_SPECIAL, *map(_word, range(len(_SPECIAL), _VOCABULARY))]
     core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
@@ -25,17 +32,18 @@ def write_model(folder: Path, layers: int) -> str:
         tokenizer_object=core, eos_token="<eos>", pad_token="<pad>", unk_token="<unk>", chat_template=_TEMPLATE
     )
     tokenizer.save_pretrained(folder)
+    all_layers, hidden_size, intermediate_size, heads, is_tied = SIZES[size]
     config = transformers.Qwen3Config(
         vocab_size=_VOCABULARY,
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=layers,
-        num_attention_heads=16,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        num_hidden_layers=layers or all_layers,
+        num_attention_heads=heads,
         num_key_value_heads=8,
         head_dim=128,
         max_position_embeddings=40_960,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        tie_word_embeddings=True,
+        tie_word_embeddings=is_tied,
         eos_token_id=0,
         pad_token_id=1,
     )
@@ -61,3 +69,12 @@ def problems(count: int) -> list[dict[str, str]]:
 
 def _word(id: int) -> str:
     return f"w{id}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("folder", type=Path, help="for the model, and for train.jsonl")
+    options = parser.parse_args()
+    write_model(options.folder, options.size)
+    (options.folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in problems(1000)))
