@@ -13,8 +13,9 @@ def configure() -> None:
     # A resume is exact only if sums are taken in a fixed order.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # each new shape adds a compiled kernel
-        os.environ.setdefault(cache, "128")
+    # Each new shape adds a compiled kernel. These hold the shapes of one layer, and more would fragment the heap.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
     if _has_glibc():  # keep freed memory, or each large tensor faults its pages in anew
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlx.artifacts import files
@@ -32,12 +32,15 @@ def write_report(path: Path, title: str, runs: Mapping[str, RunFolder]) -> None:
     if not (bokeh := importlib.util.find_spec("bokeh")) or not bokeh.origin:  # only its scripts are needed
         raise UserError("The report needs Bokeh, which is not installed. Run: pip install bokeh")
     scripts = Path(bokeh.origin).parent / "server/static/js"
-    parts = {
-        "library": scripts / "bokeh.min.js",
-        "library_api": scripts / "bokeh-api.min.js",
-        **{name: _HERE / f"page.{name}" for name in ("js", "css", "html")},
-    }
-    texts = {name: part.read_text(encoding="utf-8") for name, part in parts.items()}
+    html, css, js = ((_HERE / f"page.{suffix}").read_text(encoding="utf-8") for suffix in ("html", "css", "js"))
     # With no < in it, nothing that a model wrote can end the element that holds it.
     data = json.dumps(content(runs), separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c")
-    files.write_text(path, jinja2.Template(texts.pop("html"), autoescape=True).render(title=title, data=data, **texts))
+    libraries = [_lines(scripts / name) for name in ("bokeh.min.js", "bokeh-api.min.js")]
+    template = jinja2.Template(html, autoescape=True)
+    files.write_text(path, template.generate(title=title, data=data, css=css, js=js, libraries=libraries))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    """Reads a script in pieces, since copies of the whole would add 10 MB to the memory of a run."""
+    with path.open(encoding="utf-8") as file:
+        yield from file
