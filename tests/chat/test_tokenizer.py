@@ -16,7 +16,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def prompt_of(model, today=None):
     """The prompt for HELLO, through its tokens."""
     chat_format = ChatFormat(model, today)
-    token_ids = chat_format.tokenizer.encode(chat_format.writer.prompt(TemplateInput(HELLO)).text)
+    token_ids = chat_format.tokenizer.encode(chat_format.turn_writer.prompt(TemplateInput(HELLO)).text)
     return chat_format.tokenizer.pretrained.decode(token_ids)
 
 
@@ -85,7 +85,7 @@ def test_any_bytes_are_decoded_as_the_tokenizer_decodes_them(chatty):
 
 def test_a_repeated_rendering_follows_every_change_to_its_input(tiny):
     template = "{{ messages[0].content }} {{ mood }} {{ add_generation_prompt }}"
-    render = ChatFormat(ModelConfig(name=tiny(), chat_template=template)).writer.template.render
+    render = ChatFormat(ModelConfig(name=tiny(), chat_template=template)).turn_writer.template.render
     messages = [{"role": "user", "content": "a"}]
     assert render(messages, add_generation_prompt=True) == render(messages, add_generation_prompt=True) == "a  True"
     messages[0]["content"] = "b"

@@ -16,7 +16,7 @@ DEEP = "[" * 3000 + "]" * 3000
 def test_more_items_than_the_context_has_tokens_are_not_rendered(chatty, monkeypatch, body):
     async def work(address):
         await post(address)
-        monkeypatch.delattr(type(stage.chat_format.writer), "render")
+        monkeypatch.delattr(type(stage.chat_format.turn_writer), "render")
         status, answer = await post(address, **body)
         assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
 

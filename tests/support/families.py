@@ -108,6 +108,6 @@ def marked(chat_format, sequence):
     text, position, decode = "", 0, chat_format.tokenizer.decode
     for turn in sequence.answers():
         before, answer = sequence.token_ids[: turn.start], sequence.token_ids[turn]
-        context = decode(before[position:], after=before[:position] if position else None)
-        text, position = f"{text}{context}«{decode(answer, after=before)}»", turn.stop
+        context = decode(before[position:], preceding_tokens=before[:position] if position else None)
+        text, position = f"{text}{context}«{decode(answer, preceding_tokens=before)}»", turn.stop
     return text

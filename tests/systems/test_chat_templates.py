@@ -159,7 +159,7 @@ def test_every_template_makes_the_round_trip_and_gives_its_own_tokens(tmp_path, 
 
 def random_episode(chat_format, rng, turns):
     """Answers as the template writes them, with calls and user messages mixed. Returns each prompt and its messages."""
-    writer, tokenizer, messages = chat_format.writer, chat_format.tokenizer.pretrained, [QUESTION]
+    writer, tokenizer, messages = chat_format.turn_writer, chat_format.tokenizer.pretrained, [QUESTION]
     has_reasoning, shares_of_calls, histories = rng.random() < 0.5, rng.choice([0.5, 1]), []
 
     def answers():
@@ -167,7 +167,7 @@ def random_episode(chat_format, rng, turns):
             message = {"role": "assistant", "content": f"In {number}."}
             if rng.random() < shares_of_calls:
                 message |= {"content": "", "tool_calls": CALLS[1:]}
-            context = TemplateInput(chat_format.plain(messages), [ROOM])
+            context = TemplateInput(chat_format.normalize_messages(messages), [ROOM])
             prompt = writer.prompt(context)
             if has_reasoning and (not prompt.opening or writer.is_open(prompt.opening)):
                 message["reasoning_content"] = f"Thought {number}."
@@ -292,8 +292,8 @@ def test_an_episode_goes_on_after_an_empty_or_unfinished_answer(tmp_path, subtes
             continue
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
-            marks, encode = chat_format.marks, chat_format.tokenizer.encode
-            texts = ["", marks.before, f"{marks.before}Hm.{marks.after}", "Yes."]
+            marks, encode = chat_format.reasoning_marks, chat_format.tokenizer.encode
+            texts = ["", marks.prefix, f"{marks.prefix}Hm.{marks.suffix}", "Yes."]
             prompts = played(chat_format, [encode(f"{text}</s>") for text in texts], play)[2]
             assert chat_format.tokenizer.pretrained.decode(prompts[-1]).count("And?") == 3
 
@@ -302,7 +302,7 @@ def test_an_episode_goes_on_after_an_empty_or_unfinished_answer(tmp_path, subtes
 @pytest.mark.parametrize("reasoning", ["", "So, "])
 def test_an_answer_that_was_cut_off_in_its_reasoning_goes_on_from_its_ids(tmp_path, name, reasoning):
     chat_format = family_format(tmp_path, templates()[name])
-    texts = [chat_format.marks.before + reasoning, f"two{chat_format.marks.after}4</s>"]
+    texts = [chat_format.reasoning_marks.prefix + reasoning, f"two{chat_format.reasoning_marks.suffix}4</s>"]
 
     async def play(complete):
         return await complete([QUESTION, (await complete([QUESTION])).message])
@@ -325,8 +325,8 @@ def test_no_template_loses_system_text(tmp_path, subtests):
             continue
         with subtests.test(name):
             chat_format = family_format(tmp_path, template)
-            is_open = chat_format.writer.is_open(chat_format.writer.prompt(TemplateInput([QUESTION])).opening)
-            answer = chat_format.tokenizer.encode(f"{chat_format.marks.after if is_open else ''}Yes.</s>")
+            is_open = chat_format.turn_writer.is_open(chat_format.turn_writer.prompt(TemplateInput([QUESTION])).opening)
+            answer = chat_format.tokenizer.encode(f"{chat_format.reasoning_marks.suffix if is_open else ''}Yes.</s>")
             prompts = played(chat_format, [answer] * 2, play)[2]
             text = chat_format.tokenizer.pretrained.decode(prompts[-1])
             assert [text.count(part) for part in ("Rule 0.", "Rule 1.", "Rule 2.", "Yes.", "And?")] == [1] * 5

@@ -13,7 +13,7 @@ from rlx.records import TrainingSample, required
 _LEAST_REMAINDER = 1e-6  # float32 cannot tell a smaller remainder from none
 
 
-def top_k_kl(student: Tensor, teacher: Tensor, forward_share: float) -> Tensor:
+def top_k_kl(student: Tensor, teacher: Tensor, forward_kl_share: float) -> Tensor:
     """Return the KL at each token, from the log-probabilities [tokens, k] of the teacher's top k.
 
     All other tokens count as one more outcome. Renormalising instead would leave the student's mass on them unseen.
@@ -23,7 +23,7 @@ def top_k_kl(student: Tensor, teacher: Tensor, forward_share: float) -> Tensor:
         return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REMAINDER).log()], 1)
 
     student, teacher = with_remainder(student), with_remainder(teacher)
-    return ((teacher - student) * (forward_share * teacher.exp() - (1 - forward_share) * student.exp())).sum(1)
+    return ((teacher - student) * (forward_kl_share * teacher.exp() - (1 - forward_kl_share) * student.exp())).sum(1)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class DistillLoss:
     """This is the policy loss with the KL to a teacher, over the teacher's top k or from the sampled tokens."""
 
     policy: PolicyLoss
-    forward_share: float
+    forward_kl_share: float
 
     @property
     def splittable(self) -> bool:
@@ -45,7 +45,7 @@ class DistillLoss:
             return self._from_sampled_tokens(scores, samples)
         loss, sums = self.policy([row[:, 0] for row in scores], samples)
         teacher = concatenated([sample.teacher_logprobs for sample in samples], loss.device)
-        kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_share)
+        kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_kl_share)
         terms = [row.sum() for row in kl.split(list(map(len, scores)))]
         if self.policy.normalization == "sequence":
             terms = [

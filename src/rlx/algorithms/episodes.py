@@ -11,22 +11,22 @@ from rlx.records import Group, Reward, ScoredEpisode, Task, Trajectory
 _LENGTH_PENALTY = ""  # its name among the components of a reward, which no component of the user's can have
 
 # From a task and the names of its reward's components to the weight of each.
-RewardWeights = Callable[[Task, Iterable[str]], Mapping[str, float]]
+ComponentWeights = Callable[[Task, Iterable[str]], Mapping[str, float]]
 
 
-def passes_dynamic_sampling(config: GrpoConfig, reward_weights: RewardWeights, group: Group) -> bool:
+def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentWeights, group: Group) -> bool:
     """Dynamic sampling looks at unshaped rewards, since a length penalty would make an all-wrong group look useful."""
     if not config.dynamic_sampling:
         return True
     rewards = [trajectory.reward for trajectory in group.trajectories if not _is_excluded(config, trajectory)]
     if config.combine_rewards == "gdpo":
-        weights = _weights_of(group, reward_weights)
+        weights = _weights_of(group, component_weights_of)
         return any(decoupled_advantages(_components(config, rewards, weights), weights, "mean", normalize=True))
     return differ([_rescaled(config, reward.value) for reward in rewards])
 
 
 def episode_advantages(
-    config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, reward_weights: RewardWeights
+    config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, component_weights_of: ComponentWeights
 ) -> list[ScoredEpisode]:
     """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage."""
     episodes: list[ScoredEpisode] = []
@@ -35,7 +35,7 @@ def episode_advantages(
             continue
         members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
         included = [episode for episode in members if not episode.excluded]
-        advantages = _within_group(config, included, _weights_of(group, reward_weights))
+        advantages = _within_group(config, included, _weights_of(group, component_weights_of))
         for episode, advantage in zip(included, advantages, strict=True):
             episode.advantage = advantage
         episodes += members
@@ -63,9 +63,9 @@ def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: 
     return max(overlong_share(length, limit, config.overlong_fraction) for length, limit in lengths)
 
 
-def _weights_of(group: Group, reward_weights: RewardWeights) -> Mapping[str, float]:
+def _weights_of(group: Group, component_weights_of: ComponentWeights) -> Mapping[str, float]:
     names = {name for trajectory in group.trajectories for name in trajectory.reward.components}
-    return reward_weights(group.task, names)
+    return component_weights_of(group.task, names)
 
 
 def _within_group(config: GrpoConfig, episodes: list[ScoredEpisode], weights: Mapping[str, float]) -> list[float]:

@@ -25,33 +25,34 @@ _LOCATIONS = {"model.name": ("name", "revision"), "model.tokenizer": ("tokenizer
 
 
 def settings_of(model: ModelConfig) -> dict[str, Any]:
-    """Return what a run stores with each checkpoint, since its config, its variables and its template's file may
-    change.
-    """
+    """Return what a run stores with each checkpoint, since its recipe and its template's file may change later."""
     return {key: value for key, value in asdict(model).items() if key in _SETTINGS}
 
 
 @dataclass(frozen=True)
 class BaseModelReference:
-    """This is the record of the base model that a checkpoint or an adapter was trained from, and of where it lies."""
+    """This says which base model a checkpoint or an adapter was trained from, and where that lies."""
 
     source: Path  # the checkpoint or the adapter
     model: ModelConfig
-    records: dict[str, Any]  # by key; there are none from the first release, or for an adapter outside a run
+    # The files' checksums and the hub's commit, by config key, such as model.name. A checkpoint of rlx's first
+    # release has none, and neither has an adapter outside a run.
+    fingerprints: dict[str, Any]
     moved_keys: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, source: Path) -> Self:
         run = _run_of(source)
-        settings, records = (
+        settings, fingerprints = (
             _stored_with_adapter(source, run) if is_adapter(str(source)) else _stored_with_checkpoint(source, run)
         )
         model = _model_config(settings)
-        if START_MODEL in records or (not records and run and run.has_start_model):
+        # A run that began from a checkpoint or an adapter exported that to start_model/, which is then its base.
+        if START_MODEL in fingerprints or (not fingerprints and run and run.has_start_model):
             model = replace(model, name=str((run or RunFolder(source.parents[1])).start_model), revision=None)
-            if records:
-                records = records | {"model.name": records[START_MODEL]}
-        return cls(source, model, records)
+            if fingerprints:
+                fingerprints = fingerprints | {"model.name": fingerprints[START_MODEL]}
+        return cls(source, model, fingerprints)
 
     def moved(self, name: str | None, tokenizer: str | None) -> Self:
         """Return a copy that looks for the model or the tokenizer where the user says that it now is."""
@@ -79,25 +80,25 @@ class BaseModelReference:
         return replace(self.model, name=name, revision=None, tokenizer=tokenizer)
 
     def _folder(self, key: str, name: str, revision: str | None, weights: bool) -> str:
-        record = None if key in self.moved_keys else self.records.get(key)
+        fingerprint = None if key in self.moved_keys else self.fingerprints.get(key)
         subject = f"The {'base' if key == 'model.name' else 'tokenizer'} of {self.source}"
         if not name:
             problems = [f"{self.source} names no base."]
         elif download.hub_commit(name):  # a folder of another machine's cache is fetched again
             problems = []
-        elif record and not (record["commit"] or Path(name).exists()):
+        elif fingerprint and not (fingerprint["commit"] or Path(name).exists()):
             problems = [missing_path(subject, name)]
         else:
             problems = list(model_problems(subject, name)) if key == "model.name" else []
         if problems:
             raise UserError(f"{problems[0]}\nWork where it was trained, or say where that is: {self._command(key)}.")
-        return download.folder_of(key, name, (record and record["commit"]) or revision, weights=weights)
+        return download.folder_of(key, name, (fingerprint and fingerprint["commit"]) or revision, weights=weights)
 
     def _check_same(self, key: str, folder: str) -> None:
-        record = self.records.get(key)
-        if not record or (record["commit"] and record["commit"] == download.hub_commit(folder)):
+        fingerprint = self.fingerprints.get(key)
+        if not fingerprint or (fingerprint["commit"] and fingerprint["commit"] == download.hub_commit(folder)):
             return
-        if names := differing_files(record, dict(record_of(Path(folder), weights=key == "model.name"))):
+        if names := differing_files(fingerprint, dict(record_of(Path(folder), weights=key == "model.name"))):
             raise UserError(
                 f"{self.source} belongs to another model than {download.hub_id(folder)}, which differs from its base "
                 f"in {names}.\nRestore the base, or name a copy of it: {self._command(key)}. With --accept-changes, "
@@ -119,7 +120,7 @@ def _run_of(source: Path) -> RunFolder | None:
 
 
 def _stored_with_checkpoint(checkpoint: Path, run: RunFolder | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the settings and the records. A later start of the run knows better where the same model lies."""
+    """Return the settings and the fingerprints. If a resume found the same model at a new path, take that."""
     state = read_state(checkpoint)
     latest = run.readable_manifest() if run else {}
     if not state.model_settings:
@@ -128,14 +129,14 @@ def _stored_with_checkpoint(checkpoint: Path, run: RunFolder | None) -> tuple[di
                 f"There is no {checkpoint.parent.parent / 'config.yaml'}, which names the model of {checkpoint}. "
                 "Copy it there from the run's folder."
             )
-        if "model_settings" in latest:  # the run has been resumed since the first release saved this
+        if "model_settings" in latest:  # the run has been resumed since rlx's first release saved this
             return latest["model_settings"], latest["identity"][MODELS]
         return read_config(run.config)["model"], {}
     settings = dict(state.model_settings)
     for key, names in _LOCATIONS.items():
-        record = state.models.get(key)
-        latest_record = latest.get("identity", {}).get(MODELS, {}).get(key)
-        if record and record == latest_record and "model_settings" in latest:
+        fingerprint = state.models.get(key)
+        latest_fingerprint = latest.get("identity", {}).get(MODELS, {}).get(key)
+        if fingerprint and fingerprint == latest_fingerprint and "model_settings" in latest:
             settings |= {name: latest["model_settings"][name] for name in names}
     return settings, state.models
 
@@ -149,7 +150,7 @@ def _stored_with_adapter(adapter: Path, run: RunFolder | None) -> tuple[dict[str
 
 
 def _model_config(settings: dict[str, Any]) -> ModelConfig:
-    """A key that the settings lack has the value under which rlx behaved as it did when they were stored."""
+    """A key that rlx gained after the settings were stored gets the value that keeps the earlier behaviour."""
     settings = {key: value for key, value in settings.items() if key in _SETTINGS}
     model = replace(ModelConfig(**settings), lora=LoraConfig(**settings.get("lora", {})))
     lacking = dict(documented_keys(ModelConfig, "model.")).keys() - flatten(settings, "model.").keys()

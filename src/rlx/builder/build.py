@@ -122,7 +122,7 @@ class Builder:
 
     def _rl_loop(self, started: _RolloutParts, placement: Placement) -> Loop:
         config, folder, state, data = self._config, self._folder, self._state, self._experiment.data
-        models, engines, reward_weights = started.models, started.engines, self._experiment.reward_manager.weights
+        models, engines, component_weights_of = started.models, started.engines, self._experiment.reward_manager.weights
         policy = required(models.policy)
 
         order = Order(required(data.train), config.run.seed, config.data.shuffle)
@@ -132,7 +132,7 @@ class Builder:
             order,
             started.worker,
             started.sampling,
-            keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), reward_weights),
+            keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), component_weights_of),
             state=state.data,
             buffered=read_rollout_buffer(buffer_file, folder.manifest["identity"], order.at) if state.step else {},
         )
@@ -141,7 +141,7 @@ class Builder:
         learner = Learner(
             config,
             policy,
-            reward_weights=reward_weights,
+            component_weights_of=component_weights_of,
             mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
             select_tokens=_token_selection(config),
             reference=models.reference,

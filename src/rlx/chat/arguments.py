@@ -42,7 +42,7 @@ class CallBody:
 def read_calls(body: CallBody) -> list[Call]:
     """Return the calls in a body. There are none if it is malformed."""
     try:
-        calls = _READERS[body.format.body](body)
+        calls = _READERS[body.format.body_reader](body)
         within_limits([arguments for _, arguments in calls])
     except (ValueError, RecursionError):
         return []

@@ -10,39 +10,44 @@ import yaml
 
 @dataclass(frozen=True)
 class ReasoningMarks:
-    """These are the marks around a family's reasoning. `before` and `after` are text, the rest regular expressions."""
+    """These are the marks around a family's reasoning."""
 
-    before: str
-    after: str
-    open: str = ""  # where a block begins; by default only at the start of a reply
-    close: str = ""  # where it ends; by default at `after`
+    prefix: str  # the text before reasoning, with its whitespace
+    suffix: str  # and the text after it
+    # The rest are regular expressions.
+    start_pattern: str = ""  # where a block begins; by default at the prefix, and only at the start of a reply
+    end_pattern: str = ""  # where it ends; by default at the suffix
     markup: str = "(?!)"  # what else the family writes around the parts of a reply
-    final: tuple[str, str] | None = None  # for families with channels: what opens any of them, and the answer's
+    channel_patterns: tuple[str, str] | None = None  # what opens a channel other than the answer's, and what opens that
 
     @property
     def opening(self) -> str:
-        return self.before.strip()
+        """The opening mark is the prefix without its whitespace."""
+        return self.prefix.strip()
 
     @property
     def closing(self) -> str:
-        return self.after.strip()
+        """The closing mark is the suffix without its whitespace."""
+        return self.suffix.strip()
 
     @cached_property
     def block(self) -> re.Pattern[str]:
         """Return a block of reasoning, closed or not. The reasoning itself is the first group."""
-        start, end = self.open or rf"\A\s*{re.escape(self.opening)}", self.close or re.escape(self.closing)
+        start = self.start_pattern or rf"\A\s*{re.escape(self.opening)}"
+        end = self.end_pattern or re.escape(self.closing)
         return re.compile(rf"(?:{start})(.*?)(?:{end}|\Z)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call format says how a family writes a tool call. All but `body` and `quote` are regular expressions."""
+    """A call format says how a family writes a tool call. All but `body_reader` and `quote` are regular expressions."""
 
     open: str  # with a group `name`, unless the body holds the name
     close: str
-    body: str  # the name of its reader in arguments.py
-    tag: str = ""  # for `tags`: one argument, with groups `key` and `value`, and `string` if it states its own type
-    quote: str = ""  # for `gemma`: the mark on both sides of a string
+    body_reader: str  # the name of the function in arguments.py that reads what lies between those two
+    # For the reader `tags`: one argument, with groups `key` and `value`, and `string` if it states its own type.
+    tag: str = ""
+    quote: str = ""  # for the reader `gemma`: the mark on both sides of a string
     markup: str = "(?!)"  # what stands around all calls of a reply
 
 

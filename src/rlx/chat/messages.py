@@ -62,7 +62,7 @@ def with_inline_reasoning(message: Message, marks: ReasoningMarks = THINK) -> Me
     if "reasoning_content" not in message:
         return message
     inline = {name: value for name, value in message.items() if name != "reasoning_content"}
-    return inline | {"content": marks.before + message["reasoning_content"].strip() + marks.after + message["content"]}
+    return inline | {"content": marks.prefix + message["reasoning_content"].strip() + marks.suffix + message["content"]}
 
 
 def says_the_same(first: Message, second: Message, marks: ReasoningMarks) -> bool:

@@ -62,7 +62,7 @@ def format_reader(call_format: CallFormat) -> CallReader:
 
 def _read_format(call_format: CallFormat, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
     closings = [match.span() for match in re.finditer(call_format.close, text)]
-    tries = _CLOSINGS_TO_TRY if "json" in call_format.body else 1
+    tries = _CLOSINGS_TO_TRY if "json" in call_format.body_reader else 1
     remainder = []
     calls: list[Call] = []
     position = 0

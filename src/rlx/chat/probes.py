@@ -99,7 +99,7 @@ def message_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     )
     field, shown = _reasoning_field(template, capabilities)
     marks = _marks_around(shown) if field else _marks_in_source(template.source)
-    turn = try_render(template, capabilities, [USER, assistant(THINK.before + REASONING + THINK.after + ANSWER)])
+    turn = try_render(template, capabilities, [USER, assistant(THINK.prefix + REASONING + THINK.suffix + ANSWER)])
     turn = turn.partition(QUESTION)[2]
     is_shown_once = REASONING in turn and turn.count(THINK.opening) == turn.count(THINK.closing) == 1
     reads_think = marks == THINK and (is_shown_once or not field)
@@ -180,7 +180,7 @@ def _marks_around(shown: str) -> ReasoningMarks:
 
 def _marks_in_source(source: str) -> ReasoningMarks:
     for marks in REASONING_MARKS.values():
-        if marks.opening in source or (marks.open and re.search(marks.open, source)):
+        if marks.opening in source or (marks.start_pattern and re.search(marks.start_pattern, source)):
             return marks
     return THINK
 

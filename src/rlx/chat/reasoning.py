@@ -6,7 +6,7 @@ from rlx.chat.formats import REASONING_MARKS, THINK, ReasoningMarks
 from rlx.records import Message
 
 _ANY_FAMILY = [
-    marks.final or (re.escape(marks.opening), re.escape(marks.closing)) for marks in REASONING_MARKS.values()
+    marks.channel_patterns or (re.escape(marks.opening), re.escape(marks.closing)) for marks in REASONING_MARKS.values()
 ]
 _OPENING = re.compile("|".join(opening for opening, _ in _ANY_FAMILY))
 _CLOSING = re.compile("|".join(closing for _, closing in _ANY_FAMILY))

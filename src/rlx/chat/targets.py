@@ -44,8 +44,8 @@ def tokenize_for_training(
     that sequence if it stands there in full and after the prompt that it would be sampled from. If not, it ends
     another.
     """
-    writer = chat_format.writer
-    plain = chat_format.plain(messages)
+    writer = chat_format.turn_writer
+    plain = chat_format.normalize_messages(messages)
     for index, message in enumerate(messages):
         if index >= first and message["role"] == "assistant" and message.get("weight", 1):
             plain[index]["is_trained"] = True
@@ -76,8 +76,8 @@ def tokenize_for_reward_model(
 ) -> TokenSequence:
     """Tokenizes a conversation for a reward model, which is read at the last token that is no padding."""
     tokenizer = chat_format.tokenizer
-    context = TemplateInput(chat_format.plain(messages), list(map(plain_tool, tools)))
-    token_ids = tokenizer.encode(chat_format.writer.render(context, add_generation_prompt=False))
+    context = TemplateInput(chat_format.normalize_messages(messages), list(map(plain_tool, tools)))
+    token_ids = tokenizer.encode(chat_format.turn_writer.render(context, add_generation_prompt=False))
     length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
     return TokenSequence(token_ids[:length], np.arange(length) == length - 1, scored_after=True)
 
@@ -162,7 +162,7 @@ def _with_learnable_end(chat_format: ChatFormat, turn: str) -> tuple[str, str]:
 
 def _joined_turns(chat_format: ChatFormat, context: TemplateInput, trained: list[int]) -> TokenSequence:
     """Return the sequence for a model without a template. As in a rollout, each answer follows its prompt's tokens."""
-    tokenizer, writer = chat_format.tokenizer, chat_format.writer
+    tokenizer, writer = chat_format.tokenizer, chat_format.turn_writer
     pieces: list[Ints] = []  # prompts and answers in turn
     shown = 0  # the characters of the rendering that those cover
     for index in trained:

@@ -111,13 +111,13 @@ class ModelTokenizer:
             )
         return token_ids
 
-    def decode(self, token_ids: Ints, after: Ints | None = None) -> str:
+    def decode(self, token_ids: Ints, preceding_tokens: Ints | None = None) -> str:
         """Return the text of these tokens.
 
-        SentencePiece drops a space at the start, unless they come `after` others.
+        SentencePiece drops a space at the start, unless there are `preceding_tokens`.
         """
-        if after is not None:
-            context = after[-_CONTEXT_TOKENS:]
+        if preceding_tokens is not None:
+            context = preceding_tokens[-_CONTEXT_TOKENS:]
             before = self._decode(context)
             together = self._decode(np.concatenate([context, token_ids]))
             if together.startswith(before):

@@ -187,7 +187,7 @@ class TurnWriter:
         marks = self.marks
         if opening and "\n" not in opening:
             return marks.opening + reasoning + marks.closing
-        return (opening if self.is_open(opening) else marks.before) + reasoning + marks.after
+        return (opening if self.is_open(opening) else marks.prefix) + reasoning + marks.suffix
 
     def _as_last(self, context: TemplateInput, prompt: PromptText, message: Message) -> tuple[str, ShownTurn]:
         """Return what the template writes for the message at the end of the conversation, up to its end mark."""

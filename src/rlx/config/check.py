@@ -20,7 +20,7 @@ from rlx.config.envs import ReasoningGymConfig
 from rlx.config.fields import Component
 from rlx.config.idle import idle_clip, idle_keys
 from rlx.config.interpolation import escape_interpolations
-from rlx.config.layers import Written
+from rlx.config.layers import ConfigSources
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
 from rlx.config.options import check_algorithm_target, drop_keys_of_replaced_option, gather_extra_arguments, schema_of
@@ -43,16 +43,16 @@ _CHOSEN_MINIBATCHES = 4
 _LONGEST_FOLDER_NAME, _LONGEST_RUN_NAME, _LONGEST_PATH = 255, 230, 3000
 
 
-def check(composed: DictConfig, written: Written, member: str = "") -> Config:
+def check(composed: DictConfig, config_sources: ConfigSources, member: str = "") -> Config:
     """Return the checked config. In a sweep, `member` is the name of this run's folder within run.dir."""
-    schemas = {group: schema_of(composed, group, written) for group in GROUPS}
+    schemas = {group: schema_of(composed, group, config_sources) for group in GROUPS}
     check_algorithm_target(composed, schemas["algorithm"])
-    _prepare_references_to_run(composed, written)
+    _prepare_references_to_run(composed, config_sources)
     unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
     check_interpolations(unresolved, "The config")
     with_variables = written_with_variables(composed)
-    algorithm_choice = written.choices.get("algorithm") or ""
-    names = [written.recipe_name or "", algorithm_choice, *_schema_texts()]
+    algorithm_choice = config_sources.choices.get("algorithm") or ""
+    names = [config_sources.recipe_name or "", algorithm_choice, *_schema_texts()]
     # The message about a value may quote it, so the secrets are looked for before each stage of the check.
     Secrets.of(unresolved, with_variables, names).activate()
     values = with_current_paths(_resolved(composed))
@@ -66,47 +66,47 @@ def check(composed: DictConfig, written: Written, member: str = "") -> Config:
         for key, value in flatten(values).items()
         if CONCEALED in str(value)
     ]
-    problems += _unused_vars(unresolved, written)
+    problems += _unused_vars(unresolved, config_sources)
     for group, schema in schemas.items():
-        drop_keys_of_replaced_option(group, schema, values[group], written)
+        drop_keys_of_replaced_option(group, schema, values[group], config_sources)
         if issubclass(schema, ClusterConfig) and schema.submit:
-            apply_site_rules(values[group], written)
+            apply_site_rules(values[group], config_sources)
             apply_sbatch_variables(values[group])
-        schema = gather_extra_arguments(group, schema, values[group], written)
+        schema = gather_extra_arguments(group, schema, values[group], config_sources)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
     _entries("cluster.services", values["cluster"].services, problems)
     values["rewards"] = _entries("rewards", values.get("rewards", {}), problems)
     values["data"]["sources"] = _entries("data.sources", values["data"].get("sources", {}), problems)
     for name, source in values["data"]["sources"].items():
         source.env = source.env and _source_env(source.env, f"data.sources.{name}.env", problems)
-    values["logger"] = _loggers(values["logger"], composed, written, problems)
+    values["logger"] = _loggers(values["logger"], composed, config_sources, problems)
 
     if config := cast(Config, _validate(Config, values, "", problems)):
         _check_folder_name(config)
         if config.run.dir:
             folder = Path(config.run.dir, member).expanduser()
-            keep_defaults(config, folder, written.command_line.values, written.keys_in_files)
+            keep_defaults(config, folder, config_sources.command_line.values, config_sources.keys_in_files)
         _complete(config)
-        is_validation_set = any("data.validation" in layer.values for layer in written.layers)
+        is_validation_set = any("data.validation" in layer.values for layer in config_sources.layers)
         if not is_validation_set and _validates_by_default(config):
             config.data.validation = GENERATED
         Secrets.of(to_dict(config), with_variables, names).activate()
     if problems := problems or list(rules.problems(config)):
         raise UserError("\n       ".join(problems))
-    _warn_of_idle_keys(config, written)
+    _warn_of_idle_keys(config, config_sources)
     _check_gpus_of_job(config.cluster)
-    config.run.name = config.run.name or written.recipe_name or "rlx"
+    config.run.name = config.run.name or config_sources.recipe_name or "rlx"
     return config
 
 
-def _prepare_references_to_run(composed: DictConfig, written: Written) -> None:
+def _prepare_references_to_run(composed: DictConfig, config_sources: ConfigSources) -> None:
     """Give the run its name before `${run.name}` is resolved. Its default folder is not known until it starts."""
     run = composed.get("run")
     if not isinstance(run, DictConfig):  # the check of its type reports that
         return
     as_written = cast(dict[str, Any], OmegaConf.to_container(run))
     if not as_written.get("name"):
-        run.name = escape_interpolations(written.recipe_name or "rlx")
+        run.name = escape_interpolations(config_sources.recipe_name or "rlx")
     if as_written.get("dir") is None:
         for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(composed))).items():
             if re.search(r"(?<!\\)\$\{run\.dir\}", str(value)):
@@ -122,7 +122,7 @@ def _resolved(composed: DictConfig) -> dict[str, Any]:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
 
 
-def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
+def _unused_vars(unresolved: dict[str, Any], config_sources: ConfigSources) -> list[str]:
     """Report the vars that nothing reads.
 
     A misspelt name on the command line would leave the recipe's value in force.
@@ -135,13 +135,13 @@ def _unused_vars(unresolved: dict[str, Any], written: Written) -> list[str]:
 
     return [
         f"Nothing refers to ${{{key}}}. {suggest(key.removeprefix('vars.'), names)}".strip()
-        for key in sorted(written.command_line.values)
+        for key in sorted(config_sources.command_line.values)
         if key.startswith("vars.") and not is_used(key)
     ]
 
 
-def _warn_of_idle_keys(config: Config, written: Written) -> None:
-    typed = written.keys_for_this_run
+def _warn_of_idle_keys(config: Config, config_sources: ConfigSources) -> None:
+    typed = config_sources.keys_for_this_run
     for key, needs in idle_keys(config):
         if any(f"{name}.".startswith(f"{key}.") for name in typed):
             log.warning("%s has no effect without %s.", key, needs)
@@ -225,10 +225,12 @@ def _source_env(node: Any, key: str, problems: list[str]) -> Component | None:
     return _validate(GROUPS["env"][kind], node, f"{key}.", problems)
 
 
-def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, problems: list[str]) -> dict[str, Any]:
+def _loggers(
+    nodes: dict[str, Any], composed: DictConfig, config_sources: ConfigSources, problems: list[str]
+) -> dict[str, Any]:
     """Return the loggers that are on: the built-in ones that were chosen, and any other that has a `_target_`."""
-    before_choice, since_choice = written.split_at_choice("logger")
-    current = [*since_choice, *(layer for layer in written.files if layer.group == "logger")]
+    before_choice, since_choice = config_sources.split_at_choice("logger")
+    current = [*since_choice, *(layer for layer in config_sources.files if layer.group == "logger")]
     loggers = {}
     for name, node in nodes.items():
         key, schema = f"logger.{name}", LOGGERS.get(name, Component)
@@ -240,7 +242,7 @@ def _loggers(nodes: dict[str, Any], composed: DictConfig, written: Written, prob
         if not is_chosen and was_turned_off:
             log.warning("With this choice of logger, the recipe's %s no longer applies.", key)
         elif is_chosen or has_target:
-            gather_extra_arguments(key, schema, node, written)
+            gather_extra_arguments(key, schema, node, config_sources)
             if logger := _validate(schema, node, f"{key}.", problems):
                 check_user_target(logger, key)
                 loggers[name] = logger

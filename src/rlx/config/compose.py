@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from rlx.config import overrides
 from rlx.config.check import check
 from rlx.config.interpolation import register_arithmetic
-from rlx.config.layers import written_for
+from rlx.config.layers import config_sources_of
 from rlx.config.schema import Config
 from rlx.config.search_path import register_search_path
 from rlx.config.sites import site_files
@@ -54,9 +54,9 @@ def checked_config(composed: DictConfig, job: Any, member: str = "") -> Config:
         with open_dict(again):
             job = again.pop("hydra")
         composed = again
-    written = written_for(job)
-    overrides.refuse_hydra_folders(written.keys_in_files)
-    return check(composed, written, member)
+    config_sources = config_sources_of(job)
+    overrides.refuse_hydra_folders(config_sources.keys_in_files)
+    return check(composed, config_sources, member)
 
 
 @contextmanager

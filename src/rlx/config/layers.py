@@ -35,8 +35,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Written:
-    """This is what was written for a run, as opposed to what the schemas filled in."""
+class ConfigSources:
+    """These are the files and overrides that set a run's keys, as opposed to the defaults that schemas fill in."""
 
     files: list[Layer]  # from the weakest to the strongest
     command_line: Layer
@@ -76,7 +76,7 @@ class Written:
         return layers[:index], layers[index:]
 
 
-def written_for(job: Any) -> Written:
+def config_sources_of(job: Any) -> ConfigSources:
     """Read the files of Hydra's defaults list for a job, which is the `hydra` node of its config."""
     loader = GlobalHydra.instance().config_loader()
     defaults = loader.compute_defaults_list(job.job.config_name, overrides.all_of_job(job), RunMode.RUN).defaults
@@ -96,7 +96,7 @@ def written_for(job: Any) -> Written:
     values = _flat({key: value for key, value in typed.items() if key not in chosen})
     recipes = overrides.recipe_names(parsed)
     name = _short_name(recipes[0]) if recipes else None
-    return Written(files, Layer("", values, chosen), dict(job.runtime.choices), name)
+    return ConfigSources(files, Layer("", values, chosen), dict(job.runtime.choices), name)
 
 
 def _file_layer(source: ConfigSource, config_path: str, package: str) -> Layer | None:

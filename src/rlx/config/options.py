@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from rlx.config.envs import PromptsConfig
 from rlx.config.fields import Component
-from rlx.config.layers import Written
+from rlx.config.layers import ConfigSources
 from rlx.config.schema import GROUPS, all_keys
 from rlx.config.store import CONF_DIR, open_node, preset_files
 from rlx.config.upgrades import options_with_target
@@ -17,17 +17,17 @@ from rlx.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def schema_of(composed: DictConfig, group: str, written: Written) -> type[Component]:
+def schema_of(composed: DictConfig, group: str, config_sources: ConfigSources) -> type[Component]:
     """Return the schema of a group's option, and add its defaults where a preset names no option to build on."""
     if group not in composed or not isinstance(composed[group], DictConfig) or not composed[group]:
-        if any(layer.group == group and not layer.names_below(group) for layer in written.files):
+        if any(layer.group == group and not layer.names_below(group) for layer in config_sources.files):
             raise UserError(
-                f"The preset {group}={written.choices.get(group)} sets no key of {group}. Give it keys or a "
+                f"The preset {group}={config_sources.choices.get(group)} sets no key of {group}. Give it keys or a "
                 "`defaults:` line, and no `# @package` line."
             )
         raise UserError(f"{group} cannot be removed. Choose an option for it with {group}=NAME.")
     if OmegaConf.get_type(composed, group) is dict:
-        base = _base_of_preset(group, str(written.choices.get(group)), composed[group].get("_target_"))
+        base = _base_of_preset(group, str(config_sources.choices.get(group)), composed[group].get("_target_"))
         composed[group] = OmegaConf.merge(open_node(base), composed[group])
     return cast(type[Component], OmegaConf.get_type(composed, group))
 
@@ -56,16 +56,20 @@ def check_algorithm_target(composed: DictConfig, schema: type[Component]) -> Non
         )
 
 
-def drop_keys_of_replaced_option(group: str, schema: type[Component], values: dict[str, Any], written: Written) -> None:
+def drop_keys_of_replaced_option(
+    group: str, schema: type[Component], values: dict[str, Any], config_sources: ConfigSources
+) -> None:
     """When the command line or a recipe chooses another option, drop what earlier recipes set for theirs."""
-    before_choice, since_choice = written.split_at_choice(group)
+    before_choice, since_choice = config_sources.split_at_choice(group)
     earlier_choices = [layer.choices[group] for layer in before_choice if group in layer.choices]
     replaced = earlier_choices[-1] if earlier_choices else None
-    choice = written.choices.get(group)
+    choice = config_sources.choices.get(group)
     was_users_preset = replaced is not None and replaced not in [*GROUPS[group], *preset_files(group, CONF_DIR)]
     inherited = {name for layer in before_choice for name in layer.names_below(group)}
     inherited -= {name for layer in since_choice for name in layer.names_below(group)}
-    preset = {key: value for layer in written.files if layer.group == group for key, value in layer.values.items()}
+    preset = {
+        key: value for layer in config_sources.files if layer.group == group for key, value in layer.values.items()
+    }
     accepted = {entry.name for entry in fields(schema)} | {key.split(".")[1] for key in preset if "." in key}
     of_any_option = {key.split(".")[1] for key in all_keys() if key.startswith(f"{group}.")}
     # A name that no option has is a slip, which the check reports, unless it was for a class of the user's.
@@ -90,13 +94,13 @@ def drop_keys_of_replaced_option(group: str, schema: type[Component], values: di
 
 
 def gather_extra_arguments(
-    group: str, schema: type[Component], values: dict[str, Any], written: Written
+    group: str, schema: type[Component], values: dict[str, Any], config_sources: ConfigSources
 ) -> type[Component]:
     """Set aside the keys of a user's own class, which its signature checks later. Returns the schema of the rest."""
     if values.get("_target_") == schema._target_:
         return schema
     if group == "env":  # environments share no keys, so the defaults of the replaced one go
-        given = {name for layer in written.layers for name in layer.names_below("env")}
+        given = {name for layer in config_sources.layers for name in layer.names_below("env")}
         for entry in fields(schema):
             if entry.name not in given and entry.name != "_target_":
                 values.pop(entry.name, None)

@@ -1,18 +1,18 @@
-"""This module finds and reads site profiles. Hydra composes them, as the options of the group `site`."""
+"""A site profile holds one cluster's Slurm settings. Hydra composes profiles as the options of the group `site`."""
 
 from pathlib import Path
 from typing import Any
 
 from rlx.config.clusters import SLURM_KEYS
 from rlx.config.interpolation import INTERPOLATION_IN_SHELL_LINE, escape_interpolations
-from rlx.config.layers import Written
+from rlx.config.layers import ConfigSources
 from rlx.config.secrets import KeyPath, map_values
 from rlx.config.store import SHIPPED
 from rlx.config.yaml_files import read_yaml, yaml_files
 from rlx.errors import UserError, suggest
 
 _SITE_KEYS = sorted({*SLURM_KEYS, "gpus_per_node", "gpu_memory_gb", "time"} - {"site", "after"})
-# The job's shell reads a variable of a setup line, so an earlier line may set it.
+# In cluster.setup, ${oc.env:NAME} is left to the job's shell, so that an earlier line can set NAME.
 _INTERPOLATION_IN_SETUP = rf"(?!oc\.env:\w+\}})(?:{INTERPOLATION_IN_SHELL_LINE})"
 
 
@@ -32,19 +32,19 @@ def read_site(path: Path) -> dict[str, Any]:
     return map_values(profile, _escaped)
 
 
-def apply_site_rules(cluster: dict[str, Any], written: Written) -> None:
-    """Record the site profile, and let a service with a command of its own replace the profile's of that name."""
-    if (site := written.choices.get("site")) and site != "default":
+def apply_site_rules(cluster: dict[str, Any], config_sources: ConfigSources) -> None:
+    """Record the site's name. If a recipe or an override sets a service's command, drop the site's settings for it."""
+    if (site := config_sources.choices.get("site")) and site != "default":
         cluster["site"] = site
-    given = [layer for layer in written.layers if layer.group != "site"]
+    other_layers = [layer for layer in config_sources.layers if layer.group != "site"]
     services = cluster["services"] if isinstance(cluster["services"], dict) else {}
     for name, service in services.items():
         section = f"cluster.services.{name}"
-        keys = {key for layer in given for key in layer.names_below(section)}
+        keys = {key for layer in other_layers for key in layer.names_below(section)}
         if isinstance(service, dict) and "command" in keys:
             services[name] = {key: value for key, value in service.items() if key in keys}
             if isinstance(variables := services[name].get("variables"), dict):
-                names = {key for layer in given for key in layer.names_below(f"{section}.variables")}
+                names = {key for layer in other_layers for key in layer.names_below(f"{section}.variables")}
                 services[name]["variables"] = {key: value for key, value in variables.items() if key in names}
 
 

@@ -50,7 +50,9 @@ def set_padding(model: ModelConfig, folder: Path) -> int:
     pretrained_tokenizer, pad_token_id = tokenizer.pretrained, tokenizer.pad_token_id
     if pad_token_id is None or not 0 <= pad_token_id < len(pretrained_tokenizer):
         conversation = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        last = tokenizer.encode(chat_format.writer.render(TemplateInput(conversation), add_generation_prompt=False))[-1]
+        last = tokenizer.encode(
+            chat_format.turn_writer.render(TemplateInput(conversation), add_generation_prompt=False)
+        )[-1]
         vocabulary, size = pretrained_tokenizer.get_vocab(), pretrained.load_config(model).get_text_config().vocab_size
         # The longest token is the last resort: text that holds it is the least likely to be split otherwise for it.
         longest = vocabulary[max(sorted(vocabulary), key=len)]

@@ -1,4 +1,4 @@
-"""A limit on the episodes that are in progress, where the limit is not one that the user chose."""
+"""A limit on the episodes in progress that comes from outside the recipe, such as the limit on open files."""
 
 import asyncio
 import logging

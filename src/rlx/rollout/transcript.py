@@ -82,7 +82,7 @@ class Transcript:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Variables = None) -> Prompt:
         """Return the prompt for the assistant's next turn."""
-        plain = self._without_answered_prefills(self.chat_format.plain(messages))
+        plain = self._without_answered_prefills(self.chat_format.normalize_messages(messages))
         if not plain:
             raise ValueError("There are no messages to answer.")
         context = TemplateInput(plain, list(map(plain_tool, tools)), variables)
@@ -90,7 +90,7 @@ class Transcript:
         latest = next(self._echoed_turns(plain), None)
         if latest and (prompt := self._from_window(latest, context, settings)):
             return prompt
-        rendered = self.chat_format.writer.prompt(context)
+        rendered = self.chat_format.turn_writer.prompt(context)
         for turn in self._echoed_turns(plain):
             tail = PromptText(rendered.history[turn.start.history.length :], rendered.opening)
             is_shown = turn.reply.reasoning in tail.history  # the quickest check, and the one that fails most often
@@ -105,8 +105,8 @@ class Transcript:
         """Return the prompt for an answer that goes on from where this assistant's message ends."""
         if message.get("role") != "assistant" or message.get("tool_calls"):
             raise ValueError("Only a last message of the assistant, without tool calls, can be continued.")
-        [prefill] = self.chat_format.plain([message])
-        writer = self.chat_format.writer
+        [prefill] = self.chat_format.normalize_messages([message])
+        writer = self.chat_format.turn_writer
         is_empty = not prefill["content"] and "reasoning_content" not in prefill
         text = prompt.start.text if is_empty else writer.prefill(prompt.context, prefill)
         start = replace(prompt.start, text=text, answer_so_far=writer.as_reply(text), prefill=prefill)
@@ -180,7 +180,7 @@ class Transcript:
         for turn in self.turns:
             index = len(turn.messages)
             if turn.start.prefill and index + 1 < len(messages) and messages[index] == turn.start.prefill:
-                is_answered = says_the_same(messages[index + 1], turn.reply.message, self.chat_format.marks)
+                is_answered = says_the_same(messages[index + 1], turn.reply.message, self.chat_format.reasoning_marks)
                 if is_answered:
                     messages = messages[:index] + messages[index + 1 :]
         return messages
@@ -189,7 +189,9 @@ class Transcript:
         """Yield the turns whose replies stand at their indices among these messages, the latest first."""
         for turn in reversed(self.turns):
             index = len(turn.messages)
-            if index + 1 < len(messages) and says_the_same(messages[index], turn.reply.message, self.chat_format.marks):
+            if index + 1 < len(messages) and says_the_same(
+                messages[index], turn.reply.message, self.chat_format.reasoning_marks
+            ):
                 yield turn
 
     def _from_window(self, turn: StoredTurn, context: TemplateInput, settings: TextDigest) -> Prompt | None:
@@ -211,7 +213,7 @@ class Transcript:
 
         `tail` is the template's text from the start of that turn on.
         """
-        writer = self.chat_format.writer
+        writer = self.chat_format.turn_writer
         next_role = context.messages[len(turn.messages) + 1]["role"]
         if not (found := writer.find_earlier(tail.history, 0, turn.reply.message, next_role)):
             return None
@@ -225,8 +227,8 @@ class Transcript:
         return Prompt(context, self._encoded(turn, new_text), start, turn, new_text)
 
     def _turn_start(self, history: TextDigest, settings: TextDigest, opening: str) -> TurnStart:
-        writer = self.chat_format.writer
-        return TurnStart(history, settings, opening, writer.marks.before if writer.is_open(opening) else "")
+        writer = self.chat_format.turn_writer
+        return TurnStart(history, settings, opening, writer.marks.prefix if writer.is_open(opening) else "")
 
     def _encoded(self, continues: StoredTurn | None, new_text: str) -> Ints:
         tokenizer = self.chat_format.tokenizer

@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from rlx.algorithms.distillation import DistillLoss
-from rlx.algorithms.episodes import RewardWeights, episode_advantages
+from rlx.algorithms.episodes import ComponentWeights, episode_advantages
 from rlx.algorithms.losses import PolicyLoss, denominator
 from rlx.algorithms.samples import (
     kl_to_reference,
@@ -61,7 +61,7 @@ class Learner:
         config: Config,
         policy: Policy,
         *,
-        reward_weights: RewardWeights,
+        component_weights_of: ComponentWeights,
         mismatch_check: MismatchCheck,
         select_tokens: SelectTokens | None = None,
         reference: Policy | None = None,
@@ -72,7 +72,7 @@ class Learner:
         self._algorithm = cast(GrpoConfig, config.algorithm)
         self._temperature = config.generation.temperature
         self._policy = policy
-        self._reward_weights = reward_weights
+        self._component_weights_of = component_weights_of
         self._mismatch_check = mismatch_check
         self._select_tokens = select_tokens
         self._reference = reference
@@ -84,12 +84,15 @@ class Learner:
         algorithm, stats = self._algorithm, UpdateStats()
         metrics = training_metrics(groups, step)
 
-        # Each reward is shaped, and compared with the others of its group. The advantage then goes to every token.
-        episodes = episode_advantages(algorithm, groups, self._config.generation.max_new_tokens, self._reward_weights)
+        # An advantage is a shaped reward less its group's baseline, and over the group's standard deviation under
+        # advantage_normalization=group. It then goes to every token of its episode.
+        episodes = episode_advantages(
+            algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of
+        )
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
         all_samples = [training_sample(episode, step) for episode in sampled]
-        if self._select_tokens:  # JustGRPO trains on a fraction of the tokens
+        if self._select_tokens:  # JustGRPO, for masked diffusion models, trains on a fraction of the tokens
             all_samples = [self._select_tokens(sample) for sample in all_samples]
         # Under algorithm.mask_truncated, answers that hit the token limit are excluded.
         trained = [episode for episode in sampled if not episode.excluded]
@@ -118,7 +121,7 @@ class Learner:
             for episode, sample in zip(trained, samples, strict=True):  # the saved rollouts show the tokens' mean
                 episode.advantage = float(required(sample.advantages).mean())
 
-        if self._teachers:
+        if self._teachers:  # the advantages from rewards are weighed against the teacher's signal
             samples = scale_advantages(samples, self._teachers.reward_weight)
             for episode in episodes:
                 episode.advantage *= self._teachers.reward_weight
@@ -203,7 +206,7 @@ class Learner:
         """Return what the KL to the reference takes from each token's reward."""
         algorithm = self._algorithm
         kls = [kl_to_reference(sample, algorithm.kl_estimator) for sample in samples]
-        # A KL in the loss is reported in every pass, and train/kl divides by their number.
+        # This KL is computed once, but train/kl divides by the number of passes.
         stats.sums.update({"kl": algorithm.passes * sum(kl.sum().item() for kl in kls)})
         return [algorithm.kl_coef * kl for kl in kls]
 
@@ -224,7 +227,7 @@ class Learner:
             correction=algorithm.effective_importance_correction,
             importance_bounds=algorithm.importance_bounds,
         )
-        return DistillLoss(loss, self._teachers.forward_share) if self._teachers else loss
+        return DistillLoss(loss, self._teachers.forward_kl_share) if self._teachers else loss
 
     def _lr_scale(self, step: int, optimizer_step: int) -> float:
         """Return the learning rate of this optimizer step of a batch, as a fraction of the peak."""

@@ -1,4 +1,4 @@
-"""The loop of every RL algorithm: GRPO and its variants, PPO, distillation and JustGRPO.
+"""The loop of every RL algorithm: GRPO and its variants, PPO, distillation, and RL for masked diffusion models.
 
 With `algorithm.max_staleness=0`, training is synchronous. With more, `rollouts` goes on sampling the batches of later
 steps while the learner updates. learner.py has the update itself.
@@ -20,6 +20,7 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         engines.reset_idle_time()
         with run.timing("rollout"):
             # The next prompts in the order of the data, each with a group of sampled and rewarded episodes.
+            # Groups that failed or were filtered out come along, for the metrics, and are not trained on.
             groups = await run.interruptible(rollouts.next_batch(run.step))
         with run.timing("train"):
             await engines.make_room()  # colocated engines sleep until the sync
@@ -28,7 +29,7 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         run.commit(groups, result, rollouts.state())
         with run.timing("sync"):
             await run.checkpoint_on_error(engines.sync(run.step))
-        await run.end_step({"time/engine_idle_share": engines.idle_share()})
+        await run.end_step({"time/engine_idle_share": engines.idle_share()})  # validates, logs and saves, when due
 
 
 async def validate(validation: Validation, learner: Learner, engines: Engines, step: int) -> Metrics:

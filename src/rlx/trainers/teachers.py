@@ -35,7 +35,7 @@ class Teachers:
         self._student_vocabulary_size = student_vocabulary_size
         self._temperature = temperature
         self.reward_weight = config.reward_weight
-        self.forward_share = config.forward_share
+        self.forward_kl_share = config.forward_share
 
     async def score(self, samples: Sequence[TrainingSample], envs: Sequence[str]) -> list[TrainingSample]:
         """Add the log-probabilities of each sample's teacher: of the sampled tokens, or of its `algorithm.top_k`."""
@@ -50,7 +50,7 @@ class Teachers:
         cpu = torch.device("cpu")
         student_logprobs = concatenated(scores.values, cpu)[:, 1:]  # the first column is the sampled token's
         teacher_logprobs = concatenated([sample.teacher_logprobs for sample in samples], cpu)
-        return float(top_k_kl(student_logprobs, teacher_logprobs, forward_share=0.0).mean())
+        return float(top_k_kl(student_logprobs, teacher_logprobs, forward_kl_share=0.0).mean())
 
     async def _score(self, samples: Sequence[TrainingSample], envs: Sequence[str], top_k: int) -> list[TrainingSample]:
         """A teacher's softmax is over the ids that the student has too, and gives 0 to those that it lacks itself."""
