@@ -62,7 +62,8 @@ def list_gpu_tests(path: Path) -> None:
     collect = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "--quiet"]
     lines = subprocess.run(collect, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     files = {line.partition("::")[0] for line in lines if line.startswith("tests/") and "::" in line}
-    path.write_text("".join(f"{name}\n" for name in sorted(files)))
+    # In reverse order the long tests of whole runs start first.
+    path.write_text("".join(f"{name}\n" for name in sorted(files, reverse=True)))
 
 
 def main() -> None:
