@@ -92,7 +92,7 @@ class Learner:
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
         all_samples = [training_sample(episode, step) for episode in sampled]
-        if self._select_tokens:  # JustGRPO, for masked diffusion models, trains on a fraction of the tokens
+        if self._select_tokens:  # algorithm.train_fraction keeps only the least likely tokens
             all_samples = [self._select_tokens(sample) for sample in all_samples]
         # Under algorithm.mask_truncated, answers that hit the token limit are excluded.
         trained = [episode for episode in sampled if not episode.excluded]

@@ -1,4 +1,4 @@
-"""The loop of every RL algorithm: GRPO and its variants, PPO, distillation, and RL for masked diffusion models.
+"""The loop of every RL algorithm: GRPO and its variants, PPO and distillation.
 
 With `algorithm.max_staleness=0`, training is synchronous. With more, `rollouts` goes on sampling the batches of later
 steps while the learner updates. learner.py has the update itself.
