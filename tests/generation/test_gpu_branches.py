@@ -73,7 +73,10 @@ def mean_gap(folder, requests, completions):
     return np.concatenate([gap(plain, *pair) for pair in zip(requests, completions, strict=True)]).mean()
 
 
-@pytest.mark.parametrize("family", TREE_FAMILIES)
+@pytest.mark.parametrize(
+    "family",  # a CPU is slow at GPT-2's products in bfloat16
+    [pytest.param(family, marks=[pytest.mark.matrix] if family == "gpt2" else []) for family in TREE_FAMILIES],
+)
 def test_each_family_samples_what_float32_would(wide, device, replays, family):
     requests = mixed_requests()
     assert mean_gap(wide(family), requests, sample(wide(family), device, requests, max_batch_size=7)) < 0.02

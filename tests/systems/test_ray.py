@@ -123,6 +123,8 @@ def test_a_busy_cluster_is_refused_and_not_waited_for(rlx, child, small, joined)
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("seed", "kind"), [(1, "async_grpo cluster=ray"), (8, "=grpo cluster=local")])
+@pytest.mark.parametrize(
+    ("seed", "kind"), [(1, "async_grpo cluster=ray"), pytest.param(8, "=grpo cluster=local", marks=pytest.mark.matrix)]
+)
 def test_a_run_outlives_the_kill_of_an_engine_a_rank_and_the_driver(tiny, tmp_path, seed, kind):
     assert kind in run_trial(seed, 3, tiny(), tmp_path)

@@ -39,7 +39,7 @@ def test_the_quickstart_learns(seed):
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 @pytest.mark.timeout(600)
 def test_grpo_gym_has_episodes_of_several_turns_from_its_first_step():
     rows = run("+recipe=grpo_gym", "run.steps=2", "validation.max_prompts=4", "checkpoint.every=0")
@@ -82,7 +82,7 @@ def test_the_quickstart_learns_with_a_part_swapped(swap):
     assert rows[-1]["val/reward"] >= rows[0]["val/reward"] + 0.3
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 def test_the_maths_recipe_trains_in_bfloat16_through_the_gpus_branches(rlx, monkeypatch):
     replays = take_gpu_branches(monkeypatch)
     model = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "model.dtype=bfloat16", "cluster.gpus_per_node=0"]
