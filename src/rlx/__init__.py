@@ -9,7 +9,18 @@ _prepare_command()
 
 from rlx.envs.base import Env, RunContext
 from rlx.errors import ToolError
-from rlx.records import Address, Reply, Reward, Task, ToolCall
+from rlx.records import Address, Reply, Reward, ScoredGroup, Task, ToolCall
 from rlx.rollout.chat import Chat
 
-__all__ = ["Address", "Chat", "Env", "Reply", "Reward", "RunContext", "Task", "ToolCall", "ToolError"]
+__all__ = [
+    "Address",
+    "Chat",
+    "Env",
+    "Reply",
+    "Reward",
+    "RunContext",
+    "ScoredGroup",
+    "Task",
+    "ToolCall",
+    "ToolError",
+]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -225,6 +225,25 @@ class Group:
     @property
     def id(self) -> str:
         return f"{self.task.id}@{self.epoch}"
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredGroup:
+    """This is a group as the user's code sees it. Each list has an entry for each episode."""
+
+    task: Task
+    rewards: list[float]
+    components: list[dict[str, float]]  # the named parts of each reward
+    lengths: list[int]  # the sampled tokens, over all turns
+
+    @classmethod
+    def of(cls, task: Task, trajectories: Sequence[Trajectory]) -> Self:
+        return cls(
+            task,
+            rewards=[trajectory.reward.value for trajectory in trajectories],
+            components=[dict(trajectory.reward.components) for trajectory in trajectories],
+            lengths=[trajectory.generated_tokens for trajectory in trajectories],
+        )
 
 
 @dataclass(frozen=True, slots=True)
