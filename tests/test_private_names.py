@@ -11,8 +11,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn
+from omegaconf.basecontainer import BaseContainer
 from transformers.core_model_loading import revert_weight_conversion
 
 import rlx
@@ -28,11 +31,18 @@ def relies_on(*names):
     return lambda test: test
 
 
-@relies_on("_set_running_loop")
+@relies_on("_instances", "_resolvers")
+def test_hydra_and_omegaconf_keep_their_global_state_in_one_dict_each():
+    assert ConfigStore.instance() is Singleton._instances[ConfigStore]
+    assert "oc.env" in BaseContainer._resolvers
+
+
+@relies_on("_set_running_loop", "_get_running_loop")
 def test_asyncio_lets_a_loop_run_inside_one_that_is_hidden():
     async def outer():
         loop = asyncio.get_running_loop()
         asyncio._set_running_loop(None)
+        assert asyncio._get_running_loop() is None
         result = asyncio.run(asyncio.sleep(0, "inner"))
         asyncio._set_running_loop(loop)
         return await asyncio.sleep(0, result)

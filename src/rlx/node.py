@@ -18,6 +18,7 @@ from tenacity import RetryError, Retrying, retry_if_not_result, stop_after_delay
 from rlx import guardian, runner
 from rlx.artifacts.console import log_to_console
 from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
+from rlx.config import given
 from rlx.config.secrets import conceal_tracebacks, concealing_errors
 from rlx.errors import Interrupted, RunError, exit_on_error
 from rlx.process.subprocesses import quiet_ray, short_tmp
@@ -44,6 +45,7 @@ def main(frozen: Frozen, addresses: dict[str, str]) -> None:
         if len(addresses) > 1:
             ray, log = stack.enter_context(_ray_node(addresses[node], config.cluster.gpus_per_node or 0, is_first))
         if is_first:
+            stack.enter_context(given.providing(frozen.given_objects()))
             runner.run(config, command, float(os.environ[DEADLINE]) - time.time() if DEADLINE in os.environ else None)
         else:
             wait_for_the_run(ray, log)

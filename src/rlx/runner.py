@@ -4,6 +4,7 @@ import asyncio
 import errno
 import gc
 import logging
+import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.report.page import refresh_report
 from rlx.artifacts.run_folder import RunFolder
-from rlx.artifacts.stopping import Stopper
+from rlx.artifacts.stopping import Handler, Stopper
 from rlx.builder.experiment import Experiment
 from rlx.builder.loggers import open_recorder
 from rlx.config.build import call_target, check_user_target, locate
@@ -55,22 +56,25 @@ def try_out(config: Config) -> None:
         locate(config.cluster.submit, "cluster")(config, "", trial=True)
 
 
-def launch(config: Config, command: str) -> None:
-    """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it."""
+def launch(config: Config, command: str, second_interrupt: Handler = signal.SIG_DFL) -> Config:
+    """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it.
+
+    Return the config with the number of steps that follows from the data.
+    """
     if not config.cluster.submit:
-        run(config, command, config.cluster.seconds)
-        return
+        return run(config, command, config.cluster.seconds, second_interrupt)
     experiment = prepare(config)
     print(experiment.plan(), flush=True)
     locate(config.cluster.submit, "cluster")(experiment.config, command)
+    return experiment.config
 
 
-def run(config: Config, command: str, seconds: float | None) -> None:
-    stopper = partial(Stopper, time.monotonic(), seconds)
+def run(config: Config, command: str, seconds: float | None, second_interrupt: Handler = signal.SIG_DFL) -> Config:
+    stopper = partial(Stopper, time.monotonic(), seconds, second_interrupt)
     experiment = prepare(config)
     print(experiment.plan(), flush=True)
     if config.dry_run:
-        return
+        return experiment.config
     raise_open_file_limit()
     folder = RunFolder(Path(str(config.run.dir)))
     with _plain_write_errors(folder, command), folder.lock():
@@ -78,9 +82,10 @@ def run(config: Config, command: str, seconds: float | None) -> None:
             if folder.is_report_stale:  # a kill came between the last step and the report
                 refresh_report(folder)
             log.info(folder.finished_note)
-            return
-        with _noting_failure(folder):
-            _train_through_faults(experiment, folder, command, stopper)
+        else:
+            with _noting_failure(folder):
+                _train_through_faults(experiment, folder, command, stopper)
+    return experiment.config
 
 
 @contextmanager

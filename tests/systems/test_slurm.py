@@ -1,5 +1,6 @@
 """A real Slurm of two nodes on this machine."""
 
+import json
 import os
 import re
 import resource
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import yaml
 
+import rlx as package
 from rlx.envs.gym import launch
 from tests.support import planted
 from tests.support.crowd import limit_open_files
@@ -119,6 +121,29 @@ def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit
     assert len({weights(member)["model.norm.weight"].sum().item() for member in Path("run").glob("*/")}) == 4
     assert len(re.findall(r"0\.00[12] +[12] +finished +2/2 +\d\.\d+ at step", status("run"))) == 4
     assert len(submit(*sweep[:-1], "run.seed=2,3")) == 2
+
+
+@system
+def test_a_python_call_sends_its_objects_to_the_job_unless_they_hold_a_credential(rlx, small, tiny):
+    def train(reward):
+        sizes = {"algorithm": {"prompts_per_step": 3, "group_size": 4}, "generation.max_new_tokens": 8}
+        overrides = {"cluster": "slurm", "cluster.gpus_per_node": 0, "run.dir": "run", "run.steps": 5, **sizes}
+        rows = read_jsonl("train.jsonl")
+        return package.train(
+            None, overrides, model=tiny(), data=rows, reward=reward, callbacks=lambda step, _: step > 1
+        )
+
+    key, value = "sk-proj-Zx81Lq93Mn27Vb45Kd60Ph12", 0.25
+    with pytest.raises(package.UserError, match="holds a credential"):
+        train(lambda completion, row: len(key))
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+
+    assert not train(lambda completion, row: value).finished
+    assert ended(json.loads(Path("run/slurm/job.json").read_text())["id"]) == "COMPLETED", log()
+    assert "Requeueing" not in log()
+    result = train(lambda completion, row: value)
+    assert result.finished
+    assert [row["train/reward"] for row in result.metrics] == [0.25, 0.25]
 
 
 @system

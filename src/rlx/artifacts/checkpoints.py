@@ -45,6 +45,7 @@ class RunState:
     micro_batches: dict[str, Any] = field(default_factory=dict)  # what the run chose, and for which machine and keys
     models: dict[str, Any] = field(default_factory=dict)  # the records of the models that the weights build on
     model_settings: dict[str, Any] = field(default_factory=dict)  # the keys of `model` that an export needs
+    early_finish: dict[str, Any] | None = None  # if the run finishes here: the `cause`, and the `steps` it was to take
     files: dict[str, str] | None = None  # the checksums of the weights' files; the first release stored none
 
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from statistics import fmean
 
+from rlx.artifacts import notebook
 from rlx.config.secrets import concealed
 from rlx.records import Metrics
 from rlx.terminal import guard_output, say
@@ -64,7 +65,7 @@ class Progress:
         self._steps = steps
         self._durations: deque[float] = deque(maxlen=20)  # with validation and saving, which are part of the wait
         self._last = time.monotonic()
-        self._bar = ProgressBar(step, steps)
+        self._bar = notebook.NotebookBar(step, steps) if notebook.is_active() else ProgressBar(step, steps)
 
     def show(self, metrics: Metrics) -> None:
         step = int(metrics["step"])

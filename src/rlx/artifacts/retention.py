@@ -1,7 +1,7 @@
 """The checkpoints that an earlier start of a run was told to keep, and that a later start therefore may not prune."""
 
 import logging
-import shlex
+import re
 from typing import Any
 
 from rlx.config.sections import CheckpointConfig
@@ -38,6 +38,5 @@ def protected_steps(steps: list[int], earlier: dict[str, Any], config: Checkpoin
 
 
 def _keep_top_k_arguments(command: str) -> set[str]:
-    """Return the arguments of this command that set checkpoint.keep_top_k."""
-    arguments = (argument.lstrip("+") for argument in shlex.split(command))
-    return {argument for argument in arguments if argument.startswith("checkpoint.keep_top_k=")}
+    """Return the values that this command line or Python call gives to checkpoint.keep_top_k."""
+    return set(re.findall(r"checkpoint\.keep_top_k(?:=|': )(\w+)", command))

@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
+from rlx.artifacts.callbacks import call_callbacks
 from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.early_finish import EarlyFinish
 from rlx.artifacts.folder_lock import FolderLostError
 from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.report.page import refresh_report
@@ -16,8 +18,9 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.saving import CheckpointSaver
 from rlx.artifacts.stopping import Stopper
 from rlx.artifacts.summary import summary
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
-from rlx.errors import RankLostError
+from rlx.errors import RankLostError, UserError
 from rlx.records import Group, Metrics, StepResult, TaskOutcome
 
 log = logging.getLogger(__name__)
@@ -53,6 +56,7 @@ class Run:
         validate: Validate | None,
         export: Callable[[], Awaitable[None]],
         rollout_buffer: Callable[[], RolloutBuffer] = dict,
+        callbacks: Sequence[Plugin] = (),
     ) -> None:
         """`state` is that of the last checkpoint, and is kept up to date. `export` writes what the run is for."""
         self._config = config
@@ -65,6 +69,10 @@ class Run:
         self._validate = validate
         self._export = export
         self._rollout_buffer = rollout_buffer
+        self._callbacks = callbacks
+        self._early_finish = EarlyFinish(config, folder.metrics)
+        if state.early_finish and state.early_finish["steps"] != config.run.steps:  # the user has it go on
+            state.early_finish = None
         self._buffered_before_signal: set[int] | None = None
         self._phase_seconds: Metrics = {}
         self._step_began = time.monotonic()
@@ -78,7 +86,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self._config.run.steps
+        return self.step >= self._config.run.steps or self._state.early_finish is not None
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -131,6 +139,8 @@ class Run:
             self._stopper.note_duration("update", self._state.metrics["time/step"] - rollout_seconds)
         if not self._state.recorded:
             await self._validate_if_due()
+            if self.step:
+                await self._consult_callbacks_and_rules()
             await self.checkpoint_on_error(self._record())
             await self._save_if_due()
         if time.monotonic() >= self._report_due and not self.finished:
@@ -147,7 +157,7 @@ class Run:
         self._recorder.close_progress_bar()
         await self._saver.wait()
         await self.checkpoint_on_error(self._export())
-        self._folder.finish(self.step)
+        self._folder.finish(self.step, self._state.early_finish)
         await self._write_report()
         log.info(summary(self._folder))
 
@@ -181,7 +191,7 @@ class Run:
 
     def _is_due(self, every: int) -> bool:
         """The last step is always due, also where `every` is 0."""
-        return self.step == self._config.run.steps or (every > 0 and self.step % every == 0)
+        return self.finished or (every > 0 and self.step % every == 0)
 
     async def _validate_if_due(self) -> None:
         if self._validate and (self.step == 0 or self._is_due(self._config.run.validate_every)):
@@ -189,9 +199,25 @@ class Run:
             self._state.metrics |= await self.interruptible(self._validate(self.step))
             self._state.metrics["time/validation"] = time.monotonic() - start
 
+    async def _consult_callbacks_and_rules(self) -> None:
+        """Add the callbacks' metrics, and make this the last step if one of them or a rule says so."""
+        state = self._state
+        added, cause = await self.checkpoint_on_error(call_callbacks(self._callbacks, state.metrics))
+        if self._config.algorithm.trains:
+            cause = cause or self._early_finish.cause(state.metrics | added, state.data)
+        elif cause:
+            raise UserError(f"An evaluation needs all its prompts, but {cause}. Have it return None here.")
+        if cause and not self.finished:
+            was_validated = self._is_due(self._config.run.validate_every)
+            state.early_finish = {"cause": cause, "steps": self._config.run.steps}
+            if not was_validated:
+                await self._validate_if_due()
+        state.metrics |= added  # only now, since a step that is stopped before its record calls the callbacks again
+
     async def _record(self) -> None:
         if self._state.metrics.keys() != {"step"}:  # step 0 has no metrics unless it was validated
             self._recorder.record(self._state.metrics)
+            self._early_finish.note(self._state.metrics)
         self._state.recorded = True
 
     async def _save_if_due(self) -> None:

@@ -116,8 +116,15 @@ class RunFolder:
     def finished_step(self) -> int | None:
         return self.manifest.get("finished_step")
 
+    @property
+    def early_finish(self) -> dict[str, Any]:
+        """If the run finished before its last step, this has the `cause`, and the `steps` that it was to take."""
+        return self.manifest.get("early_finish") or {}
+
     def is_finished(self, steps: int) -> bool:
-        return self.finished_step == steps and (self.model.exists() or self.results.exists())
+        """Return whether a run with this `run.steps` has nothing left to do."""
+        is_at_end = steps in (self.finished_step, self.early_finish.get("steps"))
+        return is_at_end and (self.model.exists() or self.results.exists())
 
     @property
     def is_report_stale(self) -> bool:
@@ -127,7 +134,8 @@ class RunFolder:
     def finished_note(self) -> str:
         if self.results.exists():
             return f"This evaluation has finished; its results are in {self.results}."
-        return f"This run has finished; its model is in {self.model}. Raise run.steps to go on."
+        how = f" at step {self.finished_step}, since {self.early_finish['cause']}" if self.early_finish else ""
+        return f"This run has finished{how}; its model is in {self.model}. Raise run.steps to go on."
 
     def is_in_use(self) -> bool:
         return self._lock.is_taken()
@@ -154,7 +162,7 @@ class RunFolder:
             raise UserError("\n  ".join([f"{self.path} was trained with other settings:", *changes]) + f"\n{remedy}")
         if run.steps < max(saved, finished):
             raise UserError(f"run.steps={run.steps}, but {self.path} is at step {max(saved, finished)}. Raise it.")
-        if run.steps > finished > saved:
+        if run.steps > finished > saved and not self.is_finished(run.steps):
             never_saved = self.config.exists() and not self.saved_config["checkpoint.every"]
             if never_saved or not saved:
                 cause = "without a checkpoint (checkpoint.every=0)" if never_saved else "and has no checkpoint left"
@@ -257,8 +265,8 @@ class RunFolder:
         with files.new_folder(self.start_model, _users_files) as folder:
             yield folder
 
-    def finish(self, step: int) -> None:
-        self._update_manifest(finished_step=step)
+    def finish(self, step: int, early_finish: dict[str, Any] | None = None) -> None:
+        self._update_manifest(finished_step=step, early_finish=early_finish)
 
     def fail(self, error: str) -> None:
         """Records the error in the manifest, where it stays until the next start."""

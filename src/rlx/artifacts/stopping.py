@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 from rlx.errors import Interrupted
@@ -12,6 +13,7 @@ from rlx.process import forks
 from rlx.terminal import say
 
 T = TypeVar("T")
+Handler = Callable[[int, FrameType | None], Any] | signal.Handlers
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR2)  # the last is a scheduler's warning
 _MAX_MARGIN = 300.0
@@ -20,7 +22,9 @@ _MAX_MARGIN = 300.0
 class Stopper:
     """The stopper cancels a run's long waits when a signal comes, or when only the time to save is left."""
 
-    def __init__(self, started: float, time_limit: float | None) -> None:
+    def __init__(self, started: float, time_limit: float | None, second_interrupt: Handler = signal.SIG_DFL) -> None:
+        """`second_interrupt` handles a Ctrl-C that comes while the run saves. By default, that ends the process."""
+        self._second_interrupt = second_interrupt
         self._started = started
         self._time_limit = time_limit
         self.signal: int | None = None
@@ -34,7 +38,7 @@ class Stopper:
 
         def on_signal(number: int, _: object) -> None:
             self.signal = number
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # safe at any moment, since every write is atomic
+            signal.signal(signal.SIGINT, self._second_interrupt)  # safe at any moment, since every write is atomic
             loop.call_soon_threadsafe(announce)
 
         def announce() -> None:

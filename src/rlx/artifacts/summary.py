@@ -22,7 +22,8 @@ def summary(folder: RunFolder) -> str:
     if folder.results.exists():
         return _evaluation(folder)
     rows = list(folder.metrics)
-    lines = [f"\nFinished {rows[-1]['step']} steps."]
+    cause = f", since {folder.early_finish['cause']}" if folder.early_finish else ""
+    lines = [f"\nFinished {rows[-1]['step']} steps{cause}."]
     first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
     for name in (first, "val/reward", *_validation_sets(rows[-1]), "val/loss", "val/accuracy", "val/teacher_kl"):
         if rows_with_metric := [row for row in rows if name in row]:

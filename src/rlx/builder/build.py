@@ -261,6 +261,7 @@ class Builder:
             validate=validate,
             export=export,
             rollout_buffer=rollout_buffer,
+            callbacks=self._experiment.callbacks,
         )
 
     async def _export_model(self, policy: Policy, chat_format: ChatFormat) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rlx.config import given
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
 from rlx.config.rewards import ENV_REWARD
@@ -58,7 +59,7 @@ class Environments:
             entry_texts += [source_of(*user_code) for user_code in by_entry.values()]
         return {
             "reward code": _joined([_joined(env_texts), *entry_texts]),
-            "reward imports": import_hashes(definitions),
+            "reward imports": import_hashes(each for each in definitions if not given.holds(each)),
         }
 
 

@@ -1,8 +1,10 @@
 """Prepares a run as far as that needs no model: its environments are built, and its data is read."""
 
 import functools
+import inspect
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,16 +14,22 @@ from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.environments import Environments
 from rlx.builder.plan import plan_text
+from rlx.config import given
 from rlx.config.algorithms import SupervisedConfig, TeacherConfig
+from rlx.config.build import module_named_in
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
+from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
-from rlx.envs.base import Env
+from rlx.envs.base import Env, source_of
 from rlx.errors import UserError, suggest, users_code
+from rlx.process.imports import import_hashes
+from rlx.process.user_modules import is_user_source
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.scoreboard import pass_at_k_values
 
@@ -30,11 +38,13 @@ from rlx.rollout.scoreboard import pass_at_k_values
 class Experiment:
     """This is all of a run that exists before any model is loaded. A dry run builds this, and nothing else."""
 
-    config: Config  # as checked, but for an evaluation's run.steps, which follows from the data
+    config: Config  # as checked, but for run.steps where that follows from the data
     environments: Environments
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     chat_template: str | None  # the text of model.chat_template
+    callbacks: tuple[Plugin, ...]
+    plugin_code: dict[str, Any]  # what a resume compares of the plug-ins, as they were when they were imported
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -43,6 +53,8 @@ class Experiment:
         reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
+        callbacks = tuple(Plugin.of("run.callbacks", path, ("step", "metrics"), {}) for path in config.run.callbacks)
+        plugin_code = _code_of(callbacks)
         with users_code("The environment"):
             # These come before the data, which may take long, since they keep the user's code as it is now.
             environments = Environments.of(config)
@@ -60,13 +72,15 @@ class Experiment:
             steps = math.ceil(len(config.validation.indices(len(data.train))) / algorithm.prompts_per_step)
             config = replace(config, run=replace(config.run, steps=steps))
             pass_at_k_values(config, data.train)
+        elif data.train and config.run.epochs:
+            config = _with_steps_for_epochs(config, len(data.train))
         _check_names(config, environments.combined, data)
         sources = config.data.sources if algorithm.trains else {}
         validating = [name for name, source in sources.items() if only_validates(source, environments.by_source[name])]
         template = config.model.chat_template
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, environments, data, tuple(validating), template)
+        return cls(config, environments, data, tuple(validating), template, callbacks, plugin_code)
 
     @property
     def env(self) -> Env:
@@ -96,6 +110,8 @@ class Experiment:
         contents: dict[str, Any] = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
             **self.environments.reward_code(without_sources=self.validating_sources),
+            **self.plugin_code,
+            **given.settings(),
         }
         if self.chat_template:
             contents["model.chat_template"] = self.chat_template
@@ -112,6 +128,23 @@ class Experiment:
 
     def plan(self) -> str:
         return plan_text(self.config, self.data, self.env)
+
+
+def _with_steps_for_epochs(config: Config, tasks: int) -> Config:
+    steps = math.ceil(config.run.prompts_in_epochs(tasks) / config.algorithm.prompts_per_step)
+    run = replace(config.run, steps=steps if config.run.steps == STEPS_FROM_EPOCHS else min(steps, config.run.steps))
+    if problem := next(run.length_problems(), None):
+        raise UserError(problem)
+    return replace(config, run=run)
+
+
+def _code_of(plugins: Iterable[Plugin]) -> dict[str, Any]:
+    """Return the source of the plug-ins' modules, and the hashes of the user's modules that those import."""
+    named = [plugin for plugin in plugins if not given.is_given(plugin.path)]
+    definitions = [module_named_in(plugin.path) for plugin in named]
+    definitions += [getattr(plugin.function, "func", plugin.function) for plugin in named]  # a partial has a func
+    users = [each for each in definitions if is_user_source(getattr(inspect.getmodule(each), "__file__", None) or "")]
+    return {"plug-in code": source_of(*users), "plug-in imports": import_hashes(users)} if users else {}
 
 
 def _part_separator(config: Config) -> str:

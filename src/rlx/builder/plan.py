@@ -13,6 +13,7 @@ from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
+from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.data.loading import Data
 from rlx.data.mixture import Mixture
 from rlx.envs.base import Env
@@ -29,13 +30,18 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
     revision = f" at {config.model.revision}" if config.model.revision else ""
     answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
+    steps = str(config.run.steps)
+    if config.run.steps == STEPS_FROM_EPOCHS:  # a dry run has left the data on the hub
+        steps = f"enough for run.epochs={config.run.epochs:g}"
     used = {"env": algorithm.samples, "policy": config.needs_ranks, "generation": algorithm.samples, "cluster": True}
     entries = {
         "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
         "model": f"{config.model.name}{revision} (dtype {config.model.dtype}{lora})",
         **data_entries(config, data),
-        "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
+        "steps": f"{steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
         "length": _epochs(config, data),
+        "finish": _early_finish(config),
+        "callbacks": ", ".join(config.run.callbacks),
         "algorithm": _algorithm(config),
         "rewards": ", ".join(f"{name} x {reward.weight:g}" for name, reward in config.rewards.items()),
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
@@ -76,12 +82,27 @@ def _epochs(config: Config, data: Data) -> str:
         return f"{count} {'epoch' if count == '1' else 'epochs'} of {rows:,} rows"
 
     prompts = config.run.steps * config.algorithm.prompts_per_step
-    more = ", and more for the groups that are replaced" if getattr(config.algorithm, "dynamic_sampling", False) else ""
+    if not getattr(config.algorithm, "dynamic_sampling", False):
+        more = ""
+    elif config.run.epochs:
+        more = ", in fewer steps if groups are replaced"
+    else:
+        more = ", and more for the groups that are replaced"
     if not isinstance(tasks, Mixture):
         return times(prompts, len(tasks)) + more
     sources = zip(tasks.names, tasks.sets, tasks.weights, strict=True)
     shares = [f"{times(prompts * weight / sum(tasks.weights), len(rows))} ({name})" for name, rows, weight in sources]
     return ", ".join(shares) + more
+
+
+def _early_finish(config: Config) -> str:
+    run, metric = config.run, config.checkpoint.metric
+    rules = []
+    if run.stop_at is not None:
+        rules.append(f"once {metric} is {run.stop_at:g} or {'less' if config.checkpoint.mode == 'min' else 'more'}")
+    if run.patience:
+        rules.append(f"once {metric} has not improved in {run.patience} measurements")
+    return ", or ".join(rules) if config.algorithm.trains else ""
 
 
 def _containers(config: Config) -> dict[str, str]:

@@ -16,6 +16,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
+from rlx.config import given
 from rlx.config.engines import GenerationConfig
 from rlx.config.fields import Component
 from rlx.config.interpolation import escape_interpolations
@@ -67,7 +68,7 @@ def _call(path: str, arguments: dict[str, Any], /, *args: Any, **context: Any) -
     except TypeError as error:
         raise UserError(f"{path} cannot be built: {error}. Compare its constructor with the config.") from None
     # Arguments that follow `_partial_` do not pass through OmegaConf, and Hydra does not wrap the target's errors.
-    if not _hidden_module(path):
+    if not given.is_given(path) and not _hidden_module(path):
         try:
             target = instantiate({"_target_": path, "_partial_": True})
         except InstantiationException as error:
@@ -115,6 +116,8 @@ def _escaped(value: Any) -> Any:
 
 def locate(path: str, key: str) -> Any:
     """Return the function, class or method at a dotted path, which may start from the working directory."""
+    if given.is_given(path):
+        return given.find(path, key)
     names = path.split(".")
     if len(names) < 2 or not all(name.isidentifier() for name in names):
         raise UserError(f"{key}={path} is not a dotted path. For `score` in ./rewards.py, write rewards.score.")
@@ -134,6 +137,13 @@ def locate(path: str, key: str) -> Any:
         parent = ".".join(names[:-1])
         raise UserError(f"{key}={path}: {_lacks(parent, get_object(parent), names[-1])}")
     return found
+
+
+def module_named_in(path: str) -> object:
+    """Return the module in which a dotted path was looked up. It may only import what the path names."""
+    parts = path.split(".")
+    prefixes = [".".join(parts[:length]) for length in range(1, len(parts))]
+    return next(sys.modules[prefix] for prefix in reversed(prefixes) if prefix in sys.modules)
 
 
 def _hidden_module(path: str) -> ModuleType | None:

@@ -27,7 +27,7 @@ from rlx.config.options import check_algorithm_target, drop_keys_of_replaced_opt
 from rlx.config.rewards import reward_schema
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
 from rlx.config.secrets import CONCEALED, Secrets
-from rlx.config.sections import GENERATED
+from rlx.config.sections import GENERATED, STEPS_FROM_EPOCHS
 from rlx.config.sites import apply_site_rules
 from rlx.config.slurm import apply_sbatch_variables
 from rlx.config.unknown_keys import unknown_key
@@ -87,6 +87,8 @@ def check(composed: DictConfig, config_sources: ConfigSources, member: str = "")
             folder = Path(config.run.dir, member).expanduser()
             keep_defaults(config, folder, config_sources.command_line.values, config_sources.keys_in_files)
         _complete(config)
+        _choose_length(config, config_sources)
+        _drop_callbacks_for_training(config, config_sources)
         is_validation_set = any("data.validation" in layer.values for layer in config_sources.layers)
         if not is_validation_set and _validates_by_default(config):
             config.data.validation = GENERATED
@@ -194,6 +196,26 @@ def _complete(config: Config) -> None:
     checkpoint = config.checkpoint
     checkpoint.metric = checkpoint.metric or config.algorithm.primary_metric
     checkpoint.mode = checkpoint.mode or best_end(checkpoint.metric)
+
+
+def _choose_length(config: Config, config_sources: ConfigSources) -> None:
+    """Of run.steps and run.epochs, the one that was set last counts. Set in one place, the shorter does."""
+    if not config.run.epochs or not config.algorithm.trains:
+        return
+    layers = [layer.values for layer in config_sources.layers if {"run.steps", "run.epochs"} & layer.values.keys()]
+    if layers and "run.epochs" not in layers[-1]:
+        config.run.epochs = None
+    elif not layers or "run.steps" not in layers[-1]:
+        config.run.steps = STEPS_FROM_EPOCHS
+
+
+def _drop_callbacks_for_training(config: Config, config_sources: ConfigSources) -> None:
+    """When a training recipe is evaluated, its callbacks would look for metrics that do not exist."""
+    _, since_choice = config_sources.split_at_choice("algorithm")
+    is_inherited = not any("run.callbacks" in layer.values for layer in since_choice)
+    if config.run.callbacks and is_inherited and not config.algorithm.trains:
+        log.warning("With algorithm=%s, the recipe's run.callbacks no longer apply.", config.algorithm.name)
+        config.run.callbacks = []
 
 
 def _validates_by_default(config: Config) -> bool:

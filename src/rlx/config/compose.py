@@ -1,19 +1,23 @@
 """This module turns overrides into a checked Config, through `hydra.compose`. Nothing here reads the command line."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.singleton import Singleton
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.basecontainer import BaseContainer
 
 from rlx.config import overrides
 from rlx.config.check import check
 from rlx.config.interpolation import register_arithmetic
 from rlx.config.layers import config_sources_of
-from rlx.config.schema import Config
+from rlx.config.schema import Config, flatten
 from rlx.config.search_path import register_search_path
 from rlx.config.sites import site_files
 from rlx.config.store import CONF_DIR, register_schemas
@@ -34,6 +38,26 @@ def load_config(arguments: Sequence[str]) -> Config:
     register()
     with overrides.plain_errors(), _composed(overrides.with_search_path(arguments)) as composed:
         return checked_config(composed, HydraConfig.get())
+
+
+def unchecked_values(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return what Hydra composes from these overrides, by dotted key and with its interpolations as they are."""
+    register()
+    with overrides.plain_errors(), _composed(overrides.with_search_path(arguments)) as composed:
+        return flatten(cast(dict[str, Any], OmegaConf.to_container(composed)))
+
+
+@contextmanager
+def private_hydra() -> Iterator[None]:
+    """Give the block a Hydra of its own, since the caller may be a Hydra program with other groups and resolvers."""
+    own_configs = copy.deepcopy(ConfigStore.instance().repo["hydra"])
+    instances, resolvers = Singleton._instances, BaseContainer._resolvers
+    Singleton._instances, BaseContainer._resolvers = {}, dict(resolvers)
+    try:
+        ConfigStore.instance().repo["hydra"] = own_configs
+        yield
+    finally:
+        Singleton._instances, BaseContainer._resolvers = instances, resolvers
 
 
 def with_site(arguments: Sequence[str]) -> list[str]:

@@ -14,6 +14,8 @@ from typing import Any
 from rlx.config.credentials import Evidence
 from rlx.config.secrets import CONCEALED, REFERENCE, Secrets, map_texts, revealed
 
+CODE_KEYS = ("reward code", "plug-in code")  # in an identity, these hold the source of the user's modules
+
 _WITH_DIGEST = re.compile(r".*\s\(digest ([0-9a-f]{10})\)", re.DOTALL)
 _ROUNDS = 50_000  # a variable may hold a weak password, so each guess at it has to cost time
 
@@ -21,9 +23,9 @@ _ROUNDS = 50_000  # a variable may hold a weak password, so each guess at it has
 def recorded(settings: dict[str, Any]) -> dict[str, Any]:
     """Return the record of `settings`, which are by dotted key. A number stays as it is.
 
-    The credentials in the reward's code join the run's secrets, since an error of that code may quote them.
+    The credentials in the user's code join the run's secrets, since an error of that code may quote them.
     """
-    secrets = Secrets.active().with_those_in(settings.get("reward code", ""))
+    secrets = Secrets.active().with_those_in("\n".join(settings.get(key, "") for key in CODE_KEYS))
     secrets.activate()
     shown = secrets.concealed(settings)
     record = _without_secrets(settings, Evidence.SURE)
@@ -33,7 +35,7 @@ def recorded(settings: dict[str, Any]) -> dict[str, Any]:
         if without_doubtful[key] != value or (
             isinstance(value, str | list) and (enclosing_text or shown[key] != value)
         ):
-            gap = "\n" if key == "reward code" else " "  # where it cannot become part of a comment
+            gap = "\n" if key in CODE_KEYS else " "  # where it cannot become part of a comment
             record[key] = f"{enclosing_text or shown[key]}{gap}(digest {_digest_of(key, settings[key])})"
     return record
 
@@ -57,7 +59,7 @@ def describe_change(key: str, old: Any, new: Any) -> tuple[Any, Any]:
 
     An earlier rlx recorded a variable's value, and any literal, in clear.
     """
-    if _recorded_digest(new) and key != "reward code" and not _recorded_digest(old):
+    if _recorded_digest(new) and key not in CODE_KEYS and not _recorded_digest(old):
         return "another value", new
     return _without_secrets({key: old})[key], new
 

@@ -91,6 +91,10 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.forward_share", default=0.0, earlier=0.0),
     Added("algorithm.reward_weight", default=1.0, earlier=1.0),
     Added("vars", default={}, earlier={}),
+    Added("run.epochs", default=None, earlier=None),
+    Added("run.stop_at", default=None, earlier=None),
+    Added("run.patience", default=None, earlier=None),
+    Added("run.callbacks", default=[], earlier=[]),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

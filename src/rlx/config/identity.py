@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlx.config.fields import Component
-from rlx.config.fingerprints import comparable, describe_change, is_same
+from rlx.config.fingerprints import CODE_KEYS, comparable, describe_change, is_same
 from rlx.config.history import FIRST_RELEASE_OPTIONS
 from rlx.config.rewards import CustomRewardConfig
 from rlx.config.schema import GROUPS, Config, flatten, to_dict
@@ -18,7 +18,7 @@ _MOST_FILES_SHOWN = 3
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
     *("generation.max_new_tokens", "generation.temperature", "generation.stop", "rewards."),
-    *("generation.order", "generation.block_size", "generation.steps_per_block"),
+    *("generation.order", "generation.block_size", "generation.steps_per_block", "run.callbacks"),
 )
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code", "model.save_dtype"),
@@ -79,11 +79,11 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         old, new = before.get(key), now.get(key)
         if is_same(key, old, new):
             continue
-        if key == "reward code" and _is_same_code(comparable(key, old or ""), comparable(key, new or "")):
+        if key in CODE_KEYS and _is_same_code(comparable(key, old or ""), comparable(key, new or "")):
             continue
         old, new = describe_change(key, old, new)
-        if key == "reward imports":
-            yield from _changed_imports(old or {}, new or {})
+        if key in ("reward imports", "plug-in imports"):
+            yield from _changed_imports(key.removesuffix(" imports"), old or {}, new or {})
         elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
             changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
             yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
@@ -116,14 +116,14 @@ def _changed_models(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str
             yield f"{subject} is not the model that the run began with: it has changed in {names}"
 
 
-def _changed_imports(stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+def _changed_imports(kind: str, stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:
     """Name the imported modules that have changed.
 
     An import that was added or removed shows as a change of the module that holds the statement.
     """
     for name in sorted(stored.keys() & now.keys()):
         if stored[name] != now[name]:
-            yield f"reward code: the imported module {name} has changed"
+            yield f"{kind} code: the imported module {name} has changed"
 
 
 def _with_option_names(stored: dict[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ def _general(config: Config) -> Iterator[Feature]:
     decoding = [f"generation.{name}" for name in ("order", "block_size", "steps_per_block")]
     yield config.model.masked, "model.masked", ["model.mask_token", "model.block_causal", *decoding]
     training = ["optim", "model.lora", "run.steps", "run.validate_every", "run.profile", "data.shuffle"]
+    training += ["run.epochs", "run.stop_at", "run.patience"]
     yield algorithm.trains, "training", training
     yield algorithm.trains, "training; set validation.temperature", ["generation.temperature"]
     yield config.needs_ranks, "training or a reward model", ["policy"]

@@ -1,10 +1,12 @@
 """A plug-in is a function of the user's that the config names by its path, such as a loss or a callback."""
 
 import inspect
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rlx.config import given
 from rlx.config.build import locate
 from rlx.errors import UserError, suggest
 
@@ -39,5 +41,21 @@ class Plugin:
     def __call__(self, *values: Any) -> Any:
         return self.function(*values, **self.arguments)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A given function may be a closure. It is pickled for each call, so the ranks see its variables change."""
+        function = _ByValue(self.function, str(self)) if given.is_given(self.path) else self.function
+        return type(self), (self.key, self.path, function, self.arguments)
+
     def __str__(self) -> str:
         return f"{self.key}={self.path}"
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """This is unpickled as the function that it holds, which the receiver need not be able to import."""
+
+    function: Callable[..., Any]
+    subject: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (given.pickled(self.function, self.subject, "the training ranks"),)

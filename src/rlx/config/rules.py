@@ -4,6 +4,7 @@ import importlib.util
 import re
 import shutil
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
@@ -21,6 +22,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
 from rlx.config.schema import LOGGERS, Config
+from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.config.slurm import slurm_problems
 from rlx.errors import UserError, suggest
 
@@ -185,14 +187,18 @@ def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
     rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
     named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
-    if metric not in known and not named:
+    has_own_metrics = config.run.callbacks and not get_close_matches(metric, known, cutoff=0.85)
+    if metric not in known and not named and not has_own_metrics:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."
     if metric == "train/kl" and not getattr(config.algorithm, "kl_coef", 0):
         yield "checkpoint.metric=train/kl is measured only with a reference. Set algorithm.kl_coef, or another metric."
-    if outside := [step for step in config.run.profile if not 1 <= step <= config.run.steps]:
-        yield f"run.profile names step {outside[0]}, and the run has steps 1 to {config.run.steps}. Choose among those."
+    stops_early = config.algorithm.trains and (config.run.stop_at is not None or config.run.patience)
+    if stops_early and metric == config.algorithm.primary_metric and not config.data.validates:
+        yield f"run.stop_at and run.patience follow {metric}. Set data.validation, or another checkpoint.metric."
+    if config.run.steps != STEPS_FROM_EPOCHS:
+        yield from config.run.length_problems()
     for name in config.logger:
         if name in LOGGERS and not importlib.util.find_spec(name):
             yield f"logger={name} needs a package that is not installed. Run: pip install {name}"

@@ -28,8 +28,8 @@ CONCEALED = "%CONCEALED%"  # stands for a secret that no variable holds; Hydra r
 _INHERITED = "RLX_SECRETS_FOUND"
 # Keys whose values are names of things, although some end in "key" or "token".
 _NAMING_KEY = re.compile(
-    r"(recipe|algorithm|policy|generation|env|cluster|logger|.*_target_|reward imports\..*"
-    r"|run\.(name|dir)|model\.(name|tokenizer|mask_token)|checkpoint\.metric|env\.reward|rewards\.[^.]+\.function"
+    r"(recipe|algorithm|policy|generation|env|cluster|logger|.*_target_|(reward|plug-in) imports\..*|rlx\.given\..*"
+    r"|run\.(name|dir|callbacks)|model\.(name|tokenizer|mask_token)|checkpoint\.metric|env\.reward|rewards\.[^.]+\.function"
     r"|data\.(sources\.[^.]+\.)?(train|validation|\w+_key))(\.\d+)*"
 )
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token) +", re.IGNORECASE)

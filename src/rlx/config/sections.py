@@ -1,11 +1,14 @@
 """This module defines the sections that every run has, whichever algorithm and backends it chooses."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlx.config.fields import MISSING, Section, key
 
 GENERATED = "generated"
+STEPS_FROM_EPOCHS = 0  # the value of run.steps until the data has been read, where run.epochs alone sets the length
 
 
 @dataclass
@@ -167,9 +170,21 @@ class RunConfig(Section):
 
     name: str | None = key(None, "names the run folder and the W&B run; null is the recipe's name", min_length=1)
     steps: int = key(100, "length of the run, over as many epochs as it takes", ge=1)
+    epochs: float | None = key(None, "length in passes over the training data, in place of run.steps", gt=0)
+    stop_at: float | None = key(None, "finish once checkpoint.metric has reached this value")
+    patience: int | None = key(None, "finish once so many values of checkpoint.metric in a row were no better", ge=1)
+    callbacks: list[str] = key([], "dotted paths of f(step, metrics), which may add metrics, or return True to finish")
     seed: int = key(0, "decides the data order, the sampling and any new weights", ge=0)
     validate_every: int = key(10, "steps between validations; the first and last always validate", ge=0)
     dir: str | None = key(None, "the run folder; an existing one is resumed; null is a new one under runs/")
     save_tokens: bool = key(False, "add token ids and loss masks to the saved rollouts")
     profile: list[int] = key([], "steps for which each rank writes a torch profiler trace to profiles/")
     accept_changes: bool = key(False, "resume although the model, data, reward, algorithm or optimizer changed")
+
+    def prompts_in_epochs(self, tasks: int) -> int:
+        """Return how many prompts `epochs` are, of so many tasks. Rounding keeps 1.1 x 100 from being 111."""
+        return max(1, math.ceil(round((self.epochs or 0) * tasks, 6)))
+
+    def length_problems(self) -> Iterator[str]:
+        if outside := [step for step in self.profile if not 1 <= step <= self.steps]:
+            yield f"run.profile names step {outside[0]}, and the run has steps 1 to {self.steps}. Choose among those."

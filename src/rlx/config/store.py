@@ -32,12 +32,11 @@ def register_schemas() -> None:
     options: list[tuple[str, str, Any]] = [
         (group, name, schema) for group, schemas in GROUPS.items() for name, schema in schemas.items()
     ]
-    _register(tuple(options))
+    _register(ConfigStore.instance(), tuple(options))
 
 
 @functools.lru_cache(maxsize=1)  # this is a fifth of the time of composing, which one process may do often
-def _register(options: tuple[tuple[str, str, type], ...]) -> None:
-    store = ConfigStore.instance()
+def _register(store: ConfigStore, options: tuple[tuple[str, str, type], ...]) -> None:
     store.store(name="schema", node=open_node(_Root))
     for group, name, schema in options:
         store.store(group=group, name=name, node=open_node(schema))

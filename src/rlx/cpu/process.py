@@ -21,6 +21,18 @@ def configure() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def reset_allocator() -> None:
+    """Undo what `configure` told the allocator. glibc cannot tell the earlier values, so these are its defaults."""
+    if _has_glibc():
+        for option, value in (
+            (_M_ARENA_MAX, 8 * (os.cpu_count() or 1)),
+            (_M_MMAP_MAX, 65536),
+            (_M_TRIM_THRESHOLD, 2**17),
+        ):
+            ctypes.CDLL(None).mallopt(option, value)
+    free_memory()
+
+
 def free_memory() -> None:
     """Hands the freed memory that `configure` has the allocator keep back to the system."""
     if _has_glibc():

@@ -13,7 +13,7 @@ from rlx.config.sections import GENERATED, DataConfig, RowsConfig, SourceConfig
 from rlx.data.layouts import Separator, is_header
 from rlx.data.mixture import Mixture, Tasks
 from rlx.data.raw_rows import RawRows
-from rlx.data.sources import on_hub, read_files, read_from_hub
+from rlx.data.sources import on_hub, read_files, read_from_hub, read_given
 from rlx.data.tasks import MakeLayout, ReadOptions, TaskOwner, TaskSet, line_break
 from rlx.data.values import as_json
 from rlx.errors import UserError
@@ -128,6 +128,8 @@ def open_rows(name: str, key: str, config: RowsConfig, env: TaskOwner, select_sp
     if kind == GENERATED:
         split = key.rpartition(".")[2]
         generate = locate(function, key) if function else env.generate
+        if not callable(generate):
+            return [read_given(generate, key)]
         return [RawRows(f"generated {split} tasks, row", enumerate(generate(split), 1), as_json)]
     if on_hub(name):
         return [read_from_hub(name, key)]

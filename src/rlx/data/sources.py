@@ -1,8 +1,8 @@
-"""What `data.train` and `data.validation` may name: files, a saved data set, or one on the hub."""
+"""What `data.train` and `data.validation` may name: files, a saved data set, one on the hub, or rows from Python."""
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from rlx.data import folders
 from rlx.data.raw_rows import RawRows
 from rlx.data.readers import read_file
 from rlx.data.tables import IsHeader
+from rlx.data.values import as_json
 from rlx.errors import UserError, first_line, suggest
 
 _HUB = re.compile(r"(?P<name>[^:@/]+/[^:@/]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
@@ -98,6 +99,31 @@ def read_from_hub(name: str, key: str) -> RawRows:
     if split not in splits:
         raise UserError(f"{key}: {match['name']} has no split {split}. Name one after an @. {suggest(split, splits)}")
     return read_dataset(f"{match['name']}@{split}, row", splits[split])
+
+
+def read_given(rows: Any, key: str) -> RawRows:
+    """Return the rows that `rlx.train` was given: a list, a DataFrame, a `Dataset`, or the splits of one."""
+    label = f"{key}, row"
+    if isinstance(rows, Sequence):
+        return RawRows(label, enumerate(rows, 1), as_json)
+    import datasets
+    import pandas  # which datasets requires
+
+    from rlx.data.arrow import read_dataset
+
+    if isinstance(rows, datasets.DatasetDict):
+        if (split := _usual_split(rows, key)) not in rows:
+            raise UserError(f"{key}: the data set has no split {split}. Pass one of {', '.join(map(str, rows))}.")
+        others = [f"{name} (another split)" for name in rows if name != split]
+        return replace(read_dataset(label, rows[split]), skipped=others)
+    if isinstance(rows, datasets.Dataset):
+        return read_dataset(label, rows)
+    if isinstance(rows, pandas.DataFrame):
+        return read_dataset(label, datasets.Dataset.from_pandas(rows, preserve_index=False))
+    raise UserError(
+        f"{key} must be a list of rows, a Dataset or a path, and is a {type(rows).__name__}. "
+        "Make a list of its rows, with a dict for each."
+    )
 
 
 def _usual_split(splits: dict[str, Any], key: str) -> str:

@@ -5,9 +5,11 @@ import ast
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+from rlx.config import given
 from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -53,6 +55,13 @@ class Env(abc.ABC):
         """Return the rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
         return ()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return, as plain JSON values, what a resumed run needs to go on as this one would."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take back what `state_dict` returned at the checkpoint's step. This runs after `start`."""
+
     def source_code(self) -> str:
         """Return the user's code that decides the reward. A resume is refused if it has changed."""
         return source_of(type(self))
@@ -78,9 +87,9 @@ class Env(abc.ABC):
 def source_of(*definitions: Any) -> str:
     """Return the source of the modules that define these, without comments and layout.
 
-    Modules of rlx are left out, since an upgrade changes them.
+    Modules of rlx are left out, since an upgrade changes them. So is that of an object that `rlx.train` was given.
     """
-    modules = [module for module in map(inspect.getmodule, definitions) if module]
+    modules = [module for module in map(inspect.getmodule, filterfalse(given.holds, definitions)) if module]
     paths = [getattr(module, "__file__", None) or "" for module in modules if not module.__name__.startswith("rlx.")]
     return "\n".join(
         ast.unparse(ast.parse(Path(path).read_bytes())) for path in dict.fromkeys(paths) if path.endswith(".py")

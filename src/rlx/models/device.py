@@ -4,8 +4,9 @@ import asyncio
 import errno
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -83,6 +84,29 @@ def use_device(name: str) -> torch.device:
         require_working_gpu()
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and hardly two passes have the same
     return torch.device(name)
+
+
+@contextmanager
+def torch_settings_restored() -> Iterator[None]:
+    """After the block, undo `use_device` and any seeding, and hand back unused memory. This is for a user's process."""
+    deterministic = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills_memory = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    uses_cudnn, dtype = torch.backends.cuda.cudnn_sdp_enabled(), torch.get_default_dtype()
+    # To ask a GPU for its generator would start CUDA on it, and take memory from the ranks.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        if not gpus and torch.cuda.device_count():
+            torch.cuda.manual_seed_all(torch.initial_seed())
+        torch.set_default_dtype(dtype)
+        torch.use_deterministic_algorithms(deterministic[0], warn_only=deterministic[1])
+        torch.utils.deterministic.fill_uninitialized_memory = fills_memory  # type: ignore[attr-defined]
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+        torch.cuda.empty_cache()
+        cpu_process.reset_allocator()
 
 
 def prepare_library(library: Literal["megatron", "automodel"], device: torch.device) -> None:

@@ -1,7 +1,9 @@
 """Calls a function that may never return, such as the user's, or a wait on a peer. The event loop stays free."""
 
+import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anyio  # every engine's virtualenv has it too, through FastAPI or huggingface_hub
@@ -22,3 +24,14 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     # since the default one would let only 40 run at once.
     result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
     return await result if inspect.isawaitable(result) else result
+
+
+@contextmanager
+def without_running_loop() -> Iterator[None]:
+    """Code in the block sees no running event loop, as in a plain script, so that it may run one of its own."""
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)

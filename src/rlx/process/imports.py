@@ -19,8 +19,13 @@ def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
     Import statements are read rather than run, so one inside a function counts before its first call.
     """
     roots = {module.__name__ for module in map(inspect.getmodule, definitions) if module}
+    return {name: digest for name, digest in module_hashes(roots).items() if name not in roots}
+
+
+def module_hashes(names: Iterable[str]) -> dict[str, str]:
+    """Return a hash of each of these modules that is the user's, and of the user's modules that those import."""
     hashes: dict[str, str] = {}
-    waiting = list(roots)
+    waiting = list(names)
     seen = set()
     while waiting:
         name = waiting.pop()
@@ -40,7 +45,7 @@ def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
             continue
         hashes[name] = _hash(ascii(_outline(tree)).encode())
         waiting += _imported_names(tree, package=name if spec.submodule_search_locations else parent)
-    return {name: hashes[name] for name in sorted(hashes.keys() - roots)}
+    return dict(sorted(hashes.items()))
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -4,12 +4,15 @@ import logging
 import os
 from collections.abc import Awaitable, Sequence
 
+from rlx.config.given import is_given
 from rlx.config.rewards import ENV_REWARD, RewardEntry
 from rlx.process.concurrency import gather
+from rlx.process.pool import KillablePool
 from rlx.process.shared import DisturbedError
 from rlx.records import Episode, Task
 from rlx.rewards.base import Grader, GraderContext
 from rlx.rewards.host import CallResult
+from rlx.rewards.in_driver import InDriverCalls
 from rlx.rewards.loading import RewardFunction
 from rlx.rewards.processes import RewardProcesses
 from rlx.rewards.trl_arguments import trl_arguments
@@ -27,7 +30,7 @@ def function_grader(name: str, config: RewardEntry, processes: RewardProcesses) 
 
 
 class _FunctionGrader(Grader):
-    """This is a grader that calls a user's function in other processes."""
+    """This is a grader that calls a user's function: in other processes, unless it was given as an object."""
 
     _processes_on_any_machine: int  # its pool may have so many, or one for each core if that is more
 
@@ -38,7 +41,12 @@ class _FunctionGrader(Grader):
         self._processes = processes
         self._timeout = config.timeout
         most_processes = max(os.cpu_count() or 1, self._processes_on_any_machine)
-        self._pool = processes.add(function, min(config.max_concurrent, most_processes), config.timeout)
+        self._is_given = is_given(function.path)
+        self._pool: KillablePool | InDriverCalls
+        if self._is_given:
+            self._pool = InDriverCalls(function.load(), config.timeout)
+        else:
+            self._pool = processes.add(function, min(config.max_concurrent, most_processes), config.timeout)
 
     async def close(self) -> None:
         await self._pool.close()
@@ -75,7 +83,7 @@ class CompletionGrader(_FunctionGrader):
 
         async def score() -> CallResult:
             nonlocal may_have_broken_shared_process
-            if not (may_have_broken_shared_process or self._needs_main_thread):
+            if not (self._is_given or may_have_broken_shared_process or self._needs_main_thread):
                 try:
                     if result := await self._in_thread(arguments):
                         return result

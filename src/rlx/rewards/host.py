@@ -3,24 +3,22 @@
 import asyncio
 import atexit
 import gc
-import inspect
 import io
-import math
 import os
 import signal
 import sys
 import threading
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from typing import Any
 
 from rlx.process import forks
-from rlx.process.calls import call
+from rlx.process.calls import call, without_running_loop
 from rlx.process.subprocesses import end_with_this_process
 from rlx.process.user_modules import Source, import_from, imported_sources
 from rlx.records import Reward, Row
+from rlx.rewards import calling
 from rlx.rollout.causes import Cause
 from rlx.rollout.scores import checked_reward
 
@@ -75,36 +73,12 @@ class FunctionHost:
         return await self._fill(result, score())
 
     async def score(self, function_id: str, completion: str, row: Row) -> CallResult:
-        async def score() -> list[Reward | None]:
-            reward = self._on_main_thread(self._functions[function_id], completion, row)
-            return [checked_reward(await reward if inspect.isawaitable(reward) else reward)]
-
-        return await self._fill(CallResult(), score())
+        scoring = calling.score_one(self._on_main_thread, self._functions[function_id], completion, row)
+        return await self._fill(CallResult(), scoring)
 
     async def score_batch(self, function_id: str, arguments: dict[str, Any]) -> CallResult:
-        return await self._fill(CallResult(), self._batch(self._functions[function_id], arguments))
-
-    async def _batch(self, function: Callable[..., Any], arguments: dict[str, Any]) -> list[Reward | None]:
-        columns: dict[str, list[Any]] = defaultdict(list)
-        metrics: dict[str, list[float]] = defaultdict(list)
-        count = len(arguments["completions"])
-        parameters = inspect.signature(function).parameters
-        # As in TRL, further calls under one name add to a column, and a metric is the mean of its values.
-        arguments["log_extra"] = lambda column, values: columns[column].extend(values)
-        arguments["log_metric"] = lambda name, value: metrics[name].append(float(value))
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            arguments = {name: value for name, value in arguments.items() if name in parameters}
-        returned = self._on_main_thread(function, **arguments)
-        values = _one_for_each(await returned if inspect.isawaitable(returned) else returned, count, "its rewards")
-        columns = {name: _one_for_each(column, count, f"log_extra({name!r})") for name, column in columns.items()}
-        means = {name: sum(each) / len(each) for name, each in metrics.items()}
-        logged = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # the mean of nothing is NaN
-        return [
-            None
-            if value is None or (isinstance(value, SupportsFloat) and math.isnan(value))
-            else checked_reward(Reward(value, logged, {name: column[index] for name, column in columns.items()}))
-            for index, value in enumerate(values)
-        ]
+        scoring = calling.score_batch(self._on_main_thread, self._functions[function_id], arguments)
+        return await self._fill(CallResult(), scoring)
 
     async def _fill(self, result: CallResult, scoring: Awaitable[list[Reward | None]]) -> CallResult:
         try:
@@ -122,13 +96,8 @@ class FunctionHost:
         return result
 
     def _on_main_thread(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The function sees no running event loop, as in a plain script, so that it may run one of its own."""
-        loop = asyncio.get_running_loop()
-        asyncio._set_running_loop(None)
-        try:
+        with without_running_loop():
             return self._run(function, *args, **kwargs)
-        finally:
-            asyncio._set_running_loop(loop)
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -168,11 +137,3 @@ def _flush_open_files() -> None:
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(ValueError):  # it is closed or detached
                 file.flush()
-
-
-def _one_for_each(values: Any, count: int, what: str) -> list[Any]:
-    if isinstance(values, Iterable) and not isinstance(values, Mapping | str):
-        values = list(values)
-    if not isinstance(values, list) or len(values) != count:
-        raise ValueError(f"{what} must be a list with a value for each of {count} completions, not {values!r:.80}.")
-    return values

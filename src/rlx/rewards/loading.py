@@ -2,13 +2,13 @@
 
 import inspect
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from rlx.config.build import call_target, locate
+from rlx.config.build import call_target, locate, module_named_in
+from rlx.config.given import is_given
 from rlx.config.rewards import ENV_REWARD, CustomRewardConfig, RewardEntry
 from rlx.config.schema import to_dict
 from rlx.errors import UserError, suggest, users_code
@@ -22,7 +22,7 @@ _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 class RewardFunction:
     """This is what the driver knows of a user's reward function.
 
-    The function is called only in the reward processes.
+    A function that the config names by its path is called only in the reward processes.
     """
 
     key: str  # the config key that names it
@@ -54,10 +54,12 @@ class RewardFunction:
             )
         if isinstance(function, _WithArguments):
             _warn_of_unnamed_arguments(function, f"{key}={path}")
-        user_code: list[object] = [_module_named_in(each) for each in paths]
+        user_code: list[object] = [module_named_in(each) for each in paths]
         if isinstance(config, CustomRewardConfig):
             user_code += [locate(each, key) for each in paths]
         user_code.append(getattr(function, "func", function))  # a partial has a func
+        if is_given(path):  # a resume compares such an object by itself
+            user_code = []
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cls(key, path, load, is_async, takes_batches, user_code)
 
@@ -122,13 +124,6 @@ def _targets_in(value: Any) -> Iterator[str]:
     if isinstance(value, list):
         for item in value:
             yield from _targets_in(item)
-
-
-def _module_named_in(path: str) -> object:
-    """Return the module in which a dotted path was looked up. It may only import what the path names."""
-    parts = path.split(".")
-    prefixes = [".".join(parts[:length]) for length in range(1, len(parts))]
-    return next(sys.modules[prefix] for prefix in reversed(prefixes) if prefix in sys.modules)
 
 
 def _takes_batches(function: object, signature: inspect.Signature) -> bool:

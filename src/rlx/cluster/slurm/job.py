@@ -15,6 +15,7 @@ from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
 from rlx.artifacts.folder_lock import lock_file
 from rlx.cluster.slurm.commands import is_active, job_field
+from rlx.config import given
 from rlx.config.schema import Config
 from rlx.config.secrets import Interpolated, KeyPath, Secrets, dotted, exempt_from_concealing, map_values
 from rlx.errors import RunError, UserError, first_line
@@ -27,6 +28,7 @@ HEAD, DEADLINE = "RLX_RAY_HEAD", "RLX_DEADLINE"
 CONTAINER = "RLX_CONTAINER"
 # The variable that brings the job those values of its config that are not saved. Slurm keeps it for each requeue.
 _UNSAVED = "RLX_UNSAVED_VALUES"
+_OBJECTS = "objects.pickle"
 _MAX_VARIABLE_BYTES = 120_000  # Linux takes no variable over 128 KiB
 
 
@@ -125,12 +127,33 @@ class Frozen:
         saved = map_values(config, take_out)
         with files.new_file(self.folder / "config.pickle") as path:
             path.write_bytes(pickle.dumps((saved, written, command)))
+        self._save_given_objects()
         if len(text := json.dumps(unsaved)) > _MAX_VARIABLE_BYTES:
             raise UserError(
                 f"The keys that read variables or hold secrets have over {_MAX_VARIABLE_BYTES:,} characters, which is "
                 "the limit for a job. Keep long text in a file."
             )
         return {_UNSAVED: text}
+
+    def _save_given_objects(self) -> None:
+        if not (objects := given.provided()):
+            return
+        content = given.pickled(objects, "A function or an environment of this call", "a Slurm job")
+        code = {path: each for path, each in objects.items() if each.settings}  # rows may quote anything
+        text = given.pickled(code, "", "").decode(errors="replace")
+        if any(secret in text for secret in Secrets.active().with_those_in(text).credentials()):
+            raise UserError(
+                "A function or an environment of this call holds a credential, which the job would have to store. "
+                "Have it read os.environ when it is called."
+            )
+        with files.new_file(self.folder / _OBJECTS) as path:
+            path.touch(0o600)
+            path.write_bytes(content)
+
+    def given_objects(self) -> dict[str, given.GivenObject]:
+        """Return what `rlx.train` was given, if that submitted the job. This imports all that the objects need."""
+        path = self.folder / _OBJECTS
+        return pickle.loads(path.read_bytes()) if path.exists() else {}
 
     def load(self) -> tuple[Config, str]:
         """Return the config with its real values. From here on, `concealed` knows which of them came from variables."""
