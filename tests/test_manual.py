@@ -1,6 +1,7 @@
 """The manual's commands run, its links lead somewhere, and its config reference is current."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -10,14 +11,13 @@ import pytest
 
 from rlx import export, report
 from rlx.config.help import reference
+from rlx.config.metrics import METRICS
+from rlx.config.schema import all_keys
 from rlx.examples.sudoku import write_model
+from tests.support.manual import blocks, write_files
 from tests.support.runs import ROOT, metrics, write_jsonl
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def commands(page, module="rlx"):
@@ -32,14 +32,14 @@ def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
         write_jsonl(name, [{"problem": f"{n} + 1", "answer": n + 1} for n in range(3)])
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text(blocks(ROOT / "docs/recipes.md", "yaml")[0])
-    for block in (*blocks(page, "python"), *blocks(ROOT / "docs/environments.md", "python")):
-        if named := re.match(r"# (\w+)\.py", block):
-            Path(f"{named[1]}.py").write_text(block)
-            monkeypatch.delitem(sys.modules, named[1], raising=False)
+    for written in (ROOT / "docs/environments.md", page):
+        write_files(written, monkeypatch)
+    if Path("make_data.py").exists():
+        runpy.run_path("make_data.py")
     for line in (line for block in blocks(page, "bash") for line in block.splitlines() if line.startswith("echo ")):
         subprocess.run(line, shell=True, check=True)
     Path("models").mkdir()
-    earlier = ["models/sudoku", *(f"runs/{name}/model" for name in ("sudoku_sft", "sft", "grpo"))]
+    earlier = ["models/sudoku", *(f"runs/{name}/model" for name in ("sudoku_sft", "sft", "grpo", "first"))]
     for path in map(Path, earlier):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(tiny())
@@ -88,6 +88,17 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[2:])
+
+
+@pytest.mark.parametrize("name", ["glossary", "troubleshooting"])
+def test_the_keys_and_metrics_that_a_page_names_exist(name):
+    text = (ROOT / f"docs/{name}.md").read_text()
+    if name == "glossary":  # the other columns are other systems'
+        text = " ".join(re.findall(r"^\| ([^|]*)\|", text, re.MULTILINE))
+    keys = re.findall(r"`((?:algorithm|checkpoint|cluster|data|env|generation|model|optim|policy|run)\.[\w.]+)", text)
+    names = re.findall(r"`((?:train|val|time)/\w+)", text)
+    assert keys and set(keys) <= all_keys().keys()
+    assert names and set(names) <= set(METRICS)
 
 
 def test_the_config_reference_is_current():

@@ -20,6 +20,7 @@ import rlx as package
 from rlx.envs.gym import launch
 from tests.support import planted
 from tests.support.crowd import limit_open_files
+from tests.support.manual import blocks, write_files
 from tests.support.runs import (
     ROOT,
     assert_each_task_once,
@@ -362,3 +363,20 @@ def test_the_stock_launchers_still_work(small, launcher):
     command = [sys.executable, "-m", "rlx", "-m", *small, f"hydra/launcher={launcher}", "run.seed=1,2", "run.steps=1"]
     subprocess.run(command, check=True)
     assert [len(metrics(f"run/run.seed={seed}")) for seed in (1, 2)] == [1, 1]
+
+
+@matrix
+@pytest.mark.timeout(3600)
+def test_the_tutorial_runs_as_it_is_written(monkeypatch):
+    page, site = ROOT / "docs/tutorial.md", Path("sites/default.yaml")
+    write_files(page, monkeypatch)
+    site.write_text(site.read_text().replace("batch", "main").replace("gpus_per_node: 1", "gpus_per_node: 0"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    for block in blocks(page, "bash"):
+        output = subprocess.check_output(["bash", "-ec", block], text=True)
+        print(output)
+        assert all(ended(job) == "COMPLETED" for job in re.findall(r"Submitted job (\d+)", output)), log("runs")
+    rewards = [row["val/reward"] for row in metrics("runs/first") if "val/reward" in row]
+    assert rewards[-1] > rewards[0] + 0.25
+    assert [metrics(member)[-1]["step"] for member in Path("runs/lr").glob("optim*/")] == [20] * 4
+    assert Path("runs/lr/report.html").exists()
