@@ -331,6 +331,7 @@ class Batch:
     top_k: int = 0  # if k, the k most probable tokens at each trained position are scored, and not the token there
     micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
+    entropy: bool = False  # whether the loss is also given the entropy at each trained position
 
 
 @dataclass(frozen=True, slots=True)

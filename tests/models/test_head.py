@@ -3,7 +3,7 @@ import torch
 
 from rlx.cpu.matmul import speed_up_linears
 from rlx.models import head as head_module
-from rlx.models.head import Head
+from rlx.models.head import Head, ScoreRequest
 
 
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
@@ -30,6 +30,37 @@ def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, m
             256,
             232,
         ]
+
+
+@pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
+@pytest.mark.parametrize("is_tiled", [True, False])
+def test_the_entropy_and_its_gradient_are_the_plain_ones(device, monkeypatch, bias, scale, softcap, is_tiled):
+    monkeypatch.setitem(head_module._TILE_LOGITS, device, 1)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(16, 1000, bias=bias, device=device)
+    hidden = (torch.logspace(-1, 2, 70)[:, None] * torch.randn(70, 16)).to(device).requires_grad_()  # flat to peaked
+    targets = torch.randint(1000, (70,), device=device)
+    logits = layer(hidden) * scale
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    plain = torch.distributions.Categorical(logits=logits.double() / 0.7)
+    expected = torch.stack([plain.log_prob(targets), plain.entropy()]).float()
+
+    request, head = ScoreRequest(targets, 0.7, entropy=True), Head(layer, scale, softcap)
+    scores = head.score(hidden, request) if is_tiled else request.of_logits(logits)
+    found = torch.stack([scores.values, scores.entropy])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
+    weights, inputs = torch.randn_like(found), [hidden, *layer.parameters()]
+    gradients = (torch.autograd.grad(output, inputs, weights, retain_graph=True) for output in (found, expected))
+    for ours, theirs in zip(*gradients, strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+    assert head.score(hidden, ScoreRequest(targets, 0.7)).entropy is None
+
+
+def test_a_token_that_a_model_rules_out_adds_no_entropy():
+    logits = torch.tensor([[0.0, 0.0, -torch.inf]], requires_grad=True)
+    entropy = ScoreRequest(torch.tensor([0]), 0.7, entropy=True).of_logits(logits).entropy
+    torch.testing.assert_close(entropy, torch.tensor([2.0]).log())
+    torch.testing.assert_close(torch.autograd.grad(5 * entropy, logits)[0], torch.zeros(1, 3))
 
 
 @pytest.mark.gpu

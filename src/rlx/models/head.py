@@ -13,6 +13,7 @@ from rlx.models.device import linear
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 _WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary
+_LEAST_LOGPROB = -200.0  # its probability is 0 in float32, and 0 times a logit of minus infinity would be NaN
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,15 @@ class TokenScores:
 
     values: Tensor
     top_k_ids: Tensor | None = None  # int32 [rows, k], if the query has `top_k`
+    entropy: Tensor | None = None  # [rows], if the query has `entropy`
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        ids = [part.top_k_ids for part in parts if part.top_k_ids is not None]
-        return cls(torch.cat([part.values for part in parts]), torch.cat(ids) if ids else None)
+        return cls(**{name: torch.cat([part.tensors()[name] for part in parts]) for name in parts[0].tensors()})
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that were asked for, by name."""
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,15 @@ class ScoreRequest:
     temperature: float
     top_k: int = 0  # if k, the k most probable tokens are wanted in place of the targets
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
+    entropy: bool = False  # whether the entropy of each row's distribution is wanted too
 
     def of_logits(self, logits: Tensor) -> TokenScores:
         logprobs = (logits[:, : self.vocabulary_size] / self.temperature).log_softmax(1)
         if self.top_k:
             values, ids = logprobs.topk(min(self.top_k, logprobs.shape[1]))
             return TokenScores(values, ids.int())
-        return TokenScores(logprobs.gather(1, _as_columns(self.targets)).view(self.targets.shape))
+        values = logprobs.gather(1, _as_columns(self.targets)).view(self.targets.shape)
+        return TokenScores(values, entropy=_entropy(logprobs) if self.entropy else None)
 
 
 @dataclass(frozen=True)
@@ -68,21 +75,25 @@ class Head:
 
     def score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         if not request.top_k:
-            return TokenScores(self.logprobs(hidden, request.targets, request.temperature, request.vocabulary_size))
+            return self._score_targets(hidden, request)
         rows = max(128, _TILE_LOGITS[hidden.device.type] // len(self.layer.weight))
         return TokenScores.concatenate([request.of_logits(self.logits(part)) for part in hidden.split(rows)])
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, size: int | None = None) -> Tensor:
-        """Return the log-probability of each row's target or targets among the first `size` ids, with gradients."""
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Return the log-probability of each row's target or targets, with gradients."""
+        return self.score(hidden, ScoreRequest(targets, temperature)).values
+
+    def _score_targets(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         first = self.group.rank() * len(self.layer.weight) if self.group else 0
         weight: Tensor = self.layer.weight
         bias: Tensor | None = self.layer.bias
-        if size is not None:
-            kept = max(size - first, 0)
-            weight = weight[:kept]
-            bias = None if bias is None else bias[:kept]
-        logprobs = _Logprobs.apply(hidden, weight, bias, _as_columns(targets - first), temperature, self)
-        return logprobs.view(targets.shape)
+        if request.vocabulary_size is not None:
+            size = max(request.vocabulary_size - first, 0)
+            weight = weight[:size]
+            bias = None if bias is None else bias[:size]
+        targets = _as_columns(request.targets - first)
+        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, targets, request, self)
+        return TokenScores(logprobs.view(request.targets.shape), entropy=entropy)
 
     def tiles(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
@@ -123,6 +134,23 @@ def _log_total(logits: Tensor, temperature: float) -> Tensor:
     return (logits / temperature).logsumexp(1, keepdim=True)
 
 
+def _entropy(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs.clamp(min=_LEAST_LOGPROB)).sum(1)
+
+
+def _tile_entropy(logits: Tensor, temperature: float) -> Tensor:
+    return _entropy((logits / temperature).log_softmax(1))[:, None]
+
+
+def _joint_entropy(log_totals: Tensor, entropies: Tensor) -> Tensor:
+    """Return the entropy over several parts of the vocabulary, from each part's own. Both are [parts, rows, 1].
+
+    It is the entropy of choosing a part, plus the mean entropy within the parts. No large terms cancel in that sum.
+    """
+    shares = log_totals.softmax(0)
+    return (torch.special.entr(shares) + shares * entropies).sum(0)
+
+
 def _logit_gradient(
     logits: Tensor,
     log_total: Tensor,
@@ -132,9 +160,18 @@ def _logit_gradient(
     temperature: float,
     softcap: float | None,
     dtype: torch.dtype,
+    entropy_term: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
-    """Return the gradient of a tile's logits: the softmax less 1 at each target, times that target's `factor`."""
-    d_logits = (logits / temperature).sub_(log_total).exp_().mul_(factor.sum(1, keepdim=True))
+    """Return the gradient of a tile's logits: the softmax less 1 at each target, times that target's `factor`.
+
+    `entropy_term` holds each row's entropy H and its factor. It adds p (log p + H) times that factor.
+    """
+    logprobs = (logits / temperature).sub_(log_total)
+    softmax_factor = factor.sum(1, keepdim=True)
+    if entropy_term is not None:
+        entropy, entropy_factor = entropy_term
+        softmax_factor = logprobs.clamp(min=_LEAST_LOGPROB).add_(entropy).mul_(entropy_factor).add_(softmax_factor)
+    d_logits = logprobs.exp_().mul_(softmax_factor)
     d_logits.scatter_add_(1, column, -factor * inside)
     if softcap:
         d_logits *= 1 - (logits / softcap).square()
@@ -152,33 +189,53 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        request: ScoreRequest,
+        head: Head,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the log-probabilities of the targets, and each row's entropy if the request asks for that."""
+        temperature = request.temperature
         chosen = torch.zeros(targets.shape, device=hidden.device)
         # Updated in place: a small result kept from each tile would pin the heap between the tiles' large ones.
         log_total = chosen.new_full((len(hidden), 1), -torch.inf)
-        tile_log_total = _fused(_log_total, hidden, weight)
+        entropy = torch.zeros_like(log_total) if request.entropy else None
+        log_total_of, entropy_of = _fused(_log_total, hidden, weight), _fused(_tile_entropy, hidden, weight)
         for _, logits, column, inside in head.tiles(hidden, weight, bias, targets):
             chosen += torch.where(inside, logits.gather(1, column) / temperature, 0.0)
-            torch.logaddexp(log_total, tile_log_total(logits, temperature), out=log_total)
+            tile_log_total = log_total_of(logits, temperature)
+            if entropy is not None:
+                entropies = torch.stack([entropy, entropy_of(logits, temperature)])
+                entropy.copy_(_joint_entropy(torch.stack([log_total, tile_log_total]), entropies))
+            torch.logaddexp(log_total, tile_log_total, out=log_total)
         if head.group:
             parts = torch.stack(head.gathered(torch.cat([chosen, log_total], 1)))
+            if entropy is not None:
+                entropy = _joint_entropy(parts[..., -1:], torch.stack(head.gathered(entropy)))
             chosen, log_total = parts[..., :-1].sum(0), parts[..., -1:].logsumexp(0)
-        ctx.save_for_backward(hidden, weight, bias, targets, log_total)
+        ctx.save_for_backward(hidden, weight, bias, targets, log_total, entropy)
         ctx.head, ctx.temperature = head, temperature
-        return chosen - log_total
+        return chosen - log_total, None if entropy is None else entropy[:, 0].clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, log_total = ctx.saved_tensors
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        d_logprobs, d_entropy = gradients
+        hidden, weight, bias, targets, log_total, entropy = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        factor = gradient * (-head.scale / temperature)
+        slope = -head.scale / temperature
+        factor = d_logprobs * slope
+        entropy_term = None if entropy is None else (entropy, d_entropy[:, None] * slope)
         tile_gradient = _fused(_logit_gradient, hidden, weight)
         for tile, logits, column, inside in head.tiles(hidden, weight, bias, targets):
-            d_logits = tile_gradient(logits, log_total, factor, column, inside, temperature, head.softcap, hidden.dtype)
+            d_logits = tile_gradient(
+                logits, log_total, factor, column, inside, temperature, head.softcap, hidden.dtype, entropy_term
+            )
             d_hidden += linear(d_logits, weight[tile].to(hidden.dtype).T)
             if d_weight is not None:
                 d_weight[tile] = linear(d_logits.T, hidden.T)

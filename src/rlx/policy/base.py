@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Concatenate, Literal, Protocol
 
 from torch import Tensor
 
@@ -12,7 +12,8 @@ from rlx.records import Batch, MicroBatching, Scores, TrainingSample
 
 # From the scores of samples to a term of the step's loss, and figures to be added up. The samples are whole episodes,
 # unless the loss has a true attribute `splittable`: then the sequences of a long one may come in separate calls.
-Loss = Callable[[Sequence[Tensor], Sequence[TrainingSample]], tuple[Tensor, dict[str, Tensor]]]
+# Under `Batch.entropy` it also gets the keyword `entropy`, a tensor over the trained tokens of all the samples.
+Loss = Callable[Concatenate[Sequence[Tensor], Sequence[TrainingSample], ...], tuple[Tensor, dict[str, Tensor]]]
 # Which weights: those that training changes, all of them, or all as a checkpoint names and splits them.
 WeightSelection = Literal["trained", "all", "checkpoint"]
 

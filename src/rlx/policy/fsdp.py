@@ -30,7 +30,7 @@ from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.recomputation import Recomputation
-from rlx.policy.scoring import NextTokenScorer, Scorer, by_sample, default_micro_batching, to_record
+from rlx.policy.scoring import NextTokenScorer, Scorer, apply_loss, default_micro_batching, to_record
 from rlx.policy.sharding import Sharding
 from rlx.policy.splitting import describe_failure
 from rlx.policy.storage import Storage
@@ -170,7 +170,7 @@ class FsdpPolicy:
             if loss:
                 terms = [0 * filler.sum() for filler in fillers]
                 if scores is not None:
-                    value, figures = loss(by_sample(scores.values, samples), samples)
+                    value, figures = apply_loss(loss, scores, samples)
                     terms.append(value)
                 torch.autograd.backward(terms)
         sums: Metrics = {name: float(figure) for name, figure in figures.items()}  # last, since it waits for a GPU

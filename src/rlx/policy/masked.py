@@ -73,9 +73,10 @@ class MaskedScorer:
         model = self._model
         scoring_passes = [sample.scoring_pass for sample in _as_passes(batch.samples)]
         logits = model.logits([each.inputs for each in scoring_passes], [each.positions for each in scoring_passes])
-        logprobs = score_request(batch, model.device).of_logits(logits).values
+        scores = score_request(batch, model.device).of_logits(logits)
         weights = np.concatenate([np.full(len(each.positions), each.weights, np.float32) for each in scoring_passes])
-        return TokenScores(logprobs * torch.from_numpy(weights).to(model.device)), self.tokens(batch.samples)
+        weighted = scores.values * torch.from_numpy(weights).to(model.device)
+        return replace(scores, values=weighted), self.tokens(batch.samples)
 
     def _split_by_pass(self, sample: TrainingSample, source: int, seed: int) -> Iterator[PassSample]:
         episode_tokens = sample.episode_tokens or sample.trained_tokens

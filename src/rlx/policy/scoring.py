@@ -13,6 +13,7 @@ from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
 from rlx.models.head import ScoreRequest, TokenScores
 from rlx.models.tree_attention import forest_inputs
+from rlx.policy.base import Loss
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
 from rlx.records import Batch, Ints, Metrics, MicroBatching, Scores, TokenSequence, TrainingSample
@@ -91,10 +92,9 @@ class PackedMicroBatch:
         scores = score(hidden.index_select(0, self._parents), self._request)
         if self._context is None or self._is_local is None:
             return scores
-        values = self._context.join(scores.values, self._is_local)
-        if scores.top_k_ids is None:
-            return TokenScores(values)
-        return TokenScores(values, self._context.join(scores.top_k_ids, self._is_local))
+        return TokenScores(
+            **{name: self._context.join(rows, self._is_local) for name, rows in scores.tensors().items()}
+        )
 
 
 class NextTokenScorer:
@@ -156,7 +156,7 @@ def score_request(batch: Batch, device: torch.device, chosen: np.ndarray | slice
         return trained if sample.top_k_ids is None else np.column_stack([trained, sample.top_k_ids])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
-    return ScoreRequest(joined, batch.temperature, batch.top_k, batch.vocabulary_size)
+    return ScoreRequest(joined, batch.temperature, batch.top_k, batch.vocabulary_size, batch.entropy)
 
 
 def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:
@@ -180,6 +180,12 @@ def contexts(sample: TrainingSample) -> list[Ints]:
 def by_sample(rows: Tensor, samples: Sequence[TrainingSample]) -> list[Tensor]:
     """Splits a tensor that has a row for each trained token of the samples."""
     return list(rows.split([sample.trained_tokens for sample in samples]))
+
+
+def apply_loss(loss: Loss, scores: TokenScores, samples: Sequence[TrainingSample]) -> tuple[Tensor, dict[str, Tensor]]:
+    """Calls the loss with each sample's scores. Whatever else the batch asked for goes to it by name."""
+    further = scores.tensors()
+    return loss(by_sample(further.pop("values"), samples), samples, **further)
 
 
 def to_record(scores: TokenScores, samples: Sequence[TrainingSample], tokens: int, sums: Metrics) -> Scores:

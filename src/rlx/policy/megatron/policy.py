@@ -21,7 +21,7 @@ from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
-from rlx.policy.scoring import FILLER, MicroBatchSplitter, by_sample, default_micro_batching, to_record
+from rlx.policy.scoring import FILLER, MicroBatchSplitter, apply_loss, default_micro_batching, to_record
 from rlx.policy.splitting import describe_failure
 from rlx.process import progress
 from rlx.records import Batch, Scores, TrainingSample
@@ -142,7 +142,7 @@ class MegatronPolicy:
             def finish(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
                 scores = score(output)
                 if loss and samples:
-                    value, figures = loss(by_sample(scores.values, samples), samples)
+                    value, figures = apply_loss(loss, scores, samples)
                 else:
                     value, figures = 0 * scores.values.sum(), {}
                 if samples:
