@@ -7,6 +7,7 @@ from rlx.startup import prepare_command as _prepare_command
 
 _prepare_command()
 
+from rlx.algorithms.loss_inputs import LossInputs
 from rlx.envs.base import Env, RunContext
 from rlx.errors import ToolError
 from rlx.records import Address, Reply, Reward, ScoredGroup, Task, ToolCall
@@ -16,6 +17,7 @@ __all__ = [
     "Address",
     "Chat",
     "Env",
+    "LossInputs",
     "Reply",
     "Reward",
     "RunContext",

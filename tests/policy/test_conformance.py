@@ -7,11 +7,15 @@ import pytest
 import torch
 import transformers
 
+from rlx.algorithms.losses import PolicyLoss, plugin_figures
+from rlx.config.plugins import Plugin
 from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from rlx.config.sections import LoraConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
 from rlx.records import Batch, MicroBatching
+from rlx.trainers.plugin_loss import PluginLoss
+from tests.support.episode_loss import episode_loss, plain_episode_backward
 from tests.support.forests import random_samples
 from tests.support.models import (
     FAMILIES,
@@ -138,6 +142,33 @@ def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, 
     assert max(errors) < 1e-4
     scored = np.concatenate(world.run(policy.score(Batch(batches[0]))).values)
     torch.testing.assert_close(torch.from_numpy(scored), plain_backward(plain, batches[0]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "llama", "tp2 cp2"),
+        *cases("fsdp", "bloom", "dp2"),
+        *cases("megatron", "llama", "tp2 pp2 cp2", "system"),
+        *cases("automodel", "llama", "tp2", "system"),
+        *cases("fsdp", "gemma2", "sp2", "matrix"),
+        *cases("megatron", "llama", "sp2", "matrix"),
+        *cases("automodel", "llama", "cp2", "matrix"),
+    ],
+)
+def test_a_plugin_gets_whole_episodes_and_their_entropy_under_every_layout(start, tiny, backend, family, layout):
+    (world, policy), plain = start(backend, layout, tiny(family), **OBSERVED), load_plain(tiny(family))
+    loss = PolicyLoss(1, plugin=PluginLoss(Plugin("algorithm.loss", "episode_loss", episode_loss, {})))
+    batches = [random_samples(np.random.default_rng(0), 10), group([5, 6, 7], [[8, 9]])]  # the last leaves ranks idle
+    for number, samples in enumerate(batches):
+        scores = world.run(policy.accumulate(Batch(samples, 0.7, entropy=True), loss))
+        world.run(policy.step(0.0))
+        world.save(policy, f"saved{number}")
+        entropy = plain_episode_backward(plain, samples, 0.7)
+        error = relative_error(first_moment(f"saved{number}", plain), gradient(plain))
+        print(f"{backend} {family} {layout}: relative error {error:.1e}")
+        assert error < 1e-4
+        assert plugin_figures(scores.sums) == {"entropy": pytest.approx(entropy, rel=1e-5)}
 
 
 def real_heads(family):

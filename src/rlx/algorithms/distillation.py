@@ -37,13 +37,18 @@ class DistillLoss:
     def splittable(self) -> bool:
         return self.policy.splittable
 
+    @property
+    def needs_entropy(self) -> bool:
+        return self.policy.needs_entropy
+
     def has_gradient(self, sample: TrainingSample) -> bool:
         return True
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
+    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample], **further: Tensor) -> Terms:
+        """`further` holds the scores that only the policy loss reads, such as the entropy."""
         if samples[0].top_k_ids is None:
-            return self._from_sampled_tokens(scores, samples)
-        loss, sums = self.policy([row[:, 0] for row in scores], samples)
+            return self._from_sampled_tokens(scores, samples, **further)
+        loss, sums = self.policy([row[:, 0] for row in scores], samples, **further)
         teacher = concatenated([sample.teacher_logprobs for sample in samples], loss.device)
         kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_kl_share)
         terms = [row.sum() for row in kl.split(list(map(len, scores)))]
@@ -55,7 +60,9 @@ class DistillLoss:
         loss = loss + torch.stack(terms).sum() / self.policy.denominator
         return loss, sums | {"loss": loss.detach(), "teacher_kl": kl.detach().sum()}
 
-    def _from_sampled_tokens(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
+    def _from_sampled_tokens(
+        self, scores: Sequence[Tensor], samples: Sequence[TrainingSample], **further: Tensor
+    ) -> Terms:
         """A token's advantage is how much likelier the teacher finds it, which is minus an estimate of the KL.
 
         A token that the teacher lacks gets none. The student loses it all the same, as the others gain.
@@ -67,5 +74,5 @@ class DistillLoss:
             teacher = np.where(np.isneginf(teacher), old, teacher)
             with_teacher_advantages.append(replace(sample, advantages=required(sample.advantages) + teacher - old))
             total += float((old - teacher).sum())
-        loss, sums = self.policy(scores, with_teacher_advantages)
+        loss, sums = self.policy(scores, with_teacher_advantages, **further)
         return loss, sums | {"teacher_kl": torch.tensor(total)}

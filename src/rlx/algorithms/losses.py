@@ -1,6 +1,6 @@
 """The policy loss of GRPO and its relatives, and PPO's value loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from rlx.algorithms.importance import importance_weights
 from rlx.algorithms.kl import kl_estimate
-from rlx.records import Floats, TrainingSample, required
+from rlx.algorithms.loss_inputs import LossInputs
+from rlx.records import Floats, Metrics, TrainingSample, required
 
 _MAX_LOG_RATIO = 40.0  # far outside any clip, and short of overflow
+# Among a loss's sums, these prefix the name of a plug-in's figure: for its total, and for the tokens that it covers.
+_FIGURE_TOTAL, _FIGURE_TOKENS = "figure total/", "figure tokens/"
 
 
 Terms = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's part of a loss, and figures to be added up
@@ -33,6 +36,12 @@ def denominator(samples: Sequence[TrainingSample], normalization: str, max_new_t
     return {"token": sum(lengths), "sequence": len(lengths), "constant": len(lengths) * max_new_tokens}[normalization]
 
 
+def plugin_figures(sums: Mapping[str, float]) -> Metrics:
+    """Return the mean of each of a plug-in's figures, over the tokens of the calls that returned it."""
+    names = sorted(key.removeprefix(_FIGURE_TOTAL) for key in sums if key.startswith(_FIGURE_TOTAL))
+    return {name: sums[_FIGURE_TOTAL + name] / sums[_FIGURE_TOKENS + name] for name in names}
+
+
 @dataclass(frozen=True)
 class PolicyLoss:
     """This is the loss of GRPO and its relatives.
@@ -50,17 +59,26 @@ class PolicyLoss:
     kl_estimator: str = "k3"
     correction: str = "none"
     importance_bounds: tuple[float, float] = (0.0, 2.0)
+    entropy_coef: float = 0.0
+    # In place of `kind`, the user's loss for each token. It also returns its figures, each summed over the tokens.
+    plugin: Callable[[LossInputs], Terms] | None = None
 
     @property
     def splittable(self) -> bool:
-        """GSPO's ratio and the sequence mask depend on the scores of a whole episode."""
-        return self.kind != "gspo" and self.correction != "sequence_mask"
+        """GSPO's ratio and the sequence mask depend on the scores of a whole episode, and so may a plug-in."""
+        return self.kind != "gspo" and self.correction != "sequence_mask" and not self.plugin
+
+    @property
+    def needs_entropy(self) -> bool:
+        return bool(self.entropy_coef or self.plugin)
 
     def has_gradient(self, sample: TrainingSample) -> bool:
-        """Without a KL term, a sample whose advantages are all 0 has none, and needs no forward pass."""
-        return bool(self.kl_coef or required(sample.advantages).any())
+        """With the built-in surrogates alone, a sample whose advantages are all 0 has none, and needs no pass."""
+        return bool(self.kl_coef or self.entropy_coef or self.plugin or required(sample.advantages).any())
 
-    def __call__(self, scores: Sequence[Tensor], samples: Sequence[TrainingSample]) -> Terms:
+    def __call__(
+        self, scores: Sequence[Tensor], samples: Sequence[TrainingSample], entropy: Tensor | None = None
+    ) -> Terms:
         """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
         logprobs = torch.cat(list(scores))
         lengths = [len(row) for row in scores]
@@ -75,9 +93,14 @@ class PolicyLoss:
         has_old = samples[0].old_logprobs is not None
         old = column([sample.old_logprobs for sample in samples]) if has_old else logprobs.detach()
 
-        log_ratio = sequence_sum(logprobs - old) / episode_length if self.kind == "gspo" else logprobs - old
-        losses, clipped = self._surrogate(log_ratio.clamp(max=_MAX_LOG_RATIO).exp(), advantages, logprobs)
-        sums = {"clipped": clipped.sum()}
+        if self.plugin:
+            losses, totals = self.plugin(_loss_inputs(samples, logprobs, old, advantages, required(entropy)))
+            sums = {_FIGURE_TOTAL + name: total for name, total in totals.items()}
+            sums |= {_FIGURE_TOKENS + name: torch.tensor(len(logprobs)) for name in totals}
+        else:
+            log_ratio = sequence_sum(logprobs - old) / episode_length if self.kind == "gspo" else logprobs - old
+            losses, clipped = self._surrogate(log_ratio.clamp(max=_MAX_LOG_RATIO).exp(), advantages, logprobs)
+            sums = {"clipped": clipped.sum()}
 
         if self.correction != "none":
             log_mismatch = old - column([sample.sampler_logprobs for sample in samples])
@@ -92,6 +115,10 @@ class PolicyLoss:
             kl = kl_estimate(logprobs, column([sample.reference_logprobs for sample in samples]), self.kl_estimator)
             losses = losses + self.kl_coef * kl
             sums["kl"] = kl.detach().sum()
+        if self.entropy_coef:
+            losses = losses - self.entropy_coef * required(entropy)
+        if entropy is not None:
+            sums["entropy"] = entropy.detach().sum()
 
         loss = (losses / episode_length if self.normalization == "sequence" else losses).sum() / self.denominator
         return loss, sums | {"loss": loss.detach()}
@@ -108,6 +135,23 @@ class PolicyLoss:
         if self.dual_clip:
             losses = torch.where((advantages < 0) & (ratio > self.dual_clip), -advantages * self.dual_clip, losses)
         return losses, losses != unclipped
+
+
+def _loss_inputs(
+    samples: Sequence[TrainingSample], logprobs: Tensor, old: Tensor, advantages: Tensor, entropy: Tensor
+) -> LossInputs:
+    column = partial(concatenated, device=logprobs.device)
+    has_reference = samples[0].reference_logprobs is not None
+    sequence_index = np.repeat(np.arange(len(samples)), [sample.trained_tokens for sample in samples])
+    return LossInputs(
+        logprobs=logprobs,
+        old_logprobs=old,
+        sampler_logprobs=column([sample.sampler_logprobs for sample in samples]),
+        reference_logprobs=column([sample.reference_logprobs for sample in samples]) if has_reference else None,
+        advantages=advantages,
+        entropy=entropy,
+        sequence_index=torch.from_numpy(sequence_index).to(logprobs.device, non_blocking=True),
+    )
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,7 @@ class Builder:
             reference=models.reference,
             teachers=models.teachers,
             critic=models.critic,
+            loss=self._experiment.loss,
         )
 
         validate = None
@@ -227,7 +228,7 @@ class Builder:
         return endpoint
 
     async def _start_ranks(self, placement: Placement) -> ModelStarter:
-        ranks = await start_ranks(placement, self._processes)
+        ranks = await start_ranks(placement, self._experiment.user_modules, self._processes)
         gpu_memory = await measure_gpus(ranks, placement.layout.device)
         return ModelStarter(self._config, placement, ranks, gpu_memory, self._model_files, self._state.micro_batches)
 

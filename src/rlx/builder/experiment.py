@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,16 +13,19 @@ from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.environments import Environments
 from rlx.builder.plan import plan_text
-from rlx.config.algorithms import SupervisedConfig, TeacherConfig
+from rlx.config.algorithms import GrpoConfig, SupervisedConfig, TeacherConfig
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env
 from rlx.errors import UserError, suggest, users_code
+from rlx.process.imports import import_sources
+from rlx.process.user_modules import UserModules, imported_sources
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.scoreboard import pass_at_k_values
 
@@ -35,6 +39,8 @@ class Experiment:
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     chat_template: str | None  # the text of model.chat_template
+    loss: Plugin | None  # if algorithm.loss names a function of the user's
+    user_modules: UserModules  # for the training ranks, also after a restart
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -43,6 +49,11 @@ class Experiment:
         reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
+        loss = None
+        if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
+            loss = Plugin.of("algorithm.loss", algorithm.loss, ("inputs",), algorithm.loss_args)
+        # The ranks get the user's code as it is now, with the modules that the loss imports only when it is called.
+        code = imported_sources() | import_sources([loss.function] if loss else [])
         with users_code("The environment"):
             # These come before the data, which may take long, since they keep the user's code as it is now.
             environments = Environments.of(config)
@@ -66,7 +77,8 @@ class Experiment:
         template = config.model.chat_template
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, environments, data, tuple(validating), template)
+        user_modules = UserModules(code | imported_sources(known=code), list(sys.path))
+        return cls(config, environments, data, tuple(validating), template, loss=loss, user_modules=user_modules)
 
     @property
     def env(self) -> Env:

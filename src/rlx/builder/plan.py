@@ -56,13 +56,20 @@ def _algorithm(config: Config) -> str:
     if algorithm.trains:
         parts.append(f"lr {config.optim.lr:g}")
     if isinstance(algorithm, GrpoConfig):
-        parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
+        parts += [f"{_loss(algorithm)} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
         parts += [f"staleness {algorithm.max_staleness}"]
+        if algorithm.entropy_coef:
+            parts.append(f"entropy bonus {algorithm.entropy_coef:g}")
         if algorithm.optimizer_steps > 1:
             parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
         if algorithm.effective_importance_correction != "none":
             parts.append(f"{algorithm.effective_importance_correction} correction")
     return ", ".join(parts)
+
+
+def _loss(algorithm: GrpoConfig) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in algorithm.loss_args.items())
+    return f"{algorithm.loss}({arguments})" if algorithm.has_plugin_loss and arguments else algorithm.loss
 
 
 def _epochs(config: Config, data: Data) -> str:

@@ -20,6 +20,7 @@ from rlx.policy.micro_batch_size import MicroBatchSize, circumstances, from_esti
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
 from rlx.process.concurrency import gather
+from rlx.process.user_modules import UserModules
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class GpuMemory:
     total: int
 
 
-async def start_ranks(placement: Placement, cleanup: AsyncExitStack) -> WorkerGroup:
-    """Start the layout's training ranks, which may be none, and form their process group."""
+async def start_ranks(placement: Placement, user_modules: UserModules, cleanup: AsyncExitStack) -> WorkerGroup:
+    """Start the layout's training ranks, which may be none, give them the user's code, and form their process group."""
     ranks, layout = WorkerGroup(), placement.layout
     cleanup.push_async_callback(ranks.close)
 
@@ -41,6 +42,7 @@ async def start_ranks(placement: Placement, cleanup: AsyncExitStack) -> WorkerGr
 
     await gather(*(start(rank) for rank in range(len(layout.ranks))))
     if layout.ranks and not placement.in_driver:
+        await ranks.call("use_modules", user_modules)
         await ranks.connect(placement.first_rank_address)
     return ranks
 

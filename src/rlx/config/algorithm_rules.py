@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
+from rlx.config.algorithms import LOSSES, DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
 from rlx.config.paths import model_problems
 from rlx.config.rewards import COMPONENTS, ENV_REWARD
 from rlx.config.schema import Config
+from rlx.errors import suggest
 
 
 def algorithm_problems(config: Config) -> Iterator[str]:
@@ -72,11 +73,16 @@ def _grpo(algorithm: GrpoConfig) -> Iterator[str]:
         yield "algorithm.combine_rewards=gdpo compares rewards within a group. Set algorithm.baseline=mean."
     if algorithm.minibatches > (episodes := algorithm.prompts_per_step * algorithm.group_size):
         yield f"algorithm.minibatches={algorithm.minibatches} is more than the {episodes} episodes of a step. Lower it."
+    if algorithm.loss not in LOSSES and not algorithm.has_plugin_loss:
+        yield (
+            f"algorithm.loss={algorithm.loss} is not a choice. {suggest(algorithm.loss, LOSSES)} For a function of "
+            "your own, such as `sapo` in ./losses.py, write losses.sapo."
+        )
     if algorithm.loss == "gspo" and algorithm.loss_normalization != "sequence":
         yield "algorithm.loss=gspo has one ratio for each sequence. Set algorithm.loss_normalization=sequence."
     if algorithm.loss == "gspo" and algorithm.effective_importance_correction == "sequence_mask":
         yield "algorithm.importance_correction=sequence_mask needs token ratios. With gspo, use tis or icepop."
-    if algorithm.dual_clip and algorithm.loss in ("cispo", "reinforce"):
+    if algorithm.dual_clip and (algorithm.loss in ("cispo", "reinforce") or algorithm.has_plugin_loss):
         yield f"algorithm.dual_clip does not apply to algorithm.loss={algorithm.loss}. Set it to null."
     low, high = algorithm.importance_bounds
     if not low <= 1 <= high:

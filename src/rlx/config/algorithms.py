@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 from rlx.config.fields import Component, changed, key
 
 Scoring = Literal["exact", "one_pass", "noised"]
+LOSSES = ("clipped", "gspo", "cispo", "reinforce")
 
 
 @dataclass
@@ -65,11 +66,13 @@ class GrpoConfig(AlgorithmConfig):
         "group", "divide by the group's deviation, or whiten over all tokens", choices=("group", "batch", "none")
     )
 
-    loss: str = key("clipped", "the policy loss", choices=("clipped", "gspo", "cispo", "reinforce"))
+    loss: str = key("clipped", f"the policy loss: {', '.join(LOSSES)}, or the dotted path of a function of your own")
+    loss_args: dict[str, Any] = key({}, "keyword arguments of a loss of your own")
     loss_normalization: str = key("token", "what the loss is a mean over", choices=("token", "sequence", "constant"))
     clip_low: float = key(0.2, "the ratio is clipped below at 1 - clip_low", ge=0, le=1)
     clip_high: float = key(0.2, "the ratio is clipped above at 1 + clip_high", ge=0)
     dual_clip: float | None = key(None, "bound on the ratio where the advantage is negative", gt=1)
+    entropy_coef: float = key(0.0, "weight of a bonus for the policy's entropy; a negative one is a penalty")
 
     kl_coef: float = key(0.0, "weight of the KL to the starting model; at 0 no reference is loaded", ge=0)
     kl_estimator: str = key("k3", "how the KL is estimated", choices=("k1", "k2", "k3"))
@@ -89,6 +92,10 @@ class GrpoConfig(AlgorithmConfig):
     @property
     def staleness(self) -> int:
         return self.max_staleness
+
+    @property
+    def has_plugin_loss(self) -> bool:
+        return "." in self.loss
 
     @property
     def effective_importance_correction(self) -> str:

@@ -94,6 +94,11 @@ def diffusion_problems(config: Config) -> Iterator[str]:
             "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
             "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."
         )
+    if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
+        yield (
+            f"algorithm.loss={algorithm.loss} is given whole sequences, but a masked model's answer is trained in "
+            "separate passes. Choose clipped, cispo or reinforce."
+        )
     if algorithm.samples and config.generation.package:
         yield from _fork_problems(config)
 

@@ -24,6 +24,8 @@ def idle_clip(algorithm: AlgorithmConfig, given: Collection[str]) -> str | None:
     """Return a warning, if the user or a preset has chosen a way to clip and the run has no ratio but 1."""
     if not isinstance(algorithm, GrpoConfig) or algorithm.optimizer_steps > 1 or algorithm.loss == "reinforce":
         return None
+    if algorithm.has_plugin_loss:  # it reads no key of the clip, which `idle_keys` reports
+        return None
     defaults = type(algorithm)()
     chosen = [
         f"algorithm.{name}={value}"
@@ -66,7 +68,10 @@ def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
         yield algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]
         yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
         yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]
-        yield algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]
+        clip = ["algorithm.clip_low", "algorithm.clip_high"]
+        yield algorithm.loss != "reinforce", "a loss that clips", clip
+        yield not algorithm.has_plugin_loss, "a built-in loss; yours takes algorithm.loss_args", clip
+        yield algorithm.has_plugin_loss, "a function of your own in algorithm.loss", ["algorithm.loss_args"]
     if isinstance(algorithm, TeacherConfig) and not algorithm.teacher_names:
         yield False, "algorithm.teacher", ["algorithm.top_k", "algorithm.forward_share", "algorithm.reward_weight"]
     elif isinstance(algorithm, TeacherConfig):

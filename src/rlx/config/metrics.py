@@ -1,6 +1,6 @@
 """This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
-from rlx.config.algorithms import AlgorithmConfig, DistillConfig, PpoConfig
+from rlx.config.algorithms import AlgorithmConfig, DistillConfig, GrpoConfig, PpoConfig
 
 METRICS = (
     "step",
@@ -59,6 +59,10 @@ _OWN = {
 
 def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
     names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+    if isinstance(algorithm, GrpoConfig) and (algorithm.entropy_coef or algorithm.has_plugin_loss):
+        names = (*names, "train/policy_entropy")
+    if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
+        names = tuple(name for name in names if name != "train/clip_fraction")
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         return (*names, *_WITH_A_TEACHER)
     return names

@@ -185,6 +185,7 @@ def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
     rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
     named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
+    named |= metric.startswith("train/loss/") and getattr(config.algorithm, "has_plugin_loss", False)
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:

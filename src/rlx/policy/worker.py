@@ -15,6 +15,7 @@ from rlx.models.device import compute, free_memory
 from rlx.models.gpu_check import require_working_gpu
 from rlx.policy import rendezvous
 from rlx.policy.base import Loss, PolicyBackend, RankInfo, WeightSelection
+from rlx.process.user_modules import UserModules
 from rlx.records import Batch, Scores, required
 
 
@@ -44,6 +45,9 @@ class TrainingWorker:
         self._profile: torch.profiler.profile | None = None
         self._sender: BucketSender | None = None
         self._buckets: AsyncIterator[dict[str, Tensor]] | None = None  # of the sync in progress
+
+    def use_modules(self, user_modules: UserModules) -> None:
+        user_modules.install()
 
     def listen(self, address: str) -> int:
         self._store = rendezvous.open_store(address)

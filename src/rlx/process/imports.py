@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
-from rlx.process.user_modules import is_user_source
+from rlx.process.user_modules import Source, is_user_source
 
 
 def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
@@ -41,6 +41,12 @@ def import_hashes(definitions: Iterable[Any]) -> dict[str, str]:
         hashes[name] = _hash(ascii(_outline(tree)).encode())
         waiting += _imported_names(tree, package=name if spec.submodule_search_locations else parent)
     return {name: hashes[name] for name in sorted(hashes.keys() - roots)}
+
+
+def import_sources(definitions: Iterable[Any]) -> dict[str, Source]:
+    """Return the source of each module that `import_hashes` names, whether or not it has been imported yet."""
+    paths = {name: spec.origin for name in import_hashes(definitions) if (spec := _find(name)) and spec.origin}
+    return {name: Source(path, Path(path).read_bytes()) for name, path in paths.items()}
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -26,6 +26,19 @@ class Source:
     text: bytes
 
 
+@dataclass(frozen=True)
+class UserModules:
+    """These are the user's modules as they were when a run began, and the folders in which it looked for modules."""
+
+    sources: Mapping[str, Source]
+    search_path: Sequence[str]
+
+    def install(self) -> None:
+        """From now on, this process imports them as they were."""
+        sys.path += [folder for folder in self.search_path if folder not in sys.path]  # last, to hide no library
+        import_from(self.sources)
+
+
 def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
     """Return the source of each imported module that is no installed library, by name.
 

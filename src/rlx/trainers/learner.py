@@ -10,7 +10,7 @@ import numpy as np
 
 from rlx.algorithms.distillation import DistillLoss
 from rlx.algorithms.episodes import ComponentWeights, episode_advantages
-from rlx.algorithms.losses import PolicyLoss, denominator
+from rlx.algorithms.losses import PolicyLoss, denominator, plugin_figures
 from rlx.algorithms.samples import (
     kl_to_reference,
     scale_advantages,
@@ -20,12 +20,14 @@ from rlx.algorithms.samples import (
 )
 from rlx.algorithms.schedules import lr_factor
 from rlx.config.algorithms import GrpoConfig
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
 from rlx.records import Batch, Floats, Group, Metrics, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
+from rlx.trainers.plugin_loss import PluginLoss
 from rlx.trainers.teachers import Teachers
 
 SelectTokens = Callable[[TrainingSample], TrainingSample]  # narrows a sample's loss mask
@@ -67,6 +69,7 @@ class Learner:
         reference: Policy | None = None,
         teachers: Teachers | None = None,
         critic: Critic | None = None,
+        loss: Plugin | None = None,
     ) -> None:
         self._config = config
         self._algorithm = cast(GrpoConfig, config.algorithm)
@@ -78,6 +81,7 @@ class Learner:
         self._reference = reference
         self._teachers = teachers
         self._critic = critic
+        self._plugin_loss = PluginLoss(loss) if loss else None
 
     async def update(self, groups: Sequence[Group], step: int) -> StepResult:
         """Train on one batch. `step` counts the steps before it, and so is the version of the present weights."""
@@ -169,7 +173,8 @@ class Learner:
         self, samples: list[TrainingSample], minibatch: Minibatch, stats: UpdateStats
     ) -> list[TrainingSample]:
         """Run the forward and the backward pass, and fill in the old log-probabilities that the minibatch lacks."""
-        batch = Batch([samples[index] for index in minibatch.trainable], self._temperature)
+        trainable = [samples[index] for index in minibatch.trainable]
+        batch = Batch(trainable, self._temperature, entropy=minibatch.loss.needs_entropy)
         scores = await self._policy.accumulate(batch, minibatch.loss)
         stats.sums.update(scores.sums)
         stats.tokens_computed += scores.tokens_computed
@@ -226,6 +231,8 @@ class Learner:
             kl_estimator=algorithm.kl_estimator,
             correction=algorithm.effective_importance_correction,
             importance_bounds=algorithm.importance_bounds,
+            entropy_coef=algorithm.entropy_coef,
+            plugin=self._plugin_loss,
         )
         return DistillLoss(loss, self._teachers.forward_kl_share) if self._teachers else loss
 
@@ -254,6 +261,11 @@ class Learner:
             "tokens/trained": trained_tokens,
             "tokens/computed": stats.tokens_computed + mismatch.tokens_computed,
         }
+        if self._plugin_loss:  # only the plug-in knows what it clips
+            del metrics["train/clip_fraction"]
+            metrics |= {f"train/loss/{name}": mean for name, mean in plugin_figures(sums).items()}
+        if "entropy" in sums:
+            metrics["train/policy_entropy"] = sums["entropy"] / tokens_in_all_passes
         if self._reference:
             metrics["train/kl"] = sums["kl"] / tokens_in_all_passes
         if algorithm.effective_importance_correction != "none":
