@@ -26,6 +26,9 @@ class PluginLoss:
 
     def __call__(self, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss of each token, and each of the function's figures as a sum over the tokens."""
+        # The check of the gradient must stop at these copies. FSDP takes any gradient that reaches the model's own
+        # outputs for the start of the backward pass.
+        inputs = replace(inputs, logprobs=inputs.logprobs.clone(), entropy=inputs.entropy.clone())
         returned = self._call(inputs)
         has_figures = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], Mapping)
         losses, figures = returned if has_figures else (returned, {})
