@@ -126,6 +126,37 @@ class Sampling:
     top_k: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    return_kept_sets: bool = False  # which needs a `top_k`, to bound their size
+
+
+@dataclass(frozen=True, slots=True)
+class KeptSets:
+    """For each of some sampled tokens, this holds the ids that top-k and top-p left for the sampler to draw from."""
+
+    token_ids: Ints  # of all the sets, one after another
+    sizes: Ints  # [sampled tokens]
+
+    @classmethod
+    def of(cls, sets: Sequence[Ints]) -> Self:
+        return cls(np.concatenate(sets, dtype=np.int32), np.array(list(map(len, sets)), np.int32))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self | None]) -> Self | None:
+        """Return the parts as one. Either all of them are None, and then so is the result, or none is."""
+        if len(parts) == 1 or all(part is None for part in parts):
+            return parts[0]
+        present = list(map(required, parts))
+        token_ids, sizes = zip(*((part.token_ids, part.sizes) for part in present), strict=True)
+        return cls(np.concatenate(token_ids), np.concatenate(sizes))
+
+    def __getitem__(self, tokens: slice | np.ndarray) -> Self:
+        """Return the sets of these tokens, which are chosen as from an array."""
+        sizes, ends = self.sizes[tokens], self.sizes.cumsum()[tokens]
+        positions = np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes)
+        return type(self)(self.token_ids[positions], sizes)
+
+    def tolist(self) -> list[list[int]]:
+        return [ids.tolist() for ids in np.split(self.token_ids, self.sizes.cumsum())[:-1]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +179,7 @@ class Completion:
     versions: Ints  # of the weights that drew each token, counted in steps
     finish_reason: FinishReason
     limit: int = 0  # the most tokens that it could have had; the conversation that asked for it fills this in
+    kept_sets: KeptSets | None = None  # if the request asked for them
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +220,7 @@ class Episode:
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
     # For each turn, the tokens that it sampled and its limit. Empty in a rollout buffer of the first release.
     turn_lengths: Sequence[Sequence[int]] = ()
+    kept_sets: KeptSets | None = None  # for each sampled token, in training with top-p or top-k
 
     @property
     def generated_tokens(self) -> int:
@@ -278,8 +311,8 @@ class StepResult:
 class TrainingSample:
     """A training sample is an episode, a demonstration or a preference pair, as a loss sees it.
 
-    A policy reads `sequences` and `top_k_ids`, and a loss the rest. Each array has a row for each trained token,
-    through the sequences in order, and is None where the algorithm has no use for it.
+    A policy reads `sequences`, `top_k_ids` and `kept_sets`, and a loss the rest. Each array has a row for each trained
+    token, through the sequences in order, and is None where the algorithm has no use for it.
     """
 
     sequences: list[TokenSequence]
@@ -296,6 +329,9 @@ class TrainingSample:
     # Whether the weights at the start of the step sampled all its tokens. Not some of them: a token's log-probability
     # also depends on the cache of those before it.
     on_policy: bool = False
+    # With these, the sampler's, the old and the current log-probabilities are each over a token's kept set.
+    kept_sets: KeptSets | None = None
+    old_full_logprobs: Floats | None = None  # the old ones over the whole vocabulary, if there are kept sets
 
     @property
     def trained_tokens(self) -> int:
@@ -305,10 +341,14 @@ class TrainingSample:
         """Return the sample without its columns, which scoring does not need."""
         return TrainingSample(self.sequences)
 
+    def as_sampled(self) -> "TrainingSample":
+        """Return the sample with only what is needed to score its tokens under the distribution that drew them."""
+        return TrainingSample(self.sequences, kept_sets=self.kept_sets)
+
     def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
         """Return the fields that have a row for each trained token, at these tokens."""
         values = {entry.name: getattr(self, entry.name) for entry in fields(TrainingSample)}
-        return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray)}
+        return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray | KeptSets)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -342,3 +382,4 @@ class Scores:
     tokens_computed: int
     sums: Metrics = field(default_factory=dict)  # the statistics that the loss reports, added up over micro-batches
     top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of
+    kept_logprobs: list[Floats] | None = None  # of the trained tokens over their kept sets, if the samples have any

@@ -104,6 +104,12 @@ def test_graphs_are_recorded_anew_only_when_the_cache_moves_or_the_batch_changes
     assert len(replays) == 299 - 3
 
 
+def test_top_p_is_replayed_when_graphs_decode(rlx, small, on_device, replays):
+    rlx(*small, on_device, "model.dtype=float32", "generation.top_p=0.8", "run.steps=1")
+    assert metrics("run")[0]["train/logprob_error"] < 1e-4
+    assert replays
+
+
 def test_large_key_biases_keep_the_shared_prefixes_and_the_gap_small(rlx, small, on_device, replays, qwen_like):
     sizes = ["generation.max_new_tokens=24", "algorithm.group_size=8", "optim.lr=1e-5", "model.dtype=bfloat16"]
     assert "plain path" not in rlx(*small, f"model.name={qwen_like}", on_device, *sizes)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlx.errors import RunError
-from rlx.generation.torch.sampler import sample
+from rlx.generation.torch.sampler import restrict_to_kept_sets, sample
 from rlx.records import Sampling
 
 
@@ -25,6 +25,21 @@ def test_tokens_and_logprobs_follow_the_sampling_distribution(probabilities, set
     tokens, logprobs = sample(logits, [Sampling(1, **settings)] * count, [index / count for index in range(count)])
     assert [Counter(tokens)[token] / count for token in range(len(expected))] == pytest.approx(expected, abs=2e-3)
     assert logprobs == pytest.approx([math.log(expected[token]) for token in tokens], abs=1e-6)
+
+
+def test_the_rows_that_ask_get_their_kept_set_and_draw_from_just_that(device):
+    logits = torch.tensor([[0.15, 0.5, 0.05, 0.3]] * 3 + [[0.25] * 4], device=device).log()
+    settings = [
+        Sampling(1, top_p=0.75, top_k=1024, return_kept_sets=True),
+        Sampling(1, top_k=3),
+        Sampling(1, 0.5, top_p=0.6, top_k=1024, return_kept_sets=True),
+        Sampling(1, top_k=2, return_kept_sets=True),
+    ]
+    logits, sets = restrict_to_kept_sets(logits, settings)
+    assert (sets[0].tolist(), sets[1], sets[2].tolist(), len(sets[3])) == ([1, 3], None, [1], 2)  # ties are cut
+    tokens, logprobs = sample(logits, settings, [0.99] * 4)
+    assert tokens == [3, 3, 1, max(sets[3])]
+    assert logprobs == pytest.approx([math.log(p) for p in (0.375, 0.3 / 0.95, 1, 0.5)], abs=1e-6)
 
 
 def test_greedy_rows_mix_with_sampled_ones():

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from rlx.cpu.matmul import speed_up_linears
 from rlx.models import head as head_module
 from rlx.models.head import Head, ScoreRequest
+from rlx.records import KeptSets
 
 
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
@@ -32,9 +34,18 @@ def test_tiled_logprobs_equal_a_full_softmax_and_never_hold_all_logits(device, m
         ]
 
 
+def plain_scores(logits, targets):
+    """Random kept sets, and at temperature 0.7 each target's log-probability, the entropy, and that over the set."""
+    rng = np.random.default_rng(0)
+    sets = [np.union1d(rng.integers(logits.shape[1], size=3 * row), [id]) for row, id in enumerate(targets.tolist())]
+    plain, rows = torch.distributions.Categorical(logits=logits / 0.7), logits / 0.7
+    kept = [row[target] - row[ids].logsumexp(0) for row, target, ids in zip(rows, targets, sets, strict=True)]
+    return KeptSets.of(sets), torch.stack([plain.log_prob(targets), plain.entropy(), torch.stack(kept)]).float()
+
+
 @pytest.mark.parametrize(("bias", "scale", "softcap"), [(False, 1.0, None), (True, 0.5, 3.0)])
 @pytest.mark.parametrize("is_tiled", [True, False])
-def test_the_entropy_and_its_gradient_are_the_plain_ones(device, monkeypatch, bias, scale, softcap, is_tiled):
+def test_entropy_and_kept_sets_have_the_plain_values_and_gradient(device, monkeypatch, bias, scale, softcap, is_tiled):
     monkeypatch.setitem(head_module._TILE_LOGITS, device, 1)
     torch.manual_seed(0)
     layer = torch.nn.Linear(16, 1000, bias=bias, device=device)
@@ -42,12 +53,12 @@ def test_the_entropy_and_its_gradient_are_the_plain_ones(device, monkeypatch, bi
     targets = torch.randint(1000, (70,), device=device)
     logits = layer(hidden) * scale
     logits = softcap * (logits / softcap).tanh() if softcap else logits
-    plain = torch.distributions.Categorical(logits=logits.double() / 0.7)
-    expected = torch.stack([plain.log_prob(targets), plain.entropy()]).float()
+    kept_sets, expected = plain_scores(logits.double(), targets)
 
-    request, head = ScoreRequest(targets, 0.7, entropy=True), Head(layer, scale, softcap)
+    request, head = ScoreRequest(targets, 0.7, entropy=True, kept_sets=kept_sets), Head(layer, scale, softcap)
     scores = head.score(hidden, request) if is_tiled else request.of_logits(logits)
-    found = torch.stack([scores.values, scores.entropy])
+    found = torch.stack([scores.values, scores.entropy, scores.kept_logprobs])
+    assert scores.kept_logprobs[0] == 0  # its set has one member
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     weights, inputs = torch.randn_like(found), [hidden, *layer.parameters()]
     gradients = (torch.autograd.grad(output, inputs, weights, retain_graph=True) for output in (found, expected))
@@ -80,6 +91,29 @@ def test_the_compiled_head_in_bfloat16_is_near_float32_at_a_real_size(softcap, c
         gradients = (torch.autograd.grad(output, [hidden, layer.weight], weights) for output in (found, expected))
         for ours, plain in zip(*gradients, strict=True):
             assert (ours - plain).norm() < 1e-2 * plain.norm()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.matrix), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_compiled_head_has_the_plain_entropy_and_kept_sets(device, monkeypatch):
+    """A CPU compiles the same functions, at a small size and in float32."""
+    vocabulary, dtype, tolerance = (151_936, torch.bfloat16, 1e-2) if device == "cuda" else (600, torch.float32, 1e-5)
+    if device == "cpu":
+        monkeypatch.setitem(head_module._TILE_LOGITS, device, 1)
+        monkeypatch.setattr(head_module, "_fused", lambda function, *_: head_module.compiled(function, dynamic=True))
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, vocabulary, bias=False, device=device)
+    layer.weight.data = (5 * layer.weight.data).bfloat16().float()
+    hidden = torch.randn(600, 256, device=device, dtype=dtype, requires_grad=True)
+    targets = torch.randint(vocabulary, (600,), device=device)
+    kept_sets, expected = plain_scores(layer(hidden.float()), targets)
+    scores = Head(layer).score(hidden, ScoreRequest(targets, 0.7, entropy=True, kept_sets=kept_sets))
+    found, weights = torch.stack([scores.values, scores.entropy, scores.kept_logprobs]), torch.randn_like(expected)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    gradients = (torch.autograd.grad(output, [hidden, layer.weight], weights) for output in (found, expected))
+    for ours, plain in zip(*gradients, strict=True):
+        assert (ours - plain).norm() < tolerance * plain.norm()
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -15,7 +15,7 @@ from rlx.config.sections import LoraConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
 from rlx.records import Batch, MicroBatching
 from rlx.trainers.plugin_loss import PluginLoss
-from tests.support.episode_loss import episode_loss, plain_episode_backward
+from tests.support.episode_loss import episode_loss, plain_episode_backward, with_kept_sets
 from tests.support.forests import random_samples
 from tests.support.models import (
     FAMILIES,
@@ -156,10 +156,14 @@ def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, 
         *cases("automodel", "llama", "cp2", "matrix"),
     ],
 )
-def test_a_plugin_gets_whole_episodes_and_their_entropy_under_every_layout(start, tiny, backend, family, layout):
+def test_a_plugin_gets_whole_episodes_with_entropy_and_kept_sets_under_every_layout(
+    start, tiny, backend, family, layout
+):
     (world, policy), plain = start(backend, layout, tiny(family), **OBSERVED), load_plain(tiny(family))
     loss = PolicyLoss(1, plugin=PluginLoss(Plugin("algorithm.loss", "episode_loss", episode_loss, {})))
     batches = [random_samples(np.random.default_rng(0), 10), group([5, 6, 7], [[8, 9]])]  # the last leaves ranks idle
+    rng = np.random.default_rng(0)
+    batches += [[with_kept_sets(rng, sample) for sample in samples] for samples in batches]
     for number, samples in enumerate(batches):
         scores = world.run(policy.accumulate(Batch(samples, 0.7, entropy=True), loss))
         world.run(policy.step(0.0))

@@ -23,7 +23,8 @@ from triton.backends.compiler import GPUTarget
 from rlx.generation.torch import decode_kernel
 from rlx.models.attention import LayerOptions
 from rlx.models.flex_attention import FlexTreeAttention
-from rlx.models.head import Head
+from rlx.models.head import Head, ScoreRequest
+from rlx.records import KeptSets
 from tests.rehearsal import fake_gpu
 from tests.rehearsal.fake_gpu import DEVICE, H100
 
@@ -64,6 +65,9 @@ def _head():
         head = Head(torch.nn.Linear(1024, 32768, bias=False))
         hidden = torch.empty(4096, 1024, dtype=torch.bfloat16, requires_grad=True)
         head.logprobs(hidden, torch.zeros(4096, dtype=torch.int64), temperature=0.7).sum().backward()
+        kept_sets = KeptSets.of([range(3)] * 4096)
+        request = ScoreRequest(torch.zeros(4096, dtype=torch.int64), 0.7, entropy=True, kept_sets=kept_sets)
+        sum(head.score(hidden, request).tensors().values()).sum().backward()
 
 
 def _decoding():

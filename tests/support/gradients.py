@@ -34,7 +34,7 @@ def clipped(episode, t):
 
 def k3(episode, t):
     gap = episode.reference[t] - episode.full[t]
-    return (gap.exp() - 1 - gap) * (episode.full[t] - episode.full[t].item()).exp()
+    return ((gap.exp() - 1 - gap) * (episode.full[t] - episode.full[t].item()).exp()).clamp(max=10)
 
 
 @dataclass(frozen=True)

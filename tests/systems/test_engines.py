@@ -1,5 +1,6 @@
 """Whole runs with outside engines. On a CPU, vLLM and SGLang are the real ones, and TensorRT-LLM is a double."""
 
+import asyncio
 import sys
 from functools import partial
 
@@ -12,6 +13,8 @@ from rlx.records import Request, Sampling
 from tests.support.chat_models import save_chat_model
 from tests.support.checkpoints import load_stored, save_checkpoint
 from tests.support.engines import DOUBLES, PROMPT, SIZES, Rig, gap, installed
+from tests.support.gradients import OBSERVED, Objective, replay
+from tests.support.models import load_plain
 from tests.support.runs import (
     assert_agrees_after_real_updates,
     assert_each_task_once,
@@ -58,6 +61,45 @@ def test_the_gym_recipe_trains_with_no_other_change(rlx, choose, tmp_path, engin
     sizes = [f"model.name={model}", "algorithm.prompts_per_step=2", "run.steps=5", "validation.max_prompts=2"]
     rlx("+recipe=grpo_gym", *choose(engine), f"algorithm={algorithm}", *shaping, *sizes, "run.dir=run")
     assert_agrees_after_real_updates(model)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("engine", [system("vllm"), matrix("sglang")])
+def test_top_p_has_the_plain_gradient_over_the_engines_kept_sets(rlx, small, choose, tiny, engine):
+    """Validation is greedy, which vLLM refuses as such once it returns kept sets."""
+    model = tiny(**SIZES)
+    rlx(*small, *OBSERVED, *choose(engine), f"model.name={model}", "generation.top_p=0.8", "data.validation=val.jsonl")
+    (error, _), row = replay(model, Objective()), metrics("run")[-1]
+    print(f"{engine}: relative error {error:.1e}, logprob error {row['train/logprob_error']:.1e}")
+    assert error < 1e-4
+    assert row["train/logprob_error"] < 1e-3
+    assert 1 < row["train/kept_set_size"] < 30
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("engine", [matrix("vllm"), matrix("sglang")])
+def test_kept_sets_stay_with_their_tokens_when_a_sync_interrupts_an_answer(tiny, tmp_path, engine):
+    folders = [tiny(seed=seed, **SIZES) for seed in range(2)]
+    rig = Rig(engine, folders, tmp_path, max_seq_len=1200, top_p=0.8)
+    sampling = Sampling(1000, 0.7, top_p=0.8, top_k=20, return_kept_sets=True)
+
+    async def interrupted():
+        answer = asyncio.create_task(rig.generate(Request(PROMPT, sampling, 0)))
+        await rig.generate(Request(PROMPT, Sampling(5), 0))  # as a validation would, without a top-k
+        await rig.update(1)
+        return await answer
+
+    try:
+        [completion] = rig.run(interrupted())
+    finally:
+        rig.close()
+    assert set(completion.versions) == {0, 1}
+    token_ids = torch.tensor([*PROMPT, *completion.token_ids]).long()
+    logits = [load_plain(folder)(token_ids[None]).logits[0, len(PROMPT) - 1 :].detach() / 0.7 for folder in folders]
+    for t, kept in enumerate(completion.kept_sets.tolist()):
+        row = logits[completion.versions[t]][t]
+        assert completion.logprobs[t] == pytest.approx(row[completion.token_ids[t]] - row[kept].logsumexp(0), abs=1e-3)
+    assert t == 999
 
 
 @pytest.mark.timeout(900)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlx.algorithms.losses import PolicyLoss, Terms, concatenated
+from rlx.algorithms.samples import old_over_vocabulary
 from rlx.records import TrainingSample, required
 
 _LEAST_REMAINDER = 1e-6  # float32 cannot tell a smaller remainder from none
@@ -69,7 +70,7 @@ class DistillLoss:
         """
         with_teacher_advantages, total = [], 0.0
         for row, sample in zip(scores, samples, strict=True):
-            old = row.detach().cpu().numpy() if sample.old_logprobs is None else sample.old_logprobs
+            old = row.detach().cpu().numpy() if sample.old_logprobs is None else required(old_over_vocabulary(sample))
             teacher = required(sample.teacher_logprobs)
             teacher = np.where(np.isneginf(teacher), old, teacher)
             with_teacher_advantages.append(replace(sample, advantages=required(sample.advantages) + teacher - old))

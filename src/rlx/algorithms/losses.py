@@ -77,10 +77,18 @@ class PolicyLoss:
         return bool(self.kl_coef or self.entropy_coef or self.plugin or required(sample.advantages).any())
 
     def __call__(
-        self, scores: Sequence[Tensor], samples: Sequence[TrainingSample], entropy: Tensor | None = None
+        self,
+        scores: Sequence[Tensor],
+        samples: Sequence[TrainingSample],
+        entropy: Tensor | None = None,
+        kept_logprobs: Tensor | None = None,
     ) -> Terms:
-        """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples]."""
-        logprobs = torch.cat(list(scores))
+        """`scores` holds each sample's log-probabilities. Every tensor below is [tokens of all the samples].
+
+        Under top-p and top-k, `kept_logprobs` take their place in all but the KL.
+        """
+        full_logprobs = torch.cat(list(scores))
+        logprobs = full_logprobs if kept_logprobs is None else kept_logprobs
         lengths = [len(row) for row in scores]
         column = partial(concatenated, device=logprobs.device)
 
@@ -112,7 +120,8 @@ class PolicyLoss:
             losses = losses * weights
             sums["out_of_bounds"] = outside.sum()
         if self.kl_coef:
-            kl = kl_estimate(logprobs, column([sample.reference_logprobs for sample in samples]), self.kl_estimator)
+            reference = column([sample.reference_logprobs for sample in samples])
+            kl = kl_estimate(full_logprobs, reference, self.kl_estimator)
             losses = losses + self.kl_coef * kl
             sums["kl"] = kl.detach().sum()
         if self.entropy_coef:

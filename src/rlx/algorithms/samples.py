@@ -9,7 +9,7 @@ import torch
 
 from rlx.algorithms.advantages import whiten
 from rlx.algorithms.kl import kl_estimate
-from rlx.records import Floats, ScoredEpisode, TrainingSample, required
+from rlx.records import Floats, ScoredEpisode, Scores, TrainingSample, required
 
 
 def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
@@ -20,7 +20,23 @@ def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
         advantages=np.full_like(trajectory.logprobs, episode.advantage),
         sampler_logprobs=trajectory.logprobs,
         on_policy=bool((trajectory.versions == step).all()),
+        kept_sets=trajectory.kept_sets,
     )
+
+
+def with_old_logprobs(sample: TrainingSample, scores: Scores, row: int) -> TrainingSample:
+    """Take this row of the scores, which the weights at the start of the step gave, as the old log-probabilities."""
+    logprobs = scores.values[row]
+    if logprobs.ndim > 1:  # where a teacher's top k are scored too, the sampled token is the first column
+        logprobs = logprobs[:, 0].copy()
+    if sample.kept_sets is None:
+        return replace(sample, old_logprobs=logprobs)
+    return replace(sample, old_logprobs=required(scores.kept_logprobs)[row], old_full_logprobs=logprobs)
+
+
+def old_over_vocabulary(sample: TrainingSample) -> Floats | None:
+    """Return the old log-probabilities that compare with a reference's or a teacher's, which know no kept sets."""
+    return sample.old_logprobs if sample.kept_sets is None else sample.old_full_logprobs
 
 
 def keep_least_likely_tokens(sample: TrainingSample, block_size: int, fraction: float) -> TrainingSample:
@@ -46,7 +62,7 @@ def keep_least_likely_tokens(sample: TrainingSample, block_size: int, fraction: 
 
 def kl_to_reference(sample: TrainingSample, estimator: str) -> Floats:
     """Estimate, for each token, the KL from the policy at the start of the step to the reference."""
-    old = torch.from_numpy(required(sample.old_logprobs))
+    old = torch.from_numpy(required(old_over_vocabulary(sample)))
     reference = torch.from_numpy(required(sample.reference_logprobs))
     return kl_estimate(old, reference, estimator).numpy()
 

@@ -14,7 +14,7 @@ from safetensors.numpy import save
 from rlx.artifacts import files
 from rlx.config.identity import differences
 from rlx.errors import UserError, first_line
-from rlx.records import Group, Outcome, Reward, Task, TokenSequence, Trajectory
+from rlx.records import Group, KeptSets, Outcome, Reward, Task, TokenSequence, Trajectory
 
 _SCORED = "trained"  # the file names this outcome as the ledger will
 
@@ -87,6 +87,8 @@ def read_rollout_buffer(
         ]
         rebuilt: dict[str, Any] = {name: arrays[saved[name]] for name in ("logprobs", "versions")}
         rebuilt |= {"sequences": sequences, "reward": Reward(**saved["reward"])}
+        if kept_sets := saved.get("kept_sets"):
+            rebuilt["kept_sets"] = KeptSets(**{field: arrays[name] for field, name in kept_sets.items()})
         return Trajectory(**saved | rebuilt)
 
     groups = {}

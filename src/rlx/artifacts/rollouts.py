@@ -30,6 +30,8 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
             {"token_ids": sequence.token_ids.tolist(), "loss_mask": sequence.loss_mask.astype(int).tolist()}
             for sequence in trajectory.sequences
         ]
+        if trajectory.kept_sets:
+            line["kept_sets"] = trajectory.kept_sets.tolist()
     return line
 
 

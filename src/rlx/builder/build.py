@@ -142,7 +142,7 @@ class Builder:
             config,
             policy,
             component_weights_of=component_weights_of,
-            mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
+            mismatch_check=MismatchCheck(policy, engines.pool, started.sampling, limit, state.step),
             select_tokens=_token_selection(config),
             reference=models.reference,
             teachers=models.teachers,
@@ -206,6 +206,9 @@ class Builder:
         sampling = Sampling(
             config.generation.max_new_tokens,
             config.generation.temperature,
+            top_p=config.generation.top_p,
+            top_k=config.generation.effective_top_k,
+            return_kept_sets=config.generation.truncates,
             stop=tuple(config.generation.stop),
             stop_token_ids=chat_format.endings.token_ids,
         )

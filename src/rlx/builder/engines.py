@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,9 @@ class EngineStarter:
         if diffusion := Diffusion.of(config):
             arguments["diffusion"] = diffusion
         model = await engine_model(config, self._folder, cleanup)
-        load = partial(download.build_with_model, factory(config.generation, **arguments), model)
+        # An evaluation samples by the keys of `validation`, so its engines need not be set up to return kept sets.
+        generation = config.generation if config.algorithm.trains else replace(config.generation, top_p=1.0, top_k=None)
+        load = partial(download.build_with_model, factory(generation, **arguments), model)
 
         async def start_replica(index: int) -> Handle:
             self._model_files.check_unchanged(config.model)  # also for a restart, hours later

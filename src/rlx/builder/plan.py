@@ -7,6 +7,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.data_plan import data_entries
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.engine_options import check_engine_options
+from rlx.config.engines import MAX_KEPT_TOKENS, VllmConfig
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.named_models import named_models
@@ -37,6 +38,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         "steps": f"{config.run.steps}, each {algorithm.prompts_per_step} prompts{answers if algorithm.samples else ''}",
         "length": _epochs(config, data),
         "algorithm": _algorithm(config),
+        "sampling": _truncation(config),
         "rewards": ", ".join(f"{name} x {reward.weight:g}" for name, reward in config.rewards.items()),
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
         **_containers(config),
@@ -70,6 +72,17 @@ def _algorithm(config: Config) -> str:
 def _loss(algorithm: GrpoConfig) -> str:
     arguments = ", ".join(f"{name}={value}" for name, value in algorithm.loss_args.items())
     return f"{algorithm.loss}({arguments})" if algorithm.has_plugin_loss and arguments else algorithm.loss
+
+
+def _truncation(config: Config) -> str:
+    generation, validation = config.generation, config.validation
+    if not (generation.truncates and isinstance(config.algorithm, GrpoConfig)):
+        return ""
+    top_p = f"top-p {generation.top_p:g} within " if generation.top_p < 1 else ""
+    lines = [f"{top_p}top-k {generation.effective_top_k}; the trainer replays the sampler's kept sets"]
+    if isinstance(generation, VllmConfig) and config.data.validates and validation.temperature and not validation.top_k:
+        lines.append(f"validation samples within top-k {MAX_KEPT_TOKENS}, since vLLM then needs one for every request")
+    return "\n".join(lines)
 
 
 def _epochs(config: Config, data: Data) -> str:

@@ -7,6 +7,8 @@ from rlx.config.fields import Component, key
 
 # The engines add quantised formats with each release, so it is the others that are listed.
 _NOT_QUANTIZED = ("auto", "none", "unquant", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16", "half")
+# The largest top-k in training. Each sampled token carries the ids that it was drawn from, at 4 bytes each.
+MAX_KEPT_TOKENS = 1024
 
 
 @dataclass
@@ -17,8 +19,14 @@ class GenerationConfig(Component):
 
     max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
     temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
-    top_p: float = key(1.0, "must be 1 for training; see validation.top_p", gt=0, le=1)
-    top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)
+    top_p: float = key(
+        1.0, "train on samples from the most probable tokens that hold this much probability", gt=0, le=1
+    )
+    top_k: int | None = key(
+        None,
+        f"train on samples from so many of the most probable tokens; null is all, or {MAX_KEPT_TOKENS} under top_p",
+        ge=1,
+    )
     stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
     order: str | None = key(
         None,
@@ -45,6 +53,7 @@ class GenerationConfig(Component):
     runs_on_cpu: ClassVar[bool] = True  # if only for tests, from .venvs/NAME-cpu
     variables: ClassVar[dict[str, str]] = {}  # that it sets for itself, and that the ranks must share with it
     max_temperature: ClassVar[float] = float("inf")
+    returns_kept_sets: ClassVar[bool] = True  # whether it can say which tokens top-p and top-k left
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
     # As MODULE:NAME, the classes and tables that name the engine's options. "" is for those at the top.
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {}
@@ -53,6 +62,16 @@ class GenerationConfig(Component):
     @property
     def engine_options(self) -> dict[str, Any]:
         return self.engine_args.get(self.name) or {}
+
+    @property
+    def truncates(self) -> bool:
+        """Return whether training samples with top-p or top-k, and so has to replay the sampler's kept sets."""
+        return self.top_p < 1 or self.top_k is not None
+
+    @property
+    def effective_top_k(self) -> int | None:
+        """Top-p alone could keep most of the vocabulary. The sampler itself is bounded, so the replay stays exact."""
+        return self.top_k or (MAX_KEPT_TOKENS if self.truncates else None)
 
     @property
     def is_quantized(self) -> bool:
@@ -89,6 +108,7 @@ class VllmConfig(GenerationConfig):
         "pipeline_parallel_size": "generation.tensor_parallel",
         "enable_expert_parallel": "generation.expert_parallel",
         "data_parallel_size": "generation.replicas",
+        "return_sampling_mask": "generation.top_p or generation.top_k",
     }
 
 
@@ -126,6 +146,7 @@ class TrtllmConfig(GenerationConfig):
     name = "trtllm"
     package = "tensorrt_llm"
     runs_on_cpu = False
+    returns_kept_sets = False
     quantizing_options = ("kv_cache_config.dtype",)
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("tensorrt_llm:AsyncLLM", "tensorrt_llm.llmapi.llm_args:TorchLlmArgs"),

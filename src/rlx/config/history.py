@@ -92,6 +92,9 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.reward_weight", default=1.0, earlier=1.0),
     Added("vars", default={}, earlier={}),
     Added("algorithm.entropy_coef", default=0.0, earlier=0.0),
+    # These were refused in training, and so are missing from the identities of earlier runs.
+    Added("generation.top_p", default=1.0, earlier=1.0),
+    Added("generation.top_k", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -53,6 +53,7 @@ def _general(config: Config) -> Iterator[Feature]:
     training = ["optim", "model.lora", "run.steps", "run.validate_every", "run.profile", "data.shuffle"]
     yield algorithm.trains, "training", training
     yield algorithm.trains, "training; set validation.temperature", ["generation.temperature"]
+    yield algorithm.trains, "training; set validation.top_p or top_k", ["generation.top_p", "generation.top_k"]
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]

@@ -10,7 +10,7 @@ from rlx.config.algorithm_rules import algorithm_problems, reward_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
 from rlx.config.engine_options import check_engine_options
-from rlx.config.engines import GenerationConfig
+from rlx.config.engines import MAX_KEPT_TOKENS, GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
@@ -89,16 +89,30 @@ def _data(config: Config) -> Iterator[str]:
 
 def _sampling(config: Config) -> Iterator[str]:
     generation, validation = config.generation, config.validation
-    for name, is_set in (("top_p", generation.top_p < 1), ("top_k", generation.top_k is not None)):
-        if is_set:
-            yield (
-                f"generation.{name} is refused for training: the sampler would draw from another distribution than "
-                f"the one that is trained. Remove it, and lower generation.temperature or set validation.{name}."
-            )
+    if generation.truncates and config.algorithm.trains:
+        yield from _truncation(config)
     if "" in generation.stop:
         yield "generation.stop holds an empty string, which would end every answer at once. Remove it."
     if not validation.temperature and (validation.samples_per_prompt > 1 or validation.top_p < 1 or validation.top_k):
         yield "validation.samples_per_prompt, top_p and top_k need sampling. Set validation.temperature above 0."
+
+
+def _truncation(config: Config) -> Iterator[str]:
+    generation, keys = config.generation, "generation.top_p and top_k"
+    if not generation.returns_kept_sets:
+        yield (
+            f"{keys} need the tokens that the sampler kept, and generation={generation.name} does not return them. "
+            "Remove those keys, or choose generation=vllm, sglang or torch."
+        )
+    if config.model.masked:
+        yield f"{keys} are for causal models: a masked model's sampler does not return the tokens it kept. Remove them."
+    if generation.top_k == 1:
+        yield "generation.top_k=1 leaves the sampler no choice, and so the policy no gradient. Raise it."
+    if (generation.top_k or 0) > MAX_KEPT_TOKENS:
+        yield (
+            f"generation.top_k={generation.top_k} is above the limit of {MAX_KEPT_TOKENS}, since each sampled token "
+            "carries the ids that it was drawn from. Lower it."
+        )
 
 
 def _quantization(config: Config) -> Iterator[str]:
@@ -186,6 +200,7 @@ def _logging(config: Config) -> Iterator[str]:
     rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
     named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
     named |= metric.startswith("train/loss/") and getattr(config.algorithm, "has_plugin_loss", False)
+    named |= metric == "train/kept_set_size" and config.generation.truncates
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:

@@ -11,7 +11,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -31,8 +31,9 @@ from rlx.records import Completion, Request, Sampling
 from rlx.seeds import derive_seed
 
 T = TypeVar("T")
-# Token ids, each with its log-probability. An aborted call gives fewer than were asked for, or none.
-SampledTokens = list[tuple[int, float]]
+# Token ids, each with its log-probability, and then its kept set if those were asked for. An aborted call gives fewer
+# tokens than were asked for, or none.
+SampledTokens = Sequence[tuple[int, float] | tuple[int, float, list[int]]]
 
 _ABORT_SECONDS = 0.1
 _MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
@@ -197,9 +198,10 @@ class ExternalEngine(abc.ABC):
                 f"generation={self.config.name} gave no token for a prompt of {len(prompt_ids)}. Its cache may be too "
                 "small for that: lower model.max_seq_len, or give it more memory in generation.engine_args."
             )
-        for token_id, logprob in tokens:
+        for token in tokens:
             if not completion.finish_reason:
-                completion.append(token_id, logprob, version, self._tokenizer)
+                kept_set = token[2] if len(token) == 3 else None
+                completion.append(token[0], token[1], version, self._tokenizer, kept_set)
 
     async def _abort_and_wait(self, names: Iterable[str]) -> None:
         """The driver's limit on a stall ends this, if the engine does not."""

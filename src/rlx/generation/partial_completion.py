@@ -1,10 +1,11 @@
 """A completion while it grows. Every engine's output ends by these rules, whatever the engine's are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rlx.records import Completion, FinishReason, Request
+from rlx.records import Completion, FinishReason, Ints, KeptSets, Request
 
 
 class PartialCompletion:
@@ -16,8 +17,13 @@ class PartialCompletion:
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
+        self.kept_sets: list[Ints] = []
 
-    def append(self, token_id: int, logprob: float, version: int, tokenizer: Any) -> None:
+    def append(
+        self, token_id: int, logprob: float, version: int, tokenizer: Any, kept_set: Sequence[int] | Ints | None = None
+    ) -> None:
+        if kept_set is not None:
+            self.kept_sets.append(np.array(kept_set, np.int32))
         self.token_ids.append(token_id)
         self.logprobs.append(logprob)
         self.versions.append(version)
@@ -37,4 +43,5 @@ class PartialCompletion:
 
     def finished(self, finish_reason: FinishReason) -> Completion:
         token_ids, versions = np.array(self.token_ids, np.int32), np.array(self.versions, np.int32)
-        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, finish_reason)
+        kept_sets = KeptSets.of(self.kept_sets) if self.kept_sets else None
+        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, finish_reason, kept_sets=kept_sets)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from rlx.errors import RunError
+from rlx.errors import RunError, UserError
 from rlx.generation.base import EngineCapabilities
 from rlx.process.concurrency import cancel, gather
 from rlx.process.worker import Handle, WorkerDiedError
@@ -96,6 +96,11 @@ class EnginePool:
                     raise RunError(
                         f"The weight sync did not take effect: after that of step {version}, {engine.name} sampled "
                         f"with the weights of step {oldest}. This is a fault of the engine; resume with another."
+                    )
+                if request.sampling.return_kept_sets and completion.kept_sets is None:
+                    raise UserError(
+                        f"generation.top_p and top_k need the tokens that the sampler kept, and {engine.name} did "
+                        "not return them. Remove those keys, or choose generation=vllm, sglang or torch."
                     )
                 return completion
 

@@ -13,6 +13,7 @@ from rlx.records import Batch, MicroBatching, Scores, TrainingSample
 # From the scores of samples to a term of the step's loss, and figures to be added up. The samples are whole episodes,
 # unless the loss has a true attribute `splittable`: then the sequences of a long one may come in separate calls.
 # Under `Batch.entropy` it also gets the keyword `entropy`, a tensor over the trained tokens of all the samples.
+# If they have kept sets, it likewise gets `kept_logprobs`. The scores themselves are always over the whole vocabulary.
 Loss = Callable[Concatenate[Sequence[Tensor], Sequence[TrainingSample], ...], tuple[Tensor, dict[str, Tensor]]]
 # Which weights: those that training changes, all of them, or all as a checkpoint names and splits them.
 WeightSelection = Literal["trained", "all", "checkpoint"]

@@ -18,6 +18,7 @@ class ScoreCollector:
         no_rows = (0, top_k) if top_k else (0,)  # for a sample that has nothing to score, and so is in no part
         self._values: list[Floats] = [np.empty(no_rows, np.float32)] * samples
         self._top_k_ids: list[Ints] | None = [np.empty(no_rows, np.int32)] * samples if top_k else None
+        self._kept_logprobs: dict[int, Floats] = {}
         self._tokens = 0
         self._sums = Counter[str]()
 
@@ -27,11 +28,16 @@ class ScoreCollector:
         if self._top_k_ids is not None:
             for index, ids in zip(indices, part.top_k_ids or [], strict=True):
                 self._top_k_ids[index] = ids
+        if part.kept_logprobs is not None:
+            self._kept_logprobs.update(zip(indices, part.kept_logprobs, strict=True))
         self._tokens += part.tokens_computed
         self._sums.update(part.sums)
 
     def scores(self) -> Scores:
-        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids)
+        kept = None
+        if self._kept_logprobs:
+            kept = [self._kept_logprobs.get(index, np.empty(0, np.float32)) for index in range(len(self._values))]
+        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids, kept)
 
 
 def max_over_ranks(counts: list[int]) -> list[int]:

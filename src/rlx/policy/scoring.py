@@ -1,7 +1,7 @@
 """How a token is scored. Another kind of model, or another kind of score, takes another scorer and nothing else."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +16,7 @@ from rlx.models.tree_attention import forest_inputs
 from rlx.policy.base import Loss
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
-from rlx.records import Batch, Ints, Metrics, MicroBatching, Scores, TokenSequence, TrainingSample
+from rlx.records import Batch, Ints, KeptSets, Metrics, MicroBatching, Scores, TokenSequence, TrainingSample
 
 _GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
@@ -136,14 +136,14 @@ class NextTokenScorer:
         model = self._model
         request = score_request(batch, model.device)
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
-        targets = request.targets.split([int(sequence.loss_mask.sum()) for sequence in sequences])
+        starts = itertools.accumulate((int(sequence.loss_mask.sum()) for sequence in sequences), initial=0)
         scores = [
             model.score_sequence(
                 model.tensor(_context(sequence)),
                 model.tensor(_rows(sequence)),
-                replace(request, targets=sequence_targets),
+                request.at(slice(*bounds)),
             )
-            for sequence, sequence_targets in zip(sequences, targets, strict=True)
+            for sequence, bounds in zip(sequences, itertools.pairwise(starts), strict=True)
         ]
         return TokenScores.concatenate(scores), sum(len(_context(sequence)) for sequence in sequences)
 
@@ -156,7 +156,10 @@ def score_request(batch: Batch, device: torch.device, chosen: np.ndarray | slice
         return trained if sample.top_k_ids is None else np.column_stack([trained, sample.top_k_ids])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
-    return ScoreRequest(joined, batch.temperature, batch.top_k, batch.vocabulary_size, batch.entropy)
+    kept_sets = KeptSets.concatenate([sample.kept_sets for sample in batch.samples])
+    return ScoreRequest(
+        joined, batch.temperature, batch.top_k, batch.vocabulary_size, batch.entropy, kept_sets and kept_sets[chosen]
+    )
 
 
 def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.device) -> MicroBatching:
@@ -194,7 +197,8 @@ def to_record(scores: TokenScores, samples: Sequence[TrainingSample], tokens: in
     def arrays(rows: Tensor) -> list[Any]:
         return [part.numpy() for part in by_sample(rows.detach().cpu(), samples)]
 
-    return Scores(arrays(scores.values), tokens, sums, None if scores.top_k_ids is None else arrays(scores.top_k_ids))
+    top_k_ids, kept = (None if rows is None else arrays(rows) for rows in (scores.top_k_ids, scores.kept_logprobs))
+    return Scores(arrays(scores.values), tokens, sums, top_k_ids, kept)
 
 
 def _scored(sample: TrainingSample) -> list[TokenSequence]:

@@ -37,7 +37,8 @@ def rejoin(scores: Scores, pieces: Sequence[Sequence[TrainingSample]]) -> Scores
         return [next(rows) if len(parts) == 1 else np.concatenate([next(rows) for _ in parts]) for parts in pieces]
 
     top_k_ids = None if scores.top_k_ids is None else joined(scores.top_k_ids)
-    return replace(scores, values=joined(scores.values), top_k_ids=top_k_ids)
+    kept_logprobs = None if scores.kept_logprobs is None else joined(scores.kept_logprobs)
+    return replace(scores, values=joined(scores.values), top_k_ids=top_k_ids, kept_logprobs=kept_logprobs)
 
 
 def describe_failure(

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlx.chat.format import ChatFormat
 from rlx.errors import RunError
-from rlx.records import Completion, Episode, Reply, Request, Sampling, Tool, ToolCall
+from rlx.records import Completion, Episode, KeptSets, Reply, Request, Sampling, Tool, ToolCall
 from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -124,6 +124,7 @@ class Conversation:
             completion="" if self._refused and last.reply.tool_calls else last.start.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),
             turn_lengths=[[len(completion.token_ids), completion.limit] for completion in completions],
+            kept_sets=KeptSets.concatenate([completion.kept_sets for completion in completions]),
         )
 
 

@@ -17,6 +17,7 @@ from rlx.algorithms.samples import (
     subtract_penalties,
     training_sample,
     whiten_advantages,
+    with_old_logprobs,
 )
 from rlx.algorithms.schedules import lr_factor
 from rlx.config.algorithms import GrpoConfig
@@ -179,11 +180,9 @@ class Learner:
         stats.sums.update(scores.sums)
         stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
-        for index, logprobs in zip(minibatch.trainable, scores.values, strict=True):
+        for row, index in enumerate(minibatch.trainable):
             if samples[index].old_logprobs is None:
-                # Where a teacher's top k are scored too, the sampled token is the first column.
-                sampled_logprobs = logprobs if samples[index].top_k_ids is None else logprobs[:, 0].copy()
-                samples[index] = replace(samples[index], old_logprobs=sampled_logprobs)
+                samples[index] = with_old_logprobs(samples[index], scores, row)
         return samples
 
     async def _with_reference_logprobs(self, reference: Policy, samples: list[TrainingSample]) -> list[TrainingSample]:
@@ -200,11 +199,11 @@ class Learner:
         missing = [index for index in indices if samples[index].old_logprobs is None]
         if not missing:
             return samples
-        scores = await self._policy.score(Batch([samples[index].tokens_only() for index in missing], self._temperature))
+        scores = await self._policy.score(Batch([samples[index].as_sampled() for index in missing], self._temperature))
         stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
-        for index, logprobs in zip(missing, scores.values, strict=True):
-            samples[index] = replace(samples[index], old_logprobs=logprobs)
+        for row, index in enumerate(missing):
+            samples[index] = with_old_logprobs(samples[index], scores, row)
         return samples
 
     def _kl_penalties(self, samples: Sequence[TrainingSample], stats: UpdateStats) -> list[Floats]:
@@ -261,6 +260,8 @@ class Learner:
             "tokens/trained": trained_tokens,
             "tokens/computed": stats.tokens_computed + mismatch.tokens_computed,
         }
+        if sizes := [sample.kept_sets.sizes for sample in samples if sample.kept_sets]:
+            metrics["train/kept_set_size"] = float(np.concatenate(sizes).mean())
         if self._plugin_loss:  # only the plug-in knows what it clips
             del metrics["train/clip_fraction"]
             metrics |= {f"train/loss/{name}": mean for name, mean in plugin_figures(sums).items()}

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class MismatchCheck:
 
     policy: Policy
     engines: Sampler
-    temperature: float
+    sampling: Sampling  # of the training episodes
     limit: MismatchLimit
     first_step: int  # of this launch
 
@@ -80,11 +80,13 @@ class MismatchCheck:
         """Sample the start of another answer to this sample's prompt."""
         sequence = next(sequence for sequence in like.sequences if sequence.loss_mask.any())
         prompt = sequence.token_ids[: int(sequence.loss_mask.argmax())]
-        sampling = Sampling(min(_FRESH_TOKENS, len(sequence.token_ids) - len(prompt)), self.temperature)
+        tokens = min(_FRESH_TOKENS, len(sequence.token_ids) - len(prompt))
+        sampling = replace(self.sampling, max_new_tokens=tokens, stop=(), stop_token_ids=frozenset())
         completion = await self.engines.generate(Request(prompt, sampling, seed, urgent=True))
         token_ids = np.concatenate([prompt, completion.token_ids])
         loss_mask = np.arange(len(token_ids)) >= len(prompt)
-        return TrainingSample([TokenSequence(token_ids, loss_mask)], sampler_logprobs=completion.logprobs)
+        sequences = [TokenSequence(token_ids, loss_mask)]
+        return TrainingSample(sequences, sampler_logprobs=completion.logprobs, kept_sets=completion.kept_sets)
 
 
 class MismatchMeasurement:
@@ -116,8 +118,8 @@ class MismatchMeasurement:
             compared = await self._fresh_samples() if self._fresh else list(self._on_policy[:_EXTRA_SAMPLES])
             if not compared:
                 return
-            scores = await self._check.policy.score(Batch(compared, self._check.temperature))
-            logprobs = scores.values
+            scores = await self._check.policy.score(Batch(compared, self._check.sampling.temperature))
+            logprobs = scores.kept_logprobs or scores.values
             self.tokens_computed = 0 if self._fresh else scores.tokens_computed
         self.logprob_error = error = _mean_error(compared, logprobs)
         limit = self._check.limit
@@ -138,10 +140,10 @@ class MismatchMeasurement:
             return []
 
     async def _likely_cause(self, samples: Sequence[TrainingSample], logprobs: Sequence[Floats], error: float) -> str:
-        if self._check.temperature != 1:
+        if self._check.sampling.temperature != 1:
             few = [*samples[:_DIAGNOSED_SAMPLES]]
-            scores = await self._check.policy.score(Batch([sample.tokens_only() for sample in few], temperature=1.0))
-            if _mean_error(few, scores.values) < min(self._check.limit.value, error / 2):
+            scores = await self._check.policy.score(Batch([sample.as_sampled() for sample in few], temperature=1.0))
+            if _mean_error(few, scores.kept_logprobs or scores.values) < min(self._check.limit.value, error / 2):
                 return (
                     "The engine's values are those of temperature 1: it reports them before the temperature is applied."
                 )

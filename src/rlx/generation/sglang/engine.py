@@ -104,10 +104,21 @@ class SglangEngine(ExternalEngine):
             "no_stop_trim": True,
             "skip_special_tokens": False,
         }
-        reply = await self._post(
-            "generate", input_ids=prompt_ids, sampling_params=parameters, rid=name, return_logprob=True
-        )
+        request = {"input_ids": prompt_ids, "sampling_params": parameters, "rid": name}
+        if sampling.return_kept_sets:
+            return await self._sample_with_kept_sets(request)
+        reply = await self._post("generate", **request, return_logprob=True)
         return [(id, logprob) for logprob, id, *_ in json.loads(reply)["meta_info"].get("output_token_logprobs") or ()]
+
+    async def _sample_with_kept_sets(self, request: dict[str, Any]) -> SampledTokens:
+        """SGLang's usual log-probabilities ignore top-p and top-k. Those that come with its sampling mask do not."""
+        reply = json.loads(await self._post("generate", **request, return_sampling_mask=True))
+        logprobs, kept_sets = (
+            reply["meta_info"].get(f"output_token_sampling_{name}") or () for name in ("logprobs", "mask")
+        )
+        # After an abort they may differ in length, and the next call samples the rest again.
+        is_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
+        return list(zip(reply.get("output_ids") or (), logprobs, kept_sets, strict=not is_aborted))
 
     async def abort(self, names: list[str]) -> None:
         await asyncio.gather(*(self._post("abort_request", rid=name) for name in names))

@@ -19,7 +19,7 @@ from rlx.generation.torch.history import Histories
 from rlx.generation.torch.masked import MaskedDecoder
 from rlx.generation.torch.plain_decoder import PlainDecoder
 from rlx.generation.torch.running_completion import RunningCompletion
-from rlx.generation.torch.sampler import sample
+from rlx.generation.torch.sampler import restrict_to_kept_sets, sample
 from rlx.models import pretrained
 from rlx.models.base import Model
 from rlx.models.causal_lm import CausalLM
@@ -179,9 +179,11 @@ class TorchEngine:
 
     @torch.no_grad()
     def _advance(self, decoder: Decoder, completions: list[RunningCompletion]) -> None:
-        drawn = self._draw(decoder.next_logits(completions), completions)
-        for completion, token_id, logprob in zip(completions, *drawn, strict=True):
-            completion.append(token_id, logprob, self._version, self._tokenizer)
+        settings = [completion.request.sampling for completion in completions]
+        logits, kept_sets = restrict_to_kept_sets(decoder.next_logits(completions), settings)
+        drawn = self._draw(logits, completions)
+        for completion, token_id, logprob, kept_set in zip(completions, *drawn, kept_sets, strict=True):
+            completion.append(token_id, logprob, self._version, self._tokenizer, kept_set)
             current = completion.prompt_key[0] == self._version  # the next turn must not build on older weights
             if (
                 completion.finish_reason

@@ -1,8 +1,10 @@
 """Drives vLLM's AsyncLLM, which talks to its own processes over private Unix sockets."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+from rlx.config.engines import MAX_KEPT_TOKENS
 from rlx.generation.external import ExternalEngine, SampledTokens
 from rlx.records import Sampling
 
@@ -38,6 +40,7 @@ class VllmEngine(ExternalEngine):
             "tensor_parallel_size": config.tensor_parallel,
             "enable_expert_parallel": config.expert_parallel,
             "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+            **({"return_sampling_mask": True} if config.truncates else {}),  # an option that older forks lack
             "generation_config": "vllm",  # not the checkpoint's sampling defaults
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
@@ -48,6 +51,8 @@ class VllmEngine(ExternalEngine):
     async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        if self.config.truncates:
+            sampling = _with_bounded_kept_sets(sampling)
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -63,9 +68,10 @@ class VllmEngine(ExternalEngine):
         )
         results = await self._watched(_drain(self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name)))
         output = results[-1].outputs[0]
-        return [
-            (id, logprobs[id].logprob) for id, logprobs in zip(output.token_ids, output.logprobs or (), strict=True)
-        ]
+        logprobs = [by_id[id].logprob for id, by_id in zip(output.token_ids, output.logprobs or (), strict=True)]
+        if sampling.return_kept_sets and output.sampling_mask:
+            return list(zip(output.token_ids, logprobs, output.sampling_mask.token_ids, strict=True))
+        return list(zip(output.token_ids, logprobs, strict=True))
 
     async def abort(self, names: list[str]) -> None:
         await self._watched(self._llm.abort(names))
@@ -102,6 +108,13 @@ class VllmEngine(ExternalEngine):
             if self._llm.errored:
                 self.die()
             raise
+
+
+def _with_bounded_kept_sets(sampling: Sampling) -> Sampling:
+    """vLLM returns kept sets for all requests or for none. So validation too needs a temperature and a top-k."""
+    if not sampling.temperature:
+        return replace(sampling, temperature=1.0, top_p=1.0, top_k=1)
+    return replace(sampling, top_k=sampling.top_k or MAX_KEPT_TOKENS)
 
 
 async def _drain(stream: Any) -> list[Any]:

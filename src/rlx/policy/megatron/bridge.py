@@ -84,7 +84,8 @@ class BridgedModel:
         def scores(logits: Tensor) -> TokenScores:
             trained = logits[0, mask.roll(-1)].float()  # a sequence's first token is never trained
             request = score_request(batch, self.device)
-            if request.top_k or request.vocabulary_size or request.entropy or request.targets.ndim > 1:
+            needs_all_logits = request.top_k or request.vocabulary_size or request.entropy or request.kept_sets
+            if needs_all_logits or request.targets.ndim > 1:
                 return request.of_logits(tensor_parallel.gather_from_tensor_model_parallel_region(trained))
             cross_entropy = tensor_parallel.vocab_parallel_cross_entropy
             return TokenScores(-cross_entropy(trained[:, None] / batch.temperature, request.targets[:, None])[:, 0])
