@@ -145,7 +145,8 @@ class KeptSets:
         """Return the parts as one. Either all of them are None, and then so is the result, or none is."""
         if len(parts) == 1 or all(part is None for part in parts):
             return parts[0]
-        present = list(map(required, parts))
+        present = [part for part in parts if part is not None]
+        assert len(present) == len(parts)
         token_ids, sizes = zip(*((part.token_ids, part.sizes) for part in present), strict=True)
         return cls(np.concatenate(token_ids), np.concatenate(sizes))
 

@@ -26,6 +26,14 @@ def sample_of(advantages, *columns):
     return TrainingSample([TokenSequence(np.zeros(tokens, np.int32), np.arange(tokens) > 0)], advantages, *columns)
 
 
+def test_a_plugins_loss_takes_the_importance_weights_and_the_entropy_bonus_does_not():
+    logprobs, entropy = torch.tensor([-1.0, -2.0]), torch.tensor([0.5, 1.5])
+    sample = sample_of(np.float32([0, 0]), logprobs.numpy() - np.log(np.float32([0.5, 8])))
+    loss = PolicyLoss(2, correction="tis", entropy_coef=0.1, plugin=lambda inputs: (-inputs.logprobs, {}))
+    assert loss.has_gradient(sample) and not loss.splittable
+    assert float(loss([logprobs], [sample], entropy)[0]) == pytest.approx((0.5 * 1 + 2 * 2 - 0.1 * 2) / 2)
+
+
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("on_policy", [False, True])
 def test_loss_and_gradient_equal_the_plain_ones_however_the_batch_is_split(settings, on_policy):

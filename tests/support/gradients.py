@@ -81,6 +81,7 @@ def replay(folder, objective):
             episodes.append(episode)
         optimizer.zero_grad()
         torch.cat([row.mean()[None] if objective.sequence_mean else row for row in losses]).mean().backward()
-        optimizer.step()
+        if gradient(model).any():  # a minibatch with nothing to train takes no step
+            optimizer.step()
     assert max((episode.logprobs - episode.old).abs().max() for episode in episodes) > 0.05
     return relative_error(first_moment("run/checkpoints/step_1/policy", model), gradient(model)), episodes

@@ -15,6 +15,7 @@ from rlx.records import Floats, ScoredEpisode, Scores, TrainingSample, required
 def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
     """Give each sampled token the advantage of its episode. `step` is the version of the weights that will train."""
     trajectory = episode.trajectory
+    assert trajectory.kept_sets is None or len(trajectory.kept_sets.sizes) == trajectory.generated_tokens
     return TrainingSample(
         trajectory.sequences,
         advantages=np.full_like(trajectory.logprobs, episode.advantage),
