@@ -98,7 +98,8 @@ def test_kept_sets_stay_with_their_tokens_when_a_sync_interrupts_an_answer(tiny,
     logits = [load_plain(folder)(token_ids[None]).logits[0, len(PROMPT) - 1 :].detach() / 0.7 for folder in folders]
     for t, kept in enumerate(completion.kept_sets.tolist()):
         row = logits[completion.versions[t]][t]
-        assert completion.logprobs[t] == pytest.approx(row[completion.token_ids[t]] - row[kept].logsumexp(0), abs=1e-3)
+        expected = float(row[completion.token_ids[t]] - row[kept].logsumexp(0))
+        assert completion.logprobs[t] == pytest.approx(expected, abs=1e-3)
     assert t == 999
 
 
