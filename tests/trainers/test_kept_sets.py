@@ -57,6 +57,7 @@ def test_the_ratio_is_over_the_kept_sets_and_the_kl_over_the_vocabulary(rlx, sma
     assert_kept_sets_are_the_nuclei(tiny(), top_p, top_k)
 
 
+@pytest.mark.matrix
 def test_a_teacher_is_compared_over_the_vocabulary(rlx, small, tiny):
     folder = tiny("qwen3", seed=1)
     rewards = ["algorithm.reward_weight=1", "algorithm.baseline=mean", "algorithm.advantage_normalization=group"]
@@ -69,6 +70,7 @@ def test_a_teacher_is_compared_over_the_vocabulary(rlx, small, tiny):
     assert replay(tiny(), Objective(token_loss))[0] < 1e-4
 
 
+@pytest.mark.matrix
 def test_the_kl_in_the_reward_is_over_the_vocabulary(rlx, small):
     rlx(*small, TOP_P, "algorithm=reinforce_pp", "algorithm.kl_coef=0.5", "run.steps=1")
     assert abs(metrics("run")[0]["train/kl"]) < 1e-5  # over the kept sets it would be near -log(0.8)
@@ -82,6 +84,7 @@ class TwoTalks(Talk):
         return await super().play(task, chat) + await super().play(other, chat)
 
 
+@pytest.mark.system
 def test_turns_through_the_endpoint_are_replayed_also_when_stale_and_split(rlx, small):
     agent = [argument for argument in small if not argument.startswith("env")] + talk(2, ["a", "b", "c"])
     agent.append(f"env._target_={__name__}.TwoTalks")
@@ -102,6 +105,7 @@ def test_the_rollout_buffer_holds_the_kept_sets():
     assert with_sets.kept_sets.tolist() == sets
 
 
+@pytest.mark.matrix
 def test_a_resume_with_another_top_p_is_refused_and_an_evaluation_ignores_it(rlx, small):
     rlx(*small, TOP_P, "run.steps=1")
     assert "generation.top_p: 0.8 -> 0.9" in rlx(*small, "generation.top_p=0.9", status=2)
@@ -109,6 +113,7 @@ def test_a_resume_with_another_top_p_is_refused_and_an_evaluation_ignores_it(rlx
     assert "generation.top_p has no effect" in rlx(*evaluation, TOP_P, "algorithm=eval", "dry_run=true")
 
 
+@pytest.mark.system
 def test_what_returns_no_kept_sets_is_refused(rlx, small, monkeypatch):
     masked = [f"model.name={save_masked(Path('bert'), 'bert')}", "algorithm=just_grpo"]
     assert "are for causal models" in rlx(*small, TOP_P, *masked, "dry_run=true", status=2)

@@ -15,7 +15,7 @@ from tests.support.gradients import OBSERVED, Objective, clipped, k3, replay
 from tests.support.masked import save_masked
 from tests.support.runs import ROOT, metrics, named
 
-matrix, system = partial(pytest.param, marks=pytest.mark.matrix), partial(pytest.param, marks=pytest.mark.system)
+matrix = partial(pytest.param, marks=pytest.mark.matrix)
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +76,6 @@ LAYOUTS = {
     "megatron-1": ["policy=megatron"],
     "megatron-2": ["policy=megatron", "policy.workers=2", "generation.replicas=1"],
 }
-IN_CI = {("high_entropy", "megatron-2")}
 
 
 def mean_over_tokens(value, episodes):
@@ -86,11 +85,7 @@ def mean_over_tokens(value, episodes):
 
 @pytest.mark.parametrize(
     ("case", "layout"),
-    [
-        (pytest.param if layout == "fsdp-1" else system if (case, layout) in IN_CI else matrix)(case, layout)
-        for case in CASES
-        for layout in LAYOUTS
-    ],
+    [(pytest.param if layout == "fsdp-1" else matrix)(case, layout) for case in CASES for layout in LAYOUTS],
 )
 def test_the_gradient_is_the_plain_one(rlx, small, tiny, case, layout):
     settings, objective, figures = CASES[case]
@@ -136,6 +131,7 @@ def test_rlx_adds_its_terms_and_logs_the_figures_as_means_over_tokens(rlx, small
     assert row["train/loss/reference"] == pytest.approx(mean_over_tokens(lambda e, t: e.reference[t], episodes))
 
 
+@pytest.mark.matrix
 def test_the_entropy_bonus_trains_on_equal_rewards_also_in_a_masked_model(rlx, small):
     bonus = ["algorithm.entropy_coef=1", "env.reward=tests.support.rewards.zero", "run.steps=1"]
     masked = [*small, f"model.name={save_masked(Path('bert'), 'bert')}", "algorithm=just_grpo"]
@@ -160,8 +156,9 @@ def test_a_dry_run_refuses_a_wrong_setting(rlx, small, argument, message):
     assert message in rlx(*small, "algorithm.loss=losses.loss", argument, "dry_run=true", status=2)
 
 
-@pytest.mark.parametrize("layout", [system("fsdp-2"), matrix("megatron-2")])
-@pytest.mark.parametrize("failing", ["'1'", matrix("'01'")])
+@pytest.mark.parametrize("layout", ["fsdp-2", "megatron-2"])
+@pytest.mark.parametrize("failing", ["'1'", "'01'"])
+@pytest.mark.matrix
 def test_a_fault_on_some_ranks_ends_the_run_without_a_restart(rlx, small, layout, failing):
     code = f"import os\ndef loss(inputs):\n    return inputs.logprobs * (0 / (os.environ['RANK'] not in {failing}))"
     Path("losses.py").write_text(code)
