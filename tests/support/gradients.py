@@ -81,7 +81,8 @@ def replay(folder, objective):
             episodes.append(episode)
         optimizer.zero_grad()
         torch.cat([row.mean()[None] if objective.sequence_mean else row for row in losses]).mean().backward()
-        if gradient(model).any():  # a minibatch with nothing to train takes no step
+        # With the built-in surrogate alone, a minibatch whose advantages are all 0 takes no step.
+        if objective.token_loss is not clipped or any(advantages[index] for index in indices):
             optimizer.step()
     assert max((episode.logprobs - episode.old).abs().max() for episode in episodes) > 0.05
     return relative_error(first_moment("run/checkpoints/step_1/policy", model), gradient(model)), episodes
