@@ -10,6 +10,7 @@ _prepare_command()
 
 from typing import TYPE_CHECKING, Any
 
+from rlx.algorithms.loss_inputs import LossInputs
 from rlx.envs.base import Env, RunContext
 from rlx.errors import RunError, ToolError, UserError
 from rlx.records import Address, Reply, Reward, ScoredGroup, Task, ToolCall
@@ -22,6 +23,7 @@ __all__ = [
     "Address",
     "Chat",
     "Env",
+    "LossInputs",
     "Reply",
     "Result",
     "Reward",

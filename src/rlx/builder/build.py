@@ -142,11 +142,12 @@ class Builder:
             config,
             policy,
             component_weights_of=component_weights_of,
-            mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
+            mismatch_check=MismatchCheck(policy, engines.pool, started.sampling, limit, state.step),
             select_tokens=_token_selection(config),
             reference=models.reference,
             teachers=models.teachers,
             critic=models.critic,
+            loss=self._experiment.loss,
         )
 
         validate = None
@@ -205,6 +206,9 @@ class Builder:
         sampling = Sampling(
             config.generation.max_new_tokens,
             config.generation.temperature,
+            top_p=config.generation.top_p,
+            top_k=config.generation.effective_top_k,
+            return_kept_sets=config.generation.truncates,
             stop=tuple(config.generation.stop),
             stop_token_ids=chat_format.endings.token_ids,
         )
@@ -227,7 +231,7 @@ class Builder:
         return endpoint
 
     async def _start_ranks(self, placement: Placement) -> ModelStarter:
-        ranks = await start_ranks(placement, self._processes)
+        ranks = await start_ranks(placement, self._experiment.user_modules, self._processes)
         gpu_memory = await measure_gpus(ranks, placement.layout.device)
         return ModelStarter(self._config, placement, ranks, gpu_memory, self._model_files, self._state.micro_batches)
 

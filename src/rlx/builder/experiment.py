@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterable
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from rlx.builder.plan import plan_text
 from rlx.config import given
 from rlx.config.algorithms import SupervisedConfig, TeacherConfig
 from rlx.config.build import module_named_in
+from rlx.config.algorithms import GrpoConfig, SupervisedConfig, TeacherConfig
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
@@ -30,6 +32,8 @@ from rlx.envs.base import Env, source_of
 from rlx.errors import UserError, suggest, users_code
 from rlx.process.imports import import_hashes
 from rlx.process.user_modules import is_user_source
+from rlx.process.imports import import_sources
+from rlx.process.user_modules import UserModules, imported_sources
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.scoreboard import pass_at_k_values
 
@@ -45,6 +49,8 @@ class Experiment:
     chat_template: str | None  # the text of model.chat_template
     callbacks: tuple[Plugin, ...]
     plugin_code: dict[str, Any]  # what a resume compares of the plug-ins, as they were when they were imported
+    loss: Plugin | None  # if algorithm.loss names a function of the user's
+    user_modules: UserModules  # for the training ranks, also after a restart
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -55,6 +61,11 @@ class Experiment:
             reader = Pairs if algorithm.pairs else Demonstrations
         callbacks = tuple(Plugin.of("run.callbacks", path, ("step", "metrics"), {}) for path in config.run.callbacks)
         plugin_code = _code_of(callbacks)
+        loss = None
+        if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
+            loss = Plugin.of("algorithm.loss", algorithm.loss, ("inputs",), algorithm.loss_args)
+        # The ranks get the user's code as it is now, with the modules that the loss imports only when it is called.
+        code = imported_sources() | import_sources([loss.function] if loss else [])
         with users_code("The environment"):
             # These come before the data, which may take long, since they keep the user's code as it is now.
             environments = Environments.of(config)
@@ -80,7 +91,8 @@ class Experiment:
         template = config.model.chat_template
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, environments, data, tuple(validating), template, callbacks, plugin_code)
+        user_modules = UserModules(code | imported_sources(known=code), list(sys.path))
+        return cls(config, environments, data, tuple(validating), template, callbacks, plugin_code, loss, user_modules)
 
     @property
     def env(self) -> Env:

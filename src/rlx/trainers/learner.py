@@ -10,22 +10,25 @@ import numpy as np
 
 from rlx.algorithms.distillation import DistillLoss
 from rlx.algorithms.episodes import ComponentWeights, episode_advantages
-from rlx.algorithms.losses import PolicyLoss, denominator
+from rlx.algorithms.losses import PolicyLoss, denominator, plugin_figures
 from rlx.algorithms.samples import (
     kl_to_reference,
     scale_advantages,
     subtract_penalties,
     training_sample,
     whiten_advantages,
+    with_old_logprobs,
 )
 from rlx.algorithms.schedules import lr_factor
 from rlx.config.algorithms import GrpoConfig
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
 from rlx.records import Batch, Floats, Group, Metrics, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
+from rlx.trainers.plugin_loss import PluginLoss
 from rlx.trainers.teachers import Teachers
 
 SelectTokens = Callable[[TrainingSample], TrainingSample]  # narrows a sample's loss mask
@@ -67,6 +70,7 @@ class Learner:
         reference: Policy | None = None,
         teachers: Teachers | None = None,
         critic: Critic | None = None,
+        loss: Plugin | None = None,
     ) -> None:
         self._config = config
         self._algorithm = cast(GrpoConfig, config.algorithm)
@@ -78,6 +82,7 @@ class Learner:
         self._reference = reference
         self._teachers = teachers
         self._critic = critic
+        self._plugin_loss = PluginLoss(loss) if loss else None
 
     async def update(self, groups: Sequence[Group], step: int) -> StepResult:
         """Train on one batch. `step` counts the steps before it, and so is the version of the present weights."""
@@ -169,16 +174,15 @@ class Learner:
         self, samples: list[TrainingSample], minibatch: Minibatch, stats: UpdateStats
     ) -> list[TrainingSample]:
         """Run the forward and the backward pass, and fill in the old log-probabilities that the minibatch lacks."""
-        batch = Batch([samples[index] for index in minibatch.trainable], self._temperature)
+        trainable = [samples[index] for index in minibatch.trainable]
+        batch = Batch(trainable, self._temperature, entropy=minibatch.loss.needs_entropy)
         scores = await self._policy.accumulate(batch, minibatch.loss)
         stats.sums.update(scores.sums)
         stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
-        for index, logprobs in zip(minibatch.trainable, scores.values, strict=True):
+        for row, index in enumerate(minibatch.trainable):
             if samples[index].old_logprobs is None:
-                # Where a teacher's top k are scored too, the sampled token is the first column.
-                sampled_logprobs = logprobs if samples[index].top_k_ids is None else logprobs[:, 0].copy()
-                samples[index] = replace(samples[index], old_logprobs=sampled_logprobs)
+                samples[index] = with_old_logprobs(samples[index], scores, row)
         return samples
 
     async def _with_reference_logprobs(self, reference: Policy, samples: list[TrainingSample]) -> list[TrainingSample]:
@@ -195,11 +199,11 @@ class Learner:
         missing = [index for index in indices if samples[index].old_logprobs is None]
         if not missing:
             return samples
-        scores = await self._policy.score(Batch([samples[index].tokens_only() for index in missing], self._temperature))
+        scores = await self._policy.score(Batch([samples[index].as_sampled() for index in missing], self._temperature))
         stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
-        for index, logprobs in zip(missing, scores.values, strict=True):
-            samples[index] = replace(samples[index], old_logprobs=logprobs)
+        for row, index in enumerate(missing):
+            samples[index] = with_old_logprobs(samples[index], scores, row)
         return samples
 
     def _kl_penalties(self, samples: Sequence[TrainingSample], stats: UpdateStats) -> list[Floats]:
@@ -226,6 +230,8 @@ class Learner:
             kl_estimator=algorithm.kl_estimator,
             correction=algorithm.effective_importance_correction,
             importance_bounds=algorithm.importance_bounds,
+            entropy_coef=algorithm.entropy_coef,
+            plugin=self._plugin_loss,
         )
         return DistillLoss(loss, self._teachers.forward_kl_share) if self._teachers else loss
 
@@ -254,6 +260,13 @@ class Learner:
             "tokens/trained": trained_tokens,
             "tokens/computed": stats.tokens_computed + mismatch.tokens_computed,
         }
+        if sizes := [sample.kept_sets.sizes for sample in samples if sample.kept_sets]:
+            metrics["train/kept_set_size"] = float(np.concatenate(sizes).mean())
+        if self._plugin_loss:  # only the plug-in knows what it clips
+            del metrics["train/clip_fraction"]
+            metrics |= {f"train/loss/{name}": mean for name, mean in plugin_figures(sums).items()}
+        if "entropy" in sums:
+            metrics["train/policy_entropy"] = sums["entropy"] / tokens_in_all_passes
         if self._reference:
             metrics["train/kl"] = sums["kl"] / tokens_in_all_passes
         if algorithm.effective_importance_correction != "none":
