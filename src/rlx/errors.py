@@ -26,6 +26,10 @@ class UserError(RunError):
     exit_status = 2
 
 
+class BeforeUpdateError(UserError):
+    """The user's code failed in a step that had not changed any weights yet, so the steps before it can be saved."""
+
+
 class RankLostError(RunError):
     """A training rank has died or stalled, and its part of the weights with it. The last checkpoint has them."""
 

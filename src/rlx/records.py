@@ -126,6 +126,7 @@ class Sampling:
     top_k: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    thinking_budget: int | None = None  # the conversation keeps to it, and not the engine
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +149,13 @@ class Completion:
     versions: Ints  # of the weights that drew each token, counted in steps
     finish_reason: FinishReason
     limit: int = 0  # the most tokens that it could have had; the conversation that asked for it fills this in
+    # Where `token_ids` has the tokens that closed its reasoning at the budget. The other arrays have no rows for them.
+    forced: range = range(0)
+
+    def logprob_of_each_token(self) -> list[float]:
+        """Return the log-probabilities with 0 for each forced token, which was certain."""
+        logprobs = self.logprobs.tolist()
+        return logprobs[: self.forced.start] + [0.0] * len(self.forced) + logprobs[self.forced.start :]
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +164,11 @@ class TokenSequence:
 
     token_ids: Ints
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
-    sampled: NDArray[np.bool_] | None = None  # where `loss_mask` holds only some of those
+    sampled: NDArray[np.bool_] | None = None  # all tokens of the model's turns, if `loss_mask` leaves some out
     scored_after: bool = False  # whether a marked token's score comes from reading it too, as a reward model's does
 
     def answers(self) -> list[slice]:
-        """Return where each turn's sampled tokens lie."""
+        """Return where each turn's tokens lie, with any that were forced on it."""
         mask = self.loss_mask if self.sampled is None else self.sampled
         edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
         return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
@@ -188,6 +196,7 @@ class Episode:
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
     # For each turn, the tokens that it sampled and its limit. Empty in a rollout buffer of the first release.
     turn_lengths: Sequence[Sequence[int]] = ()
+    thinking_budget_hit: bool | None = None  # whether the budget closed any turn's reasoning; None without a budget
 
     @property
     def generated_tokens(self) -> int:
@@ -264,6 +273,8 @@ class ScoredEpisode:
     shaped_reward: float  # after rescaling and the length penalty
     advantage: float = 0.0  # the mean over its tokens, where they differ
     excluded: bool = False  # from its group's baseline and from the loss, by algorithm.mask_truncated
+    sampler_gap: float | None = None  # measured only under algorithm.seq_logprob_error_threshold
+    dropped: bool = False  # from the loss, for that gap; its reward has counted in its group's baseline
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,12 @@ def figure(pattern, output):
     return float(re.search(pattern.replace("#", r"([\d.,]+)"), output)[1].replace(",", ""))
 
 
+def test_the_estimate_says_what_it_assumes_of_another_optimizer(dry):
+    output = dry(*NODE, "optim._target_=torch.optim.SGD", "optim.momentum=0.9")
+    assert "4 bytes of state for each trained weight under torch.optim.SGD" in output
+    assert figure("optimizer #", output) == figure("weights #", output)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_parameters_of_published_models(name):
     assert ModelShape.of(CONFIGS[name]).parameters / 1e9 == pytest.approx(PARAMETERS[name], rel=0.005)

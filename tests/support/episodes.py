@@ -22,7 +22,8 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 class Stage:
-    def __init__(self, model, texts, *, template=None, max_seq_len=None, **rollout):
+    def __init__(self, model, texts, *, template=None, max_seq_len=None, thinking_budget=None, **rollout):
+        self._sampling = Sampling(4000, 0.7, thinking_budget=thinking_budget)
         self.chat_format = ChatFormat(ModelConfig(name=model, chat_template=template, max_seq_len=max_seq_len))
         self.tokenizer = self.chat_format.tokenizer
         self.engine = Parrot(self.tokenizer.pretrained, texts)
@@ -40,7 +41,7 @@ class Stage:
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
             episodes = RolloutWorker(play, self.engine, self.chat_format, endpoint, self._config, reward_manager)
-            task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), Sampling(4000, 0.7)
+            task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), self._sampling
             try:
                 if env:
                     env.check(task)

@@ -86,3 +86,20 @@ def batch_of_one(completions, **_):
 
 def in_parts(completion, row):
     return Reward(len(completion), {"vowels": vowels(completion, row), "a": has_a(completion, row)})
+
+
+def scaled(completion, row, scale, offset=0.0):
+    return scale * row["n"] + offset
+
+
+def batch_with_bonus(completions, n, bonus=0, **_):
+    return [n + bonus for _ in completions]
+
+
+def batch_by_name(**arguments):
+    return [0.0] * len(arguments["completions"])
+
+
+def right_by_row(completion, row):
+    """Every third row has all its answers right, or all wrong."""
+    return float("a" in completion or "b" in completion) if row["n"] % 3 else float(row["n"] % 2)

@@ -1,17 +1,19 @@
 """Turns the groups of a step into one advantage for each episode: reward shaping, baselines and normalisation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import stdev
 
 from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
 from rlx.config.algorithms import GrpoConfig
-from rlx.records import Group, Reward, ScoredEpisode, Task, Trajectory
+from rlx.records import Group, Reward, ScoredEpisode, ScoredGroup, Task, Trajectory
 
 _LENGTH_PENALTY = ""  # its name among the components of a reward, which no component of the user's can have
 
 # From a task and the names of its reward's components to the weight of each.
 ComponentWeights = Callable[[Task, Iterable[str]], Mapping[str, float]]
+AdvantageFunction = Callable[[ScoredGroup], list[float]]
 
 
 def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentWeights, group: Group) -> bool:
@@ -26,16 +28,23 @@ def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentW
 
 
 def episode_advantages(
-    config: GrpoConfig, groups: Sequence[Group], max_new_tokens: int, component_weights_of: ComponentWeights
+    config: GrpoConfig,
+    groups: Sequence[Group],
+    max_new_tokens: int,
+    component_weights_of: ComponentWeights,
+    own_advantage: AdvantageFunction | None = None,
 ) -> list[ScoredEpisode]:
-    """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage."""
+    """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage.
+
+    `own_advantage` is the user's function, which takes the place of the baseline and of the group's deviation.
+    """
     episodes: list[ScoredEpisode] = []
     for group in groups:
         if group.outcome != "scored":
             continue
         members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
         included = [episode for episode in members if not episode.excluded]
-        advantages = _within_group(config, included, _weights_of(group, component_weights_of))
+        advantages = _within_group(config, included, _weights_of(group, component_weights_of), own_advantage)
         for episode, advantage in zip(included, advantages, strict=True):
             episode.advantage = advantage
         episodes += members
@@ -68,7 +77,15 @@ def _weights_of(group: Group, component_weights_of: ComponentWeights) -> Mapping
     return component_weights_of(group.task, names)
 
 
-def _within_group(config: GrpoConfig, episodes: list[ScoredEpisode], weights: Mapping[str, float]) -> list[float]:
+def _within_group(
+    config: GrpoConfig,
+    episodes: list[ScoredEpisode],
+    weights: Mapping[str, float],
+    own_advantage: AdvantageFunction | None,
+) -> list[float]:
+    if own_advantage and episodes:
+        unshaped = ScoredGroup.of(episodes[0].group.task, [episode.trajectory for episode in episodes])
+        return own_advantage(replace(unshaped, rewards=[episode.shaped_reward for episode in episodes]))
     normalize = config.advantage_normalization == "group"
     if config.combine_rewards == "sum":
         return group_advantages([episode.shaped_reward for episode in episodes], config.baseline, normalize)

@@ -63,5 +63,14 @@ def whiten_advantages(samples: Sequence[TrainingSample]) -> list[TrainingSample]
     return [replace(sample, advantages=advantages) for sample, advantages in zip(samples, whitened, strict=True)]
 
 
+def clamp_advantages(
+    samples: Sequence[TrainingSample], low: float | None, high: float | None
+) -> tuple[list[TrainingSample], float]:
+    """Return the samples with each token's advantage within the bounds, and the share of tokens that were outside."""
+    clamped = [replace(sample, advantages=np.clip(required(sample.advantages), low, high)) for sample in samples]
+    changed = sum(np.count_nonzero(old.advantages != new.advantages) for old, new in zip(samples, clamped, strict=True))
+    return clamped, int(changed) / max(sum(sample.trained_tokens for sample in samples), 1)
+
+
 def scale_advantages(samples: Sequence[TrainingSample], factor: float) -> list[TrainingSample]:
     return [replace(sample, advantages=factor * required(sample.advantages)) for sample in samples]

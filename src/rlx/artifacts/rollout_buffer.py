@@ -82,7 +82,9 @@ def read_rollout_buffer(
 
     def trajectory(saved: dict[str, Any]) -> Trajectory:
         sequences = [
-            TokenSequence(arrays[sequence["token_ids"]], arrays[sequence["loss_mask"]])
+            TokenSequence(
+                arrays[sequence["token_ids"]], arrays[sequence["loss_mask"]], arrays.get(sequence.get("sampled"))
+            )
             for sequence in saved["sequences"]
         ]
         rebuilt: dict[str, Any] = {name: arrays[saved[name]] for name in ("logprobs", "versions")}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.artifacts import files
-from rlx.records import Group, Message, Trajectory
+from rlx.records import Group, Message, ScoredEpisode, Trajectory
 
 
 def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training: float | None) -> dict[str, Any]:
@@ -25,12 +25,19 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
         "answer": group.task.answer,
         "grader": dict(trajectory.reward.info),
     }
+    if trajectory.thinking_budget_hit is not None:
+        line["thinking_budget_hit"] = trajectory.thinking_budget_hit
     if with_tokens:
         line["sequences"] = [
             {"token_ids": sequence.token_ids.tolist(), "loss_mask": sequence.loss_mask.astype(int).tolist()}
             for sequence in trajectory.sequences
         ]
     return line
+
+
+def gap_of(episode: ScoredEpisode) -> dict[str, Any]:
+    """Return the fields that a line has under algorithm.seq_logprob_error_threshold."""
+    return {} if episode.sampler_gap is None else {"seq_logprob_error": episode.sampler_gap, "dropped": episode.dropped}
 
 
 def calls_of(message: Message) -> list[str]:

@@ -11,7 +11,7 @@ from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.folder_lock import FolderLostError
 from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.report.page import refresh_report
-from rlx.artifacts.rollouts import describe
+from rlx.artifacts.rollouts import describe, gap_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.saving import CheckpointSaver
 from rlx.artifacts.stopping import Stopper
@@ -92,11 +92,11 @@ class Run:
         """Await long work that leaves the weights alone. A signal or the deadline cancels it, and the run is saved."""
         return await self.checkpoint_on_error(self._stopper.unless_stopped(work))
 
-    async def checkpoint_on_error(self, work: Awaitable[T]) -> T:
-        """Await work that leaves the weights alone. If it fails, the steps so far are saved first."""
+    async def checkpoint_on_error(self, work: Awaitable[T], errors: type[Exception] = Exception) -> T:
+        """Await work that leaves the weights alone if it fails with these errors. The steps so far are then saved."""
         try:
             return await work
-        except Exception as error:
+        except errors as error:
             can_save = not isinstance(error, RankLostError | FolderLostError)
             if self.step and can_save:
                 await self._begin_checkpoint()
@@ -159,6 +159,7 @@ class Run:
                 self._config.run.save_tokens,
                 shaped_reward=episode.shaped_reward,
                 advantage=episode.advantage,
+                **gap_of(episode),
             )
             for episode in result.episodes
         )

@@ -24,6 +24,7 @@ from rlx.builder.models import Models, policy_kind, start_models
 from rlx.builder.ranks import ModelStarter, check_backend, measure_gpus, start_ranks
 from rlx.chat.format import ChatFormat
 from rlx.chat.samples import supervised_sample
+from rlx.chat.thinking import check_thinking_budget
 from rlx.cluster.base import Cluster
 from rlx.cluster.placement import Placement
 from rlx.config.algorithms import GrpoConfig, JustGrpoConfig
@@ -143,6 +144,7 @@ class Builder:
             policy,
             component_weights_of=component_weights_of,
             mismatch_check=MismatchCheck(policy, engines.pool, config.generation.temperature, limit, state.step),
+            advantage=self._experiment.advantage,
             select_tokens=_token_selection(config),
             reference=models.reference,
             teachers=models.teachers,
@@ -207,6 +209,7 @@ class Builder:
             config.generation.temperature,
             stop=tuple(config.generation.stop),
             stop_token_ids=chat_format.endings.token_ids,
+            thinking_budget=config.generation.thinking_budget,
         )
         return _RolloutParts(chat_format, models, engines, worker, sampling)
 
@@ -286,3 +289,6 @@ def _check_chat_format(chat_format: ChatFormat, experiment: Experiment) -> None:
         chat_format.require_tools()
     if env._reads_final_answer:
         chat_format.require_reasoning()
+    generation = experiment.config.generation
+    if generation.thinking_budget:
+        check_thinking_budget(chat_format, generation.thinking_budget, generation.max_new_tokens)

@@ -12,10 +12,11 @@ from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.environments import Environments
 from rlx.builder.plan import plan_text
-from rlx.config.algorithms import SupervisedConfig, TeacherConfig
+from rlx.config.algorithms import GrpoConfig, SupervisedConfig, TeacherConfig
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
@@ -35,11 +36,19 @@ class Experiment:
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     chat_template: str | None  # the text of model.chat_template
+    advantage: Plugin | None = None  # the function that algorithm.advantage names
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """Build the environments and read the data. The given config is left as it is."""
         algorithm = config.algorithm
+        advantage = None
+        if isinstance(algorithm, GrpoConfig) and algorithm.advantage:
+            advantage = Plugin.of("algorithm.advantage", algorithm.advantage, ("group",), algorithm.advantage_args)
+        if algorithm.trains and not config.optim.is_plain_adamw:
+            from rlx.builder.optimizers import check_optimizer  # it imports torch
+
+            check_optimizer(config)
         reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
@@ -66,7 +75,7 @@ class Experiment:
         template = config.model.chat_template
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        return cls(config, environments, data, tuple(validating), template)
+        return cls(config, environments, data, tuple(validating), template, advantage=advantage)
 
     @property
     def env(self) -> Env:

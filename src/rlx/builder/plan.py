@@ -29,6 +29,8 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
     revision = f" at {config.model.revision}" if config.model.revision else ""
     answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
+    if config.generation.thinking_budget:
+        answers += f", at most {config.generation.thinking_budget} of them for thinking"
     used = {"env": algorithm.samples, "policy": config.needs_ranks, "generation": algorithm.samples, "cluster": True}
     entries = {
         "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
@@ -55,6 +57,9 @@ def _algorithm(config: Config) -> str:
     parts = [config.algorithm_choice or algorithm.name]
     if algorithm.trains:
         parts.append(f"lr {config.optim.lr:g}")
+    if algorithm.trains and not config.optim.is_plain_adamw:
+        arguments = ", ".join(f"{name}={value}" for name, value in config.optim.extra_arguments.items())
+        parts.append(f"{config.optim._target_}({arguments})")
     if isinstance(algorithm, GrpoConfig):
         parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
         parts += [f"staleness {algorithm.max_staleness}"]
@@ -62,6 +67,14 @@ def _algorithm(config: Config) -> str:
             parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
         if algorithm.effective_importance_correction != "none":
             parts.append(f"{algorithm.effective_importance_correction} correction")
+        if algorithm.advantage:
+            parts.append(f"advantages from {algorithm.advantage}")
+        if algorithm.clamps_advantages:
+            ends = (algorithm.advantage_clip_low, algorithm.advantage_clip_high)
+            low, high = ("any" if end is None else f"{end:g}" for end in ends)
+            parts.append(f"advantages clamped to [{low}, {high}]")
+        if threshold := algorithm.seq_logprob_error_threshold:
+            parts.append(f"episodes dropped above a {algorithm.seq_logprob_error_measure} of {threshold:g}")
     return ", ".join(parts)
 
 
@@ -113,6 +126,10 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
     if data.unread:
         yield "the rows of the data on the hub"
     yield "the chat template, and the lengths of the prompts in tokens"
+    if config.algorithm.samples and config.generation.thinking_budget:
+        yield "that the model has marks of reasoning, for generation.thinking_budget"
+    if config.algorithm.trains and not config.optim.is_plain_adamw and cluster.gpus_per_node is None:
+        yield "that the optimizer suits the number of ranks, which depends on the GPUs"
     if config.needs_ranks and policy.package:
         options = f", and takes policy.backend_args.{policy.name}" if policy.backend_options else ""
         yield f"that policy={policy.name} is installed where the run starts{options}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlx.config.algorithms import DistillConfig, EvalConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
 from rlx.config.paths import model_problems
-from rlx.config.rewards import COMPONENTS, ENV_REWARD
+from rlx.config.rewards import COMPONENTS, ENV_REWARD, RewardConfig
 from rlx.config.schema import Config
 
 
@@ -13,6 +13,8 @@ def algorithm_problems(config: Config) -> Iterator[str]:
     algorithm, may_come = config.algorithm, bool(config.cluster.after)
     if isinstance(algorithm, GrpoConfig):
         yield from _grpo(algorithm)
+        yield from _advantages(algorithm)
+        yield from _dropping(algorithm, config)
         if algorithm.combine_rewards == "gdpo" and not config.rewards:
             yield "algorithm.combine_rewards=gdpo needs parts. Name them under rewards, as in rewards.NAME.weight=1."
     if isinstance(algorithm, PpoConfig):
@@ -49,6 +51,9 @@ def reward_problems(config: Config) -> Iterator[str]:
             yield f"{key} is the environment's own reward, and takes only a weight. Give yours another name."
         if reward.function and (reward.model or reward.url):
             yield f"{key} has a function and a model or url. Make an entry for each."
+        if isinstance(reward, RewardConfig) and reward.args and not reward.function:
+            remedy = "Use env.reward_args" if name == ENV_REWARD else f"Set {key}.function, or remove them"
+            yield f"{key}.args are the arguments of a function, and this entry has none. {remedy}."
         if reward.is_reward_model:
             yield from model_problems(f"{key}.model", reward.model, may_come=bool(config.cluster.after))
         if reward.url and not re.match(r"https?://[^/]|\{service\.", reward.url):
@@ -59,14 +64,40 @@ def reward_problems(config: Config) -> Iterator[str]:
             yield f"{key}.prompt has no {{completion}} in it. Put that where the model's answer should go."
 
 
+def _advantages(algorithm: GrpoConfig) -> Iterator[str]:
+    if algorithm.advantage and algorithm.combine_rewards == "gdpo":
+        yield (
+            "algorithm.advantage and algorithm.combine_rewards=gdpo each decide how a group's rewards are compared. "
+            "Set algorithm.combine_rewards=sum; the function finds each part in group.components."
+        )
+    if algorithm.advantage_clip_low == 0 and algorithm.advantage_clip_high == 0:
+        yield "algorithm.advantage_clip_low and advantage_clip_high are both 0, which leaves no advantage. Widen one."
+
+
+def _dropping(algorithm: GrpoConfig, config: Config) -> Iterator[str]:
+    threshold, measure = algorithm.seq_logprob_error_threshold, algorithm.seq_logprob_error_measure
+    if threshold is None:
+        return
+    if threshold <= 1 and not measure.endswith(("k2", "k3")):
+        yield (
+            f"algorithm.seq_logprob_error_threshold={threshold:g} would drop every episode: {measure} is a ratio, "
+            "which is 1 where there is no gap. Choose a threshold above 1."
+        )
+    if algorithm.scoring == "one_pass" and config.generation.package:
+        yield (
+            f"Under algorithm={algorithm.name}, generation={config.generation.name} reports other scores than the "
+            "trainer's, so their gap means nothing. Remove algorithm.seq_logprob_error_threshold."
+        )
+
+
 def _grpo(algorithm: GrpoConfig) -> Iterator[str]:
     compares = algorithm.baseline != "none" or algorithm.advantage_normalization == "group"
-    if algorithm.group_size == 1 and (compares or algorithm.dynamic_sampling):
+    if algorithm.group_size == 1 and ((compares and not algorithm.advantage) or algorithm.dynamic_sampling):
         yield (
             "algorithm.group_size=1 leaves nothing to compare a reward with. Raise it, or set "
             "algorithm.baseline=none and algorithm.advantage_normalization=batch, without dynamic sampling."
         )
-    if algorithm.baseline == "none" and algorithm.advantage_normalization == "group":
+    if algorithm.baseline == "none" and algorithm.advantage_normalization == "group" and not algorithm.advantage:
         yield "algorithm.baseline=none needs algorithm.advantage_normalization=batch or none."
     if algorithm.baseline == "none" and algorithm.combine_rewards == "gdpo":
         yield "algorithm.combine_rewards=gdpo compares rewards within a group. Set algorithm.baseline=mean."

@@ -7,6 +7,11 @@ from rlx.config.fields import Component, changed, key
 
 Scoring = Literal["exact", "one_pass", "noised"]
 
+_GAP_MEASURES = (
+    *("mult_prob_error", "seq_sum_k1", "seq_sum_k2", "seq_sum_k3", "seq_mean_k1", "seq_mean_k2", "seq_mean_k3"),
+    *("seq_max_k2", "seq_max_k3"),
+)
+
 
 @dataclass
 class AlgorithmConfig(Component):
@@ -64,6 +69,12 @@ class GrpoConfig(AlgorithmConfig):
     advantage_normalization: str = key(
         "group", "divide by the group's deviation, or whiten over all tokens", choices=("group", "batch", "none")
     )
+    advantage: str | None = key(
+        None, "dotted path of f(group), in place of the baseline and the group's deviation", min_length=1
+    )
+    advantage_args: dict[str, Any] = key({}, "keyword arguments of that function")
+    advantage_clip_low: float | None = key(None, "advantages are clamped to at least this, such as -5", le=0)
+    advantage_clip_high: float | None = key(None, "advantages are clamped to at most this", ge=0)
 
     loss: str = key("clipped", "the policy loss", choices=("clipped", "gspo", "cispo", "reinforce"))
     loss_normalization: str = key("token", "what the loss is a mean over", choices=("token", "sequence", "constant"))
@@ -83,6 +94,12 @@ class GrpoConfig(AlgorithmConfig):
     quantized_sampler: bool | None = key(None, "whether the sampler is quantised; null goes by generation.engine_args")
     importance_min: float | None = key(None, "lower bound; null is 0 (tis), 0.5 (icepop), 0.999 (sequence_mask)", ge=0)
     importance_max: float | None = key(None, "upper bound; null is 2 (tis), 5 (icepop), 1.002 (sequence_mask)", gt=0)
+    seq_logprob_error_threshold: float | None = key(
+        None, "drop from the loss each episode whose gap between sampler and trainer is above this, such as 2", gt=0
+    )
+    seq_logprob_error_measure: str = key(
+        "mult_prob_error", "that gap, as NeMo-RL or as verl measures it", choices=_GAP_MEASURES
+    )
 
     name = "grpo"
 
@@ -98,6 +115,10 @@ class GrpoConfig(AlgorithmConfig):
         # A fork of an engine reports other scores than the one-pass ones, so their ratio would mean nothing.
         corrects_quantization = self.quantized_sampler and self.scoring != "one_pass"
         return "tis" if self.max_staleness or corrects_quantization else "none"
+
+    @property
+    def clamps_advantages(self) -> bool:
+        return self.advantage_clip_low is not None or self.advantage_clip_high is not None
 
     @property
     def optimizer_steps(self) -> int:

@@ -23,6 +23,7 @@ from rlx.config.interpolation import escape_interpolations
 from rlx.config.layers import ConfigSources
 from rlx.config.limits import check_interpolations
 from rlx.config.metrics import best_end
+from rlx.config.optimizers import gather_optimizer_arguments
 from rlx.config.options import check_algorithm_target, drop_keys_of_replaced_option, gather_extra_arguments, schema_of
 from rlx.config.rewards import reward_schema
 from rlx.config.schema import GROUPS, LOGGERS, NAMED, Config, all_keys, documented_keys, flatten, to_dict
@@ -74,6 +75,8 @@ def check(composed: DictConfig, config_sources: ConfigSources, member: str = "")
             apply_sbatch_variables(values[group])
         schema = gather_extra_arguments(group, schema, values[group], config_sources)
         values[group] = _validate(schema, values[group], f"{group}.", problems) or schema()
+    if isinstance(values.get("optim"), dict):
+        gather_optimizer_arguments(values["optim"], config_sources)
     _entries("cluster.services", values["cluster"].services, problems)
     values["rewards"] = _entries("rewards", values.get("rewards", {}), problems)
     values["data"]["sources"] = _entries("data.sources", values["data"].get("sources", {}), problems)

@@ -16,6 +16,9 @@ class GenerationConfig(Component):
     _target_: str = "rlx.generation.torch.engine.TorchEngine"
 
     max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
+    thinking_budget: int | None = key(
+        None, "close an answer's reasoning after so many of those tokens, and let the model go on", ge=1
+    )
     temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
     top_p: float = key(1.0, "must be 1 for training; see validation.top_p", gt=0, le=1)
     top_k: int | None = key(None, "must be null for training; see validation.top_k", ge=1)

@@ -55,6 +55,7 @@ class FunctionConfig(Component):
     _target_: str = "rlx.envs.function.FunctionEnv"
 
     reward: str = key(MISSING, "dotted path of f(completion, row) -> float, or of a batch function as TRL's")
+    reward_args: dict[str, Any] = key({}, "keyword arguments of that function")
     workers: int = key(8, "calls in progress at once; 1 suits a function that is not thread-safe", ge=1)
 
 
@@ -94,6 +95,7 @@ class ToolsConfig(Component):
     python_tool: bool = key(True, "offer a stateful Python interpreter, in a sandbox")
     tools: list[str] = key([], "dotted paths of your own functions to offer")
     reward: str | None = key(None, "dotted path of f(completion, row) for the last answer; null grades it as maths")
+    reward_args: dict[str, Any] = key({}, "keyword arguments of that function")
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 
 

@@ -91,6 +91,16 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.forward_share", default=0.0, earlier=0.0),
     Added("algorithm.reward_weight", default=1.0, earlier=1.0),
     Added("vars", default={}, earlier={}),
+    Added("algorithm.advantage", default=None, earlier=None),
+    Added("algorithm.advantage_args", default={}, earlier={}),
+    Added("algorithm.advantage_clip_low", default=None, earlier=None),
+    Added("algorithm.advantage_clip_high", default=None, earlier=None),
+    Added("algorithm.seq_logprob_error_threshold", default=None, earlier=None),
+    Added("algorithm.seq_logprob_error_measure", default="mult_prob_error", earlier="mult_prob_error"),
+    Added("env.reward_args", default={}, earlier={}),
+    Added("rewards.args", default={}, earlier={}),
+    Added("generation.thinking_budget", default=None, earlier=None),
+    Added("optim._target_", default="torch.optim.AdamW", earlier="torch.optim.AdamW"),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -18,7 +18,7 @@ _MOST_FILES_SHOWN = 3
 _LEARNED = (
     *("model.", "data.", "env.", "algorithm.", "optim.", "run.seed", "rollout.max_turns", "rollout.failure_reward"),
     *("generation.max_new_tokens", "generation.temperature", "generation.stop", "rewards."),
-    *("generation.order", "generation.block_size", "generation.steps_per_block"),
+    *("generation.order", "generation.block_size", "generation.steps_per_block", "generation.thinking_budget"),
 )
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code", "model.save_dtype"),

@@ -67,11 +67,19 @@ def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
         yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
         yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]
         yield algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]
+        yield algorithm.advantage, "algorithm.advantage", ["algorithm.advantage_args"]
+        replaced = ["algorithm.baseline"] if algorithm.baseline != "none" else []
+        if algorithm.advantage_normalization == "group":
+            replaced.append("algorithm.advantage_normalization")
+        yield not algorithm.advantage, "rlx's own advantages, which algorithm.advantage replaces", replaced
+        threshold = "algorithm.seq_logprob_error_threshold"
+        yield algorithm.seq_logprob_error_threshold, threshold, ["algorithm.seq_logprob_error_measure"]
     if isinstance(algorithm, TeacherConfig) and not algorithm.teacher_names:
         yield False, "algorithm.teacher", ["algorithm.top_k", "algorithm.forward_share", "algorithm.reward_weight"]
     elif isinstance(algorithm, TeacherConfig):
         yield algorithm.top_k, "algorithm.top_k", ["algorithm.forward_share"]
         shaping = ["baseline", "combine_rewards", "overlong_fraction", "reward_target_range"]
+        shaping += ["advantage", "advantage_clip_low", "advantage_clip_high"]
         yield algorithm.reward_weight, "algorithm.reward_weight", [f"algorithm.{name}" for name in shaping]
 
 

@@ -1,6 +1,6 @@
 """This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
-from rlx.config.algorithms import AlgorithmConfig, DistillConfig, PpoConfig
+from rlx.config.algorithms import AlgorithmConfig, DistillConfig, GrpoConfig, PpoConfig
 
 METRICS = (
     "step",
@@ -59,6 +59,10 @@ _OWN = {
 
 def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
     names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+    if isinstance(algorithm, GrpoConfig) and algorithm.clamps_advantages:
+        names += ("train/advantage_clip_fraction",)
+    if isinstance(algorithm, GrpoConfig) and algorithm.seq_logprob_error_threshold:
+        names += ("train/dropped_episodes",)
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         return (*names, *_WITH_A_TEACHER)
     return names

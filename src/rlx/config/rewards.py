@@ -32,6 +32,7 @@ class RewardConfig(Section):
 
     weight: float = key(1.0, "in the sum, or under GDPO; 0 only logs it")
     function: str | None = key(None, "dotted path of f(completion, row), or of a batch function as TRL's")
+    args: dict[str, Any] = key({}, "keyword arguments of that function")
     model: str | None = key(None, "a reward model, as algorithm=rm writes it; with url, the judge's name there")
     url: str | None = key(None, "the base URL of a judge that speaks OpenAI's API, such as http://host:8000/v1")
     envs: list[str] = key([], "the environments or sources that it applies to; empty is all")

@@ -16,6 +16,7 @@ from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import metrics_of
+from rlx.config.optimizers import optimizer_problems
 from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
@@ -44,6 +45,7 @@ def _mistakes(config: Config) -> Iterator[str]:
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
     yield from _quantization(config)
+    yield from optimizer_problems(config)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":
         yield "optim.min_lr_ratio needs a decay. Set optim.schedule to linear or cosine."
 
@@ -95,6 +97,13 @@ def _sampling(config: Config) -> Iterator[str]:
                 f"generation.{name} is refused for training: the sampler would draw from another distribution than "
                 f"the one that is trained. Remove it, and lower generation.temperature or set validation.{name}."
             )
+    if generation.thinking_budget and generation.thinking_budget >= generation.max_new_tokens:
+        yield (
+            f"generation.thinking_budget={generation.thinking_budget} leaves no room for an answer within "
+            f"generation.max_new_tokens={generation.max_new_tokens}. Lower the first or raise the second."
+        )
+    if generation.thinking_budget and config.model.masked:
+        yield "generation.thinking_budget needs a model that writes token by token, and this one is masked. Remove it."
     if "" in generation.stop:
         yield "generation.stop holds an empty string, which would end every answer at once. Remove it."
     if not validation.temperature and (validation.samples_per_prompt > 1 or validation.top_p < 1 or validation.top_k):
@@ -185,6 +194,10 @@ def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
     rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
     named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
+    if getattr(config.algorithm, "advantage", None) and metric.startswith("train/advantage/"):
+        named = True
+    if config.algorithm.samples and config.generation.thinking_budget:
+        known += ("train/thinking_budget_hit", "val/thinking_budget_hit")
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlx.config.fields import MISSING, Section, key
+from rlx.config.fields import MISSING, Component, Section, key
 
 GENERATED = "generated"
+
+_BETAS, _EPS = (0.9, 0.999), 1e-8  # AdamW's
+_UNLESS_SET = "unless this is set, another optimizer than AdamW has its own default"
 
 
 @dataclass
@@ -94,19 +97,32 @@ class DataConfig(RowsConfig):
 
 
 @dataclass
-class OptimConfig(Section):
-    """This is `optim`: AdamW and the schedule of its learning rate."""
+class OptimConfig(Component):
+    """This is `optim`: the optimizer and the schedule of its learning rate."""
 
-    lr: float = key(1e-6, "AdamW's peak learning rate", ge=0)
-    beta1: float = key(0.9, "decay of the first moment", ge=0, lt=1)
-    beta2: float = key(0.999, "decay of the second moment", ge=0, lt=1)
-    eps: float = key(1e-8, "added to AdamW's denominator", gt=0)
-    weight_decay: float = key(0.0, "decoupled weight decay", ge=0)
+    _target_: str = key("torch.optim.AdamW", "a torch optimizer; further keys under optim are its arguments")
+    lr: float = key(1e-6, "the peak learning rate", ge=0)
+    beta1: float | None = key(_BETAS[0], f"decay of the first moment; {_UNLESS_SET}", ge=0, lt=1)
+    beta2: float | None = key(_BETAS[1], f"decay of the second moment; {_UNLESS_SET}", ge=0, lt=1)
+    eps: Any = key(_EPS, f"added to the denominator; {_UNLESS_SET}")  # a list for Adafactor
+    weight_decay: float = key(0.0, "the optimizer's weight decay, which is decoupled in AdamW", ge=0)
     decay_norms: bool = key(False, "weight decay shrinks norms and biases too")
     max_grad_norm: float | None = key(1.0, "clip the gradient to this norm; null does not clip", gt=0)
     warmup_steps: int = key(0, "steps over which the learning rate rises to its peak", ge=0)
     schedule: str = key("constant", "decay from then until run.steps", choices=("constant", "linear", "cosine"))
     min_lr_ratio: float = key(0.0, "where the decay ends, as a share of the peak", ge=0, le=1)
+
+    @property
+    def is_plain_adamw(self) -> bool:
+        return self._target_ == OptimConfig._target_ and not self.extra_arguments
+
+    @property
+    def adam_betas(self) -> tuple[float, float]:
+        return _BETAS[0] if self.beta1 is None else self.beta1, _BETAS[1] if self.beta2 is None else self.beta2
+
+    @property
+    def adam_eps(self) -> float:
+        return _EPS if self.eps is None else float(self.eps)
 
 
 @dataclass

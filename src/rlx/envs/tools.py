@@ -29,8 +29,14 @@ class ToolsEnv(Env):
         python_tool: bool = True,
         reward: str | None = None,
         sandbox: Mapping[str, Any] | None = None,
+        reward_args: Mapping[str, Any] | None = None,
     ) -> None:
         self.reward = reward  # as in FunctionEnv; without it, the last answer is graded as maths
+        self.reward_args = dict(reward_args or {})
+        if reward_args and not reward:
+            raise UserError(
+                "env.reward_args are the arguments of env.reward, which is not set. Set it, or remove them."
+            )
         self._tool_functions = [locate(path, "env.tools") for path in tools]
         self._tools = [FunctionTool(function) for function in self._tool_functions]
         names = [tool.name for tool in self._tools]

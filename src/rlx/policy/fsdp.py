@@ -21,6 +21,7 @@ from rlx.models.head import TokenScores
 from rlx.models.kinds import MODEL_CLASSES
 from rlx.models.masked_lm import MaskedLM
 from rlx.policy import lora, parameters
+from rlx.policy.any_optimizer import AnyOptimizer
 from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.export import export, named_weights
@@ -29,6 +30,7 @@ from rlx.policy.masked import MaskedScorer
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
+from rlx.policy.optimizer_trial import OptimizerTrial
 from rlx.policy.recomputation import Recomputation
 from rlx.policy.scoring import NextTokenScorer, Scorer, by_sample, default_micro_batching, to_record
 from rlx.policy.sharding import Sharding
@@ -95,12 +97,20 @@ class FsdpPolicy:
         if self._adapters:
             check_targets(module, self._model_config.lora, self._run_filler)
         if self._optim:
-            self._optimizer = Optimizer(module, self._optim)
+            self._optimizer = self._make_optimizer(module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
             if config.activation_checkpointing and not self._recomputation.layers:
                 raise UserError(
                     f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
                 )
+
+    def _make_optimizer(self, module: nn.Module, optim: OptimConfig) -> Optimizer | AnyOptimizer:
+        if optim.is_plain_adamw:
+            return Optimizer(module, optim)
+        trial = OptimizerTrial(optim, self._device, only_matrices=self._adapters is not None)
+        if self._sharding:
+            trial.check_sharded()
+        return AnyOptimizer(module, optim, self._device, sharded=self._sharding is not None)
 
     def _run_filler(self) -> None:
         self._run_micro_batch(Batch([]), passes=1, last=True, loss=None)
@@ -230,7 +240,7 @@ class FsdpPolicy:
 
     async def load(self, folder: Path) -> None:
         await self.restore()
-        await compute(lambda: self._storage.load(self._optimizer.state(), folder))
+        await compute(self._optimizer.load, self._storage, folder)
 
     async def export(self, folder: Path) -> None:
         await compute(export, self.model.module, self._adapters, self._weight_map, self._device, folder)

@@ -31,6 +31,8 @@ class HostMemory:
         if self.is_offloaded:
             return 0
         changed, unchanged, blank = (self._storages(tensors) for tensors in (changing, constant, zeros))
+        # An optimizer may replace the tensors of its state in each step, whose copies would pile up.
+        self._copies = {storage: self._copies[storage] for storage in changed + unchanged if storage in self._copies}
         self._synchronize()  # collectives on other streams may still be writing
         for storage in changed + [storage for storage in unchanged if storage not in self._copies]:
             if storage not in self._copies:

@@ -1,8 +1,10 @@
 """AdamW with gradient clipping, over whole or sharded parameters."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,11 @@ from transformers.trainer_pt_utils import get_parameter_names
 from rlx.config.sections import OptimConfig
 from rlx.errors import RunError
 from rlx.policy.parameters import local
+from rlx.policy.storage import Storage
 
+log = logging.getLogger(__name__)
+
+OUTLINE = "optimizer_outline"  # in the checkpoint of any other optimizer, it describes the state
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # The names by which transformers' Trainer knows biases, and norms of other classes than LayerNorm.
 _NOT_DECAYED = ["bias", "layernorm", "rmsnorm", r"(^|[._])norm($|\.)"]
@@ -26,15 +32,14 @@ class Optimizer:
     def __init__(self, module: nn.Module, config: OptimConfig) -> None:
         self.parameters = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
         self._max_grad_norm = config.max_grad_norm
-        decayed = set(get_parameter_names(module, [nn.LayerNorm], _NOT_DECAYED))
         groups = defaultdict(list)  # by mesh too, since one fused call cannot span meshes
-        for name, parameter in self.parameters.items():
-            decay = config.weight_decay if config.decay_norms or name in decayed else 0.0
+        for name, decay in weight_decays(module, config).items():
+            parameter = self.parameters[name]
             groups[getattr(parameter, "device_mesh", None), decay].append(parameter)
         self._adamw = torch.optim.AdamW(
             [{"params": group, "weight_decay": decay} for (_, decay), group in groups.items()],
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
+            betas=config.adam_betas,
+            eps=config.adam_eps,
             fused=True,
         )
         # The moments exist from the start, so that the first step has no more room than any later one, and state that
@@ -44,10 +49,7 @@ class Optimizer:
             self._adamw.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
 
     def step(self, lr: float) -> float:
-        gradients = [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-        norm = finite(_total_norm(gradients))
-        if self._max_grad_norm and norm > self._max_grad_norm:
-            torch._foreach_mul_(list(map(local, gradients)), self._max_grad_norm / (norm + 1e-6))
+        norm = clip_gradients(self.parameters.values(), self._max_grad_norm)
         for group in self._adamw.param_groups:
             group["lr"] = lr
         self._adamw.step()
@@ -74,6 +76,38 @@ class Optimizer:
                 for name, parameter in self.parameters.items()
             },
         }
+
+    def load(self, storage: Storage, folder: Path) -> None:
+        if OUTLINE in storage.names(folder):
+            load_weights_only(self.state()["model"], storage, folder)
+        else:
+            storage.load(self.state(), folder)
+
+
+def load_weights_only(weights: dict[str, Tensor], storage: Storage, folder: Path) -> None:
+    """Load a checkpoint that another optimizer wrote, which a resume does under run.accept_changes."""
+    storage.load({"model": weights}, folder)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        log.warning("%s has the state of another optimizer, so this one starts afresh from its weights.", folder)
+
+
+def weight_decays(module: nn.Module, config: OptimConfig) -> dict[str, float]:
+    """Return the weight decay of each trained parameter, by its name."""
+    decayed = set(get_parameter_names(module, [nn.LayerNorm], _NOT_DECAYED))
+    return {
+        name: config.weight_decay if config.decay_norms or name in decayed else 0.0
+        for name, parameter in module.named_parameters()
+        if parameter.requires_grad
+    }
+
+
+def clip_gradients(parameters: Iterable[Tensor], max_norm: float | None) -> float:
+    """Return the norm that the gradient had before."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = finite(_total_norm(gradients))
+    if max_norm and norm > max_norm:
+        torch._foreach_mul_(list(map(local, gradients)), max_norm / (norm + 1e-6))
+    return norm
 
 
 def finite(norm: float) -> float:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
@@ -49,6 +50,13 @@ class Storage:
     def names(self, folder: Path) -> set[str]:
         """Returns the names of the tensors that are stored there."""
         return set(_metadata(folder).state_dict_metadata)
+
+    def read(self, folder: Path, name: str) -> torch.Tensor:
+        """Returns one stored tensor, whatever its size. All ranks must call this together."""
+        entry: Any = _metadata(folder).state_dict_metadata[name]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
+        self.load({name: tensor}, folder)
+        return tensor
 
     def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:
         _metadata(folder)  # torch would hide why it cannot be read

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -31,11 +31,13 @@ class RewardFunction:
     is_async: bool
     takes_batches: bool  # as TRL's do; if not, it takes (completion, row)
     user_code: list[object]  # the functions, classes and modules that define it
+    arguments: Mapping[str, Any]  # those of `env.reward_args` or `rewards.NAME.args`
 
     @classmethod
     def of(cls, name: str, config: RewardEntry) -> Self:
         """The function is loaded once here, so that a dry run finds a wrong path, argument or signature."""
         path = str(config.function)
+        arguments: Mapping[str, Any] = {}
         if isinstance(config, CustomRewardConfig):
             key = f"rewards.{name}._target_"
             load = partial(_instantiate, config, key)
@@ -44,13 +46,23 @@ class RewardFunction:
             key = "env.reward" if name == ENV_REWARD else f"rewards.{name}.function"
             load = partial(locate, path, key)
             paths = [path]
+            arguments = config.args
         with users_code(f"{key}={path}"):
             function = load()
         signature = inspect.signature(function)
         takes_batches = _takes_batches(function, signature)
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        arguments_key = "env.reward_args" if name == ENV_REWARD else f"rewards.{name}.args"
+        if arguments:
+            _check_arguments(signature, arguments, takes_batches, arguments_key, path)
+            load = partial(_load_with_arguments, load, arguments)
+            function = _WithArguments(function, **arguments)
+            signature = inspect.signature(function)
         if not takes_batches and not _takes_two(signature):
+            further = "" if isinstance(config, CustomRewardConfig) else f" Give further arguments in {arguments_key}."
             raise UserError(
-                f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in TRL."
+                f"{key}={path} takes {signature}. It must take (completion, row), or (completions, **kwargs) as in "
+                f"TRL.{further}"
             )
         if isinstance(function, _WithArguments):
             _warn_of_unnamed_arguments(function, f"{key}={path}")
@@ -58,13 +70,12 @@ class RewardFunction:
         if isinstance(config, CustomRewardConfig):
             user_code += [locate(each, key) for each in paths]
         user_code.append(getattr(function, "func", function))  # a partial has a func
-        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        return cls(key, path, load, is_async, takes_batches, user_code)
+        return cls(key, path, load, is_async, takes_batches, user_code, arguments)
 
     @property
     def id(self) -> str:
-        """Two entries may have one `_target_` with different arguments, so the path alone is not unique."""
-        return f"{self.key}={self.path}"
+        """Two entries, or the `env.reward` of two sources, may be one function with different arguments."""
+        return f"{self.key}={self.path} {self.arguments!r}"
 
 
 class _WithArguments(partial[Any]):
@@ -72,6 +83,26 @@ class _WithArguments(partial[Any]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(*args, **(kwargs | self.keywords))
+
+
+def _load_with_arguments(load: Callable[[], Callable[..., Any]], arguments: Mapping[str, Any]) -> _WithArguments:
+    return _WithArguments(load(), **arguments)
+
+
+def _check_arguments(
+    signature: inspect.Signature, arguments: Mapping[str, Any], takes_batches: bool, key: str, path: str
+) -> None:
+    """Refuse an argument that the function lacks, or that would take the place of what rlx passes."""
+    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    passed = _TRL_ARGUMENTS if takes_batches else set(list(signature.parameters)[:2])
+    known = [name for name, each in signature.parameters.items() if each.kind in kinds and name not in passed]
+    for name in arguments:
+        if name in passed:
+            raise UserError(f"{key}.{name}: rlx passes {name} to {path} itself. Remove it.")
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise UserError(f"{key}.{name}: {path} has no such argument. {suggest(str(name), known)}") from None
 
 
 def _instantiate(config: CustomRewardConfig, key: str) -> Callable[..., Any]:

@@ -172,7 +172,8 @@ def _env_entry(env: Env, config: Config) -> RewardConfig | None:
     """Return the entry that `env.reward` stands for, if that is set. Its retries and timeout are those of `rollout`."""
     if not (isinstance(env, FunctionEnv | ToolsEnv) and env.reward):
         return None
-    entry = RewardConfig(function=env.reward, retries=config.rollout.retries, timeout=config.rollout.timeout)
+    rollout = config.rollout
+    entry = RewardConfig(function=env.reward, args=env.reward_args, retries=rollout.retries, timeout=rollout.timeout)
     if isinstance(env, FunctionEnv):
         entry.max_concurrent = env.workers
     return entry

@@ -27,11 +27,12 @@ def trl_arguments(
 
 
 def _completion_ids(episode: Episode) -> list[int]:
-    """Return all after the prompt, results of tools included. An episode that branches has only its sampled tokens."""
+    """Return all after the prompt, results of tools included. An episode that branches has only the model's turns."""
     first, *others = episode.sequences
     if not others and first.loss_mask.any():
         return first.token_ids[first.loss_mask.argmax() :].tolist()
-    return [token for sequence in episode.sequences for token in sequence.token_ids[sequence.loss_mask].tolist()]
+    turns = [sequence.token_ids[span] for sequence in episode.sequences for span in sequence.answers()]
+    return [token for turn in turns for token in turn.tolist()]
 
 
 def _answers(tokenizer: ModelTokenizer, task: Task, episode: Episode) -> list[Message]:

@@ -8,6 +8,7 @@ import numpy as np
 from rlx.chat.format import ChatFormat
 from rlx.errors import RunError
 from rlx.records import Completion, Episode, Reply, Request, Sampling, Tool, ToolCall
+from rlx.rollout.thinking import generate_within_budget
 from rlx.rollout.transcript import Prompt, Transcript, Turn, sequence_of
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
@@ -81,7 +82,10 @@ class Conversation:
             if tools:
                 self._chat_format.require_tools()
             with self.watchdog.paused():
-                completion = replace(await self._generate(request), limit=limit)
+                completion = await generate_within_budget(
+                    self._generate, request, self._chat_format, prompt.start.answer_so_far, bool(tools)
+                )
+                completion = replace(completion, limit=limit)
         except RunError as fault:  # kept, since an agent on the endpoint sees only a status code
             self._fault = fault
             raise
@@ -123,7 +127,8 @@ class Conversation:
             # An episode that ran out of turns or context while it was still calling tools gave no answer.
             completion="" if self._refused and last.reply.tool_calls else last.start.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),
-            turn_lengths=[[len(completion.token_ids), completion.limit] for completion in completions],
+            turn_lengths=[[len(each.logprobs), each.limit - len(each.forced)] for each in completions],
+            thinking_budget_hit=any(each.forced for each in completions) if self._sampling.thinking_budget else None,
         )
 
 

@@ -51,6 +51,11 @@ def figures_of(components: Mapping[str, float], length: int, turns: int, truncat
     return rewards | {"length": length, "turns": turns, "truncated": truncated}
 
 
+def thinking_figures(budget_hit: bool | None) -> Metrics:
+    """Return the metric that an episode has only under generation.thinking_budget."""
+    return {} if budget_hit is None else {"thinking_budget_hit": budget_hit}
+
+
 def means(rows: Iterable[Metrics]) -> Metrics:
     """Return the mean of each metric over the rows that have it."""
     values = defaultdict(list)
@@ -64,6 +69,7 @@ def _describe(groups: Sequence[Group]) -> Metrics:
     episodes = (
         {"reward": trajectory.reward.value}
         | figures_of(trajectory.reward.components, trajectory.generated_tokens, trajectory.turns, trajectory.truncated)
+        | thinking_figures(trajectory.thinking_budget_hit)
         for group in groups
         for trajectory in group.trajectories
     )

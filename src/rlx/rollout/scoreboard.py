@@ -20,7 +20,7 @@ from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Metrics, Task
-from rlx.rollout.metrics import figures_of, floor_of, means, problem_of, subsets_of
+from rlx.rollout.metrics import figures_of, floor_of, means, problem_of, subsets_of, thinking_figures
 
 SavedRollout = dict[str, Any]  # a line of a file in rollouts/
 
@@ -76,6 +76,7 @@ class Scoreboard:
             problem.votes.append(_vote(rollout))
             problem.episode_metrics.append(
                 figures_of(rollout["reward_components"], rollout["generated_tokens"], rollout["turns"], truncated)
+                | thinking_figures(rollout.get("thinking_budget_hit"))
             )
         for problem in by_id.values():
             problem.played += self._samples

@@ -243,4 +243,9 @@ def sequence_of(chain: Sequence[StoredTurn]) -> TokenSequence:
     loss_mask = np.zeros(len(token_ids), bool)
     for turn in chain:
         loss_mask[len(turn.prompt_ids) :][: len(turn.completion.token_ids)] = True
-    return TokenSequence(token_ids, loss_mask)
+    forced = [len(turn.prompt_ids) + index for turn in chain for index in turn.completion.forced]
+    if not forced:
+        return TokenSequence(token_ids, loss_mask)
+    in_turns = loss_mask.copy()
+    loss_mask[forced] = False
+    return TokenSequence(token_ids, loss_mask, sampled=in_turns)

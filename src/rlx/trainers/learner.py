@@ -1,5 +1,6 @@
 """The update of an RL step: from rewarded episodes to advantages, and from those to optimizer steps."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,9 @@ import numpy as np
 from rlx.algorithms.distillation import DistillLoss
 from rlx.algorithms.episodes import ComponentWeights, episode_advantages
 from rlx.algorithms.losses import PolicyLoss, denominator
+from rlx.algorithms.sampler_gap import sampler_gap
 from rlx.algorithms.samples import (
+    clamp_advantages,
     kl_to_reference,
     scale_advantages,
     subtract_penalties,
@@ -20,13 +23,17 @@ from rlx.algorithms.samples import (
 )
 from rlx.algorithms.schedules import lr_factor
 from rlx.config.algorithms import GrpoConfig
+from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Group, Metrics, StepResult, TrainingSample, required
+from rlx.records import Batch, Floats, Group, Metrics, ScoredEpisode, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
+from rlx.trainers.own_advantage import OwnAdvantage
 from rlx.trainers.teachers import Teachers
+
+log = logging.getLogger(__name__)
 
 SelectTokens = Callable[[TrainingSample], TrainingSample]  # narrows a sample's loss mask
 
@@ -63,6 +70,7 @@ class Learner:
         *,
         component_weights_of: ComponentWeights,
         mismatch_check: MismatchCheck,
+        advantage: Plugin | None = None,
         select_tokens: SelectTokens | None = None,
         reference: Policy | None = None,
         teachers: Teachers | None = None,
@@ -74,6 +82,7 @@ class Learner:
         self._policy = policy
         self._component_weights_of = component_weights_of
         self._mismatch_check = mismatch_check
+        self._advantage = advantage
         self._select_tokens = select_tokens
         self._reference = reference
         self._teachers = teachers
@@ -86,9 +95,12 @@ class Learner:
 
         # An advantage is a shaped reward less its group's baseline, and over the group's standard deviation under
         # advantage_normalization=group. It then goes to every token of its episode.
+        own_advantage = OwnAdvantage(self._advantage) if self._advantage else None
         episodes = episode_advantages(
-            algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of
+            algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of, own_advantage
         )
+        if own_advantage:
+            metrics |= own_advantage.metrics()
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
         all_samples = [training_sample(episode, step) for episode in sampled]
@@ -97,6 +109,12 @@ class Learner:
         # Under algorithm.mask_truncated, answers that hit the token limit are excluded.
         trained = [episode for episode in sampled if not episode.excluded]
         samples = [sample for sample, episode in zip(all_samples, sampled, strict=True) if not episode.excluded]
+
+        before_dropping = None
+        if algorithm.seq_logprob_error_threshold:  # episodes that the sampler scored too differently leave the loss
+            before_dropping = await self._with_old_logprobs(samples, range(len(samples)), stats)
+            trained, samples = self._drop_by_sampler_gap(trained, before_dropping, step)
+            metrics["train/dropped_episodes"] = len(before_dropping) - len(samples)
 
         kl_penalties = None
         if self._reference:
@@ -117,7 +135,11 @@ class Learner:
         if algorithm.advantage_normalization == "batch":
             samples = whiten_advantages(samples)
 
-        if self._critic or kl_penalties or algorithm.advantage_normalization == "batch":
+        if algorithm.clamps_advantages:
+            samples, share = clamp_advantages(samples, algorithm.advantage_clip_low, algorithm.advantage_clip_high)
+            metrics["train/advantage_clip_fraction"] = share
+
+        if self._critic or kl_penalties or algorithm.advantage_normalization == "batch" or algorithm.clamps_advantages:
             for episode, sample in zip(trained, samples, strict=True):  # the saved rollouts show the tokens' mean
                 episode.advantage = float(required(sample.advantages).mean())
 
@@ -128,8 +150,28 @@ class Learner:
 
         # On the way, the engines' log-probabilities are compared with the trainer's, for train/logprob_error.
         async with self._mismatch_check.measurement(all_samples, step) as mismatch:
+            if before_dropping:  # without the worst episodes, the measurement would hide a faulty engine
+                await mismatch.measure_once(before_dropping)
             await self._optimize(samples, step, mismatch, stats)
         return StepResult(metrics | self._metrics(samples, step, mismatch, stats), episodes)
+
+    def _drop_by_sampler_gap(
+        self, episodes: list[ScoredEpisode], samples: list[TrainingSample], step: int
+    ) -> tuple[list[ScoredEpisode], list[TrainingSample]]:
+        """Note each episode's gap, and return those that are within the threshold, with their samples."""
+        measure, threshold = self._algorithm.seq_logprob_error_measure, self._algorithm.seq_logprob_error_threshold
+        for episode, sample in zip(episodes, samples, strict=True):
+            episode.sampler_gap = sampler_gap(sample, measure)
+            if episode.sampler_gap > required(threshold):
+                episode.dropped, episode.advantage = True, 0.0
+        kept = [index for index, episode in enumerate(episodes) if not episode.dropped]
+        if episodes and not kept:
+            log.warning(
+                "Step %d trains nothing: every episode is above algorithm.seq_logprob_error_threshold=%g, and the "
+                "smallest gap is %.4g. Raise the threshold, or check the engine.",
+                *(step + 1, threshold, min(required(episode.sampler_gap) for episode in episodes)),
+            )
+        return [episodes[index] for index in kept], [samples[index] for index in kept]
 
     async def _optimize(
         self, samples: list[TrainingSample], step: int, mismatch: MismatchMeasurement, stats: UpdateStats

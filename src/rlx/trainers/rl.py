@@ -5,6 +5,7 @@ steps while the learner updates. learner.py has the update itself.
 """
 
 from rlx.artifacts.run import Run
+from rlx.errors import BeforeUpdateError
 from rlx.generation.engines import Engines
 from rlx.records import Metrics
 from rlx.rollout.collector import RolloutCollector
@@ -24,7 +25,7 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
             groups = await run.interruptible(rollouts.next_batch(run.step))
         with run.timing("train"):
             await engines.make_room()  # colocated engines sleep until the sync
-            result = await learner.update(groups, run.step)
+            result = await run.checkpoint_on_error(learner.update(groups, run.step), BeforeUpdateError)
         # This adds 1 to run.step. It comes before the sync, so that the update is saved if the sync fails.
         run.commit(groups, result, rollouts.state())
         with run.timing("sync"):

@@ -7,6 +7,7 @@ from rlx.config.layout import Layout, plan_layout
 from rlx.config.memory.choices import GIB
 from rlx.config.memory.estimate import RunMemory, estimate
 from rlx.config.memory.refusal import engine_problem, gib, sets_engine_share, shrinks_engine, training_problem
+from rlx.config.optimizers import state_values
 from rlx.config.schema import Config
 from rlx.errors import UserError
 
@@ -45,6 +46,11 @@ def memory_report(config: Config) -> MemoryReport:
         return MemoryReport(unchecked=[unknown])
 
     report.lines = [*_heading(config, layout, memory), *_training_lines(memory), *_engine_lines(config, memory)]
+    if config.algorithm.trains and not config.optim.is_plain_adamw:
+        report.lines.append(
+            f"assuming  {4 * state_values(config.optim)} bytes of state for each trained weight under "
+            f"{config.optim._target_}, and no room for its step"
+        )
     report.unchecked += [f"the memory of {name}, whose size is unknown here" for name in memory.left_out]
     if memory.host:
         report.lines.append(f"host      {gib(memory.host)} on a node, for {_host_uses(config, memory)}")

@@ -16,6 +16,7 @@ from rlx.config.memory.choices import (
 )
 from rlx.config.memory.lookup import FoundModel, find_model
 from rlx.config.memory.training import RankMemory
+from rlx.config.optimizers import state_values
 from rlx.config.policies import ModelKind
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
@@ -84,7 +85,8 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
                 shape, lora_rank = size.shape, held.model.lora.rank
                 if held.kind == "scalar":  # a critic trains all its weights, also beside a policy with LoRA
                     shape, lora_rank = shape.with_scalar_head(), 0
-                memories.append(RankMemory(shape, policy, len(layout.ranks), dtype_bytes, lora_rank, held.trained))
+                ranks, values = len(layout.ranks), state_values(config.optim)
+                memories.append(RankMemory(shape, policy, ranks, dtype_bytes, lora_rank, held.trained, values))
         return memories
 
     models = on_a_rank(on_ranks)

@@ -20,6 +20,7 @@ class RankMemory:
     dtype_bytes: int = 2  # of the arithmetic
     lora_rank: int = 0
     trained: bool = True  # false for a reference, a teacher or a reward model
+    optimizer_values: int = 2  # of state, for each trained weight
 
     @property
     def weights(self) -> int:
@@ -34,10 +35,10 @@ class RankMemory:
 
     @property
     def optimizer(self) -> int:
-        """Count AdamW's two moments. Megatron adds float32 weights, and spreads all three over every rank."""
+        """Count the optimizer's state. Megatron adds float32 weights to AdamW's, and spreads all over every rank."""
         if self._is_megatron and self.trained:
             return (8 if self.dtype_bytes == 4 else 12) * self.shape.parameters // self.ranks
-        return 8 * self._trained_parameters
+        return 4 * self.optimizer_values * self._trained_parameters
 
     @property
     def state(self) -> int:
@@ -59,7 +60,7 @@ class RankMemory:
         """Return the copy from which a checkpoint is written in the background. A lone rank writes without one."""
         if self._is_megatron:
             return 12 * self.shape.parameters // self.ranks if self.trained else 0
-        return 12 * self._trained_parameters if self._is_sharded else 0
+        return 4 * self._trained_parameters + self.optimizer if self._is_sharded else 0
 
     @property
     def host_export(self) -> int:

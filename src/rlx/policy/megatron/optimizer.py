@@ -30,9 +30,9 @@ class DistributedAdamW:
         self.module = DistributedDataParallel(config, buffers, module)
         settings = OptimizerConfig(
             lr=0.0,
-            adam_beta1=optim.beta1,
-            adam_beta2=optim.beta2,
-            adam_eps=optim.eps,
+            adam_beta1=optim.adam_betas[0],
+            adam_beta2=optim.adam_betas[1],
+            adam_eps=optim.adam_eps,
             clip_grad=optim.max_grad_norm or 1e30,  # at 0 it would not measure the norm
             bf16=config.bf16,
             params_dtype=config.params_dtype,

@@ -95,7 +95,7 @@ class ChatCompletions(Dialect):
         if answer.tool_calls:
             calls = answer.tool_calls
             message["tool_calls"] = [chat_call(call.id, call.name, json.dumps(call.arguments)) for call in calls]
-        token_ids, logprobs = answer.completion.token_ids.tolist(), answer.completion.logprobs.tolist()
+        token_ids, logprobs = answer.completion.token_ids.tolist(), answer.completion.logprob_of_each_token()
         if as_ids := self._fields.return_tokens_as_token_ids:
             message |= {
                 "prompt_token_ids": answer.prompt_ids.tolist(),
