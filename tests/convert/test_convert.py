@@ -127,6 +127,22 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
             {"generation.engine_args.vllm.quantization": "fp8", "algorithm.importance_correction": "none"},
         ),
         ("grpo.adv_estimator.name=gdpo", {"algorithm.combine_rewards": "gdpo", "rewards.components.weight": 1}),
+        (
+            "+grpo.advantage_clip_low=0 +grpo.advantage_clip_high=5 +grpo.seq_logprob_error_threshold=2",
+            {
+                "algorithm.advantage_clip_low": 0,
+                "algorithm.advantage_clip_high": 5,
+                "algorithm.seq_logprob_error_threshold": 2,
+            },
+        ),
+        (
+            "policy.optimizer.name=torch.optim.SGD +policy.optimizer.kwargs={momentum:0.9,fused:false,eps:null}",
+            {"optim._target_": "torch.optim.SGD", "optim.momentum": 0.9, "optim.lr": 3e-4, "optim.fused": None},
+        ),
+        (  # these are AdamW's defaults, and need not be another optimizer's
+            "policy.optimizer.name=my.Lion +policy.optimizer.kwargs.betas=[0.9,0.999]",
+            {"optim.beta1": 0.9, "optim.beta2": 0.999, "optim.eps": None},
+        ),
         ("policy.model_name=null", {"model.name": "???"}),
         ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
         (
@@ -218,13 +234,13 @@ env:
 
 def test_nothing_that_changes_training_is_dropped_silently(convert):
     convert(
-        "+grpo.advantage_clip_high=5",
+        "+grpo.invalid_tool_call_advantage=0",
         "+grpo.new_trick=3",
         "+policy.generation.top_p=0.9",
         "+grpo.overlong_filtering=true",
     )
     notes = [
-        "advantage_clip_high=5: rlx does not clamp",
+        "invalid_tool_call_advantage=0: write such",
         "new_trick=3: rlx has no such",
         "top_p=0.9",
         "group's baseline too",
@@ -242,7 +258,6 @@ def test_nothing_that_changes_training_is_dropped_silently(convert):
         ("data.default.env_name=chess", "The environment chess"),
         ("data.train.dataset_name=Secret", "The data set Secret"),
         ("data.default.prompt_file=gone.txt", "The file gone.txt"),
-        ("policy.optimizer.name=torch.optim.SGD", "AdamW only"),
         ("policy.megatron_cfg.enabled=true", "exactly one of"),
         ("policy.dtensor_cfg.tensor_parallel_size=16", "needs changes before it runs"),
         ("grpo.sead=1", "has no grpo.sead"),

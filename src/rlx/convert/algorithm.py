@@ -15,7 +15,7 @@ def translate(source: Source, recipe: Recipe) -> None:
     recipe.set("algorithm", prompts_per_step=prompts, group_size=size, minibatches=parts)
     if parts > 1 and recipe.values.get("optim.warmup_steps"):
         recipe.differences.append("The learning rate moves with every optimizer step, and NeMo-RL's once a batch.")
-    for part in (_advantages, _loss, _staleness, _correction, _shaping):
+    for part in (_advantages, _clamps, _loss, _staleness, _correction, _shaping):
         part(source, recipe)
 
 
@@ -42,7 +42,17 @@ def _advantages(source: Source, recipe: Recipe) -> None:
                 "and so does not scale a lone success."
             )
     else:
-        recipe.missing.append(f"The advantage estimator {name}.")
+        recipe.missing.append(f"The advantage estimator {name}. Convert with grpo, and set algorithm.advantage.")
+
+
+def _clamps(source: Source, recipe: Recipe) -> None:
+    for name in ("advantage_clip_low", "advantage_clip_high"):
+        if (bound := source.take(f"grpo.{name}")) is None:
+            continue
+        if recipe.choices["algorithm"] == "distill":
+            recipe.leave(f"grpo.{name}", bound, "rlx clamps the advantages from rewards, and not a teacher's signal.")
+        else:
+            recipe.set("algorithm", **{name: bound})
 
 
 def _estimator_key(source: Source, name: str) -> bool:
@@ -113,6 +123,7 @@ def _staleness(source: Source, recipe: Recipe) -> None:
 
 
 def _correction(source: Source, recipe: Recipe) -> None:
+    recipe.set("algorithm", seq_logprob_error_threshold=source.take("grpo.seq_logprob_error_threshold"))
     prefix = "loss_fn.truncated_importance_sampling"
     kind, low, high = (source.take(f"{prefix}_{name}") for name in ("type", "ratio_min", "ratio"))
     if source.take("loss_fn.use_importance_sampling_correction"):

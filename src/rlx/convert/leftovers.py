@@ -11,8 +11,6 @@ _UNKNOWN = "rlx has no such setting."
 
 # Patterns for the ends of keys. The first that fits decides.
 _REASONS = {
-    r"seq_logprob_error_threshold": "no answer is dropped for its gap. Nearest is importance_correction=sequence_mask.",
-    r"advantage_clip_(low|high)": "rlx does not clamp advantages.",
     r"(invalid_tool_call|malformed_thinking)_advantage|reward_penalties\..*": "write such penalties under `rewards`.",
     r"reward_weights": "weigh each component by name, in rewards.NAME.weight.",
     r"positive_example_nll_weight": "rlx adds no SFT term to a policy loss.",
@@ -60,7 +58,7 @@ _OFF: tuple[object, ...] = (None, False, "", "None", "none", "constant", [])
 
 def account_for(source: Source, recipe: Recipe, list_all: bool) -> None:
     for key, value in source.unread():
-        off = (None,) if re.search(r"_advantage$|advantage_clip", key) and not isinstance(value, bool) else _OFF
+        off = (None,) if key.endswith("_advantage") and not isinstance(value, bool) else _OFF
         if value not in off and ((reason := _reason(key)) != _NEUTRAL or list_all):
             recipe.leave(key, value, reason)
 

@@ -4,6 +4,7 @@ from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
 _MEGATRON, _DTENSOR = "policy.megatron_cfg", "policy.dtensor_cfg"
+_KWARGS = "policy.optimizer.kwargs"
 
 
 def translate(source: Source, recipe: Recipe) -> None:
@@ -101,7 +102,7 @@ def _megatron_optimizer(source: Source, recipe: Recipe) -> None:
         source.take(idle)
     optimizer, scheduler = f"{_MEGATRON}.optimizer", f"{_MEGATRON}.scheduler"
     if (kind := source.take(f"{optimizer}.optimizer", "adam")) != "adam":
-        recipe.missing.append(f"The optimizer {kind}: rlx has AdamW only.")
+        recipe.missing.append(f"The optimizer {kind}: policy=megatron has AdamW only, and policy=fsdp takes any.")
     lr, least = source.take(f"{optimizer}.lr"), source.take(f"{optimizer}.min_lr", 0)
     decay = source.take(f"{optimizer}.weight_decay", 0.01)
     recipe.set(
@@ -125,19 +126,21 @@ def _megatron_optimizer(source: Source, recipe: Recipe) -> None:
 
 
 def _torch_optimizer(source: Source, recipe: Recipe) -> None:
-    if not (kind := source.take("policy.optimizer.name", "AdamW")).endswith(("AdamW", "FusedAdam")):
-        recipe.missing.append(f"The optimizer {kind}: rlx has AdamW only.")
-    lr = source.take("policy.optimizer.kwargs.lr", 1e-3)
-    beta1, beta2 = source.take("policy.optimizer.kwargs.betas", (0.9, 0.999))
+    name, lr = source.take("policy.optimizer.name", "AdamW"), source.take(f"{_KWARGS}.lr", 1e-3)
+    is_adamw = name.endswith(("AdamW", "FusedAdam"))
+    usual_decay = 0.01 if is_adamw else 0.1 if name == "torch.optim.Muon" else 0.0
     recipe.set(
         "optim",
         lr=lr,
-        beta1=beta1,
-        beta2=beta2,
-        eps=source.take("policy.optimizer.kwargs.eps", 1e-8),
-        weight_decay=source.take("policy.optimizer.kwargs.weight_decay", 0.01),
+        weight_decay=source.take(f"{_KWARGS}.weight_decay", usual_decay),
         max_grad_norm=source.take("policy.max_grad_norm") or None,
     )
+    if is_adamw:
+        beta1, beta2 = source.take(f"{_KWARGS}.betas", (0.9, 0.999))
+        recipe.set("optim", beta1=beta1, beta2=beta2, eps=source.take(f"{_KWARGS}.eps", 1e-8))
+        recipe.set("optim", amsgrad=source.take(f"{_KWARGS}.amsgrad") or None)
+    else:
+        _other_optimizer(source, recipe, name)
     if recipe.values["optim.weight_decay"]:  # NeMo-RL gives torch's optimizer all parameters as one group
         recipe.set("optim", decay_norms=True)
     stages = source.take("policy.scheduler", [])
@@ -158,6 +161,18 @@ def _torch_optimizer(source: Source, recipe: Recipe) -> None:
     for ends in (stage["milestones"] for stage in stages if stage.get("milestones")):
         if ends != [recipe.values.get("optim.warmup_steps")]:
             recipe.leave("policy.scheduler.milestones", ends, "rlx's schedule changes only where its warm-up ends.")
+
+
+def _other_optimizer(source: Source, recipe: Recipe, name: str) -> None:
+    """Its arguments keep their names. `foreach` and `fused` only choose a kernel, and are left to torch."""
+    if not source.has(f"{_KWARGS}.lr"):
+        recipe.missing.append(f"The learning rate of {name}. Give it in {_KWARGS}.lr.")
+    names = [key for key in source.peek(_KWARGS, {}) if key not in ("lr", "weight_decay", "foreach", "fused")]
+    arguments = {key: value for key in names if (value := source.take(f"{_KWARGS}.{key}")) is not None}
+    if len(arguments.get("betas", ())) == 2:
+        arguments["beta1"], arguments["beta2"] = arguments.pop("betas")
+    recipe.set("optim", _target_=name, **arguments)
+    recipe.explicit.update(f"optim.{key}" for key in arguments)
 
 
 def _decay(recipe: Recipe, style: str, floor: float, length: int | None) -> None:

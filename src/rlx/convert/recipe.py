@@ -27,6 +27,7 @@ class Recipe:
     def __init__(self) -> None:
         self.choices: dict[str, Any] = {group: next(iter(options)) for group, options in GROUPS.items()}
         self.values: dict[str, Any] = {}  # by dotted key
+        self.explicit: set[str] = set()  # keys that mean something else if unset, even at their default
         self.missing: list[str] = []  # what rlx lacks, without which there is no recipe
         self.differences: list[str] = []  # in the mathematics
         self.start_refusals: list[str] = []  # what a run would refuse at its start, if its rows need that part
@@ -83,7 +84,7 @@ class Recipe:
         tree: dict[str, Any] = {"defaults": [{f"override /{group}": option} for group, option in chosen.items()]}
         tree |= {name: {} for name in _SECTIONS}
         for key, value in self.values.items():
-            if value == "???" or not self._is_default(key, value):
+            if value == "???" or key in self.explicit or not self._is_default(key, value):
                 *parents, name = key.split(".")
                 section = tree
                 for parent in parents:

@@ -85,7 +85,7 @@ class _WithArguments(partial[Any]):
         return self.func(*args, **(kwargs | self.keywords))
 
 
-def _load_with_arguments(load: Callable[[], Callable[..., Any]], arguments: Mapping[str, Any]) -> _WithArguments:
+def _load_with_arguments(load: Callable[[], Callable[..., Any]], arguments: Mapping[str, Any]) -> Callable[..., Any]:
     return _WithArguments(load(), **arguments)
 
 
