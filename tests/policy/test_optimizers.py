@@ -91,18 +91,23 @@ def assert_plain_update(found, name, folder):
 
 def cases(names, layouts, mark=None, family="llama"):
     marks = [getattr(pytest.mark, mark)] if mark else []
-    return [pytest.param(name, layout, family, marks=marks) for layout in layouts.split() for name in names.split()]
+    device = "cuda" if mark == "gpu" else "cpu"
+    return [
+        pytest.param(name, layout, family, device, marks=marks) for layout in layouts.split() for name in names.split()
+    ]
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "family"),
+    ("name", "layout", "family", "device"),
     [
         *cases("sgd muon lamb", "dp2", "system"),
         *cases("adafactor", "tp2", "system"),
         *cases("sgd muon lamb rmsprop adafactor amsgrad", "one", "matrix"),
         *cases("adafactor rmsprop amsgrad Adadelta Adagrad Adam Adamax NAdam RAdam ASGD Rprop", "dp2", "matrix"),
         *cases("sgd muon lamb", "tp2 offload dp2-tp2 hsdp automodel", "matrix"),
+        *cases("adafactor", "offload", "matrix"),
         *cases("muon adafactor", "tp2", "matrix", "qwen3_moe"),
+        *cases("sgd adafactor", "one dp2 offload", "gpu"),
     ],
 )
 def test_the_update_is_the_plain_one_also_across_an_offload_and_a_resume(start, tiny, name, layout, family, device):
@@ -134,7 +139,7 @@ def test_a_checkpoint_moves_between_layouts(start, tiny, name):
     assert_plain_update(world.exported(policy, "model"), name, tiny())
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 def test_the_ranks_refuse_an_optimizer_that_couples_parameters(start, tiny, worlds):
     with pytest.raises(UserError, match="would give a wrong update on a sharded model"):
         start(f"{OWN}.GloballyNormalized", "dp2", tiny())
@@ -153,6 +158,7 @@ def test_a_run_resumes_bit_for_bit_and_another_optimizer_takes_over_only_when_ac
     assert metrics("run")[-1]["step"] == 3
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("overrides", "status", "message"),
     [

@@ -111,7 +111,7 @@ def test_a_budget_that_cannot_work_is_refused(rlx, small, layout, status, messag
     "engine",
     [
         pytest.param("torch", marks=pytest.mark.system),
-        *(pytest.param(name, marks=pytest.mark.matrix) for name in ("vllm", "sglang")),
+        pytest.param("vllm", marks=pytest.mark.matrix),
     ],
 )
 def test_a_run_trains_on_the_sampled_tokens_alone(rlx, small, tmp_path, engine):

@@ -32,11 +32,11 @@ def episode_advantages(
     groups: Sequence[Group],
     max_new_tokens: int,
     component_weights_of: ComponentWeights,
-    own_advantage: AdvantageFunction | None = None,
+    plugin_advantage: AdvantageFunction | None = None,
 ) -> list[ScoredEpisode]:
     """Return the episodes of the groups that are trained on, each with its shaped reward and its advantage.
 
-    `own_advantage` is the user's function, which takes the place of the baseline and of the group's deviation.
+    `plugin_advantage` is the user's function, which takes the place of the baseline and of the group's deviation.
     """
     episodes: list[ScoredEpisode] = []
     for group in groups:
@@ -44,7 +44,7 @@ def episode_advantages(
             continue
         members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
         included = [episode for episode in members if not episode.excluded]
-        advantages = _within_group(config, included, _weights_of(group, component_weights_of), own_advantage)
+        advantages = _within_group(config, included, _weights_of(group, component_weights_of), plugin_advantage)
         for episode, advantage in zip(included, advantages, strict=True):
             episode.advantage = advantage
         episodes += members
@@ -81,11 +81,11 @@ def _within_group(
     config: GrpoConfig,
     episodes: list[ScoredEpisode],
     weights: Mapping[str, float],
-    own_advantage: AdvantageFunction | None,
+    plugin_advantage: AdvantageFunction | None,
 ) -> list[float]:
-    if own_advantage and episodes:
+    if plugin_advantage and episodes:
         unshaped = ScoredGroup.of(episodes[0].group.task, [episode.trajectory for episode in episodes])
-        return own_advantage(replace(unshaped, rewards=[episode.shaped_reward for episode in episodes]))
+        return plugin_advantage(replace(unshaped, rewards=[episode.shaped_reward for episode in episodes]))
     normalize = config.advantage_normalization == "group"
     if config.combine_rewards == "sum":
         return group_advantages([episode.shaped_reward for episode in episodes], config.baseline, normalize)

@@ -30,7 +30,7 @@ from rlx.records import Batch, Floats, Group, Metrics, ScoredEpisode, StepResult
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
-from rlx.trainers.own_advantage import OwnAdvantage
+from rlx.trainers.plugin_advantage import PluginAdvantage
 from rlx.trainers.teachers import Teachers
 
 log = logging.getLogger(__name__)
@@ -95,12 +95,12 @@ class Learner:
 
         # An advantage is a shaped reward less its group's baseline, and over the group's standard deviation under
         # advantage_normalization=group. It then goes to every token of its episode.
-        own_advantage = OwnAdvantage(self._advantage) if self._advantage else None
+        plugin_advantage = PluginAdvantage(self._advantage) if self._advantage else None
         episodes = episode_advantages(
-            algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of, own_advantage
+            algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of, plugin_advantage
         )
-        if own_advantage:
-            metrics |= own_advantage.metrics()
+        if plugin_advantage:
+            metrics |= plugin_advantage.metrics()
         metrics["train/shaped_reward"] = fmean(episode.shaped_reward for episode in episodes)
         sampled = [episode for episode in episodes if episode.trajectory.generated_tokens]
         all_samples = [training_sample(episode, step) for episode in sampled]

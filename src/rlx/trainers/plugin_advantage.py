@@ -14,7 +14,7 @@ from rlx.rollout.metrics import means
 _LARGEST = float(np.finfo(np.float32).max)  # advantages are trained on in float32
 
 
-class OwnAdvantage:
+class PluginAdvantage:
     """This is the user's advantage function during one step. It keeps the figures that the function reports."""
 
     def __init__(self, plugin: Plugin) -> None:

@@ -18,13 +18,13 @@ from rlx.config.plugins import Plugin
 from rlx.errors import BeforeUpdateError
 from rlx.generation.torch.engine import TorchEngine
 from rlx.records import TrainingSample
-from rlx.trainers.own_advantage import OwnAdvantage
+from rlx.trainers.plugin_advantage import PluginAdvantage
 from tests.support.models import gradient, load_plain, plain_logprobs, relative_error
 from tests.support.policies import first_moment
 from tests.support.runs import ROOT, checkpoints, metrics, read_jsonl
 from tests.support.stages import stage
 
-HERE = "algorithm.advantage=tests.trainers.test_own_advantage"
+HERE = "algorithm.advantage=tests.trainers.test_plugin_advantage"
 # With these, the checkpoint's first moment is the step's gradient.
 ONE_STEP = ["run.steps=1", "run.save_tokens=true", "optim.beta1=0", "optim.max_grad_norm=null"]
 
@@ -133,7 +133,7 @@ def test_a_failure_names_the_function_and_saves_the_steps_before_it(rlx, small):
 
 
 def called_with(returned):
-    advantage = OwnAdvantage(Plugin("algorithm.advantage", "my.f", lambda group: returned, {}))
+    advantage = PluginAdvantage(Plugin("algorithm.advantage", "my.f", lambda group: returned, {}))
     group = ScoredGroup(Task("t", "env", [], None, {}, "here"), [0.0, 1.0], [{}, {}], [1, 1])
     return advantage(group), advantage.metrics()
 
