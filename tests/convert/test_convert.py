@@ -88,7 +88,8 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
         "policy.micro_batch_tokens": 256,
         "optim.lr": 3e-4,
         "optim.warmup_steps": 3,
-        "run.steps": 4,
+        "run.steps": 50,
+        "run.epochs": 2,
         "run.seed": 7,
         "run.dir": "runs/trial",
         "cluster.time": "27:45:00",
@@ -97,7 +98,7 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
     Path("recipes").mkdir()
     Path("recipes/moved.yaml").write_text(convert.text)
     rlx("+recipe=moved", f"model.name={tiny()}", "generation=torch", "cluster.gpus_per_node=0", "env.workers=1")
-    assert len(metrics("runs/trial")) == 4
+    assert len(metrics("runs/trial")) == 5  # two epochs of nine rows, in steps of four
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,21 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
         (  # these are AdamW's defaults, and need not be another optimizer's
             "policy.optimizer.name=my.Lion +policy.optimizer.kwargs.betas=[0.9,0.999]",
             {"optim.beta1": 0.9, "optim.beta2": 0.999, "optim.eps": None},
+        ),
+        (
+            "+policy.generation.top_p=0.9 +policy.generation.top_k=50",
+            {"generation.top_p": 0.9, "generation.top_k": 50},
+        ),
+        ("grpo.max_num_steps=100", {"run.steps": 100, "run.epochs": 2}),
+        ("grpo.max_num_steps=1000000 +data.train.repeat=3", {"run.steps": None, "run.epochs": 6}),
+        (
+            "+grpo.stop_at_validation_metric=accuracy +grpo.stop_at_validation_threshold=0.7 "
+            "+data.train.split_validation_size=0.3",
+            {"run.stop_at": 0.7},
+        ),
+        (
+            "+logger={mlflow_enabled:true,mlflow:{experiment_name:sums,run_name:first}}",
+            {"logger.mlflow.experiment": "sums", "run.name": "first"},
         ),
         ("policy.model_name=null", {"model.name": "???"}),
         ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
@@ -237,12 +253,15 @@ def test_nothing_that_changes_training_is_dropped_silently(convert):
         "+grpo.invalid_tool_call_advantage=0",
         "+grpo.new_trick=3",
         "+policy.generation.top_p=0.9",
+        "policy.generation.backend=trtllm",
+        "+grpo.stop_at_validation_metric=pass_k",
         "+grpo.overlong_filtering=true",
     )
     notes = [
         "invalid_tool_call_advantage=0: write such",
         "new_trick=3: rlx has no such",
         "top_p=0.9",
+        "stop_at_validation_metric=pass_k",
         "group's baseline too",
     ]
     assert all(note in convert.text for note in notes)

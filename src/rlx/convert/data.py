@@ -1,6 +1,7 @@
 """This module translates the data sets, their prompts, the environment, and the length of the run."""
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from rlx.convert.gym import translate_gym
@@ -178,10 +179,21 @@ def _validation(source: Source, recipe: Recipe, repeat: int) -> None:
 
 def _length(source: Source, recipe: Recipe, train: list[DataSet]) -> None:
     steps, epochs = source.take("grpo.max_num_steps", _UNREACHED), source.take("grpo.max_num_epochs", 1)
-    if all(data_set.rows for data_set in train):
-        tasks = sum((data_set.rows or 0) * data_set.repeat * (1 - data_set.held_out) for data_set in train)
-        steps = min(steps, max(int(epochs * (tasks // recipe.values["algorithm.prompts_per_step"])), 1))
-    else:
-        reason = "run.steps alone ends a run. Set it to at most epochs x rows / algorithm.prompts_per_step."
+    repeat = _mean_repeat(train)
+    ends_with_epochs = not source.peek("data.use_multiple_dataloader")  # several loaders never run out
+    if ends_with_epochs and repeat is None:
+        reason = "the sets are repeated unequally. Set run.epochs, which counts passes over all their rows."
         recipe.leave("grpo.max_num_epochs", epochs, reason)
-    recipe.set("run", steps=steps)
+    elif ends_with_epochs:
+        recipe.set("run", epochs=epochs * repeat)
+    if steps < _UNREACHED or "run.epochs" not in recipe.values:
+        recipe.set("run", steps=steps)
+        recipe.explicit.add("run.steps")  # beside run.epochs, it counts only if it is written
+
+
+def _mean_repeat(train: list[DataSet]) -> float | None:
+    """Return how often one of NeMo-RL's epochs holds a row, or None if that depends on sizes that are unknown."""
+    repeats, sizes = [data_set.repeat for data_set in train], [data_set.rows or 0 for data_set in train]
+    if len(set(repeats)) == 1:
+        return repeats[0]
+    return round(fmean(repeats, sizes), 4) if all(sizes) else None

@@ -1,6 +1,6 @@
 """This module translates sampling and the engine, from the block of the chosen backend."""
 
-from rlx.config.engines import SglangConfig, TrtllmConfig, VllmConfig
+from rlx.config.engines import MAX_KEPT_TOKENS, SglangConfig, TrtllmConfig, VllmConfig
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
@@ -36,15 +36,27 @@ def _sampling(source: Source, recipe: Recipe) -> None:
     # In both, an answer gets no more than the room that its prompt leaves.
     recipe.set("generation", max_new_tokens=min(limit, (context or limit + 1) - 1), temperature=temperature, stop=stop)
     top_p, top_k = source.take(f"{_GENERATION}.top_p", 1.0), source.take(f"{_GENERATION}.top_k", 0)
-    for name, value, is_set in (("top_p", top_p, top_p < 1), ("top_k", top_k, top_k > 0)):
-        if is_set:
-            recipe.leave(
-                f"{_GENERATION}.{name}", value, "rlx trains on the whole distribution. Validation keeps the cut."
-            )
+    _truncation(recipe, top_p, top_k)
     temperature = source.take(f"{_GENERATION}.val_temperature", temperature)
     top_p, top_k = source.take(f"{_GENERATION}.val_top_p", top_p), source.take(f"{_GENERATION}.val_top_k", top_k)
     if temperature:
         recipe.set("validation", temperature=temperature, top_p=top_p, top_k=top_k if top_k > 0 else None)
+
+
+def _truncation(recipe: Recipe, top_p: float, top_k: int) -> None:
+    cuts = {name: value for name, value, is_set in (("top_p", top_p, top_p < 1), ("top_k", top_k, top_k > 0)) if is_set}
+    if recipe.choices["generation"] == "trtllm":
+        for name, value in cuts.items():
+            reason = "TensorRT-LLM does not say which tokens it kept, so only validation has the cut."
+            recipe.leave(f"{_GENERATION}.{name}", value, reason)
+    elif cuts:
+        if top_k > MAX_KEPT_TOKENS:
+            cuts["top_k"] = MAX_KEPT_TOKENS
+        recipe.set("generation", **cuts)
+        recipe.differences.append(
+            f"The trainer's softmax is over the tokens that the sampler kept, {MAX_KEPT_TOKENS} at most, where NeMo-RL "
+            "applies top-p and top-k anew to the trainer's logits."
+        )
 
 
 def _engine(source: Source, recipe: Recipe, engine: str) -> None:

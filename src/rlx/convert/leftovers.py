@@ -14,7 +14,6 @@ _REASONS = {
     r"(invalid_tool_call|malformed_thinking)_advantage|reward_penalties\..*": "write such penalties under `rewards`.",
     r"reward_weights": "weigh each component by name, in rewards.NAME.weight.",
     r"positive_example_nll_weight": "rlx adds no SFT term to a policy loss.",
-    r"stop_at_validation_.*": "a run ends only at run.steps.",
     r"stop_token_ids": "an answer ends at each of the model's end-of-sequence ids, and at generation.stop.",
     r"bad_words": "rlx samples from the model's whole distribution.",
     r"freeze_moe_router": "if the model has experts, rlx trains their router too.",
@@ -28,7 +27,7 @@ _REASONS = {
     r"fp8_param|is_mx|quantization_ignored\w+|num_.*_in_bf16|first_last_layers_bf16|quant_cfg": _QUANTISATION,
     r"real_quant(_ignore)?": _QUANTISATION,
     r"use_multiple_dataloader|data\.prompt\..*": "see data.sources and data.prompt_template in docs/data.md.",
-    r"(mlflow|swanlab)_enabled": "rlx logs to W&B and TensorBoard.",
+    r"swanlab_enabled": "rlx logs to W&B, TensorBoard and MLflow.",
     r"env_vars\..*": "export variables where you start rlx.",
     r"non_colocated_teachers\.enabled": "teachers share the training ranks, and their layout.",
 }

@@ -15,7 +15,7 @@ _METRICS: dict[str | None, str | None] = {
 
 def translate(source: Source, recipe: Recipe) -> None:
     recipe.set("run", seed=source.take("grpo.seed", 42))
-    for part in (_checkpoints, _loggers, _cluster):
+    for part in (_checkpoints, _early_stop, _loggers, _cluster):
         part(source, recipe)
 
 
@@ -41,15 +41,31 @@ def _checkpoints(source: Source, recipe: Recipe) -> None:
         recipe.set("cluster", time=f"{24 * days + hours:02}:{minutes:02}:{seconds:02}")
 
 
+def _early_stop(source: Source, recipe: Recipe) -> None:
+    metric, target = (source.take(f"grpo.stop_at_validation_{name}") for name in ("metric", "threshold"))
+    if metric is None:
+        return
+    ranks_by_reward = not recipe.values.get("checkpoint.metric") and not recipe.values.get("checkpoint.mode")
+    if metric == "accuracy" and ranks_by_reward and "run.validate_every" in recipe.values:
+        recipe.set("run", stop_at=target)
+    else:
+        reason = "run.stop_at follows checkpoint.metric, so set both. It needs validation for a val/ metric."
+        recipe.leave("grpo.stop_at_validation_metric", metric, reason)
+
+
 def _loggers(source: Source, recipe: Recipe) -> None:
-    loggers = [name for name in ("wandb", "tensorboard") if source.take(f"logger.{name}_enabled")]
+    loggers = [name for name in ("wandb", "tensorboard", "mlflow") if source.take(f"logger.{name}_enabled")]
     if loggers:
         recipe.choices["logger"] = loggers
+    if "mlflow" in loggers:
+        uri, experiment = (source.take(f"logger.mlflow.{key}") for key in ("tracking_uri", "experiment_name"))
+        recipe.set("logger.mlflow", tracking_uri=uri, experiment=experiment)
+        recipe.set("run", name=source.take("logger.mlflow.run_name"))
     if "wandb" in loggers:
         recipe.set(
             "logger.wandb", **{key: source.take(f"logger.wandb.{key}") for key in ("project", "entity", "group")}
         )
-        recipe.set("run", name=source.take("logger.wandb.name"))
+        recipe.set("run", name=source.take("logger.wandb.name", recipe.values.get("run.name")))
 
 
 def _cluster(source: Source, recipe: Recipe) -> None:
