@@ -88,7 +88,8 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
         "policy.micro_batch_tokens": 256,
         "optim.lr": 3e-4,
         "optim.warmup_steps": 3,
-        "run.steps": 4,
+        "run.steps": 50,
+        "run.epochs": 2,
         "run.seed": 7,
         "run.dir": "runs/trial",
         "cluster.time": "27:45:00",
@@ -97,7 +98,7 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
     Path("recipes").mkdir()
     Path("recipes/moved.yaml").write_text(convert.text)
     rlx("+recipe=moved", f"model.name={tiny()}", "generation=torch", "cluster.gpus_per_node=0", "env.workers=1")
-    assert len(metrics("runs/trial")) == 4
+    assert len(metrics("runs/trial")) == 5  # two epochs of nine rows, in steps of four
 
 
 @pytest.mark.parametrize(
@@ -127,6 +128,37 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
             {"generation.engine_args.vllm.quantization": "fp8", "algorithm.importance_correction": "none"},
         ),
         ("grpo.adv_estimator.name=gdpo", {"algorithm.combine_rewards": "gdpo", "rewards.components.weight": 1}),
+        (
+            "+grpo.advantage_clip_low=0 +grpo.advantage_clip_high=5 +grpo.seq_logprob_error_threshold=2",
+            {
+                "algorithm.advantage_clip_low": 0,
+                "algorithm.advantage_clip_high": 5,
+                "algorithm.seq_logprob_error_threshold": 2,
+            },
+        ),
+        (
+            "policy.optimizer.name=torch.optim.SGD +policy.optimizer.kwargs={momentum:0.9,fused:false,eps:null}",
+            {"optim._target_": "torch.optim.SGD", "optim.momentum": 0.9, "optim.lr": 3e-4, "optim.fused": None},
+        ),
+        (  # these are AdamW's defaults, and need not be another optimizer's
+            "policy.optimizer.name=my.Lion +policy.optimizer.kwargs.betas=[0.9,0.999]",
+            {"optim.beta1": 0.9, "optim.beta2": 0.999, "optim.eps": None},
+        ),
+        (
+            "+policy.generation.top_p=0.9 +policy.generation.top_k=50",
+            {"generation.top_p": 0.9, "generation.top_k": 50},
+        ),
+        ("grpo.max_num_steps=100", {"run.steps": 100, "run.epochs": 2}),
+        ("grpo.max_num_steps=1000000 +data.train.repeat=3", {"run.steps": None, "run.epochs": 6}),
+        (
+            "+grpo.stop_at_validation_metric=accuracy +grpo.stop_at_validation_threshold=0.7 "
+            "+data.train.split_validation_size=0.3",
+            {"run.stop_at": 0.7},
+        ),
+        (
+            "+logger={mlflow_enabled:true,mlflow:{experiment_name:sums,run_name:first}}",
+            {"logger.mlflow.experiment": "sums", "run.name": "first"},
+        ),
         ("policy.model_name=null", {"model.name": "???"}),
         ("grpo.reward_shaping.enabled=true", {"algorithm.overlong_fraction": 0.25}),
         (
@@ -218,15 +250,18 @@ env:
 
 def test_nothing_that_changes_training_is_dropped_silently(convert):
     convert(
-        "+grpo.advantage_clip_high=5",
+        "+grpo.invalid_tool_call_advantage=0",
         "+grpo.new_trick=3",
         "+policy.generation.top_p=0.9",
+        "policy.generation.backend=trtllm",
+        "+grpo.stop_at_validation_metric=pass_k",
         "+grpo.overlong_filtering=true",
     )
     notes = [
-        "advantage_clip_high=5: rlx does not clamp",
+        "invalid_tool_call_advantage=0: write such",
         "new_trick=3: rlx has no such",
         "top_p=0.9",
+        "stop_at_validation_metric=pass_k",
         "group's baseline too",
     ]
     assert all(note in convert.text for note in notes)
@@ -242,7 +277,6 @@ def test_nothing_that_changes_training_is_dropped_silently(convert):
         ("data.default.env_name=chess", "The environment chess"),
         ("data.train.dataset_name=Secret", "The data set Secret"),
         ("data.default.prompt_file=gone.txt", "The file gone.txt"),
-        ("policy.optimizer.name=torch.optim.SGD", "AdamW only"),
         ("policy.megatron_cfg.enabled=true", "exactly one of"),
         ("policy.dtensor_cfg.tensor_parallel_size=16", "needs changes before it runs"),
         ("grpo.sead=1", "has no grpo.sead"),

@@ -1,10 +1,8 @@
 """Prepares a run as far as that needs no model: its environments are built, and its data is read."""
 
 import functools
-import inspect
 import itertools
 import math
-from collections.abc import Iterable
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,24 +13,19 @@ from rlx.artifacts.model_records import RunModels
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.environments import Environments
 from rlx.builder.plan import plan_text
+from rlx.builder.plugins import Plugins
 from rlx.config import given
 from rlx.config.algorithms import SupervisedConfig, TeacherConfig
-from rlx.config.build import module_named_in
-from rlx.config.algorithms import GrpoConfig, SupervisedConfig, TeacherConfig
 from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
-from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
-from rlx.envs.base import Env, source_of
+from rlx.envs.base import Env
 from rlx.errors import UserError, suggest, users_code
-from rlx.process.imports import import_hashes
-from rlx.process.user_modules import is_user_source
-from rlx.process.imports import import_sources
 from rlx.process.user_modules import UserModules, imported_sources
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.scoreboard import pass_at_k_values
@@ -47,25 +40,17 @@ class Experiment:
     data: Data
     validating_sources: tuple[str, ...]  # those that do not change what the run learns
     chat_template: str | None  # the text of model.chat_template
-    callbacks: tuple[Plugin, ...]
-    plugin_code: dict[str, Any]  # what a resume compares of the plug-ins, as they were when they were imported
-    loss: Plugin | None  # if algorithm.loss names a function of the user's
+    plugins: Plugins
     user_modules: UserModules  # for the training ranks, also after a restart
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """Build the environments and read the data. The given config is left as it is."""
         algorithm = config.algorithm
+        plugins = Plugins.of(config)
         reader: MakeLayout | None = None
         if isinstance(algorithm, SupervisedConfig):
             reader = Pairs if algorithm.pairs else Demonstrations
-        callbacks = tuple(Plugin.of("run.callbacks", path, ("step", "metrics"), {}) for path in config.run.callbacks)
-        plugin_code = _code_of(callbacks)
-        loss = None
-        if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
-            loss = Plugin.of("algorithm.loss", algorithm.loss, ("inputs",), algorithm.loss_args)
-        # The ranks get the user's code as it is now, with the modules that the loss imports only when it is called.
-        code = imported_sources() | import_sources([loss.function] if loss else [])
         with users_code("The environment"):
             # These come before the data, which may take long, since they keep the user's code as it is now.
             environments = Environments.of(config)
@@ -91,8 +76,8 @@ class Experiment:
         template = config.model.chat_template
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
-        user_modules = UserModules(code | imported_sources(known=code), list(sys.path))
-        return cls(config, environments, data, tuple(validating), template, callbacks, plugin_code, loss, user_modules)
+        user_modules = UserModules(plugins.sources | imported_sources(known=plugins.sources), list(sys.path))
+        return cls(config, environments, data, tuple(validating), template, plugins, user_modules)
 
     @property
     def env(self) -> Env:
@@ -122,7 +107,7 @@ class Experiment:
         contents: dict[str, Any] = {
             "data.train": f"{len(train)} rows, content {train.fingerprint}",
             **self.environments.reward_code(without_sources=self.validating_sources),
-            **self.plugin_code,
+            **self.plugins.code,
             **given.settings(),
         }
         if self.chat_template:
@@ -148,15 +133,6 @@ def _with_steps_for_epochs(config: Config, tasks: int) -> Config:
     if problem := next(run.length_problems(), None):
         raise UserError(problem)
     return replace(config, run=run)
-
-
-def _code_of(plugins: Iterable[Plugin]) -> dict[str, Any]:
-    """Return the source of the plug-ins' modules, and the hashes of the user's modules that those import."""
-    named = [plugin for plugin in plugins if not given.is_given(plugin.path)]
-    definitions = [module_named_in(plugin.path) for plugin in named]
-    definitions += [getattr(plugin.function, "func", plugin.function) for plugin in named]  # a partial has a func
-    users = [each for each in definitions if is_user_source(getattr(inspect.getmodule(each), "__file__", None) or "")]
-    return {"plug-in code": source_of(*users), "plug-in imports": import_hashes(users)} if users else {}
 
 
 def _part_separator(config: Config) -> str:

@@ -18,6 +18,9 @@ class GenerationConfig(Component):
     _target_: str = "rlx.generation.torch.engine.TorchEngine"
 
     max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
+    thinking_budget: int | None = key(
+        None, "close an answer's reasoning after so many of those tokens, and let the model go on", ge=1
+    )
     temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
     top_p: float = key(
         1.0, "train on samples from the most probable tokens that hold this much probability", gt=0, le=1

@@ -99,6 +99,16 @@ CHANGES: list[Added | Changed | Moved] = [
     # These were refused in training, and so are missing from the identities of earlier runs.
     Added("generation.top_p", default=1.0, earlier=1.0),
     Added("generation.top_k", default=None, earlier=None),
+    Added("algorithm.advantage", default=None, earlier=None),
+    Added("algorithm.advantage_args", default={}, earlier={}),
+    Added("algorithm.advantage_clip_low", default=None, earlier=None),
+    Added("algorithm.advantage_clip_high", default=None, earlier=None),
+    Added("algorithm.seq_logprob_error_threshold", default=None, earlier=None),
+    Added("algorithm.seq_logprob_error_measure", default="mult_prob_error", earlier="mult_prob_error"),
+    Added("env.reward_args", default={}, earlier={}),
+    Added("rewards.args", default={}, earlier={}),
+    Added("generation.thinking_budget", default=None, earlier=None),
+    Added("optim._target_", default="torch.optim.AdamW", earlier="torch.optim.AdamW"),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -63,6 +63,10 @@ def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
         names = (*names, "train/policy_entropy")
     if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
         names = tuple(name for name in names if name != "train/clip_fraction")
+    if isinstance(algorithm, GrpoConfig) and algorithm.clamps_advantages:
+        names += ("train/advantage_clip_fraction",)
+    if isinstance(algorithm, GrpoConfig) and algorithm.seq_logprob_error_threshold:
+        names += ("train/dropped_episodes",)
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         return (*names, *_WITH_A_TEACHER)
     return names

@@ -11,12 +11,9 @@ _UNKNOWN = "rlx has no such setting."
 
 # Patterns for the ends of keys. The first that fits decides.
 _REASONS = {
-    r"seq_logprob_error_threshold": "no answer is dropped for its gap. Nearest is importance_correction=sequence_mask.",
-    r"advantage_clip_(low|high)": "rlx does not clamp advantages.",
     r"(invalid_tool_call|malformed_thinking)_advantage|reward_penalties\..*": "write such penalties under `rewards`.",
     r"reward_weights": "weigh each component by name, in rewards.NAME.weight.",
     r"positive_example_nll_weight": "rlx adds no SFT term to a policy loss.",
-    r"stop_at_validation_.*": "a run ends only at run.steps.",
     r"stop_token_ids": "an answer ends at each of the model's end-of-sequence ids, and at generation.stop.",
     r"bad_words": "rlx samples from the model's whole distribution.",
     r"freeze_moe_router": "if the model has experts, rlx trains their router too.",
@@ -30,7 +27,7 @@ _REASONS = {
     r"fp8_param|is_mx|quantization_ignored\w+|num_.*_in_bf16|first_last_layers_bf16|quant_cfg": _QUANTISATION,
     r"real_quant(_ignore)?": _QUANTISATION,
     r"use_multiple_dataloader|data\.prompt\..*": "see data.sources and data.prompt_template in docs/data.md.",
-    r"(mlflow|swanlab)_enabled": "rlx logs to W&B and TensorBoard.",
+    r"swanlab_enabled": "rlx logs to W&B, TensorBoard and MLflow.",
     r"env_vars\..*": "export variables where you start rlx.",
     r"non_colocated_teachers\.enabled": "teachers share the training ranks, and their layout.",
 }
@@ -60,7 +57,7 @@ _OFF: tuple[object, ...] = (None, False, "", "None", "none", "constant", [])
 
 def account_for(source: Source, recipe: Recipe, list_all: bool) -> None:
     for key, value in source.unread():
-        off = (None,) if re.search(r"_advantage$|advantage_clip", key) and not isinstance(value, bool) else _OFF
+        off = (None,) if key.endswith("_advantage") and not isinstance(value, bool) else _OFF
         if value not in off and ((reason := _reason(key)) != _NEUTRAL or list_all):
             recipe.leave(key, value, reason)
 
