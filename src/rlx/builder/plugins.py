@@ -25,7 +25,7 @@ class Plugins:
     code: dict[str, Any]  # what a resume compares of these, and of an optimizer of the user's
     sources: dict[
         str, Source
-    ]  # the user's modules as they are now, with those that a plug-in imports when it is called
+    ]  # the user's modules as they are now, with those that only a call would import
 
     @classmethod
     def of(cls, config: Config) -> Self:
