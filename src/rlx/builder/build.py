@@ -49,6 +49,7 @@ from rlx.rollout.worker import RolloutWorker
 from rlx.trainers import rl
 from rlx.trainers.learner import Learner, SelectTokens
 from rlx.trainers.mismatch import MismatchCheck, MismatchLimit
+from rlx.trainers.reward_validation import validate_by_reward
 from rlx.trainers.supervised import SupervisedLearner
 
 
@@ -115,9 +116,14 @@ class Builder:
         cluster: Cluster = build(config.cluster)
         nodes = await self._processes.enter_async_context(cluster.allocate(self._folder.path.absolute()))
         placement = Placement(config, nodes, is_local=cluster.is_local)
-        if not config.algorithm.samples:
-            return await self._supervised_loop(placement)
+        if not config.needs_engines:
+            chat_format = ChatFormat(config.model, self._today)
+            models = await self._start_models(await self._start_ranks(placement), chat_format)
+            return self._supervised_loop(models, chat_format)
         started = await self._start_rollout_parts(placement)
+        if config.validates_by_reward:
+            await started.engines.make_room()  # until a validation is due
+            return self._supervised_loop(started.models, started.chat_format, started)
         return self._rl_loop(started, placement) if config.algorithm.trains else self._evaluation_loop(started)
 
     def _rl_loop(self, started: _RolloutParts, placement: Placement) -> Loop:
@@ -164,10 +170,9 @@ class Builder:
         run = self._new_run(started.models, validate=None, export=evaluation.write_results)
         return Loop(run, {"evaluation": evaluation})
 
-    async def _supervised_loop(self, placement: Placement) -> Loop:
+    def _supervised_loop(self, models: Models, chat_format: ChatFormat, started: _RolloutParts | None = None) -> Loop:
+        """`started` is given where the run validates by reward."""
         config, data = self._config, self._experiment.data
-        chat_format = ChatFormat(config.model, self._today)
-        models = await self._start_models(await self._start_ranks(placement), chat_format)
         policy = required(models.policy)
 
         tokenize = partial(supervised_sample, config, chat_format)
@@ -178,6 +183,10 @@ class Builder:
         validate = None
         if data.validation:
             validate = partial(learner.validate, SupervisedValidationSet(config, data.validation, tokenize))
+            if started:
+                tasks = required(data.played_validation)
+                validation = Validation(config, tasks, started.worker, started.sampling, self._folder.rollouts)
+                validate = partial(validate_by_reward, validate, validation, started.engines)
         run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
         return Loop(run, {"batches": batches, "learner": learner})
 
@@ -280,7 +289,8 @@ def _token_selection(config: Config) -> SelectTokens | None:
 def _check_chat_format(chat_format: ChatFormat, experiment: Experiment) -> None:
     """Refuse a template that fails the round trip of what this run is known to need."""
     env, data = experiment.env, experiment.data
-    task_sets = [tasks for tasks in (data.train, data.validation) if tasks]
+    played = [data.played_validation] if data.played_validation else [data.train, data.validation]
+    task_sets = [tasks for tasks in played if tasks]
     all_tasks = (tasks[index] for tasks in task_sets for index in range(len(tasks)))
     if chat_format.tool_problem and (env._offers_tools or any(task.tools for task in all_tasks)):
         chat_format.require_tools()

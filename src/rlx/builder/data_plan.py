@@ -33,10 +33,22 @@ def data_entries(config: Config, data: Data) -> dict[str, str]:
     first = f"the first {limit} of " if (limit := config.validation.max_prompts) else ""
     if not config.algorithm.trains:
         return {"evaluate": f"{first}{validation if rows.validates else train}: {_described(config, data.train)}"}
+    described = _described(config, data.played_validation or data.validation)
     return {
         "train": f"{train}: {_described(config, data.train)}",
-        "validation": f"{first}{validation}: {_described(config, data.validation)}" if rows.validates else "none",
+        "validation": f"{first}{validation}: {described}" if rows.validates else "none",
+        "by reward": _reward_validation(config, data) if config.validates_by_reward else "",
     }
+
+
+def _reward_validation(config: Config, data: Data) -> str:
+    count, tokens = config.validation.samples_per_prompt, config.generation.max_new_tokens
+    lines = [f"{count} {'answer' if count == 1 else 'answers'} of up to {tokens} tokens to each validation prompt"]
+    written = "the chosen answer" if config.algorithm.name == "dpo" else "the demonstration"
+    for source, tasks in sets_of(data.played_validation).items():
+        if "answer" not in tasks.usage.columns_by_role():
+            lines.append(f"the reference{f' of {source}' if source else ''} is {written}")
+    return "\n".join(lines)
 
 
 def _described(config: Config, tasks: Tasks | None) -> str:
@@ -64,10 +76,11 @@ def _notes(config: Config, source: str, tasks: TaskSet) -> Iterator[str]:
     if tasks.benchmarks:
         yield f"figures for each of: {_listed(tasks.benchmarks)}"
         columns = [name for name in columns if name != benchmarks.COLUMN]
-    if judged := [name for name in columns if name.partition(".")[0] in _judged_columns(config, source)]:
+    judged_columns = _judged_columns(config, source) if tasks.is_played else set()
+    if judged := [name for name in columns if name.partition(".")[0] in judged_columns]:
         yield f"only for a judge's prompt: {_listed(judged)}"
     columns = [name for name in columns if name not in judged]
-    if columns and (readers := _row_readers(config, source)):
+    if columns and tasks.is_played and (readers := _row_readers(config, source)):
         yield f"not in the prompt, but in the row that goes to {' and '.join(readers)}: {_listed(columns)}"
         columns = []
     if unused := [*columns, *usage.left_out]:
@@ -89,8 +102,6 @@ def _shows_tools(config: Config, source: str) -> bool:
 
 def _row_readers(config: Config, source: str) -> list[str]:
     """Return the code that is given the whole row, and may read any column of it."""
-    if not config.algorithm.samples:
-        return []
     env = (source and config.data.sources[source].env) or config.env
     option = _env_option(config, source)
     if option in ("function", "tools"):
@@ -109,7 +120,7 @@ def _judged_columns(config: Config, source: str) -> set[str]:
 
 
 def _rewards(config: Config, source: str) -> list[RewardConfig]:
-    rewards = config.rewards.values() if config.algorithm.samples else ()
+    rewards = config.rewards.values()
     return [reward for reward in rewards if not (source and reward.envs) or source in reward.envs]
 
 

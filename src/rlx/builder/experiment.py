@@ -17,7 +17,7 @@ from rlx.config.fingerprints import recorded
 from rlx.config.identity import identity
 from rlx.config.paths import is_exported_first
 from rlx.config.schema import Config
-from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of
+from rlx.data.loading import UNNAMED, Data, for_new_envs, load_data, only_validates, sets_of, with_played_validation
 from rlx.data.supervised import Demonstrations, Pairs
 from rlx.data.tasks import MakeLayout, line_break
 from rlx.envs.base import Env
@@ -56,6 +56,8 @@ class Experiment:
                 max_prompts=config.validation.max_prompts,
                 part_separator=line_break if config.dry_run else functools.cache(lambda: _part_separator(config)),
             )
+            if config.validates_by_reward:
+                data = with_played_validation(data, config.validation.answer_key, config.validation.max_prompts)
         if data.train and not algorithm.trains:
             steps = math.ceil(len(config.validation.indices(len(data.train))) / algorithm.prompts_per_step)
             config = replace(config, run=replace(config.run, steps=steps))
@@ -139,9 +141,12 @@ def _check_names(config: Config, env: Env, data: Data) -> None:
         unnamed = sets_of(tasks).get(UNNAMED)
         if unnamed and (clashes := unnamed.envs & config.data.sources.keys()):
             raise UserError(f"data.sources.{min(clashes)} has the name of the run's own environment. Give it another.")
-    if not config.algorithm.samples:
+    if not config.needs_engines or (config.validates_by_reward and not data.played_validation):
         return
-    loaded = data.train.envs | (data.validation.envs if data.validation else set())
+    played = [data.played_validation] if config.validates_by_reward else [data.train, data.validation]
+    loaded = {name for tasks in played if tasks for name in tasks.envs}
+    if config.validates_by_reward:  # a reward of an RL recipe may name a source that only trains
+        loaded |= config.data.sources.keys()
     if data.unread:  # a dry run has not read the sources that are on the hub
         loaded |= config.data.sources.keys()
     envs = env._task_names(loaded)

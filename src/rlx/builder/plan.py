@@ -29,7 +29,8 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     lora = f", LoRA of rank {config.model.lora.rank}" if config.model.lora.rank else ""
     revision = f" at {config.model.revision}" if config.model.revision else ""
     answers = f" x {config.group_size} answers of up to {config.generation.max_new_tokens} tokens"
-    used = {"env": algorithm.samples, "policy": config.needs_ranks, "generation": algorithm.samples, "cluster": True}
+    plays = config.needs_engines
+    used = {"env": plays, "policy": config.needs_ranks, "generation": plays, "cluster": True}
     entries = {
         "run": f"{config.run.name} in {config.run.dir}" + (f", from step {resumed}" if resumed else ""),
         "model": f"{config.model.name}{revision} (dtype {config.model.dtype}{lora})",
@@ -116,11 +117,11 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
     if config.needs_ranks and policy.package:
         options = f", and takes policy.backend_args.{policy.name}" if policy.backend_options else ""
         yield f"that policy={policy.name} is installed where the run starts{options}"
-    if config.algorithm.samples and config.generation.package:
+    if config.needs_engines and config.generation.package:
         yield f"that generation={config.generation.name} is installed where the run starts"
         if option_names := check_engine_options(config.generation).unchecked:
             yield option_names
-    if config.algorithm.samples:
+    if config.needs_engines:
         yield from env._unchecked()
     for name, reward in config.rewards.items():
         if reward.url:

@@ -35,6 +35,11 @@ def algorithm_problems(config: Config) -> Iterator[str]:
                 yield from model_problems(f"algorithm.teachers.{env}", name, may_come=may_come)
     if isinstance(algorithm, RmConfig) and config.model.lora.rank:
         yield "algorithm=rm trains a new head with all the weights. Set model.lora.rank=0."
+    if config.validates_by_reward:
+        if isinstance(algorithm, RmConfig):
+            yield "algorithm=rm trains a model that writes no answers. Remove validation.by_reward."
+        elif not config.data.validates:
+            yield "validation.by_reward needs prompts to answer. Set data.validation or data.validation_fraction."
     if isinstance(algorithm, EvalConfig):
         if config.run.accept_changes:
             yield "An evaluation's results cannot mix settings. Remove run.accept_changes, and name a new run.dir."

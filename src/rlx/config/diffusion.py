@@ -94,7 +94,7 @@ def diffusion_problems(config: Config) -> Iterator[str]:
             "A masked model's answer is trained in separate passes, so its loss must be a sum over tokens. "
             "That rules out loss=gspo, loss_normalization=sequence and importance_correction=sequence_mask."
         )
-    if algorithm.samples and config.generation.package:
+    if config.needs_engines and config.generation.package:
         yield from _fork_problems(config)
 
 

@@ -91,6 +91,8 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.forward_share", default=0.0, earlier=0.0),
     Added("algorithm.reward_weight", default=1.0, earlier=1.0),
     Added("vars", default={}, earlier={}),
+    Added("validation.by_reward", default=False, earlier=False),
+    Added("validation.answer_key", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

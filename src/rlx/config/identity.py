@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ _LEARNED = (
 )
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code", "model.save_dtype"),
+    *("validation.by_reward", "validation.answer_key"),  # an evaluation reads neither
     *("env.workers", "env.url", "env.python", "env.venvs", "env.start_timeout", "env.repos"),
     *("env.sandbox.backend", "env.sandbox.url", "env.sandbox.python", "env.sandbox.max_concurrent"),
     "env.sandbox.overlay",
@@ -36,6 +38,10 @@ _FREE = (
         "rewards.patience",
     ),
 )
+
+_SUPERVISED = ("sft", "dpo", "rm")
+_OF_EPISODES = ("env", "rewards", "reward code", "reward imports", "rollout", "generation")
+_OF_MASKED_TRAINING = ("generation.max_new_tokens", "generation.block_size")
 
 
 def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +77,8 @@ def option_name(group: str, component: Component) -> str | None:
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     """Yield the lines that show how an identity differs from one that this or any earlier rlx stored."""
     before = earlier_values(now) | with_current_paths(_with_option_names(stored))
+    if now.get("algorithm") in _SUPERVISED:
+        before, now = _without_episode_settings(before), _without_episode_settings(now)
     yield from _changed_models(before, now)
     by_content = before.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()  # their names may change
     if "model.name" in by_content:
@@ -89,6 +97,18 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
         else:
             yield f"{key}: {old} -> {new}"
+
+
+def _without_episode_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run that trains on written answers plays episodes only to validate. Generated rows count by their content."""
+
+    def is_learned(key: str) -> bool:
+        if key in _OF_MASKED_TRAINING:
+            return bool(settings.get("model.masked"))
+        return re.sub(r"^data\.sources\.[^.]+\.", "", key).partition(".")[0] not in _OF_EPISODES
+
+    models = {key: record for key, record in settings.get(MODELS, {}).items() if is_learned(key)}
+    return {key: value for key, value in settings.items() if is_learned(key)} | {MODELS: models}
 
 
 def is_other_model(key: str, stored: dict[str, Any], now: dict[str, Any]) -> bool:

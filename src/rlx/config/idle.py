@@ -43,9 +43,13 @@ def idle_clip(algorithm: AlgorithmConfig, given: Collection[str]) -> str | None:
 
 def _general(config: Config) -> Iterator[Feature]:
     algorithm, validation = config.algorithm, [f"validation.{entry.name}" for entry in fields(config.validation)]
-    sampling = [key for key in validation if key != "validation.max_prompts"]
-    yield algorithm.samples, "an algorithm that samples", ["rollout", "endpoint", "rewards", *sampling]
-    yield algorithm.samples or config.model.masked, "an algorithm that samples", ["generation"]
+    sampling = [f"validation.{name}" for name in ("samples_per_prompt", "temperature", "top_p", "top_k")]
+    episodes = "an algorithm that samples" + ("" if algorithm.name == "rm" else ", or validation.by_reward")
+    yield config.needs_engines, episodes, ["rollout", "endpoint", "rewards", *sampling]
+    yield config.needs_engines or config.model.masked, episodes, ["generation"]
+    yield not algorithm.samples, "algorithm=sft or dpo, as this run has rewards anyway", ["validation.by_reward"]
+    yield config.validates_by_reward, "validation.by_reward under sft or dpo", ["validation.answer_key"]
+    yield not config.validates_by_reward, "an RL algorithm; set validation.temperature", ["generation.temperature"]
     decoding = [f"generation.{name}" for name in ("order", "block_size", "steps_per_block")]
     yield config.model.masked, "model.masked", ["model.mask_token", "model.block_causal", *decoding]
     training = ["optim", "model.lora", "run.steps", "run.validate_every", "run.profile", "data.shuffle"]

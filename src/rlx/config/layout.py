@@ -54,10 +54,10 @@ class Layout:
 def plan_layout(config: Config, gpus_per_node: int) -> Layout:
     """Place the ranks and the engines. Raise UserError if what the config asks for cannot fit."""
     colocated = config.cluster.colocate
-    has_both = config.needs_ranks and config.algorithm.samples
+    has_both = config.needs_ranks and config.needs_engines
     if colocated is None or not has_both:
         colocated = not config.algorithm.staleness or config.cluster.nodes * gpus_per_node == 1
-    if not config.algorithm.samples:
+    if not config.needs_engines:
         config = replace(config, generation=GenerationConfig())
     if not config.needs_ranks:
         config = replace(config, policy=PolicyConfig())

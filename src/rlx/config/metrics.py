@@ -1,5 +1,7 @@
 """This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
+import re
+
 from rlx.config.algorithms import AlgorithmConfig, DistillConfig, PpoConfig
 
 METRICS = (
@@ -48,6 +50,7 @@ _SUPERVISED = (
     *("step", "train/loss", "train/grad_norm", "train/lr", "train/epoch", "train/too_long_prompts", "val/loss"),
     *("val/too_long_prompts", "tokens/trained", "tokens/computed", "time/step", "time/train", "time/validation"),
 )
+_OF_VALIDATION_ANSWERS = ("val/reward", "val/length", "val/turns", "val/truncated", "val/failed_episodes")
 _PAIRS = ("train/accuracy", "train/margin", "val/accuracy", "val/margin")
 _WITH_A_TEACHER = ("train/teacher_kl", "val/teacher_kl")
 _OWN = {
@@ -57,11 +60,19 @@ _OWN = {
 }
 
 
-def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
+def metrics_of(algorithm: AlgorithmConfig, validates_by_reward: bool = False) -> tuple[str, ...]:
     names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
+    if validates_by_reward:
+        names += _OF_VALIDATION_ANSWERS
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         return (*names, *_WITH_A_TEACHER)
     return names
+
+
+def is_of_validation_answers(metric: str) -> bool:
+    """Return whether only a validation that samples gives this metric, for all prompts or for a part of them."""
+    of_all_prompts = re.sub(r"^val/(env|benchmark)/[^/]+/", "val/", metric)
+    return of_all_prompts in _OF_VALIDATION_ANSWERS or metric.startswith("val/reward/")
 
 
 def best_end(metric: str) -> str:

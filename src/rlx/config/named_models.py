@@ -14,7 +14,7 @@ def named_models(config: Config) -> dict[str, str]:
     """Return the hub id or the folder under each such key that the run uses."""
     algorithm = config.algorithm
     names = {"model.name": config.model.name, "model.tokenizer": config.model.tokenizer}
-    if algorithm.samples:
+    if config.needs_engines:
         names |= {f"rewards.{name}.model": each.model for name, each in config.rewards.items() if each.is_reward_model}
     if isinstance(algorithm, PpoConfig):
         names["algorithm.critic"] = algorithm.critic

@@ -15,7 +15,7 @@ from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
-from rlx.config.metrics import metrics_of
+from rlx.config.metrics import is_of_validation_answers, metrics_of
 from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
@@ -32,7 +32,7 @@ def problems(config: Config) -> list[str]:
     """
     if found := list(_mistakes(config)):
         return found
-    if config.algorithm.samples and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
+    if config.needs_engines and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
         found += check_engine_options(config.generation).problems
     if config.cluster.gpu_memory_gb:
         found += memory_report(config).problems
@@ -40,7 +40,7 @@ def problems(config: Config) -> list[str]:
 
 
 def _mistakes(config: Config) -> Iterator[str]:
-    sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
+    sampling = (_sampling, _engine, reward_problems) if config.needs_engines else ()
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
     yield from _quantization(config)
@@ -59,7 +59,7 @@ def _model(config: Config) -> Iterator[str]:
         yield missing_path("model.chat_template", model.chat_template)
     if not model.lora.rank and (model.lora.alpha or model.lora.targets):
         yield "model.lora.alpha and model.lora.targets need LoRA to be on. Set model.lora.rank, such as 16."
-    if config.algorithm.samples and model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
+    if config.needs_engines and model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
         yield (
             f"generation.max_new_tokens={config.generation.max_new_tokens} leaves no room for a prompt within "
             f"model.max_seq_len={model.max_seq_len}. Lower the first or raise the second."
@@ -182,10 +182,12 @@ def _layout(config: Config) -> Iterator[str]:
 
 
 def _logging(config: Config) -> Iterator[str]:
-    metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
-    rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
-    named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
-    if metric not in known and not named:
+    metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm, config.validates_by_reward)
+    rollout_prefixes = ("train/reward/", "train/env/") if config.algorithm.samples else ()
+    named = metric.startswith((*rollout_prefixes, "val/reward/", "val/env/", "val/benchmark/"))
+    if is_of_validation_answers(metric) and not config.needs_engines:
+        yield f"checkpoint.metric={metric} needs sampled answers. Under sft or dpo, set validation.by_reward=true."
+    elif metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."

@@ -92,6 +92,16 @@ class Config(Section):
         return getattr(self.algorithm, "group_size", self.validation.samples_per_prompt)
 
     @property
+    def validates_by_reward(self) -> bool:
+        """Return whether an algorithm that trains on written answers also plays episodes, to validate."""
+        return self.validation.by_reward and not self.algorithm.samples
+
+    @property
+    def needs_engines(self) -> bool:
+        """Return whether the run plays any episodes, and so has engines, an environment and rewards."""
+        return self.algorithm.samples or self.validation.by_reward
+
+    @property
     def needs_ranks(self) -> bool:
         return self.algorithm.trains or any(reward.is_reward_model for reward in self.rewards.values())
 

@@ -145,6 +145,10 @@ class ValidationConfig(Section):
     temperature: float = key(0.0, "0 is greedy", ge=0)
     top_p: float = key(1.0, "sample from the most probable tokens that hold this much probability", gt=0, le=1)
     top_k: int | None = key(None, "sample from so many of the most probable tokens", ge=1)
+    by_reward: bool = key(False, "under sft and dpo, also sample answers and score them, as an RL run does")
+    answer_key: str | None = key(
+        None, "with by_reward, the reference's column; null tries the usual names, then the demonstration", min_length=1
+    )
 
     def indices(self, tasks: int) -> range:
         """Return the indices of the tasks to validate on, in a set of so many."""

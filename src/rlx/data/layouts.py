@@ -90,7 +90,7 @@ class PromptLayout(RowLayout):
         if not self._prompt and self._template.has_prompt:
             raise ValueError(f"no column looks like a prompt. Set data.prompt_key to one of: {', '.join(first.row)}.")
 
-    def _refuse_answer_in_template(self, first: Columns, answer: str | None) -> None:
+    def refuse_answer_in_template(self, first: Columns, answer: str | None) -> None:
         """Raises if the template names the answer's column, as one that says `{answer}` to show a format does."""
         hidden = first.path(answer) if answer else ()
         for name in self._template.columns:
@@ -209,7 +209,7 @@ class PromptAndAnswer(PromptLayout):
         self._require_prompt(first)
         self._answer = first.choose("data.answer_key", config.answer_key, ANSWER_KEYS)
         if self._answer != "target":  # which puzzles such as Countdown do show
-            self._refuse_answer_in_template(first, self._answer)
+            self.refuse_answer_in_template(first, self._answer)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
         prompt = self._conversation(columns, separator)

@@ -32,6 +32,7 @@ class Data:
     train: Tasks | None  # None only in a dry run, which downloads nothing
     validation: Tasks | None
     unread: tuple[str, ...] = ()  # what a dry run left on the hub
+    played_validation: Tasks | None = None  # under validation.by_reward, the validation rows as an environment's tasks
 
 
 def load_data(
@@ -96,7 +97,14 @@ def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner]
         sets = [each.for_env(owners[name]) for name, each in sets_of(tasks).items()]
         return tasks.with_sets(sets) if isinstance(tasks, Mixture) else next(iter(sets), None)
 
-    return Data(for_new_env(data.train), for_new_env(data.validation))
+    played_validation = for_new_env(data.played_validation)
+    return Data(for_new_env(data.train), for_new_env(data.validation), played_validation=played_validation)
+
+
+def with_played_validation(data: Data, answer_key: str | None, max_prompts: int | None) -> Data:
+    """Return supervised data whose validation rows are also there as tasks, in the same order."""
+    sets = {name: tasks.as_played(answer_key) for name, tasks in sets_of(data.validation).items()}
+    return replace(data, played_validation=_joined(sets, dict.fromkeys(sets, 1.0), max_prompts))
 
 
 def sets_of(tasks: Tasks | None) -> dict[str, TaskSet]:

@@ -59,7 +59,7 @@ class Demonstrations(SupervisedLayout):
         self._completion = first.choose("data.answer_key", config.answer_key, _COMPLETION_KEYS)
         if not config.answer_key and self._conversation(first, lambda: "")[-1]["role"] == "assistant":
             self._completion = None  # beside a whole conversation, an `answer` is only its result
-        self._refuse_answer_in_template(first, self._completion)
+        self.refuse_answer_in_template(first, self._completion)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
         self._refuse_bad_kto_answer(columns, [name for name in _KTO_KEYS if self._is_unclaimed(columns, name)])
@@ -110,7 +110,7 @@ class Pairs(SupervisedLayout):
                 f"Name them in data.chosen_key and data.rejected_key.{kto}"
             )
         for name in self._sides:
-            self._refuse_answer_in_template(first, name)
+            self.refuse_answer_in_template(first, name)
 
     def read(self, columns: Columns, separator: Separator) -> Example:
         names = self._answer_columns(columns)

@@ -9,7 +9,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from rlx.data import benchmarks, holdout, values
 from rlx.data.columns import Columns
 from rlx.data.layouts import Example, NothingToLearn, PromptAndAnswer, RowLayout, Separator
 from rlx.data.media import refuse_media
+from rlx.data.played_rows import PlayedRows
 from rlx.data.raw_rows import RawRows
 from rlx.data.usage import DataUsage
 from rlx.errors import UserError, is_disk_full
@@ -159,15 +160,20 @@ class TaskSet:
 
     def __getitem__(self, position: int) -> Task:
         index = int(self._indices[position])
-        start, end = self._store.offsets[index : index + 2]
-        row = from_json(os.pread(self._store.file.fileno(), end - start, start))
-        _, label, layout = self._files[bisect.bisect(self._files, index, key=lambda file: file[0]) - 1]
+        row, layout, origin = self._stored(index)
         example = layout.read(Columns(row), self._options.part_separator)
-        task = _task(f"{self._source}:{index}", example, row, f"{label} {self._store.numbers[index]}")
+        task = _task(f"{self._source}:{index}", example, row, origin)
         task._env_name = self._env.name(task)
         task.env = self._name or task._env_name
         task._benchmark = self._benchmarks[self._store.origins[index]] if self._benchmarks else ""
         return task
+
+    def _stored(self, index: int) -> tuple[Row, RowLayout, str]:
+        """Return a row, with the layout of its file and its place there."""
+        start, end = self._store.offsets[index : index + 2]
+        row = from_json(os.pread(self._store.file.fileno(), end - start, start))
+        _, label, layout = self._files[bisect.bisect(self._files, index, key=lambda file: file[0]) - 1]
+        return row, layout, f"{label} {self._store.numbers[index]}"
 
     @property
     def hold_out_hashes(self) -> NDArray[np.uint64]:
@@ -189,6 +195,31 @@ class TaskSet:
         if not self._options.layout:  # no environment plays supervised rows
             for position in range(len(self)):
                 env.check(self[position])
+        return tasks
+
+    @property
+    def is_played(self) -> bool:
+        """Return whether these are tasks for an environment, as opposed to supervised rows."""
+        return not self._options.layout
+
+    def as_played(self, answer_key: str | None) -> Self:
+        """Return these supervised rows as checked tasks for their environment, under the same ids."""
+        tasks = copy.copy(self)
+        tasks._options = replace(self._options, layout=None)
+        tasks._files = [(first, label, PlayedRows(layout, answer_key)) for first, label, layout in self._files]
+        tasks.envs, tasks.usage = set(), copy.copy(self.usage)
+        tasks.usage.forget_columns()
+        for index in map(int, self._indices):
+            row, layout, origin = tasks._stored(index)
+            columns = Columns(row)
+            try:
+                task = _task(self._source, layout.read(columns, line_break), row, origin)
+                self._env.check(task)
+            except ValueError as error:  # data.answer_key names the demonstration here
+                problem = str(error).replace("data.answer_key", "validation.answer_key")
+                raise UserError(f"{origin}: validation.by_reward cannot score this row: {problem}") from None
+            tasks.envs.add(self._name or self._env.name(task))
+            tasks.usage.add(columns)
         return tasks
 
     def by_benchmark(self, max_prompts: int | None) -> Self:

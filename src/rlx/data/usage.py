@@ -24,6 +24,11 @@ class DataUsage:
         _extend(self.unread, columns.unread())
         _extend(self.left_out, columns.left_out)
 
+    def forget_columns(self) -> None:
+        """Begin anew with the columns, for rows that are read in another way. What was skipped stays."""
+        self._roles, self.unread = {}, {}
+        self.left_out = dict(self.left_out)
+
     def columns_by_role(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for path, role in self._roles:

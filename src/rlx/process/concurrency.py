@@ -39,6 +39,16 @@ async def gather_outcomes(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     return outcomes
 
 
+async def finish_despite_cancellation(work: Awaitable[None]) -> None:
+    """Await work that must not be left half done. A cancellation takes effect once it has ended."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
 async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> list[Any]:
     """Returns once all have ended, with the result or exception of each."""
     tasks = list(tasks)

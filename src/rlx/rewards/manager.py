@@ -37,7 +37,7 @@ class RewardManager:
         After a restart, the user's code stays that of the `earlier` manager.
         """
         self._entries: dict[str, RewardEntry] = {}
-        if config.algorithm.samples:
+        if config.needs_engines:
             self._entries = with_services(config.rewards, config)
         self._processes: RewardProcesses = RewardProcesses(earlier._processes.sources if earlier else {})
         self._built: list[tuple[RewardEntry, Grader]] = []

@@ -18,7 +18,7 @@ from rlx.seeds import derive_seed
 
 
 class Validation:
-    """This plays the validation set of an RL run, and saves its rollouts."""
+    """This plays the validation set of a training run, and saves its rollouts."""
 
     def __init__(
         self, config: Config, tasks: Tasks, worker: RolloutWorker, sampling: Sampling, saved_rollouts: Rollouts

@@ -1,4 +1,4 @@
-"""The loop of `algorithm=sft`, `dpo` and `rm`, which train on written answers and need no engine."""
+"""The loop of `algorithm=sft`, `dpo` and `rm`, which train on written answers."""
 
 from collections import Counter
 from collections.abc import Sequence

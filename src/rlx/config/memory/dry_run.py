@@ -106,7 +106,7 @@ def _training_lines(memory: RunMemory) -> Iterator[str]:
 def _engine_lines(config: Config, memory: RunMemory) -> Iterator[str]:
     if not (engine := memory.engine):
         return
-    each = engine.cache(memory.longest)
+    each = engine.cache(memory.longest_episode)
     yield f"sampling  weights {gib(engine.weights)} a GPU, and {each / GIB:.2f} GiB of cache for each longest sample"
     if each and not sets_engine_share(config) and not shrinks_engine(config, memory):
         room = max(memory.engine_share * memory.total - engine.weights, 0)

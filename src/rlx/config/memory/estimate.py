@@ -41,6 +41,7 @@ class RunMemory:
     is_rough: bool  # whether the sizes of any of the run's models are a guess
     left_out: list[str]  # models beside the policy whose size is unknown
     longest: int  # tokens in the longest sample
+    longest_episode: int  # and in the longest that an engine samples, which differs under SFT and DPO
 
     models: list[RankMemory]  # on a training rank, with the policy first if it trains
     overhead: int  # of the processes on a training GPU
@@ -70,8 +71,9 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         return None
     policy, generation = config.policy, config.generation
     dtype_bytes, longest = 4 if config.model.dtype == "float32" else 2, longest_sample(config)
-    if not config.model.max_seq_len:
-        longest = min(longest, found.shape.context_length or longest)
+    longest_episode = config.model.max_seq_len or _USUAL_PROMPT + generation.max_new_tokens
+    if not config.model.max_seq_len and (context := found.shape.context_length):
+        longest, longest_episode = min(longest, context), min(longest_episode, context)
 
     on_ranks = models_on_ranks(config)
     sizes = {held.model.name: find_model(held.model) for held in on_ranks if held.model is not config.model}
@@ -101,7 +103,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
             share = engine_share(gpu_bytes, state + share_for_training(models[0], engine, gpu_bytes, state, longest))
             running_engine = share * gpu_bytes
         else:
-            cached_tokens = generation.max_batch_size * longest
+            cached_tokens = generation.max_batch_size * longest_episode
             offloads = can_offload and must_offload(engine, gpu_bytes, resting - staying, cached_tokens, staying)
             share = engine_share(gpu_bytes, staying if offloads else resting)
 
@@ -120,6 +122,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         is_rough=any(size.is_rough for size in sizes.values() if size),
         left_out=[name for name, size in sizes.items() if not size],
         longest=longest,
+        longest_episode=longest_episode,
         models=models,
         overhead=overhead,
         running_engine=running_engine,

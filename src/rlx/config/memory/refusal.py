@@ -58,7 +58,8 @@ def _for_shorter_passes(config: Config) -> list[str]:
 def engine_problem(config: Config, memory: RunMemory) -> str | None:
     if not (engine := memory.engine):
         return None
-    generation, tokens = config.generation, _certain_tokens(config)
+    generation = config.generation
+    tokens = config.model.max_seq_len or generation.max_new_tokens
     trains_meanwhile = memory.running_engine > 0
     room = memory.engine_share * memory.total
     if not generation.package or sets_engine_share(config):  # then rlx's share does not bind it
