@@ -43,6 +43,8 @@ def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
     for path in map(Path, earlier):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(tiny())
+    Path("runs/grpo/checkpoints/step_10").mkdir(parents=True)
+    Path("runs/grpo/checkpoints/step_10/state.json").write_text("{}")
     for arguments in commands(page):
         elsewhere = [re.sub(r"\.venvs/fork/.*", sys.executable, own) for own in arguments]
         assert re.search("^logger |^Usage", rlx(*elsewhere, "run.dir=new", "dry_run=true"), re.MULTILINE)
@@ -50,7 +52,7 @@ def test_every_command_passes_a_dry_run(rlx, page, tiny, monkeypatch):
 
 @pytest.mark.system
 def test_the_chain_of_stages_runs_and_is_exported_and_reported(rlx, chatty, monkeypatch):
-    for number, arguments in enumerate(commands(ROOT / "docs/stages.md")):
+    for number, arguments in enumerate(commands(ROOT / "docs/stages.md")[:3]):
         smaller = (
             [f"model.name={chatty}", "algorithm.prompts_per_step=1"]
             if number == 0

@@ -20,11 +20,14 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.stopping import Stopper
 from rlx.builder.experiment import Experiment
 from rlx.builder.loggers import open_recorder
+from rlx.builder.temporary_model import refuse_if_pruned, remove_temporary_models, temporary_model
 from rlx.config.build import call_target, check_user_target, locate
+from rlx.config.checkpoint_patterns import is_pattern
 from rlx.config.identity import MODELS, differences
 from rlx.config.named_models import with_folders
 from rlx.config.paths import has_progress, is_exported_first
 from rlx.config.schema import GROUPS, Config
+from rlx.each_checkpoint import CheckpointEvaluations
 from rlx.errors import Interrupted, RankLostError, RetryFromCheckpoint, RunError, UserError, first_line, is_disk_full
 from rlx.export import ExportOptions, export
 from rlx.process.limits import raise_open_file_limit
@@ -50,6 +53,8 @@ def prepare(config: Config) -> Experiment:
 
 def try_out(config: Config) -> None:
     """Check all that can be checked before a sweep starts any member."""
+    if is_pattern(config.model.name):
+        config = CheckpointEvaluations(config).checked_newest()
     config = prepare(config).config
     if config.cluster.submit:
         locate(config.cluster.submit, "cluster")(config, "", trial=True)
@@ -57,6 +62,9 @@ def try_out(config: Config) -> None:
 
 def launch(config: Config, command: str) -> None:
     """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it."""
+    if is_pattern(config.model.name):
+        CheckpointEvaluations(config).launch(partial(launch, command=command))
+        return
     if not config.cluster.submit:
         run(config, command, config.cluster.seconds)
         return
@@ -74,6 +82,7 @@ def run(config: Config, command: str, seconds: float | None) -> None:
     raise_open_file_limit()
     folder = RunFolder(Path(str(config.run.dir)))
     with _plain_write_errors(folder, command), folder.lock():
+        remove_temporary_models(folder)
         if folder.earlier_manifest(config.run) and folder.is_finished(experiment.config.run.steps):
             if folder.is_report_stale:  # a kill came between the last step and the report
                 refresh_report(folder)
@@ -132,7 +141,8 @@ def _train_through_faults(
         folder.begin(config, identity, command)
         loadable = _with_fetched_models(experiment, folder, models)
         try:
-            asyncio.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
+            with temporary_model(loadable, folder) as loadable:
+                asyncio.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
             return
         except SystemExit as error:  # from a task that a user's code started, which no episode could catch
             raise UserError(
@@ -165,10 +175,11 @@ def _check_same_models(folder: RunFolder, identity: dict[str, Any]) -> None:
 
 def _with_fetched_models(experiment: Experiment, folder: RunFolder, models: RunModels) -> Config:
     """Return the config with a folder in Hugging Face's format for each model, which is all that backends load."""
+    refuse_if_pruned(experiment.config, folder)
     config, fetched = experiment.config, models.fetch()
     if "{" in (experiment.chat_template or ""):  # the text in place of its file, which may be edited later
         config = replace(config, model=replace(config.model, chat_template=experiment.chat_template))
-    if not folder.has_start_model and is_exported_first(fetched["model.name"]):
+    if config.algorithm.trains and not folder.has_start_model and is_exported_first(fetched["model.name"]):
         with folder.new_start_model() as start_model:
             options = ExportOptions(dtype="float32", trust_remote_code=config.model.trust_remote_code)
             export([Path(fetched["model.name"])], start_model, options)

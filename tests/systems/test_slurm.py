@@ -121,6 +121,29 @@ def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit
     assert len(submit(*sweep[:-1], "run.seed=2,3")) == 2
 
 
+@matrix
+def test_each_checkpoint_is_a_job_and_one_that_is_pruned_in_the_queue_is_named(rlx, submit, small):
+    run = [*small, "data.validation=val.jsonl", "optim.lr=3e-2", "run.validate_every=1"]
+    rlx(*run, "checkpoint.every=1", "checkpoint.keep_top_k=null", "run.dir=trained")
+    each = [argument for argument in run if not argument.startswith("algorithm")]
+    each += ["algorithm=eval", "model.name=trained/checkpoints/*"]
+    jobs = submit(*each, "+cluster.sbatch.hold=true")
+    assert (len(jobs), submit(*each)) == (3, [])
+    shutil.rmtree("trained/checkpoints/step_2")
+    subprocess.run(["scontrol", "release", ",".join(jobs)], check=True)
+    assert [ended(job) for job in jobs] == ["COMPLETED", "FAILED", "COMPLETED"], log()
+    assert "step_2 is gone, as when its run prunes it" in log()
+    assert "Traceback" not in log()
+
+    output = rlx(*each, "cluster=slurm", "cluster.gpus_per_node=0")
+    assert re.search(r"\n +1 +\d\.\d+ .*\n +2 +pruned by its run.*\n +3 +\d\.\d+ ", output)
+    assert "Submitted" not in output
+    for step in (1, 3):
+        validated = read_jsonl(f"trained/rollouts/val_step_{step}.jsonl")
+        assert read_jsonl(f"run/step_{step}/rollouts/val_step_1.jsonl") == validated
+    assert not list(Path("run").glob("*/.weights*"))
+
+
 @system
 @pytest.mark.parametrize(("gpus", "cores", "memory"), [(1, 4, "4000M"), (2, 8, "0")])
 def test_a_job_gets_its_gpus_share_of_the_node(rlx, small, gpus, cores, memory):

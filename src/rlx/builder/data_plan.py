@@ -47,7 +47,7 @@ def _reward_validation(config: Config, data: Data) -> str:
     written = "the chosen answer" if config.algorithm.name == "dpo" else "the demonstration"
     for source, tasks in sets_of(data.played_validation).items():
         if "answer" not in tasks.usage.columns_by_role():
-            lines.append(f"the reference{f' of {source}' if source else ''} is {written}")
+            lines.append(f"the reference{f' of {source}' if source else ''} is taken from {written}")
     return "\n".join(lines)
 
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from rlx.config import rules
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.build import check_user_target
+from rlx.config.checkpoint_patterns import default_folder, first_evaluation, is_pattern
 from rlx.config.clusters import ClusterConfig
 from rlx.config.diffusion import is_masked
 from rlx.config.envs import ReasoningGymConfig
@@ -83,8 +84,12 @@ def check(composed: DictConfig, config_sources: ConfigSources, member: str = "")
 
     if config := cast(Config, _validate(Config, values, "", problems)):
         _check_folder_name(config)
+        has_pattern = is_pattern(config.model.name)
+        if has_pattern and not config.run.dir and not member:
+            config.run.dir = str(default_folder(config))
         if config.run.dir:
             folder = Path(config.run.dir, member).expanduser()
+            folder = first_evaluation(folder) if has_pattern else folder
             keep_defaults(config, folder, config_sources.command_line.values, config_sources.keys_in_files)
         _complete(config)
         is_validation_set = any("data.validation" in layer.values for layer in config_sources.layers)

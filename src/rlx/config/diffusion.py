@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rlx.config.algorithms import DiffuGrpoConfig, GrpoConfig, JustGrpoConfig, Scoring
+from rlx.config.checkpoint_patterns import one_model_of
 from rlx.config.paths import adapter_base, is_adapter, is_checkpoint, kept_start_model
 from rlx.config.schema import Config
 
@@ -62,7 +63,7 @@ def is_masked(config: Config) -> bool:
     """Tells whether the model is a masked one, as far as that shows without the hub."""
     if config.model.mask_token or (isinstance(config.algorithm, GrpoConfig) and config.algorithm.scoring):
         return True
-    folder = kept_start_model(config.model.name, config.run.dir) or Path(config.model.name)
+    folder = kept_start_model(config.model.name, config.run.dir) or Path(one_model_of(config.model.name))
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged file is reported when it is loaded
         if is_checkpoint(str(folder)):
             return bool(json.loads((folder.resolve().parents[1] / "run.json").read_bytes())["identity"]["model.masked"])

@@ -52,11 +52,21 @@ def has_progress(run: Path) -> bool:
 def kept_start_model(name: str, run_dir: str | None) -> Path | None:
     """Return the export that a run made of the checkpoint or the adapter `name`, which may have been pruned since."""
     folder = Path(run_dir or "").expanduser()
-    if run_dir and not Path(name).exists() and (folder / START_MODEL / "config.json").exists():
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged run.json is reported on the resume
-            if is_same("model.name", json.loads((folder / "run.json").read_bytes())["identity"]["model.name"], name):
-                return folder / START_MODEL
-    return None
+    has_export = run_dir and not Path(name).exists() and (folder / START_MODEL / "config.json").exists()
+    return folder / START_MODEL if has_export and _began_with(folder, name) else None
+
+
+def was_evaluated(name: str, run_dir: str | None) -> bool:
+    """Return whether this run has the results of a model that is gone, and so no longer needs it."""
+    folder = Path(run_dir or "").expanduser()
+    has_results = bool(run_dir) and (folder / "results.json").exists()
+    return has_results and not Path(name).exists() and _began_with(folder, name)
+
+
+def _began_with(run: Path, name: str) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged run.json is reported on the resume
+        return is_same("model.name", json.loads((run / "run.json").read_bytes())["identity"]["model.name"], name)
+    return False
 
 
 def is_exported_first(name: str) -> bool:

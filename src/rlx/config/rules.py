@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
+from rlx.config.checkpoint_patterns import is_pattern, pattern_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
 from rlx.config.engine_options import check_engine_options
@@ -16,7 +17,14 @@ from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
 from rlx.config.metrics import is_of_validation_answers, metrics_of
-from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
+from rlx.config.paths import (
+    folder_problems,
+    is_exported_first,
+    kept_start_model,
+    missing_path,
+    model_problems,
+    was_evaluated,
+)
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
@@ -50,7 +58,10 @@ def _mistakes(config: Config) -> Iterator[str]:
 
 def _model(config: Config) -> Iterator[str]:
     model, may_come = config.model, bool(config.cluster.after)
-    if not is_exported_first(model.name) and not kept_start_model(model.name, config.run.dir):
+    may_be_gone = kept_start_model(model.name, config.run.dir) or was_evaluated(model.name, config.run.dir)
+    if is_pattern(model.name):
+        yield from pattern_problems(config)
+    elif not is_exported_first(model.name) and not may_be_gone:
         yield from model_problems("model.name", model.name, may_come=may_come)
     if model.revision and Path(model.name).exists():
         yield f"model.revision is for a model on the hub, and {model.name} is a folder. Remove it."

@@ -22,7 +22,7 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     """This is `model`: the model that a run starts from, and how it is loaded."""
 
-    name: str = key(MISSING, "a Hugging Face hub id, a folder, or a run's checkpoint", min_length=1)
+    name: str = key(MISSING, "a hub id, a folder, a checkpoint, or for eval RUN/checkpoints/*", min_length=1)
     revision: str | None = key(None, "a branch, tag or commit of that hub id; null is the main branch", min_length=1)
     dtype: str = key(
         "auto", "the dtype of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16")

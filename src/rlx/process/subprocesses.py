@@ -2,9 +2,14 @@
 
 import functools
 import secrets
+import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from rlx.process import forks
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
 
@@ -37,6 +42,21 @@ def scratch_of_this_process() -> Path:
     script = 'read _; rm -rf -- "$0" 2>/dev/null; sleep 1; rm -rf -- "$0"'
     _removers.append(subprocess.Popen(["sh", "-c", script, folder], stdin=subprocess.PIPE, start_new_session=True))
     return Path(folder)
+
+
+@contextmanager
+def removed_afterwards(folder: Path) -> Iterator[Path]:
+    """Remove the folder when the block ends, or when this process does, even if its whole group is killed."""
+    script = 'read _; rm -rf -- "$0"'
+    remover = subprocess.Popen(["sh", "-c", script, folder], stdin=subprocess.PIPE, start_new_session=True)
+    assert remover.stdin is not None
+    try:
+        with forks.not_inherited(remover.stdin.fileno()):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)  # a scheduler's signal may have ended the remover
+        remover.kill()
+        remover.communicate()
 
 
 def quiet_ray(home: Path) -> dict[str, str]:

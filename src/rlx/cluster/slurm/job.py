@@ -73,15 +73,19 @@ class JobRecord:
 
         Some file systems lock only within a node, so the lock cannot tell.
         """
+        if job := self.active_job():
+            raise UserError(f"{self.folder.parent} is in use by job {job}. Cancel that, or name another run.dir.")
+
+    def active_job(self) -> str | None:
+        """Return the id of the run's job, if Slurm says that it is queued or running."""
         if not (job := self.read().get("id")) or not shutil.which("squeue"):
-            return
+            return None
         try:
             state = job_field(job, "%T", tries=1)
         except RunError as error:  # the folder may have been copied off its cluster
             log.warning("Slurm cannot tell whether job %s still uses this run: %s", job, first_line(error))
-            return
-        if is_active(state):
-            raise UserError(f"{self.folder.parent} is in use by job {job}. Cancel that, or name another run.dir.")
+            return None
+        return job if is_active(state) else None
 
 
 @dataclass(frozen=True)

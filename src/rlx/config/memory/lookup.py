@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from safetensors import SafetensorError, safe_open
 
+from rlx.config.checkpoint_patterns import one_model_of
 from rlx.config.memory.shape import ModelShape
 from rlx.config.paths import START_MODEL, adapter_base, is_adapter, is_exported_first, is_hub_id
 from rlx.config.sections import ModelConfig
@@ -56,6 +57,7 @@ def read_config(model: ModelConfig) -> dict[str, Any] | None:
 
 def _start_model(model: ModelConfig) -> ModelConfig:
     """A checkpoint or an adapter holds no config.json. It has the sizes of the model that it was trained from."""
+    model = replace(model, name=one_model_of(model.name))
     if not is_exported_first(model.name):
         return model
     # A damaged run or adapter is reported when it is exported.
