@@ -57,7 +57,7 @@ def refuse_if_pruned(config: Config, folder: RunFolder) -> None:
     path = Path(config.model.name)
     if config.algorithm.trains or folder.has_start_model or path.exists():
         return
-    if (path.parent.parent / "run.json").exists():
+    if path.parent.name == "checkpoints" and path.parent.is_dir():
         raise ExportError(f"{path} is gone, as when its run prunes it. checkpoint.keep_top_k=null keeps all.")
 
 

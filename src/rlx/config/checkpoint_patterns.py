@@ -7,12 +7,13 @@ from pathlib import Path
 from rlx.config.paths import has_progress, is_checkpoint, missing_path
 from rlx.config.schema import Config
 
-_WILDCARD = re.compile(r"[*?[]")
 _STEP = re.compile(r"step_(0|[1-9]\d*)")
 
 
 def is_pattern(name: str) -> bool:
-    return bool(_WILDCARD.search(name)) and not Path(name).expanduser().exists()
+    """A folder on the way to a model may have brackets in its name, also one that is gone or has yet to come."""
+    has_wildcard = "*" in name or re.search(r"[?[]", Path(name).name)
+    return bool(has_wildcard) and not Path(name).expanduser().exists()
 
 
 def step_folders(folder: Path, pattern: str = "step_*") -> dict[int, Path]:
