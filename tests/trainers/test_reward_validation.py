@@ -73,7 +73,9 @@ def test_engines_are_synced_only_to_validate_and_sleep_while_the_ranks_train(rlx
     events = []
 
     def record(owner, name):
-        async def recorded(self, *args, real=getattr(owner, name), **kwargs):
+        real = getattr(owner, name)
+
+        async def recorded(self, *args, **kwargs):
             events.append(f"{name} {args[0]}" if name == "update" else name)
             return await real(self, *args, **kwargs)
 
