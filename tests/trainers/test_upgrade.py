@@ -134,7 +134,7 @@ def test_defaults_are_kept_at_each_resume_and_in_a_sweep_but_not_by_a_new_run(rl
 
 
 def test_what_the_user_sets_or_stops_setting_is_still_a_change(rlx, upgrade):
-    arguments = restore("sft")
+    arguments = restore("grpo")
     upgrade()
     assert "algorithm.bonus: 0.0 -> 0.5" in rlx(*arguments, "algorithm.bonus=0.5", status=2)
     Path("recipes").mkdir()
