@@ -23,9 +23,7 @@ class Plugins:
     advantage: Plugin | None
     callbacks: tuple[Plugin, ...]
     code: dict[str, Any]  # what a resume compares of these, and of an optimizer of the user's
-    sources: dict[
-        str, Source
-    ]  # the user's modules as they are now, with those that only a call would import
+    sources: dict[str, Source]  # the user's modules as they are now, with those that only a call would import
 
     @classmethod
     def of(cls, config: Config) -> Self:

@@ -109,6 +109,8 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("rewards.args", default={}, earlier={}),
     Added("generation.thinking_budget", default=None, earlier=None),
     Added("optim._target_", default="torch.optim.AdamW", earlier="torch.optim.AdamW"),
+    Added("validation.by_reward", default=False, earlier=False),
+    Added("validation.answer_key", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -1,6 +1,10 @@
 """This module lists the metrics of docs/metrics.md, so that `checkpoint.metric` is checked before the run."""
 
-from rlx.config.algorithms import AlgorithmConfig, DistillConfig, GrpoConfig, PpoConfig
+import re
+from difflib import get_close_matches
+
+from rlx.config.algorithms import DistillConfig, GrpoConfig, PpoConfig
+from rlx.config.schema import Config
 
 METRICS = (
     "step",
@@ -48,6 +52,7 @@ _SUPERVISED = (
     *("step", "train/loss", "train/grad_norm", "train/lr", "train/epoch", "train/too_long_prompts", "val/loss"),
     *("val/too_long_prompts", "tokens/trained", "tokens/computed", "time/step", "time/train", "time/validation"),
 )
+_OF_VALIDATION_ANSWERS = ("val/reward", "val/length", "val/turns", "val/truncated", "val/failed_episodes")
 _PAIRS = ("train/accuracy", "train/margin", "val/accuracy", "val/margin")
 _WITH_A_TEACHER = ("train/teacher_kl", "val/teacher_kl")
 _OWN = {
@@ -57,19 +62,49 @@ _OWN = {
 }
 
 
-def metrics_of(algorithm: AlgorithmConfig) -> tuple[str, ...]:
-    names = (*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ()))
-    if isinstance(algorithm, GrpoConfig) and (algorithm.entropy_coef or algorithm.has_plugin_loss):
-        names = (*names, "train/policy_entropy")
-    if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
-        names = tuple(name for name in names if name != "train/clip_fraction")
-    if isinstance(algorithm, GrpoConfig) and algorithm.clamps_advantages:
-        names += ("train/advantage_clip_fraction",)
-    if isinstance(algorithm, GrpoConfig) and algorithm.seq_logprob_error_threshold:
-        names += ("train/dropped_episodes",)
+def metrics_of(config: Config) -> tuple[str, ...]:
+    """Return the metrics of this run whose names are rlx's."""
+    algorithm, generation = config.algorithm, config.generation
+    names = [*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ())]
+    if config.validates_by_reward:
+        names += _OF_VALIDATION_ANSWERS
+    if config.needs_engines and generation.thinking_budget:
+        names += ["train/thinking_budget_hit", "val/thinking_budget_hit"]
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
-        return (*names, *_WITH_A_TEACHER)
-    return names
+        names += _WITH_A_TEACHER
+    if isinstance(algorithm, GrpoConfig):
+        optional = {
+            "train/policy_entropy": algorithm.entropy_coef or algorithm.has_plugin_loss,
+            "train/advantage_clip_fraction": algorithm.clamps_advantages,
+            "train/dropped_episodes": algorithm.seq_logprob_error_threshold,
+            "train/kept_set_size": generation.truncates,
+        }
+        names += [name for name, is_measured in optional.items() if is_measured]
+        if algorithm.has_plugin_loss:
+            names.remove("train/clip_fraction")
+    return tuple(names)
+
+
+def may_be_named_by_user(config: Config, metric: str) -> bool:
+    """Return whether the user's rewards, data or plug-ins may give a metric of this name."""
+    algorithm = config.algorithm
+    prefixes = ["val/reward/", "val/env/", "val/benchmark/"]
+    if algorithm.samples:
+        prefixes += ["train/reward/", "train/env/"]
+    if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
+        prefixes.append("train/loss/")
+    if isinstance(algorithm, GrpoConfig) and algorithm.advantage:
+        prefixes.append("train/advantage/")
+    if metric.startswith(tuple(prefixes)):
+        return True
+    # A callback may add any name, but one that is nearly rlx's is a slip.
+    return bool(config.run.callbacks) and not get_close_matches(metric, metrics_of(config), cutoff=0.85)
+
+
+def is_of_validation_answers(metric: str) -> bool:
+    """Return whether only a validation that samples gives this metric, for all prompts or for a part of them."""
+    of_all_prompts = re.sub(r"^val/(env|benchmark)/[^/]+/", "val/", metric)
+    return of_all_prompts in _OF_VALIDATION_ANSWERS or metric.startswith("val/reward/")
 
 
 def best_end(metric: str) -> str:

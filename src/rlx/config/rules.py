@@ -4,10 +4,10 @@ import importlib.util
 import re
 import shutil
 from collections.abc import Iterator
-from difflib import get_close_matches
 from pathlib import Path
 
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
+from rlx.config.checkpoint_patterns import is_pattern, pattern_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
 from rlx.config.engine_options import check_engine_options
@@ -16,9 +16,16 @@ from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
-from rlx.config.metrics import metrics_of
+from rlx.config.metrics import is_of_validation_answers, may_be_named_by_user, metrics_of
 from rlx.config.optimizers import optimizer_problems
-from rlx.config.paths import folder_problems, is_exported_first, kept_start_model, missing_path, model_problems
+from rlx.config.paths import (
+    folder_problems,
+    is_exported_first,
+    kept_start_model,
+    missing_path,
+    model_problems,
+    was_evaluated,
+)
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
@@ -35,7 +42,7 @@ def problems(config: Config) -> list[str]:
     """
     if found := list(_mistakes(config)):
         return found
-    if config.algorithm.samples and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
+    if config.needs_engines and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
         found += check_engine_options(config.generation).problems
     if config.cluster.gpu_memory_gb:
         found += memory_report(config).problems
@@ -43,7 +50,7 @@ def problems(config: Config) -> list[str]:
 
 
 def _mistakes(config: Config) -> Iterator[str]:
-    sampling = (_sampling, _engine, reward_problems) if config.algorithm.samples else ()
+    sampling = (_sampling, _engine, reward_problems) if config.needs_engines else ()
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
     yield from _quantization(config)
@@ -54,7 +61,10 @@ def _mistakes(config: Config) -> Iterator[str]:
 
 def _model(config: Config) -> Iterator[str]:
     model, may_come = config.model, bool(config.cluster.after)
-    if not is_exported_first(model.name) and not kept_start_model(model.name, config.run.dir):
+    may_be_gone = kept_start_model(model.name, config.run.dir) or was_evaluated(model.name, config.run.dir)
+    if is_pattern(model.name):
+        yield from pattern_problems(config)
+    elif not is_exported_first(model.name) and not may_be_gone:
         yield from model_problems("model.name", model.name, may_come=may_come)
     if model.revision and Path(model.name).exists():
         yield f"model.revision is for a model on the hub, and {model.name} is a folder. Remove it."
@@ -63,7 +73,7 @@ def _model(config: Config) -> Iterator[str]:
         yield missing_path("model.chat_template", model.chat_template)
     if not model.lora.rank and (model.lora.alpha or model.lora.targets):
         yield "model.lora.alpha and model.lora.targets need LoRA to be on. Set model.lora.rank, such as 16."
-    if config.algorithm.samples and model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
+    if config.needs_engines and model.max_seq_len and config.generation.max_new_tokens >= model.max_seq_len:
         yield (
             f"generation.max_new_tokens={config.generation.max_new_tokens} leaves no room for a prompt within "
             f"model.max_seq_len={model.max_seq_len}. Lower the first or raise the second."
@@ -207,17 +217,10 @@ def _layout(config: Config) -> Iterator[str]:
 
 
 def _logging(config: Config) -> Iterator[str]:
-    metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
-    rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
-    named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
-    if getattr(config.algorithm, "advantage", None) and metric.startswith("train/advantage/"):
-        named = True
-    if config.algorithm.samples and config.generation.thinking_budget:
-        known += ("train/thinking_budget_hit", "val/thinking_budget_hit")
-    named |= metric.startswith("train/loss/") and getattr(config.algorithm, "has_plugin_loss", False)
-    named |= metric == "train/kept_set_size" and config.generation.truncates
-    has_own_metrics = config.run.callbacks and not get_close_matches(metric, known, cutoff=0.85)
-    if metric not in known and not named and not has_own_metrics:
+    metric, known = str(config.checkpoint.metric), metrics_of(config)
+    if is_of_validation_answers(metric) and not config.needs_engines:
+        yield f"checkpoint.metric={metric} needs sampled answers. Under sft or dpo, set validation.by_reward=true."
+    elif metric not in known and not may_be_named_by_user(config, metric):
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"
     if metric.startswith("val/") and metric != config.algorithm.primary_metric and not config.data.validates:
         yield f"checkpoint.metric={metric} needs validation. Set data.validation, or rank by a train/ metric."

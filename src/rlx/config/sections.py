@@ -28,7 +28,7 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     """This is `model`: the model that a run starts from, and how it is loaded."""
 
-    name: str = key(MISSING, "a Hugging Face hub id, a folder, or a run's checkpoint", min_length=1)
+    name: str = key(MISSING, "a hub id, a folder, a checkpoint, or for eval RUN/checkpoints/*", min_length=1)
     revision: str | None = key(None, "a branch, tag or commit of that hub id; null is the main branch", min_length=1)
     dtype: str = key(
         "auto", "the dtype of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16")
@@ -164,6 +164,10 @@ class ValidationConfig(Section):
     temperature: float = key(0.0, "0 is greedy", ge=0)
     top_p: float = key(1.0, "sample from the most probable tokens that hold this much probability", gt=0, le=1)
     top_k: int | None = key(None, "sample from so many of the most probable tokens", ge=1)
+    by_reward: bool = key(False, "under sft and dpo, also sample answers and score them, as an RL run does")
+    answer_key: str | None = key(
+        None, "with by_reward, the reference's column; null tries the usual names, then the demonstration", min_length=1
+    )
 
     def indices(self, tasks: int) -> range:
         """Return the indices of the tasks to validate on, in a set of so many."""
