@@ -1,9 +1,12 @@
-"""This module holds the sweeper of `-m`. Hydra looks for sweepers in this package alone."""
+"""This module holds the sweepers of `-m`. Hydra looks for sweepers in this package alone."""
 
 from typing import Any
 
 from hydra._internal.core_plugins import basic_sweeper
 from hydra.core.override_parser.types import Override
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
 
 
 class ConcealingSweeper(basic_sweeper.BasicSweeper):
@@ -24,3 +27,21 @@ class ConcealingSweeper(basic_sweeper.BasicSweeper):
         assert self.config is not None
         self.config = without_secrets(self.config)  # the launcher keeps the real one
         return super().sweep(arguments)
+
+
+class SearchSweeper(Sweeper):
+    """This sweeper checks a search, and then hands it to Hydra's Optuna sweeper with a study that can be resumed."""
+
+    def __init__(self, **settings: Any) -> None:
+        """The settings are read from the config, where the sampler's seed can still be changed."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.hydra_context = hydra_context
+        self.task_function = task_function
+        self.config = config
+
+    def sweep(self, arguments: list[str]) -> None:
+        from rlx.search.study import search
+
+        assert self.config is not None and self.hydra_context is not None
+        search(self.config, self.hydra_context, self.task_function)

@@ -31,6 +31,8 @@ from rlx.config.help import help_text
 from rlx.config.schema import Config, flatten, to_dict
 from rlx.config.secrets import Secrets, conceal_tracebacks, concealed, concealing_errors, exempt_from_concealing
 from rlx.errors import Interrupted, UserError, exit_on_error, first_line
+from rlx.search.objective import objective
+from rlx.search.plan import check_release, is_search
 from rlx.text import shell_command
 
 
@@ -57,9 +59,9 @@ def _run_jobs(command_line: CommandLine) -> None:
     """Hydra raises the first failure of a sweep only at the end, when another member's secrets are active."""
     secrets_of_failures = []
 
-    def run(composed: DictConfig) -> None:
+    def run(composed: DictConfig) -> float | None:
         try:
-            _run_job(command_line, composed)
+            return _run_job(command_line, composed)
         except Exception:
             secrets_of_failures.append(Secrets.active())
             raise
@@ -71,7 +73,8 @@ def _run_jobs(command_line: CommandLine) -> None:
             secrets_of_failures[0].activate()
 
 
-def _run_job(command_line: CommandLine, composed: DictConfig) -> None:
+def _run_job(command_line: CommandLine, composed: DictConfig) -> float | None:
+    """A member of a sweep that has finished returns its best `checkpoint.metric`, for Hydra's sweeper."""
     job = HydraConfig.get()
     in_sweep = job.mode == RunMode.MULTIRUN
     log_to_console()
@@ -89,11 +92,14 @@ def _run_job(command_line: CommandLine, composed: DictConfig) -> None:
             if not config.cluster.submit and not config.dry_run:
                 JobRecord(Path(str(config.run.dir)).expanduser()).refuse_if_active()
             runner.launch(config, _resume_command(command_line, root, in_sweep))
+            if in_sweep:
+                return objective(Path(str(config.run.dir)), config.checkpoint)
     except Interrupted as interruption:
         if interruption.signal == signal.SIGUSR2 and callable(requeue := signal.getsignal(signal.SIGUSR2)):
             requeue(signal.SIGUSR2, None)  # submitit's own, under one of its stock launchers
         if interruption.signal:  # as SystemExit, which also ends a sweep
             raise SystemExit(128 + interruption.signal) from None
+    return None
 
 
 def _member_folder(job: Any, command_line: CommandLine) -> str:
@@ -153,6 +159,10 @@ class CheckSweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _ending_on_any_error(), exit_on_error(), concealing_errors(), overrides.plain_errors():
+            if is_search(config):  # which makes its own checks
+                check_release()
+                config.hydra.sweeper._target_ = "hydra_plugins.rlx_sweeper.SearchSweeper"
+                return
             members = sweep.members(config)
             first = members[0].config
             root = Path(first.run.dir or new_run_dir(str(first.run.name)))
@@ -182,7 +192,8 @@ class CheckSweep(Callback):
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         job_return.overrides = redacted_arguments(job_return.overrides or [])  # Hydra prints those of a failed job
-        if job_return.status == JobStatus.FAILED and config.hydra.mode == RunMode.MULTIRUN:
+        is_in_sweep = config.hydra.mode == RunMode.MULTIRUN and not is_search(config)  # a search reports its trials
+        if job_return.status == JobStatus.FAILED and is_in_sweep:
             logging.getLogger("rlx").error("This member of the sweep failed: %s", first_line(job_return._return_value))
 
 

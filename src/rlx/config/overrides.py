@@ -23,6 +23,12 @@ from rlx.config.unknown_keys import unknown_key
 from rlx.config.yaml_files import KEEPING_A_DOLLAR
 from rlx.errors import UserError, first_line, suggest
 
+# Earlier releases need Optuna 2, whose storage fails under SQLAlchemy 2, and later ones need Hydra 1.4.
+OPTUNA_SWEEPER_RELEASE = "1.4.0.dev6"
+INSTALL_OPTUNA_SWEEPER = (
+    f"Run `make install EXTRAS=optuna`, or `pip install hydra-optuna-sweeper=={OPTUNA_SWEEPER_RELEASE}`."
+)
+
 
 def parse(arguments: Sequence[str]) -> list[Override]:
     for argument in arguments:
@@ -156,6 +162,8 @@ def plain_errors() -> Iterator[None]:
             "inside both kinds of quotes: 'data.system_prompt=\"Think, then answer.\"'"
         ) from None
     except MissingConfigException as error:
+        if error.missing_cfg_file == "hydra/sweeper/optuna":
+            raise UserError(f"hydra/sweeper=optuna is not installed. {INSTALL_OPTUNA_SWEEPER}") from None
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         known = list(dict.fromkeys([*group_options(group), *(error.options or [])]))
         raise UserError(f"{group}={option} is not an option. {suggest(option, known)}") from None

@@ -55,17 +55,19 @@ def member_arguments(sweep: Sequence[Override]) -> list[list[str]]:
     sweeps, has_params = [], False
     for value in swept.sweep_string_iterator():
         [recipe] = overrides.parse([f"{swept.get_key_element()}={value}"])
-        in_recipe = _params(recipe_values(overrides.recipe_names([recipe])).get("hydra", {}))
+        in_recipe = recipe_params(recipe_values(overrides.recipe_names([recipe])).get("hydra", {}))
         has_params = has_params or bool(in_recipe)
         sweeps.append([*overrides.parse(in_recipe), *(recipe if entry is swept else entry for entry in sweep)])
     return [arguments for each in sweeps for arguments in _product(each)] if has_params else _product(sweep)
 
 
 def _product(sweep: Sequence[Override]) -> list[list[str]]:
+    if interval := next((entry for entry in sweep if entry.is_interval_sweep()), None):
+        raise UserError(f"{interval.input_line} needs a search. Add hydra/sweeper=optuna, or list the values.")
     return BasicSweeper.split_arguments(list(sweep), max_batch_size=None)[0]
 
 
-def _params(hydra_node: Any) -> list[str]:
+def recipe_params(hydra_node: Any) -> list[str]:
     """Return the overrides that a recipe lists under `hydra.sweeper.params`."""
     params = hydra_node.get("sweeper", {}).get("params") or {}
     return [f"{key}={value}" for key, value in params.items()]
@@ -73,14 +75,14 @@ def _params(hydra_node: Any) -> list[str]:
 
 def varied_keys(job: Any, command_line: Sequence[str]) -> list[str]:
     """Return the keys that a job's recipe or the command line sweeps over."""
-    sweep = overrides.parse([*_params(job), *command_line])
+    sweep = overrides.parse([*recipe_params(job), *command_line])
     return sorted({override.key_or_group for override in sweep if override.is_sweep_override()})
 
 
 def members(sweep: DictConfig) -> list[Member]:
     """Compose and check each member of the sweep that Hydra has composed."""
-    all_arguments = member_arguments(overrides.parse([*_params(sweep.hydra), *overrides.of_job(sweep.hydra)]))
-    found = [_member(sweep, number, arguments) for number, arguments in enumerate(all_arguments)]
+    all_arguments = member_arguments(overrides.parse([*recipe_params(sweep.hydra), *overrides.of_job(sweep.hydra)]))
+    found = [checked_member(sweep, number, arguments) for number, arguments in enumerate(all_arguments)]
     if len({member.config.run.dir for member in found}) > 1:
         raise UserError(
             "A sweep has one run.dir, with a subfolder for each member. Give it a value that is the same for all."
@@ -93,12 +95,13 @@ def members(sweep: DictConfig) -> list[Member]:
     earlier = _earlier_members(found[0].config.run.dir)
     for number, member in enumerate(found):
         if (folder := _folder_among(earlier, member, taken - {member.folder})) != member.folder:
-            found[number] = _member(sweep, number, member.arguments, folder)  # a resumed run keeps its defaults
+            found[number] = checked_member(sweep, number, member.arguments, folder)  # a resumed run keeps its defaults
             taken.add(folder)
     return found
 
 
-def _member(sweep: DictConfig, number: int, arguments: list[str], folder: str = "") -> Member:
+def checked_member(sweep: DictConfig, number: int, arguments: list[str], folder: str = "") -> Member:
+    """Compose and check the member that has these overrides."""
     composed = GlobalHydra.instance().config_loader().load_sweep_config(sweep, arguments)
     composed.hydra.job.id = composed.hydra.job.num = number
     keys = varied_keys(composed.hydra, overrides.of_job(sweep.hydra))
@@ -177,7 +180,7 @@ def without_secrets(sweep: DictConfig) -> DictConfig:
     values = cast(dict[str, Any], OmegaConf.to_container(sweep))
     hydra = values.pop("hydra")
     params = hydra["sweeper"].get("params") or {}
-    in_recipe, typed = _params(hydra), hydra["overrides"]["task"]
+    in_recipe, typed = recipe_params(hydra), hydra["overrides"]["task"]
     found = secrets_in([*in_recipe, *typed])
     secrets = replace(found, literals=[*found.literals, *Secrets.active().literals])
     hydra["overrides"]["task"] = redacted_arguments(typed, secrets)

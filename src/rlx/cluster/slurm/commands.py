@@ -15,7 +15,11 @@ _RETRY_SECONDS = 5
 _OPTION_VARIABLES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SCONTROL_")
 
 
-class _BusyController(RunError):
+class NoAnswerError(RunError):
+    """Slurm has given no answer, which says nothing of the job that it was asked about."""
+
+
+class _BusyController(NoAnswerError):
     """Slurm's controller did not answer, and may if it is asked again."""
 
 
@@ -39,7 +43,7 @@ def _run(command: tuple[str, ...], text: str) -> str:
     except FileNotFoundError:
         raise UserError(f"There is no {command[0]} here. Work on a login node of the cluster.") from None
     except subprocess.TimeoutExpired:
-        raise RunError(f"Slurm did not answer {command[0]} in {_SECONDS} s. Try again when it does.") from None
+        raise NoAnswerError(f"Slurm did not answer {command[0]} in {_SECONDS} s. Try again when it does.") from None
     if not result.returncode:
         return result.stdout.strip()
     is_busy = "timed out" in result.stderr or "Unable to contact" in result.stderr
