@@ -181,6 +181,14 @@ def test_submitit_starts_a_job_with_core_submit():
 
 
 @pytest.mark.system
+def test_the_optuna_sweeper_keeps_its_launcher_in_an_inner_sweeper():
+    from hydra_plugins.hydra_optuna_sweeper import _impl, optuna_sweeper
+
+    assert "self.sweeper = OptunaSweeperImpl(" in inspect.getsource(optuna_sweeper)
+    assert "self.launcher.launch(overrides, initial_job_idx=" in inspect.getsource(_impl)
+
+
+@pytest.mark.system
 def test_ray_init_takes_temp_dir():
     import ray
 

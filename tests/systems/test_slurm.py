@@ -1,9 +1,11 @@
 """A real Slurm of two nodes on this machine."""
 
+import json
 import os
 import re
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -29,6 +31,7 @@ from tests.support.runs import (
     read_jsonl,
     weights,
 )
+from tests.support.searches import RATES, assert_names_the_best, results, searching
 from tests.support.wandb_files import logged
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("slurm")]
@@ -119,6 +122,58 @@ def test_a_sweep_gives_separate_results_and_is_never_submitted_twice(rlx, submit
     assert len({weights(member)["model.norm.weight"].sum().item() for member in Path("run").glob("*/")}) == 4
     assert len(re.findall(r"0\.00[12] +[12] +finished +2/2 +\d\.\d+ at step", status("run"))) == 4
     assert len(submit(*sweep[:-1], "run.seed=2,3")) == 2
+
+
+def submitted_jobs():
+    records = [json.loads(path.read_text()) for path in Path("run").glob("*/slurm/job.json")]
+    return sorted((record["id"] for record in records if "id" in record), key=int)
+
+
+@system
+def test_a_killed_search_waits_for_the_jobs_that_it_had_submitted(rlx, child, small):
+    search = [*small, *searching(2, RATES, "run.steps=1", "cluster=slurm", "cluster.gpus_per_node=0")]
+    assert "Slurm refuses" in rlx(*search, "cluster.partition=main,none", status=2)
+    first = child(*search)
+    first.wait_until(lambda: len(submitted_jobs()) == 2)
+    first.signal(signal.SIGKILL)
+    first.result()
+    output = rlx(*search)
+    assert "Submitted job" not in output
+    assert_names_the_best(output, 2)
+
+
+@matrix
+def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monkeypatch):
+    monkeypatch.setenv("PAUSE", "0.3")
+    search = [*paced, *searching(3, RATES, "run.steps=8", "cluster=slurm", "cluster.gpus_per_node=0")]
+    first = child(*search)
+    first.wait_until(lambda: len(submitted_jobs()) == 2)
+    requeued, cancelled = submitted_jobs()
+    first.signal(signal.SIGINT)
+    assert (first.result().status, "Its Slurm jobs go on" in first.result().output) == (130, True)
+    subprocess.run(["scancel", cancelled], check=True)
+    ended(cancelled)
+
+    second = child(*search)
+    [folder] = (
+        path.parents[1] for path in Path("run").glob("*/slurm/job.json") if f'"id": "{requeued}"' in path.read_text()
+    )
+    wait_until(lambda: len(metrics(folder)) > 1, requeued)
+    subprocess.run(["scancel", "--signal=USR2", requeued], check=True)
+    result = second.result(800)
+    assert (result.status, result.output.count("Submitted job")) == (0, 2), result.output
+    assert len(read_jsonl(folder / "launches.jsonl")) == 2
+    assert_names_the_best(result.output, 3)
+
+
+@matrix
+def test_a_trial_whose_job_is_cancelled_fails_and_the_search_goes_on(child, small):
+    search = child(*small, *searching(2, RATES, "run.steps=1", "cluster=slurm", "cluster.gpus_per_node=0"))
+    search.wait_until(submitted_jobs)
+    subprocess.run(["scancel", submitted_jobs()[0]], check=True)
+    result = search.result(800)
+    assert (result.status, "ended as CANCELLED" in result.output) == (0, True), result.output
+    assert ([trial["state"] for trial in results()["trials"]], results()["best_trial"]) == (["failed", "finished"], 1)
 
 
 @system

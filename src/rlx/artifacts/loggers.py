@@ -36,7 +36,7 @@ class Logger(Protocol):
     def close(self, failed: bool) -> None: ...
 
 
-class _ErrorSuppressor:
+class ErrorSuppressor:
     """This turns a logging tool's errors into warnings, one for each kind, so that they cannot stop the run."""
 
     def __init__(self, tool: str) -> None:
@@ -84,7 +84,7 @@ class WandbLogger:
             ) from None
         finally:
             sys.argv[1:] = arguments
-        self._errors = _ErrorSuppressor("W&B")
+        self._errors = ErrorSuppressor("W&B")
         self._first_new_step = 0
         with self._errors.as_warnings():  # read once, since that is a round trip to W&B's process
             self._first_new_step = self._run.step
@@ -106,7 +106,7 @@ class TensorBoardLogger:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.first_step)
-        self._errors = _ErrorSuppressor("TensorBoard")
+        self._errors = ErrorSuppressor("TensorBoard")
 
     def log(self, metrics: Metrics) -> None:
         with self._errors.as_warnings():

@@ -23,3 +23,14 @@ class TensorBoardConfig(Component):
     """This is `logger=tensorboard`."""
 
     _target_: str = "rlx.artifacts.loggers.TensorBoardLogger"
+
+
+@dataclass
+class MlflowConfig(Component):
+    """This is `logger=mlflow`."""
+
+    _target_: str = "rlx.artifacts.mlflow_logger.MlflowLogger"
+
+    tracking_uri: str | None = key(None, "a server or a database; null is MLFLOW_TRACKING_URI, or else the run folder")
+    experiment: str | None = key(None, "null is MLFLOW_EXPERIMENT_NAME, or else rlx")
+    tags: dict[str, str] = key({}, "tags of the run, by name")

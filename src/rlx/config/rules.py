@@ -1,6 +1,7 @@
 """This module checks what no single key can show: impossible combinations, and things that are not there."""
 
 import importlib.util
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -195,4 +196,12 @@ def _logging(config: Config) -> Iterator[str]:
         yield f"run.profile names step {outside[0]}, and the run has steps 1 to {config.run.steps}. Choose among those."
     for name in config.logger:
         if name in LOGGERS and not importlib.util.find_spec(name):
-            yield f"logger={name} needs a package that is not installed. Run: pip install {name}"
+            packages = "mlflow-skinny alembic sqlalchemy" if name == "mlflow" else name
+            yield f"logger={name} needs a package that is not installed. Run: pip install {packages}"
+    if "mlflow" in config.logger and config.cluster.submit:
+        uri = getattr(config.logger["mlflow"], "tracking_uri", None) or os.environ.get("MLFLOW_TRACKING_URI", "")
+        if re.match(r"sqlite:///[^/]", uri):
+            yield (
+                f"MLflow's store {uri} would lie in the job's copy of the working directory. Give its absolute path, "
+                "as in sqlite:////home/me/mlflow.db."
+            )

@@ -18,7 +18,7 @@ from rlx.config.envs import (
     ToolsConfig,
 )
 from rlx.config.fields import MISSING, Component, Section, key
-from rlx.config.loggers import TensorBoardConfig, WandbConfig
+from rlx.config.loggers import MlflowConfig, TensorBoardConfig, WandbConfig
 from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
 from rlx.config.rewards import RewardConfig
 
@@ -52,7 +52,7 @@ GROUPS: dict[str, dict[str, type[Component]]] = {
     "cluster": {"local": ClusterConfig, "ray": RayConfig, "slurm": SlurmConfig},
 }
 # Unlike the groups above, any number of these may be chosen. Each lies at logger.NAME.
-LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig}
+LOGGERS: dict[str, type[Component]] = {"wandb": WandbConfig, "tensorboard": TensorBoardConfig, "mlflow": MlflowConfig}
 
 # Mappings whose entries the user names, with the schema of an entry.
 NAMED: dict[str, type[Section]] = {

@@ -30,7 +30,7 @@ _REASONS = {
     r"fp8_param|is_mx|quantization_ignored\w+|num_.*_in_bf16|first_last_layers_bf16|quant_cfg": _QUANTISATION,
     r"real_quant(_ignore)?": _QUANTISATION,
     r"use_multiple_dataloader|data\.prompt\..*": "see data.sources and data.prompt_template in docs/data.md.",
-    r"(mlflow|swanlab)_enabled": "rlx logs to W&B and TensorBoard.",
+    r"swanlab_enabled": "rlx logs to W&B, TensorBoard and MLflow.",
     r"env_vars\..*": "export variables where you start rlx.",
     r"non_colocated_teachers\.enabled": "teachers share the training ranks, and their layout.",
 }

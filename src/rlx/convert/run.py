@@ -42,9 +42,13 @@ def _checkpoints(source: Source, recipe: Recipe) -> None:
 
 
 def _loggers(source: Source, recipe: Recipe) -> None:
-    loggers = [name for name in ("wandb", "tensorboard") if source.take(f"logger.{name}_enabled")]
+    loggers = [name for name in ("wandb", "tensorboard", "mlflow") if source.take(f"logger.{name}_enabled")]
     if loggers:
         recipe.choices["logger"] = loggers
+    if "mlflow" in loggers:
+        uri, experiment = (source.take(f"logger.mlflow.{key}") for key in ("tracking_uri", "experiment_name"))
+        recipe.set("logger.mlflow", tracking_uri=uri, experiment=experiment)
+        recipe.set("run", name=source.take("logger.mlflow.run_name"))
     if "wandb" in loggers:
         recipe.set(
             "logger.wandb", **{key: source.take(f"logger.wandb.{key}") for key in ("project", "entity", "group")}

@@ -135,8 +135,8 @@ def _direction(given: Any, config: Config) -> str:
     direction = {"max": "maximize", "min": "minimize"}[str(config.checkpoint.mode)]
     if not isinstance(given, Enum) and (list(given) if isinstance(given, ListConfig) else [given]) != [direction]:
         raise UserError(
-            f"hydra.sweeper.direction={given} contradicts checkpoint.mode={config.checkpoint.mode}, by which the search "
-            f"is to {direction} {config.checkpoint.metric}. Remove the direction, and set checkpoint.mode if need be."
+            f"hydra.sweeper.direction={given} contradicts checkpoint.mode={config.checkpoint.mode}, by which the "
+            f"search is to {direction} {config.checkpoint.metric}. Remove the direction, or change checkpoint.mode."
         )
     return direction
 

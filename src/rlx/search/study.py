@@ -11,12 +11,12 @@ import optuna
 import yaml
 from hydra.types import HydraContext, TaskFunction
 from hydra.utils import instantiate
+from hydra_plugins.hydra_optuna_sweeper.optuna_sweeper import OptunaSweeper
 from omegaconf import DictConfig
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 
-from hydra_plugins.hydra_optuna_sweeper.optuna_sweeper import OptunaSweeper
 from rlx import runner
 from rlx.artifacts import files
 from rlx.artifacts.checkpoints import read_versioned, write_versioned
