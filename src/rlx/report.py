@@ -1,9 +1,9 @@
 """`python -m rlx.report DIR...`: one page for any runs, or for the members of a sweep."""
 
 import argparse
-import os
 from pathlib import Path
 
+from rlx.artifacts.comparison.runs import in_step_order, run_names
 from rlx.artifacts.report.page import write_report
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.errors import UserError, exit_on_error
@@ -18,11 +18,10 @@ def main() -> None:
     roots: list[Path] = options.folders
     path = options.to or (roots[0] if len(roots) == 1 else Path()) / "report.html"
     with exit_on_error():
-        runs = list(dict.fromkeys(run for root in roots for run in _runs(root)))
-        common = Path(os.path.commonpath([run.parent for run in runs]))
+        runs = list({run.resolve(): run for root in roots for run in _runs(root)}.values())
         title = ", ".join(root.resolve().name for root in roots)
         try:
-            write_report(path, title, {str(run.relative_to(common)): RunFolder(run) for run in runs})
+            write_report(path, title, dict(zip(run_names(runs), map(RunFolder, runs), strict=True)))
         except OSError as error:
             raise UserError(
                 f"{error.filename or path}: {error.strerror}. Check that, or write elsewhere with --to."
@@ -32,7 +31,7 @@ def main() -> None:
 
 def _runs(root: Path) -> list[Path]:
     if runs := find_runs(root, lambda path: RunFolder(path).has_started):
-        return [run.resolve() for run in runs]
+        return in_step_order(runs)
     raise UserError(f"{root} is no run, and holds none that has started. Name a run.dir, such as a folder in runs/.")
 
 

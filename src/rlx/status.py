@@ -1,16 +1,24 @@
-"""`python -m rlx.status DIR` shows a run, or each member of a sweep, as a row of a table."""
+"""`python -m rlx.status DIR` shows a run, or each member of a sweep, as a row of a table, and compares them."""
 
 import argparse
 import contextlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
+from rich.table import Table as RichTable
 from rich.text import Text
 
+from rlx.artifacts.comparison.paired import comparisons, paired_table
+from rlx.artifacts.comparison.results import result_tables
+from rlx.artifacts.comparison.runs import StoredRun, in_step_order, run_names
+from rlx.artifacts.comparison.seeds import seed_groups, seed_table
+from rlx.artifacts.comparison.table import Table
+from rlx.artifacts.diagnosis import diagnosis
 from rlx.artifacts.ranking import failures_behind, rank_of
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
@@ -20,27 +28,71 @@ from rlx.config.schema import flatten
 from rlx.config.upgrades import with_current_paths
 from rlx.config.variables import with_plain_values
 from rlx.errors import RunError, UserError, exit_on_error
-from rlx.text import one_line
+from rlx.text import one_line, printable
 
 _LONGEST_CELL = 200
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m rlx.status", description="Shows a run or a sweep as a table.")
-    parser.add_argument("folder", type=Path, help="a run's folder, or one that holds several")
-    root = parser.parse_args().folder
+    parser.add_argument("folders", nargs="+", type=Path, help="each a run's folder, or one that holds several")
+    roots: list[Path] = parser.parse_args().folders
     with exit_on_error():
-        if not (runs := find_runs(root, _is_run)):
-            raise UserError(f"{root} is no run, and holds none. Name a run.dir, such as a folder under runs/.")
-        configs, rows = zip(*map(_describe, runs), strict=True)
+        paths = list({path.resolve(): path for root in roots for path in _runs(root)}.values())
+        names = dict(zip(paths, run_names(paths), strict=True))
+        started = {path: StoredRun.read(names[path], RunFolder(path)) for path in paths if RunFolder(path).has_started}
+        diagnoses = [
+            (f"{run.name}: " if len(paths) > 1 else "") + diagnosis(run.collapse, run.folder)
+            for run in started.values()
+            if run.collapse
+        ]
+        tables = [_run_table(names, started), *_comparisons(list(started.values()))]
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    for text in diagnoses:
+        console.print(Text(printable(text)), end="\n\n", soft_wrap=True)
+    for table in tables:
+        _show(console, table)
+
+
+def _runs(root: Path) -> list[Path]:
+    if runs := find_runs(root, _is_run):
+        return in_step_order(runs)
+    raise UserError(f"{root} is no run, and holds none. Name a run.dir, such as a folder under runs/.")
+
+
+def _run_table(names: dict[Path, str], started: dict[Path, StoredRun]) -> Table:
+    configs, cells = zip(*map(_describe, names), strict=True)
     differing = differing_keys(configs)
     best = f"best {' or '.join(dict.fromkeys(config['checkpoint.metric'] for config in configs))}"
-    headers = [*(differing or ["run"]), "state", "step", best]
-    table = Table(*(Column(_cell(header)) for header in headers), box=box.SIMPLE_HEAD, show_edge=False)
-    for path, config, row in zip(runs, configs, rows, strict=True):
-        labels = [str(config.get(key)) for key in differing] or [path.name]
-        table.add_row(*map(_cell, [*labels, *row]))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    rows = []
+    for path, config, (state, *others) in zip(names, configs, cells, strict=True):
+        if path in started and (collapse := started[path].collapse):
+            state = f"collapsed at step {collapse.step}, {state}"
+        labels = [str(config.get(key)) for key in differing] or [names[path]]
+        rows.append([*labels, state, *others])
+    notes = [f"{names[path]} has not started, and counts in no mean." for path in names if path not in started]
+    return Table(
+        "", [*(differing or ["run"]), "state", "step", best], rows, notes if seed_groups([*started.values()]) else []
+    )
+
+
+def _comparisons(runs: Sequence[StoredRun]) -> list[Table]:
+    groups, evaluations = seed_groups(runs), [run for run in runs if run.is_evaluation]
+    over_seeds = [seed_table(groups)] if groups else []
+    return [*over_seeds, *result_tables(evaluations), *map(paired_table, comparisons(evaluations))]
+
+
+def _show(console: Console, table: Table) -> None:
+    if table.title:
+        console.print(Text(f"\n{one_line(table.title)}", style="bold"))
+    if table.rows:
+        columns = (Column(_cell(header), overflow="fold") for header in table.headers)
+        drawn = RichTable(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in table.rows:
+            drawn.add_row(*map(_cell, row))
+        console.print(drawn)
+    for note in table.notes:
+        console.print(Text(one_line(note)), soft_wrap=True)
 
 
 def _cell(text: str) -> Text:
@@ -66,10 +118,11 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
     best = max((row for row in candidates if name in row), key=lambda row: rank_of(row, name, mode), default=None)
     failed = f", without {count} failed" if best and (count := failures_behind(best, name)) else ""
+    at_step = f" at step {best['step']}" if best and "val/prompts" not in best else ""
     return config, [
         _state(folder, job, config["run.steps"]),
         f"{metrics[-1]['step'] if metrics else 0}/{config['run.steps']}",
-        f"{best[name]:.3f} at step {best['step']}{failed}" if best else "",
+        f"{best[name]:.3f}{at_step}{failed}" if best else "",
     ]
 
 

@@ -1,19 +1,14 @@
 import json
 import random
-import shutil
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from rlx.artifacts.health import symptoms
 from rlx.report import main
+from tests.support.browser import HOSTILE, browse, marks
 from tests.support.runs import metrics, read_jsonl, write_jsonl
-
-HOSTILE = "</script><img src=x onerror='document.title=1'><!--<script> {{ 7 * 7 }} \u2028 \ud83d"
-ALL_IN_VIEW_ARE_DRAWN = """() => [...document.querySelectorAll("#curves .plot")].every(
-    (node) => node.plot?.document.is_idle || node.getBoundingClientRect().top > innerHeight)"""
 
 
 @pytest.fixture
@@ -23,34 +18,6 @@ def report(monkeypatch):
         main()
 
     return run
-
-
-@pytest.fixture
-def browse():
-    """Opens a file in Chromium. The page must raise no error and ask for nothing."""
-    from playwright.sync_api import sync_playwright
-
-    def visit(path, look):
-        with sync_playwright() as playwright:
-            assert shutil.which("chromium"), "install chromium"
-            page, trouble = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-            page.on("pageerror", lambda error: trouble.append(error))
-            page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request.url))
-            start = time.monotonic()
-            page.goto(Path(path).absolute().as_uri())
-            page.wait_for_function(ALL_IN_VIEW_ARE_DRAWN)
-            print(f"{Path(path).stat().st_size / 1e6:.1f} MB, opened in {time.monotonic() - start:.2f} s")
-            look(page)
-            assert not trouble
-
-    return visit
-
-
-def marks(page, chart, kind, column):
-    """What each of a chart's marks of this kind draws."""
-    script = """(node, [kind, column]) => node.plot.renderers.filter((own) => own.glyph.type === kind)
-        .map((own) => Array.from(own.data_source.data[column]))"""
-    return page.locator(chart).first.evaluate(script, [kind, column])
 
 
 def lengthen(folder, steps):
@@ -111,7 +78,7 @@ def test_the_usual_failures_are_put_in_words(change, words):
 
 
 @pytest.mark.system
-def test_a_sweep_in_a_browser(rlx, small, report, browse):
+def test_a_sweep_in_a_browser(rlx, small, report):
     rlx(*(own for own in small if "optim.lr" not in own), "-m", "optim.lr=0,1e-3")
     lines = read_jsonl(path := "run/optim.lr=0/rollouts/step_3.jsonl")
     call = {"function": {"name": "room", "arguments": {"name": "<i>"}}}
@@ -150,7 +117,7 @@ def test_a_sweep_in_a_browser(rlx, small, report, browse):
 
 @pytest.mark.system
 @pytest.mark.matrix
-def test_a_long_run_in_a_browser(rlx, small, report, browse):
+def test_a_long_run_in_a_browser(rlx, small, report):
     rlx(*small, "run.steps=1")
     lengthen("run", 10_000)
     report("run")

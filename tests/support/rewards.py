@@ -18,6 +18,10 @@ def has_a(completion, row):
     return float("a" in completion)
 
 
+def in_the_row(completion, row):
+    return row["score"]
+
+
 def zero(completion, row):
     return 0.0
 

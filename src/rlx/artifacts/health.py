@@ -6,6 +6,7 @@ from statistics import fmean
 from rlx.records import Metrics
 
 WINDOW = 3  # steps; one bad batch means little
+APART_FROM_A_COLLAPSE = ("lr", "failed", "val failed")  # a broken model brings about all other symptoms
 
 
 def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from rlx.artifacts import checksums, files
 from rlx.artifacts.checkpoints import Checkpoints, NewerFormatError, read_versioned, write_versioned
+from rlx.artifacts.collapse import checkpoint_to_keep
 from rlx.artifacts.folder_lock import FolderLock
 from rlx.artifacts.provenance import provenance
 from rlx.artifacts.retention import protected_steps, retention_of
@@ -60,6 +61,7 @@ class RunFolder:
         self.model = self.path / "model"
         self.start_model = self.path / START_MODEL  # where model.name is a checkpoint
         self.results = self.path / "results.json"  # what an evaluation leaves in place of a model
+        self.prompt_index = self.path / "prompt_index.jsonl"  # the problem and the subsets of each of its tasks
         self.report = self.path / "report.html"
         self._lock = FolderLock(self.path)
         self.metrics = files.Journal(self.path / "metrics.jsonl", self.check_lock)
@@ -215,7 +217,8 @@ class RunFolder:
 
     def prune(self, config: Config) -> None:
         self.check_lock()
-        self.checkpoints.prune(config.checkpoint, self.manifest["protected_steps"])
+        last_good = checkpoint_to_keep(self.metrics, self.rollouts, self.checkpoints.steps())
+        self.checkpoints.prune(config.checkpoint, [*self.manifest["protected_steps"], *last_good])
 
     @contextmanager
     def new_model(self) -> Iterator[Path]:

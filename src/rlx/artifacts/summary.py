@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
+from rlx.artifacts.diagnosis import collapse_of, diagnosis
 from rlx.artifacts.ranking import failures_behind
 from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
@@ -23,6 +24,8 @@ def summary(folder: RunFolder) -> str:
         return _evaluation(folder)
     rows = list(folder.metrics)
     lines = [f"\nFinished {rows[-1]['step']} steps."]
+    if collapse := collapse_of(folder, rows):
+        lines.insert(0, f"\n{diagnosis(collapse, folder)}")
     first = "train/reward" if "train/reward" in rows[-1] else "train/loss"
     for name in (first, "val/reward", *_validation_sets(rows[-1]), "val/loss", "val/accuracy", "val/teacher_kl"):
         if rows_with_metric := [row for row in rows if name in row]:
@@ -42,7 +45,8 @@ def summary(folder: RunFolder) -> str:
         if after["task_id"] != before["task_id"]:
             lines.append(f"Prompt: {_prompt(after)}")
         lines.append(f"After (reward {after['reward']:g}): {_answer(after)}")
-    return "\n".join([*lines, "", f"Model:  {folder.model}", f"Report: {folder.report}"])
+    model = f"{folder.model} (after the collapse)" if collapse else folder.model
+    return "\n".join([*lines, "", f"Model:  {model}", f"Report: {folder.report}"])
 
 
 def _validation_sets(row: Metrics) -> list[str]:

@@ -11,7 +11,7 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.build import build
 from rlx.config.schema import Config, to_dict
 from rlx.config.secrets import concealed
-from rlx.errors import Interrupted
+from rlx.errors import Interrupted, RunError
 
 
 @contextmanager
@@ -31,4 +31,9 @@ def open_recorder(config: Config, folder: RunFolder, state: RunState) -> Iterato
             loggers.append(build(logger_config, run=run))
         progress = Progress(state.step, config.run.steps)
         cleanup.callback(progress.close)
-        yield MetricsRecorder(folder, loggers, progress, config.run.steps)
+        recorder = MetricsRecorder(folder, loggers, progress, config.run.steps)
+        try:
+            yield recorder
+        except RunError as error:
+            recorder.explain_failure(error)
+            raise

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, cast
 
-from rlx.artifacts import checksums
+from rlx.artifacts import checksums, files
 from rlx.artifacts.checkpoints import RunState, write_versioned
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import EvalConfig
@@ -13,6 +13,7 @@ from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Group, Metrics, Sampling, StepResult, Task
 from rlx.rollout.failures import FailureTracker
+from rlx.rollout.metrics import problem_of, subsets_of
 from rlx.rollout.scoreboard import Scoreboard, pass_at_k_values
 from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
 from rlx.rollout.worker import RolloutWorker
@@ -71,6 +72,9 @@ class Evaluation:
 
     async def write_results(self) -> None:
         self._folder.check_lock()
+        tasks = (self._tasks[index] for index in self._config.validation.indices(len(self._tasks)))
+        index = ({"task_id": task.id, "problem": problem_of(task).hex(), "subsets": subsets_of(task)} for task in tasks)
+        files.write_text(self._folder.prompt_index, map(files.json_line, index))
         write_versioned(self._folder.results, {"confidence": self._algorithm.confidence, "metrics": self._metrics()})
 
     def _read_scores(self, steps_done: int) -> None:

@@ -1,140 +1,167 @@
 """What the page shows, cut down so that its size does not grow with a run's length or a sweep's width."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 from rlx.artifacts import health
-from rlx.artifacts.rollouts import calls_of
+from rlx.artifacts.comparison.intervals import Estimate, estimate
+from rlx.artifacts.comparison.paired import comparisons, paired_table
+from rlx.artifacts.comparison.results import (
+    checkpoint_series,
+    figure_names,
+    result_tables,
+    results_of,
+    series_name,
+    subset_label,
+)
+from rlx.artifacts.comparison.runs import StoredRun
+from rlx.artifacts.comparison.seeds import SeedGroup, seed_groups, seed_table
+from rlx.artifacts.diagnosis import diagnosis
+from rlx.artifacts.report.examples import changed_prompts, evaluation_rollouts, training_rollouts
 from rlx.artifacts.run_folder import RunFolder
-from rlx.chat.messages import with_inline_reasoning
 from rlx.config.identity import differing_keys
 from rlx.records import Metrics
 
 _POINTS, _POINTS_IN_ALL = 400, 80_000  # of one curve, and of the page
-_ROLLOUT_BYTES = 3_000_000
-_STEPS = {False: 12, True: 6}  # whose rollouts are shown, by whether they are of validation
-_MESSAGE_CHARS, _MESSAGES = 3000, 40
 _WINDOW = 50  # steps at most that the warnings look at
 
-
-def content(runs: Mapping[str, RunFolder]) -> dict[str, Any]:
-    configs = [folder.saved_config for folder in runs.values()]
-    keys = differing_keys(configs)
-    described = [
-        {"name": name, "settings": [str(config.get(key, "")) for key in keys], **_run(folder, config, len(runs))}
-        for (name, folder), config in zip(runs.items(), configs, strict=True)
-    ]
-    return {"keys": keys, "runs": described}
+Series = dict[str, dict[int, float]]  # by metric and step
 
 
-def _run(folder: RunFolder, config: dict[str, Any], runs: int) -> dict[str, Any]:
-    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    rows = list(folder.metrics)
+def content(folders: Mapping[str, RunFolder]) -> dict[str, Any]:
+    runs = [StoredRun.read(name, folder) for name, folder in folders.items()]
+    keys = differing_keys([run.config for run in runs])
+    groups = seed_groups(runs)
+    evaluations = [run for run in runs if run.is_evaluation]
+    paired = list(comparisons(evaluations))
+    return {
+        "keys": keys,
+        "runs": [{"settings": [str(run.config.get(key, "")) for key in keys], **_run(run, len(runs))} for run in runs],
+        "seed_table": asdict(seed_table(groups)) if groups else None,
+        "groups": [_group(group, runs) for group in groups],
+        "results": [asdict(table) for table in result_tables(evaluations)],
+        "by_step": list(_charts_by_step(evaluations)),
+        "by_benchmark": list(_charts_by_benchmark(evaluations, runs)),
+        "comparisons": [{"table": asdict(paired_table(each)), **changed_prompts(each, len(paired))} for each in paired],
+    }
+
+
+def _run(run: StoredRun, runs: int) -> dict[str, Any]:
+    rows = list(run.folder.metrics)
+    series = _series(rows)
+    metric = run.config["checkpoint.metric"]
+    values = list(series.get(metric, {}).values())
+    progress = f"step {run.step} of {run.config['run.steps']}, {run.state}"
+    warnings = [f"The run failed: {run.error}"] if run.error else []
+    if run.is_evaluation:  # its rows add up, so only the last one counts, and they make no curve
+        progress = f"{run.last_row.get('val/prompts', 0):.0f} prompts, {run.state}"
+        ends, curves = values[-1:], {}
+    else:
+        ends, curves = values[:1] + values[1:][-1:], series
+        warnings += _warnings([row for row in rows if row["step"]], has_collapsed=bool(run.collapse))
+    points = _points(runs, len(series))
+    return {
+        "name": run.name,
+        "model": run.config["model.name"],
+        "is_evaluation": run.is_evaluation,
+        "progress": f"collapsed at step {run.collapse.step}; {progress}" if run.collapse else progress,
+        "collapse": {"step": run.collapse.step, "text": diagnosis(run.collapse, run.folder)} if run.collapse else None,
+        "primary_metric": metric,
+        "warnings": warnings,
+        "curves": {name: _thinned(curve, points) for name, curve in curves.items()},
+        "ends": ends,
+        "seconds": {name: sum(curve.values()) for name, curve in series.items() if name.startswith("time/")},
+        "rollouts": list(evaluation_rollouts(run, runs) if run.is_evaluation else training_rollouts(run.folder, runs)),
+    }
+
+
+def _series(rows: Sequence[Metrics]) -> Series:
+    series: Series = defaultdict(dict)
     for row in rows:
         for name, value in row.items():
             if name != "step" and math.isfinite(value):
-                series[name].append((row["step"], value))
-    points = max(min(_POINTS, _POINTS_IN_ALL // runs // max(len(series), 1)), 2)
-    error = folder.manifest.get("error")
-    warnings = _warnings([row for row in rows if row["step"]])
-    if error:
-        warnings.insert(0, f"The run failed: {error}")
-    stage = "failed" if error else "not finished"
-    if folder.is_finished(config["run.steps"]):
-        stage = "finished"
-    values = [value for _, value in series.get(config["checkpoint.metric"], ())]
-    is_evaluation = "val/prompts" in series  # its rows add up, so only the last one counts
-    ends = values[-1:] if is_evaluation or len(values) < 2 else [values[0], values[-1]]
-    return {
-        "model": config["model.name"],
-        "progress": f"step {rows[-1]['step'] if rows else 0} of {config['run.steps']}, {stage}",
-        "primary_metric": config["checkpoint.metric"],
-        "warnings": warnings,
-        "curves": {name: _thinned(curve, points) for name, curve in series.items()},
-        "ends": ends,
-        "seconds": {
-            name: sum(value for _, value in curve) for name, curve in series.items() if name.startswith("time/")
-        },
-        "rollouts": list(_rollouts(folder, runs)),
-    }
+                series[name][int(row["step"])] = value
+    return series
 
 
-def _warnings(rows: list[Metrics]) -> list[str]:
+def _points(runs: int, metrics: int) -> int:
+    return max(min(_POINTS, _POINTS_IN_ALL // runs // max(metrics, 1)), 2)
+
+
+def _warnings(rows: list[Metrics], has_collapsed: bool) -> list[str]:
     window = min(max(health.WINDOW, len(rows) // 10), _WINDOW)
-    return [message for _, message in health.symptoms(rows[0], rows[-window:])] if rows else []
+    symptoms = health.symptoms(rows[0], rows[-window:]) if rows else ()
+    return [message for symptom, message in symptoms if not has_collapsed or symptom in health.APART_FROM_A_COLLAPSE]
 
 
-def _thinned(series: Sequence[tuple[int, float]], points: int) -> dict[str, list[float]]:
+def _thinned(curve: Mapping[int, float], points: int) -> dict[str, list[float]]:
     """Return the curve with at most so many points, each the mean over a window of steps."""
-    size = math.ceil(len(series) / points)
-    windows = [series[start : start + size] for start in range(0, len(series), size)]
+    steps, size = list(curve), math.ceil(len(curve) / points)
+    windows = [steps[start : start + size] for start in range(0, len(steps), size)]
     return {
-        "x": [window[-1][0] for window in windows],
-        "y": [float(f"{fmean(value for _, value in window):.5g}") for window in windows],
+        "x": [window[-1] for window in windows],
+        "y": [_rounded(fmean(curve[step] for step in window)) for window in windows],
     }
 
 
-def _rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
-    """Yield the first groups of some evenly spaced steps, as many as fit into the page."""
-    chosen = [
-        (validation, step)
-        for validation, count in _STEPS.items()
-        for step in _evenly_spaced(folder.rollouts.steps(validation=validation), max(count // runs, 2))
-    ]
-    for validation, step in chosen:
-        lines: list[dict[str, Any]] = []
-        room = _ROLLOUT_BYTES // runs // len(chosen)
-        chars = min(_MESSAGE_CHARS, room // 50)  # so that some fit, however many runs share the page
-        has_all = True
-        for saved in folder.rollouts.lines(step, validation=validation):
-            line = _shortened(saved, chars)
-            room -= _bytes_in_page(line)
-            if room < 0:
-                complete_groups = [kept for kept in lines if kept["group"] != line["group"]]
-                lines = complete_groups or lines
-                has_all = False
-                break
-            lines.append(line)
-        title = f"{'validation' if validation else 'training'}, step {step}"
-        yield {"title": title, "has_all": has_all, "lines": lines}
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
 
 
-def _bytes_in_page(line: dict[str, Any]) -> int:
-    return len(json.dumps(line, ensure_ascii=False).replace("<", "\\u003c").encode(errors="replace"))
+def _group(group: SeedGroup, runs: Sequence[StoredRun]) -> dict[str, Any]:
+    """A group's curve covers the steps that all its drawn runs have, so that every point is of the same seeds."""
+    drawn = [run for run in group.drawn if not run.is_evaluation]
+    all_series = [_series(list(run.folder.metrics)) for run in drawn]
+    curves = {}
+    for name in all_series[0] if all_series else ():
+        by_seed = [series.get(name, {}) for series in all_series]
+        if steps := [step for step in by_seed[0] if all(step in curve for curve in by_seed)]:
+            points = _points(len(runs), len(all_series[0]))
+            thinned = [_thinned({step: curve[step] for step in steps}, points) for curve in by_seed]
+            means = [estimate(values) for values in zip(*(curve["y"] for curve in thinned), strict=True)]
+            curves[name] = {"x": thinned[0]["x"], **_columns(means)}
+    return {
+        "name": group.name,
+        "runs": [runs.index(run) for run in group.runs],
+        "drawn": [runs.index(run) for run in drawn],
+        "curves": curves,
+    }
 
 
-def _evenly_spaced(steps: list[int], count: int) -> list[int]:
-    """Return up to `count` of these steps, from the newest to the oldest."""
-    if not steps:
-        return []
-    return sorted({steps[round(n * (len(steps) - 1) / (count - 1))] for n in range(count)}, reverse=True)
+def _columns(estimates: Sequence[Estimate]) -> dict[str, list[float]]:
+    """Return the columns y, low and high. Without intervals there is only the first."""
+    columns = zip(("y", "low", "high"), zip(*estimates, strict=True), strict=True)
+    return {name: list(map(_rounded, column)) for name, column in columns if None not in column}
 
 
-def _shortened(line: dict[str, Any], chars: int) -> dict[str, Any]:
-    def said(message: dict[str, Any]) -> dict[str, Any]:
-        shown = [_cut(call, chars) for call in calls_of(message)]
-        return {"role": message["role"], "text": _cut(with_inline_reasoning(message)["content"], chars), "calls": shown}
+def _charts_by_step(evaluations: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
+    """Yield a chart for each benchmark and figure, with a line for each run whose checkpoints were evaluated."""
+    all_series = checkpoint_series([run for run in evaluations if run.is_finished])
+    lines = defaultdict(list)
+    for number, series in enumerate(all_series):
+        results = {run.checkpoint_step: results_of(run.last_row) for run in series}
+        for subset in dict.fromkeys(subset for by_subset in results.values() for subset in by_subset):
+            for name in figure_names(series):
+                if points := {step: of[subset][name] for step, of in results.items() if name in of.get(subset, {})}:
+                    data = {"x": list(points), **_columns(list(points.values()))}
+                    lines[subset, name].append({"name": series_name(series), "colour": number, "data": data})
+    for (subset, name), drawn in lines.items():
+        yield {"figure": name, "benchmark": subset_label(subset), "lines": drawn}
 
-    messages = list(map(said, line["messages"]))
-    if (surplus := len(messages) - _MESSAGES) > 0:
-        messages[_MESSAGES // 2 : -_MESSAGES // 2] = [
-            {"role": "", "text": f"[{surplus} messages left out]", "calls": []}
+
+def _charts_by_benchmark(evaluations: Sequence[StoredRun], runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
+    """Yield a chart for each figure, with an interval for each benchmark of each evaluation that is in no series."""
+    in_series = [run for series in checkpoint_series(evaluations) for run in series]
+    others = [run for run in evaluations if run not in in_series and run.is_finished]
+    for name in figure_names(others):
+        marks = [
+            {"run": runs.index(run), "benchmark": subset_label(subset), **figures[name]._asdict()}
+            for run in others
+            for subset, figures in results_of(run.last_row).items()
+            if name in figures
         ]
-    facts = {name: line.get(name) for name in ("answer", "reward_components", "grader") if line.get(name)}
-    return {
-        **{name: line.get(name) for name in ("env", "reward", "advantage", "turns", "finish_reason")},
-        "group": line["group_id"],
-        "tokens": line["generated_tokens"],
-        "messages": messages,
-        "facts": _cut(json.dumps(facts, ensure_ascii=False), chars) if facts else "",
-    }
-
-
-def _cut(text: str, chars: int) -> str:
-    half = max(chars // 2, 1)
-    surplus = len(text) - chars
-    return f"{text[:half]}\n[{surplus} characters left out]\n{text[-half:]}" if surplus > 0 else text
+        yield {"figure": name, "marks": marks}

@@ -1,0 +1,90 @@
+"""Groups the runs that differ only in run.seed, and gives their means with intervals."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rlx.artifacts.comparison.intervals import CONFIDENCE, estimate
+from rlx.artifacts.comparison.runs import StoredRun
+from rlx.artifacts.comparison.table import Table
+from rlx.artifacts.ranking import failures_behind
+from rlx.config.identity import differing_keys
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    """These runs have the same settings apart from run.seed."""
+
+    name: str  # the settings in which it differs from the other groups
+    runs: list[StoredRun]
+
+    @property
+    def finished(self) -> list[StoredRun]:
+        return _one_for_each_seed([run for run in self.runs if run.is_finished])
+
+    @property
+    def drawn(self) -> list[StoredRun]:
+        """These make up the group's curves: the finished runs, or while there is none, those that are under way."""
+        return self.finished or _one_for_each_seed([run for run in self.runs if run.step and not run.error])
+
+
+def seed_groups(runs: Sequence[StoredRun]) -> list[SeedGroup]:
+    """Return the groups of all these runs, or none if no two of them differ in their seed alone."""
+    groups: list[list[StoredRun]] = []
+    for run in runs:
+        if same := next((group for group in groups if run.has_settings_of(group[0], ["run.seed"])), None):
+            same.append(run)
+        else:
+            groups.append([run])
+    if all(len(_one_for_each_seed(group)) == 1 for group in groups):
+        return []
+    keys = [key for key in differing_keys([group[0].config for group in groups]) if key != "run.seed"]
+    names = [", ".join(f"{key}={group[0].config.get(key)}" for key in keys) or "all" for group in groups]
+    return [SeedGroup(name, group) for name, group in zip(names, groups, strict=True)]
+
+
+def seed_table(groups: Sequence[SeedGroup]) -> Table:
+    rows = []
+    for group in groups:
+        finished = group.finished
+        if not finished:
+            rows.append([group.name, "0", "", "", "", ""])
+            continue
+        seeds = ", ".join(str(run.config["run.seed"]) for run in finished)
+        first, last = min(run.step for run in finished), max(run.step for run in finished)
+        for metric in _final_metrics(finished):
+            mean = estimate([run.last_row[metric] for run in finished])
+            steps = str(last) if first == last else f"{first} to {last}"
+            rows.append([group.name, str(len(finished)), seeds, steps, metric, mean.text()])
+    headers = ["settings", "n", "seeds", "last step", "metric", f"mean ({CONFIDENCE:.0%} interval)"]
+    return Table("Mean over seeds", headers, rows, [note for group in groups for note in _notes(group)])
+
+
+def _one_for_each_seed(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """A repeated seed is no independent sample, so only its first run counts."""
+    by_seed = {run.config["run.seed"]: run for run in reversed(runs)}
+    return [by_seed[seed] for seed in sorted(by_seed)]
+
+
+def _final_metrics(runs: Sequence[StoredRun]) -> list[str]:
+    shared = [name for name in runs[0].last_row if all(name in run.last_row for run in runs)]
+    main = [name for name in (runs[0].config["checkpoint.metric"], "train/reward", "train/loss") if name in shared]
+    return [*main[:1], *(name for name in shared if re.fullmatch("val/benchmark/.+/(reward|loss)", name))]
+
+
+def _notes(group: SeedGroup) -> Iterator[str]:
+    finished = group.finished
+    for run in group.runs:
+        if not run.is_finished:
+            yield f"{run.name} is left out: {run.state}, at step {run.step} of {run.config['run.steps']}."
+        elif run not in finished:
+            yield f"{run.name} is left out: another run has the same settings and the same seed."
+        elif run.collapse:
+            yield f"{run.name} collapsed, and counts in the mean."
+        elif failed := failures_behind(run.last_row, run.config["checkpoint.metric"]):
+            yield f"{run.name} counts without {failed} episodes that failed in its last validation."
+    if len({run.step for run in finished}) > 1:
+        steps = ", ".join(f"{run.name} at {run.step}" for run in finished)
+        yield f"These runs finished at different steps, and each counts with its last: {steps}."
+    if len({run.folder.manifest["identity"].get("reward code") for run in finished}) > 1:
+        yield f"The reward's code is not the same in {', '.join(run.name for run in finished)}."
