@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from rlx.config.overrides import OPTUNA_SWEEPER_RELEASE
 from tests.support import faults, planted
 from tests.support.configs import write
-from tests.support.runs import ROOT, checkpoints, metrics, read_jsonl
+from tests.support.runs import ROOT, checkpoints, metrics, read_jsonl, write_jsonl
 from tests.support.searches import RATES, assert_names_the_best, results, searching, trials_in
 
 system, matrix = pytest.mark.system, pytest.mark.matrix
@@ -38,15 +38,17 @@ def without(key, arguments):
 @system
 def test_a_killed_search_goes_on_and_names_its_best_trial(rlx, child, small):
     search = [*small, *searching(4, RATES, "hydra.sweeper.sampler.seed=1", "run.steps=2", "checkpoint.every=1")]
+    search += ["checkpoint.metric=train/entropy", "checkpoint.mode=min"]
     assert child(*search, prepare=partial(faults.die_in_save, 4)).result().status == -signal.SIGKILL
     before = [trial.params for trial in trials_in()]
     first, second = (Path(f"run/optim.lr={params['optim.lr']}") for params in before)
     assert (checkpoints(first), checkpoints(second)) == ([1, 2], [1])
 
-    assert_names_the_best(rlx(*search), 4)
+    assert_names_the_best(rlx(*search), 4, "train/entropy", min)
     assert [trial.params for trial in trials_in()[:2]] == before
+    assert len({trial.value for trial in trials_in()}) > 1
     assert [[start["step"] for start in read_jsonl(run / "launches.jsonl")] for run in (first, second)] == [[0], [0, 1]]
-    assert_names_the_best(rlx(*search), 4)
+    assert_names_the_best(rlx(*search), 4, "train/entropy", min)
     for change, shown in (("run.steps=3", "run.steps: 2 -> 3"), ("optim.lr=interval(0.1,0.2)", "the space")):
         assert shown in rlx(*search, change, status=2)
 
@@ -69,7 +71,8 @@ def test_ctrl_c_stops_a_search_and_a_second_process_is_refused(rlx, child, small
 @system
 def test_a_recipe_holds_a_search_whose_failed_trials_neither_end_it_nor_win(rlx, small):
     write("recipes/search.yaml", RECIPE)
-    output = rlx("-m", "+recipe=search", *without("env.reward", small), "data.validation=val.jsonl", "run.steps=1")
+    fixed = without("algorithm.group_size", without("env.reward", small))  # its optim.lr wins over the recipe's
+    output = rlx("-m", "+recipe=search", *fixed, "checkpoint.metric=train/reward", "run.steps=1")
     trials = results()["trials"]
     assert {frozenset(trial["params"]) for trial in trials} == {frozenset({"algorithm.group_size", "env.reward"})}
     failing = ["always_raises" in trial["params"]["env.reward"] for trial in trials]
@@ -77,7 +80,21 @@ def test_a_recipe_holds_a_search_whose_failed_trials_neither_end_it_nor_win(rlx,
     assert [trial["state"] == "failed" for trial in trials] == failing
     assert f"Trial {failing.index(True)} failed" in output
     assert not failing[results()["best_trial"]]
-    assert metrics(results()["best_folder"])[-1]["val/reward"] == results()["best_value"]
+    assert metrics(results()["best_folder"])[-1]["train/reward"] == results()["best_value"] > 0
+
+
+@system
+def test_a_trial_that_collapsed_loses_however_high_it_had_climbed(rlx, small):
+    """The trials find the finished runs of an earlier sweep, one of which is given the curve of a collapse."""
+    arguments = [*small, "run.seed=1,2", "run.steps=1", "data.validation=val.jsonl", "checkpoint.metric=train/reward"]
+    rlx("-m", *arguments)
+    curve = [(9.0, 1.0)] * 12 + [(0.0, 4.0)] * 6
+    rows = [{"step": step, "train/reward": r, "train/entropy": e} for step, (r, e) in enumerate(curve, 1)]
+    write_jsonl("run/run.seed=1/metrics.jsonl", rows)
+    output = rlx(*arguments, *searching(4, "hydra.sweeper.sampler.seed=1"))
+    states = {trial["params"]["run.seed"]: trial["state"] for trial in results()["trials"]}
+    assert (states, output.count("This run has finished")) == ({1: "collapsed", 2: "finished"}, 4)
+    assert results()["best_value"] == metrics("run/run.seed=2")[-1]["train/reward"]
 
 
 @matrix

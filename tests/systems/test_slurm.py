@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -146,7 +147,9 @@ def test_a_killed_search_waits_for_the_jobs_that_it_had_submitted(rlx, child, sm
 def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monkeypatch):
     monkeypatch.setenv("PAUSE", "0.3")
     search = [*paced, *searching(3, RATES, "run.steps=8", "cluster=slurm", "cluster.gpus_per_node=0")]
-    first = child(*search)
+    search.append("checkpoint.metric=train/reward")
+    # A shell starts its background commands, such as these tests, with Ctrl-C ignored.
+    first = child(*search, prepare=partial(signal.signal, signal.SIGINT, signal.default_int_handler))
     first.wait_until(lambda: len(submitted_jobs()) == 2)
     requeued, cancelled = submitted_jobs()
     first.signal(signal.SIGINT)
@@ -163,7 +166,7 @@ def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monke
     result = second.result(800)
     assert (result.status, result.output.count("Submitted job")) == (0, 2), result.output
     assert len(read_jsonl(folder / "launches.jsonl")) == 2
-    assert_names_the_best(result.output, 3)
+    assert_names_the_best(result.output, 3, "train/reward")
 
 
 @matrix

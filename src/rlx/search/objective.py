@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from rlx.artifacts.diagnosis import collapse_of
 from rlx.artifacts.ranking import rank_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.cluster.slurm.job import JobRecord
@@ -24,12 +25,15 @@ def has_finished(path: Path) -> bool:
 def objective(path: Path, checkpoint: CheckpointConfig) -> float | None:
     """Return a run's best `checkpoint.metric`, or None if the run has not finished or has no such value.
 
-    Step 0 is left out, since no setting has had an effect by then.
+    Step 0 is left out, since no setting has had an effect by then. A run that collapsed gets the worst value, however
+    high it had climbed, so that a search also learns to keep away from its settings.
     """
-    if not has_finished(path):
-        return None
     folder, name, mode = RunFolder(path), str(checkpoint.metric), str(checkpoint.mode)
-    rows = list(folder.metrics)
+    rows, is_finished = list(folder.metrics), has_finished(path)
+    if (is_finished or folder.manifest.get("error")) and collapse_of(folder, rows):
+        return math.inf if mode == "min" else -math.inf
+    if not is_finished:
+        return None
     if folder.results.exists():  # each row of an evaluation covers the earlier ones
         rows = rows[-1:]
     scores = [rank_of(row, name, mode) for row in rows if row["step"] and math.isfinite(row.get(name, math.nan))]

@@ -69,9 +69,9 @@ class TrialLauncher:
 
     def _reported(self, trial: FrozenTrial, error: str) -> JobReturn:
         checkpoint = self._plan.example.checkpoint
-        value = None if error else objective(self._folder(trial), checkpoint)
+        value = objective(self._folder(trial), checkpoint)
         job = JobReturn(overrides=[shown(trial.params)], status=JobStatus.COMPLETED)
-        if value is None:
+        if value is None or (error and math.isfinite(value)):  # the folder may hold a run with other settings
             error = error or f"Its metrics have no {checkpoint.metric}. Check checkpoint.metric."
             log.warning("Trial %d failed: %s", trial.number, error)
             job.status, job.return_value = JobStatus.FAILED, TrialFailed(f"Trial {trial.number} failed.")
