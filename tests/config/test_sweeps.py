@@ -77,6 +77,7 @@ def test_a_member_keeps_its_folder_when_a_later_sweep_varies_other_keys(rlx, mon
     assert sweep("algorithm=gspo", "run.seed=1,2") == ["run.seed=1", "run.seed=2"]
     assert sweep("algorithm=grpo,gspo", "run.seed=1", "run.steps=9") == ["algorithm=grpo,run.seed=1", "run.seed=1"]
     assert sweep("algorithm=grpo", "run.seed=1,3") == ["algorithm=grpo,run.seed=1", "algorithm=grpo,run.seed=3"]
+    assert sweep("algorithm=gspo", "run.seed=1,2,3") == ["run.seed=1", "run.seed=2", "algorithm=gspo,run.seed=3"]
 
 
 def test_each_member_resolves_hydras_values_for_itself(rlx):

@@ -139,7 +139,7 @@ def test_a_search_is_checked_before_it_starts(rlx, small):
         "contradicts checkpoint.mode=max": [RATES, "hydra.sweeper.direction=minimize"],
         "contradicts checkpoint.mode=min": [RATES, "checkpoint.metric=train/loss", "hydra.sweeper.direction=maximize"],
         "algorithm.group_size=1": ["algorithm.group_size=choice(4,1)"],
-        "generation.top_p=1.5": ["generation.top_p=interval(0.5,1.5)"],
+        "validation.top_p=1.5": ["validation.top_p=interval(0.5,1.5)"],
         "missing.jsonl": ["data.train=train.jsonl,missing.jsonl"],
         "stays above 0": ["optim.lr=tag(log,interval(0,1))"],
         "varies nothing": [],

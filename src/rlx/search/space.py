@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig
 
 from rlx.config import overrides, sweep
@@ -66,11 +66,12 @@ class Space:
 
 
 def _extreme_values(entry: Override) -> list[Any]:
-    match entry.value():
-        case IntervalSweep(start=low, end=high):
-            return [low, high]
-        case RangeSweep(start=low, stop=high, step=step, shuffle=False):  # Optuna includes the stop
-            return [low, low + int((high - low) / step + 1e-9) * step]
+    values: Any = entry.value()
+    if entry.is_interval_sweep():
+        return [values.start, values.end]
+    if entry.is_range_sweep() and not values.shuffle:  # Optuna includes the stop
+        steps = int((values.stop - values.start) / values.step + 1e-9)
+        return [values.start, values.start + steps * values.step]
     return list(entry.sweep_string_iterator())
 
 
@@ -81,11 +82,11 @@ def _check(entry: Override) -> None:
             f"The study would store the secrets among the values of {entry.key_or_group}. Export them, and write "
             "'${oc.env:NAME}' for each."
         )
-    match entry.value():
-        case IntervalSweep(start=low, end=high, tags=tags) if low >= high or ("log" in tags and low <= 0):
-            raise UserError(f"{written}: an interval goes from low to high, and a logarithmic one stays above 0.")
-        case RangeSweep(start=low, stop=high, step=step, shuffle=False) if low > high or step <= 0:
-            raise UserError(f"{written}: in a search, a range goes from low to high.")
+    values: Any = entry.value()
+    if entry.is_interval_sweep() and (values.start >= values.end or ("log" in values.tags and values.start <= 0)):
+        raise UserError(f"{written}: an interval goes from low to high, and a logarithmic one stays above 0.")
+    if entry.is_range_sweep() and (values.start > values.stop or values.step <= 0):
+        raise UserError(f"{written}: in a search, a range goes from low to high.")
     if not _extreme_values(entry):
         raise UserError(f"{written} has no value to choose from.")
     if entry.key_or_group == "recipe":
