@@ -68,7 +68,7 @@ def test_ctrl_c_stops_a_search_and_a_second_process_is_refused(rlx, child, small
     assert_names_the_best(rlx(*search, "hydra.sweeper.n_trials=4"), 4, "train/entropy", min)
 
 
-@system
+@matrix
 def test_a_recipe_holds_a_search_whose_failed_trials_neither_end_it_nor_win(rlx, small):
     write("recipes/search.yaml", RECIPE)
     fixed = without("algorithm.group_size", without("env.reward", small))  # its optim.lr wins over the recipe's
@@ -83,7 +83,7 @@ def test_a_recipe_holds_a_search_whose_failed_trials_neither_end_it_nor_win(rlx,
     assert metrics(results()["best_folder"])[-1]["train/reward"] == results()["best_value"] > 0
 
 
-@system
+@matrix
 def test_a_trial_that_collapsed_loses_however_high_it_had_climbed(rlx, small):
     """The trials find the finished runs of an earlier sweep, one of which is given the curve of a collapse."""
     arguments = [*small, "run.seed=1,2", "run.steps=1", "data.validation=val.jsonl", "checkpoint.metric=train/reward"]
@@ -139,7 +139,7 @@ def test_a_search_is_checked_before_it_starts(rlx, small):
         "contradicts checkpoint.mode=max": [RATES, "hydra.sweeper.direction=minimize"],
         "contradicts checkpoint.mode=min": [RATES, "checkpoint.metric=train/loss", "hydra.sweeper.direction=maximize"],
         "algorithm.group_size=1": ["algorithm.group_size=choice(4,1)"],
-        "validation.top_p=1.5": ["validation.top_p=interval(0.5,1.5)"],
+        "validation.top_p=1.5": ["validation.top_p=interval(0.5,1.5)", "validation.temperature=1"],
         "missing.jsonl": ["data.train=train.jsonl,missing.jsonl"],
         "stays above 0": ["optim.lr=tag(log,interval(0,1))"],
         "varies nothing": [],
