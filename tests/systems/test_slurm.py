@@ -5,11 +5,13 @@ import os
 import re
 import resource
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -32,6 +34,7 @@ from tests.support.runs import (
     read_jsonl,
     weights,
 )
+from tests.support.searches import RATES, assert_names_the_best, results, searching
 from tests.support.wandb_files import logged
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.xdist_group("slurm")]
@@ -168,6 +171,60 @@ def test_a_python_call_sends_its_objects_to_the_job_unless_they_hold_a_credentia
     result = train(lambda completion, row: value)
     assert result.finished
     assert [row["train/reward"] for row in result.metrics] == [0.25, 0.25]
+
+
+def submitted_jobs():
+    records = [json.loads(path.read_text()) for path in Path("run").glob("*/slurm/job.json")]
+    return sorted((record["id"] for record in records if "id" in record), key=int)
+
+
+@system
+def test_a_killed_search_waits_for_the_jobs_that_it_had_submitted(rlx, child, small):
+    search = [*small, *searching(2, RATES, "run.steps=1", "cluster=slurm", "cluster.gpus_per_node=0")]
+    assert "Slurm refuses" in rlx(*search, "cluster.partition=main,none", status=2)
+    first = child(*search)
+    first.wait_until(lambda: len(submitted_jobs()) == 2)
+    first.signal(signal.SIGKILL)
+    first.result()
+    output = rlx(*search)
+    assert "Submitted job" not in output
+    assert_names_the_best(output, 2)
+
+
+@matrix
+def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monkeypatch):
+    monkeypatch.setenv("PAUSE", "0.3")
+    search = [*paced, *searching(3, RATES, "run.steps=8", "cluster=slurm", "cluster.gpus_per_node=0")]
+    search.append("checkpoint.metric=train/reward")
+    # A shell starts its background commands, such as these tests, with Ctrl-C ignored.
+    first = child(*search, prepare=partial(signal.signal, signal.SIGINT, signal.default_int_handler))
+    first.wait_until(lambda: len(submitted_jobs()) == 2)
+    requeued, cancelled = submitted_jobs()
+    first.signal(signal.SIGINT)
+    assert (first.result().status, "Its Slurm jobs go on" in first.result().output) == (130, True)
+    subprocess.run(["scancel", cancelled], check=True)
+    ended(cancelled)
+
+    second = child(*search)
+    [folder] = (
+        path.parents[1] for path in Path("run").glob("*/slurm/job.json") if f'"id": "{requeued}"' in path.read_text()
+    )
+    wait_until(lambda: len(metrics(folder)) > 1, requeued)
+    subprocess.run(["scancel", "--signal=USR2", requeued], check=True)
+    result = second.result(800)
+    assert (result.status, result.output.count("Submitted job")) == (0, 2), result.output
+    assert len(read_jsonl(folder / "launches.jsonl")) == 2
+    assert_names_the_best(result.output, 3, "train/reward")
+
+
+@matrix
+def test_a_trial_whose_job_is_cancelled_fails_and_the_search_goes_on(child, small):
+    search = child(*small, *searching(2, RATES, "run.steps=1", "cluster=slurm", "cluster.gpus_per_node=0"))
+    search.wait_until(submitted_jobs)
+    subprocess.run(["scancel", submitted_jobs()[0]], check=True)
+    result = search.result(800)
+    assert (result.status, "ended as CANCELLED" in result.output) == (0, True), result.output
+    assert ([trial["state"] for trial in results()["trials"]], results()["best_trial"]) == (["failed", "finished"], 1)
 
 
 @system

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from rlx.config.compose import load_config
 from rlx.config.metrics import metrics_of
-from rlx.config.schema import GROUPS
 from tests.support import faults
 from tests.support.runs import ROOT, assert_same_run, checkpoints, metrics
 from tests.support.stages import HEADLINES, STAGES, stage
@@ -31,7 +31,7 @@ def test_the_held_out_metric_improves(rlx, tiny, on_device, name, overrides, gai
     primary_metric = HEADLINES.get(name, "val/loss")
     assert (last[primary_metric] - first[primary_metric]) / gain > 1
     found = {metric for metric in last if "/env/" not in metric}
-    assert found <= set(metrics_of(GROUPS["algorithm"][name]()))
+    assert found <= set(metrics_of(load_config(["+recipe=run/config.yaml"])))
     assert all(f"`{metric}`" in (ROOT / "docs/metrics.md").read_text() for metric in found)
 
 

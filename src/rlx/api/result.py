@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Self
 
 from rlx.artifacts import notebook
+from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.run_folder import RunFolder
+from rlx.config.checkpoint_patterns import is_pattern, matching_checkpoints, step_folders
 from rlx.config.schema import Config
 from rlx.records import Metrics
 
@@ -25,9 +27,24 @@ class Result:
     @classmethod
     def of(cls, config: Config) -> Self:
         folder = RunFolder(Path(str(config.run.dir)).expanduser().absolute())
+        if is_pattern(config.model.name):
+            return cls._of_each_checkpoint(folder.path, config.model.name)
         model = folder.model if config.algorithm.trains else Path(config.model.name)
         is_finished = folder.is_finished(config.run.steps)
         return cls(folder.path, model, list(folder.metrics), is_finished)
+
+    @classmethod
+    def _of_each_checkpoint(cls, root: Path, pattern: str) -> Self:
+        """Each row has the results of one checkpoint, and that checkpoint's step."""
+        evaluations = {step: RunFolder(path) for step, path in step_folders(root).items()}
+        metrics = [
+            read_versioned(folder.results)["metrics"] | {"step": step}
+            for step, folder in evaluations.items()
+            if folder.results.exists()
+        ]
+        return cls(
+            root, Path(pattern), metrics, matching_checkpoints(pattern).keys() <= {row["step"] for row in metrics}
+        )
 
     def show(self) -> None:
         """In a notebook, show the report below the cell."""
