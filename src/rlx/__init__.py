@@ -8,7 +8,7 @@ from rlx.startup import prepare_command as _prepare_command
 _prepare_command()
 
 from rlx.envs.base import Env, RunContext
-from rlx.errors import ToolError
+from rlx.errors import Skip, ToolError
 from rlx.records import Address, Reply, Reward, ScoredGroup, Task, ToolCall
 from rlx.rollout.chat import Chat
 
@@ -20,6 +20,7 @@ __all__ = [
     "Reward",
     "RunContext",
     "ScoredGroup",
+    "Skip",
     "Task",
     "ToolCall",
     "ToolError",

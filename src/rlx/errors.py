@@ -46,6 +46,10 @@ class ToolError(Exception):
     """Raise this in a tool to show the model the message, as the call's result. Any other error fails the episode."""
 
 
+class Skip(Exception):
+    """Raise this in `Env.play` to pass over the task, with all of its episodes. The message goes into the ledger."""
+
+
 class Interrupted(Exception):
     """The run stopped early and can be resumed."""
 

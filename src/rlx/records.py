@@ -1,7 +1,7 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 
 Message = dict[str, Any]
 Tool = dict[str, Any]  # as OpenAI's chat completions describe one
+ToolOrFunction = Tool | Callable[..., Any]
 Row = dict[str, Any]
 Metrics = dict[str, float]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 FinishReason = Literal["stop", "length"]
-Outcome = Literal["scored", "filtered", "too_long", "failed"]
+Outcome = Literal["scored", "filtered", "too_long", "failed", "skipped"]
+Split = Literal["train", "validation"]
+
+TURN_REWARDS = "turns/sum"  # the component of a reward that holds the sum of the rewards for single turns
 
 T = TypeVar("T")
 
@@ -78,6 +82,7 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""  # without the marks around it
     answer: str = ""  # the text without its reasoning and its tool calls
+    generated_tokens: int = 0  # those that were sampled, the one that ended it included
 
     @property
     def message(self) -> Message:
@@ -188,6 +193,9 @@ class Episode:
     prompt_messages: int | None = None  # how many of the messages come before the model's first answer
     # For each turn, the tokens that it sampled and its limit. Empty in a rollout buffer of the first release.
     turn_lengths: Sequence[Sequence[int]] = ()
+    turn_rewards: Sequence[float] = ()  # in the order of the requests; empty unless the environment rewarded a turn
+    # For each turn through the sequences in order, its place among the requests. Branches may alternate.
+    turn_order: Sequence[int] = ()
 
     @property
     def generated_tokens(self) -> int:
@@ -221,6 +229,8 @@ class Group:
     outcome: Outcome
     trajectories: list[Trajectory] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # the cause, for each episode that failed
+    skip_reason: str = ""
+    discarded_tokens: int = 0  # sampled in a group that was then skipped
 
     @property
     def id(self) -> str:
@@ -264,6 +274,7 @@ class ScoredEpisode:
     shaped_reward: float  # after rescaling and the length penalty
     advantage: float = 0.0  # the mean over its tokens, where they differ
     excluded: bool = False  # from its group's baseline and from the loss, by algorithm.mask_truncated
+    turn_advantages: Sequence[float] = ()  # in the order of the requests; empty unless its group has turn rewards
 
 
 @dataclass(frozen=True, slots=True)
@@ -272,6 +283,9 @@ class StepResult:
 
     metrics: Metrics
     episodes: Sequence[ScoredEpisode] = ()  # those of an RL step, which are saved as its rollouts
+
+    def with_metrics(self, metrics: Metrics) -> "StepResult":
+        return replace(self, metrics=self.metrics | metrics)
 
 
 @dataclass(frozen=True, slots=True)

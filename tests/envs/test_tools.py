@@ -8,10 +8,10 @@ from typing import Literal
 import pytest
 
 from rlx import RunContext, ToolError
-from rlx.envs.toolbox import FunctionTool
 from rlx.envs.tools import ToolsEnv
 from rlx.errors import UserError
 from rlx.examples import lookup
+from rlx.rollout.tools import FunctionTool
 from tests.support.episodes import Stage
 from tests.support.scripts import call
 

@@ -1,12 +1,16 @@
 """Turns the groups of a step into one advantage for each episode: reward shaping, baselines and normalisation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import stdev
 
 from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
+from rlx.algorithms.turns import rewards_to_go, token_advantages, turn_advantages
 from rlx.config.algorithms import GrpoConfig
-from rlx.records import Group, Reward, ScoredEpisode, Task, Trajectory
+from rlx.errors import UserError
+from rlx.records import TURN_REWARDS, Group, Reward, ScoredEpisode, Task, Trajectory
 
 _LENGTH_PENALTY = ""  # its name among the components of a reward, which no component of the user's can have
 
@@ -18,7 +22,13 @@ def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentW
     """Dynamic sampling looks at unshaped rewards, since a length penalty would make an all-wrong group look useful."""
     if not config.dynamic_sampling:
         return True
-    rewards = [trajectory.reward for trajectory in group.trajectories if not _is_excluded(config, trajectory)]
+    included = [trajectory for trajectory in group.trajectories if not _is_excluded(config, trajectory)]
+    by_turn = [included, *(trajectories for _, trajectories in rewards_to_go(included))]
+    return any(_rewards_differ(config, component_weights_of, replace(group, trajectories=each)) for each in by_turn)
+
+
+def _rewards_differ(config: GrpoConfig, component_weights_of: ComponentWeights, group: Group) -> bool:
+    rewards = [trajectory.reward for trajectory in group.trajectories]
     if config.combine_rewards == "gdpo":
         weights = _weights_of(group, component_weights_of)
         return any(decoupled_advantages(_components(config, rewards, weights), weights, "mean", normalize=True))
@@ -35,9 +45,10 @@ def episode_advantages(
             continue
         members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
         included = [episode for episode in members if not episode.excluded]
-        advantages = _within_group(config, included, _weights_of(group, component_weights_of))
-        for episode, advantage in zip(included, advantages, strict=True):
+        compare = partial(_within_group, config, weights=_weights_of(group, component_weights_of))
+        for episode, advantage in zip(included, compare(included), strict=True):
             episode.advantage = advantage
+        _add_turn_advantages(config, included, max_new_tokens, compare)
         episodes += members
 
     if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
@@ -46,7 +57,33 @@ def episode_advantages(
         deviation = stdev(advantages) if differ(advantages) else 1.0
         for episode in episodes:
             episode.advantage /= deviation
+            episode.turn_advantages = [advantage / deviation for advantage in episode.turn_advantages]
+    for episode in episodes:
+        if episode.turn_advantages and episode.trajectory.generated_tokens:
+            episode.advantage = float(token_advantages(episode).mean())
     return episodes
+
+
+def _add_turn_advantages(
+    config: GrpoConfig,
+    episodes: list[ScoredEpisode],
+    max_new_tokens: int,
+    compare: Callable[[list[ScoredEpisode]], list[float]],
+) -> None:
+    """Rewards-to-go are shaped and compared just as the rewards of whole episodes are."""
+    if not any(episode.trajectory.turn_rewards for episode in episodes):
+        return
+    if config.loss == "gspo":
+        raise UserError(
+            "chat.reward gives each turn its own advantage, and algorithm.loss=gspo has one ratio for all of them. "
+            "Choose another loss, or add those rewards to what `play` returns."
+        )
+
+    def compare_shaped(trajectories: Sequence[Trajectory]) -> list[float]:
+        return compare([_shaped(config, episodes[0].group, each, max_new_tokens) for each in trajectories])
+
+    for episode, advantages in zip(episodes, turn_advantages(episodes, compare_shaped), strict=True):
+        episode.turn_advantages = advantages
 
 
 def _shaped(config: GrpoConfig, group: Group, trajectory: Trajectory, max_new_tokens: int) -> ScoredEpisode:
@@ -65,7 +102,8 @@ def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: 
 
 def _weights_of(group: Group, component_weights_of: ComponentWeights) -> Mapping[str, float]:
     names = {name for trajectory in group.trajectories for name in trajectory.reward.components}
-    return component_weights_of(group.task, names)
+    weights = component_weights_of(group.task, names)
+    return {**weights, TURN_REWARDS: 1.0} if TURN_REWARDS in names else weights
 
 
 def _within_group(config: GrpoConfig, episodes: list[ScoredEpisode], weights: Mapping[str, float]) -> list[float]:

@@ -9,15 +9,16 @@ import torch
 
 from rlx.algorithms.advantages import whiten
 from rlx.algorithms.kl import kl_estimate
+from rlx.algorithms.turns import token_advantages
 from rlx.records import Floats, ScoredEpisode, TrainingSample, required
 
 
 def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
-    """Give each sampled token the advantage of its episode. `step` is the version of the weights that will train."""
+    """Give each sampled token its advantage. `step` is the version of the weights that will train."""
     trajectory = episode.trajectory
     return TrainingSample(
         trajectory.sequences,
-        advantages=np.full_like(trajectory.logprobs, episode.advantage),
+        advantages=token_advantages(episode),
         sampler_logprobs=trajectory.logprobs,
         on_policy=bool((trajectory.versions == step).all()),
     )

@@ -41,7 +41,7 @@ class RunState:
     step: int = 0
     metrics: Metrics = field(default_factory=lambda: {"step": 0})  # of that step
     recorded: bool = False  # whether they are in metrics.jsonl; if not, the step has yet to be validated
-    data: dict[str, Any] = field(default_factory=dict)  # the cursor of each source
+    data: dict[str, Any] = field(default_factory=dict)  # the cursor, and the state of environments and curriculum
     micro_batches: dict[str, Any] = field(default_factory=dict)  # what the run chose, and for which machine and keys
     models: dict[str, Any] = field(default_factory=dict)  # the records of the models that the weights build on
     model_settings: dict[str, Any] = field(default_factory=dict)  # the keys of `model` that an export needs

@@ -34,6 +34,8 @@ def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict
         cursor: {
             "outcome": _SCORED if group.outcome == "scored" else group.outcome,
             "failures": group.failures,
+            "skip_reason": group.skip_reason,
+            "discarded_tokens": group.discarded_tokens,
             "trajectories": [asdict(trajectory) for trajectory in group.trajectories],
         }
         for cursor, group in groups.items()
@@ -94,5 +96,6 @@ def read_rollout_buffer(
         epoch, task = task_at(int(cursor))
         trajectories = list(map(trajectory, saved["trajectories"]))
         outcome: Outcome = "scored" if saved["outcome"] == _SCORED else saved["outcome"]
-        groups[int(cursor)] = Group(task, epoch, outcome, trajectories, saved["failures"])
+        of_skip = {name: saved[name] for name in ("skip_reason", "discarded_tokens") if name in saved}
+        groups[int(cursor)] = Group(task, epoch, outcome, trajectories, saved["failures"], **of_skip)
     return groups

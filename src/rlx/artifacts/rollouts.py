@@ -25,6 +25,8 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
         "answer": group.task.answer,
         "grader": dict(trajectory.reward.info),
     }
+    if trajectory.turn_rewards:
+        line["turn_rewards"] = list(trajectory.turn_rewards)
     if with_tokens:
         line["sequences"] = [
             {"token_ids": sequence.token_ids.tolist(), "loss_mask": sequence.loss_mask.astype(int).tolist()}

@@ -171,6 +171,8 @@ class Run:
         entry = {"step": step, "epoch": ended.epoch, "task_id": ended.task.id, "outcome": outcome}
         if isinstance(ended, Group) and ended.failures:
             entry |= {"origin": ended.task.origin, "failures": ended.failures}
+        if isinstance(ended, Group) and ended.skip_reason:
+            entry["reason"] = ended.skip_reason
         return entry
 
     def _add_timings(self) -> None:

@@ -13,6 +13,7 @@ from rlx.text import one_line
 
 _COUNTS = {
     "train/too_long_prompts": "prompts were skipped as too long",
+    "train/skipped_prompts": "prompts were skipped",
     "train/filtered_groups": "groups were filtered by dynamic sampling",
     "train/failed_episodes": "episodes failed",
 }

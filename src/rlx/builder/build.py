@@ -40,9 +40,10 @@ from rlx.models.download import hub_id
 from rlx.policy.base import Policy
 from rlx.policy.profiler import Profiler
 from rlx.process.concurrency import gather
-from rlx.records import Sampling, required
+from rlx.records import Metrics, Sampling, required
 from rlx.rollout.collector import RolloutCollector
 from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.env_state import ENV_STATE
 from rlx.rollout.evaluation import Evaluation
 from rlx.rollout.validation import Validation
 from rlx.rollout.worker import RolloutWorker
@@ -132,6 +133,8 @@ class Builder:
             order,
             started.worker,
             started.sampling,
+            envs=self._experiment.environments.hooks,
+            steps_done=lambda: state.step,
             keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), component_weights_of),
             state=state.data,
             buffered=read_rollout_buffer(buffer_file, folder.manifest["identity"], order.at) if state.step else {},
@@ -152,7 +155,7 @@ class Builder:
         validate = None
         if data.validation:
             validation = Validation(config, data.validation, started.worker, started.sampling, folder.rollouts)
-            validate = partial(rl.validate, validation, learner, engines)
+            validate = _keeping_env_state(partial(rl.validate, validation, learner, engines), rollouts, state)
         export = partial(self._export_model, policy, started.chat_format)
         run = self._new_run(models, validate, export, rollouts.rollout_buffer)
         self._cleanup.push_async_callback(rollouts.close)
@@ -160,7 +163,8 @@ class Builder:
 
     def _evaluation_loop(self, started: _RolloutParts) -> Loop:
         tasks = required(self._experiment.data.train)
-        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state)
+        hooks = self._experiment.environments.hooks
+        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state, hooks)
         run = self._new_run(started.models, validate=None, export=evaluation.write_results)
         return Loop(run, {"evaluation": evaluation})
 
@@ -224,6 +228,7 @@ class Builder:
         with users_code("The environment"):
             await experiment.env.start(context)
         experiment.check_names()
+        experiment.environments.hooks.restore(self._state.data.get(ENV_STATE, {}), self._state.step)
         return endpoint
 
     async def _start_ranks(self, placement: Placement) -> ModelStarter:
@@ -268,6 +273,18 @@ class Builder:
             await policy.export(folder)
             if not (folder / "tokenizer_config.json").exists():  # a user's own backend need not write a tokenizer
                 chat_format.tokenizer.pretrained.save_pretrained(folder)
+
+
+def _keeping_env_state(validate: Validate, rollouts: RolloutCollector, state: RunState) -> Validate:
+    """A resume does not repeat a validation that has ended, so what that did to an environment's state is saved too."""
+
+    async def validate_and_keep(step: int) -> Metrics:
+        metrics = await validate(step)
+        rollouts.copy_env_state()
+        state.data = rollouts.state()
+        return metrics
+
+    return validate_and_keep
 
 
 def _token_selection(config: Config) -> SelectTokens | None:

@@ -12,6 +12,7 @@ from rlx.config.schema import Config
 from rlx.config.services import with_services
 from rlx.data.loading import UNNAMED, has_unnamed_rows
 from rlx.envs.base import Env, source_of
+from rlx.envs.hooks import EnvHooks
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError
 from rlx.process.imports import import_hashes
@@ -26,6 +27,7 @@ class Environments:
     unnamed: Env | None  # for data.train and data.validation, if the run reads those
     combined: Env  # plays any task of the run
     reward_manager: RewardManager
+    hooks: EnvHooks
 
     @classmethod
     def of(cls, config: Config, earlier: "Environments | None" = None) -> Self:
@@ -39,7 +41,8 @@ class Environments:
         combined = unnamed if unnamed and not by_source else MixtureEnv(by_source, unnamed)
         earlier_manager = earlier.reward_manager if earlier else None
         reward_manager = RewardManager(config, _with_unnamed(by_source, unnamed), earlier_manager)
-        return cls(by_source, unnamed, combined, reward_manager)
+        hooks = EnvHooks(config, by_source, unnamed, earlier.hooks if earlier else None)
+        return cls(by_source, unnamed, combined, reward_manager, hooks)
 
     def reward_code(self, without_sources: Collection[str]) -> dict[str, Any]:
         """Return the user's code that decides the rewards, and the hashes of the user's modules that it imports.

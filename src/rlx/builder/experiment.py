@@ -61,6 +61,7 @@ class Experiment:
             config = replace(config, run=replace(config.run, steps=steps))
             pass_at_k_values(config, data.train)
         _check_names(config, environments.combined, data)
+        environments.hooks.check()
         sources = config.data.sources if algorithm.trains else {}
         validating = [name for name, source in sources.items() if only_validates(source, environments.by_source[name])]
         template = config.model.chat_template

@@ -58,6 +58,8 @@ def _algorithm(config: Config) -> str:
     if isinstance(algorithm, GrpoConfig):
         parts += [f"{algorithm.loss} loss", f"{algorithm.loss_normalization} mean", f"KL {algorithm.kl_coef:g}"]
         parts += [f"staleness {algorithm.max_staleness}"]
+        if algorithm.curriculum:
+            parts.append("a curriculum by pass rate, from the second epoch on")
         if algorithm.optimizer_steps > 1:
             parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
         if algorithm.effective_importance_correction != "none":
@@ -76,7 +78,8 @@ def _epochs(config: Config, data: Data) -> str:
         return f"{count} {'epoch' if count == '1' else 'epochs'} of {rows:,} rows"
 
     prompts = config.run.steps * config.algorithm.prompts_per_step
-    more = ", and more for the groups that are replaced" if getattr(config.algorithm, "dynamic_sampling", False) else ""
+    replaces = any(getattr(config.algorithm, name, False) for name in ("dynamic_sampling", "curriculum"))
+    more = ", and more for the groups that are replaced" if replaces else ""
     if not isinstance(tasks, Mixture):
         return times(prompts, len(tasks)) + more
     sources = zip(tasks.names, tasks.sets, tasks.weights, strict=True)

@@ -39,6 +39,10 @@ class GrpoConfig(AlgorithmConfig):
 
     dynamic_sampling: bool = key(False, "replace groups whose unshaped rewards are all equal")
     max_filtered_batches: int = key(10, "stop if one step replaces more than so many batches' worth of groups", ge=1)
+    curriculum: bool = key(False, "play a task more rarely, the nearer its recent pass rate is to 0 or to 1")
+    curriculum_pass_reward: float = key(1.0, "an episode passes if its reward is at least this")
+    curriculum_decay: float = key(0.5, "weight of a task's earlier pass rate beside its latest group's", ge=0, lt=1)
+    curriculum_min_probability: float = key(0.1, "chance to play a task that always passes, or never", ge=0.01, lt=1)
     reward_source_range: list[float] | None = key(
         None,
         "rewards are clamped to this before they are mapped; null is [0, 1], unclamped",

@@ -66,6 +66,8 @@ def _algorithm(algorithm: AlgorithmConfig) -> Iterator[Feature]:
         yield algorithm.reward_target_range, "algorithm.reward_target_range", ["algorithm.reward_source_range"]
         yield algorithm.kl_coef, "algorithm.kl_coef", ["algorithm.kl_in_reward", "algorithm.kl_estimator"]
         yield algorithm.dynamic_sampling, "algorithm.dynamic_sampling", ["algorithm.max_filtered_batches"]
+        curriculum = [f"algorithm.curriculum_{name}" for name in ("pass_reward", "decay", "min_probability")]
+        yield algorithm.curriculum, "algorithm.curriculum", curriculum
         yield algorithm.loss != "reinforce", "a loss that clips", ["algorithm.clip_low", "algorithm.clip_high"]
     if isinstance(algorithm, TeacherConfig) and not algorithm.teacher_names:
         yield False, "algorithm.teacher", ["algorithm.top_k", "algorithm.forward_share", "algorithm.reward_weight"]

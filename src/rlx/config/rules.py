@@ -183,7 +183,7 @@ def _layout(config: Config) -> Iterator[str]:
 
 def _logging(config: Config) -> Iterator[str]:
     metric, known = str(config.checkpoint.metric), metrics_of(config.algorithm)
-    rollout_prefixes = ("train/reward/", "val/reward/", "train/env/") if config.algorithm.samples else ()
+    rollout_prefixes = ("train/reward/", "val/reward/", "train/env/", "env/") if config.algorithm.samples else ()
     named = metric.startswith((*rollout_prefixes, "val/env/", "val/benchmark/"))
     if metric not in known and not named:
         yield f"checkpoint.metric={metric} is not a metric of this algorithm. {suggest(metric, known)}"

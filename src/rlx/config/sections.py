@@ -122,6 +122,7 @@ class RolloutConfig(Section):
     max_failure_rate: float = key(
         0.4, "stop once more than this share of an environment's latest episodes has failed", ge=0, le=1
     )
+    max_skipped_groups: int = key(1000, "stop once the environment has raised rlx.Skip on so many tasks in a row", ge=1)
     failure_reward: float | None = key(None, "train a failed episode with this reward; null leaves it out")
 
 

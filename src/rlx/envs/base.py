@@ -3,13 +3,13 @@
 import abc
 import ast
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlx.process.worker import StartWorker
-from rlx.records import Reward, Row, Task
+from rlx.records import Reward, Row, ScoredGroup, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.scores import NoReward
 
@@ -40,7 +40,10 @@ class Env(abc.ABC):
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
-        """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
+        """Have the model work on the task through `chat`, and score the result.
+
+        Raising is a failure, not a 0. Raise `rlx.Skip` to pass over the task.
+        """
 
     def name(self, task: Task) -> str:
         """Return the name that a task's metrics go under, where one class stands for several environments."""
@@ -52,6 +55,22 @@ class Env(abc.ABC):
     def generate(self, split: str) -> Iterable[Row]:
         """Return the rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
         return ()
+
+    def on_step(
+        self, step: int, groups: list[ScoredGroup]
+    ) -> Mapping[str, float] | Awaitable[Mapping[str, float] | None] | None:
+        """This runs once the groups of a training step are scored, and may be async. It may return metrics.
+
+        `step` counts from 1, as in the metrics. `groups` are this environment's, with those that were filtered.
+        """
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return, as plain JSON values, what a resumed run needs to go on as this one would."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take back what `state_dict` returned at the checkpoint's step. This runs after `start`."""
 
     def source_code(self) -> str:
         """Return the user's code that decides the reward. A resume is refused if it has changed."""

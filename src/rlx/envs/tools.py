@@ -1,6 +1,5 @@
 """`env=tools`: the model may run Python in a sandbox and call the user's functions, and then answers."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
@@ -9,11 +8,12 @@ from rlx.config.build import locate
 from rlx.config.envs import SandboxConfig
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math import MathEnv
-from rlx.envs.toolbox import FunctionTool, use_tools
+from rlx.envs.tool_loop import use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.scores import NO_REWARD, NoReward
+from rlx.rollout.tools import FunctionTool
 from rlx.sandbox.base import Sandbox, SandboxLostError
 from rlx.sandbox.pool import Sandboxes
 
@@ -45,7 +45,7 @@ class ToolsEnv(Env):
     async def play(self, task: Task, chat: Chat) -> Reward | NoReward:
         async with AsyncExitStack() as opened:
             python = [self._python_tool(self._sandboxes, chat, opened)] if self._sandboxes else []
-            reply = await use_tools(chat, task.messages, [*python, *self._tools], copy.deepcopy(task.row))
+            reply = await use_tools(chat, task.messages, [*python, *self._tools])
         return await self._math.grade(reply, task, chat) if self._math else NO_REWARD
 
     def _python_tool(self, sandboxes: Sandboxes, chat: Chat, opened: AsyncExitStack) -> FunctionTool:

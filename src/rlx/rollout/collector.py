@@ -3,18 +3,23 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.schema import Config
 from rlx.data.order import Order, OverlongPromptLimit
 from rlx.errors import UserError
 from rlx.process.concurrency import cancel
-from rlx.records import Group, Sampling, Task
+from rlx.records import Group, Metrics, Sampling, Task
+from rlx.rollout.curriculum import PassRateCurriculum
+from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.failures import FailureTracker
 from rlx.rollout.scheduler import Scheduler
+from rlx.rollout.skips import BY_CURRICULUM, SkipLimit
 from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
+
+_CURRICULUM = "curriculum"  # the key of its state
 
 
 class RolloutCollector:
@@ -30,17 +35,29 @@ class RolloutCollector:
         worker: RolloutWorker,
         sampling: Sampling,
         *,
+        envs: StatefulEnvs,
+        steps_done: Callable[[], int],
         keep: Callable[[Group], bool],
         state: dict[str, Any],
         buffered: dict[int, Group],
     ) -> None:
         """`keep` is the filter of dynamic sampling. `state` and `buffered` are from the last checkpoint, or empty."""
-        algorithm = config.algorithm
+        algorithm = cast(GrpoConfig, config.algorithm)
         self._config = config
         self._order = order
         self._worker = worker
         self._sampling = sampling
         self._keep = keep
+        self._envs = envs
+        self._env_state = state.get(ENV_STATE, {})
+        self._curriculum = None
+        if algorithm.curriculum:
+            self._curriculum = PassRateCurriculum(
+                algorithm, config.run.seed, order.tasks.fingerprint, state.get(_CURRICULUM)
+            )
+        self._skip_limit = SkipLimit(config.rollout.max_skipped_groups)
+        self._steps_done = steps_done
+        self.metrics: Metrics = {}  # of the environments and the curriculum, for the latest batch
         self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, order.cursor_of(state))
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long = OverlongPromptLimit(
@@ -53,8 +70,18 @@ class RolloutCollector:
         self._error: Exception | None = None
 
     def state(self) -> dict[str, Any]:
-        """Return the position in the data. A resume plays the groups beyond it again, unless they are buffered."""
-        return self._order.state(self._scheduler.cursor)
+        """Return the position in the data, with the state of the environments and the curriculum at that position.
+
+        A resume plays the groups beyond it again, unless they are buffered.
+        """
+        state = self._order.state(self._scheduler.cursor) | {ENV_STATE: self._env_state}
+        if self._curriculum:
+            state[_CURRICULUM] = self._curriculum.state()
+        return state
+
+    def copy_env_state(self) -> None:
+        """Have `state` hold that of the environments as it is now, whatever later episodes do to it."""
+        self._env_state = self._envs.state()
 
     def rollout_buffer(self) -> dict[int, Group]:
         """Return the groups that are finished and not yet trained on, by their index in the order of the data.
@@ -68,9 +95,15 @@ class RolloutCollector:
     async def next_batch(self, step: int) -> list[Group]:
         """Return the groups for the step after `step`, whose weights the engines must have by now.
 
-        Among them are those that were filtered, failed or too long, and for which others were played.
+        Among them are those that were filtered, skipped, failed or too long, and for which others were played.
+        The environments and the curriculum hear of them before the update, so that an error of theirs loses none.
         """
-        return await unless_stalled(self._collect(step), self._worker, self._config)
+        groups = await unless_stalled(self._collect(step), self._worker, self._config)
+        self.metrics = await self._envs.on_step(step + 1, groups)
+        self.copy_env_state()
+        if self._curriculum:
+            self.metrics |= self._curriculum.update(groups)
+        return groups
 
     async def close(self) -> None:
         await cancel(self._playing)
@@ -81,6 +114,7 @@ class RolloutCollector:
         while self._error is None:
             if groups := self._scheduler.take():
                 self._failures = self._failures.after(groups)
+                self._skip_limit.forget_before(self._scheduler.cursor)
                 return groups
             self._changed.clear()
             await self._changed.wait()  # ends with a group or an error; each episode has a watchdog
@@ -93,6 +127,8 @@ class RolloutCollector:
             epoch, task = self._order.at(index)
             if index in self._restored:
                 self._finish(index, self._restored.pop(index))
+            elif self._curriculum and not self._curriculum.admits(epoch, task):
+                self._finish(index, Group(task, epoch, "skipped", skip_reason=BY_CURRICULUM))
             elif self._worker.fits(task):
                 playing = asyncio.create_task(self._play(index, epoch, task))
                 self._playing.add(playing)
@@ -103,7 +139,7 @@ class RolloutCollector:
     async def _play(self, index: int, epoch: int, task: Task) -> None:
         try:
             size, seed = self._config.group_size, self._config.run.seed
-            group = await self._worker.play_group(task, epoch, size, self._sampling, seed)
+            group = await self._worker.play_group(task, epoch, size, self._sampling, seed, step=self._steps_done())
             if group.outcome == "scored" and not self._keep(group):
                 group = replace(group, outcome="filtered")
             self._finish(index, group)
@@ -114,6 +150,9 @@ class RolloutCollector:
 
     def _finish(self, index: int, group: Group) -> None:
         self._scheduler.finish(index, group)
+        self._skip_limit.note(index, group)
+        if group.outcome == "skipped":
+            return
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
             self._failures.after(self._scheduler.pending)  # which raises now, instead of at the end of the step

@@ -44,6 +44,7 @@ class Conversation:
         self.asking = 0  # requests in progress
         self._refused = False  # a request met the limit on turns or on the context
         self._fault: RunError | None = None
+        self._turn_rewards: dict[int, float] = {}  # by the turn's number
         self.invalid_request: str | None = None  # why the endpoint could not answer the latest request
 
     def has_room(self, prompt: Prompt) -> bool:
@@ -98,7 +99,26 @@ class Conversation:
         parsed = self._chat_format.parse(prompt.start.answer_so_far + text, tools if is_complete else ())
         # Nine letters and digits, which is all that Mistral's template takes.
         calls = [ToolCall(f"{derive_seed(request.seed, n):016x}"[-9:], *call) for n, call in enumerate(parsed.calls)]
-        return Reply(text, completion.finish_reason, parsed.content, tuple(calls), parsed.reasoning, parsed.answer)
+        return Reply(
+            text,
+            completion.finish_reason,
+            parsed.content,
+            tuple(calls),
+            parsed.reasoning,
+            parsed.answer,
+            generated_tokens=len(completion.token_ids),
+        )
+
+    def add_reward(self, reply: Reply | None, value: float) -> None:
+        """Add to the reward of the turn that gave this reply.
+
+        None is the answer that the episode had no room for. Its reward goes to the last turn, which used up the room.
+        """
+        turns = [turn for turn in self.transcript.turns if reply is None or turn.reply is reply]
+        if not turns:
+            raise ValueError("chat.reward takes a reply that chat.complete returned in this episode, and not a copy.")
+        number = turns[-1].number
+        self._turn_rewards[number] = self._turn_rewards.get(number, 0.0) + value
 
     def check(self) -> None:
         """Raise what ended the episode, if that was not the environment's doing."""
@@ -113,6 +133,7 @@ class Conversation:
         completions = [turn.completion for chain in chains for turn in chain]
         last = self.transcript.turns[-1]
         cut_off = any(completion.finish_reason == "length" for completion in completions)
+        numbers = {turn.number: index for index, turn in enumerate(self.transcript.turns)}
         return Episode(
             sequences=list(map(sequence_of, chains)),
             logprobs=_joined([completion.logprobs for completion in completions]),
@@ -124,6 +145,8 @@ class Conversation:
             completion="" if self._refused and last.reply.tool_calls else last.start.answer_so_far + last.reply.text,
             prompt_messages=self.transcript.first_answer(),
             turn_lengths=[[len(completion.token_ids), completion.limit] for completion in completions],
+            turn_rewards=[self._turn_rewards.get(number, 0.0) for number in numbers] if self._turn_rewards else (),
+            turn_order=[numbers[turn.number] for chain in chains for turn in chain],
         )
 
 

@@ -12,6 +12,7 @@ from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
 from rlx.records import Group, Metrics, Sampling, StepResult, Task
+from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.failures import FailureTracker
 from rlx.rollout.scoreboard import Scoreboard, pass_at_k_values
 from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
@@ -29,6 +30,7 @@ class Evaluation:
         sampling: Sampling,
         folder: RunFolder,
         state: RunState,
+        envs: StatefulEnvs,
     ) -> None:
         self._config = config
         self._algorithm = cast(EvalConfig, config.algorithm)
@@ -36,18 +38,20 @@ class Evaluation:
         self._worker = worker
         self._sampling = sampling
         self._folder = folder
+        self._envs = envs
         env_has_weight = ENV_REWARD not in config.rewards or config.rewards[ENV_REWARD].weight != 0
         ks = pass_at_k_values(config, tasks)
         self._scoreboard = Scoreboard(config.group_size, ks, self._algorithm.confidence, env_has_weight)
         self._failures = FailureTracker(config.group_size, config.rollout)
         self._too_long_prompts = int(state.metrics.get("val/too_long_prompts", 0))
         self._failed_episodes = int(state.metrics.get("val/failed_episodes", 0))
+        self._skipped_prompts = int(state.metrics.get("val/skipped_prompts", 0))
         # Each step's file of rollouts has a checksum. Checkpoints of the first release have none.
         self._checksums: list[str] = list(state.data.get("rollouts", []))
         self._read_scores(state.step)
 
     def state(self) -> dict[str, Any]:
-        return {"rollouts": list(self._checksums)}
+        return {"rollouts": list(self._checksums), ENV_STATE: self._envs.state()}
 
     async def play(self, step: int) -> list[Group]:
         """Run the episodes of the next batch of tasks. `step` counts the batches that are done."""
@@ -66,8 +70,10 @@ class Evaluation:
         self._checksums.append(checksums.of_file(saved_rollouts.path(step + 1, validation=True)))
         self._scoreboard.add([group.task for group in groups if group.outcome != "too_long"], lines)
         self._too_long_prompts += sum(group.outcome == "too_long" for group in groups)
+        self._skipped_prompts += sum(group.outcome == "skipped" for group in groups)
         self._failed_episodes += sum(len(group.failures) for group in groups)
-        return StepResult(self._metrics() | {"tokens/generated": sum(line["generated_tokens"] for line in lines)})
+        tokens = sum(line["generated_tokens"] for line in lines) + sum(group.discarded_tokens for group in groups)
+        return StepResult(self._metrics() | {"tokens/generated": tokens})
 
     async def write_results(self) -> None:
         self._folder.check_lock()
@@ -97,4 +103,6 @@ class Evaluation:
 
     def _metrics(self) -> Metrics:
         counts = {"val/too_long_prompts": self._too_long_prompts, "val/failed_episodes": self._failed_episodes}
+        if self._skipped_prompts:
+            counts["val/skipped_prompts"] = self._skipped_prompts
         return self._scoreboard.metrics() | counts

@@ -41,7 +41,7 @@ class FailureTracker:
             name: replace(history, lost=history.lost.copy()) for name, history in self._histories.items()
         }
         for group in groups:
-            if group.outcome != "too_long":
+            if group.outcome not in ("too_long", "skipped"):
                 # In a mixture, the source's name and the environment's name for the task may differ.
                 names = [name for name in (group.task.env, group.task._env_name) if name]
                 env = ", ".join(dict.fromkeys(names))

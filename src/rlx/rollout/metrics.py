@@ -12,7 +12,7 @@ from xxhash import xxh3_128_digest
 from rlx.algorithms.rewards import at_least, differ
 from rlx.records import Group, Metrics, Task
 
-_BY_SUBSET = ("reward", "reward_floor", "length", "turns", "truncated", "failed_episodes")
+_BY_SUBSET = ("reward", "reward_floor", "length", "turns", "truncated", "failed_episodes", "skipped_prompts")
 
 
 def problem_of(task: Task) -> bytes:
@@ -67,10 +67,13 @@ def _describe(groups: Sequence[Group]) -> Metrics:
         for group in groups
         for trajectory in group.trajectories
     )
-    return means(episodes) | {
+    metrics = means(episodes) | {
         "too_long_prompts": sum(group.outcome == "too_long" for group in groups),
         "failed_episodes": sum(len(group.failures) for group in groups),
     }
+    if skipped := sum(group.outcome == "skipped" for group in groups):
+        metrics["skipped_prompts"] = skipped
+    return metrics
 
 
 def _describe_problems(groups: Sequence[Group], group_size: int) -> Metrics:
@@ -108,6 +111,6 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
             "train/staleness_max": max(staleness),
             "train/staleness_mean": fmean(staleness),
             "train/epoch": groups[-1].epoch,
-            "tokens/generated": tokens,
+            "tokens/generated": tokens + sum(group.discarded_tokens for group in groups),
         }
     )

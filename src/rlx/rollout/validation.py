@@ -1,6 +1,7 @@
 """Plays validation tasks, with the environment and the engines of training, and with sampling settings of their own."""
 
 import asyncio
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from rlx.rollout.failures import FailureTracker
 from rlx.rollout.stalls import unless_stalled
 from rlx.rollout.worker import RolloutWorker
 from rlx.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 
 class Validation:
@@ -35,29 +38,44 @@ class Validation:
         config = self._config
         tasks = (self._tasks[index] for index in config.validation.indices(len(self._tasks)))
         failures = FailureTracker(self.group_size, config.rollout)
-        groups = await play_groups(config, tasks, self._worker, self._sampling, failures)
+        groups = await play_groups(config, tasks, self._worker, self._sampling, failures, step)
         require_an_episode(groups)
         self._saved_rollouts.write(step, rollout_lines(config, groups), validation=True)
         return groups
 
 
 async def play_groups(
-    config: Config, tasks: Iterable[Task], worker: RolloutWorker, sampling: Sampling, failures: FailureTracker
+    config: Config,
+    tasks: Iterable[Task],
+    worker: RolloutWorker,
+    sampling: Sampling,
+    failures: FailureTracker,
+    step: int = 0,
 ) -> list[Group]:
-    """Play all tasks at once, under the `validation` keys. `failures` holds those of the groups before them."""
+    """Play all tasks at once, under the `validation` keys. `failures` holds those of the groups before them.
+
+    `step` counts the training steps that are done.
+    """
     validation = config.validation
     sampling = replace(sampling, temperature=validation.temperature, top_p=validation.top_p, top_k=validation.top_k)
     seed = derive_seed(config.run.seed, "validation")  # the same at every step, so that only the weights differ
 
     async def play_all() -> list[Group]:
+        size = validation.samples_per_prompt
         playing = [
-            asyncio.create_task(worker.play_group(task, 0, validation.samples_per_prompt, sampling, seed))
+            asyncio.create_task(worker.play_group(task, 0, size, sampling, seed, step=step, split="validation"))
             for task in tasks
         ]
         *groups, _ = await gather(*playing, _watch_failures(playing, failures))
         return groups
 
-    return await unless_stalled(play_all(), worker, config)
+    groups = await unless_stalled(play_all(), worker, config)
+    if any(group.outcome == "skipped" for group in groups):
+        log.warning(
+            "The environment skipped validation tasks. val/reward leaves them out, and val/reward_floor counts them "
+            'as wrong. To play them all, raise rlx.Skip only where chat.split == "train".'
+        )
+    return groups
 
 
 async def _watch_failures(playing: Sequence[asyncio.Task[Group]], failures: FailureTracker) -> None:
@@ -74,6 +92,11 @@ def rollout_lines(config: Config, groups: Sequence[Group]) -> list[dict[str, Any
 def require_an_episode(groups: Sequence[Group]) -> None:
     if any(group.trajectories for group in groups):
         return
+    if skipped := next((group for group in groups if group.outcome == "skipped"), None):
+        raise UserError(
+            f"No validation task has a score, since the environment skipped them, such as {skipped.task.origin}. "
+            'Raise rlx.Skip only where chat.split == "train".'
+        )
     if failed := next((group for group in groups if group.failures), None):
         raise UserError(
             "Every validation episode failed. Fix the cause, which is shown in full above. "

@@ -3,17 +3,30 @@
 import asyncio
 import hashlib
 import logging
+import math
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rlx.chat.format import ChatFormat
 from rlx.config.sections import RolloutConfig
-from rlx.errors import RunError, UserError
+from rlx.errors import RunError, Skip, UserError
 from rlx.generation.base import Sampler
 from rlx.process import progress
 from rlx.process.concurrency import gather
-from rlx.records import Completion, Episode, Group, GroupMember, Request, Reward, Sampling, Task, Trajectory
+from rlx.records import (
+    TURN_REWARDS,
+    Completion,
+    Episode,
+    Group,
+    GroupMember,
+    Request,
+    Reward,
+    Sampling,
+    Split,
+    Task,
+    Trajectory,
+)
 from rlx.rollout.causes import cause_of, safe_text
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation, PromptTooLongError
@@ -42,6 +55,14 @@ class _Failed:
 
     cause: str
     trajectory: Trajectory | None = None  # with rollout.failure_reward, it is trained on all the same
+
+
+@dataclass(frozen=True)
+class _Skipped:
+    """This is an episode whose environment raised Skip."""
+
+    reason: str
+    generated_tokens: int
 
 
 class RolloutWorker:
@@ -81,17 +102,23 @@ class RolloutWorker:
             raise UserError(f"{task.origin}: {error}") from None
         return len(prompt.token_ids) < self._chat_format.tokenizer.max_seq_len
 
-    async def play_group(self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int) -> Group:
+    async def play_group(
+        self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int, *, step: int = 0, split: Split = "train"
+    ) -> Group:
         group_id = secrets.token_hex(8)
-        # These three are keyed by an episode's index in the group.
+        # These four are keyed by an episode's index in the group.
         episodes: dict[int, Episode] = {}
         results: dict[int, RewardResults] = {}
         outcomes: dict[int, Trajectory | _Failed] = {}
+        skipped: dict[int, _Skipped] = {}
 
         async def play_and_grade(index: int) -> None:
             member = GroupMember(group_id, size, index)
-            played = await self._play_with_retries(task, member, sampling, derive_seed(seed, epoch, task.id, index))
-            if isinstance(played, _Failed):
+            episode_seed = derive_seed(seed, epoch, task.id, index)
+            played = await self._play_with_retries(task, member, sampling, episode_seed, step, split)
+            if isinstance(played, _Skipped):  # the others go on, or timing would decide what an engine batches
+                skipped[index] = played
+            elif isinstance(played, _Failed):
                 outcomes[index] = played
             else:
                 episodes[index] = played.episode
@@ -101,13 +128,20 @@ class RolloutWorker:
             await gather(*map(play_and_grade, range(size)))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
+        if skipped:  # the whole group, since those that are left would be no fair sample of the model's answers
+            failures = [outcome.cause for _, outcome in sorted(outcomes.items()) if isinstance(outcome, _Failed)]
+            tokens = sum(each.generated_tokens for each in [*episodes.values(), *skipped.values()])
+            reason = skipped[min(skipped)].reason
+            return Group(task, epoch, "skipped", failures=failures, skip_reason=reason, discarded_tokens=tokens)
+        has_turn_rewards = any(episode.turn_rewards for episode in episodes.values())
         if finished := sorted(episodes):
             rewards = await self._rewards.grade_group(
                 task, [episodes[index] for index in finished], [results[index] for index in finished]
             )
             for index, reward in zip(finished, rewards, strict=True):
                 if isinstance(reward, Reward):
-                    outcomes[index] = episodes[index].scored(reward)
+                    total = _with_turn_rewards(reward, episodes[index]) if has_turn_rewards else reward
+                    outcomes[index] = episodes[index].scored(total)
                 else:
                     outcomes[index] = self._with_failure_reward(self._report(task, reward), episodes[index])
         return _group_of(task, epoch, [outcomes[index] for index in range(size)])
@@ -115,11 +149,12 @@ class RolloutWorker:
     def _with_failure_reward(self, cause: str, episode: Episode) -> _Failed:
         if self._config.failure_reward is None:
             return _Failed(cause)
+        episode = replace(episode, turn_rewards=())  # the fixed reward is all that it gets
         return _Failed(cause, episode.scored(Reward(self._config.failure_reward, info={"failure": cause})))
 
     async def _play_with_retries(
-        self, task: Task, member: GroupMember, sampling: Sampling, seed: int
-    ) -> _Finished | _Failed:
+        self, task: Task, member: GroupMember, sampling: Sampling, seed: int, step: int, split: Split
+    ) -> _Finished | _Failed | _Skipped:
         # A retry is given the same answers: sampling anew would favour those that the grader survives.
         completions: dict[tuple[int, bytes], Completion] = {}
 
@@ -139,20 +174,22 @@ class RolloutWorker:
                 max_turns=config.max_turns,
                 watchdog=Watchdog(config.timeout),
             )
-            played = await self._play_once(task, replace(member, attempt=attempt), conversation)
-            if isinstance(played, _Finished):
+            attempting = replace(member, attempt=attempt)
+            chat = Chat(conversation, self._endpoint, attempting, row=task.row, step=step, split=split)
+            played = await self._play_once(task, chat, conversation)
+            if not isinstance(played, _Failed):
                 break
         await self._engine.release(seed)
         if isinstance(played, _Failed) and conversation.transcript.turns and config.failure_reward is not None:
             return self._with_failure_reward(played.cause, conversation.episode())
         return played
 
-    async def _play_once(self, task: Task, member: GroupMember, conversation: Conversation) -> _Finished | _Failed:
+    async def _play_once(self, task: Task, chat: Chat, conversation: Conversation) -> _Finished | _Failed | _Skipped:
         task_copy = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
         self._playing[conversation] = task
         try:
             async with conversation.watchdog.watching():
-                returned = await self._play(task_copy, Chat(conversation, self._endpoint, member))
+                returned = await self._play(task_copy, chat)
             conversation.check()
             env_reward = NO_REWARD if returned is NO_REWARD else checked_reward(returned)
             return _Finished(conversation.episode(), env_reward)
@@ -161,6 +198,9 @@ class RolloutWorker:
             if isinstance(error, RunError) or (running and running.cancelling()):
                 raise
             conversation.check()
+            if isinstance(error, Skip):
+                tokens = sum(turn.reply.generated_tokens for turn in conversation.transcript.turns)
+                return _Skipped(safe_text(str(error)), tokens)
             return _Failed(self._report(task, error))
         finally:
             self._endpoint.dismiss(conversation)
@@ -175,6 +215,11 @@ class RolloutWorker:
             self._reported.add(kind)
             log.warning("An episode failed on %s\nrow: %s\n%s", task.origin, safe_text(repr(task.row)), cause.details)
         return cause.summary
+
+
+def _with_turn_rewards(reward: Reward, episode: Episode) -> Reward:
+    total = math.fsum(episode.turn_rewards)
+    return Reward(reward.value + total, {**reward.components, TURN_REWARDS: total}, reward.info)
 
 
 def _group_of(task: Task, epoch: int, outcomes: Sequence[Trajectory | _Failed]) -> Group:

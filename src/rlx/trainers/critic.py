@@ -28,6 +28,7 @@ class Critic:
         """Replace each episode's advantage by those of GAE, and add the values and returns that `train` needs.
 
         The episode's advantage, which is what the group's baseline left of its reward, is the reward of its last token.
+        Where turns were rewarded, each has a reward-to-go, and its last token gets the difference from the next one's.
         """
         if not samples:
             return []
@@ -36,7 +37,7 @@ class Critic:
         estimated = []
         for index, (sample, values) in enumerate(zip(samples, scores.values, strict=True)):
             rewards = -kl_penalties[index] if kl_penalties else np.zeros_like(values)
-            rewards[-1] += required(sample.advantages)[-1]
+            rewards -= np.diff(required(sample.advantages), append=np.float32(0))
             advantages, returns = gae(rewards, values, self._config.gamma, self._config.gae_lambda)
             estimated.append(replace(sample, advantages=advantages, returns=returns, old_values=values))
         return estimated

@@ -85,7 +85,7 @@ class Learner:
         metrics = training_metrics(groups, step)
 
         # An advantage is a shaped reward less its group's baseline, and over the group's standard deviation under
-        # advantage_normalization=group. It then goes to every token of its episode.
+        # advantage_normalization=group. It goes to every token of its episode, or of its turn after chat.reward.
         episodes = episode_advantages(
             algorithm, groups, self._config.generation.max_new_tokens, self._component_weights_of
         )

@@ -20,13 +20,13 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         engines.reset_idle_time()
         with run.timing("rollout"):
             # The next prompts in the order of the data, each with a group of sampled and rewarded episodes.
-            # Groups that failed or were filtered out come along, for the metrics, and are not trained on.
+            # Groups that failed, were skipped or were filtered out come along, for the metrics, and are not trained on.
             groups = await run.interruptible(rollouts.next_batch(run.step))
         with run.timing("train"):
             await engines.make_room()  # colocated engines sleep until the sync
             result = await learner.update(groups, run.step)
         # This adds 1 to run.step. It comes before the sync, so that the update is saved if the sync fails.
-        run.commit(groups, result, rollouts.state())
+        run.commit(groups, result.with_metrics(rollouts.metrics), rollouts.state())
         with run.timing("sync"):
             await run.checkpoint_on_error(engines.sync(run.step))
         await run.end_step({"time/engine_idle_share": engines.idle_share()})  # validates, logs and saves, when due

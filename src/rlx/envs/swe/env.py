@@ -11,7 +11,7 @@ from rlx.envs.swe.checkout import collect_changes, open_for_model
 from rlx.envs.swe.grading import SweGrader
 from rlx.envs.swe.instance import Instance
 from rlx.envs.swe.script_runner import require_swebench
-from rlx.envs.toolbox import FunctionTool, use_tools
+from rlx.envs.tool_loop import use_tools
 from rlx.errors import UserError
 from rlx.records import Reward, Row, Task
 from rlx.rollout.chat import Chat
@@ -93,7 +93,7 @@ class SweEnv(Env):
 
             system = [] if task.messages[0]["role"] == "system" else [{"role": "system", "content": _SYSTEM}]
             try:
-                await use_tools(chat, [*system, *task.messages], [FunctionTool(bash)], task.row)
+                await use_tools(chat, [*system, *task.messages], [bash])
                 changes = await collect_changes(sandbox, instance)
             except SandboxLostError as error:  # the model's doing, and its work is gone
                 return Reward(0.0, {"fail_to_pass": 0.0}, {"tests": f"The model broke its sandbox: {error}"})
