@@ -116,3 +116,14 @@ def chain_sums(prompt, rng):
     terms = re.findall(r"problem: (.*) =", prompt)
     total = sum(map(int, re.findall(r"-?\d+", terms[0].replace(" ", "")))) if terms else "unknown"
     return f"<answer>{rng.choice([total, 'unknown'])}</answer>"
+
+
+def adds(prompt, rng):
+    return str(sum(map(int, re.findall(r"\d+", prompt)[-2:])))
+
+
+def digs(prompt, rng):
+    """Calls the tool up to three times, at times out of bounds, and then guesses."""
+    if len(results(prompt)) < 3 and rng.random() < 0.7:
+        return call("dig", place=rng.randint(0, 9))
+    return str(rng.randint(1, 3))

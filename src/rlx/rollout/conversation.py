@@ -106,7 +106,7 @@ class Conversation:
             tuple(calls),
             parsed.reasoning,
             parsed.answer,
-            generated_tokens=len(completion.token_ids),
+            generated_tokens=len(completion.logprobs),
         )
 
     def add_reward(self, reply: Reply | None, value: float) -> None:

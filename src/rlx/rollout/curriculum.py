@@ -1,7 +1,6 @@
 """`algorithm.curriculum`: the nearer a task's recent pass rate is to 0 or to 1, the more rarely it is played."""
 
 import logging
-import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
@@ -14,6 +13,8 @@ from rlx.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _SEEDS = 2**63
+_FIRST_RATE = 0.5  # so that one unlucky group does not starve a hard task, which then might never be learnt
+_SMALLEST_GROUP = 8  # a smaller one, such as PPO's of 1, would make every task look useless
 
 
 class PassRateCurriculum:
@@ -29,10 +30,10 @@ class PassRateCurriculum:
         self._fingerprint = fingerprint
         # For each task that has been played, by its id.
         self._rates: dict[str, float] = dict(saved["rates"]) if saved and saved["content"] == fingerprint else {}
-        self._has_seen_a_pass = any(self._rates.values())
+        self._has_seen_a_pass = bool(saved and saved["has_seen_a_pass"])
 
     def state(self) -> dict[str, Any]:
-        return {"content": self._fingerprint, "rates": dict(self._rates)}
+        return {"content": self._fingerprint, "rates": dict(self._rates), "has_seen_a_pass": self._has_seen_a_pass}
 
     def admits(self, epoch: int, task: Task) -> bool:
         return derive_seed(self._seed, "curriculum", epoch, task.id) / _SEEDS < self._probability(task)
@@ -45,7 +46,7 @@ class PassRateCurriculum:
             if not group.trajectories:
                 continue
             passed = fmean(at_least(each.reward.value, config.curriculum_pass_reward) for each in group.trajectories)
-            self._rates[group.task.id] = decay * self._rates.get(group.task.id, passed) + (1 - decay) * passed
+            self._rates[group.task.id] = decay * self._rates.get(group.task.id, _FIRST_RATE) + (1 - decay) * passed
             pass_rates.append(passed)
         self._has_seen_a_pass |= any(pass_rates)
         if not self._has_seen_a_pass and groups[-1].epoch:
@@ -57,8 +58,8 @@ class PassRateCurriculum:
         return {"curriculum/pass_rate": fmean(pass_rates), "curriculum/tasks_seen": len(self._rates)}
 
     def _probability(self, task: Task) -> float:
-        """This is the standard deviation of a pass, which a group's gradient grows with, over its largest value."""
+        """This is the chance that a group has both a pass and a miss, without which it teaches nothing."""
         if task.id not in self._rates:
             return 1.0
-        rate = self._rates[task.id]
-        return max(2 * math.sqrt(max(rate * (1 - rate), 0.0)), self._config.curriculum_min_probability)
+        rate, size = self._rates[task.id], max(self._config.group_size, _SMALLEST_GROUP)
+        return max(1 - rate**size - (1 - rate) ** size, self._config.curriculum_min_probability)

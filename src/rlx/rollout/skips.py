@@ -32,11 +32,11 @@ class SkipLimit:
         before, after = self._streaks.pop(index - 1, nothing), self._streaks.pop(index + 1, nothing)
         streak = _Streak(before.first, after.last, before.skips + int(is_from_env) + after.skips)
         self._streaks[streak.first] = self._streaks[streak.last] = streak
-        if is_from_env and streak.skips >= self._limit:
-            reason = f" ({group.skip_reason})" if group.skip_reason else ""
+        if streak.skips >= self._limit:
+            reason = f" ({group.skip_reason})" if is_from_env and group.skip_reason else ""
             raise UserError(
-                f"The environment raised rlx.Skip on {self._limit} tasks in a row (rollout.max_skipped_groups), such "
-                f"as {group.task.origin}{reason}. Have it play some task at every step, or raise that key."
+                f"The environment raised rlx.Skip on {self._limit} tasks in a row (rollout.max_skipped_groups), "
+                f"around {group.task.origin}{reason}. Have it play some task at every step, or raise that key."
             )
 
     def forget_before(self, cursor: int) -> None:
