@@ -213,3 +213,19 @@ def test_a_run_has_metrics_for_each_data_set_and_resumes(rlx, scripted):
     rlx(*arguments, "run.dir=resumed", "run.steps=1")
     rlx(*arguments, "run.dir=resumed")
     torch.testing.assert_close(weights("resumed"), weights("run"), rtol=0, atol=0)
+
+
+@pytest.mark.system
+def test_tasks_are_generated_while_the_callers_loop_is_suspended():
+    async def cell():
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)  # as a call from a notebook does
+        try:
+            env, rows = one_task_each("gcd")
+            [reward] = rewards(env, [(rows["gcd"]["answer"], rows["gcd"])])
+        finally:
+            asyncio._set_running_loop(loop)
+        await asyncio.sleep(0)
+        return reward.value
+
+    assert asyncio.run(cell()) == 1

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from rlx.records import Address, GroupMember, Message, Reply, Row, Split, ToolCall, ToolOrFunction
-from rlx.rollout.scores import checked_reward
+from rlx.rollout.scores import checked_number
 
 if TYPE_CHECKING:  # every child process imports this module, through the package
     from rlx.rollout.conversation import Conversation
@@ -71,7 +71,7 @@ class Chat:
 
     def reward(self, reply: Reply, value: float) -> None:
         """Reward one turn. That adds to the episode's reward, and counts for this turn and the earlier ones only."""
-        self._conversation.add_reward(None if reply is _NO_ANSWER else reply, checked_reward(value).value)
+        self._conversation.add_reward(None if reply is _NO_ANSWER else reply, checked_number(value))
 
     async def address(self) -> Address:
         """Return where a client of OpenAI's or Anthropic's API reaches this episode, until the episode ends."""

@@ -36,15 +36,15 @@ class Rewards(Protocol):
         """Score the entries that need the whole group, and combine them with `results` into the final rewards."""
 
 
+def checked_number(value: Any) -> float:
+    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
+        raise ValueError(f"the reward is {value!r:.80}. Return a finite number for every answer.")
+    return float(value)
+
+
 def checked_reward(reward: Any) -> Reward:
     """Turn what a user's code returned into a Reward of plain, finite numbers, or raise ValueError."""
-
-    def number(value: Any) -> float:
-        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-            raise ValueError(f"the reward is {value!r:.80}. Return a finite number for every answer.")
-        return float(value)
-
     if not isinstance(reward, Reward):
-        return Reward(number(reward))
-    components = {str(name): number(part) for name, part in reward.components.items()}
-    return Reward(number(reward.value), components, json.loads(json.dumps({**reward.info}, default=str)))
+        return Reward(checked_number(reward))
+    components = {str(name): checked_number(part) for name, part in reward.components.items()}
+    return Reward(checked_number(reward.value), components, json.loads(json.dumps({**reward.info}, default=str)))
