@@ -125,5 +125,5 @@ def adds(prompt, rng):
 def digs(prompt, rng):
     """Calls the tool up to three times, at times out of bounds, and then guesses."""
     if len(results(prompt)) < 3 and rng.random() < 0.7:
-        return call("dig", place=rng.randint(0, 9))
+        return call("dig", place=rng.choice([0, 4, 9]))
     return str(rng.randint(1, 3))

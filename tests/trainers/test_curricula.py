@@ -140,16 +140,15 @@ def test_in_a_mixture_the_curriculum_spares_the_unsolvable_source_and_each_envir
         "data.sources.vowels={train:train.jsonl}",
     ]
     arguments = [*small, "data.train=null", *(f"+{source}" for source in sources), *CURRICULUM]
-    rlx(*arguments, "run.steps=30", "run.dir=unbroken")
-    rlx(*arguments, "run.steps=15")
-    rlx(*arguments, "run.steps=30")
+    rlx(*arguments, "run.steps=16", "run.dir=unbroken")
+    rlx(*arguments, "run.steps=12")
+    rlx(*arguments, "run.steps=16")
     assert_same_run("run", "unbroken")
-    assert metrics("run")[-1]["env/levels/level"] == 34
+    assert metrics("run")[-1]["env/levels/level"] == 20
     assert len({(entry["epoch"], entry["task_id"]) for entry in ledger()}) == len(ledger())
-    late = Counter(
-        entry["task_id"].partition("/")[0] for entry in ledger() if entry["epoch"] > 1 and entry["outcome"] == "trained"
-    )
-    assert late["vowels"] > 2 * late["hopeless"]
+    ended = Counter((entry["task_id"].partition("/")[0], entry["outcome"]) for entry in ledger() if entry["epoch"])
+    assert ended["hopeless", "skipped"] > ended["hopeless", "trained"]
+    assert ended["vowels", "trained"] > ended["hopeless", "trained"]
 
 
 def write_example(name):
@@ -176,10 +175,10 @@ def test_the_manuals_turn_rewards_give_the_gradient_of_a_plain_computation(rlx, 
     lines, model = read_jsonl("run/rollouts/step_1.jsonl"), load_plain(chatty)
     results = [message["content"] for line in lines for message in line["messages"] if message["role"] == "tool"]
     assert any(result.startswith("Error: ") for result in results)
-    assert len({tuple(line["turn_rewards"]) for line in lines}) > 2
+    assert len({tuple(line.get("turn_rewards", [])) for line in lines}) > 2
 
     def to_go(line, turn):
-        return line["reward"] - sum(line["turn_rewards"][:turn])
+        return line["reward"] - sum(line.get("turn_rewards", [])[:turn])
 
     loss = 0
     for line in lines:

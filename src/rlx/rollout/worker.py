@@ -130,7 +130,8 @@ class RolloutWorker:
             return Group(task, epoch, "too_long")
         if skipped:  # the whole group, since those that are left would be no fair sample of the model's answers
             failures = [outcome.cause for _, outcome in sorted(outcomes.items()) if isinstance(outcome, _Failed)]
-            tokens = sum(each.generated_tokens for each in [*episodes.values(), *skipped.values()])
+            discarded: list[Episode | _Skipped] = [*episodes.values(), *skipped.values()]
+            tokens = sum(each.generated_tokens for each in discarded)
             reason = skipped[min(skipped)].reason
             return Group(task, epoch, "skipped", failures=failures, skip_reason=reason, discarded_tokens=tokens)
         has_turn_rewards = any(episode.turn_rewards for episode in episodes.values())
