@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlx.algorithms.loss_inputs import LossInputs
 from rlx.envs.base import Env, RunContext
-from rlx.errors import RunError, ToolError, UserError
+from rlx.errors import RunError, Skip, ToolError, UserError
 from rlx.records import Address, Reply, Reward, ScoredGroup, Task, ToolCall
 from rlx.rollout.chat import Chat
 
@@ -30,6 +30,7 @@ __all__ = [
     "RunContext",
     "RunError",
     "ScoredGroup",
+    "Skip",
     "Task",
     "ToolCall",
     "ToolError",

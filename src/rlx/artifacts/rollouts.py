@@ -27,6 +27,8 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
     }
     if trajectory.thinking_budget_hit is not None:
         line["thinking_budget_hit"] = trajectory.thinking_budget_hit
+    if trajectory.turn_rewards:
+        line["turn_rewards"] = list(trajectory.turn_rewards)
     if with_tokens:
         line["sequences"] = [
             {"token_ids": sequence.token_ids.tolist(), "loss_mask": sequence.loss_mask.astype(int).tolist()}

@@ -73,6 +73,7 @@ class Experiment:
         elif data.train and config.run.epochs:
             config = _with_steps_for_epochs(config, len(data.train))
         _check_names(config, environments.combined, data)
+        environments.hooks.check()
         sources = config.data.sources if algorithm.trains else {}
         validating = [name for name, source in sources.items() if only_validates(source, environments.by_source[name])]
         template = config.model.chat_template

@@ -74,6 +74,8 @@ def _algorithm(config: Config) -> str:
         parts += [f"staleness {algorithm.max_staleness}"]
         if algorithm.entropy_coef:
             parts.append(f"entropy bonus {algorithm.entropy_coef:g}")
+        if algorithm.curriculum:
+            parts.append("a curriculum by pass rate, from the second epoch on")
         if algorithm.optimizer_steps > 1:
             parts.append(f"{algorithm.optimizer_steps} optimizer steps a batch")
         if algorithm.effective_importance_correction != "none":
@@ -116,7 +118,7 @@ def _epochs(config: Config, data: Data) -> str:
         return f"{count} {'epoch' if count == '1' else 'epochs'} of {rows:,} rows"
 
     prompts = config.run.steps * config.algorithm.prompts_per_step
-    if not getattr(config.algorithm, "dynamic_sampling", False):
+    if not any(getattr(config.algorithm, name, False) for name in ("dynamic_sampling", "curriculum")):
         more = ""
     elif config.run.epochs:
         more = ", in fewer steps if groups are replaced"

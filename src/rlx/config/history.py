@@ -111,6 +111,11 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("optim._target_", default="torch.optim.AdamW", earlier="torch.optim.AdamW"),
     Added("validation.by_reward", default=False, earlier=False),
     Added("validation.answer_key", default=None, earlier=None),
+    Added("rollout.max_skipped_groups", default=1000, earlier=1000),
+    Added("algorithm.curriculum", default=False, earlier=False),
+    Added("algorithm.curriculum_pass_reward", default=1.0, earlier=1.0),
+    Added("algorithm.curriculum_decay", default=0.5, earlier=0.5),
+    Added("algorithm.curriculum_min_probability", default=0.1, earlier=0.1),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

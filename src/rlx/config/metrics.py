@@ -90,7 +90,7 @@ def may_be_named_by_user(config: Config, metric: str) -> bool:
     algorithm = config.algorithm
     prefixes = ["val/reward/", "val/env/", "val/benchmark/"]
     if algorithm.samples:
-        prefixes += ["train/reward/", "train/env/"]
+        prefixes += ["train/reward/", "train/env/", "env/"]
     if isinstance(algorithm, GrpoConfig) and algorithm.has_plugin_loss:
         prefixes.append("train/loss/")
     if isinstance(algorithm, GrpoConfig) and algorithm.advantage:

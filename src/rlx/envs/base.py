@@ -3,7 +3,7 @@
 import abc
 import ast
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from rlx.config import given
 from rlx.process.worker import StartWorker
-from rlx.records import Reward, Row, Task
+from rlx.records import Reward, Row, ScoredGroup, Task
 from rlx.rollout.chat import Chat
 from rlx.rollout.scores import NoReward
 
@@ -42,7 +42,10 @@ class Env(abc.ABC):
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
-        """Have the model work on the task through `chat`, and score the result. Raising is a failure, not a 0."""
+        """Have the model work on the task through `chat`, and score the result.
+
+        Raising is a failure, not a 0. Raise `rlx.Skip` to pass over the task.
+        """
 
     def name(self, task: Task) -> str:
         """Return the name that a task's metrics go under, where one class stands for several environments."""
@@ -54,6 +57,15 @@ class Env(abc.ABC):
     def generate(self, split: str) -> Iterable[Row]:
         """Return the rows that `generated` stands for in data.train ("train") or data.validation ("validation")."""
         return ()
+
+    def on_step(
+        self, step: int, groups: list[ScoredGroup]
+    ) -> Mapping[str, float] | Awaitable[Mapping[str, float] | None] | None:
+        """This runs once the groups of a training step are scored, and may be async. It may return metrics.
+
+        `step` counts from 1, as in the metrics. `groups` are this environment's, with those that were filtered.
+        """
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """Return, as plain JSON values, what a resumed run needs to go on as this one would."""
