@@ -146,7 +146,8 @@ def test_a_slow_decline_is_put_down_to_the_missing_kl():
     assert _likely_cause(found, CONFIG | {"algorithm.kl_coef": 0.1}).startswith("optim.lr=")
 
 
-@pytest.mark.parametrize("algorithm", ["sft", pytest.param("dpo", marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("algorithm", ["sft", "dpo"])
 def test_a_run_that_blows_up_after_a_resume_keeps_and_names_its_last_good_checkpoint(
     rlx, chatty, algorithm, monkeypatch, capsys
 ):
@@ -176,7 +177,7 @@ def test_a_run_that_blows_up_after_a_resume_keeps_and_names_its_last_good_checkp
     assert "collapsed at step 4, finished" in shown
 
 
-@pytest.mark.parametrize("entropy", [3.0, 0.8])
+@pytest.mark.parametrize("entropy", [3.0, pytest.param(0.8, marks=pytest.mark.system)])
 def test_warnings_that_follow_from_a_collapse_are_left_out(rlx, small, monkeypatch, entropy):
     """Where entropy stays as it was, only the tasks have become too hard, and the warnings are right."""
     after = NOISE | {

@@ -15,7 +15,7 @@ from tests.support.browser import HOSTILE, browse, marks
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 
 # scipy.stats.t.ppf(0.975, freedom)
-T = {1: 12.706204736, 2: 4.302652730, 3: 3.182446305, 4: 2.776445105, 9: 2.262157163, 1000: 1.962339081}
+T = {1: 12.706204736, 2: 4.302652730, 3: 3.182446305, 4: 2.776445105, 5: 2.570581836, 1000: 1.962339081}
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ class CollapseDetector:
             has_fallen, is_good = left <= _TRAINING_FALLEN, left >= _GOOD
             is_better = _mean(self._recent, name) > best
         self._fallen_steps = self._fallen_steps + 1 if has_fallen else 0
-        if is_good:
+        if is_good or not self._good:
             self._good = tuple(self._recent)
         # The mean of the first few steps is noisy, so a longer one replaces it unless the run is falling.
         if is_better or (len(self._best) < _BASELINE_STEPS and not has_fallen and not self.collapse):

@@ -1,6 +1,7 @@
 """The results of evaluations, by benchmark, and by step for the checkpoints of a run."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -87,7 +88,11 @@ def _table(title: str, label_header: str, labels: dict[StoredRun, str]) -> Table
     levels = " or ".join(dict.fromkeys(f"{100 * run.config['algorithm.confidence']:g}%" for run in labels))
     counts = " or ".join(dict.fromkeys(f"{run.last_row.get('val/prompts', 0):.0f}" for run in labels))
     notes = [f"Means over {counts} prompts in all, with {levels} intervals over the choice of prompts."]
-    notes += [f"{run.name}: {caveat}." for run in labels for caveat in _caveats(run)]
+    caveats = defaultdict(list)
+    for run in labels:
+        for caveat in _caveats(run):
+            caveats[caveat].append(run.name)
+    notes += [f"{', '.join(runs)}: {caveat}." for caveat, runs in caveats.items()]
     return Table(title, ["benchmark", label_header, *names], rows, notes)
 
 

@@ -33,7 +33,7 @@ class StoredRun:
     def read(cls, name: str, folder: RunFolder) -> Self:
         config, rows = folder.saved_config, list(folder.metrics)
         is_finished = folder.is_finished(config["run.steps"])
-        last_row = rows[-1] if rows else {"step": 0}
+        last_row: Metrics = rows[-1] if rows else {"step": 0}
         return cls(name, folder, config, last_row, is_finished, folder.manifest.get("error"), collapse_of(folder, rows))
 
     @property

@@ -13,7 +13,7 @@ const MAIN = {
 const PHASES = { rollout: "waiting for rollouts", train: "training", sync: "weight sync", validation: "validation" };
 const COLOURS = ["#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#65a30d", "#dc2626", "#475569"];
 const PHASE_COLOURS = ["#93c5fd", "#1e40af", "#f59e0b", "#cbd5e1"];
-const MOST_SHOWN = 500;
+const MOST_SHOWN = 500, MOST_WARNINGS = 3;
 
 const $ = (id) => document.getElementById(id);
 const colour = (index) => COLOURS[index % COLOURS.length];
@@ -53,11 +53,16 @@ function showRuns() {
     $("runs").append(row("td", [name, ...settings, run.progress, result]));
     const who = runs.length > 1 ? `${run.name}: ` : "";
     if (run.collapse) {
-      const lines = (who + run.collapse.text).split("\n").map((line) => element("div", "", line));
-      $("collapses").append(element("div", "collapse", ...lines));
+      const end = run.collapse.text.indexOf(":") + 1;
+      const [headline, rest] = [run.collapse.text.slice(0, end), run.collapse.text.slice(end)];
+      $("collapses").append(element("div", "collapse", element("b", "", who + headline), rest));
     }
     $("warnings").append(...run.warnings.map((text) => element("p", "warning", who + text)));
   });
+  const further = runs.length > 1 ? [...$("warnings").children].slice(MOST_WARNINGS) : [];
+  if (further.length > 1) {
+    $("warnings").append(element("details", "", element("summary", "", `${further.length} more warnings`), ...further));
+  }
   if (!$("warnings").children.length && runs.every((run) => "time/train" in run.curves && !run.collapse)) {
     $("warnings").append(element("p", "healthy", "The latest steps show none of the usual failures."));
   }
