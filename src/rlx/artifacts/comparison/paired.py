@@ -16,7 +16,7 @@ from rlx.artifacts.comparison.table import Table, counted
 from rlx.config.identity import differing_keys, is_compared
 from rlx.text import one_line
 
-_PROMPTS_NAMED, _LABEL_CHARS = 3, 70
+_PROMPTS_NAMED, _LABEL_CHARS = 3, 110
 _KINDS_OF_KEYS = {
     "sample differently": ("validation.", "generation.", "rollout.max_turns", "model.max_seq_len"),
     "are graded differently": ("env.", "rewards.", "rollout.failure_reward"),
@@ -100,7 +100,7 @@ def _label(rollout: SavedRollout) -> str:
     """Return the end of the prompt, since the beginning is often a template that all share."""
     prompt = prompt_of(rollout)
     text = " ".join(prompt[-1]["content"].split()) if prompt else ""
-    return text if len(text) <= _LABEL_CHARS else f"...{text[-_LABEL_CHARS:]}"
+    return text if len(text) <= _LABEL_CHARS else f"... {text[-_LABEL_CHARS:].split(' ', 1)[-1]}"
 
 
 def _compare(first: StoredRun, second: StoredRun, of_first: Problems, of_second: Problems) -> Comparison:
