@@ -258,3 +258,40 @@ def test_a_script_trains_on_one_rank_and_on_two_and_may_be_edited_to_go_on(tiny)
     assert [row["step"] for row in two] == [1, 2]
     assert two[0]["train/grad_norm"] == pytest.approx(one[0]["train/grad_norm"], rel=1e-4)
     assert two[0]["train/grad_norm"] > 0
+
+
+def test_an_evaluation_of_each_checkpoint_has_a_row_for_each(train):
+    train({"run.steps": 2, "checkpoint.every": 1})
+    result = package.evaluate(None, SIZES, model="api/checkpoints/*", data=ROWS[:2], reward=lambda text, row: row["n"])
+    assert [(row["step"], row["val/reward"]) for row in result.metrics] == [(1, 0.5), (2, 0.5)]
+    assert result.finished
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.system)])
+def test_a_loss_and_an_advantage_may_be_closures_whose_variables_a_callback_changes(train, ranks):
+    def loss(inputs):
+        return -settings["scale"] * inputs.advantages * inputs.logprobs, {"scale": settings["scale"]}
+
+    settings = {"scale": 1.0}
+    result = train(
+        {"policy.workers": ranks, "run.steps": 2},
+        loss=loss,
+        advantage=lambda group: [1.0] * len(group.rewards),
+        callbacks=lambda step, metrics: settings.update(scale=0.0),
+    )
+    assert [(row["train/loss/scale"], row["train/grad_norm"] > 0) for row in result.metrics] == [(1, True), (0, False)]
+
+
+@pytest.mark.parametrize("key", ["algorithm.loss", "algorithm.advantage", "optim._target_"])
+def test_the_code_of_each_plug_in_counts_in_a_resume(rlx, small, key, monkeypatch, tmp_path):
+    code = {
+        "algorithm.loss": "def f(inputs): return -2 * inputs.advantages * inputs.logprobs",
+        "algorithm.advantage": "def f(group): return [2 * reward for reward in group.rewards]",
+        "optim._target_": "import torch\nclass f(torch.optim.SGD): two = 2 * 1",
+    }[key]
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "idea", raising=False)
+    Path("idea.py").write_text(code)
+    rlx(*small, f"{key}=idea.f", "run.steps=1")
+    Path("idea.py").write_text(code.replace("2 *", "-3 *"))
+    assert "plug-in code" in rlx(*small, f"{key}=idea.f", status=2)

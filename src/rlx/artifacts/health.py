@@ -23,9 +23,12 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
             advice = "Every answer is right: the model needs harder tasks."
         else:
             advice = "Check that the reward depends on the answer, or raise generation.temperature."
-        effect = (
-            "cannot learn: all answers to a prompt" if uniform == 1 else "hardly learns: nearly all groups' answers"
-        )
+        if uniform < 1:
+            effect = "hardly learns: nearly all groups' answers"
+        elif mean("train/grad_norm"):  # from a KL, an entropy bonus or a plug-in
+            effect = "has no better and worse answers to learn from: all answers to a prompt"
+        else:
+            effect = "cannot learn: all answers to a prompt"
         yield "uniform", f"The model {effect} get the same reward. {advice}"
     elif "train/lr" in first and not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
