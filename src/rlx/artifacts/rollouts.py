@@ -11,7 +11,7 @@ from rlx.records import Group, Message, Trajectory
 
 
 def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training: float | None) -> dict[str, Any]:
-    line = {
+    line: dict[str, Any] = {
         "task_id": group.task.id,
         "group_id": group.id,
         "env": group.task.env,
