@@ -9,11 +9,9 @@ import argparse
 import itertools
 import json
 import random
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -68,29 +66,13 @@ def tokens_to_target(model: Path, folder: Path, seed: int, overrides: Sequence[s
         *("env._target_=curriculum.Lookup", f"env.seed={seed}", "data.train=generated", "data.validation=generated"),
         *("algorithm.prompts_per_step=8", "algorithm.group_size=16", "generation.max_new_tokens=1", "optim.lr=3e-4"),
         *(f"run.steps={MOST_STEPS}", "run.validate_every=4", "checkpoint.every=0", "cluster.gpus_per_node=0"),
-        *("validation.temperature=1", "validation.samples_per_prompt=32", *overrides),
+        *("validation.temperature=1", "validation.samples_per_prompt=32", f"run.stop_at={TARGET}", *overrides),
     ]
-    log = folder.with_suffix(".log")
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, cwd=Path(__file__).parent, stdout=output, stderr=output) as run,
-    ):
-        while run.poll() is None and _tokens_in(folder) is None:
-            time.sleep(0.5)
-        run.terminate()
-    if run.returncode not in (0, 128 + signal.SIGTERM, -signal.SIGTERM):
-        sys.exit(log.read_text())
-    return _tokens_in(folder)
-
-
-def _tokens_in(folder: Path) -> int | None:
-    path, tokens = folder / "metrics.jsonl", 0
-    for line in path.read_text().split("\n")[:-1] if path.exists() else ():
-        metrics = json.loads(line)
-        tokens += metrics.get("tokens/generated", 0)
-        if metrics.get("val/reward", 0) >= TARGET:
-            return tokens
-    return None
+    run = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, check=False)
+    if run.returncode:
+        sys.exit(run.stderr)
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return sum(row.get("tokens/generated", 0) for row in metrics) if metrics[-1]["val/reward"] >= TARGET else None
 
 
 def main() -> None:

@@ -8,9 +8,13 @@ from rlx.rollout.scheduler import Scheduler
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])
 @pytest.mark.parametrize("seed", range(10))
-def test_each_place_ends_once_in_order_and_within_the_bound_through_restarts(seed, staleness):
+@pytest.mark.parametrize("skips", [0, 8])
+def test_each_place_ends_once_in_order_and_within_the_bound_through_restarts(seed, staleness, skips):
+    def keeps_place(group):
+        return group.outcome == "skipped"
+
     rng, size, steps = random.Random(seed), 4, 12
-    scheduler, running, started_at, ended = Scheduler(size, staleness), [], {}, []
+    scheduler, running, started_at, ended = Scheduler(size, staleness, 0, keeps_place), [], {}, []
 
     def start_round(version):
         if scheduler.may_start_round:
@@ -21,19 +25,24 @@ def test_each_place_ends_once_in_order_and_within_the_bound_through_restarts(see
 
     def finish_one(version):
         place = running.pop(rng.randrange(len(running)))
-        scheduler.finish(place, Group(place, 0, rng.choice(["scored", "scored", "filtered", "failed"])))
+        scheduler.finish(
+            place, Group(place, 0, rng.choice(["scored", "scored", "filtered", "failed", *["skipped"] * skips]))
+        )
         start_round(version)
 
     for version in range(steps):
         if rng.random() < 0.3:  # a kill: only the cursor survives
-            scheduler = Scheduler(size, staleness, scheduler.cursor)
+            scheduler = Scheduler(size, staleness, scheduler.cursor, keeps_place)
             running.clear()
         scheduler.open(steps - version)
         start_round(version)
         while (groups := scheduler.take()) is None:
             finish_one(version)
         trained = [group.task for group in groups if group.outcome == "scored"]
-        assert len(trained) == size
+        places = [group.outcome for group in groups if group.outcome in ("scored", "skipped")]
+        assert len(places) % size == 0
+        assert set(places[:-size]) <= {"skipped"}
+        assert trained
         assert max(version - started_at[place] for place in trained) <= staleness
         ended += [group.task for group in groups]
         while running and rng.random() < 0.8:  # sampling goes on during the update

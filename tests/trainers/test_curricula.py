@@ -192,3 +192,14 @@ def test_the_manuals_turn_rewards_give_the_gradient_of_a_plain_computation(rlx, 
         loss -= (torch.tensor(advantages) * plain_logprobs(model, sequence["token_ids"], mask)).sum()
     (loss / sum(line["generated_tokens"] for line in lines)).backward()
     assert metrics("run")[-1]["train/grad_norm"] == pytest.approx(gradient(model).norm().item(), rel=1e-4)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("dynamic_sampling", [False, True])
+def test_a_task_that_the_curriculum_skips_is_replaced_only_under_dynamic_sampling(rlx, small, dynamic_sampling):
+    Path("odd.py").write_text("def score(completion, row): return row['n'] % 2 * (len(completion) % 3)")
+    rlx(*small, *CURRICULUM, "env.reward=odd.score", "run.steps=12", f"algorithm.dynamic_sampling={dynamic_sampling}")
+    trained = Counter(entry["step"] for entry in ledger() if entry["outcome"] == "trained")
+    assert "skipped" in {entry["outcome"] for entry in ledger()}
+    assert len(trained) == 12
+    assert (set(trained.values()) == {3}) == dynamic_sampling

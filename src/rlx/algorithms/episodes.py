@@ -9,7 +9,7 @@ from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
 from rlx.algorithms.turns import rewards_to_go, token_advantages, turn_advantages
 from rlx.config.algorithms import GrpoConfig
-from rlx.errors import UserError
+from rlx.errors import BeforeUpdateError
 from rlx.records import TURN_REWARDS, Group, Reward, ScoredEpisode, ScoredGroup, Task, Trajectory
 
 _LENGTH_PENALTY = ""  # its name among the components of a reward, which no component of the user's can have
@@ -83,7 +83,7 @@ def _add_turn_advantages(
     if not any(episode.trajectory.turn_rewards for episode in episodes):
         return
     if config.loss == "gspo":
-        raise UserError(
+        raise BeforeUpdateError(
             "chat.reward gives each turn its own advantage, and algorithm.loss=gspo has one ratio for all of them. "
             "Choose another loss, or add those rewards to what `play` returns."
         )

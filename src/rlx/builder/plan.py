@@ -118,7 +118,7 @@ def _epochs(config: Config, data: Data) -> str:
         return f"{count} {'epoch' if count == '1' else 'epochs'} of {rows:,} rows"
 
     prompts = config.run.steps * config.algorithm.prompts_per_step
-    if not any(getattr(config.algorithm, name, False) for name in ("dynamic_sampling", "curriculum")):
+    if not getattr(config.algorithm, "dynamic_sampling", False):
         more = ""
     elif config.run.epochs:
         more = ", in fewer steps if groups are replaced"

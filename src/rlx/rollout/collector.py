@@ -58,7 +58,13 @@ class RolloutCollector:
         self._skip_limit = SkipLimit(config.rollout.max_skipped_groups)
         self._steps_done = steps_done
         self.metrics: Metrics = {}  # of the environments and the curriculum, for the latest batch
-        self._scheduler = Scheduler(algorithm.prompts_per_step, algorithm.staleness, order.cursor_of(state))
+        # The curriculum skips what it expects to give equal rewards, which only dynamic sampling would have replaced.
+        self._scheduler = Scheduler(
+            algorithm.prompts_per_step,
+            algorithm.staleness,
+            order.cursor_of(state),
+            keeps_place=lambda group: group.skip_reason == BY_CURRICULUM and not algorithm.dynamic_sampling,
+        )
         self._playing: set[asyncio.Task[None]] = set()
         self._too_long = OverlongPromptLimit(
             order, "Raise model.max_seq_len to leave room for an answer, or shorten them."

@@ -5,13 +5,23 @@ step and a staleness bound S, at most (S + 1) * P usable groups exist at a time:
 step v is therefore trained on by those of step v + S at the latest. S = 0 is synchronous training.
 """
 
+from collections.abc import Callable
+
 from rlx.records import Group
 
 
 class Scheduler:
     """The scheduler knows each group by its index in the endless order of the data."""
 
-    def __init__(self, groups_per_step: int, max_staleness: int, cursor: int = 0) -> None:
+    def __init__(
+        self,
+        groups_per_step: int,
+        max_staleness: int,
+        cursor: int = 0,
+        keeps_place: Callable[[Group], bool] = lambda _: False,
+    ) -> None:
+        """A group that is not scored is replaced by the next, unless it `keeps_place`, which makes its step smaller."""
+        self._keeps_place = keeps_place
         self._groups_per_step = groups_per_step
         self._max_staleness = max_staleness
         self.cursor = cursor  # every group before this one has been handed over, and none after it
@@ -19,7 +29,7 @@ class Scheduler:
         self._finished: dict[int, Group] = {}  # by index, beyond those
         self._next = cursor
         self._running = 0
-        self._usable = 0  # running, or finished and fit to train on
+        self._usable = 0  # running, or finished and with a place in a step
         self._usable_pending = 0
         self._capacity = 0
 
@@ -48,7 +58,7 @@ class Scheduler:
 
     def finish(self, index: int, group: Group) -> None:
         self._running -= 1
-        self._usable -= group.outcome != "scored"
+        self._usable -= not self._has_place(group)
         self._finished[index] = group
         self._extend_pending()
 
@@ -66,4 +76,12 @@ class Scheduler:
     def _extend_pending(self) -> None:
         while self._usable_pending < self._groups_per_step and self.cursor + len(self.pending) in self._finished:
             self.pending.append(self._finished.pop(self.cursor + len(self.pending)))
-            self._usable_pending += self.pending[-1].outcome == "scored"
+            self._usable_pending += self._has_place(self.pending[-1])
+            is_full = self._usable_pending == self._groups_per_step
+            if is_full and not any(group.outcome == "scored" for group in self.pending):
+                # A step needs something to train on, so these give up their places.
+                self._usable -= self._usable_pending
+                self._usable_pending = 0
+
+    def _has_place(self, group: Group) -> bool:
+        return group.outcome == "scored" or self._keeps_place(group)
