@@ -51,12 +51,15 @@ class GrpoConfig(AlgorithmConfig):
     curriculum_min_probability: float = key(0.1, "chance to play a task that always passes, or never", ge=0.01, lt=1)
     reward_source_range: list[float] | None = key(
         None,
-        "rewards are clamped to this before they are mapped; null is [0, 1], unclamped",
+        "[low, high]: clamp rewards to it, and map it onto reward_target_range; null is [0, 1], without a clamp",
         min_length=2,
         max_length=2,
     )
     reward_target_range: list[float] | None = key(
-        None, "the source range is mapped linearly onto this; null leaves rewards alone", min_length=2, max_length=2
+        None,
+        "[low, high]: rescale rewards linearly from reward_source_range to this; null leaves them alone",
+        min_length=2,
+        max_length=2,
     )
     overlong_fraction: float = key(0.0, "penalise answers that enter this last share of their token limit", ge=0, le=1)
     overlong_scope: str = key(
@@ -64,7 +67,9 @@ class GrpoConfig(AlgorithmConfig):
         "measure each answer against its own limit, or all of an episode's together against max_new_tokens",
         choices=("turn", "episode"),
     )
-    overlong_penalty: float = key(1.0, "the penalty at the limit; it grows linearly until there", ge=0)
+    overlong_penalty: float = key(
+        1.0, "the penalty for an answer at its token limit; it grows linearly until there", ge=0
+    )
     mask_truncated: bool = key(False, "leave answers that hit the token limit out of the baseline and the loss")
 
     combine_rewards: str = key(
@@ -77,7 +82,7 @@ class GrpoConfig(AlgorithmConfig):
     advantage: str | None = key(
         None, "dotted path of f(group), in place of the baseline and the group's deviation", min_length=1
     )
-    advantage_args: dict[str, Any] = key({}, "keyword arguments of that function")
+    advantage_args: dict[str, Any] = key({}, "keyword arguments of algorithm.advantage")
     advantage_clip_low: float | None = key(None, "advantages are clamped to at least this, such as -5", le=0)
     advantage_clip_high: float | None = key(None, "advantages are clamped to at most this", ge=0)
 
@@ -99,13 +104,17 @@ class GrpoConfig(AlgorithmConfig):
         choices=("auto", "none", "tis", "icepop", "sequence_mask"),
     )
     quantized_sampler: bool | None = key(None, "whether the sampler is quantised; null goes by generation.engine_args")
-    importance_min: float | None = key(None, "lower bound; null is 0 (tis), 0.5 (icepop), 0.999 (sequence_mask)", ge=0)
-    importance_max: float | None = key(None, "upper bound; null is 2 (tis), 5 (icepop), 1.002 (sequence_mask)", gt=0)
+    importance_min: float | None = key(
+        None, "lower bound of the importance weights; null is 0 (tis), 0.5 (icepop), 0.999 (sequence_mask)", ge=0
+    )
+    importance_max: float | None = key(
+        None, "upper bound of the importance weights; null is 2 (tis), 5 (icepop), 1.002 (sequence_mask)", gt=0
+    )
     seq_logprob_error_threshold: float | None = key(
         None, "drop from the loss each episode whose gap between sampler and trainer is above this, such as 2", gt=0
     )
     seq_logprob_error_measure: str = key(
-        "mult_prob_error", "that gap, as NeMo-RL or as verl measures it", choices=_GAP_MEASURES
+        "mult_prob_error", "how seq_logprob_error_threshold measures an episode's gap", choices=_GAP_MEASURES
     )
 
     name = "grpo"
@@ -149,7 +158,7 @@ class TeacherConfig(GrpoConfig):
     """These are the keys of the algorithms that can learn from a teacher: distill, and ppo."""
 
     teacher: str | None = key(None, "a hub id or a folder, with the student's tokenizer", min_length=1)
-    teachers: dict[str, Any] = key({}, "by environment, the teacher that takes its place")
+    teachers: dict[str, Any] = key({}, "by environment or source, a teacher to use instead of algorithm.teacher")
     top_k: int | None = key(None, "match so many of the teacher's most probable tokens; null is the sampled one", ge=1)
     forward_share: float = key(0.0, "with top_k, the share of KL(teacher, student); the rest is reverse", ge=0, le=1)
     reward_weight: float = key(1.0, "weight of the rewards' advantages beside the teacher", ge=0)
@@ -169,7 +178,7 @@ class PpoConfig(TeacherConfig):
     baseline: str = changed(GrpoConfig, "baseline", "none")
     advantage_normalization: str = changed(GrpoConfig, "advantage_normalization", "batch")
     gamma: float = key(1.0, "discount from one sampled token to the next", ge=0, le=1)
-    gae_lambda: float = key(0.95, "1 trusts the rewards alone, and 0 the critic", ge=0, le=1)
+    gae_lambda: float = key(0.95, "GAE's lambda; 1 trusts the rewards alone, and 0 the critic", ge=0, le=1)
     value_clip: float | None = key(0.2, "how far a value may move within a step; null does not clip", gt=0)
     critic: str | None = key(None, "the model that the critic starts from; null is model.name", min_length=1)
     critic_lr: float = key(1e-5, "the critic's peak learning rate; the rest of optim is shared", ge=0)
@@ -259,8 +268,8 @@ class EvalConfig(AlgorithmConfig):
 
     _target_: str = "rlx.trainers.evaluation.evaluate"
     prompts_per_step: int = changed(AlgorithmConfig, "prompts_per_step", 256)
-    k: list[int] = key([], "for pass@k and cons@k; empty is 1 and validation.samples_per_prompt")
-    confidence: float = key(0.95, "of the intervals", gt=0, lt=1)
+    k: list[int] = key([], "the values of k in pass@k and cons@k; empty is 1 and validation.samples_per_prompt")
+    confidence: float = key(0.95, "the confidence level of the intervals", gt=0, lt=1)
 
     name = "eval"
     trains = False

@@ -26,15 +26,15 @@ class ServiceConfig(Section):
     """This is an entry of `cluster.services`: a server that runs beside a Slurm job."""
 
     command: str = key(MISSING, "a shell command that serves until it is stopped", min_length=1)
-    port: int = key(MISSING, "the port that it listens on", ge=1, le=65535)
+    port: int = key(MISSING, "the port that the service listens on", ge=1, le=65535)
     health: str | None = key(None, "a path that answers a GET when it is healthy; null only connects")
     where: str = key(
         "first", "the first node, each node, or a further node of its own", choices=("first", "each", "own")
     )
     image: str | None = key(None, "a container image for Pyxis; null runs it on the node itself")
     mounts: list[str] = key([], "mounts for that image, as SOURCE:TARGET")
-    variables: dict[str, Any] = key({}, "its environment variables")
-    start_timeout: float = key(600.0, "seconds for it to become healthy", gt=0)
+    variables: dict[str, Any] = key({}, "the service's environment variables")
+    start_timeout: float = key(600.0, "seconds for the service to become healthy", gt=0)
 
 
 @dataclass
@@ -43,14 +43,14 @@ class ClusterConfig(Component):
 
     _target_: str = "rlx.cluster.local.LocalCluster"
 
-    nodes: int = key(1, "machines", ge=1)
-    gpus_per_node: int | None = key(None, "null is all that there are; 0 uses the CPU", ge=0)
+    nodes: int = key(1, "the number of machines", ge=1)
+    gpus_per_node: int | None = key(None, "GPUs to use on each node; null is all, and 0 uses the CPU", ge=0)
     gpu_memory_gb: float | None = key(None, "memory of each GPU, such as 80; a run that cannot fit is refused", gt=0)
     address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
     colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
     weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
     sync_bucket_mb: float | None = key(
-        None, "weights on their way at one time; a larger tensor goes alone; null suits the GPUs' memory", gt=0
+        None, "size of the weight sync's buckets; a larger tensor goes alone; null suits the GPUs' memory", gt=0
     )
     max_restarts: int = key(3, "restarts of dead engines, and as many of the run for a dead training rank", ge=0)
     stall_timeout: float = key(1800.0, "seconds without progress after which a process counts as dead", ge=5)
@@ -62,7 +62,7 @@ class ClusterConfig(Component):
     partitions: dict[str, Any] = key({}, "Slurm: the site's partitions, each with its time limit")
     qos: str | None = key(None, "Slurm: the quality of service")
     cpus_per_node: int | None = key(
-        None, "Slurm: null is the job's share of the node, going by its GPUs; 2 without GPUs", ge=1
+        None, "Slurm: cores on each node; null is in proportion to the job's GPUs, or 2 without GPUs", ge=1
     )
     image: str | None = key(None, "Slurm: a container image for Pyxis; null runs on the nodes themselves")
     mounts: list[str] = key([], "Slurm: that image's mounts as SOURCE:TARGET, besides the working and run folders")

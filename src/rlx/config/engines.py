@@ -19,9 +19,9 @@ class GenerationConfig(Component):
 
     max_new_tokens: int = key(256, "most tokens in one answer", ge=1)
     thinking_budget: int | None = key(
-        None, "close an answer's reasoning after so many of those tokens, and let the model go on", ge=1
+        None, "close an answer's reasoning after so many tokens, and let the model write the rest", ge=1
     )
-    temperature: float = key(1.0, "for sampling and for the trainer's log-probabilities alike", gt=0)
+    temperature: float = key(1.0, "the temperature of sampling, and of the trainer's log-probabilities", gt=0)
     top_p: float = key(
         1.0, "train on samples from the most probable tokens that hold this much probability", gt=0, le=1
     )
@@ -33,16 +33,18 @@ class GenerationConfig(Component):
     stop: list[str] = key([], "strings that end an answer, besides the model's end-of-sequence tokens")
     order: str | None = key(
         None,
-        "in which a masked model fills a block; null is left_to_right under just_grpo, else confidence",
+        "the order in which a masked model fills a block; null is left_to_right under just_grpo, else confidence",
         choices=("left_to_right", "confidence"),
     )
     block_size: int | None = key(None, "a masked model fills so many tokens before the next; null is all", ge=1)
-    steps_per_block: int | None = key(None, "passes in which it fills a block; null is one for each token", ge=1)
+    steps_per_block: int | None = key(None, "a masked model's passes for each block; null is one for each token", ge=1)
     max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
     max_cached_tokens: int = key(131072, "tokens of history that generation=torch keeps between turns", ge=0)
     replicas: int | None = key(None, "engines; null is as many as fill the GPUs that generate", ge=1)
     tensor_parallel: int = key(1, "devices of one node that each engine spans; not with generation=torch", ge=1)
-    expert_parallel: bool = key(False, "those devices divide a model's experts whole, instead of splitting each")
+    expert_parallel: bool = key(
+        False, "an engine's devices each hold whole experts, instead of a slice of every expert"
+    )
     python: str | None = key(None, "the interpreter of the engine's virtualenv; null finds it under .venvs/")
     max_logprob_error: float | None = key(
         None, "stop at the start if sampler and trainer differ by more; null suits the precision and the model", gt=0

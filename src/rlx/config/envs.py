@@ -41,7 +41,7 @@ class ReasoningGymConfig(Component):
     train_size: int = key(1000, "tasks generated for training, shared evenly by the data sets", ge=1)
     validation_size: int = key(100, "tasks generated for validation, shared likewise", ge=1)
     seed: int = key(0, "chooses the tasks, which run.seed does not")
-    instruction: str | None = key(ANSWER_IN_TAGS, "follows each question; null is none")
+    instruction: str | None = key(ANSWER_IN_TAGS, "text that follows each question; null is none")
     worked_examples: int = key(0, "solved tasks of the same data set before each question, as earlier turns", ge=0)
     partial_credit: bool = key(True, "whether the library's scores below 1 count; if not, they are 0")
     workers: int = key(2, "processes that score answers", ge=1)
@@ -55,7 +55,7 @@ class FunctionConfig(Component):
     _target_: str = "rlx.envs.function.FunctionEnv"
 
     reward: str = key(MISSING, "dotted path of f(completion, row) -> float, or of a batch function as TRL's")
-    reward_args: dict[str, Any] = key({}, "keyword arguments of that function")
+    reward_args: dict[str, Any] = key({}, "keyword arguments of env.reward")
     workers: int = key(8, "calls in progress at once; 1 suits a function that is not thread-safe", ge=1)
 
 
@@ -75,13 +75,13 @@ class SandboxConfig(Section):
         "where the model's code runs; none isolates nothing; a task's image always runs under Apptainer",
         choices=("bubblewrap", "remote", "none"),
     )
-    url: str | None = key(None, "of a NeMo-Skills sandbox server, or several with commas, for backend=remote")
+    url: str | None = key(None, "for backend=remote, the URL of a NeMo-Skills sandbox server, or several with commas")
     python: str | None = key(None, "the interpreter inside, with its packages; null is the one that runs rlx")
     timeout: float = key(10.0, "seconds for one command", gt=0)
-    memory_mb: int = key(2048, "for each process, and for all together", ge=256)
-    disk_mb: int = key(512, "for the files that it writes, which are held in memory", ge=1)
+    memory_mb: int = key(2048, "the memory limit of each process in a sandbox, and of all together", ge=256)
+    disk_mb: int = key(512, "the limit on the files that a sandbox writes, which are held in memory", ge=1)
     overlay: bool = key(False, "under Apptainer, hold those files in a file in TMPDIR instead of in its small tmpfs")
-    max_processes: int = key(64, "processes and threads", ge=8)
+    max_processes: int = key(64, "most processes and threads in a sandbox", ge=8)
     max_output: int = key(4000, "bytes of a command's output that the model sees, from its start and its end", ge=16)
     max_concurrent: int = key(32, "sandboxes at a time on each node; further episodes wait", ge=1)
 
@@ -95,7 +95,7 @@ class ToolsConfig(Component):
     python_tool: bool = key(True, "offer a stateful Python interpreter, in a sandbox")
     tools: list[str] = key([], "dotted paths of your own functions to offer")
     reward: str | None = key(None, "dotted path of f(completion, row) for the last answer; null grades it as maths")
-    reward_args: dict[str, Any] = key({}, "keyword arguments of that function")
+    reward_args: dict[str, Any] = key({}, "keyword arguments of env.reward")
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
 
 
@@ -118,8 +118,8 @@ class GymConfig(Component):
     _target_: str = "rlx.envs.gym.env.GymEnv"
 
     configs: list[str] = key([], "Gym's YAML files for the servers to start, found here or in Gym's package")
-    overrides: dict[str, Any] = key({}, "values laid over those files")
-    agent: str | None = key(None, "for rows that do not tell their agent; null is the only agent")
+    overrides: dict[str, Any] = key({}, "values that override those in env.configs")
+    agent: str | None = key(None, "Gym's agent for rows that name none; null is the only agent")
     url: str | None = key(None, "the head server of a running Gym, to use instead of starting one")
     python: str | None = key(None, "the interpreter that has nemo-gym; null is .venvs/gym/bin/python")
     venvs: str | None = key(None, "a folder of prebuilt virtualenvs, each at KIND/NAME/.venv")

@@ -23,7 +23,7 @@ class PolicyConfig(Component):
 
     workers: int | None = key(None, "training ranks; null is all the GPUs that generation leaves", ge=1)
     tensor_parallel: int = key(1, "ranks that split each matrix", ge=1)
-    sequence_parallel: bool = key(False, "those ranks also split the activations between the matrices")
+    sequence_parallel: bool = key(False, "the tensor-parallel ranks also split the activations between the matrices")
     context_parallel: int = key(1, "ranks that split the tokens of each forward pass", ge=1)
     pipeline_parallel: int = key(1, "ranks that each hold some of the layers; policy=megatron only", ge=1)
     expert_parallel: int = key(1, "ranks that each hold some of the experts; policy=megatron only", ge=1)

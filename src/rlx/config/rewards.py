@@ -30,19 +30,19 @@ End your reply with a line of the form "Rating: N", and write nothing after it."
 class RewardConfig(Section):
     """This is an entry of `rewards` that is a function, a reward model, a judge, or only the weight of a component."""
 
-    weight: float = key(1.0, "in the sum, or under GDPO; 0 only logs it")
+    weight: float = key(1.0, "this part's weight in the reward, or under GDPO in the advantage; 0 only logs it")
     function: str | None = key(None, "dotted path of f(completion, row), or of a batch function as TRL's")
     args: dict[str, Any] = key({}, "keyword arguments of that function")
     model: str | None = key(None, "a reward model, as algorithm=rm writes it; with url, the judge's name there")
     url: str | None = key(None, "the base URL of a judge that speaks OpenAI's API, such as http://host:8000/v1")
     envs: list[str] = key([], "the environments or sources that it applies to; empty is all")
-    prompt: str = key(_PROMPT, "for the judge, with {prompt}, {completion}, {answer} or any {column}")
+    prompt: str = key(_PROMPT, "the judge's prompt, with {prompt}, {completion}, {answer} or any {column}")
     max_score: float = key(10.0, "the judge's rating that is worth a reward of 1", gt=0)
     request: dict[str, Any] = key({}, "further fields of the judge's requests, such as max_completion_tokens")
     api_key_env: str | None = key(None, "the variable that holds the judge's API key; null sends none")
     max_concurrent: int = key(8, "calls of the function or the judge in progress at once", ge=1)
     retries: int = key(3, "further tries for a call of the function or the judge that fails", ge=0)
-    timeout: float = key(120.0, "seconds for one such call", gt=0)
+    timeout: float = key(120.0, "seconds for one call of the function or the judge", gt=0)
     patience: float = key(300.0, "seconds to wait for a judge that limits its rate or is away", ge=0)
 
     @property

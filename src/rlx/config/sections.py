@@ -31,7 +31,9 @@ class ModelConfig(Section):
     name: str = key(MISSING, "a hub id, a folder, a checkpoint, or for eval RUN/checkpoints/*", min_length=1)
     revision: str | None = key(None, "a branch, tag or commit of that hub id; null is the main branch", min_length=1)
     dtype: str = key(
-        "auto", "the dtype of the arithmetic; auto is bfloat16 on a GPU", choices=("auto", "float32", "bfloat16")
+        "auto",
+        "the precision of the forward and backward passes; auto is bfloat16 on a GPU, else float32",
+        choices=("auto", "float32", "bfloat16"),
     )
     save_dtype: str = key(
         "float32",
@@ -45,7 +47,9 @@ class ModelConfig(Section):
     config_overrides: dict[str, Any] = key({}, "values that replace those in the model's config.json")
     trust_remote_code: bool = key(False, "run the Python code that comes with the model")
     allow_missing_weights: bool = key(False, "weights that the model's files lack start at random; false refuses them")
-    masked: bool | None = key(None, "it predicts masked tokens; null goes by the algorithm, mask_token and config.json")
+    masked: bool | None = key(
+        None, "whether it is a masked-diffusion model; null goes by the algorithm, mask_token and config.json"
+    )
     mask_token: str | None = key(None, "a masked model's mask, as text or an id; null is the tokenizer's or config's")
     block_causal: bool = key(False, "a masked model's block sees only itself and what comes before it")
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -62,7 +66,7 @@ class RowsConfig(Section):
     train: str | None = key(
         None, f"a file, a folder, a glob, ORG/NAME:CONFIG@SPLIT on the hub, or {GENERATED}[:FUNCTION]"
     )
-    validation: str | None = key(None, "the same for validation; null is none")
+    validation: str | None = key(None, "the validation data, in any form that train takes; null is none")
     validation_fraction: float = key(0.0, "validate on this share of data.train, held out by prompt", ge=0, lt=1)
     prompt_key: str | None = key(None, "the column with the prompt, as text or messages; null tries the usual names")
     answer_key: str | None = key(None, "the column with the answer; null tries the usual names")
@@ -76,8 +80,10 @@ class RowsConfig(Section):
 class SourceConfig(RowsConfig):
     """This is an entry of `data.sources`."""
 
-    weight: float = key(1.0, "its share of the training tasks is this over the sum of all", ge=0)
-    env: Any = key(None, "its environment, as `kind` and that option's keys, or a _target_; null is the run's")
+    weight: float = key(1.0, "the source's share of the training tasks, relative to the other sources' weights", ge=0)
+    env: Any = key(
+        None, "the source's environment, as {kind: NAME} with that env's keys, or a _target_; null is the run's"
+    )
 
 
 @dataclass
@@ -112,8 +118,10 @@ class OptimConfig(Component):
     decay_norms: bool = key(False, "weight decay shrinks norms and biases too")
     max_grad_norm: float | None = key(1.0, "clip the gradient to this norm; null does not clip", gt=0)
     warmup_steps: int = key(0, "steps over which the learning rate rises to its peak", ge=0)
-    schedule: str = key("constant", "decay from then until run.steps", choices=("constant", "linear", "cosine"))
-    min_lr_ratio: float = key(0.0, "where the decay ends, as a share of the peak", ge=0, le=1)
+    schedule: str = key(
+        "constant", "how the learning rate decays after the warm-up", choices=("constant", "linear", "cosine")
+    )
+    min_lr_ratio: float = key(0.0, "the final learning rate, as a fraction of the peak", ge=0, le=1)
 
     @property
     def is_plain_adamw(self) -> bool:
@@ -152,8 +160,8 @@ class EndpointConfig(Section):
     host: str = key(
         "127.0.0.1", "where the endpoint for external agents listens, if an environment uses it", min_length=1
     )
-    port: int = key(0, "its port; 0 is any free one", ge=0, le=65535)
-    max_request_mb: int = key(32, "largest request that it reads", ge=1)
+    port: int = key(0, "the endpoint's port; 0 is any free one", ge=0, le=65535)
+    max_request_mb: int = key(32, "the largest request that the endpoint accepts", ge=1)
 
 
 @dataclass
@@ -162,7 +170,7 @@ class ValidationConfig(Section):
 
     max_prompts: int | None = key(None, "validate on so many prompts, the first of each benchmark; null is all", ge=1)
     samples_per_prompt: int = key(1, "answers for each prompt", ge=1)
-    temperature: float = key(0.0, "0 is greedy", ge=0)
+    temperature: float = key(0.0, "the sampling temperature in validation; 0 is greedy", ge=0)
     top_p: float = key(1.0, "sample from the most probable tokens that hold this much probability", gt=0, le=1)
     top_k: int | None = key(None, "sample from so many of the most probable tokens", ge=1)
     by_reward: bool = key(False, "under sft and dpo, also sample answers and score them, as an RL run does")
@@ -182,7 +190,9 @@ class CheckpointConfig(Section):
     every: int = key(10, "save every so many steps and at the end; 0 saves only when the run is stopped early", ge=0)
     keep_top_k: int | None = key(2, "keep the best so many, and the newest; null keeps all", ge=0)
     metric: str | None = key(None, "what ranks checkpoints; null is val/reward, or the algorithm's held-out loss")
-    mode: str | None = key(None, "which end is best; null is min for a loss or a KL, else max", choices=("max", "min"))
+    mode: str | None = key(
+        None, "whether a high or a low metric is best; null is min for a loss or a KL, else max", choices=("max", "min")
+    )
 
 
 @dataclass
@@ -190,7 +200,7 @@ class RunConfig(Section):
     """This is `run`: its name, its length, its seed and its folder."""
 
     name: str | None = key(None, "names the run folder and the W&B run; null is the recipe's name", min_length=1)
-    steps: int = key(100, "length of the run, over as many epochs as it takes", ge=1)
+    steps: int = key(100, "training steps in the run, over as many epochs as they take", ge=1)
     epochs: float | None = key(None, "length in passes over the training data, in place of run.steps", gt=0)
     stop_at: float | None = key(None, "finish once checkpoint.metric has reached this value")
     patience: int | None = key(None, "finish once so many values of checkpoint.metric in a row were no better", ge=1)
