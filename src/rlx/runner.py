@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,17 @@ log = logging.getLogger(__name__)
 _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
+@dataclass(frozen=True)
+class Caller:
+    """This is what differs between the command line, whose process ends with the run, and a Python call."""
+
+    second_interrupt: Handler = signal.SIG_DFL
+    new_loop: Callable[[], asyncio.AbstractEventLoop] | None = None
+
+
+_COMMAND_LINE = Caller()
+
+
 def prepare(config: Config) -> Experiment:
     """Make all the checks that need no model: the environment is built and the data read. Nothing is written."""
     for group in GROUPS:
@@ -61,24 +72,24 @@ def try_out(config: Config) -> None:
         locate(config.cluster.submit, "cluster")(config, "", trial=True)
 
 
-def launch(config: Config, command: str, second_interrupt: Handler = signal.SIG_DFL) -> Config:
+def launch(config: Config, command: str, caller: Caller = _COMMAND_LINE) -> Config:
     """Run here, or hand the run to the cluster's scheduler. `command` is what resumes it.
 
     Return the config with the number of steps that follows from the data.
     """
     if is_pattern(config.model.name):
-        CheckpointEvaluations(config).launch(partial(launch, command=command, second_interrupt=second_interrupt))
+        CheckpointEvaluations(config).launch(partial(launch, command=command, caller=caller))
         return config
     if not config.cluster.submit:
-        return run(config, command, config.cluster.seconds, second_interrupt)
+        return run(config, command, config.cluster.seconds, caller)
     experiment = prepare(config)
     print(experiment.plan(), flush=True)
     locate(config.cluster.submit, "cluster")(experiment.config, command)
     return experiment.config
 
 
-def run(config: Config, command: str, seconds: float | None, second_interrupt: Handler = signal.SIG_DFL) -> Config:
-    stopper = partial(Stopper, time.monotonic(), seconds, second_interrupt)
+def run(config: Config, command: str, seconds: float | None, caller: Caller = _COMMAND_LINE) -> Config:
+    stopper = partial(Stopper, time.monotonic(), seconds, caller.second_interrupt)
     experiment = prepare(config)
     print(experiment.plan(), flush=True)
     if config.dry_run:
@@ -93,7 +104,7 @@ def run(config: Config, command: str, seconds: float | None, second_interrupt: H
             log.info(folder.finished_note)
         else:
             with _noting_failure(folder):
-                _train_through_faults(experiment, folder, command, stopper)
+                _train_through_faults(experiment, folder, command, stopper, caller)
     return experiment.config
 
 
@@ -130,7 +141,7 @@ def _noting_failure(folder: RunFolder) -> Iterator[None]:
 
 
 def _train_through_faults(
-    experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper]
+    experiment: Experiment, folder: RunFolder, command: str, stopper: Callable[[], Stopper], caller: Caller
 ) -> None:
     """When a rank dies, the run resumes from its last checkpoint, as it does after any other stop."""
     config, identity = experiment.config, experiment.identity()
@@ -146,8 +157,8 @@ def _train_through_faults(
         folder.begin(config, identity, command)
         loadable = _with_fetched_models(experiment, folder, models)
         try:
-            with temporary_model(loadable, folder) as loadable:
-                asyncio.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
+            with temporary_model(loadable, folder) as loadable, asyncio.Runner(loop_factory=caller.new_loop) as runner:
+                runner.run(_train(config, replace(experiment, config=loadable), folder, stopper()))
             return
         except SystemExit as error:  # from a task that a user's code started, which no episode could catch
             raise UserError(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rlx.api.descriptions import describe
+from rlx.api.descriptions import describe, describing
 
 CELL = """
 import functools, re, threading
@@ -90,3 +90,28 @@ def test_another_process_gives_the_same_description():
     program = f"{CELL}\nfrom rlx.api.descriptions import describe\nprint(describe('reward', reward))"
     outputs = {subprocess.check_output([sys.executable, "-c", program]) for _ in range(2)}
     assert len(outputs) == 1
+
+
+def test_only_the_arguments_that_are_read_count():
+    cell = "import argparse\nargs = argparse.Namespace(weight=1, steps=2)\nreward = lambda: args.weight"
+    assert described(cell.replace("steps=2", "steps=3")) == described(cell)
+    assert described(cell.replace("weight=1", "weight=3"))["reward, its variable args.weight"] == "3"
+
+
+def test_the_settings_of_a_librarys_callable_count_and_no_address_does():
+    cell = "import torch, numpy\nf, rng = torch.nn.Softmax(0), numpy.random.default_rng(0)\n"
+    cell += "f.bonus = 1\nreward = lambda: (f, rng)"
+    assert described(cell) == described(cell)
+    assert described(cell.replace("bonus = 1", "bonus = 2")) != described(cell)
+
+
+def test_what_a_run_changes_is_forgiven_to_that_instance_alone():
+    class Levels:
+        def __init__(self, level):
+            self.level = level
+
+    used = Levels(0)
+    with describing({"env": used}) as before:
+        used.level, used.client = 2, object()
+    assert describe("env", used) == before["env"] == describe("env", Levels(0))
+    assert describe("env", Levels(2))["env, its variable self.level"] == "2"

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import os
 import random
@@ -143,6 +144,8 @@ def test_a_mistake_raises_the_message_of_the_command_line(rlx, small, train):
         ({"reward": lambda completion: 1}, r"It must take \(completion, row\)"),
         ({"reward": []}, "reward is empty"),
         ({"reward": 3}, "env.reward"),
+        ({"reward": {"my reward": print}}, "A name has only"),
+        ({"callbacks": [object()]}, "takes a function, such as"),
         ({"env": print}, "must be an rlx.Env"),
         ({"callbacks": [lambda step: None]}, r"is called with \(step, metrics\)"),
         ({"overrides": {"model.name": "other"}}, "given twice"),
@@ -295,3 +298,46 @@ def test_the_code_of_each_plug_in_counts_in_a_resume(rlx, small, key, monkeypatc
     rlx(*small, f"{key}=idea.f", "run.steps=1")
     Path("idea.py").write_text(code.replace("2 *", "-3 *"))
     assert "plug-in code" in rlx(*small, f"{key}=idea.f", status=2)
+
+
+def test_an_environment_and_an_async_lock_serve_a_second_run_as_they_did_the_first(train):
+    class Levels(package.Env):
+        async def start(self, run):
+            self.level = getattr(self, "level", 0)
+
+        async def play(self, task, chat):
+            async with lock:  # which is bound to the loop in which it first has to wait
+                await chat.complete(task.messages, max_new_tokens=1)
+            return self.level
+
+        def on_step(self, step, groups):
+            self.level += 1
+
+        def state_dict(self):
+            return {"level": self.level}
+
+        def load_state_dict(self, state):
+            self.level = state["level"]
+
+    env, lock = Levels(), asyncio.Lock()
+    for name in ("first", "second"):
+        rows = train({"run.dir": name, "run.steps": 2, "rollout.retries": 0}, env=env, reward=None).metrics
+        assert [(row["train/reward"], row["train/failed_episodes"]) for row in rows] == [(0, 0), (1, 0)]
+    assert train({"run.dir": "first", "rollout.retries": 0}, env=env, reward=None).metrics[-1]["train/reward"] == 2
+
+
+def test_a_second_interrupt_ends_the_call_at_once_and_frees_the_model(train):
+    def impatient(step, metrics):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    def parameters():
+        gc.collect()
+        return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
+
+    before = parameters(), signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        train(callbacks=impatient)
+    assert kept.value
+    assert (parameters(), signal.getsignal(signal.SIGINT)) == before
+    assert train({"run.dir": "next", "run.steps": 1}).finished

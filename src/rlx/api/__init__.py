@@ -10,6 +10,7 @@ from typing import Any
 from rlx import runner
 from rlx.api import process_state
 from rlx.api.call import Call
+from rlx.api.event_loop import lasting_loop
 from rlx.api.result import Result
 from rlx.api.translation import translate
 from rlx.artifacts.console import log_to_console
@@ -23,6 +24,9 @@ from rlx.errors import Interrupted, RunError
 
 PathLike = str | os.PathLike[str]
 Function = Callable[..., Any] | str  # or its dotted path
+
+# To end the process at a second Ctrl-C would take a notebook's variables with it.
+_CALLER = runner.Caller(second_interrupt=signal.default_int_handler, new_loop=lasting_loop)
 
 
 def train(
@@ -107,8 +111,7 @@ def _launch(call: Call) -> Result:
             JobRecord(Path(config.run.dir).expanduser()).refuse_if_active()
         try:
             with process_state.libraries_restored() if runs_here else nullcontext():
-                # To end the process at a second Ctrl-C would take a notebook's variables with it.
-                config = runner.launch(config, call.to_resume(config.run.dir), signal.default_int_handler)
+                config = runner.launch(config, call.to_resume(config.run.dir), _CALLER)
         except Interrupted as interruption:
             if interruption.signal:  # and not cluster.time, which the caller asked for
                 raise

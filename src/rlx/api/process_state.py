@@ -6,8 +6,10 @@ import logging
 import os
 import random
 import resource
+import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -38,6 +40,7 @@ def restored() -> Iterator[None]:
         undo.callback(sys.path.__setitem__, slice(None), list(sys.path))
         undo.callback(_restore_streams, sys.stdout, sys.stderr)
         undo.callback(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
+        undo.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
 
@@ -65,7 +68,17 @@ def libraries_restored() -> Iterator[None]:
         if transformers_logging.is_progress_bar_enabled():
             undo.callback(transformers_logging.enable_progress_bar)
         undo.callback(gc.collect)
-        yield
+        try:
+            yield
+        except BaseException as error:  # a notebook keeps the last exception, whose frames hold the models
+            _clear_frames(error)
+            raise
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _restore_variables(variables: dict[str, str]) -> None:

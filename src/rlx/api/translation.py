@@ -1,12 +1,11 @@
 """Translates a Python call into Hydra's overrides. An object gets a path, which stands for it in the config."""
 
-import copy
 import inspect
 import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -100,6 +99,9 @@ class Translation:
             return quoted(self._path(key, value))
         if callable(value) and (path := _importable_path(value)):
             return quoted(path)
+        if _FUNCTION_KEY.fullmatch(key):
+            example = " such as f(step, metrics)," if key == "run.callbacks" else ""
+            raise UserError(f"{key} takes a function,{example} or its dotted path, and got {value!r:.80}.")
         remedy = "Put it in a module, and pass it from there." if callable(value) else "Pass numbers, text and lists."
         raise UserError(f"{key} cannot take {value!r:.80}, since the run's config must hold it. {remedy}")
 
@@ -183,12 +185,14 @@ def _set_named_rewards(translation: Translation, reward: Any) -> None:
     named = dict(reward) if isinstance(reward, Mapping) else {}
     for function in [] if isinstance(reward, Mapping) else _as_list(reward):
         stem = function.rpartition(".")[2] if isinstance(function, str) else getattr(function, "__name__", "")
-        stem = stem if stem.isidentifier() and stem not in (ENV_REWARD, COMPONENTS) else "reward"
+        stem = stem if stem.isidentifier() and stem.isascii() and stem not in (ENV_REWARD, COMPONENTS) else "reward"
         names = (stem, *(f"{stem}_{number}" for number in range(2, len(named) + 2)))
         named[next(name for name in names if name not in named)] = function
     if not named:
         raise UserError("reward is empty. Pass a function, or leave the argument out.")
     for name, function in named.items():
+        if not re.fullmatch(r"[\w-]+", str(name), re.ASCII):
+            raise UserError(f"reward has the name {name!r}. A name has only letters, digits, _ and -.")
         translation.set(f"rewards.{name}.function", function)
 
 
@@ -213,21 +217,7 @@ def _importable_path(value: Any) -> str | None:
 
 
 def _given(value: Any, settings: Mapping[str, str]) -> GivenObject:
+    """In the place of an environment's class, the config gets a function that returns the user's instance."""
     if isinstance(value, Env):
-        return GivenObject(_provider_of(value), settings, type(value))
+        return GivenObject(lambda: value, settings, type(value))
     return GivenObject(value, settings)
-
-
-def _provider_of(env: Env) -> Callable[[], Env]:
-    """A restart builds its environment anew. This one is the user's own, so it is only put back to its first state."""
-    first_state = copy.deepcopy(env.state_dict())
-    was_provided = False
-
-    def provide() -> Env:
-        nonlocal was_provided
-        if was_provided:
-            env.load_state_dict(copy.deepcopy(first_state))
-        was_provided = True
-        return env
-
-    return provide

@@ -137,7 +137,8 @@ class RunFolder:
         if self.results.exists():
             return f"This evaluation has finished; its results are in {self.results}."
         how = f" at step {self.finished_step}, since {self.early_finish['cause']}" if self.early_finish else ""
-        return f"This run has finished{how}; its model is in {self.model}. Raise run.steps to go on."
+        length = "run.epochs" if self.config.exists() and self.saved_config.get("run.epochs") else "run.steps"
+        return f"This run has finished{how}; its model is in {self.model}. Raise {length} to go on."
 
     def is_in_use(self) -> bool:
         return self._lock.is_taken()

@@ -245,6 +245,7 @@ class Builder:
             await experiment.env.start(context)
         experiment.check_names()
         experiment.environments.hooks.restore(self._state.data.get(ENV_STATE, {}), self._state.step)
+        self._cleanup.callback(experiment.environments.hooks.note_final_state)
         return endpoint
 
     async def _start_ranks(self, placement: Placement) -> ModelStarter:

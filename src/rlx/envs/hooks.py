@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
+from rlx.config import given
 from rlx.config.schema import Config
 from rlx.envs.base import Env
 from rlx.errors import UserError, users_code
@@ -17,6 +18,9 @@ from rlx.records import Group, Metrics, ScoredGroup
 log = logging.getLogger(__name__)
 
 _RUN_ENV = "env"
+
+# By id, each instance that `rlx.train` was given, with its state before and after its last run.
+_left_by_runs: dict[int, tuple[Env, Any, Any]] = {}
 
 
 class EnvHooks:
@@ -50,6 +54,7 @@ class EnvHooks:
     def restore(self, saved: Mapping[str, Any], step: int) -> None:
         """Give the started environments the state that the checkpoint of this step holds. Step 0 has no checkpoint."""
         if self._initial_state is None:
+            self._undo_earlier_runs()
             self._initial_state = self.state()
             if not step:
                 return
@@ -63,6 +68,23 @@ class EnvHooks:
                 continue
             with users_code(f"{type(env).__name__}.load_state_dict"):
                 env.load_state_dict(copy.deepcopy(saved[name]))
+
+    def note_final_state(self) -> None:
+        """Call this when the run ends, before the environments close."""
+        for name, env in self._stateful.items():
+            if self._initial_state and given.holds(type(env)):
+                _left_by_runs[id(env)] = env, self._initial_state[name], _state_of(env)
+
+    def _undo_earlier_runs(self) -> None:
+        """An instance that was given to an earlier call begins as it did then, unless the user has changed it since."""
+        for env in self._stateful.values():
+            if id(env) not in _left_by_runs:
+                continue
+            _, initial, final = _left_by_runs.pop(id(env))
+            if initial != final and _state_of(env) == final:
+                log.info("%s is put back to the state that it had before its last run.", type(env).__name__)
+                with users_code(f"{type(env).__name__}.load_state_dict"):
+                    env.load_state_dict(initial)
 
     async def on_step(self, step: int, groups: Sequence[Group]) -> Metrics:
         metrics: Metrics = {}
