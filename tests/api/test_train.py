@@ -20,9 +20,9 @@ from hydra import initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 import rlx as package
-from rlx.config.compose import private_hydra
 from tests.support import rewards
 from tests.support.runs import assert_same_run, checkpoints, metrics, read_jsonl
 
@@ -74,7 +74,7 @@ def test_an_interrupted_call_and_its_repetition_give_the_run_of_the_command_line
     assert_same_run("api", "run")
 
 
-def test_the_process_is_left_as_it_was_even_inside_a_hydra_program_and_an_event_loop(train, tmp_path, device):
+def test_the_process_is_left_as_it_was_even_inside_a_hydra_program_and_an_event_loop(train, tmp_path, device, monkeypatch):
     def snapshot():
         logger = logging.getLogger("rlx")
         # The libraries keep workspaces of some megabytes.
@@ -103,7 +103,8 @@ def test_the_process_is_left_as_it_was_even_inside_a_hydra_program_and_an_event_
         await asyncio.sleep(0)
 
     torch.use_deterministic_algorithms(False)
-    with private_hydra(), initialize_config_dir(str(tmp_path), version_base="1.3"):
+    monkeypatch.setattr(BaseContainer, "_resolvers", dict(BaseContainer._resolvers))
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
         OmegaConf.register_new_resolver("add", lambda *_: "mine", replace=True)
         asyncio.run(program())
 

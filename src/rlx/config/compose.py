@@ -25,6 +25,8 @@ from rlx.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
+_private_singletons: dict[type, Singleton] = {}  # kept from one call to the next, since filling them takes a while
+
 
 def register(config_dir: str | None = None) -> None:
     """Tell Hydra of rlx's schemas, search path and resolvers. `config_dir` is a further folder of presets."""
@@ -50,11 +52,12 @@ def unchecked_values(arguments: Sequence[str]) -> dict[str, Any]:
 @contextmanager
 def private_hydra() -> Iterator[None]:
     """Give the block a Hydra of its own, since the caller may be a Hydra program with other groups and resolvers."""
-    own_configs = copy.deepcopy(ConfigStore.instance().repo["hydra"])
+    hydras_configs = ConfigStore.instance().repo["hydra"]
     instances, resolvers = Singleton._instances, BaseContainer._resolvers
-    Singleton._instances, BaseContainer._resolvers = {}, dict(resolvers)
+    Singleton._instances, BaseContainer._resolvers = _private_singletons, dict(resolvers)
     try:
-        ConfigStore.instance().repo["hydra"] = own_configs
+        if "hydra" not in (store := ConfigStore.instance()).repo:
+            store.repo["hydra"] = copy.deepcopy(hydras_configs)
         yield
     finally:
         Singleton._instances, BaseContainer._resolvers = instances, resolvers
