@@ -7,7 +7,7 @@ model each parameter has an instance of it, and is gathered for its step. Betwee
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ class _Trained:
     given: Tensor  # to the optimizer: the parameter, or a stand-in that has its full values during a step
     optimizer: torch.optim.Optimizer
     group: dict[str, Any]
+    lr_ratio: float  # of its group's learning rate to optim.lr
     settings: dict[str, Any] = field(init=False)  # the group's entries at the start
 
     def __post_init__(self) -> None:
@@ -71,25 +72,42 @@ class AnyOptimizer:
                 self._add(OptimizerFactory.adamw(config), others)
 
     def _add(self, factory: OptimizerFactory, decays: dict[str, float]) -> None:
-        optimizer = factory.build({self.parameters[name]: decay for name, decay in decays.items()})
+        optimizer = self._build(factory, {self.parameters[name]: decay for name, decay in decays.items()})
         self._ungathered.append(optimizer)
         groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
         for name in decays:
             parameter = self.parameters[name]
-            self._trained[name] = _Trained(parameter, parameter, optimizer, groups[parameter])
+            group = groups[parameter]
+            self._trained[name] = _Trained(parameter, parameter, optimizer, group, self._lr_ratio(group))
 
     def _add_gathered(self, factory: OptimizerFactory, name: str, decay: float) -> None:
         parameter = self.parameters[name]
         stand_in = nn.Parameter(self._gathered(parameter))
-        optimizer = factory.build({stand_in: decay})
+        optimizer = self._build(factory, {stand_in: decay})
         [group] = (group for group in optimizer.param_groups if group["params"])
-        self._trained[name] = _Trained(parameter, stand_in, optimizer, group)
+        self._trained[name] = _Trained(parameter, stand_in, optimizer, group, self._lr_ratio(group))
         self._shard(self._trained[name])
+
+    def _build(self, factory: OptimizerFactory, decays: dict[Tensor, float]) -> torch.optim.Optimizer:
+        """A rate of 0 hides the ratios between the groups, which a critic still needs. So 1 then stands in for it."""
+        optimizer = factory.build(decays)
+        if self._config.lr:
+            return optimizer
+        if own_rate := max(float(group.get("lr") or 0) for group in optimizer.param_groups):
+            raise UserError(
+                f"optim._target_={self._config._target_} gives a group the learning rate {own_rate:g}, and with "
+                "optim.lr=0 the schedule would keep it at 0. Set optim.lr above 0, and give the rate 0 to the groups "
+                "that should not train."
+            )
+        return replace(factory, arguments={**factory.arguments, "lr": 1.0}).build(decays)
+
+    def _lr_ratio(self, group: dict[str, Any]) -> float:
+        return 1.0 if group.get("lr") is None else float(group["lr"]) / (self._config.lr or 1.0)
 
     def step(self, lr: float) -> float:
         norm = clip_gradients(self.parameters.values(), self._config.max_grad_norm)
         for trained in self._trained.values():
-            trained.group["lr"] = lr
+            trained.group["lr"] = lr * trained.lr_ratio
         with self._explaining_errors():
             for optimizer in self._ungathered:
                 optimizer.step()
