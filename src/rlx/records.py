@@ -58,6 +58,15 @@ class Reward:
     components: Mapping[str, float] = field(default_factory=dict)  # logged as train/reward/NAME
     info: Mapping[str, Any] = field(default_factory=dict)  # what the grader saw; saved with the rollout
 
+    @property
+    def judged_value(self) -> float:
+        """This is the value that says whether the answer was right: the reward without what single turns were given.
+
+        Where that leaves 0 and no grader has checked an answer, the turns hold all the reward, and so they decide.
+        """
+        without_turns = self.value - self.components.get(TURN_REWARDS, 0.0)
+        return without_turns if without_turns or "extracted" in self.info else self.value
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import stdev
+from typing import Protocol
 
 from rlx.algorithms.advantages import decoupled_advantages, group_advantages
 from rlx.algorithms.rewards import differ, overlong_share, rescale
@@ -16,7 +17,12 @@ _LENGTH_PENALTY = ""  # its name among the components of a reward, which no comp
 
 # From a task and the names of its reward's components to the weight of each.
 ComponentWeights = Callable[[Task, Iterable[str]], Mapping[str, float]]
-AdvantageFunction = Callable[[ScoredGroup], list[float]]
+
+
+class AdvantageFunction(Protocol):
+    """This is the user's function. Its figures describe whole episodes, so those for rewards-to-go are not kept."""
+
+    def __call__(self, group: ScoredGroup, *, keep_figures: bool) -> list[float]: ...
 
 
 def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentWeights, group: Group) -> bool:
@@ -57,7 +63,7 @@ def episode_advantages(
         compare = partial(_within_group, config, weights=weights, plugin_advantage=plugin_advantage)
         for episode, advantage in zip(included, compare(included), strict=True):
             episode.advantage = advantage
-        _add_turn_advantages(config, included, max_new_tokens, compare)
+        _add_turn_advantages(config, included, max_new_tokens, partial(compare, keep_figures=False))
         episodes += members
 
     if config.combine_rewards == "gdpo" and config.advantage_normalization == "group":
@@ -120,10 +126,12 @@ def _within_group(
     episodes: list[ScoredEpisode],
     weights: Mapping[str, float],
     plugin_advantage: AdvantageFunction | None,
+    keep_figures: bool = True,
 ) -> list[float]:
     if plugin_advantage and episodes:
         unshaped = ScoredGroup.of(episodes[0].group.task, [episode.trajectory for episode in episodes])
-        return plugin_advantage(replace(unshaped, rewards=[episode.shaped_reward for episode in episodes]))
+        shaped = replace(unshaped, rewards=[episode.shaped_reward for episode in episodes])
+        return plugin_advantage(shaped, keep_figures=keep_figures)
     normalize = config.advantage_normalization == "group"
     if config.combine_rewards == "sum":
         return group_advantages([episode.shaped_reward for episode in episodes], config.baseline, normalize)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlx.records import TURN_REWARDS, Floats, ScoredEpisode, Trajectory
+from rlx.records import TURN_REWARDS, Floats, Ints, ScoredEpisode, Trajectory
 
 Compare = Callable[[Sequence[Trajectory]], Sequence[float]]  # from a group's episodes to the advantage of each
 
@@ -38,6 +38,15 @@ def token_advantages(episode: ScoredEpisode) -> Floats:
         return np.full_like(trajectory.logprobs, episode.advantage)
     by_turn = np.array(episode.turn_advantages, np.float32)[list(trajectory.turn_order)]
     return np.repeat(by_turn, [length for length, _ in trajectory.turn_lengths])
+
+
+def request_order(episode: ScoredEpisode) -> Ints | None:
+    """Return the indices of the sampled tokens in the order of their requests, if the turns have advantages."""
+    if not episode.turn_advantages:
+        return None
+    trajectory = episode.trajectory
+    requests = np.repeat(trajectory.turn_order, [length for length, _ in trajectory.turn_lengths])
+    return np.argsort(requests, kind="stable").astype(np.int32)
 
 
 def _from_turn(trajectory: Trajectory, turn: int) -> Trajectory:

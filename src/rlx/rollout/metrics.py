@@ -98,6 +98,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
     """These cover all that was played, since without the filtered groups the reward would hover near a half."""
     played = [group for group in groups if group.trajectories]
     rewards = [[trajectory.reward.value for trajectory in group.trajectories] for group in played]
+    judged = [[trajectory.reward.judged_value for trajectory in group.trajectories] for group in played]
     trajectories = [trajectory for group in played for trajectory in group.trajectories]
     trained = [trajectory for group in played if group.outcome == "scored" for trajectory in group.trajectories]
     tokens = sum(trajectory.generated_tokens for trajectory in trajectories)
@@ -111,8 +112,8 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
         | {
             "train/entropy": negative_logprob
             / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
-            "train/groups_all_right": fmean(at_least(min(group), 1) for group in rewards),
-            "train/groups_all_wrong": fmean(at_least(0, max(group)) for group in rewards),
+            "train/groups_all_right": fmean(at_least(min(group), 1) for group in judged),
+            "train/groups_all_wrong": fmean(at_least(0, max(group)) for group in judged),
             "train/filtered_groups": sum(group.outcome == "filtered" for group in groups),
             "train/staleness_max": max(staleness),
             "train/staleness_mean": fmean(staleness),

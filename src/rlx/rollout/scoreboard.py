@@ -19,7 +19,7 @@ from rlx.config.rewards import ENV_REWARD
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
-from rlx.records import Metrics, Task
+from rlx.records import Metrics, Reward, Task
 from rlx.rollout.metrics import figures_of, floor_of, means, problem_of, subsets_of, thinking_figures
 
 SavedRollout = dict[str, Any]  # a line of a file in rollouts/
@@ -97,9 +97,10 @@ class Scoreboard:
 
     def _is_right(self, rollout: SavedRollout) -> bool:
         """Where the environment has checked an answer, a bonus for format or a penalty does not change that."""
-        if self._env_has_weight and "extracted" in rollout["grader"]:
-            return at_least(rollout["reward_components"].get(ENV_REWARD, rollout["reward"]), 1)
-        return at_least(rollout["reward"], 1)
+        reward = Reward(rollout["reward"], rollout["reward_components"], rollout["grader"])
+        if self._env_has_weight and "extracted" in reward.info:
+            return at_least(reward.components.get(ENV_REWARD, reward.judged_value), 1)
+        return at_least(reward.judged_value, 1)
 
     def _scores(self, problem: _Problem) -> Metrics:
         """A problem that failures left with fewer than k answers says nothing about k of them."""

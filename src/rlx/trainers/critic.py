@@ -10,7 +10,7 @@ from rlx.algorithms.losses import ValueLoss
 from rlx.config.algorithms import PpoConfig
 from rlx.policy.base import Policy
 from rlx.policy.vocabulary import restrict_to_vocabulary, score_within_vocabulary
-from rlx.records import Batch, Floats, Metrics, TrainingSample, required
+from rlx.records import Batch, Floats, Ints, Metrics, TrainingSample, required
 
 
 class Critic:
@@ -23,12 +23,13 @@ class Critic:
         self.warmup_steps = config.critic_warmup_steps  # in so many first steps, the policy does not train
 
     async def with_gae(
-        self, samples: Sequence[TrainingSample], kl_penalties: Sequence[Floats] | None
+        self, samples: Sequence[TrainingSample], kl_penalties: Sequence[Floats] | None, orders: Sequence[Ints | None]
     ) -> list[TrainingSample]:
         """Replace each episode's advantage by those of GAE, and add the values and returns that `train` needs.
 
         The episode's advantage, which is what the group's baseline left of its reward, is the reward of its last token.
         Where turns were rewarded, each has a reward-to-go, and its last token gets the difference from the next one's.
+        `orders` then has the tokens in the order of their requests, since branches of history may alternate.
         """
         if not samples:
             return []
@@ -36,9 +37,11 @@ class Critic:
         scores = await score_within_vocabulary(self._model, batch, self._vocabulary_size)
         estimated = []
         for index, (sample, values) in enumerate(zip(samples, scores.values, strict=True)):
-            rewards = -kl_penalties[index] if kl_penalties else np.zeros_like(values)
-            rewards -= np.diff(required(sample.advantages), append=np.float32(0))
-            advantages, returns = gae(rewards, values, self._config.gamma, self._config.gae_lambda)
+            order = slice(None) if orders[index] is None else orders[index]
+            rewards = -kl_penalties[index][order] if kl_penalties else np.zeros_like(values)
+            rewards -= np.diff(required(sample.advantages)[order], append=np.float32(0))
+            advantages, returns = np.empty_like(values), np.empty_like(values)
+            advantages[order], returns[order] = gae(rewards, values[order], self._config.gamma, self._config.gae_lambda)
             estimated.append(replace(sample, advantages=advantages, returns=returns, old_values=values))
         return estimated
 

@@ -23,6 +23,7 @@ from rlx.algorithms.samples import (
     with_old_logprobs,
 )
 from rlx.algorithms.schedules import lr_factor
+from rlx.algorithms.turns import request_order
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
@@ -131,7 +132,7 @@ class Learner:
             samples = await self._teachers.score(samples, [episode.group.task.env for episode in trained])
 
         if self._critic:
-            samples = await self._critic.with_gae(samples, kl_penalties)
+            samples = await self._critic.with_gae(samples, kl_penalties, [request_order(each) for each in trained])
             metrics["train/explained_variance"] = explained_variance(samples)
         elif kl_penalties:
             samples = subtract_penalties(samples, kl_penalties)

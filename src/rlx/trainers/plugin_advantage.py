@@ -21,7 +21,7 @@ class PluginAdvantage:
         self._plugin = plugin
         self._figures: list[Metrics] = []  # for each group that had any
 
-    def __call__(self, group: ScoredGroup) -> list[float]:
+    def __call__(self, group: ScoredGroup, *, keep_figures: bool = True) -> list[float]:
         # The function may change the group's lists, so these are noted first.
         count, where = len(group.rewards), f"On {group.task.origin}, with the rewards {group.rewards!r:.200}"
         try:
@@ -36,7 +36,8 @@ class PluginAdvantage:
 
         if isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping):
             returned, figures = returned
-            self._figures.append(self._checked_figures(figures, where))
+            if keep_figures:
+                self._figures.append(self._checked_figures(figures, where))
         return self._checked_advantages(returned, count, where)
 
     def metrics(self) -> Metrics:
