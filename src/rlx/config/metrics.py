@@ -53,6 +53,7 @@ _SUPERVISED = (
     *("val/too_long_prompts", "tokens/trained", "tokens/computed", "time/step", "time/train", "time/validation"),
 )
 _OF_VALIDATION_ANSWERS = ("val/reward", "val/length", "val/turns", "val/truncated", "val/failed_episodes")
+_OF_MISSING_ANSWERS = ("val/skipped_prompts", "val/reward_floor")  # logged only where some are missing
 _PAIRS = ("train/accuracy", "train/margin", "val/accuracy", "val/margin")
 _WITH_A_TEACHER = ("train/teacher_kl", "val/teacher_kl")
 _OWN = {
@@ -68,6 +69,10 @@ def metrics_of(config: Config) -> tuple[str, ...]:
     names = [*(METRICS if algorithm.samples else _SUPERVISED), *_OWN.get(algorithm.name, ())]
     if config.validates_by_reward:
         names += _OF_VALIDATION_ANSWERS
+    if config.needs_engines:
+        names += _OF_MISSING_ANSWERS
+    if algorithm.samples:
+        names.append("train/skipped_prompts")
     if config.needs_engines and generation.thinking_budget:
         names += ["train/thinking_budget_hit", "val/thinking_budget_hit"]
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
@@ -78,6 +83,8 @@ def metrics_of(config: Config) -> tuple[str, ...]:
             "train/advantage_clip_fraction": algorithm.clamps_advantages,
             "train/dropped_episodes": algorithm.seq_logprob_error_threshold,
             "train/kept_set_size": generation.truncates,
+            "curriculum/pass_rate": algorithm.curriculum,
+            "curriculum/tasks_seen": algorithm.curriculum,
         }
         names += [name for name, is_measured in optional.items() if is_measured]
         if algorithm.has_plugin_loss:
@@ -104,7 +111,7 @@ def may_be_named_by_user(config: Config, metric: str) -> bool:
 def is_of_validation_answers(metric: str) -> bool:
     """Return whether only a validation that samples gives this metric, for all prompts or for a part of them."""
     of_all_prompts = re.sub(r"^val/(env|benchmark)/[^/]+/", "val/", metric)
-    return of_all_prompts in _OF_VALIDATION_ANSWERS or metric.startswith("val/reward/")
+    return of_all_prompts in (*_OF_VALIDATION_ANSWERS, *_OF_MISSING_ANSWERS) or metric.startswith("val/reward/")
 
 
 def best_end(metric: str) -> str:
