@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from rlx import Env
 from rlx.builder.experiment import Experiment
 from rlx.builder.ranks import GpuMemory
 from rlx.config.memory.choices import GIB
@@ -207,14 +208,45 @@ def test_the_plan_the_warnings_and_the_rules_follow_the_switch(rlx, tiny):
     assert "2 training ranks on node 0, on GPUs" in without
     assert "sampling  weights" not in without
 
-    plan = rlx(*run, *BY_REWARD, "generation.temperature=0.5")
+    plan = rlx(*run, *BY_REWARD, "generation.temperature=0.5", "generation.top_p=0.5", "generation.top_k=1")
     assert "2 answers of up to 6 tokens to each validation prompt" in plan
     assert "the reference is taken from the demonstration" in plan
     assert "2 training ranks on node 0 and 2 engines on node 0, on the same GPUs" in plan
     assert "sampling  weights" in plan
-    assert re.findall(r"(\S+) has no effect", plan) == ["generation.temperature"]
+    assert re.findall(r"generation.(\S+) has no effect", plan) == ["temperature", "top_p", "top_k"]
+    assert plan.count("has no effect") == 3
 
     assert "set validation.by_reward=true" in rlx(*run, "checkpoint.metric=val/env/a/reward", status=2)
     assert "needs prompts to answer" in rlx(*run, *BY_REWARD, "data.validation=null", status=2)
     assert "writes no answers" in rlx(*run, *BY_REWARD, "algorithm=rm", status=2)
     assert "validation.by_reward has no effect" in rlx(*run, *BY_REWARD, "algorithm=grpo")
+
+
+class Counting(Env):
+    """Its reward is the number of episodes that it has begun."""
+
+    def __init__(self):
+        self.played = 0
+
+    async def play(self, task, chat):
+        self.played += 1
+        reward = self.played
+        await chat.complete(task.messages)
+        return reward
+
+    def state_dict(self):
+        return {"played": self.played}
+
+    def load_state_dict(self, state):
+        self.played = state["played"]
+
+
+@matrix
+def test_a_resume_has_the_environments_state_of_the_last_validation(rlx, tiny):
+    run = [*stage("sft", tiny), "validation.by_reward=true", f"env._target_={__name__}.Counting"]
+    run += ["generation.max_new_tokens=2", "checkpoint.every=1", "checkpoint.keep_top_k=null"]
+    rlx(*run, "run.steps=2")
+    assert "starts afresh" not in rlx(*run, "run.steps=3")
+    assert [row["val/reward"] for row in metrics("run") if "val/reward" in row] == [3.5, 9.5, 15.5]
+    unvalidated = json.loads(next(Path("run/checkpoints").glob("*1/state.json")).read_text())
+    assert list(unvalidated["data"]["envs"].values()) == [{"played": 6}]

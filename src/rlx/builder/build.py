@@ -44,7 +44,7 @@ from rlx.process.concurrency import gather
 from rlx.records import Metrics, Sampling, required
 from rlx.rollout.collector import RolloutCollector
 from rlx.rollout.endpoint import Endpoint
-from rlx.rollout.env_state import ENV_STATE
+from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.evaluation import Evaluation
 from rlx.rollout.validation import Validation
 from rlx.rollout.worker import RolloutWorker
@@ -187,13 +187,14 @@ class Builder:
         batches = SupervisedBatches(order, tokenize, config.algorithm.prompts_per_step, self._state.data)
         learner = SupervisedLearner(config, policy, models.reference)
 
-        validate = None
+        validate: Validate | None = None
         if data.validation:
             validate = partial(learner.validate, SupervisedValidationSet(config, data.validation, tokenize))
             if started:
                 tasks = required(data.played_validation)
                 validation = Validation(config, tasks, started.worker, started.sampling, self._folder.rollouts)
-                validate = partial(validate_by_reward, validate, validation, started.engines)
+                by_reward = partial(validate_by_reward, validate, validation, started.engines)
+                validate = _carrying_env_state(by_reward, self._experiment.environments.hooks, batches, self._state)
         run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
         return Loop(run, {"batches": batches, "learner": learner})
 
@@ -223,7 +224,7 @@ class Builder:
             config.generation.temperature,
             top_p=config.generation.top_p,
             top_k=config.generation.effective_top_k,
-            return_kept_sets=config.generation.truncates,
+            return_kept_sets=config.replays_kept_sets,
             stop=tuple(config.generation.stop),
             stop_token_ids=chat_format.endings.token_ids,
             thinking_budget=config.generation.thinking_budget,
@@ -299,6 +300,21 @@ def _keeping_env_state(validate: Validate, rollouts: RolloutCollector, state: Ru
         metrics = await validate(step)
         rollouts.copy_env_state()
         state.data = rollouts.state()
+        return metrics
+
+    return validate_and_keep
+
+
+def _carrying_env_state(
+    validate: Validate, envs: StatefulEnvs, batches: SupervisedBatches, state: RunState
+) -> Validate:
+    """Under SFT and DPO only validations play, so each step's state carries what the latest of them left."""
+    batches.carried = {ENV_STATE: state.data.get(ENV_STATE, {})}
+
+    async def validate_and_keep(step: int) -> Metrics:
+        metrics = await validate(step)
+        batches.carried = {ENV_STATE: envs.state()}
+        state.data = batches.state()
         return metrics
 
     return validate_and_keep

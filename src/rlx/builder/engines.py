@@ -91,8 +91,10 @@ class EngineStarter:
         if diffusion := Diffusion.of(config):
             arguments["diffusion"] = diffusion
         model = await engine_model(config, self._folder, cleanup)
-        # An evaluation samples by the keys of `validation`, so its engines need not be set up to return kept sets.
-        generation = config.generation if config.algorithm.trains else replace(config.generation, top_p=1.0, top_k=None)
+        # A run that samples only by the keys of `validation` needs no engines that are set up to return kept sets.
+        generation = (
+            config.generation if config.replays_kept_sets else replace(config.generation, top_p=1.0, top_k=None)
+        )
         load = partial(download.build_with_model, factory(generation, **arguments), model)
 
         async def start_replica(index: int) -> Handle:

@@ -58,7 +58,9 @@ def _general(config: Config) -> Iterator[Feature]:
     training += ["run.epochs", "run.stop_at", "run.patience"]
     yield algorithm.trains, "training", training
     yield algorithm.trains, "training; set validation.temperature", ["generation.temperature"]
-    yield algorithm.trains, "training; set validation.top_p or top_k", ["generation.top_p", "generation.top_k"]
+    truncation = ["generation.top_p", "generation.top_k"]
+    yield algorithm.trains, "training; set validation.top_p or top_k", truncation
+    yield not config.validates_by_reward, "an RL algorithm; set validation.top_p or top_k", truncation
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlx.config.algorithm_rules import algorithm_problems, reward_problems
+from rlx.config.algorithms import GrpoConfig
 from rlx.config.checkpoint_patterns import is_pattern, pattern_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
@@ -104,7 +105,7 @@ def _data(config: Config) -> Iterator[str]:
 
 def _sampling(config: Config) -> Iterator[str]:
     generation, validation = config.generation, config.validation
-    if generation.truncates and config.algorithm.trains:
+    if config.replays_kept_sets:
         yield from _truncation(config)
     if generation.thinking_budget and generation.thinking_budget >= generation.max_new_tokens:
         yield (
@@ -135,6 +136,16 @@ def _truncation(config: Config) -> Iterator[str]:
             f"generation.top_k={generation.top_k} is above the limit of {MAX_KEPT_TOKENS}, since each sampled token "
             "carries the ids that it was drawn from. Lower it."
         )
+    algorithm = config.algorithm
+    if isinstance(algorithm, GrpoConfig) and algorithm.kl_coef:
+        # In the loss, k1 has a gradient even at the reference, which cancels only over the whole vocabulary. In the
+        # reward, k2 and k3 punish a token for being too rare as well, and so make it rarer.
+        place, sound = ("reward", ["k1"]) if algorithm.kl_in_reward else ("loss", ["k3", "k2"])
+        if algorithm.kl_estimator not in sound:
+            yield (
+                f"Under {keys}, algorithm.kl_estimator={algorithm.kl_estimator} in the {place} can push the policy "
+                f"away from the reference. Set algorithm.kl_estimator={sound[0]}."
+            )
 
 
 def _quantization(config: Config) -> Iterator[str]:

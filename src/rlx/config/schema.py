@@ -92,6 +92,11 @@ class Config(Section):
         return getattr(self.algorithm, "group_size", self.validation.samples_per_prompt)
 
     @property
+    def replays_kept_sets(self) -> bool:
+        """This says whether the run trains on answers that it samples under top-p or top-k."""
+        return self.generation.truncates and self.algorithm.trains and self.algorithm.samples
+
+    @property
     def validates_by_reward(self) -> bool:
         """Return whether an algorithm that trains on written answers also plays episodes, to validate."""
         return self.validation.by_reward and not self.algorithm.samples

@@ -35,9 +35,10 @@ class SupervisedBatches:
         self._batch_size = batch_size
         self._cursor = order.cursor_of(state)
         self._too_long = OverlongPromptLimit(order, _REMEDY)
+        self.carried: dict[str, Any] = {}  # further entries of the state, saved with the position in the data
 
     def state(self) -> dict[str, Any]:
-        return self._order.state(self._cursor)
+        return self._order.state(self._cursor) | self.carried
 
     async def next_batch(self) -> SupervisedBatch:
         batch = SupervisedBatch([], [])
