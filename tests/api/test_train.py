@@ -74,7 +74,9 @@ def test_an_interrupted_call_and_its_repetition_give_the_run_of_the_command_line
     assert_same_run("api", "run")
 
 
-def test_the_process_is_left_as_it_was_even_inside_a_hydra_program_and_an_event_loop(train, tmp_path, device, monkeypatch):
+def test_the_process_is_left_as_it_was_even_inside_a_hydra_program_and_an_event_loop(
+    train, tmp_path, device, monkeypatch
+):
     def snapshot():
         logger = logging.getLogger("rlx")
         # The libraries keep workspaces of some megabytes.

@@ -45,7 +45,9 @@ class PassRateCurriculum:
         for group in groups:
             if not group.trajectories:
                 continue
-            passed = fmean(at_least(each.reward.value, config.curriculum_pass_reward) for each in group.trajectories)
+            passed = fmean(
+                at_least(each.reward.judged_value, config.curriculum_pass_reward) for each in group.trajectories
+            )
             self._rates[group.task.id] = decay * self._rates.get(group.task.id, _FIRST_RATE) + (1 - decay) * passed
             pass_rates.append(passed)
         self._has_seen_a_pass |= any(pass_rates)
