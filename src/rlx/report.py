@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rlx.artifacts.comparison.runs import in_step_order, run_names
+from rlx.artifacts.comparison.runs import in_default_order, run_names
 from rlx.artifacts.report.page import write_report
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.errors import UserError, exit_on_error
@@ -31,7 +31,7 @@ def main() -> None:
 
 def _runs(root: Path) -> list[Path]:
     if runs := find_runs(root, lambda path: RunFolder(path).has_started):
-        return in_step_order(runs)
+        return in_default_order(runs)
     raise UserError(f"{root} is no run, and holds none that has started. Name a run.dir, such as a folder in runs/.")
 
 

@@ -15,11 +15,11 @@ from rich.text import Text
 
 from rlx.artifacts.comparison.paired import comparisons, paired_table
 from rlx.artifacts.comparison.results import result_tables
-from rlx.artifacts.comparison.runs import StoredRun, in_step_order, run_names
+from rlx.artifacts.comparison.runs import StoredRun, in_default_order, run_names
 from rlx.artifacts.comparison.seeds import seed_groups, seed_table
 from rlx.artifacts.comparison.table import Table
 from rlx.artifacts.diagnosis import diagnosis
-from rlx.artifacts.ranking import failures_behind, rank_of
+from rlx.artifacts.ranking import left_out_of, rank_of
 from rlx.artifacts.run_folder import RunFolder, find_runs
 from rlx.cluster.slurm.commands import is_active, job_field, slurm
 from rlx.cluster.slurm.job import JobRecord
@@ -56,7 +56,7 @@ def main() -> None:
 
 def _runs(root: Path) -> list[Path]:
     if runs := find_runs(root, _is_run):
-        return in_step_order(runs)
+        return in_default_order(runs)
     raise UserError(f"{root} is no run, and holds none. Name a run.dir, such as a folder under runs/.")
 
 
@@ -117,12 +117,12 @@ def _describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     name, mode = config["checkpoint.metric"], config["checkpoint.mode"]
     candidates = metrics[-1:] if metrics and "val/prompts" in metrics[-1] else metrics  # an evaluation's rows add up
     best = max((row for row in candidates if name in row), key=lambda row: rank_of(row, name, mode), default=None)
-    failed = f", without {count} failed" if best and (count := failures_behind(best, name)) else ""
+    without = f", without {left_out}" if best and (left_out := left_out_of(best, name)) else ""
     at_step = f" at step {best['step']}" if best and "val/prompts" not in best else ""
     return config, [
         _state(folder, job, config["run.steps"]),
         f"{metrics[-1]['step'] if metrics else 0}/{config['run.steps']}",
-        f"{best[name]:.3f}{at_step}{failed}" if best else "",
+        f"{best[name]:.3f}{at_step}{without}" if best else "",
     ]
 
 

@@ -190,3 +190,13 @@ def test_warnings_that_follow_from_a_collapse_are_left_out(rlx, small, monkeypat
     for text in (rlx(*small, "run.steps=5"), Path("run/report.html").read_text()):
         assert ("The run collapsed at step 2" in text) == ("none was saved before" in text) == (entropy == 3)
         assert ("of answers are truncated" in text) == ("get the same reward" in text) == (entropy != 3)
+
+
+def test_the_reward_collapses_while_the_losses_fall():
+    rows, saved = validated([80, 80, 0, 0, 80], row={})
+    rows = [row | dict.fromkeys(("train/loss", "val/loss"), 0.7 - 0.1 * row["step"]) for row in rows]
+    assert collapse(rows[:2], saved) is None
+    detector = CollapseDetector(saved, rows[:4])
+    assert (detector.collapse.step, detector.step_to_keep) == (3, 2)
+    assert detector.collapse.evidence == ("val/reward fell from 0.800 at step 2 to 0.000 at step 3",)
+    assert collapse(rows, saved) is None

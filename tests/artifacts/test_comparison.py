@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import re
@@ -11,6 +12,7 @@ import yaml
 
 from rlx import report, status
 from rlx.artifacts.comparison.intervals import t_quantile
+from rlx.artifacts.results_by_step import results_table
 from tests.support.browser import HOSTILE, browse, marks
 from tests.support.runs import metrics, read_jsonl, write_jsonl
 
@@ -92,6 +94,25 @@ def test_seeds_are_grouped_and_what_is_left_out_is_named(sweep, show):
     assert lines[-1] == "These runs finished at different steps, and each counts with its last: a at 2, b at 1."
     assert page["groups"][0]["curves"]["train/reward"]["x"] == [1]
 
+    identity = json.loads(Path("run/run.json").read_text())["identity"]
+    row = {"step": 2, "val/reward": 0.125, "val/skipped_prompts": 2, "val/reward_floor": 0.05}
+    for key, labels in {
+        "plug-in code": ["version 1 (as in a1)", "version 2 (as in b1)"],
+        "data.train": ["a", "b"],
+        "rlx.given.advantage, its code": ["a", "b"],
+    }.items():
+        for value, seed in itertools.product("ab", (1, 2)):
+            settings = {"run.seed": seed, "checkpoint.metric": "val/reward"}
+            copy_run("run", f"mixed/{value}{seed}", settings, identity=identity | {key: value, "run.seed": seed})
+            write_jsonl(f"mixed/{value}{seed}/metrics.jsonl", [row])
+        lines, page = show("mixed")
+        assert page["seed_table"]["rows"] == [
+            [f"{key}: {label}", "2", "1, 2", "2", "val/reward", "0.125 (no interval)"] for label in labels
+        ]
+        shutil.rmtree("mixed")
+    assert "1 finished 2/2 0.125 at step 2, without 2 skipped prompts" in lines
+    assert lines[-1] == "b2 counts without 2 skipped prompts of its last validation. Its val/reward_floor is 0.050."
+
 
 @pytest.fixture
 def evaluations(rlx, tiny):
@@ -162,6 +183,26 @@ def test_evaluations_are_paired_by_content_and_shown_by_step(evaluations, show):
     assert drawn["data"]["x"] == [0, 2, 10]
     assert drawn["data"]["y"] == pytest.approx([3.5 / 7, 3.5 / 7, 5.25 / 7])
     assert [each["names"] for each in page["comparisons"]] == [["step_0", "step_2"], ["step_0", "step_10"]]
+    pairs = [
+        [name.removeprefix("steps/") for name in each["names"]] for each in show("first", "steps")[1]["comparisons"]
+    ]
+    assert pairs[:3] == [["first", f"step_{step}"] for step in (0, 2, 10)]
+    assert pairs[3:] == [["step_0", "step_2"], ["step_0", "step_10"]]
+
+    identity = json.loads(Path("first/run.json").read_text())["identity"]
+    for name, year in (("before", 2001), ("after", 2002)):
+        given = {"rlx.given.reward, its code": name}
+        copy_run("first", f"eval/{name}", {}, created=f"{year}-01-01T00:00:00", identity=identity | given)
+    skipping = final | {"val/skipped_prompts": 2, "val/reward_floor": 0.25}
+    write_jsonl("eval/after/metrics.jsonl", [skipping])
+    lines, page = show("eval")
+    assert page["comparisons"][0]["names"] == ["before", "after"]
+    assert lines[-1] == "before and after were given different objects: rlx.given.reward, its code."
+    assert "after: 2 skipped prompts left out; counted as wrong, they make the reward 0.250." in lines
+    assert show("eval/after", "eval/before")[1]["comparisons"][0]["names"] == ["after", "before"]
+    results = json.loads(Path("first/results.json").read_text())
+    Path("first/results.json").write_text(json.dumps(results | {"metrics": skipping}))
+    assert "without 2 skipped prompts (reward_floor 0.250)" in results_table({1: Path("first")}, {})
 
 
 @pytest.mark.system

@@ -17,6 +17,7 @@ HEALTHY = {"train/groups_uniform": 0.5, "train/grad_norm": 1, "train/lr": 1e-6, 
         ({"train/groups_uniform": 1, "train/grad_norm": 0, "train/groups_all_right": 1}, "needs harder tasks"),
         ({"train/groups_uniform": 1, "train/grad_norm": 0}, "the reward depends on the answer"),
         ({"train/lr": 0}, "the learning rate is 0"),
+        ({"val/skipped_prompts": 2}, "2 prompts of a validation were skipped"),
         ({"train/truncated": 0.95}, "95% of answers are truncated"),
         ({"train/entropy": 0.001}, "Entropy has collapsed"),
         ({"train/logprob_error": 0.5}, "Sampler and trainer differ"),
@@ -41,3 +42,10 @@ def test_a_terminal_gets_a_live_bar():
     os.close(theirs)
     assert "step 1/4  reward 0.250  100 tokens/s  0:00:06 left" in output
     assert "━" in output
+
+
+@pytest.mark.parametrize("dropped", [0, 4])
+def test_a_step_that_trains_nothing_names_the_key_behind_it(dropped):
+    row = HEALTHY | {"train/truncated": 1, "tokens/trained": 0, "train/dropped_episodes": dropped}
+    said = " ".join(text for _, text in symptoms(HEALTHY, [row] * 3))
+    assert ("seq_logprob_error_threshold" in said, "mask_truncated" in said) == (bool(dropped), not dropped)

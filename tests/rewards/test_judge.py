@@ -221,3 +221,10 @@ def test_a_proxy_is_used(monkeypatch):
             monkeypatch.delenv(name, raising=False)
         assert verdicts(judge) == [0.4]
     assert proxy.requests[0].path == f"{judge.url}/chat/completions"
+
+
+def test_a_dry_run_refuses_a_column_that_no_row_has(rlx, small):
+    arguments = [*small, "dry_run=true", "rewards.judge.url=http://127.0.0.1:1/v1", "rewards.judge.model=judge"]
+    rlx(*arguments, r"rewards.judge.prompt='{prompt} {completion} {n} \boxed{x}'")
+    output = rlx(*arguments, "rewards.judge.prompt='{completion} {rubric}'", status=2)
+    assert "rewards.judge.prompt has {rubric}, and no row has a value for it" in output

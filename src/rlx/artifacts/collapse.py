@@ -41,7 +41,8 @@ class CollapseDetector:
     """This follows a run's metrics row by row. A resumed run gives it the earlier rows first."""
 
     def __init__(self, rollouts: Rollouts, rows: Iterable[Metrics] = ()) -> None:
-        self.collapse: Collapse | None = None  # None again once the run has recovered
+        self._collapse: Collapse | None = None
+        self._by_reward: _RewardBesideLoss | None = None
         self._rollouts = rollouts
         self._recent: deque[Metrics] = deque(maxlen=_BASELINE_STEPS)
         self._best: Sequence[Metrics] = ()  # the consecutive steps with the best mean of the training figure
@@ -59,7 +60,24 @@ class CollapseDetector:
         for row in rows:
             self.add(row)
 
+    @property
+    def collapse(self) -> Collapse | None:
+        """This is None again once the run has recovered. If both losses and reward show it, the earlier holds."""
+        found = [each for each in (self._collapse, self._by_reward and self._by_reward.collapse) if each]
+        if len(found) < 2:
+            return next(iter(found), None)
+        first, second = sorted(found, key=lambda each: each.last_good_step)
+        return replace(first, step=min(first.step, second.step), evidence=(*first.evidence, *second.evidence))
+
     def add(self, row: Metrics) -> None:
+        self._follow(row)
+        if "val/loss" in row and "val/reward" in row:
+            self._by_reward = self._by_reward or _RewardBesideLoss(self._rollouts)
+            self._by_reward._follow(row)
+        elif "val/loss" in row:  # a resume may have turned validation.by_reward off
+            self._by_reward = None
+
+    def _follow(self, row: Metrics) -> None:
         if row["step"]:
             if "train/reward" not in row and "train/loss" not in row:  # an evaluation's row
                 return
@@ -67,10 +85,10 @@ class CollapseDetector:
         if self._validation_metric(row) in row:
             self._add_validation(row)
         self._is_fall_harmless = bool(self._fallen_steps) and (self._is_fall_harmless or self._validation_holds())
-        if self.collapse and self._has_recovered():
-            self.collapse = None
-        if self._validation_collapsed or self._training_collapsed() or self.collapse:
-            self.collapse = self._described()
+        if self._collapse and self._has_recovered():
+            self._collapse = None
+        if self._validation_collapsed or self._training_collapsed() or self._collapse:
+            self._collapse = self._described()
 
     @property
     def is_in_doubt(self) -> bool:
@@ -128,7 +146,7 @@ class CollapseDetector:
         if is_good or not self._good:
             self._good = tuple(self._recent)
         # The mean of the first few steps is noisy, so a longer one replaces it unless the run is falling.
-        if is_better or (len(self._best) < _BASELINE_STEPS and not has_fallen and not self.collapse):
+        if is_better or (len(self._best) < _BASELINE_STEPS and not has_fallen and not self._collapse):
             self._best = tuple(self._recent)
 
     def _training_collapsed(self) -> bool:
@@ -261,7 +279,7 @@ class CollapseDetector:
         return self._share_left(self._latest_validation["val/reward"], self._best_validation["val/reward"]) <= _GONE
 
     def _has_recovered(self) -> bool:
-        assert self.collapse
+        assert self._collapse
         if self._validation_collapsed:
             return False
         name, last_steps = self._training_metric, list(self._recent)[-_STEPS_IN_A_ROW:]
@@ -299,12 +317,12 @@ class CollapseDetector:
                 f"{name} {'rose' if name == 'val/loss' else 'fell'} from {best[name]:.3f} at step {best['step']} "
                 f"to {latest[name]:.3f} at step {latest['step']}"
             )
-        if self.collapse:
-            has_validation = self.collapse.evidence[0].startswith("val/")
+        if self._collapse:
+            has_validation = self._collapse.evidence[0].startswith("val/")
             return (
-                self.collapse
+                self._collapse
                 if has_validation
-                else replace(self.collapse, evidence=(*evidence, *self.collapse.evidence))
+                else replace(self._collapse, evidence=(*evidence, *self._collapse.evidence))
             )
 
         last_good_step = self._last_good_step()
@@ -333,6 +351,19 @@ class CollapseDetector:
         first = [self._rollouts.lines(0, validation=True), self._rollouts.lines(1)]
         lines = (line for saved in first for line in itertools.islice(saved, _ROLLOUTS_FOR_LOWEST_REWARD))
         return min([0.0, *(line["reward"] for line in lines)])
+
+
+class _RewardBesideLoss(CollapseDetector):
+    """This follows val/reward in a run that has val/loss too. Under DPO, the losses can fall as a model breaks."""
+
+    def _validation_metric(self, row: Metrics) -> str:
+        return "val/reward"
+
+    def _add_training(self, row: Metrics) -> None:
+        self._recent.append(row)
+
+    def _has_recovered(self) -> bool:
+        return not self._validation_collapsed
 
 
 def checkpoint_to_keep(rows: Iterable[Metrics], rollouts: Rollouts, checkpoints: Sequence[int]) -> list[int]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from rlx.records import Metrics
 
 WINDOW = 3  # steps; one bad batch means little
-APART_FROM_A_COLLAPSE = ("lr", "failed", "val failed")  # a broken model brings about all other symptoms
+APART_FROM_A_COLLAPSE = ("lr", "failed", "val failed", "val skipped")  # a broken model brings about all other symptoms
 
 
 def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, str]]:
@@ -32,9 +32,13 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         yield "uniform", f"The model {effect} get the same reward. {advice}"
     elif "train/lr" in first and not mean("train/lr"):
         yield "lr", "The model cannot learn: the learning rate is 0. Raise optim.lr."
+    are_all_dropped = mean("train/dropped_episodes") and not mean("tokens/trained")
+    if are_all_dropped:
+        cause = "algorithm.seq_logprob_error_threshold drops every episode"
+        yield "dropped", f"The model cannot learn: {cause}. Raise it, or try model.dtype=float32."
     if mean("train/truncated") > 0.5:
         message = f"{mean('train/truncated'):.0%} of answers are truncated at a limit"
-        if not mean("tokens/trained"):
+        if not mean("tokens/trained") and not are_all_dropped:
             message = f"The model cannot learn: {message}, and algorithm.mask_truncated leaves those out"
         yield "truncated", f"{message}. Unless that is meant, raise generation.max_new_tokens or rollout.max_turns."
     if mean("train/entropy") < min(0.02, first.get("train/entropy", 0.0) / 10):
@@ -54,3 +58,6 @@ def symptoms(first: Metrics, recent: Sequence[Metrics]) -> Iterator[tuple[str, s
         yield "failed", f"{failed:.0f} episodes failed. ledger.jsonl has the cause of each."
     if failed := max(row.get("val/failed_episodes", 0) for row in recent):
         yield "val failed", f"{failed:.0f} episodes of a validation failed. Compare val/reward with val/reward_floor."
+    if skipped := max(row.get("val/skipped_prompts", 0) for row in recent):
+        advice = "Compare val/reward with val/reward_floor."
+        yield "val skipped", f"{skipped:.0f} prompts of a validation were skipped. {advice}"

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rlx.artifacts.checkpoints import read_versioned
+from rlx.artifacts.ranking import left_out_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.records import Metrics
 from rlx.text import one_line
@@ -59,8 +60,10 @@ def _cell(metrics: Metrics, name: str) -> str:
 
 
 def _left_out(metrics: Metrics) -> str:
-    failed = metrics.get("val/failed_episodes")
-    return f"without {failed:.0f} failed episodes" if failed else ""
+    if not (left_out := left_out_of(metrics, "val/reward")):
+        return ""
+    floor = f" (reward_floor {metrics['val/reward_floor']:.3f})" if "val/reward_floor" in metrics else ""
+    return f"without {left_out}{floor}"
 
 
 def retention_note(run: RunFolder) -> str | None:

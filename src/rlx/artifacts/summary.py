@@ -5,7 +5,7 @@ from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.diagnosis import collapse_of, diagnosis
-from rlx.artifacts.ranking import failures_behind
+from rlx.artifacts.ranking import failures_behind, skips_behind
 from rlx.artifacts.rollouts import calls_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.secrets import concealed
@@ -58,8 +58,9 @@ def _validation_sets(row: Metrics) -> list[str]:
 
 
 def _formatted(row: Metrics, name: str) -> str:
-    failed = failures_behind(row, name)
-    return f"{row[name]:.3f}" + (f" ({failed} episodes failed)" if failed else "")
+    counts = {"episodes failed": failures_behind(row, name), "prompts were skipped": skips_behind(row, name)}
+    left_out = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return f"{row[name]:.3f}" + (f" ({left_out})" if left_out else "")
 
 
 def _evaluation(folder: RunFolder) -> str:

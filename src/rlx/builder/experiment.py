@@ -80,7 +80,10 @@ class Experiment:
         if template and "{" not in template:
             template = Path(template).read_text(encoding="utf-8")
         user_modules = UserModules(plugins.sources | imported_sources(known=plugins.sources), list(sys.path))
-        return cls(config, environments, data, tuple(validating), template, plugins, user_modules)
+        experiment = cls(config, environments, data, tuple(validating), template, plugins, user_modules)
+        if data.train and not data.unread:
+            environments.reward_manager.check_columns(experiment.columns())
+        return experiment
 
     @property
     def env(self) -> Env:

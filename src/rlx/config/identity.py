@@ -75,10 +75,22 @@ def option_name(group: str, component: Component) -> str | None:
     return next(iter(chosen or options), None)
 
 
-def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
-    """Yield the lines that show how an identity differs from one that this or any earlier rlx stored."""
+def differences(stored: dict[str, Any], now: dict[str, Any], *, by_reward: bool = False) -> Iterator[str]:
+    """Yield the lines that show how an identity differs from one that this or any earlier rlx stored.
+
+    With `by_reward`, the episodes by which a supervised run validates count too.
+    """
+    return (line for _, line in _changes(stored, now, by_reward))
+
+
+def changed_keys(stored: dict[str, Any], now: dict[str, Any], *, by_reward: bool = False) -> list[str]:
+    """Return the keys of the `differences`."""
+    return list(dict.fromkeys(key for key, _ in _changes(stored, now, by_reward)))
+
+
+def _changes(stored: dict[str, Any], now: dict[str, Any], by_reward: bool) -> Iterator[tuple[str, str]]:
     before = earlier_values(now) | with_current_paths(_with_option_names(stored))
-    if now.get("algorithm") in _SUPERVISED:
+    if now.get("algorithm") in _SUPERVISED and not by_reward:
         before, now = _without_episode_settings(before), _without_episode_settings(now)
     yield from _changed_models(before, now)
     by_content = before.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()  # their names may change
@@ -90,14 +102,17 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             continue
         if key in CODE_KEYS and _is_same_code(comparable(key, old or ""), comparable(key, new or "")):
             continue
-        old, new = describe_change(key, old, new)
-        if key in ("reward imports", "plug-in imports"):
-            yield from _changed_imports(key.removesuffix(" imports"), old or {}, new or {})
-        elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
-            changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
-            yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
-        else:
-            yield f"{key}: {old} -> {new}"
+        yield from ((key, line) for line in _shown_change(key, *describe_change(key, old, new)))
+
+
+def _shown_change(key: str, old: Any, new: Any) -> Iterator[str]:
+    if key in ("reward imports", "plug-in imports"):
+        yield from _changed_imports(key.removesuffix(" imports"), old or {}, new or {})
+    elif isinstance(old, str) and isinstance(new, str) and "\n" in old + new:
+        changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[3:]
+        yield from (f"{key}:", *(f"  {line}" for line in changes[:20]))
+    else:
+        yield f"{key}: {old} -> {new}"
 
 
 def _without_episode_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -129,12 +144,12 @@ def differing_files(stored: dict[str, Any], now: dict[str, Any]) -> str:
     return ", ".join(names[:_MOST_FILES_SHOWN]) + (f" and {more} more files" if more > 0 else "")
 
 
-def _changed_models(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def _changed_models(stored: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for key in sorted(stored.get(MODELS, {}).keys() & now.get(MODELS, {}).keys()):
         if names := differing_files(stored[MODELS][key], now[MODELS][key]):
             old, new = stored.get(key), now.get(key)
             subject = f"{key}: {old} -> {new}, which" if old != new else f"{key}: {new}" if new else key
-            yield f"{subject} is not the model that the run began with: it has changed in {names}"
+            yield key, f"{subject} is not the model that the run began with: it has changed in {names}"
 
 
 def _changed_imports(kind: str, stored: dict[str, str], now: dict[str, str]) -> Iterator[str]:

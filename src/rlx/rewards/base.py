@@ -60,6 +60,9 @@ class Grader(abc.ABC):
         self._retries = config.retries
         self._slots = asyncio.Semaphore(config.max_concurrent)  # each holder is bound by the timeout and the retries
 
+    def check_columns(self, columns: Sequence[str]) -> None:  # noqa: B027
+        """Raise UserError if the grader needs a column beyond these, which are those that any row of the run has."""
+
     async def start(self, context: GraderContext) -> None:  # noqa: B027
         """This runs before the first episode."""
 

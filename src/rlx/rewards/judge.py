@@ -28,6 +28,13 @@ class Judge(Grader):
         self.config = config
         self._client = JudgeClient(self.key, config)
 
+    def check_columns(self, columns: Sequence[str]) -> None:
+        known = list(dict.fromkeys(["prompt", "completion", "answer", *columns]))
+        for name in _FIELD.findall(self.config.prompt):
+            if name not in known:
+                hint = suggest(name, known)
+                raise UserError(f"{self.key}.prompt has {{{name}}}, and no row has a value for it. {hint}")
+
     async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
         questions = [self._question(task, episode) for episode in episodes]
         return await gather(

@@ -75,6 +75,10 @@ class RewardManager:
             weights = dict.fromkeys(components, weights.pop(COMPONENTS)) | weights
         return {ENV_REWARD: 1.0} | weights
 
+    def check_columns(self, columns: Sequence[str]) -> None:
+        for _, grader in self._built:
+            grader.check_columns(columns)
+
     async def start_processes(self) -> None:
         """Start the process that imports the user's reward modules."""
         await self._processes.start()

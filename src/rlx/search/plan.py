@@ -1,7 +1,7 @@
 """The checks before a search, and what they settle."""
 
 import importlib.metadata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ from rlx import runner
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.run_folder import new_run_dir
 from rlx.config import overrides, sweep
+from rlx.config.checkpoint_patterns import is_pattern
 from rlx.config.identity import differences
 from rlx.config.recipes import recipe_values
 from rlx.config.schema import Config, flatten, to_dict
@@ -76,7 +77,8 @@ class SearchPlan:
     def check_resume(self) -> None:
         if not self.record.exists() or not self.settings or self.example.run.accept_changes:
             return
-        if changes := list(differences(read_versioned(self.record)["settings"], self.settings)):
+        stored = read_versioned(self.record)["settings"]
+        if changes := list(differences(stored, self.settings, by_reward=self.example.validates_by_reward)):
             raise UserError(
                 "\n  ".join([f"The search in {self.root} began with other settings:", *changes])
                 + "\nUndo these changes, name a new run.dir, or add run.accept_changes=true to compare its trials all "
@@ -123,6 +125,11 @@ def _check_alike(configs: list[Config]) -> None:
         if len(values) > 1:
             raise UserError(f"The trials of a search share one {name}. Give it a value that is the same for all.")
     for config in configs:
+        if is_pattern(config.model.name):
+            raise UserError(
+                f"model.name={config.model.name} stands for several checkpoints, and a trial of a search has one "
+                "value. Name one checkpoint, or remove hydra/sweeper=optuna and sweep over a grid."
+            )
         if config.algorithm.trains and str(config.checkpoint.metric).startswith("val/") and not config.data.validates:
             raise UserError(
                 f"The search compares {config.checkpoint.metric}, which needs validation. Set data.validation, or set "
@@ -152,12 +159,14 @@ def _max_failure_rate(config: DictConfig) -> float:
 def _settings(config: DictConfig, space: Space, example: Config) -> dict[str, Any]:
     """Return nothing in a dry run that has left its data on the hub."""
     experiment = runner.prepare(example)
-    if not experiment.data.train:
+    if not experiment.data.train or experiment.data.unread:
         return {}
     values = flatten(concealed(to_dict(example)))
+    validation = experiment.data.validation
     storage = {f"hydra.sweeper.{name}": config.hydra.sweeper[name] for name in ("storage", "study_name")}
     return {
-        **experiment.identity(),
+        **replace(experiment, validating_sources=()).identity(),  # a source that only validates is part of the measure
+        "the validation data": f"{len(validation)} rows, content {validation.fingerprint}" if validation else None,
         **{key: value for key, value in values.items() if key.startswith(_MEASURING_KEYS)},
         **concealed(storage),
         "the space": " ".join(sorted(space.for_optuna())),

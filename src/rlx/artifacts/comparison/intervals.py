@@ -33,6 +33,11 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(mean, mean - width, mean + width)
 
 
+def stated_estimate(values: Sequence[float]) -> Estimate:
+    """Return the estimate for a table. Equal values would give an interval without a width, a false certainty."""
+    return Estimate(fmean(values)) if math.isclose(min(values), max(values), abs_tol=1e-12) else estimate(values)
+
+
 @functools.cache
 def t_quantile(freedom: int) -> float:
     """Return the t for which Student's distribution with so many degrees of freedom has CONFIDENCE within ±t.

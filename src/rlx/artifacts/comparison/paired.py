@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rlx.artifacts.comparison.intervals import CONFIDENCE, Estimate, estimate
+from rlx.artifacts.comparison.intervals import CONFIDENCE, stated_estimate
 from rlx.artifacts.comparison.prompts import SavedRollout, prompt_key, prompt_of
 from rlx.artifacts.comparison.results import ALL, checkpoint_series, subset_label, worth_showing
 from rlx.artifacts.comparison.runs import StoredRun
 from rlx.artifacts.comparison.table import Table, counted
+from rlx.config.given import is_given
 from rlx.config.identity import differing_keys, is_compared
 from rlx.text import one_line
 
@@ -72,10 +73,14 @@ class Comparison:
 
 
 def comparisons(evaluations: Sequence[StoredRun]) -> Iterator[Comparison]:
-    """Compare each finished evaluation with the first, and those of a run's checkpoints with the earliest."""
+    """Compare each finished evaluation with the first, and those of a run's checkpoints with the earliest too."""
     finished = [run for run in evaluations if run.is_finished]
     all_series = checkpoint_series(finished)
-    sets = [*all_series, [run for run in finished if not any(run in series for series in all_series)]]
+    alone = [run for run in finished if not any(run in series for series in all_series)]
+    if leading := next((series for series in all_series if finished[0] in series), None):
+        sets = [*all_series, [leading[0], *alone]]
+    else:
+        sets = [[*alone, *(run for series in all_series for run in series)], *all_series]
     for first, *others in (runs for runs in sets if len(runs) > 1):
         baseline = _problems(first)
         for second in others:
@@ -135,8 +140,7 @@ def paired_table(comparison: Comparison) -> Table:
 
 def _cells(pairs: Sequence[Pair]) -> list[str]:
     differences = [pair.difference for pair in pairs]
-    # Equal differences would give an interval without a width, which is a false certainty.
-    mean = estimate(differences) if len(set(differences)) > 1 else Estimate(differences[0])
+    mean = stated_estimate(differences)
     better, worse = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
     return [
         str(len(pairs)),
@@ -175,12 +179,12 @@ def _differences(first: StoredRun, second: StoredRun) -> Iterator[str]:
         ]
         if changes:
             yield f"{first.name} and {second.name} {kind}: {'; '.join(changes)}."
-    code = [
-        [run.folder.manifest["identity"].get(key) for key in ("reward code", "reward imports")]
-        for run in (first, second)
-    ]
+    code = [[run.identity.get(key) for key in ("reward code", "reward imports")] for run in (first, second)]
     if any(None not in both and both[0] != both[1] for both in zip(*code, strict=True)):
         yield f"{first.name} and {second.name} are graded differently: the reward's code is not the same."
+    given = sorted(filter(is_given, first.identity.keys() | second.identity.keys()))
+    if changed := [key for key in given if first.identity.get(key) != second.identity.get(key)]:
+        yield f"{first.name} and {second.name} were given different objects: {'; '.join(changed)}."
 
 
 def _shown(value: object) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rlx.artifacts.comparison.intervals import Estimate
 from rlx.artifacts.comparison.runs import StoredRun
 from rlx.artifacts.comparison.table import Table, counted
+from rlx.artifacts.ranking import left_out_of
 from rlx.records import Metrics
 
 ALL = "all"  # the subset that holds every prompt
@@ -102,12 +103,12 @@ def _caveats(run: StoredRun) -> Iterator[str]:
         yield f"{run.state}, so this covers only the first {counted(int(row.get('val/prompts', 0)), 'prompt')}"
     if count := int(row.get("val/too_long_prompts", 0)):
         yield f"{counted(count, 'prompt')} left out as too long"
-    if count := int(row.get("val/failed_episodes", 0)):
+    if left_out := left_out_of(row, "val/reward"):
         floor = (
             f"; counted as wrong, they make the reward {row['val/reward_floor']:.3f}"
             if "val/reward_floor" in row
             else ""
         )
-        yield f"{counted(count, 'failed episode')} left out{floor}"
+        yield f"{left_out} left out{floor}"
     if share := row.get("val/truncated"):
         yield f"{share:.0%} of the answers were cut off at a limit"

@@ -13,7 +13,7 @@ from rlx.artifacts.diagnosis import collapse_of
 from rlx.artifacts.files import Journal
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import EvalConfig
-from rlx.config.identity import differing_keys
+from rlx.config.identity import changed_keys, differing_keys
 from rlx.records import Metrics
 
 
@@ -24,6 +24,7 @@ class StoredRun:
     name: str
     folder: RunFolder
     config: dict[str, Any]  # by dotted key
+    identity: dict[str, Any]
     last_row: Metrics  # of its metrics
     is_finished: bool
     error: str | None
@@ -34,7 +35,8 @@ class StoredRun:
         config, rows = folder.saved_config, list(folder.metrics)
         is_finished = folder.is_finished(config["run.steps"])
         last_row: Metrics = rows[-1] if rows else {"step": 0}
-        return cls(name, folder, config, last_row, is_finished, folder.manifest.get("error"), collapse_of(folder, rows))
+        identity, error = folder.manifest["identity"], folder.manifest.get("error")
+        return cls(name, folder, config, identity, last_row, is_finished, error, collapse_of(folder, rows))
 
     @property
     def step(self) -> int:
@@ -67,6 +69,13 @@ class StoredRun:
     def has_settings_of(self, other: Self, apart_from: Iterable[str]) -> bool:
         return set(differing_keys([self.config, other.config])) <= set(apart_from)
 
+    def identity_changes(self, other: Self) -> list[str]:
+        """Return the keys in which the identities differ, apart from the seed. They cover code, data and models."""
+        by_reward = bool(self.config.get("validation.by_reward"))
+        older_first = sorted([self.identity, other.identity], key=len)  # a later rlx records more keys
+        keys = changed_keys(*older_first, by_reward=by_reward)
+        return [key for key in keys if key != "run.seed"]
+
 
 def run_names(paths: Sequence[Path]) -> list[str]:
     """Return the shortest ends of these folders' paths that tell them apart."""
@@ -75,7 +84,25 @@ def run_names(paths: Sequence[Path]) -> list[str]:
     return [str(path.relative_to(common)) for path in absolute]
 
 
-def in_step_order(paths: Iterable[Path]) -> list[Path]:
+def in_default_order(paths: Iterable[Path]) -> list[Path]:
+    """Sort the runs of one folder by name, but its evaluations by age, since the first of them is the baseline.
+
+    Those of a run's checkpoints stay together, in the order of their steps.
+    """
+    by_name = _in_step_order(paths)
+    evaluations = [path for path in by_name if _holds_an_evaluation(RunFolder(path))]
+    created = {path: RunFolder(path).manifest.get("created", "") for path in evaluations}
+    sets = {path: path.parent if re.fullmatch(r"step_\d+", path.name) else path for path in evaluations}
+    begun = {sets[path]: created[path] for path in sorted(evaluations, key=created.__getitem__, reverse=True)}
+    by_age = iter(sorted(evaluations, key=lambda path: begun[sets[path]]))
+    return [next(by_age) if path in created else path for path in by_name]
+
+
+def _holds_an_evaluation(folder: RunFolder) -> bool:
+    return folder.has_started and folder.saved_config["algorithm._target_"] == EvalConfig._target_
+
+
+def _in_step_order(paths: Iterable[Path]) -> list[Path]:
     """Sort the folders so that step_2 comes before step_10."""
     return sorted(paths, key=lambda path: [re.sub(r"(?<=^step_)\d+$", _padded, part) for part in path.parts])
 
