@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
@@ -14,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlx as package
+from rlx import runner
 from rlx.config.secrets import Secrets
 from rlx.export import main as export_main
 from tests.support.chat_models import save_chat_model
@@ -96,6 +98,7 @@ def export(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "_startup_objects_frozen", nullcontext)  # it would take a tenth of a tiny run's time
     Secrets().activate()  # forgets those of an earlier test's config
     logger = logging.getLogger("rlx")
     logger.handlers, logger.propagate = [], True  # undoes an earlier test's call of main

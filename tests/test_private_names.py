@@ -233,7 +233,7 @@ def test_gym_has(module, name):
     assert subprocess.run([ROOT / ".venvs/gym/bin/python", "-c", f"from {module} import {name}"]).returncode == 0
 
 
-DOCUMENTED_BY_PYTHON = {"_exit", "_getframe"}
+DOCUMENTED_BY_PYTHON = {"_asdict", "_exit", "_getframe"}
 HELD_BY_CHECK_TRTLLM = {"_torch", "_weights_removed", "_inject_worker_extension"}  # tests cannot install that package
 
 

@@ -254,7 +254,6 @@ main()  # no guard on __name__, since no process imports this script again
 """
 
 
-@pytest.mark.system
 @pytest.mark.matrix
 def test_a_script_trains_on_one_rank_and_on_two_and_may_be_edited_to_go_on(tiny):
     for steps in (1, 2):
@@ -266,6 +265,7 @@ def test_a_script_trains_on_one_rank_and_on_two_and_may_be_edited_to_go_on(tiny)
     assert two[0]["train/grad_norm"] > 0
 
 
+@pytest.mark.matrix
 def test_an_evaluation_of_each_checkpoint_has_a_row_for_each(train):
     train({"run.steps": 2, "checkpoint.every": 1})
     result = package.evaluate(None, SIZES, model="api/checkpoints/*", data=ROWS[:2], reward=lambda text, row: row["n"])
@@ -288,7 +288,13 @@ def test_a_loss_and_an_advantage_may_be_closures_whose_variables_a_callback_chan
     assert [(row["train/loss/scale"], row["train/grad_norm"] > 0) for row in result.metrics] == [(1, True), (0, False)]
 
 
-@pytest.mark.parametrize("key", ["algorithm.loss", "algorithm.advantage", "optim._target_"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "algorithm.loss",
+        *(pytest.param(key, marks=pytest.mark.matrix) for key in ("algorithm.advantage", "optim._target_")),
+    ],
+)
 def test_the_code_of_each_plug_in_counts_in_a_resume(rlx, small, key, monkeypatch, tmp_path):
     code = {
         "algorithm.loss": "def f(inputs): return -2 * inputs.advantages * inputs.logprobs",

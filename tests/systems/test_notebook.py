@@ -11,8 +11,6 @@ from jupyter_client.kernelspec import KernelSpec
 
 from tests.support.runs import ROOT, checkpoints, metrics
 
-pytestmark = pytest.mark.system
-
 
 @pytest.fixture
 def run_cell(tmp_path):
@@ -53,6 +51,7 @@ def check_interrupted_cell(run_cell, cell, folder, steps):
     assert outputs.count("<iframe") == 1
 
 
+@pytest.mark.system
 def test_an_interrupted_cell_saves_the_run_and_goes_on_when_it_is_run_again(run_cell, tiny):
     overrides = {"run.dir": "run", "run.steps": 30, "generation.max_new_tokens": 8, "algorithm.prompts_per_step": 1}
     rows = [{"prompt": f"say {n}"} for n in range(5)]

@@ -9,7 +9,6 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlx.config.diffusion import Diffusion
 from rlx.config.engines import GenerationConfig
@@ -144,7 +143,7 @@ def test_a_toy_task_is_learnt(rlx, small, masked, on_device, settings):
     assert "train/reward" in Path("run/report.html").read_text()
 
 
-def test_sft_teaches_an_answer_and_its_end_and_its_checkpoint_can_be_evaluated(rlx, tiny, masked):
+def test_sft_teaches_an_answer_and_its_end_and_its_checkpoint_can_be_evaluated(rlx, export, tiny, masked):
     canvas = ["generation.max_new_tokens=6"]
     rlx(
         *stage("sft", tiny),
@@ -166,7 +165,7 @@ def test_sft_teaches_an_answer_and_its_end_and_its_checkpoint_can_be_evaluated(r
     assert all(
         re.fullmatch("aa[012]", line["messages"][-1]["content"]) for line in read_jsonl("run/rollouts/val_step_1.jsonl")
     )
-    torch.testing.assert_close(load_file("run/start_model/model.safetensors"), weights("sft"))
+    torch.testing.assert_close(export("sft/checkpoints/step_60", "--to", "exported"), weights("sft"))
 
 
 @pytest.mark.parametrize("name", ["just_grpo", "diffu_grpo"])

@@ -79,7 +79,7 @@ def test_two_ranks_learn_what_one_does(rlx, tiny, name, layout):
     [
         ("rm", "model.lora.rank=2", "Set model.lora.rank=0"),
         ("sft", "algorithm.group_size=2", "belongs to algorithm=grpo"),
-        ("sft", "checkpoint.metric=val/reward", "not a metric of this algorithm"),
+        ("sft", "checkpoint.metric=val/reward", "set validation.by_reward=true"),
         ("sft", "model.max_seq_len=4", "too long"),
         ("distill", "algorithm.teacher=null", "has no teacher"),
         ("distill", "algorithm.teachers.maths=a/b", "no environment of this data"),

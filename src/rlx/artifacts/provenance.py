@@ -1,5 +1,6 @@
 """What a run was started from, beside its config."""
 
+import functools
 import importlib.metadata
 import os
 import platform
@@ -20,10 +21,15 @@ def provenance(command: str) -> dict[str, Any]:
         "command": command,
         **git_state(),
         "python": platform.python_version(),
-        "packages": dict(
-            sorted((str(package.name), package.version) for package in importlib.metadata.distributions())
-        ),
+        "packages": _installed_packages(),
     }
+
+
+@functools.cache
+def _installed_packages() -> dict[str, str]:
+    """Reading them takes a third of a second, and a process keeps the versions that it has imported."""
+    metadata = (package.metadata for package in importlib.metadata.distributions())
+    return dict(sorted((str(fields["Name"]), fields["Version"]) for fields in metadata))
 
 
 def git_state() -> dict[str, Any]:

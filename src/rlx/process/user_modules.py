@@ -3,7 +3,6 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import inspect
 import site
 import sys
 import sysconfig
@@ -46,8 +45,10 @@ def imported_sources(known: Collection[str] = ()) -> dict[str, Source]:
     """
     sources = {}
     for name, module in list(sys.modules.items()):
-        spec = inspect.getattr_static(module, "__spec__", None)  # getattr would wake a module that loads lazily
-        if name in known or not isinstance(spec, importlib.machinery.ModuleSpec) or spec.name != name:
+        if name in known or not issubclass(type(module), ModuleType):
+            continue
+        spec = object.__getattribute__(module, "__dict__").get("__spec__")  # getattr would wake a lazy module
+        if not isinstance(spec, importlib.machinery.ModuleSpec) or spec.name != name:
             continue
         path = spec.origin or ""
         if is_user_source(path):
