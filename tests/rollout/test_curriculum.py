@@ -30,7 +30,7 @@ def share_played(curriculum):
     [([[0, 0]] * 3, 1 / 16), ([[1, 2]] * 3, 15 / 16), ([[0, 0]] * 3 + [[0.9, 1]], 9 / 32), ([[0, 0]] * 9, 1 / 1024)],
 )
 def test_a_task_is_played_as_often_as_a_group_of_it_would_be_mixed(history, rate, group_size):
-    config = GrpoConfig(group_size=group_size)
+    config = GrpoConfig(group_size=group_size, curriculum_decay=0.5, curriculum_min_probability=0.1)
     curriculum = PassRateCurriculum(config, 0, "data", None)
     assert share_played(curriculum) == 1
     for rewards in history:

@@ -47,8 +47,8 @@ class GrpoConfig(AlgorithmConfig):
     max_filtered_batches: int = key(10, "stop if one step replaces more than so many batches' worth of groups", ge=1)
     curriculum: bool = key(False, "play a task more rarely, the nearer its recent pass rate is to 0 or to 1")
     curriculum_pass_reward: float = key(1.0, "an episode passes if its reward is at least this")
-    curriculum_decay: float = key(0.5, "weight of a task's earlier pass rate beside its latest group's", ge=0, lt=1)
-    curriculum_min_probability: float = key(0.1, "chance to play a task that always passes, or never", ge=0.01, lt=1)
+    curriculum_decay: float = key(0.3, "weight of a task's earlier pass rate beside its latest group's", ge=0, lt=1)
+    curriculum_min_probability: float = key(0.05, "chance to play a task that always passes, or never", ge=0.01, lt=1)
     reward_source_range: list[float] | None = key(
         None,
         "[low, high]: clamp rewards to it, and map it onto reward_target_range; null is [0, 1], without a clamp",

@@ -114,8 +114,8 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("rollout.max_skipped_groups", default=1000, earlier=1000),
     Added("algorithm.curriculum", default=False, earlier=False),
     Added("algorithm.curriculum_pass_reward", default=1.0, earlier=1.0),
-    Added("algorithm.curriculum_decay", default=0.5, earlier=0.5),
-    Added("algorithm.curriculum_min_probability", default=0.1, earlier=0.1),
+    Added("algorithm.curriculum_decay", default=0.3, earlier=0.3),
+    Added("algorithm.curriculum_min_probability", default=0.05, earlier=0.05),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.
