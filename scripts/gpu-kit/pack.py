@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -49,6 +50,16 @@ def fetch_wheels(folder: Path, python: str) -> None:
     subprocess.run([*pip, "download", *options, *compiled], check=True)
 
 
+def trim_bokeh(wheel: Path) -> None:
+    """The report needs only two of Bokeh's scripts, which are a tenth of its wheel."""
+    needed = ("bokeh/__init__.py", "/js/bokeh.min.js", "/js/bokeh-api.min.js")
+    with zipfile.ZipFile(wheel) as whole:
+        kept = {name: whole.read(name) for name in whole.namelist() if name.endswith(needed) or ".dist-info/" in name}
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as trimmed:
+        for name, content in kept.items():
+            trimmed.writestr(name, content)
+
+
 def copy_checkout(folder: Path) -> None:
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.run(listing, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split("\0"):
@@ -76,6 +87,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         kit = Path(scratch, "kit")
         fetch_wheels(kit / "wheels", options.python)
+        trim_bokeh(next((kit / "wheels").glob("bokeh-*.whl")))
         copy_checkout(kit / "rlx")
         list_gpu_tests(kit / "gpu-tests.txt")
         shutil.copy(Path(__file__).with_name("run"), kit / "run")
