@@ -45,6 +45,8 @@ import os, time
 
 def score(completion, row):
     time.sleep(float(os.environ.get("PAUSE", 0)))
+    while os.path.exists(os.environ.get("HOLD", "")):
+        time.sleep(0.1)
     return sum(character in "aeiou" for character in completion) / 8
 """
 
@@ -194,6 +196,9 @@ def test_a_killed_search_waits_for_the_jobs_that_it_had_submitted(rlx, child, sm
 @matrix
 def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monkeypatch):
     monkeypatch.setenv("PAUSE", "0.3")
+    hold = Path("hold").absolute()  # or the first job could finish while the second is being cancelled
+    hold.touch()
+    monkeypatch.setenv("HOLD", str(hold))
     search = [*paced, *searching(3, RATES, "run.steps=8", "cluster=slurm", "cluster.gpus_per_node=0")]
     search.append("checkpoint.metric=train/reward")
     # A shell starts its background commands, such as these tests, with Ctrl-C ignored.
@@ -209,6 +214,8 @@ def test_a_search_goes_on_after_ctrl_c_and_through_a_requeue(child, paced, monke
     [folder] = (
         path.parents[1] for path in Path("run").glob("*/slurm/job.json") if f'"id": "{requeued}"' in path.read_text()
     )
+    second.wait_until(lambda: cancelled not in submitted_jobs())
+    hold.unlink()
     wait_until(lambda: len(metrics(folder)) > 1, requeued)
     subprocess.run(["scancel", "--signal=USR2", requeued], check=True)
     result = second.result(800)
