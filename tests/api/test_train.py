@@ -26,6 +26,8 @@ import rlx as package
 from tests.support import rewards
 from tests.support.runs import assert_same_run, checkpoints, metrics, read_jsonl
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 ROWS = [{"prompt": f"what is {n} + {n * n}?", "n": n} for n in range(10)]
 SIZES = {
     "algorithm": {"prompts_per_step": 3, "group_size": 4},
@@ -273,7 +275,7 @@ def test_an_evaluation_of_each_checkpoint_has_a_row_for_each(train):
     assert result.finished
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.system)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_loss_and_an_advantage_may_be_closures_whose_variables_a_callback_changes(train, ranks):
     def loss(inputs):
         return -settings["scale"] * inputs.advantages * inputs.logprobs, {"scale": settings["scale"]}

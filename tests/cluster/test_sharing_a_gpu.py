@@ -14,6 +14,8 @@ from tests.support.models import load_plain, make_tokenizer
 from tests.support.runs import assert_same_run, metrics
 from tests.support.stages import stage
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 GIB = 2**30
 
 

@@ -24,6 +24,8 @@ from tests.support.runs import assert_same_run, checkpoints, weights, write_json
 from tests.support.stages import stage
 from tests.trainers.test_upgrade import assert_continued, restore
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 EVERY_STEP = ["checkpoint.every=1", "checkpoint.keep_top_k=null"]
 
 
@@ -36,7 +38,6 @@ def follow_remedy(output):
     subprocess.run(output.splitlines()[-1], shell=True, check=True)
 
 
-@pytest.mark.system
 def test_one_changed_byte_in_any_file_is_named_and_the_checkpoint_before_gives_the_same_run(rlx, small):
     arguments = [*small, "algorithm=ppo", *EVERY_STEP]
     rlx(*arguments, "run.dir=unbroken")
@@ -181,7 +182,6 @@ def test_a_checkpoints_own_config_cannot_trust_its_code(rlx, export):
     assert not Path("ran").exists()
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(
     "content", ["", None, *(pytest.param(text, marks=pytest.mark.matrix) for text in ("[]", '{"format_version": 1}'))]
 )
@@ -197,7 +197,6 @@ def test_a_lost_manifest_costs_no_checkpoint(rlx, small, content):
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.system
 def test_emptied_records_of_a_training_run_cost_only_themselves(rlx, small):
     arguments = [*small, "data.validation=val.jsonl"]
     rlx(*arguments, "run.steps=1")
@@ -206,7 +205,6 @@ def test_emptied_records_of_a_training_run_cost_only_themselves(rlx, small):
     assert "Finished 3 steps" in rlx(*arguments)
 
 
-@pytest.mark.system
 def test_an_evaluation_does_not_go_on_from_damaged_rollouts(rlx, tiny):
     write_jsonl("tasks.jsonl", [{"prompt": f"say {n}"} for n in range(4)])
     arguments = [

@@ -17,6 +17,8 @@ from tests.support.configs import checked
 from tests.support.engines import SIZES
 from tests.support.runs import call_main, checkpoints, metrics, read_jsonl, write_jsonl
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 EACH = "model.name=trained/checkpoints/*"
 TASKS = [
     *("data.validation=val.jsonl", "env=function", "env.reward=tests.support.rewards.vowels", "env.workers=1"),
@@ -120,7 +122,6 @@ def test_a_damaged_checkpoint_does_not_hold_up_the_others(rlx, trained):
     assert not weights_in("evals")
 
 
-@pytest.mark.system
 def test_any_other_failure_ends_the_command_and_leaves_no_weights(rlx, trained):
     output = rlx(*EVALUATE, "env.reward=tests.support.rewards.always_raises", status=2)
     assert table(output)[5].startswith("failed: Every validation episode failed")

@@ -10,6 +10,8 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.config.compose import load_config
 from tests.support.runs import checkpoints, metrics, read_jsonl
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 CALLBACKS = """
 import numpy as np
 

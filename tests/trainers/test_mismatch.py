@@ -5,6 +5,8 @@ import pytest
 from rlx.generation.torch.engine import TorchEngine
 from tests.support.runs import metrics
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 
 def before_temperature(self, logits, answers, real):
     token_ids, _ = real(self, logits, answers)

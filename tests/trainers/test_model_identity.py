@@ -18,6 +18,8 @@ from tests.support.runs import assert_same_run, weights
 from tests.support.stages import stage
 from tests.trainers.test_upgrade import restore
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 OLD, NEW = "1" * 40, "2" * 40
 
 
@@ -31,7 +33,6 @@ def nudge(folder, name="model.safetensors"):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-@pytest.mark.system
 def test_a_lora_run_is_neither_resumed_nor_exported_on_a_base_that_was_trained_further(rlx, tiny, export):
     first, second = [*stage("sft", tiny), "run.dir=sft"], [*stage("dpo", tiny), "model.lora.rank=2"]
     rlx(*first, "run.steps=1")
@@ -61,7 +62,6 @@ def test_a_checkpoint_keeps_its_own_base_when_the_run_takes_another(rlx, tiny, e
     torch.testing.assert_close(export("run", "--to", "late"), weights("run"))
 
 
-@pytest.mark.system
 def test_only_the_files_of_the_model_count_and_an_unchanged_one_is_not_read_again(rlx, small, tiny, monkeypatch):
     shutil.copytree(tiny(), "base")
     arguments = [*small, "model.name=base"]
@@ -82,7 +82,6 @@ def test_only_the_files_of_the_model_count_and_an_unchanged_one_is_not_read_agai
     assert "has changed in model.safetensors" in rlx(*arguments, status=2)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(
     ("key", "settings"),
     [
@@ -102,7 +101,6 @@ def test_teachers_critics_and_reward_models_count_too(rlx, small, tiny, key, set
     assert f"{key}: other -> moved, which is not the model" in rlx(*small, *settings, f"{key}=moved", status=2)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("name", ["trained/model", "trained/checkpoints/step_4"])
 def test_an_evaluation_is_not_repeated_on_another_model_of_the_same_name(rlx, small, tiny, name):
     training = [*stage("sft", tiny), "run.dir=trained"]
@@ -120,7 +118,6 @@ def test_an_evaluation_is_not_repeated_on_another_model_of_the_same_name(rlx, sm
     assert "accept_changes" not in output
 
 
-@pytest.mark.system
 def test_a_run_stays_at_its_commit_when_the_branch_moves(rlx, small, tiny, cache, export):
     publish(tiny(), "org/tiny", OLD, "main", "v1")
     arguments = [*small, "model.lora.rank=2", "algorithm.kl_coef=0.1"]
@@ -155,7 +152,6 @@ def test_a_run_of_the_first_release_knows_its_model_from_its_next_start_on(rlx):
     assert "is not the model that the run began with" in rlx(*arguments, "run.steps=5", status=2)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("on_hub", [False, True])
 def test_an_adapter_of_peft_starts_a_run_which_outlives_it(rlx, tiny, cache, on_hub):
     publish(tiny(), "org/tiny", OLD, "v1")

@@ -16,6 +16,8 @@ from tests.support.models import TEMPLATE, load_plain, make_tokenizer, save_mode
 from tests.support.runs import metrics, write_jsonl
 from tests.support.sources import SOURCES, assert_holds, config_of, rewrite, tensors_of
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 QUICK = ("qwen3_5", "gpt2-no_prefix", "deepseek_v3-fp8-draft_layer", "gpt_oss-mxfp4")
 
 

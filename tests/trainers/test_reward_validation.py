@@ -23,6 +23,8 @@ from tests.support.masked import save_masked
 from tests.support.runs import assert_same_run, checkpoints, metrics, read_jsonl, weights, write_jsonl
 from tests.support.stages import stage
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 SCORING = ["env=function", "env.reward=tests.support.rewards.vowels", "env.workers=1", "generation.max_new_tokens=6"]
 SAMPLING = ["validation.temperature=1", "validation.samples_per_prompt=2"]
 BY_REWARD = ["validation.by_reward=true", *SCORING, *SAMPLING]

@@ -23,6 +23,8 @@ from rlx.rollout.worker import RolloutWorker
 from tests.stored_runs.make import RUNS
 from tests.support.runs import ROOT, metrics, read_jsonl, weights
 
+pytestmark = pytest.mark.system  # nearly all of these are whole runs
+
 STORED = ROOT / "tests/stored_runs/4672d73"
 
 
@@ -121,7 +123,6 @@ def test_a_stored_run_goes_on_although_its_base_lacks_a_weight(rlx, export):
     assert "would stay random: model.norm.weight" in rlx(*arguments, "run.dir=new", status=2)
 
 
-@pytest.mark.system
 def test_defaults_are_kept_at_each_resume_and_in_a_sweep_but_not_by_a_new_run(rlx, upgrade):
     arguments = restore("sft", to="run/run.seed=0")
     upgrade()
