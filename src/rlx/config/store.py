@@ -35,7 +35,7 @@ def register_schemas() -> None:
     _register(ConfigStore.instance(), tuple(options))
 
 
-@functools.lru_cache(maxsize=2)  # this is a fifth of the time of composing, which one process may do often
+@functools.lru_cache(maxsize=1)  # this is a fifth of the time of composing, which one process may do often
 def _register(store: ConfigStore, options: tuple[tuple[str, str, type], ...]) -> None:
     store.store(name="schema", node=open_node(_Root))
     for group, name, schema in options:
