@@ -1,5 +1,6 @@
 """Activation checkpointing for a transformers model, which can be switched on and off between batches."""
 
+import contextvars
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,5 +28,6 @@ class Recomputation:
 
     def _forward(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_on and torch.is_grad_enabled():
-            return checkpoint(partial(plain, **kwargs), *args, use_reentrant=False)
+            context = contextvars.copy_context()  # the second pass must find what the first was told about its tokens
+            return checkpoint(partial(context.run, plain, **kwargs), *args, use_reentrant=False)
         return plain(*args, **kwargs)
