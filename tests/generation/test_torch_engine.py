@@ -17,7 +17,7 @@ from rlx.generation.torch.decoder import SharedPromptDecoder
 from rlx.generation.transports import DirectBucket
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, gap, mixed_requests
-from tests.support.models import FAMILIES, load_plain
+from tests.support.models import FAMILIES, HYBRID_FAMILIES, load_plain
 
 
 @asynccontextmanager
@@ -74,7 +74,7 @@ def test_a_prompt_is_prefilled_once_and_finished_answers_make_room_at_once(tiny)
     assert seen == [len(PROMPT), 3, 1, 3, 3, 3, 1, 1, 1]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss", "qwen3_5_text", "nemotron_h", "mamba2"])
 def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tiny, device, family):
     plain, seen = load_plain(tiny(family)), []
 
@@ -103,7 +103,8 @@ def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tin
                 assert gap(plain, request, await engine.generate(request)).max() < 1e-4
                 return sum(seen)
 
-            assert await cost(0, np.concatenate([histories[0][:-9], PROMPT[:4]])) <= 4  # a rewritten history
+            rewritten = np.concatenate([histories[0][:-9], PROMPT[:4]])
+            assert await cost(0, rewritten) <= (len(rewritten) if family in HYBRID_FAMILIES else 4)
             await engine.release(1)
             assert await cost(1, histories[1]) == len(histories[1])
             await update(engine, plain, 1)

@@ -43,13 +43,60 @@ TREE_FAMILIES = {
     "granite": {**_DENSE, "logits_scaling": 2.0},
     "phi": _DENSE,  # a bias in the head
 }
+_DELTA = {
+    **_DENSE,
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+_SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT["shared_expert_intermediate_size"] = 16
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+# Their recurrent layers are forked from the parent's state.
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": {key: value for key, value in _DELTA.items() if key != "intermediate_size"} | _SHARED_EXPERT,
+    "qwen3_next": _DELTA | _SHARED_EXPERT,
+    "nemotron_h": {
+        **{key: value for key, value in _DENSE.items() if key != "num_hidden_layers"},
+        "head_dim": 8,
+        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "moe_shared_expert_intermediate_size": 16,
+    },
+    "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"]},
+    "bamba": {**_DENSE, **_MAMBA, "attn_layer_indices": [1]},  # its own cache needs to be told positions
+    "falcon_h1": {**_DENSE, **_MAMBA, "mamba_d_ssm": 64, "lm_head_multiplier": 0.5},  # both kinds side by side
+    "mamba2": {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "state_size": 4,
+        "num_heads": 8,
+        "head_dim": 8,
+        "chunk_size": 8,
+    },
+}
+# Their recurrent layers run along the forest's paths.
+PATH_FAMILIES = {
+    "jamba": {**_DENSE, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
 PLAIN_FAMILIES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # ALiBi
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"]},
     "bart": {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
 }
-FAMILIES = TREE_FAMILIES | PLAIN_FAMILIES
+FAMILIES = TREE_FAMILIES | HYBRID_FAMILIES | PATH_FAMILIES | PLAIN_FAMILIES
 
 
 def make_tokenizer(adds_bos=True, template=TEMPLATE):
@@ -67,10 +114,20 @@ def save_model(folder, family="llama", seed=0, **overrides):
     config = transformers.AutoConfig.for_model(family, **(ids | spread | FAMILIES[family] | overrides))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
+    _lengthen_memory(model)
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def _lengthen_memory(model):
+    """As initialised, some recurrences forget within a token or two, and a state that was lost would not show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log") and parameter.ndim == 1:
+            parameter.data.uniform_(-4, 0)
+        elif name.endswith("dt_bias"):
+            parameter.data.uniform_(-2, 0)
 
 
 def load_plain(folder):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from rlx.config.sections import ModelConfig
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype, prepare_module, to_device
 from rlx.models.precision import Float32Arithmetic
+from rlx.models.recurrent.mixers import hook_mixers
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
 from rlx.records import Ints
@@ -26,6 +27,9 @@ from rlx.records import Ints
 logging.getLogger("transformers.modeling_utils").addFilter(
     lambda record: "LOAD REPORT" not in str(record.msg) or "CONVERSION" in str(record.msg)
 )
+
+
+Mixing = Literal["forked", "along paths"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Model:
 
     no_forest_reason: str | None = None  # why it cannot run over a forest of prefixes, if it cannot
     takes_forests = False
+    mixing: Mixing | None = None  # how its recurrent mixers run over a forest, if it has any and they can
+    mixer_sizes: frozenset[int] = frozenset()  # the numbers of channels and of heads in mixers that are forked
 
     def __init__(self, module: Any, config: ModelConfig, sharding: ShardingInfo | None = None) -> None:
         self.module = module
@@ -85,6 +91,7 @@ class Model:
     @torch.no_grad()
     def probe(cls, module: Any, device: torch.device) -> Tensor:
         """Returns transformers' outputs for `probe_tokens`, which rlx's way of running the module must match."""
+        hook_mixers(module)  # or a CUDA kernel would be given float32, or a CPU's tensors
         native = module.config._attn_implementation
         module.set_attn_implementation("eager")  # the only one that never drops a softcap
         with Float32Arithmetic():  # in bfloat16, eager attention's own rounding would be taken for rlx's fault

@@ -26,6 +26,13 @@ class Forest:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def parents(self) -> Indices:
+        """Return the parent of each node, and -1 for a root."""
+        parents = np.full(len(self), -1)
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        return parents
+
     def padded(self, multiple: int) -> "Forest":
         """Appends lone nodes, which no sequence passes through, until `multiple` divides the length."""
         extra = -len(self) % multiple

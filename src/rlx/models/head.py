@@ -103,6 +103,7 @@ class Head:
         """Takes a model's head, with what some families do to their logits. `CausalLM` checks the result."""
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale *= getattr(config, "lm_head_multiplier", None) or 1.0
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None), group)
 
     def logits(self, hidden: Tensor) -> Tensor:

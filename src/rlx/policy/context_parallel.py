@@ -1,6 +1,7 @@
 """Context parallelism: each rank takes a shard of a forest's tokens, and for attention a share of the heads."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlx.models.attention import Attend, LayerOptions
+from rlx.models.recurrent.operations import Convolution, Recurrence, Scan
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,10 @@ class ContextParallel:
     def around(self, attend: Attend) -> Attend:
         """Turns an `Attend` for all of the forest into one for this rank's shard."""
         return partial(self._attend, attend)
+
+    def around_recurrence(self, recurrence: Recurrence) -> Recurrence:
+        """Turn a `Recurrence` for all of the forest into one for this rank's shard."""
+        return _RecurrenceByHeads(recurrence, self.group)
 
     def join(self, scores: Tensor, is_local: Tensor) -> Tensor:
         """Returns all ranks' scores. This rank has those that `is_local` marks, and only they carry a gradient here."""
@@ -56,6 +62,35 @@ class ContextParallel:
         output = attend(by_heads(query.reshape(heads, -1, *query.shape[2:])), key, value, options)
         output = _Exchange.apply(output.unflatten(-2, (size, -1)).movedim(-3, 0), self.group)
         return output.flatten(0, 1)[:heads].reshape(kv_heads, per_kv, *output.shape[-2:])
+
+
+@dataclass(frozen=True)
+class _RecurrenceByHeads:
+    """In this `Recurrence`, a rank takes all the tokens, and a share of the channels or of the heads."""
+
+    recurrence: Recurrence
+    group: dist.ProcessGroup
+
+    def convolve(self, convolution: Convolution, inputs: Tensor) -> Tensor:
+        local = convolution.of_channels(self._share(inputs))
+        return self._by_tokens(self.recurrence.convolve(local, self._by_heads(inputs)))
+
+    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        local = scan.of_heads(self._share(inputs[0]))
+        return self._by_tokens(self.recurrence.scan(local, list(map(self._by_heads, inputs))))
+
+    def _share(self, tensor: Tensor) -> Tensor:
+        return torch.arange(tensor.shape[1], device=tensor.device).chunk(self.group.size())[self.group.rank()]
+
+    def _by_heads(self, tensor: Tensor) -> Tensor:
+        """Turn [local tokens, heads, ...] into [all tokens, local heads, ...]."""
+        size = self.group.size()
+        if tensor.shape[1] % size:  # Mamba-2's heads share B and C in groups, which may be too few to go round
+            tensor = tensor.repeat_interleave(size // math.gcd(tensor.shape[1], size), 1)
+        return _Exchange.apply(tensor.unflatten(1, (size, -1)).transpose(0, 1), self.group).flatten(0, 1)
+
+    def _by_tokens(self, tensor: Tensor) -> Tensor:
+        return _Exchange.apply(tensor.unflatten(0, (self.group.size(), -1)), self.group).transpose(0, 1).flatten(1, 2)
 
 
 class _Exchange(torch.autograd.Function):

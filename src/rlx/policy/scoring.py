@@ -74,7 +74,7 @@ class PackedMicroBatch:
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         forest = grow_forest([_context(sequence) for sequence in sequences], share)
         self._context = context
-        self.tokens = len(forest)
+        self.forest, self.tokens = forest, len(forest)
         # A branch point has several successors, so targets cannot come from a shift: each names its parent node.
         rows = [path[_rows(sequence)] for path, sequence in zip(forest.paths, sequences, strict=True)]
         parents = np.concatenate(rows)
@@ -129,7 +129,10 @@ class NextTokenScorer:
         if not model.takes_forests:
             return self._plain(batch)
         packed = PackedMicroBatch(batch, self._share, model.token_shards, self._context, model.device)
-        hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
+        recurrence: Any = model.recurrence_of(packed.forest)
+        if recurrence and self._context:
+            recurrence = self._context.around_recurrence(recurrence)
+        hidden = model.hidden(packed.token_ids, packed.positions, packed.attend, recurrence)
         return packed.scores(hidden, model.score), packed.tokens
 
     def _plain(self, batch: Batch) -> tuple[TokenScores, int]:

@@ -97,7 +97,16 @@ class Sharding:
                 f"policy.tensor_parallel and context_parallel cannot split {type(module).__name__}: "
                 f"{model.no_forest_reason}. Set them to 1; policy.workers shards any model."
             )
+        self._check_mixers(model)
         return model
+
+    def _check_mixers(self, model: Model) -> None:
+        size = self._config.context_parallel
+        refusal = f"policy.context_parallel={size} cannot split the recurrent layers of {type(model.module).__name__}"
+        if size > 1 and model.mixing == "along paths":
+            raise UserError(f"{refusal}, which rlx runs whole. Set it to 1; policy.workers shards any model.")
+        if uneven := [count for count in model.mixer_sizes if count % size]:
+            raise UserError(f"{refusal}, with {min(uneven)} heads or channels. Choose a size that divides that.")
 
     def run(self, forward: Callable[[], T], last: bool = True) -> T:
         """Every pass through the model goes through here. Replicas all-reduce gradients after a batch's `last` pass."""

@@ -3,6 +3,7 @@
 Parameters are DTensors, and the model computes on their local parts. Each block of a layer, its attention or its MLP,
 takes all the tokens and gives a partial sum, so ranks talk only at its two ends. Whatever a block holds that is not
 split (a norm of the heads, a router, half of a LoRA pair) thereby gets a partial gradient, which FSDP adds up.
+A recurrent mixer is not split: each rank computes all of it, and gives an equal part of the sum.
 """
 
 import re
@@ -17,6 +18,7 @@ from torch.distributed import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
 from rlx.errors import UserError
+from rlx.models.recurrent.mixers import hook_mixers
 from rlx.policy.parameters import Slot, replaced, slots
 
 _REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
@@ -36,7 +38,9 @@ class TensorParallel:
         self._added: set[Slot] = set()  # biases, which every rank adds to its partial sum
         names = {part: re.sub(r"\.\d+(?=\.|$)", ".*", name) for name, part in module.named_modules()}
         plan = _plan(module)
-        styles = {part: plan[name] for part, name in names.items() if name in plan}
+        mixers = hook_mixers(module)  # first, so that one which runs along paths is given all the tokens
+        whole = {part for mixer in mixers for part in mixer.modules()}
+        styles = {part: plan[name] for part, name in names.items() if name in plan and part not in whole}
         for layer in layers:
             blocks = [block for block in layer.children() if styles.keys() & set(block.modules())]
             if not blocks:
@@ -46,6 +50,9 @@ class TensorParallel:
                     self._split(module, part, styles[part])
                 self._partial.update(slots(block))
                 _wrap(block, self._enter, self._leave)
+            for mixer in (part for part in layer.modules() if part in mixers):
+                self._partial.update(slots(mixer))
+                _wrap(mixer, self._enter, lambda hidden: self._leave(hidden / self._size))
             if sequence:
                 self._partial.update(slots(layer))
             layer.forward = partial(self._run_locally, slots(layer), layer.forward)

@@ -9,12 +9,13 @@ from torch import Tensor
 SequenceKey = TypeVar("SequenceKey", bound=Hashable)
 
 _MIN_TOKENS = 256
+_FREE_ROWS = 128  # up to here a matrix product takes as long as reading its weights, whatever its rows
 
 
 class KVCache(Generic[SequenceKey]):
     """A `KVCache` holds keys and values in a slot for each sequence, which is a prompt or a completion.
 
-    The slots in use are packed at the front of one tensor for each layer.
+    The slots in use are packed at the front of one tensor for each layer. Recurrent states have the same slots.
     """
 
     def __init__(self, for_cuda_graphs: bool = False) -> None:
@@ -22,6 +23,7 @@ class KVCache(Generic[SequenceKey]):
         self._for_cuda_graphs = for_cuda_graphs
         self.slots: dict[SequenceKey, int] = {}  # in the order of the slots
         self.reallocations = 0
+        self.states: list[Tensor] = []  # each [slots, ...], in the order of a `Snapshot`'s
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, tokens, dim]
 
     def assign(self, sequences: Iterable[SequenceKey]) -> list[SequenceKey]:
@@ -33,8 +35,8 @@ class KVCache(Generic[SequenceKey]):
         beyond = [slot for slot in kept if slot >= len(kept)]
         for gap, slot in zip(gaps, beyond, strict=True):
             kept[gap] = kept.pop(slot)
-            for layer in self._layers:
-                for tensor in layer:
+            for tensors in (*self._layers, self.states):
+                for tensor in tensors:
                     tensor[gap] = tensor[slot]
         in_order = [kept[slot] for slot in sorted(kept)] + new
         self.slots = {sequence: slot for slot, sequence in enumerate(in_order)}
@@ -51,12 +53,27 @@ class KVCache(Generic[SequenceKey]):
 
     def reserve(self, like: "KVCache[Any]", size: tuple[int, int]) -> None:
         """Make room for so many slots and tokens in each layer that the other cache has."""
+        if not like._layers:  # a model without attention
+            return
         if not self._layers:
             self._layers = [[_without_tokens(tensor) for tensor in layer] for layer in like._layers]
         slots, _, tokens, _ = self._layers[0][0].shape
         if size[0] > slots or size[1] > tokens:
             for layer in range(len(self._layers)):
                 self._ensure_capacity(layer, size)
+
+    def write_states(self, slots: Tensor, states: list[Tensor]) -> None:
+        """Give all these slots the same recurrent states."""
+        if not self.states:
+            self.states = [state.new_zeros(0, *state.shape) for state in states]
+        rows = graph_rows(len(self.slots), recurrent=True) if self._for_cuda_graphs else len(self.slots)
+        if rows > len(self.states[0]):
+            self.reallocations += 1
+            for index, stored in enumerate(self.states):  # one at a time, so that the memory does not double
+                self.states[index] = stored.new_zeros(rows, *stored.shape[1:])
+                self.states[index][: len(stored)] = stored
+        for stored, state in zip(self.states, states, strict=True):
+            stored[slots] = state
 
     def read(self, layer: int, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """Returns views of so many slots and tokens. Beyond a sequence's tokens they hold stale but finite numbers."""
@@ -89,6 +106,13 @@ class KVCache(Generic[SequenceKey]):
         larger = tensor.new_zeros(slots, heads, max(old_length, length), dim)
         larger[: min(slots, old_slots), :, :old_length] = tensor[:slots]
         return larger
+
+
+def graph_rows(completions: int, recurrent: bool) -> int:
+    """Return the rows of the CUDA graph that decodes so many. A spare row costs its recurrent state's traffic."""
+    if recurrent:
+        return round_to_bucket(max(completions, 8), fine_threshold=64)
+    return round_to_bucket(max(completions, _FREE_ROWS), fine_threshold=256)
 
 
 def round_to_bucket(size: int, fine_threshold: int) -> int:

@@ -174,7 +174,7 @@ class TorchEngine:
             unmasking = MaskedDecoder(self.model, self._diffusion, self._tokenizer, self._draw)
             return lambda completions: unmasking.advance(completions, self._version)
         assert isinstance(self.model, CausalLM)
-        decoder = SharedPromptDecoder(self.model) if self.model.takes_forests else PlainDecoder(self.model)
+        decoder = SharedPromptDecoder(self.model) if self.model.decodes_in_batches else PlainDecoder(self.model)
         return lambda completions: self._advance(decoder, completions)
 
     @torch.no_grad()

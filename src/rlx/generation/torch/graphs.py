@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.generation.torch.cache import KVCache, round_to_bucket
+from rlx.generation.torch.cache import KVCache, graph_rows
 from rlx.generation.torch.patterns import PromptKey, decode_rows
 from rlx.generation.torch.running_completion import RunningCompletion
+from rlx.generation.torch.states import RecurrentStep
 from rlx.models.attention import LayerOptions
 from rlx.models.causal_lm import CausalLM
 from rlx.models.pretrained import has_experts
 
 Replay = Callable[[], Tensor]
-
-_FREE_ROWS = 128  # up to here a matrix product takes as long as reading its weights, whatever its rows
 
 
 def can_record(model: CausalLM) -> bool:
@@ -53,7 +52,7 @@ class GpuDecoding:
         if reallocations != self._moves:
             self._graphs = {}  # they point at the caches' old memory
             self._moves = reallocations
-        rows = round_to_bucket(max(completions, _FREE_ROWS), fine_threshold=256)
+        rows = graph_rows(completions, recurrent=bool(self._completions.states))
         padded = np.zeros((len(inputs), rows), np.int64)  # the kernel skips a row at position 0
         padded[:, :completions] = inputs
         if rows in self._graphs:
@@ -77,7 +76,7 @@ class GpuDecoding:
             caches = self._prompts.allocated(layer), self._completions.allocated(layer)
             return decode_attention(query, key, value, *caches, positions, offsets, prompt_slots, options)
 
-        return self._model.hidden(token_ids, positions, attend)
+        return self._model.hidden(token_ids, positions, attend, RecurrentStep(self._completions.states))
 
 
 def record(step: Replay) -> Replay:

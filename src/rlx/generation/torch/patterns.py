@@ -13,7 +13,7 @@ from rlx.generation.torch.history import History
 from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.attention import LayerOptions, attend_masked, attend_part, bias_of, join_parts
 from rlx.models.causal_lm import CausalLM
-from rlx.models.forest import grow_forest
+from rlx.models.forest import Forest, grow_forest
 from rlx.records import Ints
 
 PromptKey = tuple[int, bytes]
@@ -29,6 +29,7 @@ class Prefill:
         lengths = [len(path) for path in forest.paths]
         self.token_ids, self.positions, self._tree = model.inputs_of(forest)
         self.ends = model.tensor([path[-1] for path in forest.paths])
+        self.forest = forest
         self._cache = cache
         self._layers = itertools.count()
         self._size = len(cache.slots), max(lengths)
@@ -56,11 +57,12 @@ class Continuation:
         self._rows = [(cache.slots[key], len(prompt), *pasts[key]) for key, prompt in prompts.items()]
         new = [np.arange(known, length) for _, length, _, known in self._rows]
         self._sizes = list(map(len, new))
-        self.positions = model.tensor(np.concatenate(new))
-        self.token_ids = model.tensor(
-            np.concatenate([prompt[positions] for prompt, positions in zip(prompts.values(), new, strict=True)])
-        )
-        self.ends = model.tensor(np.cumsum(self._sizes) - 1)
+        token_ids = np.concatenate([prompt[positions] for prompt, positions in zip(prompts.values(), new, strict=True)])
+        ends = np.cumsum(self._sizes)
+        paths = np.split(np.arange(len(token_ids)), ends[:-1])
+        self.forest = Forest(token_ids, np.concatenate(new), ends.repeat(self._sizes), paths)  # of the new tokens
+        self.token_ids, self.positions = model.tensor(token_ids), model.tensor(self.forest.positions)
+        self.ends = model.tensor(ends - 1)
         self._size = len(cache.slots), max(map(len, prompts.values()))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
