@@ -87,6 +87,12 @@ verifiers openenv: %: .venvs/%/.installed
 	GYM_PYTHON=.venvs/gym/bin/python GYM_PACKAGES="mini-swe-agent==2.1.0 swebench==4.1.0 pytest" scripts/build-gym $(@D)
 	touch $@
 
+# Kernels that Triton's interpreter runs in a test. They lie apart, since transformers would call them on a CPU too.
+.venvs/kernels/.installed: Makefile | $(VENV)/.installed
+	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(BIN)/python -m pip install --quiet --upgrade --target $(@D) \
+		--no-deps --no-build-isolation fla-core==0.6.2 mamba-ssm==2.3.2.post1
+	touch $@
+
 .venvs/apptainer/.installed:
 	command -v apptainer || micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge apptainer
 	mkdir -p $(@D) && touch $@
@@ -119,7 +125,7 @@ test-systems: test-setup
 test-wheel: install test-model
 	scripts/test-wheel $(VENV)
 
-test-all: test-setup test-wheel .venvs/gym-swe/.installed
+test-all: test-setup test-wheel .venvs/gym-swe/.installed .venvs/kernels/.installed
 	$(PYTEST) --numprocesses 2 -m "not gpu"
 
 test-gpu: install

@@ -49,7 +49,7 @@ def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pai
         figures = (
             f"{run.speed:7.1f} tokens/s  {sampling:4.0%} sampling {1 - sampling:4.0%} training  {run.peak_gb:4.1f} GB"
         )
-        print(f"{name:<6} {who:<20} {figures}  {note}", flush=True)
+        print(f"{name:<12} {who:<20} {figures}  {note}", flush=True)
         return run
 
     rival, *smaller_rivals = others
@@ -63,7 +63,7 @@ def speed(name: str, workload: Workload, model: str, data: Path, steps: int, pai
     for who in smaller_rivals:
         show(who, measure(others[who]))
     print(
-        f"{name:<6} rlx is {median(ratios):.2f} times as fast (median of {[round(r, 2) for r in ratios]})", flush=True
+        f"{name:<12} rlx is {median(ratios):.2f} times as fast (median of {[round(r, 2) for r in ratios]})", flush=True
     )
 
 
@@ -114,7 +114,7 @@ def time_to_reward(model: str, folder: Path, pairs: int) -> None:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = ["short", "long", "turns", "reward"]
+    usual = ["short", "long", "hybrid-short", "hybrid-long", "turns", "reward"]
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a JSONL file of GSM8K rows, or a hub id")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-model", action="store_true", help="instead: Qwen3-0.6B's shape, on random text")
@@ -155,7 +155,8 @@ def main() -> None:
             else:
                 workload = WORKLOADS[name].scaled(options.scale)
                 data = write(Path(folder, f"{name}.jsonl"), rows(workload, problems))
-                speed(name, workload, model, data, options.steps, options.pairs)
+                trained = random_model.write_hybrid(Path(folder, "hybrid"), model) if workload.hybrid else model
+                speed(name, workload, trained, data, options.steps, options.pairs)
 
 
 if __name__ == "__main__":

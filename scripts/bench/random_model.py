@@ -1,4 +1,4 @@
-"""A model of Qwen3's shape with random weights, and text for it, so that a benchmark needs no download."""
+"""Models of the shapes of Qwen3 and Qwen3.5 with random weights, and text, so that a benchmark needs no download."""
 
 import argparse
 import json
@@ -51,6 +51,32 @@ def write_model(folder: Path, size: str = "0.6B", layers: int | None = None) -> 
     transformers.utils.logging.disable_progress_bar()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def write_hybrid(folder: Path, tokenizer_of: str) -> str:
+    """Write a Qwen3.5 of SmolLM2-135M's width, in which 9 of 12 layers are gated delta."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_of)
+    tokenizer.save_pretrained(folder)
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=12,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=64,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+        linear_key_head_dim=64,
+        linear_value_head_dim=64,
+        tie_word_embeddings=True,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(0)
+    transformers.utils.logging.disable_progress_bar()
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +24,19 @@ class Workload:
     new_tokens: int
     trl_micro_batches: tuple[int, ...]  # the one that is paired, and then smaller ones, which take less memory
     turns: int = 1
+    hybrid: bool = False  # whether the model is a random Qwen3.5, with the given model's tokenizer
 
     def scaled(self, factor: int) -> "Workload":
         sizes = tuple(size * factor for size in self.trl_micro_batches)
-        return Workload(self.examples, self.prompts_per_step * factor, self.new_tokens * factor, sizes, self.turns)
+        prompts, tokens = self.prompts_per_step * factor, self.new_tokens * factor
+        return replace(self, prompts_per_step=prompts, new_tokens=tokens, trl_micro_batches=sizes)
 
 
 WORKLOADS = {
     "short": Workload(0, 4, 64, (8, 4)),
     "long": Workload(3, 2, 32, (4, 2)),
+    "hybrid-short": Workload(0, 4, 64, (8, 4), hybrid=True),
+    "hybrid-long": Workload(3, 2, 32, (4, 2), hybrid=True),
     "turns": Workload(3, 1, 16, (), turns=6),
     "trial": Workload(0, 1, 16, (8,)),  # only shows that both trainers run
     "large": Workload(0, 32, 512, (16,)),  # for a GPU: the sizes of the recipe grpo_math

@@ -14,7 +14,7 @@ from tests.generation.test_torch_engine import engine_of, generate
 from tests.policy.test_one_rank import start
 from tests.support.engines import PROMPT, gap, mixed_requests
 from tests.support.gpu_branches import take_gpu_branches
-from tests.support.models import TREE_FAMILIES, gradient, load_plain, relative_error
+from tests.support.models import HYBRID_FAMILIES, TREE_FAMILIES, gradient, load_plain, marked_slow, relative_error
 from tests.support.policies import group, plain_backward, weighted_sum
 from tests.support.runs import metrics
 
@@ -93,6 +93,30 @@ def test_each_family_has_the_gradient_of_float32(wide, device, replays, family):
     assert np.abs(np.concatenate(found.values) - plain_backward(plain, samples).numpy()).mean() < 0.02
     assert relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < (0.15 if family in EXPERTS else 0.05)
     assert found.tokens_computed < 90 + 4 * 40
+
+
+@pytest.mark.parametrize("family", marked_slow(HYBRID_FAMILIES, but=["qwen3_5_text"]))
+def test_a_hybrids_graphs_move_its_states_on(tiny, device, replays, family):
+    """Answers join and leave, so states change slots, and the batch outgrows the first graph."""
+    requests = mixed_requests()
+    completions = sample(tiny(family), device, requests, "float32", max_batch_size=11)
+    assert mean_gap(tiny(family), requests, completions) < 1e-4
+    assert bool(replays) == (family not in ("qwen3_5_moe_text", "qwen3_next", "nemotron_h"))  # those have experts
+
+
+@pytest.mark.parametrize("family", marked_slow(["qwen3_5_text", "bamba", "lfm2"], but=[]))
+def test_a_hybrid_samples_and_trains_near_float32(tiny, device, replays, family):
+    """On a GPU, this takes the kernels that are installed."""
+    heads = {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if family == "qwen3_5_text" else {}
+    heads |= {"mamba_d_head": 64, "mamba_d_state": 64, "mamba_chunk_size": 64} if family == "bamba" else {}
+    folder, rng = tiny(family, hidden_size=256, initializer_range=0.04, **heads), np.random.default_rng(0)
+    requests = mixed_requests()
+    assert mean_gap(folder, requests, sample(folder, device, requests)) < 0.02
+    policy, plain = start(folder, device, model={"dtype": "bfloat16"}), load_plain(folder)
+    samples = group(rng.integers(4, 40, 90), rng.integers(4, 40, (4, 40)))
+    asyncio.run(policy.accumulate(Batch(samples), weighted_sum))
+    plain_backward(plain, samples)
+    assert relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < 0.05
 
 
 def test_graphs_are_recorded_anew_only_when_the_cache_moves_or_the_batch_changes_size(tiny, device, replays):

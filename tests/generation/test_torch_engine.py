@@ -17,7 +17,7 @@ from rlx.generation.torch.decoder import SharedPromptDecoder
 from rlx.generation.transports import DirectBucket
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, gap, mixed_requests
-from tests.support.models import FAMILIES, HYBRID_FAMILIES, load_plain
+from tests.support.models import FAMILIES, HYBRID_FAMILIES, QUICK_FAMILIES, load_plain, marked_slow
 
 
 @asynccontextmanager
@@ -51,7 +51,7 @@ async def update(engine, model, version):
     await engine.resume(version)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", marked_slow(FAMILIES, but=QUICK_FAMILIES))
 def test_logprobs_are_those_of_transformers_and_batching_changes_no_token(tiny, device, family):
     requests, plain = mixed_requests(), load_plain(tiny(family))
     together, queued = (run(tiny(family), requests, device=device, max_batch_size=size) for size in (64, 5))
@@ -62,9 +62,10 @@ def test_logprobs_are_those_of_transformers_and_batching_changes_no_token(tiny, 
         assert max(gap(plain, request, first).max(), gap(plain, request, second).max()) < 1e-4
 
 
-def test_a_prompt_is_prefilled_once_and_finished_answers_make_room_at_once(tiny):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_prompt_is_prefilled_once_and_finished_answers_make_room_at_once(tiny, family):
     async def main():
-        async with engine_of(tiny(), max_batch_size=3) as engine:
+        async with engine_of(tiny(family), max_batch_size=3) as engine:
             embedding = engine.model.module.get_input_embeddings()
             embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
             await generate(engine, [Request(PROMPT, Sampling(length), 0) for length in (9, 2, 2, 4, 4)])
@@ -111,6 +112,24 @@ def test_an_episodes_history_is_not_prefilled_again_until_the_weights_change(tin
             assert await cost(2, histories[2]) == len(histories[2])
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(("cached", "dropped", "cost"), [(10_000, 0, 4), (10_000, 7, 3 + 8 - 2), (45, 0, 40 + 5 + 3)])
+def test_a_hybrid_goes_on_from_its_latest_state_that_applies_and_fits(tiny, cached, dropped, cost):
+    """A template that drops reasoning drops the answer and the prompt's end. States count towards the cache's size."""
+    folder, prompt, seen = tiny("qwen3_5_text"), np.arange(40, dtype=np.int32), []
+
+    async def main():
+        async with engine_of(folder, max_cached_tokens=cached) as engine:
+            first = await engine.generate(Request(prompt, Sampling(5), 0, episode=0))
+            kept = np.append(prompt, first.token_ids)[: 45 - dropped]
+            request = Request(np.append(kept, [41, 42, 43]).astype(np.int32), Sampling(1), 0, episode=0)
+            embedding = engine.model.module.get_input_embeddings()
+            embedding.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+            return gap(load_plain(folder), request, await engine.generate(request)).max()
+
+    assert asyncio.run(main()) < 1e-4
+    assert seen == [cost]
 
 
 def test_an_update_of_a_tied_embedding_reaches_the_head(tiny):

@@ -19,6 +19,7 @@ from tests.support.episode_loss import episode_loss, plain_episode_backward, wit
 from tests.support.forests import random_samples
 from tests.support.models import (
     FAMILIES,
+    HYBRID_FAMILIES,
     TREE_FAMILIES,
     gradient,
     load_plain,
@@ -78,6 +79,10 @@ CASES = [
     *cases("fsdp", "llama", "dp2-tp2 hsdp", "system"),
     *cases("fsdp", "qwen3_moe", "tp2"),
     *cases("fsdp", "bloom", "dp2"),
+    *cases("fsdp", "qwen3_5_text", "cp2"),
+    *cases("fsdp", " ".join(sorted(HYBRID_FAMILIES.keys() - {"qwen3_5_text"})), "cp2", "matrix"),
+    *cases("fsdp", "nemotron_h", "cp4", "matrix"),
+    *cases("fsdp", "qwen3_5_text qwen3_5_moe_text qwen3_next olmo_hybrid", "tp2 recompute cp2-sp2", "matrix"),
     *cases("fsdp", "llama", "copies2 offload recompute dp2-cp2 cp4 cp2-sp2", "matrix"),
     *cases("fsdp", " ".join(sorted(FAMILIES.keys() - {"llama", "bloom"})), "dp2", "matrix"),
     *cases("fsdp", " ".join(sorted(TREE_FAMILIES.keys() - {"llama"})), "cp2", "matrix"),
@@ -173,6 +178,20 @@ def test_a_plugin_gets_whole_episodes_with_entropy_and_kept_sets_under_every_lay
         print(f"{backend} {family} {layout}: relative error {error:.1e}")
         assert error < 1e-4
         assert plugin_figures(scores.sums) == {"entropy": pytest.approx(entropy, rel=1e-5)}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("family", "layout", "reason"),
+    [
+        ("jamba", "cp2", "context_parallel=2 cannot split the recurrent layers of Jamba"),
+        ("nemotron_h", "tp2", "tensor_parallel=2 cannot split NemotronH"),
+    ],
+)
+def test_a_layout_that_cannot_split_a_hybrid_is_refused_by_name(start, tiny, worlds, family, layout, reason):
+    with pytest.raises(UserError, match=reason):
+        start("fsdp", layout, tiny(family))
+    worlds.pop(("fsdp", 2, "cpu")).close()
 
 
 def real_heads(family):

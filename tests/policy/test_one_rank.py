@@ -19,8 +19,10 @@ from tests.support.models import (
     EOS,
     FAMILIES,
     PLAIN_FAMILIES,
+    TREE_FAMILIES,
     gradient,
     load_plain,
+    marked_slow,
     relative_error,
 )
 from tests.support.policies import decay_groups, group, plain_backward, weighted_sum
@@ -41,7 +43,7 @@ def assert_plain_gradient(policy, plain, samples):
     assert relative_error(gradient(policy.model.module).cpu(), gradient(plain)) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", marked_slow(FAMILIES, but=[*TREE_FAMILIES, *PLAIN_FAMILIES]))
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 22), marks=pytest.mark.matrix)], ids=["few", "many"])
 def test_the_gradient_is_the_plain_one_whatever_the_budget(tiny, device, family, seeds, caplog):
     plain = load_plain(tiny(family))

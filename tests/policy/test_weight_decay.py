@@ -26,7 +26,7 @@ def shrunk(model, **settings):
 def test_the_same_parameters_decay_as_under_the_trainer(tiny, family, kind):
     model = load_plain(tiny(family))
     if kind == "adapters":
-        add_adapters(model, LoraConfig(rank=2, targets=["in_proj"] if family == "mamba" else []))
+        add_adapters(model, LoraConfig(rank=2, targets=[]))
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     assert shrunk(model) == trained & set(transformers.Trainer.get_decay_parameter_names(None, model))
     assert shrunk(model, decay_norms=True) == trained

@@ -3,6 +3,7 @@
 import string
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, processors
@@ -78,6 +79,7 @@ HYBRID_FAMILIES = {
     "lfm2": {**_DENSE, "layer_types": ["conv", "full_attention"]},
     "bamba": {**_DENSE, **_MAMBA, "attn_layer_indices": [1]},  # its own cache needs to be told positions
     "falcon_h1": {**_DENSE, **_MAMBA, "mamba_d_ssm": 64, "lm_head_multiplier": 0.5},  # both kinds side by side
+    "olmo_hybrid": {key: value for key, value in _DELTA.items() if key != "head_dim"},
     "mamba2": {
         "hidden_size": 32,
         "num_hidden_layers": 2,
@@ -97,6 +99,13 @@ PLAIN_FAMILIES = {
     "bart": {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
 }
 FAMILIES = TREE_FAMILIES | HYBRID_FAMILIES | PATH_FAMILIES | PLAIN_FAMILIES
+QUICK_HYBRIDS = ("qwen3_5_text", "nemotron_h", "jamba")  # one of each kind, for `make test`
+QUICK_FAMILIES = (*TREE_FAMILIES, *QUICK_HYBRIDS, *PLAIN_FAMILIES)
+
+
+def marked_slow(cases, but):
+    """The cases as parameters, of which all but some run only in `make test-all`."""
+    return [case if case in but else pytest.param(case, marks=pytest.mark.matrix) for case in cases]
 
 
 def make_tokenizer(adds_bos=True, template=TEMPLATE):

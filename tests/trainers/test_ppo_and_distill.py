@@ -91,7 +91,7 @@ def test_a_teacher_is_refused_where_it_would_leave_the_critic_idle(rlx, tiny):
     assert "leaves the critic without any effect" in rlx(*arguments, status=2)
 
 
-@pytest.mark.parametrize(("top_k", "family"), [("null", "llama"), (5, "llama"), (5, "mamba")])
+@pytest.mark.parametrize(("top_k", "family"), [("null", "llama"), (5, "llama"), (5, "bloom")])
 def test_each_source_learns_from_its_own_teacher(rlx, tiny, top_k, family):
     sources = [f"data.sources.{name}.train={name}.jsonl" for name in ("train", "val")]
     settings = [

@@ -25,7 +25,7 @@ def likelihood(model, prompt, answer):
     return plain_logprobs(model, prompt + answer, [0] * len(prompt) + [1] * len(answer))
 
 
-@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_dpo_follows_a_plain_loop_and_a_pair_shares_its_prompt(rlx, tiny, family):
     settings = ["algorithm.sft_weight=0.3", "algorithm.length_normalize=true", "algorithm.beta=2", "data.shuffle=false"]
     rlx(*stage("dpo", tiny, family), *settings, "run.steps=2", "optim.max_grad_norm=null")

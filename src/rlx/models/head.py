@@ -15,6 +15,7 @@ from rlx.records import KeptSets
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 _WORTH_COMPILING = 2**24  # logits in a pass over the whole vocabulary
+_SOFTCAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _LEAST_LOGPROB = -200.0  # its probability is 0 in float32, and 0 times a logit of minus infinity would be NaN
 
 
@@ -104,7 +105,8 @@ class Head:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         scale *= getattr(config, "lm_head_multiplier", None) or 1.0
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None), group)
+        softcap = next(filter(None, (getattr(config, name, None) for name in _SOFTCAP_KEYS)), None)
+        return cls(model.get_output_embeddings(), scale, softcap, group)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Projects [rows, hidden] to float32 [rows, vocabulary], outside autograd."""

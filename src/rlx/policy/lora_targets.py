@@ -13,9 +13,14 @@ from rlx.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
+# peft refuses to adapt this layer in these families, since Mamba's fused kernel would pass its adapter by.
+_MAMBA_FAMILIES, _MAMBA_OUTPUT = ("nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"), "out_proj"
+
 
 def peft_targets(module: Any, config: LoraConfig) -> dict[str, Any]:
     """Return the targets as peft takes them: layers by their modules, and fused experts by their parameters."""
+    if not config.targets and module.config.model_type in _MAMBA_FAMILIES:
+        return {"target_modules": "all-linear", "exclude_modules": [_MAMBA_OUTPUT]}
     if not config.targets or not config.strict_targets:
         return {"target_modules": config.targets or "all-linear"}
     layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)]
@@ -99,6 +104,7 @@ def _choices(module: Any, running: Collection[nn.Module]) -> list[str]:
         if isinstance(layer, nn.Linear | Conv1D)
         and ".lora_" not in name
         and layer is not module.get_output_embeddings()
+        and not (name.endswith(_MAMBA_OUTPUT) and module.config.model_type in _MAMBA_FAMILIES)
     }
     return _last_parts(name for name, layer in (linears | _fused_experts(module)).items() if layer in running)
 
