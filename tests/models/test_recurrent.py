@@ -130,7 +130,8 @@ def test_lora_adapts_the_mixers_by_default_and_exports_what_it_scores(tiny, tmp_
     train(policy, range(1))
     asyncio.run(policy.export(tmp_path / "exported"))
     merged, base = load_plain(tmp_path / "exported"), dict(load_plain(tiny(family)).named_parameters())
-    assert any("in_proj" in name and not torch.equal(base[name], weight) for name, weight in merged.named_parameters())
+    changed = [name for name, weight in merged.named_parameters() if not torch.equal(base[name], weight)]
+    assert any("in_proj" in name or "linear_attn" in name for name in changed)
     samples = random_samples(np.random.default_rng(9), 4)
     found = torch.from_numpy(np.concatenate(asyncio.run(policy.score(Batch(samples))).values))
     torch.testing.assert_close(found, plain_backward(merged, samples), atol=1e-4, rtol=1e-4)

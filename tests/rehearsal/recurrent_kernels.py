@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.util
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ def load_kernels():
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.ops"):
             module.range = lambda *bounds: map(Counter, range(*bounds))
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=2)
     operations.on_gpu = lambda device: True
 
 
