@@ -2,11 +2,14 @@
 
 import asyncio
 import functools
+import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,6 +152,28 @@ def test_a_gpu_says_once_which_kernels_it_lacks(tiny, as_on_a_gpu, monkeypatch, 
         start(tiny(family))
     for name in ("flash-linear-attention", "causal-conv1d", "mamba-ssm"):
         assert caplog.text.count(f"{name} is not installed") == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_gpu_without_kernels_recomputes_the_scans_and_keeps_the_gradient(tiny, as_on_a_gpu, monkeypatch, family):
+    monkeypatch.setattr(operations, "has_package", lambda package: False)
+    monkeypatch.setattr(recurrent_forest, "SHORTEST_FORK", 1)
+    policy = start(tiny(family), activation_checkpointing=family == "nemotron_h")
+    assert_plain_gradient(policy, load_plain(tiny(family)), random_samples(np.random.default_rng(0), 3))
+
+
+def test_a_published_nemotron_has_the_limits_on_its_time_step_that_it_was_trained_with(tiny):
+    own_code = {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"}
+    floored = tiny("nemotron_h", time_step_min=0.3, time_step_max=0.5)
+    published = shutil.copytree(floored, "published")
+    config = json.loads(Path(published, "config.json").read_text())
+    Path(published, "config.json").write_text(json.dumps(config | {"auto_map": own_code}))
+    plain, samples = load_plain(floored), random_samples(np.random.default_rng(0), 3)
+    with_floor = plain_backward(plain, samples)
+    for layer in plain.model.layers:
+        layer.mixer.time_step_limit = (0.0, math.inf)
+    assert (plain_backward(plain, samples) - with_floor).abs().max() > 1e-3
+    assert_plain_gradient(start(published), plain, samples)
 
 
 @pytest.mark.parametrize("fault", ["is off by", "fails on this model"])

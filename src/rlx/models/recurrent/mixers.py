@@ -40,9 +40,21 @@ def hook_mixers(module: nn.Module) -> list[nn.Module]:
     for mixer in mixers:
         if not hasattr(mixer, "_rlx_is_hooked"):
             vars(mixer).update(forward=partial(_mix, mixer.forward), _rlx_is_hooked=True)
+            _restore_published_limits(mixer)
         for owner in type(mixer).__mro__:  # FSDP and other libraries derive classes of their own
             _hook_functions(vars(sys.modules[owner.__module__]))
     return mixers
+
+
+def _restore_published_limits(mixer: Any) -> None:
+    """Give a published Nemotron-H the limits on its time step that its config states.
+
+    transformers raises each step to `time_step_min`. The code that such a checkpoint was trained with, which its
+    `auto_map` names, does not, and nor does vLLM.
+    """
+    config = getattr(mixer, "config", None)
+    if config and config.model_type == "nemotron_h" and getattr(config, "auto_map", None):
+        mixer.time_step_limit = tuple(getattr(config, "time_step_limit", (0.0, math.inf)))
 
 
 def _mix(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

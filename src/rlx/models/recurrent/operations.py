@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from rlx.config.policies import is_installed
@@ -34,6 +35,9 @@ class Kernel:
         is_fast = any(self.is_fast_for(tensor) for tensor in args if isinstance(tensor, Tensor))
         function = self.function if is_fast else inspect.unwrap(self.function)
         with torch.autocast(args[0].device.type, enabled=False):  # the plain versions keep their state in float32
+            if not is_fast and on_gpu(args[0].device) and torch.is_grad_enabled():
+                # A plain scan would keep several times as much for the backward pass as the rest of its layer.
+                return checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
             return function(*args, **kwargs)
 
 
