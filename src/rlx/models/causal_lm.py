@@ -171,7 +171,7 @@ class CausalLM(Model):
 
         native = self.module.config._attn_implementation
         self.module.set_attn_implementation("eager")  # as in the probe
-        candidates = [lambda _: self.head] if self.head else []
+        candidates: list[Callable[[Any], Any]] = [lambda _: self.head] if self.head else []
         candidates.append(lambda output: UntiledHead(self.module, type(output)))
         if all(self._attempt(partial(compare, head_of)) for head_of in candidates):
             self.head = None

@@ -57,7 +57,8 @@ class Continuation:
         self._rows = [(cache.slots[key], len(prompt), *pasts[key]) for key, prompt in prompts.items()]
         new = [np.arange(known, length) for _, length, _, known in self._rows]
         self._sizes = list(map(len, new))
-        token_ids = np.concatenate([prompt[positions] for prompt, positions in zip(prompts.values(), new, strict=True)])
+        added = [prompt[positions] for prompt, positions in zip(prompts.values(), new, strict=True)]
+        token_ids = np.concatenate(added, dtype=np.int64)
         ends = np.cumsum(self._sizes)
         paths = np.split(np.arange(len(token_ids)), ends[:-1])
         self.forest = Forest(token_ids, np.concatenate(new), ends.repeat(self._sizes), paths)  # of the new tokens
