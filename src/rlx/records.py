@@ -14,6 +14,8 @@ Row = dict[str, Any]
 Metrics = dict[str, float]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+# The experts that tokens were sent to: [tokens, layers with experts, experts for each token]. See `route_dtype`.
+Routes = NDArray[np.uint8] | NDArray[np.uint16]
 FinishReason = Literal["stop", "length"]
 Outcome = Literal["scored", "filtered", "too_long", "failed", "skipped"]
 Split = Literal["train", "validation"]
@@ -175,6 +177,25 @@ class KeptSets:
         return [ids.tolist() for ids in np.split(self.token_ids, self.sizes.cumsum())[:-1]]
 
 
+def route_dtype(experts: int, experts_per_token: int) -> type[np.uint8] | type[np.uint16]:
+    """Return the dtype of all of a model's `Routes`.
+
+    A row that nobody reported is filled with the dtype's highest value. No route names an expert twice, so one byte
+    still serves 256 experts, unless a token goes to only one.
+    """
+    return np.uint8 if experts + (experts_per_token == 1) <= 256 else np.uint16
+
+
+def missing_routes(tokens: int, like: Routes) -> Routes:
+    """Return so many rows that are marked as missing, for the model that `like` is of."""
+    return np.full((tokens, *like.shape[1:]), np.iinfo(like.dtype).max, like.dtype)
+
+
+def is_reported(routes: Routes) -> NDArray[np.bool_]:
+    """Return for each token whether its row holds a route. A row is missing in all layers, or in none."""
+    return np.asarray((routes[:, 0, :2] != np.iinfo(routes.dtype).max).any(axis=1))
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A request asks an engine for one answer."""
@@ -213,6 +234,8 @@ class TokenSequence:
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
     sampled: NDArray[np.bool_] | None = None  # all tokens of the model's turns, if `loss_mask` leaves some out
     scored_after: bool = False  # whether a marked token's score comes from reading it too, as a reward model's does
+    # Under router replay, row i is the sampler's pass whose input was token i. The last row is always missing.
+    routed_experts: Routes | None = None
 
     def answers(self) -> list[slice]:
         """Return where each turn's tokens lie, with any that were forced on it."""

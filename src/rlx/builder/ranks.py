@@ -87,7 +87,7 @@ class ModelStarter:
         config = self._config
         check_backend(config.policy, model, kind)
         backend = factory(
-            config.policy,
+            config.backend_config(is_policy=role == "policy"),
             kind=kind,
             diffusion=Diffusion.of(config) if kind == "masked" else None,
             optim=config.optim if trained else None,

@@ -116,6 +116,11 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("algorithm.curriculum_pass_reward", default=1.0, earlier=1.0),
     Added("algorithm.curriculum_decay", default=0.3, earlier=0.3),
     Added("algorithm.curriculum_min_probability", default=0.05, earlier=0.05),
+    Added("policy.freeze_router", default=None, earlier=False),
+    Added("policy.router_replay", default=False, earlier=False),
+    Added("policy.router_bias_rate", default=0.0, earlier=0.0),
+    Added("policy.router_balance_coef", default=0.0, earlier=0.0),
+    Added("model.router_dtype", default="float32", earlier="model"),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

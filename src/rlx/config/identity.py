@@ -22,6 +22,7 @@ _LEARNED = (
     *("generation.order", "generation.block_size", "generation.steps_per_block", "run.callbacks"),
     *("generation.top_p", "generation.top_k", "generation.thinking_budget"),
 )
+_OF_TRAINING = ("policy.freeze_router", "policy.router_replay", "policy.router_bias_rate", "policy.router_balance_coef")
 _FREE = (
     *("data.validation", "algorithm.max_filtered_batches", "model.trust_remote_code", "model.save_dtype"),
     *("validation.by_reward", "validation.answer_key"),  # an evaluation reads neither
@@ -65,7 +66,7 @@ def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_compared(key: str, *, trains: bool) -> bool:
-    return key.startswith(_LEARNED if trains else (*_LEARNED, "validation.")) and generic_key(key) not in _FREE
+    return key.startswith((*_LEARNED, *(_OF_TRAINING if trains else ["validation."]))) and generic_key(key) not in _FREE
 
 
 def option_name(group: str, component: Component) -> str | None:

@@ -38,6 +38,12 @@ class PolicyConfig(Component):
     activation_checkpointing: bool | None = key(
         None, "recompute each layer in the backward pass, to save memory; null does where it is needed"
     )
+    freeze_router: bool | None = key(
+        None, "do not train the routers of a mixture of experts; null is true in RL, and false under sft, dpo and rm"
+    )
+    router_replay: bool = key(False, "the trainer sends each token to the experts that the sampler sent it to")
+    router_bias_rate: float = key(0.0, "how far each optimizer step moves a router's bias towards even load", ge=0)
+    router_balance_coef: float = key(0.0, "weight of a loss for uneven load on the experts within each sequence", ge=0)
     backend_args: dict[str, Any] = key({"megatron": {}, "automodel": {}}, "under each backend's name, its own options")
 
     name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it

@@ -1,7 +1,7 @@
 """This module defines the whole config, and the options of each group."""
 
 from collections.abc import Iterator
-from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from rlx.config import algorithms, sections
@@ -105,6 +105,18 @@ class Config(Section):
     def needs_engines(self) -> bool:
         """Return whether the run plays any episodes, and so has engines, an environment and rewards."""
         return self.algorithm.samples or self.validation.by_reward
+
+    @property
+    def freezes_router(self) -> bool:
+        """Return `policy.freeze_router`, where null stands for whether the algorithm trains on its own samples."""
+        return self.algorithm.samples if self.policy.freeze_router is None else self.policy.freeze_router
+
+    def backend_config(self, *, is_policy: bool) -> PolicyConfig:
+        """Return `policy` as one model's backend gets it. Only the policy itself replays routes and balances load."""
+        backend = replace(self.policy, freeze_router=self.freezes_router)
+        if is_policy:
+            return backend
+        return replace(backend, router_replay=False, router_bias_rate=0.0, router_balance_coef=0.0)
 
     @property
     def needs_ranks(self) -> bool:

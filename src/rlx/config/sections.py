@@ -35,6 +35,11 @@ class ModelConfig(Section):
         "the precision of the forward and backward passes; auto is bfloat16 on a GPU, else float32",
         choices=("auto", "float32", "bfloat16"),
     )
+    router_dtype: str = key(
+        "float32",
+        "the precision in which a mixture of experts chooses its experts; model is that of model.dtype",
+        choices=("float32", "model"),
+    )
     save_dtype: str = key(
         "float32",
         "the dtype of the weights in model/; source keeps that of each weight in the starting model",
@@ -56,7 +61,9 @@ class ModelConfig(Section):
 
     def auxiliary(self, name: str) -> "ModelConfig":
         """Return the config of another model of the run, such as a teacher."""
-        return ModelConfig(name, dtype=self.dtype, trust_remote_code=self.trust_remote_code)
+        return ModelConfig(
+            name, dtype=self.dtype, router_dtype=self.router_dtype, trust_remote_code=self.trust_remote_code
+        )
 
 
 @dataclass
