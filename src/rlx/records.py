@@ -1,6 +1,6 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -430,6 +430,40 @@ class Batch:
     micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
     entropy: bool = False  # whether the loss is also given the entropy at each trained position
+    sequences_in_step: int = 0  # with trained tokens, on all ranks; the balancing loss is a mean over them
+
+
+@dataclass(frozen=True, slots=True)
+class RouterStats:
+    """This is what the routers did in a batch. A token counts once for each sequence that holds it.
+
+    A route is the set of experts for one token in one layer.
+    """
+
+    counts: NDArray[np.int64]  # [layers with experts, experts], the tokens that each expert was sent
+    balance: float = 0.0  # the balancing loss without its coefficient, summed over layers
+    reported: int = 0  # the routes that the sampler reported
+    differing: int = 0  # those among them for which the trainer would have chosen otherwise
+    conflicts: int = 0  # those among them that gave way to another sequence's route for a shared token
+
+    @classmethod
+    def total(cls, parts: Iterable[Self | None]) -> Self | None:
+        present = [part for part in parts if part is not None]
+        sums: list[Any] = [sum(getattr(part, entry.name) for part in present) for entry in fields(cls)]
+        return cls(*sums) if present else None
+
+    def metrics(self, optimizer_steps: int = 1) -> Metrics:
+        """Return the figures of load and of replay, for the total of so many optimizer steps."""
+        metrics = {}
+        if self.counts.any():
+            metrics["train/expert_load_max"] = float((self.counts.max(axis=1) / self.counts.mean(axis=1)).mean())
+            metrics["train/experts_unused"] = float((self.counts == 0).mean())
+        if self.balance:
+            metrics["train/router_balance_loss"] = self.balance / len(self.counts) / optimizer_steps
+        if self.reported:
+            metrics["train/router_mismatch"] = self.differing / self.reported
+            metrics["train/router_conflicts"] = self.conflicts / self.reported
+        return metrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -441,3 +475,4 @@ class Scores:
     sums: Metrics = field(default_factory=dict)  # the statistics that the loss reports, added up over micro-batches
     top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of
     kept_logprobs: list[Floats] | None = None  # of the trained tokens over their kept sets, if the samples have any
+    router_stats: RouterStats | None = None  # of a mixture of experts, in training and under router replay

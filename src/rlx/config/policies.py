@@ -62,6 +62,12 @@ class PolicyConfig(Component):
         return self.cpu_offload or bool(self.package)
 
     @property
+    def keys_that_need_routes(self) -> list[str]:
+        """Return the keys in use for which the trainer must see or set the routers' choices."""
+        names = ("router_replay", "router_bias_rate", "router_balance_coef")
+        return [f"policy.{name}" for name in names if getattr(self, name)]
+
+    @property
     def backend_options(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 

@@ -18,6 +18,7 @@ from rlx.config.sections import ModelConfig
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype, prepare_module, to_device
 from rlx.models.precision import Float32Arithmetic
+from rlx.models.routers import Routers
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
 from rlx.records import Ints
@@ -49,6 +50,7 @@ class Model:
         self.device: torch.device = module.device
         self.dtype = compute_dtype(config, self.device)  # of the arithmetic; the weights may be wider
         prepare_module(module, self.device)
+        self.routers = Routers(module, self.dtype, in_float32=config.router_dtype == "float32")
 
     @classmethod
     def auto_class_and_config(cls, config: ModelConfig) -> tuple[Any, Any]:
@@ -95,6 +97,11 @@ class Model:
     @staticmethod
     def _native_outputs(module: Any, token_ids: Tensor) -> Tensor:
         return module(input_ids=token_ids, use_cache=False).logits
+
+    def require_routes(self, key: str) -> None:
+        """Make `routers.recording` usable on a model that is not sharded, or refuse the config key that needs it."""
+        self.routers.check(lambda: self.probe(self.module, self.device))
+        self.routers.require(key)
 
     def tensor(self, integers: Any) -> Tensor:
         return to_device(integers, self.device, torch.int64)

@@ -14,6 +14,7 @@ from rlx.policy.base import Loss, PolicyBackend, RankInfo
 from rlx.policy.collecting import ScoreCollector
 from rlx.policy.micro_batch_size import LESS_STATE, MicroBatchSize
 from rlx.policy.packing import balance
+from rlx.policy.scoring import with_sequence_count
 from rlx.policy.splitting import is_longer, may_split, rejoin, split_long
 from rlx.policy.worker_group import WorkerGroup
 from rlx.records import Batch, MicroBatching, Scores, TrainingSample
@@ -127,7 +128,7 @@ class PolicyClient:
         if may_split(loss):
             pieces_by_sample = split_long(batch.samples, micro_batching.limit, backend.shares_prefixes)
         samples = [piece for pieces in pieces_by_sample for piece in pieces]
-        batch = replace(batch, micro_batching=self._for_longest(micro_batching, samples))
+        batch = with_sequence_count(replace(batch, micro_batching=self._for_longest(micro_batching, samples)))
 
         token_ids = [[sequence.token_ids for sequence in sample.sequences] for sample in samples]
         shards = balance(token_ids, backend.count, backend.shares_prefixes, backend.hidden_size)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from rlx.records import Floats, Ints, Scores
+from rlx.records import Floats, Ints, RouterStats, Scores
 
 
 class ScoreCollector:
@@ -21,6 +21,7 @@ class ScoreCollector:
         self._kept_logprobs: dict[int, Floats] = {}
         self._tokens = 0
         self._sums = Counter[str]()
+        self._router_stats: RouterStats | None = None
 
     def add(self, indices: Sequence[int], part: Scores) -> None:
         for index, values in zip(indices, part.values, strict=True):
@@ -32,12 +33,13 @@ class ScoreCollector:
             self._kept_logprobs.update(zip(indices, part.kept_logprobs, strict=True))
         self._tokens += part.tokens_computed
         self._sums.update(part.sums)
+        self._router_stats = RouterStats.total([self._router_stats, part.router_stats])
 
     def scores(self) -> Scores:
         kept = None
         if self._kept_logprobs:
             kept = [self._kept_logprobs.get(index, np.empty(0, np.float32)) for index in range(len(self._values))]
-        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids, kept)
+        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids, kept, self._router_stats)
 
 
 def max_over_ranks(counts: list[int]) -> list[int]:

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlx.models.base import Model, loaded_dtype
+from rlx.models.routers import router_biases
 from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
 from rlx.policy.base import WeightSelection
+from rlx.policy.lora_targets import plain_name
 from rlx.policy.model_folder import write_folder
 from rlx.policy.parameters import full_tensor, replaced, slots
 
@@ -49,13 +51,13 @@ def named_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the full tensors that an engine is sent.
 
-    An engine that takes a checkpoint gets the persistent buffers too. Training never changes them, but such an engine
-    may hold them as parameters, which it discards when it sleeps.
+    The routers' biases always go too. An engine that takes a checkpoint gets all persistent buffers, since it may
+    hold them as parameters, which it discards when it sleeps.
     """
     module = model.module
     named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), selection != "trained")
     if selection != "checkpoint":
-        return named
+        return chain(named, ((plain_name(name), bias) for name, bias in router_biases(module).items()))
     return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
 
 

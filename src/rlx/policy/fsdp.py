@@ -32,7 +32,15 @@ from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.optimizer_trial import OptimizerTrial
 from rlx.policy.recomputation import Recomputation
-from rlx.policy.scoring import NextTokenScorer, Scorer, apply_loss, default_micro_batching, to_record
+from rlx.policy.routing import Routing, freeze_routers, router_state
+from rlx.policy.scoring import (
+    NextTokenScorer,
+    Scorer,
+    apply_loss,
+    default_micro_batching,
+    to_record,
+    with_sequence_count,
+)
 from rlx.policy.sharding import Sharding
 from rlx.policy.splitting import describe_failure
 from rlx.policy.storage import Storage
@@ -90,12 +98,15 @@ class FsdpPolicy:
             module = load_module(self._weight_map, self._device, torch.float32)
             self._adapt(module)
             self.model = self._model_class(module, self._model_config)
+        self._routing = Routing(config, self.model, self._sharding)
         self._scorer = self._make_scorer()
         module = self.model.module
         self._micro_batching = default_micro_batching(config, module.config.get_text_config(), self._device)
         self._recomputation = Recomputation(module)
         if self._adapters:
             check_targets(module, self._model_config.lora, self._run_filler)
+        if self._optim and isinstance(self.model, CausalLM):
+            self._routing.check(self._score_alone)
         if self._optim:
             self._optimizer = self._make_optimizer(module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
@@ -117,13 +128,18 @@ class FsdpPolicy:
         if self._sharding:
             self._sharding.reshard()
 
+    def _score_alone(self, sample: TrainingSample) -> None:
+        self._run_micro_batch(Batch([sample]), passes=1, last=True, loss=None)
+        if self._sharding:
+            self._sharding.reshard()
+
     def _make_scorer(self) -> Scorer:
         if isinstance(self.model, MaskedLM):
             assert self._diffusion is not None
             return MaskedScorer(self.model, self._diffusion)
         assert isinstance(self.model, CausalLM)
         context = self._sharding.context if self._sharding else None
-        return NextTokenScorer(self.model, self._config.share_prefixes, context)
+        return NextTokenScorer(self.model, self._config.share_prefixes, context, self._routing)
 
     def _adapt(self, module: Any) -> None:
         self._model_class.initialize_new_weights(module, self._weight_map.added)
@@ -131,6 +147,8 @@ class FsdpPolicy:
         if self._optim and self._model_config.lora.rank and self._kind != "scalar":
             torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
             self._adapters = lora.add_adapters(module, self._model_config.lora)
+        if self._optim and self._config.freeze_router:
+            freeze_routers(module)
 
     async def score(self, batch: Batch) -> Scores:
         return await self._run(batch, None)
@@ -151,6 +169,7 @@ class FsdpPolicy:
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
             passes = await compute(max_over_ranks, passes)
+        self._routing.begin_batch(with_sequence_count(batch), trains=loss is not None)
         begun: list[list[TrainingSample]] = []
         split += [[]] * (len(passes) - len(split))  # the other ranks need this one's shards until they have finished
         for number, indices in enumerate(split):
@@ -164,7 +183,7 @@ class FsdpPolicy:
                 raise
         if self._sharding:
             await compute(self._sharding.reshard)
-        return collector.scores()
+        return replace(collector.scores(), router_stats=await compute(self._routing.end_batch, loss is not None))
 
     def _run_micro_batch(self, batch: Batch, passes: int, last: bool, loss: Loss | None) -> Scores:
         samples = batch.samples
@@ -178,7 +197,7 @@ class FsdpPolicy:
         with torch.set_grad_enabled(loss is not None):
             scores, tokens, fillers = self._sharding.run(forward, last) if self._sharding else forward()
             if loss:
-                terms = [0 * filler.sum() for filler in fillers]
+                terms = [0 * filler.sum() for filler in fillers] + self._routing.take_losses()
                 if scores is not None:
                     value, figures = apply_loss(loss, scores, samples)
                     terms.append(value)
@@ -188,10 +207,13 @@ class FsdpPolicy:
 
     async def step(self, lr: float) -> float:
         await self.restore()
-        return await compute(self._optimizer.step, lr)
+        norm = await compute(self._optimizer.step, lr)
+        await compute(self._routing.step)
+        return norm
 
     async def discard_gradients(self) -> None:
         await compute(self._optimizer.discard_gradients)
+        self._routing.discard()
         await compute(gc.collect)  # a pass that was broken off may leave its activations in reference cycles
         await compute(free_memory, self._device)
 
@@ -233,7 +255,12 @@ class FsdpPolicy:
         return self.model if self.model.dtype == torch.float32 else None
 
     async def save(self, folder: Path) -> None:
-        await compute(lambda: self._storage.save(self._optimizer.state(self._host.readable), folder))
+        await compute(self._save, folder)
+
+    def _save(self, folder: Path) -> None:
+        state = self._optimizer.state(self._host.readable)
+        state["model"] = router_state(self.model.module) | state["model"]
+        self._storage.save(state, folder)
 
     async def saved(self) -> None:
         await self._storage.saved()
@@ -241,11 +268,12 @@ class FsdpPolicy:
     async def load(self, folder: Path) -> None:
         await self.restore()
         await compute(self._optimizer.load, self._storage, folder)
+        await compute(self._storage.load_present, router_state(self.model.module), folder)
 
     async def export(self, folder: Path) -> None:
         await compute(export, self.model.module, self._adapters, self._weight_map, self._device, folder)
 
     async def close(self) -> None:
         held = ("model", "_scorer", "_optimizer", "_adapters", "_recomputation", "_host", "_device_parameters")
-        for name in (*held, "_weight_map"):  # a sweep's next member needs the memory
+        for name in (*held, "_weight_map", "_routing"):  # a sweep's next member needs the memory
             vars(self).pop(name, None)

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,12 +12,13 @@ from torch import Tensor
 
 from rlx.config.policies import PolicyConfig
 from rlx.models.causal_lm import CausalLM
-from rlx.models.forest import grow_forest
+from rlx.models.forest import Indices, grow_forest
 from rlx.models.head import ScoreRequest, TokenScores
 from rlx.models.tree_attention import forest_inputs
 from rlx.policy.base import Loss
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.packing import distinct_tokens, pack
+from rlx.policy.routing import Routing
 from rlx.records import Batch, Ints, KeptSets, Metrics, MicroBatching, Scores, TokenSequence, TrainingSample
 
 _GPU_BUDGET = 8192  # where nothing tells the size of the model
@@ -80,6 +83,7 @@ class PackedMicroBatch:
         parents = np.concatenate(rows)
         token_ids, positions, attend = forest_inputs(forest.padded(multiple), device)
         local = context.shard(len(token_ids)) if context else slice(0, len(token_ids))
+        self.sequences, self.paths, self.local = sequences, forest.paths, local  # for `RoutedNodes`
         self.token_ids, self.positions = token_ids[local], positions[local]
         self.attend = context.around(attend) if context else attend
         # Chosen on the host, since indexing by a mask on the device would wait for the device.
@@ -102,8 +106,11 @@ class NextTokenScorer:
 
     filler = FILLER
 
-    def __init__(self, model: CausalLM, share: bool, context: ContextParallel | None) -> None:
+    def __init__(
+        self, model: CausalLM, share: bool, context: ContextParallel | None, routing: Routing | None = None
+    ) -> None:
         self._model = model
+        self._routing = routing
         self._share = share and model.takes_forests
         self._context = context
         self._splitter = MicroBatchSplitter(self._share)
@@ -129,22 +136,27 @@ class NextTokenScorer:
         if not model.takes_forests:
             return self._plain(batch)
         packed = PackedMicroBatch(batch, self._share, model.token_shards, self._context, model.device)
-        hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
+        with self._routed(batch, packed.sequences, packed.paths, packed.local):
+            hidden = model.hidden(packed.token_ids, packed.positions, packed.attend)
         return packed.scores(hidden, model.score), packed.tokens
+
+    def _routed(
+        self, batch: Batch, sequences: list[TokenSequence], paths: list[Indices], local: slice
+    ) -> AbstractContextManager[None]:
+        if self._routing is None or batch.samples[0] is self.filler:
+            return nullcontext()
+        return self._routing.over(sequences, paths, local)
 
     def _plain(self, batch: Batch) -> tuple[TokenScores, int]:
         model = self._model
         request = score_request(batch, model.device)
         sequences = [sequence for sample in batch.samples for sequence in _scored(sample)]
         starts = itertools.accumulate((int(sequence.loss_mask.sum()) for sequence in sequences), initial=0)
-        scores = [
-            model.score_sequence(
-                model.tensor(_context(sequence)),
-                model.tensor(_rows(sequence)),
-                request.at(slice(*bounds)),
-            )
-            for sequence, bounds in zip(sequences, itertools.pairwise(starts), strict=True)
-        ]
+        scores = []
+        for sequence, bounds in zip(sequences, itertools.pairwise(starts), strict=True):
+            token_ids, rows = model.tensor(_context(sequence)), model.tensor(_rows(sequence))
+            with self._routed(batch, [sequence], [np.arange(len(token_ids))], slice(0, len(token_ids))):
+                scores.append(model.score_sequence(token_ids, rows, request.at(slice(*bounds))))
         return TokenScores.concatenate(scores), sum(len(_context(sequence)) for sequence in sequences)
 
 
@@ -178,6 +190,12 @@ def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.devic
 def contexts(sample: TrainingSample) -> list[Ints]:
     """Returns the token sequences that the model must read to score the sample."""
     return [_context(sequence) for sequence in _scored(sample)]
+
+
+def with_sequence_count(batch: Batch) -> Batch:
+    """Fill in `sequences_in_step` where the caller has not, for a batch that is a whole optimizer step."""
+    count = batch.sequences_in_step or sum(len(_scored(sample)) for sample in batch.samples)
+    return replace(batch, sequences_in_step=count)
 
 
 def by_sample(rows: Tensor, samples: Sequence[TrainingSample]) -> list[Tensor]:

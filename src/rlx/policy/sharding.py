@@ -48,6 +48,7 @@ class Sharding:
         mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replica", "shard", "tensor"))
         self._weights_mesh = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
         self._tensor_mesh = mesh["tensor"]
+        self._tensor_parallel: TensorParallel | None = None
         self.context = None
         if context > 1:
             mesh = init_device_mesh(
@@ -65,6 +66,7 @@ class Sharding:
         tensor_parallel = None
         if self._config.tensor_parallel > 1:
             tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
+        self._tensor_parallel = tensor_parallel
 
         def fill(slot: Slot, blank: Tensor) -> Tensor:
             values = full_tensor(sources.pop(blank, blank), self._device)
@@ -103,6 +105,11 @@ class Sharding:
         """Every pass through the model goes through here. Replicas all-reduce gradients after a batch's `last` pass."""
         self._root.set_requires_all_reduce(last)
         return self._root(forward)
+
+    def ranks_that_add_up(self, part: nn.Module) -> int:
+        """Count the tensor-parallel ranks that run this part on the same tokens, and whose gradients are summed."""
+        is_summed = self._tensor_parallel is not None and self._tensor_parallel.has_partial_gradient(part)
+        return self._config.tensor_parallel if is_summed else 1
 
     def reshard(self) -> None:
         """Frees the full embedding and head, which FSDP still holds after passes without gradients."""

@@ -58,6 +58,12 @@ class Storage:
         self.load({name: tensor}, folder)
         return tensor
 
+    def load_present(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
+        """Load those of a model's tensors that the checkpoint holds. The others keep the starting model's values."""
+        stored = self.names(folder) if weights else set()
+        if present := {name: tensor for name, tensor in weights.items() if f"model.{name}" in stored}:
+            self.load({"model": present}, folder)
+
     def load(self, state: dict[str, Any], folder: Path, planner: dcp.LoadPlanner | None = None) -> None:
         _metadata(folder)  # torch would hide why it cannot be read
         try:

@@ -74,6 +74,9 @@ class TensorParallel:
 
         return replaced(chosen, convert)
 
+    def has_partial_gradient(self, part: nn.Module) -> bool:
+        return not self._partial.isdisjoint(slots(part))
+
     def _run_locally(self, chosen: list[Slot], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.local(chosen):
             return forward(*args, **kwargs)

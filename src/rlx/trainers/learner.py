@@ -28,7 +28,7 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Group, Metrics, ScoredEpisode, StepResult, TrainingSample, required
+from rlx.records import Batch, Floats, Group, Metrics, RouterStats, ScoredEpisode, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
@@ -49,6 +49,7 @@ class UpdateStats:
     grad_norms: list[float] = field(default_factory=list)  # for each optimizer step; 0 if it had nothing to train
     tokens_computed: int = 0  # in the policy's forward passes, where a shared prefix counts once
     lr: float = 0.0  # of the last optimizer step
+    routers: RouterStats | None = None  # of a mixture of experts, over all optimizer steps
 
 
 @dataclass(frozen=True)
@@ -205,10 +206,12 @@ class Learner:
 
     def _minibatches(self, samples: Sequence[TrainingSample], step: int) -> list[Minibatch]:
         minibatches = []
+        # The load on the experts is that of all samples, whatever their advantages.
+        balances_load = self._config.policy.router_balance_coef or self._config.policy.router_bias_rate
         for part in np.array_split(np.arange(len(samples)), self._algorithm.minibatches):
             indices = part.tolist()
             loss = self._loss([samples[index] for index in indices])
-            with_gradient = [index for index in indices if loss.has_gradient(samples[index])]
+            with_gradient = [index for index in indices if balances_load or loss.has_gradient(samples[index])]
             minibatches.append(Minibatch(indices, loss, trainable=with_gradient if self._trains_policy(step) else []))
         return minibatches
 
@@ -220,6 +223,7 @@ class Learner:
         batch = Batch(trainable, self._temperature, entropy=minibatch.loss.needs_entropy)
         scores = await self._policy.accumulate(batch, minibatch.loss)
         stats.sums.update(scores.sums)
+        stats.routers = RouterStats.total([stats.routers, scores.router_stats])
         stats.tokens_computed += scores.tokens_computed
         samples = list(samples)
         for row, index in enumerate(minibatch.trainable):
@@ -304,6 +308,8 @@ class Learner:
         }
         if sizes := [sample.kept_sets.sizes for sample in samples if sample.kept_sets]:
             metrics["train/kept_set_size"] = float(np.concatenate(sizes).mean())
+        if stats.routers:
+            metrics |= stats.routers.metrics(algorithm.optimizer_steps)
         if self._plugin_loss:  # only the plug-in knows what it clips
             del metrics["train/clip_fraction"]
             metrics |= {f"train/loss/{name}": mean for name, mean in plugin_figures(sums).items()}

@@ -49,7 +49,7 @@ class SupervisedLearner:
             "tokens/trained": sum(sample.trained_tokens for sample in samples),
             "tokens/computed": scores.tokens_computed,
         }
-        return StepResult(metrics)
+        return StepResult(metrics | (scores.router_stats.metrics() if scores.router_stats else {}))
 
     async def validate(self, validation_set: SupervisedValidationSet, step: int) -> Metrics:
         """Return the figures of the loss on all validation rows, and on each source and benchmark among them."""

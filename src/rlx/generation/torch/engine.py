@@ -199,7 +199,7 @@ class TorchEngine:
     @torch.no_grad()
     def _copy_weights(self, bucket: dict[str, Tensor]) -> dict[str, int]:
         assert self.model is not None
-        parameters = {name: self.model.module.get_parameter(name) for name in bucket}
+        parameters = {name: self.model.module.get_parameter_or_buffer(name) for name in bucket}
         for name, tensor in bucket.items():
             parameters[name].copy_(tensor)
         return checksums(parameters)  # which also waits for a GPU to finish the copies
