@@ -144,6 +144,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     thinking_budget: int | None = None  # the conversation keeps to it, and not the engine
     return_kept_sets: bool = False  # which needs a `top_k`, to bound their size
+    return_routes: bool = False  # the experts that each token was sent to, for router replay
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +197,13 @@ def is_reported(routes: Routes) -> NDArray[np.bool_]:
     return np.asarray((routes[:, 0, :2] != np.iinfo(routes.dtype).max).any(axis=1))
 
 
+def routes_of_sequence(parts: Sequence[Routes | None], tokens: int) -> Routes | None:
+    """Join what the requests of a sequence reported, and mark its last tokens, which no pass has read, as missing."""
+    if not (reported := [part for part in parts if part is not None]):
+        return None
+    return np.concatenate([*reported, missing_routes(tokens - sum(map(len, reported)), reported[0])])
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A request asks an engine for one answer."""
@@ -205,6 +213,7 @@ class Request:
     seed: int
     episode: int | None = None  # its next request may begin with this one's tokens, until it is released
     urgent: bool = False  # the trainer waits for it, so it goes to the head of any queue
+    known_routes: int = 0  # the episode has the routes of so many first tokens, which are never the whole prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +228,8 @@ class Completion:
     kept_sets: KeptSets | None = None  # if the request asked for them
     # Where `token_ids` has the tokens that closed its reasoning at the budget. The other arrays have no rows for them.
     forced: range = range(0)
+    # If the request asked for them: the routes from its `known_routes` on, up to the last token that the engine read.
+    routed_experts: Routes | None = None
 
     def logprob_of_each_token(self) -> list[float]:
         """Return the log-probabilities with 0 for each forced token, which was certain."""
@@ -396,8 +407,8 @@ class TrainingSample:
         return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
 
     def tokens_only(self) -> "TrainingSample":
-        """Return the sample without its columns, which scoring does not need."""
-        return TrainingSample(self.sequences)
+        """Return the sample without its columns, and without the routes, which only the policy replays."""
+        return TrainingSample([replace(sequence, routed_experts=None) for sequence in self.sequences])
 
     def as_sampled(self) -> "TrainingSample":
         """Return the sample with only what is needed to score its tokens under the distribution that drew them."""

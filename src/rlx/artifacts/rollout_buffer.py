@@ -85,7 +85,10 @@ def read_rollout_buffer(
     def trajectory(saved: dict[str, Any]) -> Trajectory:
         sequences = [
             TokenSequence(
-                arrays[sequence["token_ids"]], arrays[sequence["loss_mask"]], arrays.get(sequence.get("sampled"))
+                arrays[sequence["token_ids"]],
+                arrays[sequence["loss_mask"]],
+                sampled=arrays.get(sequence.get("sampled")),
+                routed_experts=arrays.get(sequence.get("routed_experts")),
             )
             for sequence in saved["sequences"]
         ]

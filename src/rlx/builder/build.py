@@ -225,6 +225,7 @@ class Builder:
             top_p=config.generation.top_p,
             top_k=config.generation.effective_top_k,
             return_kept_sets=config.replays_kept_sets,
+            return_routes=config.replays_routes,
             stop=tuple(config.generation.stop),
             stop_token_ids=chat_format.endings.token_ids,
             thinking_budget=config.generation.thinking_budget,

@@ -6,7 +6,7 @@ from pathlib import Path
 from rlx.artifacts.run_folder import RunFolder
 from rlx.builder.data_plan import data_entries
 from rlx.config.algorithms import GrpoConfig
-from rlx.config.engine_options import check_engine_options
+from rlx.config.engine_options import check_engine_options, check_route_options
 from rlx.config.engines import MAX_KEPT_TOKENS, VllmConfig
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
@@ -74,6 +74,8 @@ def _algorithm(config: Config) -> str:
         parts += [f"staleness {algorithm.max_staleness}"]
         if algorithm.entropy_coef:
             parts.append(f"entropy bonus {algorithm.entropy_coef:g}")
+        if config.replays_routes:
+            parts.append("the sampler's routes replayed")
         if algorithm.curriculum:
             parts.append("a curriculum by pass rate, from the second epoch on")
         if algorithm.optimizer_steps > 1:
@@ -181,6 +183,8 @@ def _unchecked(config: Config, data: Data, env: Env) -> Iterator[str]:
         yield f"that generation={config.generation.name} is installed where the run starts"
         if option_names := check_engine_options(config.generation).unchecked:
             yield option_names
+        if config.replays_routes and (routes := check_route_options(config.generation).unchecked):
+            yield routes
     if config.needs_engines:
         yield from env._unchecked()
     for name, reward in config.rewards.items():

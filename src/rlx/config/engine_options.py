@@ -1,4 +1,4 @@
-"""This module asks the engine for the names that `generation.engine_args` may hold, if it is installed."""
+"""This module asks the engine for the names of its options, if it is installed."""
 
 import functools
 import json
@@ -41,21 +41,19 @@ class EngineOptions:
     unchecked: str | None = None  # what could not be checked, and why
 
 
+class _CannotAskError(Exception):
+    """The engine could not be asked. The message says why."""
+
+
 def check_engine_options(config: GenerationConfig) -> EngineOptions:
     """If any option is set, this imports the engine in a child process, which takes some seconds."""
     options, key = config.engine_options, f"generation.engine_args.{config.name}"
     if not (config.option_sources and options and isinstance(options, dict)):
         return EngineOptions()
-    if not (python := _installed_python(config)):
-        return EngineOptions(unchecked=f"the names in {key}, since {config.package} is not installed here")
     try:
-        known = _option_names(python, json.dumps(config.option_sources))
-    except subprocess.CalledProcessError as error:
-        cause = error.stderr.strip().rpartition("\n")[2] or f"status {error.returncode}"
-        return EngineOptions(unchecked=f"the names in {key}, since {config.package} does not import here ({cause})")
-    except (subprocess.TimeoutExpired, OSError) as error:
-        cause = first_line(error) if isinstance(error, OSError) else f"no answer in {_IMPORT_SECONDS} s"
-        return EngineOptions(unchecked=f"the names in {key}, since {python} did not run ({cause})")
+        known = _known_names(config, config.option_sources)
+    except _CannotAskError as error:
+        return EngineOptions(unchecked=f"the names in {key}, since {error}")
     problems = []
     for section, names in known.items():
         given, prefix = (options.get(section), f"{key}.{section}") if section else (options, key)
@@ -65,6 +63,36 @@ def check_engine_options(config: GenerationConfig) -> EngineOptions:
                 advice = advice if len(advice) < 200 else "See that engine's manual for its options."
                 problems.append(f"{prefix}.{name} is not an option of {config.package}. {advice}")
     return EngineOptions(problems)
+
+
+def check_route_options(config: GenerationConfig) -> EngineOptions:
+    """Check that the installed version of the engine reports routes in the way that rlx asks for them."""
+    if not config.route_options:
+        return EngineOptions()
+    try:
+        known = _known_names(config, {source: (source,) for source in config.route_options})
+    except _CannotAskError as error:
+        return EngineOptions(unchecked=f"that {config.package} reports routes, since {error}")
+    if lacking := [option for source, option in config.route_options.items() if option not in known[source]]:
+        problem = (
+            f"policy.router_replay needs the option {lacking[0]}, which the installed {config.package} lacks. Use the "
+            f"version that `make {config.name}` builds, or remove the key."
+        )
+        return EngineOptions([problem])
+    return EngineOptions()
+
+
+def _known_names(config: GenerationConfig, sources: dict[str, tuple[str, ...]]) -> dict[str, list[str]]:
+    if not (python := _installed_python(config)):
+        raise _CannotAskError(f"{config.package} is not installed here")
+    try:
+        return _option_names(python, json.dumps(sources))
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.strip().rpartition("\n")[2] or f"status {error.returncode}"
+        raise _CannotAskError(f"{config.package} does not import here ({cause})") from None
+    except (subprocess.TimeoutExpired, OSError) as error:
+        cause = first_line(error) if isinstance(error, OSError) else f"no answer in {_IMPORT_SECONDS} s"
+        raise _CannotAskError(f"{python} did not run ({cause})") from None
 
 
 def _installed_python(config: GenerationConfig) -> str | None:

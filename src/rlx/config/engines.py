@@ -59,6 +59,8 @@ class GenerationConfig(Component):
     variables: ClassVar[dict[str, str]] = {}  # that it sets for itself, and that the ranks must share with it
     max_temperature: ClassVar[float] = float("inf")
     returns_kept_sets: ClassVar[bool] = True  # whether it can say which tokens top-p and top-k left
+    returns_routes: ClassVar[bool] = True  # whether it can say which experts each token was sent to
+    route_options: ClassVar[dict[str, str]] = {}  # what a version needs for that: an option of each MODULE:NAME
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
     # As MODULE:NAME, the classes and tables that name the engine's options. "" is for those at the top.
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {}
@@ -103,6 +105,10 @@ class VllmConfig(GenerationConfig):
     max_temperature = 2.0
     quantizing_options = ("quantization", "quantization_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {"": ("vllm.engine.arg_utils:AsyncEngineArgs",)}
+    route_options: ClassVar[dict[str, str]] = {
+        "vllm.engine.arg_utils:AsyncEngineArgs": "enable_return_routed_experts",
+        "vllm.sampling_params:SamplingParams": "routed_experts_prompt_start",
+    }
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model": "model.name",
         "tokenizer": "model.tokenizer",
@@ -114,6 +120,7 @@ class VllmConfig(GenerationConfig):
         "enable_expert_parallel": "generation.expert_parallel",
         "data_parallel_size": "generation.replicas",
         "return_sampling_mask": "generation.top_p or generation.top_k",
+        "enable_return_routed_experts": "policy.router_replay",
     }
 
 
@@ -128,6 +135,10 @@ class SglangConfig(GenerationConfig):
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("sglang.srt.server_args:ServerArgs", "sglang.srt.server_args:RENAMED_KWARGS")
     }
+    route_options: ClassVar[dict[str, str]] = {
+        "sglang.srt.server_args:ServerArgs": "enable_return_routed_experts",
+        "sglang.srt.managers.io_struct:GenerateReqInput": "routed_experts_start_len",
+    }
     variables: ClassVar[dict[str, str]] = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
         "model_path": "model.name",
@@ -139,6 +150,7 @@ class SglangConfig(GenerationConfig):
         "pp_size": "generation.tensor_parallel",
         "ep_size": "generation.expert_parallel",
         "dp_size": "generation.replicas",
+        "enable_return_routed_experts": "policy.router_replay",
     }
 
 
@@ -151,7 +163,7 @@ class TrtllmConfig(GenerationConfig):
     name = "trtllm"
     package = "tensorrt_llm"
     runs_on_cpu = False
-    returns_kept_sets = False
+    returns_kept_sets = returns_routes = False
     quantizing_options = ("kv_cache_config.dtype",)
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("tensorrt_llm:AsyncLLM", "tensorrt_llm.llmapi.llm_args:TorchLlmArgs"),

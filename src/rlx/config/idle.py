@@ -63,6 +63,7 @@ def _general(config: Config) -> Iterator[Feature]:
     yield not config.validates_by_reward, "an RL algorithm; set validation.top_p or top_k", truncation
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
+    yield algorithm.trains or not config.needs_ranks, "training", ["policy.router_replay"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]
     yield config.cluster.gpus_per_node != 0, "GPUs", ["cluster.gpu_memory_gb"]
     yield config.cluster.image, "cluster.image", ["cluster.python"]

@@ -12,7 +12,7 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.checkpoint_patterns import is_pattern, pattern_problems
 from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
-from rlx.config.engine_options import check_engine_options
+from rlx.config.engine_options import check_engine_options, check_route_options
 from rlx.config.engines import MAX_KEPT_TOKENS, GenerationConfig
 from rlx.config.layout import check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
@@ -31,6 +31,7 @@ from rlx.config.paths import (
 from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
+from rlx.config.router_replay import replay_problems
 from rlx.config.schema import LOGGERS, Config
 from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.config.slurm import slurm_problems
@@ -46,6 +47,8 @@ def problems(config: Config) -> list[str]:
         return found
     if config.needs_engines and (config.dry_run or config.cluster.submit):  # otherwise the engine soon tells
         found += check_engine_options(config.generation).problems
+        if config.replays_routes:
+            found += check_route_options(config.generation).problems
     if config.cluster.gpu_memory_gb:
         found += memory_report(config).problems
     return found
@@ -55,6 +58,7 @@ def _mistakes(config: Config) -> Iterator[str]:
     sampling = (_sampling, _engine, reward_problems) if config.needs_engines else ()
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
+    yield from replay_problems(config)
     yield from _quantization(config)
     yield from optimizer_problems(config)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":

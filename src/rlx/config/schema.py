@@ -97,6 +97,11 @@ class Config(Section):
         return self.generation.truncates and self.algorithm.trains and self.algorithm.samples
 
     @property
+    def replays_routes(self) -> bool:
+        """This says whether the engines report the experts of each token, for the policy to train with."""
+        return self.policy.router_replay and self.algorithm.trains and self.algorithm.samples
+
+    @property
     def validates_by_reward(self) -> bool:
         """Return whether an algorithm that trains on written answers also plays episodes, to validate."""
         return self.validation.by_reward and not self.algorithm.samples

@@ -2,7 +2,7 @@
 
 A completion may take several calls of the engine, as partial rollouts do. A pause aborts the calls in progress and
 keeps their tokens, and the next call goes on from there under the new weights. So each token's version is exact, and no
-cache outlives the weights that filled it.
+cache outlives the weights that filled it. A token keeps the route of the first call that read it.
 """
 
 import abc
@@ -13,9 +13,10 @@ import sys
 import traceback
 from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 
 from rlx.config.engines import GenerationConfig
@@ -24,10 +25,11 @@ from rlx.errors import RunError, UserError, first_line
 from rlx.generation.base import DeviceSharing, EngineCapabilities, WeightUpdate, collectives
 from rlx.generation.partial_completion import PartialCompletion
 from rlx.generation.receiving import encode_message
+from rlx.generation.route_layout import RouteLayout, bad_report
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.process.subprocesses import end_with_this_process
-from rlx.records import Completion, Request, Sampling
+from rlx.records import Completion, Request, Routes, Sampling, required
 from rlx.seeds import derive_seed
 
 T = TypeVar("T")
@@ -39,6 +41,14 @@ _ABORT_SECONDS = 0.1
 _MAX_STOPS = 4  # strings that every engine takes; rlx still cuts at the others
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """This is the result of one call of an engine."""
+
+    tokens: SampledTokens
+    routed_experts: np.ndarray | None = None  # if they were asked for, as the engine reports them
+
+
 class ExternalEngine(abc.ABC):
     """This is the base of the adapters for vLLM, SGLang and TensorRT-LLM, each of which has a process to itself.
 
@@ -46,14 +56,22 @@ class ExternalEngine(abc.ABC):
     """
 
     def __init__(
-        self, config: GenerationConfig, *, model: ModelConfig, device: str, sharing: DeviceSharing, **_: Any
+        self,
+        config: GenerationConfig,
+        *,
+        model: ModelConfig,
+        device: str,
+        sharing: DeviceSharing,
+        route_layout: RouteLayout | None = None,
+        **_: Any,
     ) -> None:
         self.config, self.model, self.device, self.sharing = config, model, device, sharing
+        self.route_layout = route_layout
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
         self._version = 0
         self._names = (f"{number}." for number in itertools.count())  # the dot is there since SGLang aborts by prefix
-        self._calls: dict[str, asyncio.Task[SampledTokens]] = {}
+        self._calls: dict[str, asyncio.Task[Sampled]] = {}
         self._slots = asyncio.Semaphore(config.max_batch_size)  # the queue is here, where urgent requests can pass it
         self._running = asyncio.Event()
         self._slept = False
@@ -64,8 +82,11 @@ class ExternalEngine(abc.ABC):
     async def launch(self) -> None: ...
 
     @abc.abstractmethod
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
-        """It may stop too late or too early: rlx cuts the tokens short, or calls it again."""
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
+        """It may stop too late or too early: rlx cuts the tokens short, or calls it again.
+
+        Any routes begin at the prompt's token number `known_routes`.
+        """
 
     @abc.abstractmethod
     async def abort(self, names: list[str]) -> None:
@@ -184,16 +205,18 @@ class ExternalEngine(abc.ABC):
         )
         prompt_ids = request.prompt_ids.tolist() + completion.token_ids
         seed = derive_seed(request.seed, done) % 2**31
+        known_routes = len(prompt_ids) - 1 if done else request.known_routes
         self._calls[name] = sampling_call = asyncio.create_task(
-            self._explained(self.sample(name, prompt_ids, sampling, seed))
+            self._explained(self.sample(name, prompt_ids, sampling, seed, known_routes))
         )
         sampling_call.add_done_callback(lambda _: self._calls.pop(name))
         try:
-            tokens = await asyncio.shield(sampling_call)
+            sampled = await asyncio.shield(sampling_call)
         except asyncio.CancelledError:
             await self._abort_and_wait([name])  # and only then give its slot up
             raise
-        if not tokens and self._running.is_set() and version == self._version:
+        tokens, was_paused = sampled.tokens, not self._running.is_set() or version != self._version
+        if not tokens and not was_paused:
             raise RunError(
                 f"generation={self.config.name} gave no token for a prompt of {len(prompt_ids)}. Its cache may be too "
                 "small for that: lower model.max_seq_len, or give it more memory in generation.engine_args."
@@ -202,6 +225,19 @@ class ExternalEngine(abc.ABC):
             if not completion.finish_reason:
                 kept_set = token[2] if len(token) == 3 else None
                 completion.append(token[0], token[1], version, self._tokenizer, kept_set)
+        if tokens and sampling.return_routes:
+            of_prompt = len(prompt_ids) - 1 - known_routes  # the next row gave the first token
+            routes = self._checked_routes(sampled, of_prompt + len(tokens), was_paused)
+            completion.routes.append(routes[: of_prompt + len(completion.token_ids) - done])
+
+    def _checked_routes(self, sampled: Sampled, rows: int, was_paused: bool) -> Routes:
+        """Return the routes of a call, which must have so many rows. An aborted one may have more."""
+        if sampled.routed_experts is None:
+            raise bad_report(self.config.name, "none")
+        routes = required(self.route_layout).from_all_layers(sampled.routed_experts, self.config.name)
+        if len(routes) < rows or (len(routes) > rows and not was_paused):
+            raise bad_report(self.config.name, f"those of {len(routes)} tokens in place of {rows}")
+        return routes
 
     async def _abort_and_wait(self, names: Iterable[str]) -> None:
         """The driver's limit on a stall ends this, if the engine does not."""

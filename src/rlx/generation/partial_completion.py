@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlx.records import Completion, FinishReason, Ints, KeptSets, Request
+from rlx.records import Completion, FinishReason, Ints, KeptSets, Request, Routes
 
 
 class PartialCompletion:
@@ -18,6 +18,7 @@ class PartialCompletion:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.kept_sets: list[Ints] = []
+        self.routes: list[Routes] = []  # end to end, from the request's `known_routes` on
 
     def append(
         self, token_id: int, logprob: float, version: int, tokenizer: Any, kept_set: Sequence[int] | Ints | None = None
@@ -44,4 +45,6 @@ class PartialCompletion:
     def finished(self, finish_reason: FinishReason) -> Completion:
         token_ids, versions = np.array(self.token_ids, np.int32), np.array(self.versions, np.int32)
         kept_sets = KeptSets.of(self.kept_sets) if self.kept_sets else None
-        return Completion(token_ids, np.array(self.logprobs, np.float32), versions, finish_reason, kept_sets=kept_sets)
+        routes = np.concatenate(self.routes) if self.routes else None
+        logprobs = np.array(self.logprobs, np.float32)
+        return Completion(token_ids, logprobs, versions, finish_reason, kept_sets=kept_sets, routed_experts=routes)

@@ -102,6 +102,11 @@ class EnginePool:
                         f"generation.top_p and top_k need the tokens that the sampler kept, and {engine.name} did "
                         "not return them. Remove those keys, or choose generation=vllm, sglang or torch."
                     )
+                if request.sampling.return_routes and completion.routed_experts is None:
+                    raise UserError(
+                        f"policy.router_replay needs the experts of every token, and {engine.name} did not report "
+                        "them. Remove that key, or choose generation=vllm, sglang or torch."
+                    )
                 return completion
 
     async def release(self, episode: int) -> None:

@@ -77,7 +77,8 @@ class Conversation:
         sampling = replace(self._sampling, max_new_tokens=limit, stop=(*self._sampling.stop, *stop))
         number = self._requests
         self._requests += 1
-        request = Request(prompt.token_ids, sampling, derive_seed(self._seed, number), episode=self._seed)
+        seed = derive_seed(self._seed, number)
+        request = Request(prompt.token_ids, sampling, seed, episode=self._seed, known_routes=prompt.known_routes)
         self.asking += 1
         try:
             if tools:

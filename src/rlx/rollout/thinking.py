@@ -64,6 +64,7 @@ async def _continued(
             prompt_ids=np.concatenate([request.prompt_ids, turn.token_ids]),
             sampling=replace(request.sampling, max_new_tokens=tokens),
             seed=derive_seed(request.seed, len(turn.token_ids)),
+            known_routes=request.known_routes + (0 if turn.routed_experts is None else len(turn.routed_experts)),
         )
     )
     # The engine cannot see a stop string that began before this request.
@@ -86,22 +87,26 @@ def _stops_after(chat_format: ChatFormat, request: Request, earlier: Ints, token
 
 
 def _first_tokens(completion: Completion, count: int) -> Completion:
+    routes, dropped = completion.routed_experts, len(completion.token_ids) - count
     return replace(
         completion,
         token_ids=completion.token_ids[:count],
         logprobs=completion.logprobs[:count],
         versions=completion.versions[:count],
         kept_sets=completion.kept_sets and completion.kept_sets[:count],
+        routed_experts=None if routes is None else routes[: len(routes) - dropped],
         finish_reason="stop",
     )
 
 
 def _joined(turn: Completion, more: Completion) -> Completion:
+    routes = [part.routed_experts for part in (turn, more) if part.routed_experts is not None]
     return replace(
         turn,
         token_ids=np.concatenate([turn.token_ids, more.token_ids]),
         logprobs=np.concatenate([turn.logprobs, more.logprobs]),
         versions=np.concatenate([turn.versions, more.versions]),
         kept_sets=KeptSets.concatenate([turn.kept_sets, more.kept_sets]),
+        routed_experts=np.concatenate(routes) if routes else None,
         finish_reason=more.finish_reason,
     )

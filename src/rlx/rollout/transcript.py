@@ -14,7 +14,7 @@ from rlx.chat.format import ChatFormat
 from rlx.chat.messages import plain_tool, says_the_same
 from rlx.chat.template import Variables
 from rlx.chat.turns import PromptText, TemplateInput
-from rlx.records import Completion, Ints, Message, Reply, TokenSequence, Tool
+from rlx.records import Completion, Ints, Message, Reply, Routes, TokenSequence, Tool, routes_of_sequence
 from rlx.rollout.deltas import Delta, TextDigest, message_delta, messages_of, token_delta
 
 
@@ -44,6 +44,11 @@ class Prompt:
         """Return the start of the reply, if the client wrote one."""
         return self.start.answer_so_far if self.start.prefill else ""
 
+    @property
+    def known_routes(self) -> int:
+        """Return for how many of the first tokens an earlier turn has reported the routes."""
+        return sum(map(len, self.continues.routes())) if self.continues else 0
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -71,6 +76,15 @@ class StoredTurn:
     def token_ids(self) -> Ints:
         """Return the tokens of its prompt and of its answer."""
         return np.concatenate([*self.prompt_ids.pieces(), self.completion.token_ids])
+
+    def routes(self) -> list[Routes]:
+        """Return the routes of those tokens, in the parts that this turn and those that it continues have added."""
+        parts = []
+        turn: StoredTurn | None = self
+        while turn is not None and turn.completion.routed_experts is not None:
+            parts.append(turn.completion.routed_experts)
+            turn = turn.continues
+        return parts[::-1]
 
 
 class Transcript:
@@ -244,8 +258,9 @@ def sequence_of(chain: Sequence[StoredTurn]) -> TokenSequence:
     for turn in chain:
         loss_mask[len(turn.prompt_ids) :][: len(turn.completion.token_ids)] = True
     forced = [len(turn.prompt_ids) + index for turn in chain for index in turn.completion.forced]
+    routes = routes_of_sequence(chain[-1].routes(), len(token_ids))
     if not forced:
-        return TokenSequence(token_ids, loss_mask)
+        return TokenSequence(token_ids, loss_mask, routed_experts=routes)
     in_turns = loss_mask.copy()
     loss_mask[forced] = False
-    return TokenSequence(token_ids, loss_mask, sampled=in_turns)
+    return TokenSequence(token_ids, loss_mask, sampled=in_turns, routed_experts=routes)

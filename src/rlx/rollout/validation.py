@@ -58,7 +58,7 @@ async def play_groups(
     """
     validation = config.validation
     sampling = replace(sampling, temperature=validation.temperature, top_p=validation.top_p, top_k=validation.top_k)
-    sampling = replace(sampling, return_kept_sets=False)  # only training replays them
+    sampling = replace(sampling, return_kept_sets=False, return_routes=False)  # only training replays them
     seed = derive_seed(config.run.seed, "validation")  # the same at every step, so that only the weights differ
 
     async def play_all() -> list[Group]:

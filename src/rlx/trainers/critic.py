@@ -49,7 +49,7 @@ class Critic:
         """Take one optimizer step towards the returns, and give its value_loss and value_grad_norm."""
         samples = []
         for sample in minibatch:
-            with_targets = TrainingSample(sample.sequences, returns=sample.returns, old_values=sample.old_values)
+            with_targets = replace(sample.tokens_only(), returns=sample.returns, old_values=sample.old_values)
             samples.append(restrict_to_vocabulary(with_targets, self._vocabulary_size).sample)
         loss = ValueLoss(sum(sample.trained_tokens for sample in samples), self._config.value_clip)
         scores = await self._model.accumulate(Batch(samples), loss)

@@ -18,7 +18,7 @@ from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.concurrency import cancel
-from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample, required
+from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample, required, routes_of_sequence
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,8 @@ class MismatchCheck:
         completion = await self.engines.generate(Request(prompt, sampling, seed, urgent=True))
         token_ids = np.concatenate([prompt, completion.token_ids])
         loss_mask = np.arange(len(token_ids)) >= len(prompt)
-        sequences = [TokenSequence(token_ids, loss_mask)]
+        routes = routes_of_sequence([completion.routed_experts], len(token_ids))
+        sequences = [TokenSequence(token_ids, loss_mask, routed_experts=routes)]
         return TrainingSample(sequences, sampler_logprobs=completion.logprobs, kept_sets=completion.kept_sets)
 
 

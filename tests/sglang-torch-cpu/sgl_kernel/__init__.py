@@ -1,11 +1,14 @@
 """Stands in for SGLang's compiled kernels, which it imports even where it then uses its own PyTorch versions."""
 
 import os
+from types import SimpleNamespace
 
 import torch
 
 os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # compiling takes longer than any test
 os.environ.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "0|0")  # or each of two ranks would want a NUMA node
+# SGLang pins the host memory that holds routes, also where there is no GPU to copy from.
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())

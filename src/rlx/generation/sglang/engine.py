@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import numpy as np
 import torch
 
 from rlx.errors import RunError
 from rlx.generation import gpu_memory
-from rlx.generation.external import ExternalEngine, SampledTokens
+from rlx.generation.external import ExternalEngine, Sampled, SampledTokens
 from rlx.records import Sampling
 
 _LOADER = "rlx.generation.sglang.server.load"
@@ -72,6 +73,7 @@ class SglangEngine(ExternalEngine):
             "max_running_requests": self.capacity,
             "tp_size": config.tensor_parallel,
             "ep_size": config.tensor_parallel if config.expert_parallel else 1,
+            **({"enable_return_routed_experts": True} if self.route_layout else {}),
             "custom_weight_loader": [_LOADER],
             "log_level": "warning",
         }
@@ -90,7 +92,7 @@ class SglangEngine(ExternalEngine):
         except aiohttp.ClientConnectionError:
             return False
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
         parameters = {  # every field, since unset ones may come from the checkpoint
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
@@ -104,21 +106,14 @@ class SglangEngine(ExternalEngine):
             "no_stop_trim": True,
             "skip_special_tokens": False,
         }
-        request = {"input_ids": prompt_ids, "sampling_params": parameters, "rid": name}
-        if sampling.return_kept_sets:
-            return await self._sample_with_kept_sets(request)
-        reply = await self._post("generate", **request, return_logprob=True)
-        return [(id, logprob) for logprob, id, *_ in json.loads(reply)["meta_info"].get("output_token_logprobs") or ()]
-
-    async def _sample_with_kept_sets(self, request: dict[str, Any]) -> SampledTokens:
-        """SGLang's usual log-probabilities ignore top-p and top-k. Those that come with its sampling mask do not."""
-        reply = json.loads(await self._post("generate", **request, return_sampling_mask=True))
-        logprobs, kept_sets = (
-            reply["meta_info"].get(f"output_token_sampling_{name}") or () for name in ("logprobs", "mask")
-        )
-        # After an abort they may differ in length, and the next call samples the rest again.
-        is_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
-        return list(zip(reply.get("output_ids") or (), logprobs, kept_sets, strict=not is_aborted))
+        request: dict[str, Any] = {"input_ids": prompt_ids, "sampling_params": parameters, "rid": name}
+        request["return_sampling_mask" if sampling.return_kept_sets else "return_logprob"] = True
+        if sampling.return_routes:
+            request |= {"return_routed_experts": True, "routed_experts_start_len": known_routes}
+        reply = json.loads(await self._post("generate", **request))
+        tokens = _tokens_with_kept_sets(reply) if sampling.return_kept_sets else _tokens(reply)
+        routes = reply["meta_info"].get("routed_experts")
+        return Sampled(tokens, np.frombuffer(base64.b64decode(routes), np.int32) if routes else None)
 
     async def abort(self, names: list[str]) -> None:
         await asyncio.gather(*(self._post("abort_request", rid=name) for name in names))
@@ -172,3 +167,17 @@ class SglangEngine(ExternalEngine):
         if not response.ok or (route.endswith(("_update", "_tensor")) and not json.loads(text)["success"]):
             raise RunError(f"generation=sglang refused /{route} with status {response.status}: {text:.2000}")
         return text
+
+
+def _tokens(reply: dict[str, Any]) -> SampledTokens:
+    return [(id, logprob) for logprob, id, *_ in reply["meta_info"].get("output_token_logprobs") or ()]
+
+
+def _tokens_with_kept_sets(reply: dict[str, Any]) -> SampledTokens:
+    """SGLang's usual log-probabilities ignore top-p and top-k. Those that come with its sampling mask do not."""
+    logprobs, kept_sets = (
+        reply["meta_info"].get(f"output_token_sampling_{name}") or () for name in ("logprobs", "mask")
+    )
+    # After an abort they may differ in length, and the next call samples the rest again.
+    is_aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
+    return list(zip(reply.get("output_ids") or (), logprobs, kept_sets, strict=not is_aborted))

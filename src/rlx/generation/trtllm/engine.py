@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlx.errors import UserError
-from rlx.generation.external import ExternalEngine, SampledTokens
+from rlx.generation.external import ExternalEngine, Sampled
 from rlx.generation.trtllm import arguments
 from rlx.process.subprocesses import private_ray, scratch_of_this_process
 from rlx.records import Sampling
@@ -51,7 +51,7 @@ class TrtllmEngine(ExternalEngine):
     async def unsupported_reason(self) -> str | None:
         return (await self._call("rlx_unsupported_reason"))[0]
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
         parameters = arguments.sampling_parameters(sampling, seed)
         self._results[name] = result = self._llm.generate_async({"prompt_token_ids": prompt_ids}, parameters)
         try:
@@ -61,11 +61,11 @@ class TrtllmEngine(ExternalEngine):
             # comes back in the next call, which samples these tokens again.
             if not result.aborted():
                 raise
-            return []
+            return Sampled([])
         finally:
             del self._results[name]
         # After an abort the two may differ in length, and the next call samples the rest again.
-        return list(zip(output.token_ids, output.logprobs or (), strict=output.finish_reason != "cancelled"))
+        return Sampled(list(zip(output.token_ids, output.logprobs or (), strict=output.finish_reason != "cancelled")))
 
     async def abort(self, names: list[str]) -> None:
         async def abort() -> None:

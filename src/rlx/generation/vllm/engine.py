@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlx.config.engines import MAX_KEPT_TOKENS
-from rlx.generation.external import ExternalEngine, SampledTokens
+from rlx.generation.external import ExternalEngine, Sampled
 from rlx.records import Sampling
 
 _VARIABLES = {
@@ -41,6 +41,8 @@ class VllmEngine(ExternalEngine):
             "enable_expert_parallel": config.expert_parallel,
             "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
             **({"return_sampling_mask": True} if config.truncates else {}),  # an option that older forks lack
+            # It keeps routes by the blocks of its prefix cache.
+            **({"enable_return_routed_experts": True, "enable_prefix_caching": True} if self.route_layout else {}),
             "generation_config": "vllm",  # not the checkpoint's sampling defaults
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
@@ -48,11 +50,13 @@ class VllmEngine(ExternalEngine):
         }
         self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.engine_options))
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> SampledTokens:
+    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         if self.config.truncates:
             sampling = _with_bounded_kept_sets(sampling)
+        # vLLM reports routes for all requests or for none, so one that wants none skips those of its prompt.
+        first_route = known_routes if sampling.return_routes else len(prompt_ids) - 1
         parameters = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -65,13 +69,15 @@ class VllmEngine(ExternalEngine):
             skip_special_tokens=False,
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            **({"routed_experts_prompt_start": first_route} if self.route_layout else {}),
         )
         results = await self._watched(_drain(self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name)))
         output = results[-1].outputs[0]
         logprobs = [by_id[id].logprob for id, by_id in zip(output.token_ids, output.logprobs or (), strict=True)]
+        routes = output.routed_experts if sampling.return_routes else None
         if sampling.return_kept_sets and output.sampling_mask:
-            return list(zip(output.token_ids, logprobs, output.sampling_mask.token_ids, strict=True))
-        return list(zip(output.token_ids, logprobs, strict=True))
+            return Sampled(list(zip(output.token_ids, logprobs, output.sampling_mask.token_ids, strict=True)), routes)
+        return Sampled(list(zip(output.token_ids, logprobs, strict=True)), routes)
 
     async def abort(self, names: list[str]) -> None:
         await self._watched(self._llm.abort(names))
