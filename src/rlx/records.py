@@ -471,10 +471,11 @@ class RouterStats:
             metrics["train/experts_unused"] = float((self.counts == 0).mean())
         if self.balance:
             metrics["train/router_balance_loss"] = self.balance / len(self.counts) / optimizer_steps
-        if self.reported:
-            metrics["train/router_mismatch"] = self.differing / self.reported
-            metrics["train/router_conflicts"] = self.conflicts / self.reported
-        return metrics
+        return metrics | self.replay_metrics()
+
+    def replay_metrics(self) -> Metrics:
+        sums = {"train/router_mismatch": self.differing, "train/router_conflicts": self.conflicts}
+        return {name: total / self.reported for name, total in sums.items()} if self.reported else {}
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,7 @@ from rlx.config.algorithms import GrpoConfig, JustGrpoConfig
 from rlx.config.build import build
 from rlx.config.diffusion import Diffusion
 from rlx.config.project import data_paths
+from rlx.config.routers import warn_of_idle_freezing
 from rlx.config.schema import Config
 from rlx.data.batches import SupervisedBatches, SupervisedValidationSet
 from rlx.data.order import Order
@@ -115,6 +116,7 @@ class Builder:
         config = self._config
         if config.algorithm.trains:
             check_backend(config.policy, config.model, policy_kind(config))
+            warn_of_idle_freezing(config)
         cluster: Cluster = build(config.cluster)
         nodes = await self._processes.enter_async_context(cluster.allocate(self._folder.path.absolute()))
         placement = Placement(config, nodes, is_local=cluster.is_local)

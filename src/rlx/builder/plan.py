@@ -12,6 +12,7 @@ from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
+from rlx.config.routers import describe_routers
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
 from rlx.config.sections import STEPS_FROM_EPOCHS
@@ -47,6 +48,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         "finish": _early_finish(config),
         "callbacks": ", ".join(config.run.callbacks),
         "algorithm": _algorithm(config),
+        "routers": describe_routers(config),
         "sampling": _truncation(config),
         "rewards": ", ".join(f"{name} x {reward.weight:g}" for name, reward in config.rewards.items()),
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlx.config.algorithms import AlgorithmConfig, GrpoConfig, TeacherConfig
 from rlx.config.clusters import SLURM_KEYS
+from rlx.config.routers import has_experts
 from rlx.config.schema import Config
 
 Feature = tuple[Any, str, list[str]]  # whether it is on, what turns it on, and the keys that need it
@@ -64,6 +65,10 @@ def _general(config: Config) -> Iterator[Feature]:
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
     yield algorithm.trains or not config.needs_ranks, "training", ["policy.router_replay"]
+    routers = [f"policy.{name}" for name in ("freeze_router", "router_bias_rate", "router_balance_coef")]
+    yield algorithm.trains or not config.needs_ranks, "training", routers
+    is_dense = has_experts(config.model) is False
+    yield not is_dense, "a mixture of experts", ["policy.freeze_router", "model.router_dtype"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]
     yield config.cluster.gpus_per_node != 0, "GPUs", ["cluster.gpu_memory_gb"]
     yield config.cluster.image, "cluster.image", ["cluster.python"]

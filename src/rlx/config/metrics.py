@@ -4,6 +4,7 @@ import re
 from difflib import get_close_matches
 
 from rlx.config.algorithms import DistillConfig, GrpoConfig, PpoConfig
+from rlx.config.routers import has_experts
 from rlx.config.schema import Config
 
 METRICS = (
@@ -75,6 +76,12 @@ def metrics_of(config: Config) -> tuple[str, ...]:
         names.append("train/skipped_prompts")
     if config.needs_engines and generation.thinking_budget:
         names += ["train/thinking_budget_hit", "val/thinking_budget_hit"]
+    if algorithm.trains and not config.model.masked and has_experts(config.model) is not False:
+        names += ["train/expert_load_max", "train/experts_unused"]
+    if algorithm.trains and config.policy.router_balance_coef:
+        names.append("train/router_balance_loss")
+    if config.replays_routes:
+        names += ["train/router_mismatch", "train/router_conflicts"]
     if isinstance(algorithm, DistillConfig) or (isinstance(algorithm, PpoConfig) and algorithm.teacher_names):
         names += _WITH_A_TEACHER
     if isinstance(algorithm, GrpoConfig):
@@ -115,4 +122,5 @@ def is_of_validation_answers(metric: str) -> bool:
 
 
 def best_end(metric: str) -> str:
-    return "min" if metric.endswith(("loss", "kl", "error")) else "max"
+    of_routers = ("train/router_mismatch", "train/router_conflicts", "train/expert_load_max", "train/experts_unused")
+    return "min" if metric.endswith(("loss", "kl", "error")) or metric in of_routers else "max"

@@ -39,7 +39,7 @@ class PolicyConfig(Component):
         None, "recompute each layer in the backward pass, to save memory; null does where it is needed"
     )
     freeze_router: bool | None = key(
-        None, "do not train the routers of a mixture of experts; null is true in RL, and false under sft, dpo and rm"
+        None, "do not train a mixture's routers; null is true in RL, unless model.lora.targets is set"
     )
     router_replay: bool = key(False, "the trainer sends each token to the experts that the sampler sent it to")
     router_bias_rate: float = key(0.0, "how far each optimizer step moves a router's bias towards even load", ge=0)

@@ -21,7 +21,7 @@ def replay_problems(config: Config) -> Iterator[str]:
             f"{needs}, and rlx cannot get them from generation={generation.name}. Remove it, or choose "
             "generation=vllm, sglang or torch."
         )
-    elif (model := read_config(config.model)) and not _may_have_experts(model):
+    elif (model := read_config(config.model)) and not may_have_experts(model):
         yield dense_model_problem(config.model.name)
     options = generation.engine_options
     if generation.name == "vllm" and isinstance(options, dict) and options.get("enable_prefix_caching") is False:
@@ -35,9 +35,9 @@ def dense_model_problem(name: str) -> str:
     return f"policy.router_replay is for a mixture of experts, and model.name={name} has no router. Remove it."
 
 
-def _may_have_experts(section: dict[str, Any]) -> bool:
+def may_have_experts(section: dict[str, Any]) -> bool:
     """Families name their sizes in many ways, so a model that this lets pass is checked again when the run starts."""
     return any(
-        _may_have_experts(value) if isinstance(value, dict) else value and ("expert" in key or "moe" in key)
+        may_have_experts(value) if isinstance(value, dict) else value and ("expert" in key or "moe" in key)
         for key, value in section.items()
     )

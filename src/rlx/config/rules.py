@@ -32,6 +32,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
 from rlx.config.router_replay import replay_problems
+from rlx.config.routers import balancing_problems
 from rlx.config.schema import LOGGERS, Config
 from rlx.config.sections import STEPS_FROM_EPOCHS
 from rlx.config.slurm import slurm_problems
@@ -59,6 +60,7 @@ def _mistakes(config: Config) -> Iterator[str]:
     for rule in (_model, _data, *sampling, _policy, _layout, _logging, algorithm_problems, diffusion_problems):
         yield from rule(config)
     yield from replay_problems(config)
+    yield from balancing_problems(config)
     yield from _quantization(config)
     yield from optimizer_problems(config)
     if config.optim.min_lr_ratio and config.optim.schedule == "constant":

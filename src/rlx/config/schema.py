@@ -113,8 +113,10 @@ class Config(Section):
 
     @property
     def freezes_router(self) -> bool:
-        """Return `policy.freeze_router`, where null stands for whether the algorithm trains on its own samples."""
-        return self.algorithm.samples if self.policy.freeze_router is None else self.policy.freeze_router
+        """Return `policy.freeze_router`, where null freezes in RL. It leaves that to any named targets of LoRA."""
+        if self.policy.freeze_router is None:
+            return self.algorithm.samples and not self.model.lora.targets
+        return self.policy.freeze_router
 
     def backend_config(self, *, is_policy: bool) -> PolicyConfig:
         """Return `policy` as one model's backend gets it. Only the policy itself replays routes and balances load."""

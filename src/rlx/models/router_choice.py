@@ -54,7 +54,7 @@ class RouterMode(TorchFunctionMode):
             self._are_logits = False
         elif name == "masked_fill":
             self._unmasked[result] = args[0]
-        elif name in ("add", "__add__") and _is_vector(args[1]):
+        elif name in ("add", "__add__") and _is_vector(args[-1]):
             self._unbiased[result] = args[0]
         elif name == "topk":
             self.top_k_calls += 1

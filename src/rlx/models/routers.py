@@ -153,10 +153,12 @@ class Routers:
             yield recorder
 
     def _forward(self, router: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hidden = next(iter((*args, *kwargs.values())))
+
         def call(mode: RouterMode) -> Any:
-            with self._precision(args[0].device), mode:
+            with self._precision(hidden.device), mode:
                 output = plain(*args, **kwargs)
-            return _as_activations(output, args[0].dtype) if self._weight_dtype else output
+            return _as_activations(output, hidden.dtype) if self._weight_dtype else output
 
         if self._trials is not None:
             return self._try(router, call, self._trials)
@@ -208,17 +210,18 @@ def _holds(outputs: list[Tensor], ids: Tensor) -> bool:
     for output in outputs:
         if output.shape[-1:] == ids.shape[-1:] and output.numel() == ids.numel():
             rows = output.reshape(ids.shape)
-            if not (rows.isfinite().all() if output.is_floating_point() else torch.equal(rows.long(), ids)):
+            is_right = rows.isfinite() & (rows != 0) if output.is_floating_point() else rows == ids
+            if not is_right.all():
                 return False
     return True
 
 
 def _as_activations(output: Any, dtype: torch.dtype) -> Any:
-    """Keep the weights of the chosen experts in float32. A family may multiply any other output into a narrow input."""
-    if not isinstance(output, tuple):
+    """The usual router returns logits, ids and weights, and transformers' experts take those weights in float32.
+
+    Any other, such as Llama 4's, may have its results multiplied straight into an input of the model's dtype.
+    """
+    has_ids = not all(part.is_floating_point() for part in _tensors(output))
+    if not isinstance(output, tuple) or (has_ids and len(output) <= 3):
         return output
-    ids = [part.shape for part in _tensors(output) if not part.is_floating_point()]
-    return tuple(
-        part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() and part.shape not in ids else part
-        for part in output
-    )
+    return tuple(part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part for part in output)

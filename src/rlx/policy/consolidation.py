@@ -13,11 +13,13 @@ from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.base import load_module
 from rlx.models.kinds import MODEL_CLASSES
+from rlx.models.routers import router_biases
 from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import load_merged, write_adapter_folder
 from rlx.policy.export import all_weights
 from rlx.policy.model_folder import write_folder
+from rlx.policy.routing import router_state
 from rlx.policy.storage import Storage
 
 _CPU = torch.device("cpu")
@@ -36,15 +38,15 @@ def write_model(checkpoints: Sequence[Stored], folder: Path, dtype: str = "float
     total, weight_map = _merged(checkpoints[0])
     with torch.no_grad():
         for checkpoint in checkpoints[1:]:
-            weights = dict(_merged(checkpoint)[0].named_parameters())
+            weights = _learned(_merged(checkpoint)[0])
             shapes = {name: parameter.shape for name, parameter in weights.items()}
-            if shapes != {name: parameter.shape for name, parameter in total.named_parameters()}:
+            if shapes != {name: parameter.shape for name, parameter in _learned(total).items()}:
                 raise UserError(
                     f"{checkpoint.weights.parent} holds another kind of model than the first. Leave it out."
                 )
-            for name, parameter in total.named_parameters():
+            for name, parameter in _learned(total).items():
                 parameter += weights.pop(name)
-        for parameter in total.parameters():
+        for parameter in _learned(total).values():
             parameter /= len(checkpoints)
     write_folder(weight_map.as_stored(all_weights(total, _CPU)), weight_map, folder, dtype)
 
@@ -73,6 +75,10 @@ def write_merged(base: ModelConfig, adapter: Path, folder: Path) -> None:
     write_folder(weight_map.as_stored(weights.items()), weight_map, folder, base.save_dtype, settings)
 
 
+def _learned(module: Any) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | router_biases(module)
+
+
 def _merged(checkpoint: Stored) -> tuple[Any, WeightMap]:
     module, adapters, weight_map = _load(checkpoint)
     return adapters.merge_and_unload() if adapters else module, weight_map
@@ -91,5 +97,7 @@ def _load(checkpoint: Stored) -> tuple[Any, Any, WeightMap]:
     module = load_module(weight_map, _CPU, torch.float32)
     adapters = lora.add_adapters(module, model.lora) if model.lora.rank else None
     trained = {name: parameter.detach() for name, parameter in module.named_parameters() if parameter.requires_grad}
-    storage.load({"model": trained}, checkpoint.weights)
+    routers = router_state(module, adapters is not None)  # which may have been frozen, and have biases
+    storage.load({"model": {name: trained[name] for name in trained.keys() - routers.keys()}}, checkpoint.weights)
+    storage.load_present(routers, checkpoint.weights)
     return module, adapters, weight_map

@@ -25,8 +25,10 @@ def export(module: Any, adapters: Any, weight_map: WeightMap, device: torch.devi
     """All ranks call this, and the first writes. Any adapters are written apart as well."""
     export_tensors(weight_map.as_stored(all_weights(module, device)), weight_map, folder)
     if adapters:
-        trained = [(owner, name) for owner, name in slots(module) if getattr(owner, name).requires_grad]
-        with replaced(trained, lambda _, tensor: full_tensor(tensor, device).cpu()):
+        parts = [part for name, part in module.named_modules() if name.rpartition(".")[2].startswith("lora_")]
+        with replaced(
+            [slot for part in parts for slot in slots(part)], lambda _, tensor: full_tensor(tensor, device).cpu()
+        ):
             if _is_writer():  # in a subfolder, or from_pretrained would load them instead of the merged weights
                 write_adapter_folder(adapters, weight_map, folder / "adapter")
 

@@ -104,9 +104,9 @@ class FsdpPolicy:
         self._micro_batching = default_micro_batching(config, module.config.get_text_config(), self._device)
         self._recomputation = Recomputation(module)
         if self._adapters:
-            check_targets(module, self._model_config.lora, self._run_filler)
+            check_targets(module, self._model_config.lora, self._run_once)
         if self._optim and isinstance(self.model, CausalLM):
-            self._routing.check(self._score_alone)
+            self._routing.check(self._run_once)
         if self._optim:
             self._optimizer = self._make_optimizer(module, self._optim)
             self._storage = Storage(sharded=self._sharding is not None)
@@ -123,13 +123,9 @@ class FsdpPolicy:
             trial.check_sharded()
         return AnyOptimizer(module, optim, self._device, sharded=self._sharding is not None)
 
-    def _run_filler(self) -> None:
-        self._run_micro_batch(Batch([]), passes=1, last=True, loss=None)
-        if self._sharding:
-            self._sharding.reshard()
-
-    def _score_alone(self, sample: TrainingSample) -> None:
-        self._run_micro_batch(Batch([sample]), passes=1, last=True, loss=None)
+    def _run_once(self, *samples: TrainingSample) -> None:
+        """Run a pass for a check, over the filler if there are no samples."""
+        self._run_micro_batch(Batch(list(samples)), passes=1, last=True, loss=None)
         if self._sharding:
             self._sharding.reshard()
 
@@ -148,7 +144,7 @@ class FsdpPolicy:
             torch.manual_seed(self._seed)  # the same adapters on every rank, and under every layout
             self._adapters = lora.add_adapters(module, self._model_config.lora)
         if self._optim and self._config.freeze_router:
-            freeze_routers(module)
+            freeze_routers(module, self._model_config.lora)
 
     async def score(self, batch: Batch) -> Scores:
         return await self._run(batch, None)
@@ -207,8 +203,11 @@ class FsdpPolicy:
 
     async def step(self, lr: float) -> float:
         await self.restore()
-        norm = await compute(self._optimizer.step, lr)
-        await compute(self._routing.step)
+        return await compute(self._step, lr)
+
+    def _step(self, lr: float) -> float:
+        norm = self._optimizer.step(lr)
+        self._routing.step()
         return norm
 
     async def discard_gradients(self) -> None:
@@ -247,6 +246,8 @@ class FsdpPolicy:
     async def weights(
         self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
+        if selection == "trained" and not self._adapters:  # a frozen router may have been trained before a resume
+            selection = "all"
         buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, selection), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
@@ -259,8 +260,11 @@ class FsdpPolicy:
 
     def _save(self, folder: Path) -> None:
         state = self._optimizer.state(self._host.readable)
-        state["model"] = router_state(self.model.module) | state["model"]
+        state["model"] = self._router_state() | state["model"]
         self._storage.save(state, folder)
+
+    def _router_state(self) -> dict[str, Tensor]:
+        return router_state(self.model.module, self._adapters is not None)
 
     async def saved(self) -> None:
         await self._storage.saved()
@@ -268,7 +272,7 @@ class FsdpPolicy:
     async def load(self, folder: Path) -> None:
         await self.restore()
         await compute(self._optimizer.load, self._storage, folder)
-        await compute(self._storage.load_present, router_state(self.model.module), folder)
+        await compute(self._storage.load_present, self._router_state(), folder)
 
     async def export(self, folder: Path) -> None:
         await compute(export, self.model.module, self._adapters, self._weight_map, self._device, folder)

@@ -78,10 +78,14 @@ class Optimizer:
         }
 
     def load(self, storage: Storage, folder: Path) -> None:
-        if OUTLINE in storage.names(folder):
-            load_weights_only(self.state()["model"], storage, folder)
-        else:
-            storage.load(self.state(), folder)
+        stored, state = storage.names(folder), self.state()
+        if OUTLINE in stored:
+            load_weights_only(state["model"], storage, folder)
+            return
+        # A router that was frozen until this resume has no moments yet.
+        if were_trained := [name for name in self.parameters if f"optimizer.{name}.exp_avg" in stored]:
+            state["optimizer"] = {name: state["optimizer"][name] for name in were_trained}
+        storage.load(state, folder)
 
 
 def load_weights_only(weights: dict[str, Tensor], storage: Storage, folder: Path) -> None:

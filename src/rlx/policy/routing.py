@@ -1,7 +1,7 @@
 """The `policy.router_*` keys for a transformers model: replay, balancing and the figures of load, on one rank."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlx.config.policies import PolicyConfig
+from rlx.config.sections import LoraConfig
 from rlx.errors import UserError
 from rlx.models.base import Model
 from rlx.models.forest import Indices
@@ -24,28 +25,35 @@ from rlx.records import Batch, RouterStats, TokenSequence, TrainingSample, requi
 log = logging.getLogger(__name__)
 
 
-def freeze_routers(module: Any) -> None:
-    """Call this after any adapters are added, and before the module is sharded."""
+def freeze_routers(module: Any, lora: LoraConfig) -> None:
+    """Call this after any adapters are added, and before the module is sharded.
+
+    Without targets, peft adapts the routers of some families. Those adapters stay as they begin, without effect.
+    """
     routers = find_routers(module)
     if has_expert_layers(module) and not routers:
         log.warning("rlx finds no router in %s, so policy.freeze_router has no effect.", type(module).__name__)
     for name, router in routers.items():
-        if any("lora_" in parameter for parameter, _ in router.named_parameters()):
+        if lora.targets and _adapters(dict(router.named_parameters())):
             raise UserError(
-                f"policy.freeze_router=true, and LoRA adapts the router {name}. Remove that key, or name only other "
-                "layers in model.lora.targets."
+                f"policy.freeze_router=true, and model.lora.targets adapts the router {name}. Remove the key or that "
+                "target."
             )
         router.requires_grad_(False)
 
 
-def router_state(module: Any) -> dict[str, Tensor]:
+def router_state(module: Any, has_adapters: bool) -> dict[str, Tensor]:
     """Return what a checkpoint holds of the routers even if they are frozen, which a resume may change."""
     weights = {
         name: parameter.detach()
         for prefix, router in find_routers(module).items()
         for name, parameter in router.named_parameters(prefix)
     }
-    return weights | router_biases(module)
+    return _adapters(weights) if has_adapters else weights | router_biases(module)
+
+
+def _adapters(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in parameters.items() if "lora_" in name}
 
 
 class Routing:

@@ -310,6 +310,8 @@ class Learner:
             metrics["train/kept_set_size"] = float(np.concatenate(sizes).mean())
         if stats.routers:
             metrics |= stats.routers.metrics(algorithm.optimizer_steps)
+        elif mismatch.router_stats:  # nothing was trained
+            metrics |= mismatch.router_stats.replay_metrics()
         if self._plugin_loss:  # only the plug-in knows what it clips
             del metrics["train/clip_fraction"]
             metrics |= {f"train/loss/{name}": mean for name, mean in plugin_figures(sums).items()}

@@ -18,7 +18,17 @@ from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.concurrency import cancel
-from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample, required, routes_of_sequence
+from rlx.records import (
+    Batch,
+    Floats,
+    Request,
+    RouterStats,
+    Sampling,
+    TokenSequence,
+    TrainingSample,
+    required,
+    routes_of_sequence,
+)
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +117,7 @@ class MismatchMeasurement:
         self._is_measured = False
         self.logprob_error: float | None = None
         self.tokens_computed = 0  # of the batch, for this measurement alone
+        self.router_stats: RouterStats | None = None  # of any pass that it ran itself, under router replay
 
     async def measure_once(self, samples: Sequence[TrainingSample]) -> None:
         """Measure, unless that is done, from the old log-probabilities that these samples have by now."""
@@ -122,6 +133,7 @@ class MismatchMeasurement:
             scores = await self._check.policy.score(Batch(compared, self._check.sampling.temperature))
             logprobs = scores.kept_logprobs or scores.values
             self.tokens_computed = 0 if self._fresh else scores.tokens_computed
+            self.router_stats = scores.router_stats
         self.logprob_error = error = _mean_error(compared, logprobs)
         limit = self._check.limit
         if self._is_enforced and not error <= limit.value:  # which also holds if it is NaN
