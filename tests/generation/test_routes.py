@@ -16,7 +16,7 @@ from tests.support.routes import differing_share, plain_routes
 from tests.support.runs import named
 
 # The first layer is dense, and the engines report it too. On a CPU, vLLM cannot reload smaller experts.
-MODEL = SIZES | {"num_hidden_layers": 3, "mlp_only_layers": [0], "num_experts": 8, "moe_intermediate_size": 32}
+MODEL = SIZES | {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 32}
 LAYOUT = RouteLayout(layers=3, expert_layers=(1, 2), experts=8, experts_per_token=2)
 LONG_PROMPT = np.tile(PROMPT, 4)  # several blocks of any prefix cache
 
@@ -39,7 +39,7 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES)
 def started(request, tmp_path_factory):
     name, device, settings = request.param
-    folders = [save_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_moe", seed, **MODEL) for seed in range(2)]
+    folders = [save_checkpoint(tmp_path_factory.mktemp("model"), "glm4_moe", seed, **MODEL) for seed in range(2)]
     rig = Rig(name, folders, tmp_path_factory.mktemp("sync"), device, 1200, LAYOUT, max_batch_size=6, **settings)
     rig.plain = list(map(load_stored, folders))
     rig.near_ties = 0.1 if device == "cuda" else 0.002
