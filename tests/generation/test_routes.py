@@ -3,15 +3,22 @@
 import asyncio
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
+from rlx.builder.route_layout import route_layout
+from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.generation.route_layout import RouteLayout
+from rlx.models.causal_lm import CausalLM
 from rlx.records import Request, Sampling
+from tests.generation.test_torch_engine import engine_of, generate, running_out_of_memory_above
 from tests.support.checkpoints import load_stored, save_checkpoint
 from tests.support.engines import PROMPT, SIZES, Rig, mixed_requests
+from tests.support.gpu_branches import take_gpu_branches
+from tests.support.models import load_plain
 from tests.support.routes import differing_share, plain_routes
 from tests.support.runs import named
 
@@ -19,6 +26,8 @@ from tests.support.runs import named
 MODEL = SIZES | {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 32}
 LAYOUT = RouteLayout(layers=3, expert_layers=(1, 2), experts=8, experts_per_token=2)
 LONG_PROMPT = np.tile(PROMPT, 4)  # several blocks of any prefix cache
+
+matrix = partial(pytest.param, marks=pytest.mark.matrix)
 
 
 def case(name, mark=None, device="cpu", **settings):
@@ -57,6 +66,10 @@ def asking(prompt_ids, tokens, seed=0, **settings):
     return Request(prompt_ids, Sampling(tokens, return_routes=True), seed, **settings)
 
 
+def mixed_and_asking():
+    return [replace(each, sampling=replace(each.sampling, return_routes=True)) for each in mixed_requests()]
+
+
 def expected_routes(model, request, completion):
     read = np.concatenate([request.prompt_ids, completion.token_ids[:-1]])
     return plain_routes(model, read)[request.known_routes :]
@@ -72,8 +85,7 @@ def assert_plain_routes(rig, model, requests):
 
 
 def test_routes_are_those_of_transformers_in_groups_that_share_a_prompt(rig):
-    requests = [replace(each, sampling=replace(each.sampling, return_routes=True)) for each in mixed_requests()]
-    assert_plain_routes(rig, 0, requests)
+    assert_plain_routes(rig, 0, mixed_and_asking())
 
 
 def test_a_cached_prompt_has_routes_until_an_update_replaces_them(rig):
@@ -131,6 +143,59 @@ def test_a_restarted_engine_reports_the_routes_of_the_repeated_request(rig):
     [engine] = named(os.getpid(), "engine")
     engine.kill()
     assert_plain_routes(rig, 1, [asking(LONG_PROMPT, 5, known_routes=40)])
+
+
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        ("qwen3_moe", "as on a GPU"),
+        ("qwen3_moe", "one at a time"),
+        ("qwen3_moe", "out of memory"),
+        ("nemotron_h", "as usual"),
+        *(matrix(family, "as usual") for family in ("mixtral", "gpt_oss", "qwen3_next", "qwen3_5_moe_text")),
+        matrix("qwen3_5_moe_text", "as on a GPU"),
+        matrix("nemotron_h", "one at a time"),
+    ],
+)
+def test_the_embedded_engine_reports_routes_however_it_decodes(tiny, monkeypatch, caplog, family, way):
+    if way == "as on a GPU":
+        take_gpu_branches(monkeypatch)
+    elif way == "one at a time":
+        monkeypatch.setattr(CausalLM, "decodes_in_batches", False)
+    elif way == "out of memory":
+        running_out_of_memory_above(monkeypatch, 3)
+    first = [asking(PROMPT[: 20 + seed // 2], 3 + seed, seed, episode=seed) for seed in range(5)]
+
+    def next_turn(request, completion):
+        prompt_ids = np.concatenate([request.prompt_ids, completion.token_ids, PROMPT[:5]])
+        known = len(completion.routed_experts) if request.seed % 2 else 0
+        return replace(request, prompt_ids=prompt_ids, known_routes=known)
+
+    async def main():
+        async with engine_of(tiny(family), reports_routes=True) as engine:
+            answers = await generate(engine, first)
+            second = list(map(next_turn, first, answers))
+            return zip(first + second, answers + await generate(engine, second), strict=True)
+
+    plain = load_plain(tiny(family))
+    for request, completion in asyncio.run(main()):
+        assert differing_share(completion.routed_experts, expected_routes(plain, request, completion)) == 0
+    assert ("ran out of memory" in caplog.text) == (way == "out of memory")
+
+
+@pytest.mark.parametrize(
+    ("family", "expert_layers"),
+    [
+        ("glm4_moe", (1,)),
+        ("nemotron_h", (2,)),
+        matrix("deepseek_v3", (1,)),
+        matrix("ernie4_5_moe", (1,)),
+        *(matrix(family, (0, 1)) for family in ("minimax_m2", "gpt_oss", "qwen3_moe")),
+    ],
+)
+def test_the_layout_names_the_layers_with_experts(tmp_path, family, expert_layers):
+    model = ModelConfig(save_checkpoint(tmp_path, family))
+    assert route_layout(model) == RouteLayout(4 if family == "nemotron_h" else 2, expert_layers, 4, 2)
 
 
 @pytest.mark.parametrize(

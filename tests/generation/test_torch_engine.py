@@ -21,10 +21,10 @@ from tests.support.models import FAMILIES, HYBRID_FAMILIES, load_plain
 
 
 @asynccontextmanager
-async def engine_of(folder, device="cpu", dtype="float32", **settings):
+async def engine_of(folder, device="cpu", dtype="float32", reports_routes=False, **settings):
     model = ModelConfig(name=folder, dtype=dtype)
     factory = partial(build, GenerationConfig(**settings), model=model, device=device, shared=None)
-    engine = factory()
+    engine = factory(reports_routes=reports_routes)
     try:
         await engine.start()
         yield engine

@@ -74,7 +74,7 @@ def installed(config, device):
 class Rig:
     def __init__(self, name, folders, scratch, device="cpu", max_seq_len=None, route_layout=None, **settings):
         self.config, self.device, self._scratch = GROUPS["generation"][name](**settings), device, scratch
-        self._route_layout = route_layout
+        self._routes = {"route_layout": route_layout, "reports_routes": bool(route_layout)}
         if device == "cuda" and torch.cuda.device_count() < self.config.tensor_parallel:
             pytest.skip(f"needs {self.config.tensor_parallel} GPUs")
         self.is_double = name == "trtllm" and device == "cpu"
@@ -112,7 +112,7 @@ class Rig:
         gpus = PRETENDED_GPUS[:span] if self.is_double else visible_gpus()[:span] if self.device == "cuda" else []
         node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
         context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
-        factory = engine_factory(self.config, model=self._models[0], route_layout=self._route_layout, **context)
+        factory = engine_factory(self.config, model=self._models[0], **self._routes, **context)
         options = {"stall_timeout": 120, "python": self._python, "gpus": range(len(gpus))}
         self.engines = EnginePool([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:

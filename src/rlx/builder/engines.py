@@ -10,6 +10,7 @@ from typing import Any
 
 from rlx.builder.model_files import ModelFiles
 from rlx.builder.models import Models
+from rlx.builder.route_layout import route_layout
 from rlx.cluster.placement import Placement
 from rlx.config.build import factory
 from rlx.config.diffusion import Diffusion
@@ -25,6 +26,7 @@ from rlx.generation.pool import EnginePool
 from rlx.generation.weight_sync import WeightSync, choose_transport
 from rlx.models import download
 from rlx.models.base import Model
+from rlx.models.device import compute
 from rlx.process.worker import Handle
 
 log = logging.getLogger(__name__)
@@ -90,6 +92,10 @@ class EngineStarter:
         arguments: dict[str, Any] = {"device": self._layout.device, "shared": shared_model, "sharing": sharing}
         if diffusion := Diffusion.of(config):
             arguments["diffusion"] = diffusion
+        if config.replays_routes and config.generation.package:
+            arguments["route_layout"] = await compute(route_layout, config.model)
+        elif config.replays_routes:
+            arguments["reports_routes"] = True
         model = await engine_model(config, self._folder, cleanup)
         # A run that samples only by the keys of `validation` needs no engines that are set up to return kept sets.
         generation = (

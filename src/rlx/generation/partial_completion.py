@@ -45,6 +45,6 @@ class PartialCompletion:
     def finished(self, finish_reason: FinishReason) -> Completion:
         token_ids, versions = np.array(self.token_ids, np.int32), np.array(self.versions, np.int32)
         kept_sets = KeptSets.of(self.kept_sets) if self.kept_sets else None
-        routes = np.concatenate(self.routes) if self.routes else None
+        routes = np.concatenate(self.routes) if self.routes and self.request.sampling.return_routes else None
         logprobs = np.array(self.logprobs, np.float32)
         return Completion(token_ids, logprobs, versions, finish_reason, kept_sets=kept_sets, routed_experts=routes)

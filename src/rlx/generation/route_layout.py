@@ -10,7 +10,7 @@ from rlx.records import Routes, route_dtype
 
 @dataclass(frozen=True)
 class RouteLayout:
-    """This says which layers of a model have experts, and how many. An engine that is given one reports routes."""
+    """This says which layers of a model have experts, and how many."""
 
     layers: int  # all of the decoder's
     expert_layers: tuple[int, ...]  # the numbers of those with experts

@@ -13,6 +13,7 @@ from rlx.generation.torch.cache import KVCache
 from rlx.generation.torch.graphs import GpuDecoding
 from rlx.generation.torch.history import History, Span
 from rlx.generation.torch.patterns import Continuation, DecodeStep, Prefill, PromptKey
+from rlx.generation.torch.routes import RouteLog
 from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.generation.torch.states import RecurrentStep, Snapshot
 from rlx.models.causal_lm import CausalLM
@@ -41,8 +42,9 @@ class SharedPromptDecoder:
     In a hybrid model, each completion begins with a copy of its prompt's recurrent states.
     """
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, reports_routes: bool = False) -> None:
         self._model = model
+        self._routes = RouteLog(model, reports_routes)
         on_gpu = _is_gpu(model.device)
         self._prompts: KVCache[PromptKey] = KVCache(for_cuda_graphs=on_gpu)
         self._completions: KVCache[RunningCompletion] = KVCache(for_cuda_graphs=on_gpu)
@@ -69,7 +71,9 @@ class SharedPromptDecoder:
         if self._model.mixing:
             self._fork_states(joined)
         slots = self._completions.slots
-        states = [self._decode()[: len(slots)]] if slots else []
+        with self._routes.decoding(slots):
+            states = [self._decode()[: len(slots)]] if slots else []
+        self._routes.end_step(completions)
         beginners = [completion for completion in completions if not completion.token_ids]
         states += [self._prompt_ends[completion.prompt_key][None] for completion in beginners]
         rows = slots | {completion: len(slots) + index for index, completion in enumerate(beginners)}
@@ -87,7 +91,7 @@ class SharedPromptDecoder:
             states = [stored[self._completions.slots[completion]].clone() for stored in self._completions.states]
             snapshots = [snapshots[0], Snapshot(len(prompt) + len(seen), states)]
         spans = [self._prompt_spans[completion.prompt_key], *generated]
-        return History(np.array([*prompt, *seen], np.int32), spans, snapshots)
+        return History(np.array([*prompt, *seen], np.int32), spans, snapshots, self._routes.of_history(completion))
 
     def _prefill(
         self, prompts: dict[PromptKey, Ints], pattern: Prefill | Continuation, pasts: list[tuple[History, int]]
@@ -98,7 +102,8 @@ class SharedPromptDecoder:
             before = zip(*(history.states_after(known) for history, known in pasts), strict=True)
             initial = list(map(torch.stack, before)) if pasts else None
             recurrence = ForkedRecurrence(forest.parents(), self._model.device, initial=initial, stops=stops)
-        ends = self._model.hidden(pattern.token_ids, pattern.positions, pattern, recurrence)[pattern.ends]
+        with self._routes.prefill(prompts, forest.paths, pasts):
+            ends = self._model.hidden(pattern.token_ids, pattern.positions, pattern, recurrence)[pattern.ends]
         self._prompt_ends.update(zip(prompts, ends, strict=True))
         if recurrence:
             snapshots = [

@@ -42,10 +42,12 @@ class TorchEngine:
         device: str,
         shared: Model | None,
         diffusion: Diffusion | None = None,
+        reports_routes: bool = False,
         **_: object,
     ) -> None:
         self._config, self._model_config, self._device = config, model, use_device(device)
         self._diffusion = diffusion
+        self._reports_routes = reports_routes
         self.model = shared
         self._version = self._sleeps = 0
         # Both are lowered when memory runs out, and go back to the usual ones for later work.
@@ -59,6 +61,8 @@ class TorchEngine:
     async def start(self) -> EngineCapabilities:
         self._tokenizer = pretrained.load_tokenizer(self._model_config)
         self.model = self.model or await compute(self._load_model)
+        if self._reports_routes:
+            await compute(self.model.require_routes, "policy.router_replay")
         return EngineCapabilities(collectives(self._device.type))
 
     def _load_model(self) -> Model:
@@ -174,7 +178,8 @@ class TorchEngine:
             unmasking = MaskedDecoder(self.model, self._diffusion, self._tokenizer, self._draw)
             return lambda completions: unmasking.advance(completions, self._version)
         assert isinstance(self.model, CausalLM)
-        decoder = SharedPromptDecoder(self.model) if self.model.decodes_in_batches else PlainDecoder(self.model)
+        decoder_class = SharedPromptDecoder if self.model.decodes_in_batches else PlainDecoder
+        decoder = decoder_class(self.model, self._reports_routes)
         return lambda completions: self._advance(decoder, completions)
 
     @torch.no_grad()

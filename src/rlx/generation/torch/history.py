@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlx.generation.torch.states import Snapshot
 from rlx.models.forest import common_prefix
-from rlx.records import Ints, Request
+from rlx.records import Ints, Request, Routes
 
 Span = list[list[Tensor]]  # for each layer, keys and values of [kv heads, tokens, dim]
 
@@ -22,6 +22,7 @@ class History:
     spans: list[Span]  # end to end; the prompt's is shared by all that answered it
     # A recurrent state cannot be cut back, so a hybrid model goes on only from one of these, the shortest first.
     snapshots: list[Snapshot] = field(default_factory=list)
+    routes: Routes | None = None  # of `token_ids`, under router replay
 
     @property
     def size(self) -> int:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rlx.generation.torch.routes import RouteLog
 from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.base import probe_tokens
 from rlx.models.causal_lm import CausalLM
@@ -25,8 +27,9 @@ _caching: WeakKeyDictionary[CausalLM, Caching] = WeakKeyDictionary()  # a model 
 class PlainDecoder:
     """This is the `Decoder` that works for any model. It keeps a cache of transformers for each completion."""
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, reports_routes: bool = False) -> None:
         self._model = model
+        self._routes = RouteLog(model, reports_routes)
         self._caches: dict[RunningCompletion, dict[str, Any]] = {}
 
     def next_logits(self, completions: Sequence[RunningCompletion]) -> Tensor:
@@ -45,12 +48,15 @@ class PlainDecoder:
             token_ids = completion.request.prompt_ids.tolist() + completion.token_ids
             if not completion.token_ids:
                 if completion.prompt_key not in prefills:
-                    prefills[completion.prompt_key] = self._forward(token_ids, {}, caching)
+                    with self._routes.prefill([completion.prompt_key], [np.arange(len(token_ids))]):
+                        prefills[completion.prompt_key] = self._forward(token_ids, {}, caching)
                 logits, caches[completion] = copy.deepcopy(prefills[completion.prompt_key])
             else:
-                logits, caches[completion] = self._forward(token_ids, self._caches[completion], caching)
+                with self._routes.decoding([completion]):
+                    logits, caches[completion] = self._forward(token_ids, self._caches[completion], caching)
             rows.append(logits)
         self._caches = caches
+        self._routes.end_step(completions)
         return torch.cat(rows)
 
     def _forward(self, token_ids: list[int], cache: dict[str, Any], caching: Caching) -> tuple[Tensor, dict[str, Any]]:
