@@ -37,7 +37,7 @@ def case(name, mark=None, device="cpu", **settings):
 
 
 CASES = [
-    case("torch"),
+    case("torch", "system"),
     case("vllm", "matrix"),
     case("vllm", "matrix", tensor_parallel=2),
     case("sglang", "matrix"),

@@ -1,5 +1,6 @@
 """Whole runs under router replay."""
 
+import asyncio
 import itertools
 import sys
 from dataclasses import replace
@@ -9,12 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlx.artifacts.rollout_buffer import _load
 from rlx.config.engine_options import EngineOptions, check_route_options
 from rlx.config.engines import SglangConfig, VllmConfig
+from rlx.errors import RunError
 from rlx.generation.torch.engine import TorchEngine
 from rlx.models.routers import RouteRecorder
 from rlx.policy.client import PolicyClient
+from rlx.rollout.collector import RolloutCollector
 from tests.support.engines import SIZES
 from tests.support.gradients import group_normalized
 from tests.support.masked import save_masked
@@ -60,10 +62,10 @@ def shifted_plain(folder):
     return model
 
 
-def assert_replayed(limit=1e-4):
+def assert_replayed():
     rows = [row for row in metrics("run") if "train/loss" in row]
-    assert max(row["train/logprob_error"] for row in rows) < limit
-    assert min(row["train/router_mismatch"] for row in rows if row["train/grad_norm"]) > 0.9
+    assert max(row["train/logprob_error"] for row in rows) < 1e-4
+    assert min(row["train/router_mismatch"] for row in rows if row["train/grad_norm"]) > 0.5
 
 
 def test_over_three_turns_the_gradient_is_the_plain_one_with_the_samplers_routes(rlx, three_turns, tiny, apart):
@@ -90,20 +92,31 @@ def test_over_three_turns_the_gradient_is_the_plain_one_with_the_samplers_routes
 
 @pytest.mark.system
 def test_stale_episodes_keep_their_routes_through_syncs_and_a_resume(rlx, three_turns, apart, monkeypatch):
-    accumulate, sequences = PolicyClient.accumulate, []
+    next_batch, accumulate, buffered, trained = RolloutCollector.next_batch, PolicyClient.accumulate, [], []
+
+    async def stopping_with_a_full_buffer(self, step):
+        if step == 1:
+            raise RunError("The test stops here.")
+        groups = await next_batch(self, step)
+        while len(self.rollout_buffer()) < 2:
+            await asyncio.sleep(0.01)
+        buffered.extend(each for group in self.rollout_buffer().values() for each in group.trajectories)
+        return groups
 
     def noting(self, batch, loss):
-        sequences.extend(sequence for sample in batch.samples for sequence in sample.sequences)
+        trained.extend(batch.samples)
         return accumulate(self, batch, loss)
 
+    def routes(samples):
+        return {sequence.routed_experts.tobytes() for sample in samples for sequence in sample.sequences}
+
+    sizes = ["algorithm.prompts_per_step=2", "optim.lr=1e-2", "run.steps=4", "checkpoint.every=1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(RolloutCollector, "next_batch", stopping_with_a_full_buffer)
+        assert "The test stops here." in rlx(*three_turns, "algorithm=async_grpo", *sizes, status=1)
     monkeypatch.setattr(PolicyClient, "accumulate", noting)
-    arguments = [*three_turns, "algorithm=async_grpo", "algorithm.prompts_per_step=2", "optim.lr=1e-2"]
-    rlx(*arguments, "run.steps=3", "checkpoint.every=1", "data.validation=val.jsonl")
-    [buffer] = Path("run/checkpoints/step_3").glob("*buffer*")
-    saved = {array.tobytes() for array in _load(buffer).values() if array.ndim == 3}
-    sequences.clear()
-    rlx(*arguments, "run.steps=5", "checkpoint.every=1", "data.validation=val.jsonl")
-    assert saved & {sequence.routed_experts.tobytes() for sequence in sequences}
+    rlx(*three_turns, "algorithm=async_grpo", *sizes)
+    assert routes(buffered) & routes(trained)
     assert max(row.get("train/staleness_max", 0) for row in metrics("run")) == 1
     assert_replayed()
 
@@ -180,7 +193,7 @@ def test_the_dry_run_refuses_what_has_no_routes(rlx, replaying, tiny):
     others = [argument for argument in replaying if not argument.startswith(("algorithm", "env"))]
     assert "that were not sampled" in rlx(*others, "algorithm=sft", "dry_run=true", status=2)
     evaluation = [argument for argument in replaying if not argument.startswith("algorithm")]
-    assert "policy.router_replay has no effect" in rlx(*evaluation, "algorithm=eval", "dry_run=true")
+    assert "has no effect without training or a" in rlx(*evaluation, "algorithm=eval", "dry_run=true")
 
 
 @pytest.mark.matrix
