@@ -1,6 +1,6 @@
 """The nouns that the stages of a run exchange. All of them can cross a process boundary."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -14,6 +14,8 @@ Row = dict[str, Any]
 Metrics = dict[str, float]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+# The experts that tokens were sent to: [tokens, layers with experts, experts for each token]. See `route_dtype`.
+Routes = NDArray[np.uint8] | NDArray[np.uint16]
 FinishReason = Literal["stop", "length"]
 Outcome = Literal["scored", "filtered", "too_long", "failed", "skipped"]
 Split = Literal["train", "validation"]
@@ -142,6 +144,7 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     thinking_budget: int | None = None  # the conversation keeps to it, and not the engine
     return_kept_sets: bool = False  # which needs a `top_k`, to bound their size
+    return_routes: bool = False  # the experts that each token was sent to, for router replay
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +178,32 @@ class KeptSets:
         return [ids.tolist() for ids in np.split(self.token_ids, self.sizes.cumsum())[:-1]]
 
 
+def route_dtype(experts: int, experts_per_token: int) -> type[np.uint8] | type[np.uint16]:
+    """Return the dtype of all of a model's `Routes`.
+
+    A row that nobody reported is filled with the dtype's highest value. No route names an expert twice, so one byte
+    still serves 256 experts, unless a token goes to only one.
+    """
+    return np.uint8 if experts + (experts_per_token == 1) <= 256 else np.uint16
+
+
+def missing_routes(tokens: int, like: Routes) -> Routes:
+    """Return so many rows that are marked as missing, for the model that `like` is of."""
+    return np.full((tokens, *like.shape[1:]), np.iinfo(like.dtype).max, like.dtype)
+
+
+def is_reported(routes: Routes) -> NDArray[np.bool_]:
+    """Return for each token whether its row holds a route. A row is missing in all layers, or in none."""
+    return np.asarray((routes[:, 0, :2] != np.iinfo(routes.dtype).max).any(axis=1))
+
+
+def routes_of_sequence(parts: Sequence[Routes | None], tokens: int) -> Routes | None:
+    """Join what the requests of a sequence reported, and mark its last tokens, which no pass has read, as missing."""
+    if not (reported := [part for part in parts if part is not None]):
+        return None
+    return np.concatenate([*reported, missing_routes(tokens - sum(map(len, reported)), reported[0])])
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """A request asks an engine for one answer."""
@@ -184,6 +213,7 @@ class Request:
     seed: int
     episode: int | None = None  # its next request may begin with this one's tokens, until it is released
     urgent: bool = False  # the trainer waits for it, so it goes to the head of any queue
+    known_routes: int = 0  # the episode has the routes of so many first tokens, which are never the whole prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +228,8 @@ class Completion:
     kept_sets: KeptSets | None = None  # if the request asked for them
     # Where `token_ids` has the tokens that closed its reasoning at the budget. The other arrays have no rows for them.
     forced: range = range(0)
+    # If the request asked for them: the routes from its `known_routes` on, up to the last token that the engine read.
+    routed_experts: Routes | None = None
 
     def logprob_of_each_token(self) -> list[float]:
         """Return the log-probabilities with 0 for each forced token, which was certain."""
@@ -213,6 +245,8 @@ class TokenSequence:
     loss_mask: NDArray[np.bool_]  # true on sampled tokens
     sampled: NDArray[np.bool_] | None = None  # all tokens of the model's turns, if `loss_mask` leaves some out
     scored_after: bool = False  # whether a marked token's score comes from reading it too, as a reward model's does
+    # Under router replay, row i is the sampler's pass whose input was token i. The last row is always missing.
+    routed_experts: Routes | None = None
 
     def answers(self) -> list[slice]:
         """Return where each turn's tokens lie, with any that were forced on it."""
@@ -373,8 +407,8 @@ class TrainingSample:
         return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
 
     def tokens_only(self) -> "TrainingSample":
-        """Return the sample without its columns, which scoring does not need."""
-        return TrainingSample(self.sequences)
+        """Return the sample without its columns, and without the routes, which only the policy replays."""
+        return TrainingSample([replace(sequence, routed_experts=None) for sequence in self.sequences])
 
     def as_sampled(self) -> "TrainingSample":
         """Return the sample with only what is needed to score its tokens under the distribution that drew them."""
@@ -407,6 +441,41 @@ class Batch:
     micro_batching: MicroBatching | None = None  # None is the default of the policy's backend
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
     entropy: bool = False  # whether the loss is also given the entropy at each trained position
+    sequences_in_step: int = 0  # with trained tokens, on all ranks; the balancing loss is a mean over them
+
+
+@dataclass(frozen=True, slots=True)
+class RouterStats:
+    """This is what the routers did in a batch. A token counts once for each sequence that holds it.
+
+    A route is the set of experts for one token in one layer.
+    """
+
+    counts: NDArray[np.int64]  # [layers with experts, experts], the tokens that each expert was sent
+    balance: float = 0.0  # the balancing loss without its coefficient, summed over layers
+    reported: int = 0  # the routes that the sampler reported
+    differing: int = 0  # those among them for which the trainer would have chosen otherwise
+    conflicts: int = 0  # those among them that gave way to another sequence's route for a shared token
+
+    @classmethod
+    def total(cls, parts: Iterable[Self | None]) -> Self | None:
+        present = [part for part in parts if part is not None]
+        sums: list[Any] = [sum(getattr(part, entry.name) for part in present) for entry in fields(cls)]
+        return cls(*sums) if present else None
+
+    def metrics(self, optimizer_steps: int = 1) -> Metrics:
+        """Return the figures of load and of replay, for the total of so many optimizer steps."""
+        metrics = {}
+        if self.counts.any():
+            metrics["train/expert_load_max"] = float((self.counts.max(axis=1) / self.counts.mean(axis=1)).mean())
+            metrics["train/experts_unused"] = float((self.counts == 0).mean())
+        if self.balance:
+            metrics["train/router_balance_loss"] = self.balance / len(self.counts) / optimizer_steps
+        return metrics | self.replay_metrics()
+
+    def replay_metrics(self) -> Metrics:
+        sums = {"train/router_mismatch": self.differing, "train/router_conflicts": self.conflicts}
+        return {name: total / self.reported for name, total in sums.items()} if self.reported else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -418,3 +487,4 @@ class Scores:
     sums: Metrics = field(default_factory=dict)  # the statistics that the loss reports, added up over micro-batches
     top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of
     kept_logprobs: list[Floats] | None = None  # of the trained tokens over their kept sets, if the samples have any
+    router_stats: RouterStats | None = None  # of a mixture of experts, in training and under router replay

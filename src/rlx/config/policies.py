@@ -38,6 +38,12 @@ class PolicyConfig(Component):
     activation_checkpointing: bool | None = key(
         None, "recompute each layer in the backward pass, to save memory; null does where it is needed"
     )
+    freeze_router: bool | None = key(
+        None, "do not train a mixture's routers; null is true in RL, unless model.lora.targets is set"
+    )
+    router_replay: bool = key(False, "the trainer sends each token to the experts that the sampler sent it to")
+    router_bias_rate: float = key(0.0, "how far each optimizer step moves a router's bias towards even load", ge=0)
+    router_balance_coef: float = key(0.0, "weight of a loss for uneven load on the experts within each sequence", ge=0)
     backend_args: dict[str, Any] = key({"megatron": {}, "automodel": {}}, "under each backend's name, its own options")
 
     name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it
@@ -54,6 +60,12 @@ class PolicyConfig(Component):
     def needs_process_group(self) -> bool:
         """Return whether even a lone rank needs a process group, and so a process of its own."""
         return self.cpu_offload or bool(self.package)
+
+    @property
+    def keys_that_need_routes(self) -> list[str]:
+        """Return the keys in use for which the trainer must see or set the routers' choices."""
+        names = ("router_replay", "router_bias_rate", "router_balance_coef")
+        return [f"policy.{name}" for name in names if getattr(self, name)]
 
     @property
     def backend_options(self) -> dict[str, Any]:

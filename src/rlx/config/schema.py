@@ -1,7 +1,7 @@
 """This module defines the whole config, and the options of each group."""
 
 from collections.abc import Iterator
-from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from rlx.config import algorithms, sections
@@ -97,6 +97,11 @@ class Config(Section):
         return self.generation.truncates and self.algorithm.trains and self.algorithm.samples
 
     @property
+    def replays_routes(self) -> bool:
+        """This says whether the engines report the experts of each token, for the policy to train with."""
+        return self.policy.router_replay and self.algorithm.trains and self.algorithm.samples
+
+    @property
     def validates_by_reward(self) -> bool:
         """Return whether an algorithm that trains on written answers also plays episodes, to validate."""
         return self.validation.by_reward and not self.algorithm.samples
@@ -105,6 +110,20 @@ class Config(Section):
     def needs_engines(self) -> bool:
         """Return whether the run plays any episodes, and so has engines, an environment and rewards."""
         return self.algorithm.samples or self.validation.by_reward
+
+    @property
+    def freezes_router(self) -> bool:
+        """Return `policy.freeze_router`, where null freezes in RL. It leaves that to any named targets of LoRA."""
+        if self.policy.freeze_router is None:
+            return self.algorithm.samples and not self.model.lora.targets
+        return self.policy.freeze_router
+
+    def backend_config(self, *, is_policy: bool) -> PolicyConfig:
+        """Return `policy` as one model's backend gets it. Only the policy itself replays routes and balances load."""
+        backend = replace(self.policy, freeze_router=self.freezes_router)
+        if is_policy:
+            return backend
+        return replace(backend, router_replay=False, router_bias_rate=0.0, router_balance_coef=0.0)
 
     @property
     def needs_ranks(self) -> bool:

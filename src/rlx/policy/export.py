@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlx.models.base import Model, loaded_dtype
+from rlx.models.routers import router_biases
 from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
 from rlx.policy.base import WeightSelection
+from rlx.policy.lora_targets import plain_name
 from rlx.policy.model_folder import write_folder
 from rlx.policy.parameters import full_tensor, replaced, slots
 
@@ -23,8 +25,10 @@ def export(module: Any, adapters: Any, weight_map: WeightMap, device: torch.devi
     """All ranks call this, and the first writes. Any adapters are written apart as well."""
     export_tensors(weight_map.as_stored(all_weights(module, device)), weight_map, folder)
     if adapters:
-        trained = [(owner, name) for owner, name in slots(module) if getattr(owner, name).requires_grad]
-        with replaced(trained, lambda _, tensor: full_tensor(tensor, device).cpu()):
+        parts = [part for name, part in module.named_modules() if name.rpartition(".")[2].startswith("lora_")]
+        with replaced(
+            [slot for part in parts for slot in slots(part)], lambda _, tensor: full_tensor(tensor, device).cpu()
+        ):
             if _is_writer():  # in a subfolder, or from_pretrained would load them instead of the merged weights
                 write_adapter_folder(adapters, weight_map, folder / "adapter")
 
@@ -49,13 +53,13 @@ def named_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the full tensors that an engine is sent.
 
-    An engine that takes a checkpoint gets the persistent buffers too. Training never changes them, but such an engine
-    may hold them as parameters, which it discards when it sleeps.
+    The routers' biases always go too. An engine that takes a checkpoint gets all persistent buffers, since it may
+    hold them as parameters, which it discards when it sleeps.
     """
     module = model.module
     named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), selection != "trained")
     if selection != "checkpoint":
-        return named
+        return chain(named, ((plain_name(name), bias) for name, bias in router_biases(module).items()))
     return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
 
 

@@ -18,7 +18,17 @@ from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.concurrency import cancel
-from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample, required
+from rlx.records import (
+    Batch,
+    Floats,
+    Request,
+    RouterStats,
+    Sampling,
+    TokenSequence,
+    TrainingSample,
+    required,
+    routes_of_sequence,
+)
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +95,8 @@ class MismatchCheck:
         completion = await self.engines.generate(Request(prompt, sampling, seed, urgent=True))
         token_ids = np.concatenate([prompt, completion.token_ids])
         loss_mask = np.arange(len(token_ids)) >= len(prompt)
-        sequences = [TokenSequence(token_ids, loss_mask)]
+        routes = routes_of_sequence([completion.routed_experts], len(token_ids))
+        sequences = [TokenSequence(token_ids, loss_mask, routed_experts=routes)]
         return TrainingSample(sequences, sampler_logprobs=completion.logprobs, kept_sets=completion.kept_sets)
 
 
@@ -106,6 +117,7 @@ class MismatchMeasurement:
         self._is_measured = False
         self.logprob_error: float | None = None
         self.tokens_computed = 0  # of the batch, for this measurement alone
+        self.router_stats: RouterStats | None = None  # of any pass that it ran itself, under router replay
 
     async def measure_once(self, samples: Sequence[TrainingSample]) -> None:
         """Measure, unless that is done, from the old log-probabilities that these samples have by now."""
@@ -121,6 +133,7 @@ class MismatchMeasurement:
             scores = await self._check.policy.score(Batch(compared, self._check.sampling.temperature))
             logprobs = scores.kept_logprobs or scores.values
             self.tokens_computed = 0 if self._fresh else scores.tokens_computed
+            self.router_stats = scores.router_stats
         self.logprob_error = error = _mean_error(compared, logprobs)
         limit = self._check.limit
         if self._is_enforced and not error <= limit.value:  # which also holds if it is NaN
