@@ -85,7 +85,7 @@ class ModelStarter:
     async def start(self, role: str, model: ModelConfig, kind: ModelKind, *, trained: bool) -> PolicyClient:
         """`role` is what messages and checkpoints call the model, such as "reference"."""
         config = self._config
-        check_backend(config.policy, model, kind)
+        check_backend(config.policy, model, kind, is_policy=role == "policy")
         backend = factory(
             config.backend_config(is_policy=role == "policy"),
             kind=kind,
@@ -104,9 +104,12 @@ class ModelStarter:
         return await self.start(f"reward model {download.hub_id(model.name)}", model, "scalar", trained=False)
 
 
-def check_backend(policy: PolicyConfig, model: ModelConfig, kind: ModelKind) -> None:
+def check_backend(policy: PolicyConfig, model: ModelConfig, kind: ModelKind, *, is_policy: bool = False) -> None:
     """Check what a dry run leaves open, since it may be made elsewhere and contacts no hub."""
     if policy.package and not is_installed(policy.package):
         raise UserError(f"policy={policy.name} is not installed. Run `make install EXTRAS={policy.name}`.")
-    if errors := list(policy.layout_errors(pretrained.load_config(model).get_text_config().to_dict(), kind)):
+    settings = pretrained.load_config(model).get_text_config().to_dict()
+    if is_policy and (error := policy.unused_experts_error(settings)):
+        raise UserError(error)
+    if errors := dict.fromkeys(policy.layout_errors(settings, kind)):
         raise UserError("\n".join(errors))

@@ -13,6 +13,20 @@ from rlx.config.fields import Component, key
 ModelKind = Literal["causal", "scalar", "masked"]
 
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
+# The families that have a decoder of Automodel's own, with its package and its class.
+AUTOMODEL_DECODERS = {
+    "deepseek_v3": ("deepseek_v3", "DeepseekV3Model"),
+    "glm4_moe": ("glm4_moe", "Glm4MoeModel"),
+    "glm4_moe_lite": ("glm4_moe_lite", "Glm4MoeLiteModel"),
+    "gpt_oss": ("gpt_oss", "GptOssModel"),
+    "hy_v3": ("hy_v3", "HYV3Model"),
+    "minimax_m2": ("minimax_m2", "MiniMaxM2Model"),
+    "nemotron_h": ("nemotron_v3", "NemotronV3Model"),
+    "qwen3_5_moe_text": ("qwen3_5_moe", "Qwen3_5MoeTextModelBackend"),
+    "qwen3_5_text": ("qwen3_5", "Qwen3_5DenseTextBackbone"),
+    "qwen3_moe": ("qwen3_moe", "Qwen3MoeModel"),
+    "qwen3_next": ("qwen3_next", "Qwen3NextModel"),
+}
 
 
 @dataclass
@@ -26,7 +40,7 @@ class PolicyConfig(Component):
     sequence_parallel: bool = key(False, "the tensor-parallel ranks also split the activations between the matrices")
     context_parallel: int = key(1, "ranks that split the tokens of each forward pass", ge=1)
     pipeline_parallel: int = key(1, "ranks that each hold some of the layers; policy=megatron only", ge=1)
-    expert_parallel: int = key(1, "ranks that each hold some of the experts; policy=megatron only", ge=1)
+    expert_parallel: int = key(1, "ranks that each hold some of the experts", ge=1)
     shard_size: int | None = key(
         None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
     )
@@ -48,7 +62,7 @@ class PolicyConfig(Component):
 
     name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it
     package: ClassVar[str | None] = None
-    lacks: ClassVar[tuple[str, ...]] = ("pipeline_parallel", "expert_parallel")  # keys that must keep their defaults
+    lacks: ClassVar[tuple[str, ...]] = ("pipeline_parallel",)  # keys that must keep their defaults
     has_lora: ClassVar[bool] = True
 
     @property
@@ -65,6 +79,12 @@ class PolicyConfig(Component):
     def backend_options(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
+    def unused_experts_error(self, model: dict[str, Any]) -> str | None:
+        """Checks the config.json of the policy itself. Any other model on its ranks may be dense."""
+        if self.expert_parallel == 1 or any(value for name, value in model.items() if "experts" in name):
+            return None
+        return f"policy.expert_parallel={self.expert_parallel} needs a mixture of experts as the model. Set it to 1."
+
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
         """Yields each reason why this backend and layout cannot run the model that has this config.json."""
         heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
@@ -72,6 +92,12 @@ class PolicyConfig(Component):
             yield (
                 f"policy.tensor_parallel={self.tensor_parallel} does not divide the model's {heads} key-value heads. "
                 "Choose a size that does, or use policy.context_parallel, which takes any."
+            )
+        experts = count_experts(model)
+        if experts % self.expert_parallel:
+            yield (
+                f"policy.expert_parallel={self.expert_parallel} does not divide the model's {experts} experts. "
+                "Choose a size that does."
             )
 
 
@@ -84,6 +110,36 @@ class AutomodelConfig(PolicyConfig):
     name = "automodel"
     package = "nemo_automodel"
     has_lora = False
+
+    def no_decoder_reason(self, family: str | None) -> str | None:
+        """Says why a model of this family is not run by Automodel's own decoder, as far as the config tells."""
+        if family not in AUTOMODEL_DECODERS:
+            return f"rlx runs those of {', '.join(AUTOMODEL_DECODERS)}"
+        if self.tensor_parallel > 1:
+            return "it takes no policy.tensor_parallel"
+        if others := self.backend_options.keys() - {"backend"}:
+            return f"policy.backend_args.automodel.{min(others)} is an option for transformers' class"
+        return None
+
+    def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
+        yield from super().layout_errors(model, kind)
+        family = model.get("model_type")
+        reason = self.no_decoder_reason(family)
+        if reason and self.expert_parallel > 1 and self.tensor_parallel == 1 and count_experts(model):
+            yield self.expert_parallel_refusal(family, reason)
+        backend = self.backend_options.get("backend") or {}
+        if not isinstance(backend, dict) or any(not name.startswith(("experts", "dispatcher")) for name in backend):
+            yield (
+                "policy.backend_args.automodel.backend takes experts, dispatcher and the dispatcher's options. "
+                "Remove the rest: rlx sets the attention, the routers and the other layers."
+            )
+
+    @staticmethod
+    def expert_parallel_refusal(family: str | None, reason: str) -> str:
+        return (
+            f"Under policy=automodel, policy.expert_parallel needs Automodel's own decoder, which {family} cannot "
+            f"use: {reason}. Choose policy=fsdp, or set policy.expert_parallel=1."
+        )
 
 
 @dataclass
@@ -121,6 +177,12 @@ class MegatronConfig(PolicyConfig):
             size = getattr(self, name)
             if count and count % size:
                 yield f"policy.{name}={size} does not divide the model's {count} {what}. Choose a size that does."
+
+
+def count_experts(model: dict[str, Any]) -> int:
+    """Returns the routed experts in a layer of the model that has this config.json, or 0 for a dense model."""
+    keys = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return next((model[name] for name in keys if model.get(name) and isinstance(model[name], int)), 0)
 
 
 def is_installed(package: str) -> bool:

@@ -169,8 +169,27 @@ def _policy(config: Config) -> Iterator[str]:
         if name not in defaults.backend_args or not isinstance(options, dict | None):
             yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
     # A model whose config is not at hand is checked when the run starts.
-    if policy.package or policy.tensor_parallel > 1:
+    if policy.package or policy.tensor_parallel > 1 or policy.expert_parallel > 1:
         yield from dict.fromkeys(_layout_errors(config))
+    if policy.expert_parallel > 1:
+        yield from _expert_parallel(config)
+
+
+def _expert_parallel(config: Config) -> Iterator[str]:
+    policy = config.policy
+    if policy.tensor_parallel > 1 and policy.name != "megatron":
+        yield (
+            f"policy={policy.name} takes policy.expert_parallel or policy.tensor_parallel, and not both. Set one to 1, "
+            "or choose policy=megatron. policy.context_parallel goes with either."
+        )
+    if policy.shard_size and policy.shard_size % policy.expert_parallel:
+        yield (
+            f"policy.expert_parallel={policy.expert_parallel} does not divide policy.shard_size={policy.shard_size}, "
+            "the ranks that hold one copy of the weights. Change either."
+        )
+    model = read_config(config.model) if config.algorithm.trains else None
+    if model and (error := policy.unused_experts_error(model | (model.get("text_config") or {}))):
+        yield error
 
 
 def _layout_errors(config: Config) -> Iterator[str]:

@@ -36,6 +36,7 @@ def for_automodel() -> None:
 
     _torch.cuda.current_device = lambda: _CPU
     auto_model.torch = _TorchOnCpu()
+    torch.compiler.set_stance("force_eager")  # its experts' small fusions gain nothing here
 
 
 @functools.cache

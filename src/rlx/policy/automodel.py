@@ -1,6 +1,10 @@
-"""`policy=automodel`: nemo-automodel builds and parallelises the model, and the rest is `policy=fsdp`."""
+"""`policy=automodel`: nemo-automodel builds and parallelises the model, and the rest is `policy=fsdp`.
+
+A mixture of experts or a hybrid gets Automodel's own decoder. Any other model is transformers' class.
+"""
 
 import gc
+import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -12,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from rlx.config.policies import AUTOMODEL_DECODERS, AutomodelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.base import Model, gathered
@@ -19,15 +24,49 @@ from rlx.models.device import compute, compute_dtype, prepare_library
 from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
+from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, replace_decoder
+from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
+
+class DecoderSharding(Sharding):
+    """This is a `Sharding` of a model with Automodel's own decoder, whose experts and dispatchers divide the work."""
+
+    def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
+        """Raises DecoderMismatchError on every rank if the decoder does not give transformers' results."""
+        dtype = compute_dtype(weight_map.stored.model, self._device)
+        backend = dict(self._config.backend_options.get("backend") or {})
+        if self._config.expert_parallel == 1:  # any other needs ranks to dispatch to
+            backend["dispatcher"] = "torch"
+        elif dtype != torch.bfloat16:  # which is all that DeepEP sends
+            backend.setdefault("dispatcher", "torch")
+
+        def adapt_and_replace(module: Any) -> None:
+            adapt(module)
+            replace_decoder(module, backend, dtype)
+
+        model = super().load(weight_map, adapt_and_replace)
+        if model.no_forest_reason:
+            raise DecoderMismatchError(model.no_forest_reason)
+        return model
+
+    def _split_experts(self, module: Any) -> ExpertParallel:
+        """Automodel's experts find their ranks in the mesh of their weights."""
+        experts = ExpertParallel(expert_stacks(module), self._experts_mesh)
+        for stack in experts.stacks:
+            if connect := getattr(stack, "init_token_dispatcher", None):
+                connect(ep_mesh=experts.experts_mesh)
+        return experts
+
 
 class AutomodelSharding(Sharding):
-    """This is a `Sharding` in which Automodel builds the module and applies FSDP2 and tensor parallelism.
+    """This is a `Sharding` in which Automodel builds transformers' class and applies FSDP2 and tensor parallelism.
 
     To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them.
     """
@@ -37,7 +76,6 @@ class AutomodelSharding(Sharding):
         if self._model_class is MaskedLM:
             raise UserError(f"policy=automodel builds no masked model, and {config.name} is one. Use policy=fsdp.")
         weight_map.check_ties()
-        prepare_library("automodel", self._device)
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
@@ -109,7 +147,6 @@ class AutomodelSharding(Sharding):
             strategy, ParallelismSizes(dp_replicate_size=replicas, tp_size=policy.tensor_parallel)
         )
         self._mesh = setup.mesh_context.device_mesh
-        # transformers' own classes, since rlx's attention and the engines' names rely on them.
         options = {
             "force_hf": True,
             "use_liger_kernel": False,
@@ -117,6 +154,7 @@ class AutomodelSharding(Sharding):
             "attn_implementation": "eager",
         }
         options |= {"trust_remote_code": config.trust_remote_code, **policy.backend_options}
+        options.pop("backend", None)  # which chooses the kernels of Automodel's own decoders
         try:
             with pretrained.loading("model.name", config.name):
                 return auto_class.from_config(
@@ -155,9 +193,29 @@ def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | No
 class AutomodelPolicy(FsdpPolicy):
     """This is one rank of `policy=automodel`, which trains as `FsdpPolicy` does on a model that Automodel built."""
 
-    sharding = AutomodelSharding
-    _sharding: AutomodelSharding
+    _config: AutomodelConfig
+
+    def _load_sharded(self) -> tuple[Sharding, Model]:
+        prepare_library("automodel", self._device)
+        config = self._weight_map.blank.config.get_text_config()
+        family, has_experts = config.model_type, pretrained.has_experts(config)
+        reason = self._config.no_decoder_reason(family)
+        sharding: Sharding
+        if reason is None:
+            try:
+                sharding = DecoderSharding(self._config, self._device, self._model_class)
+                return sharding, sharding.load(self._weight_map, self._adapt)
+            except DecoderMismatchError as error:
+                reason = str(error)
+        if has_experts and self._config.expert_parallel > 1:
+            raise UserError(self._config.expert_parallel_refusal(family, reason))
+        if (has_experts or family in AUTOMODEL_DECODERS) and dist.get_rank() == 0:
+            log.warning("%s runs as transformers' class, and not as a decoder of Automodel's own: %s.", family, reason)
+        sharding = AutomodelSharding(self._config, self._device, self._model_class)
+        gc.collect()  # a decoder that failed its check still holds its weights
+        return sharding, sharding.load(self._weight_map, self._adapt)
 
     async def step(self, lr: float) -> float:
-        await compute(self._sharding.all_reduce_gradients)
+        if isinstance(self._sharding, AutomodelSharding):
+            await compute(self._sharding.all_reduce_gradients)
         return await super().step(lr)

@@ -42,8 +42,6 @@ from rlx.records import Batch, Metrics, Scores, TrainingSample
 class FsdpPolicy:
     """This is one rank of `policy=fsdp`. A lone rank trains the module as it is, and several shard it with FSDP2."""
 
-    sharding = Sharding  # what loads the model and spreads it over the ranks
-
     def __init__(
         self,
         config: PolicyConfig,
@@ -84,8 +82,7 @@ class FsdpPolicy:
         self._weight_map = self._model_class.weight_map(self._model_config)
         torch.manual_seed(self._seed)  # for model.allow_missing_weights
         if dist.is_initialized() and (dist.get_world_size() > 1 or config.needs_process_group):
-            self._sharding = self.sharding(config, self._device, self._model_class)
-            self.model = self._sharding.load(self._weight_map, self._adapt)
+            self._sharding, self.model = self._load_sharded()
         else:
             module = load_module(self._weight_map, self._device, torch.float32)
             self._adapt(module)
@@ -103,6 +100,10 @@ class FsdpPolicy:
                 raise UserError(
                     f"{type(module).__name__} has no layers to recompute. Set policy.activation_checkpointing=false."
                 )
+
+    def _load_sharded(self) -> tuple[Sharding, Model]:
+        sharding = Sharding(self._config, self._device, self._model_class)
+        return sharding, sharding.load(self._weight_map, self._adapt)
 
     def _make_optimizer(self, module: nn.Module, optim: OptimConfig) -> Optimizer | AnyOptimizer:
         if optim.is_plain_adamw:

@@ -1,10 +1,11 @@
-"""A model spread over the ranks with FSDP2, on top of any tensor and context parallelism."""
+"""A model spread over the ranks with FSDP2, on top of any tensor, context and expert parallelism."""
 
 import gc
 import logging
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -18,10 +19,12 @@ from transformers import PreTrainedModel
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
+from rlx.models import pretrained
 from rlx.models.base import Model, ShardingInfo, decoder_layers, load_module
 from rlx.models.device import compute_dtype
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
+from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks
 from rlx.policy.parameters import Slot, full_tensor, replace, slots
 from rlx.policy.tensor_parallel import TensorParallel
 
@@ -36,6 +39,7 @@ class Sharding:
     """A `Sharding` is the device mesh of the ranks, and the way in which a model is loaded onto it and run.
 
     Neighbouring ranks split a matrix, then a sequence, then the batch, so those that communicate most are closest.
+    Under expert parallelism, neighbouring ranks divide the experts, and further ones shard or copy them.
     """
 
     def __init__(self, config: PolicyConfig, device: torch.device, model_class: type[Model]) -> None:
@@ -48,6 +52,9 @@ class Sharding:
         mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replica", "shard", "tensor"))
         self._weights_mesh = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
         self._tensor_mesh = mesh["tensor"]
+        if config.expert_parallel > 1:
+            sizes = (replicas, shards // config.expert_parallel, config.expert_parallel)
+            self._experts_mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replica", "shard", "expert"))
         self.context = None
         if context > 1:
             mesh = init_device_mesh(
@@ -65,9 +72,14 @@ class Sharding:
         tensor_parallel = None
         if self._config.tensor_parallel > 1:
             tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
+        experts = None
+        if self._config.expert_parallel > 1 and pretrained.has_experts(module.config):  # a reward model may have none
+            experts = self._split_experts(module)
 
         def fill(slot: Slot, blank: Tensor) -> Tensor:
             values = full_tensor(sources.pop(blank, blank), self._device)
+            if experts and slot[0] in experts.stacks:
+                values = experts.distribute(values)
             return nn.Parameter(
                 tensor_parallel.distribute(slot, values) if tensor_parallel else values, blank.requires_grad
             )
@@ -75,12 +87,29 @@ class Sharding:
         self._root: Any = _Root(module, layers, tensor_parallel)
         dtype = compute_dtype(config, self._device)
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        shard = partial(fully_shard, mp_policy=precision, offload_policy=offload)
+        inner_units = list(layers)
+        if experts:
+            inner_units += experts.stacks
+            for stack in experts.stacks:
+                replace(slots(stack), fill)
+                sum_gradients(shard(stack, mesh=experts.weights_mesh, shard_placement_fn=experts.placement))
         for unit in [*layers, self._root]:
-            replace(slots(unit, without=layers), fill)
-            sum_gradients(fully_shard(unit, mesh=self._weights_mesh, mp_policy=precision, offload_policy=offload))
+            replace(slots(unit, without=inner_units), fill)
+            sum_gradients(shard(unit, mesh=self._weights_mesh))
 
         vocabulary = self._tensor_mesh.get_group() if tensor_parallel and tensor_parallel.splits_vocabulary else None
         return self._checked(module, config, expected, vocabulary)
+
+    def _split_experts(self, module: Any) -> ExpertParallel:
+        experts = ExpertParallel(expert_stacks(module), self._experts_mesh)
+        if not experts.stacks:
+            raise UserError(
+                f"policy.expert_parallel cannot divide the experts of {type(module).__name__}, which lack "
+                "transformers' common interface for experts. Set it to 1; policy.workers shards any model."
+            )
+        exchange_tokens(module, experts)
+        return experts
 
     def _checked(
         self, module: Any, config: ModelConfig, expected: Tensor, vocabulary: dist.ProcessGroup | None
