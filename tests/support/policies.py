@@ -1,6 +1,7 @@
 """A loss and its plain gradient, and training ranks that many tests can share."""
 
 import asyncio
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,9 @@ from rlx.config.build import build
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
 from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.models.base import decoder_layers
 from rlx.policy.client import PolicyClient
+from rlx.policy.parameters import local
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
 from rlx.records import Batch, TokenSequence, TrainingSample
@@ -89,6 +92,21 @@ class InspectedRank(TrainingWorker):
             await self.accumulate(policy, batch, weighted_sum)
         await self.discard_gradients(policy)
         return sum(name.endswith("MLP") for name in names)
+
+    def layer_classes(self, policy):
+        """With the classes that they derive from, since FSDP makes its own."""
+        layers = decoder_layers(self._policies[policy].model.module)
+        return {f"{kind.__module__}.{kind.__name__}" for layer in layers for kind in type(layer).__mro__}
+
+    async def experts_gathered(self, policy, batch):
+        """How many experts' weights this rank has as each layer's experts begin to compute."""
+        counts, parts = set(), self._policies[policy].model.module.named_modules()
+        with ExitStack() as hooks:
+            for stack in (part for name, part in parts if name.endswith(".experts")):
+                hook = stack.register_forward_pre_hook(lambda stack, _: counts.add(len(local(stack.down_proj))))
+                hooks.enter_context(hook)
+            await self.score(policy, batch)
+        return counts
 
     async def weights(self, policy):
         """What an engine would be sent."""

@@ -83,8 +83,7 @@ def _take_frequencies(decoder: Any, original: Any) -> None:
     if not hasattr(decoder, "rotary_emb"):  # latent attention rotates complex numbers of length 1
         if rotary.attention_scaling != 1:
             raise DecoderMismatchError("it lacks the attention factor of this scaling of positions")
-        [(name, _)] = decoder.named_buffers(recurse=False)
-        setattr(decoder, name, rotary.inv_freq)
+        setattr(decoder, "freqs_cis" if hasattr(decoder, "freqs_cis") else "freqs", rotary.inv_freq)
     elif isinstance(decoder.rotary_emb, type(rotary)):
         decoder.rotary_emb = rotary
     else:
