@@ -47,15 +47,15 @@ SIZES = FAMILIES | {
     "glm4_moe_lite": FAMILIES["deepseek_v3"],
     "gpt_oss": FAMILIES["gpt_oss"] | {"sliding_window": 6},
     "granitemoe": {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "hy_v3": FAMILIES["qwen3_moe"],
     "llama4_text": {"num_hidden_layers": 2, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 48},
+    "minimax_m2": FAMILIES["minimax_m2"] | {"use_qk_norm": True},
     "mixtral": FAMILIES["minimax_m2"],
     "nemotron_h": FAMILIES["nemotron_h"] | {"moe_latent_size": 16},
     "qwen3_5_moe_text": _DELTA | _SHARED,
     "qwen3_5_text": _DELTA,
     "qwen3_next": _DELTA | _SHARED,
 }
-WITH_DECODERS = "qwen3_moe glm4_moe glm4_moe_lite deepseek_v3 gpt_oss hy_v3 minimax_m2"
+WITH_DECODERS = "qwen3_moe glm4_moe glm4_moe_lite deepseek_v3 gpt_oss minimax_m2"
 HYBRIDS = "qwen3_5_moe_text qwen3_next nemotron_h"
 
 

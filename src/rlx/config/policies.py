@@ -19,7 +19,6 @@ AUTOMODEL_DECODERS = {
     "glm4_moe": ("glm4_moe", "Glm4MoeModel"),
     "glm4_moe_lite": ("glm4_moe_lite", "Glm4MoeLiteModel"),
     "gpt_oss": ("gpt_oss", "GptOssModel"),
-    "hy_v3": ("hy_v3", "HYV3Model"),
     "minimax_m2": ("minimax_m2", "MiniMaxM2Model"),
     "nemotron_h": ("nemotron_v3", "NemotronV3Model"),
     "qwen3_5_moe_text": ("qwen3_5_moe", "Qwen3_5MoeTextModelBackend"),

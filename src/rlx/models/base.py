@@ -39,6 +39,11 @@ class ShardingInfo:
     expected: Tensor | None = None  # the `probe` of the model as it was loaded
     vocabulary: ProcessGroup | None = None  # ranks that split the head
     token_shards: int = 1  # equal parts that the tokens of a pass are cut into
+    needs_forest: bool = False  # whether the module has no plain forward pass to fall back on
+
+
+class NoForestError(Exception):
+    """A module that `needs_forest` has failed the check at load. The message says why."""
 
 
 class Model:
@@ -143,7 +148,10 @@ def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
         return [layer for child in part.children() for layer in marked(child)]
 
     named = getattr(module, "_no_split_modules", None) or ()
-    return marked(module) or [part for part in module.modules() if type(part).__name__ in named]
+    # FSDP gives a layer a derived class, with another name.
+    return marked(module) or [
+        part for part in module.modules() if any(kind.__name__ in named for kind in type(part).__mro__)
+    ]
 
 
 def gathered(tensor: Tensor) -> Tensor:

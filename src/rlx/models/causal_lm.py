@@ -16,7 +16,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.attention import IMPLEMENTATION, Attend, LayerOptions
-from rlx.models.base import Mixing, Model, ShardingInfo, gathered, probe_tokens
+from rlx.models.base import Mixing, Model, NoForestError, ShardingInfo, gathered, probe_tokens
 from rlx.models.device import is_out_of_memory
 from rlx.models.forest import Forest, grow_forest
 from rlx.models.head import Head, ScoreRequest, TokenScores
@@ -153,6 +153,8 @@ class CausalLM(Model):
         ruled_out = _reason_in_config(self.module, max_seq_len, self._has_mixers)
         if self.head and not ruled_out and not (reason := self._try_forest(expected)):
             return None
+        if self.sharding.needs_forest:
+            raise NoForestError(ruled_out or reason)
         self._choose_head(expected)
         if not ruled_out and isinstance(self.head, UntiledHead):
             return self._try_forest(expected)

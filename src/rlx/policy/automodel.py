@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from rlx.config.policies import AUTOMODEL_DECODERS, AutomodelConfig
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.base import Model, gathered
+from rlx.models.base import Model, NoForestError, gathered
 from rlx.models.device import compute, compute_dtype, prepare_library
 from rlx.models.masked_lm import MaskedLM
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
@@ -38,8 +38,10 @@ log = logging.getLogger(__name__)
 class DecoderSharding(Sharding):
     """This is a `Sharding` of a model with Automodel's own decoder, whose experts and dispatchers divide the work."""
 
+    _needs_forest = True
+
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
-        """Raises DecoderMismatchError on every rank if the decoder does not give transformers' results."""
+        """Raises DecoderMismatchError or NoForestError, on every rank, unless it gives transformers' results."""
         dtype = compute_dtype(weight_map.stored.model, self._device)
         backend = dict(self._config.backend_options.get("backend") or {})
         if self._config.expert_parallel == 1:  # any other needs ranks to dispatch to
@@ -51,10 +53,7 @@ class DecoderSharding(Sharding):
             adapt(module)
             replace_decoder(module, backend, dtype)
 
-        model = super().load(weight_map, adapt_and_replace)
-        if model.no_forest_reason:
-            raise DecoderMismatchError(model.no_forest_reason)
-        return model
+        return super().load(weight_map, adapt_and_replace)
 
     def _split_experts(self, module: Any) -> ExpertParallel:
         """Automodel's experts find their ranks in the mesh of their weights."""
@@ -205,7 +204,7 @@ class AutomodelPolicy(FsdpPolicy):
             try:
                 sharding = DecoderSharding(self._config, self._device, self._model_class)
                 return sharding, sharding.load(self._weight_map, self._adapt)
-            except DecoderMismatchError as error:
+            except (DecoderMismatchError, NoForestError) as error:
                 reason = str(error)
         if has_experts and self._config.expert_parallel > 1:
             raise UserError(self._config.expert_parallel_refusal(family, reason))

@@ -38,6 +38,9 @@ def replace_decoder(module: Any, backend: dict[str, Any], dtype: torch.dtype) ->
     original = module.get_decoder()
     decoder = _build(original.config, backend, dtype)
     _take_frequencies(decoder, original)
+    # Automodel's embeddings give the pad token a gradient, and its Qwen3-Next scales by w and not 1 + w at the end.
+    decoder.embed_tokens = original.get_input_embeddings()
+    decoder.norm = original.norm_f if hasattr(original, "norm_f") else original.norm
     _take_over(decoder, original)
     if differing := decoder.state_dict().keys() ^ original.state_dict().keys():
         raise DecoderMismatchError(f"only one of it and transformers' class has {min(differing)}")
@@ -96,6 +99,8 @@ def _take_over(part: Any, original: Any) -> None:
         if getattr(getattr(part, name, None), "shape", None) != parameter.shape:
             raise DecoderMismatchError(f"its {type(part).__name__} has no {name} of shape {list(parameter.shape)}")
         setattr(part, name, parameter)
+    for name, buffer in original.named_buffers(recurse=False):
+        part.register_buffer(name, buffer)
     if hasattr(part, "attn_func"):
         part.attn_func = partial(_attention, original.scaling, getattr(original, "sliding_window", None))
     for name, child in original.named_children():
@@ -106,7 +111,7 @@ def _take_over(part: Any, original: Any) -> None:
             _take_experts(counterpart, child)
         elif name in ("gate", "router"):
             setattr(part, name, child)
-            part.forward = partial(_with_attributes, part, partial(_as_gate, child), part.forward)
+            part.forward = partial(_with_attributes, part, partial(_as_gate, child, part), part.forward)
         elif any(isinstance(layer, nn.Conv1d) for layer in child.children()):
             setattr(part, name, child)
             child.register_forward_pre_hook(_only_hidden_states, with_kwargs=True)
@@ -160,9 +165,9 @@ def _with_attributes(
             del vars(part)[name]
 
 
-def _as_gate(router: nn.Module) -> dict[str, Any]:
+def _as_gate(router: nn.Module, block: nn.Module) -> dict[str, Any]:
     def gate(hidden: Tensor, *_: Any) -> tuple[Tensor, Tensor, None]:
-        _logits, weights, chosen = router(hidden)
+        _logits, weights, chosen = router(hidden, *block.buffers(recurse=False))  # MiniMax keeps the bias beside it
         return weights.float(), chosen, None
 
     return {"gate": gate}
@@ -199,6 +204,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    /,
     sink_weights: Tensor | None = None,
     **_: Any,
 ) -> Tensor:

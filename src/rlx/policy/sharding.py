@@ -42,6 +42,8 @@ class Sharding:
     Under expert parallelism, neighbouring ranks divide the experts, and further ones shard or copy them.
     """
 
+    _needs_forest = False
+
     def __init__(self, config: PolicyConfig, device: torch.device, model_class: type[Model]) -> None:
         self._config, self._device, self._model_class = config, device, model_class
         ranks, tensor, context = dist.get_world_size(), config.tensor_parallel, config.context_parallel
@@ -117,7 +119,7 @@ class Sharding:
         token_shards = self._config.context_parallel
         if self._config.sequence_parallel:
             token_shards *= self._config.tensor_parallel
-        info = ShardingInfo(expected, vocabulary, token_shards)
+        info = ShardingInfo(expected, vocabulary, token_shards, self._needs_forest)
         with torch.no_grad():
             model = self.run(lambda: self._model_class(module, config, info))
         self.reshard()
