@@ -57,6 +57,7 @@ class Sharding:
         if config.expert_parallel > 1:
             sizes = (replicas, shards // config.expert_parallel, config.expert_parallel)
             self._experts_mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replica", "shard", "expert"))
+        self._tensor_parallel: TensorParallel | None = None
         self.context = None
         if context > 1:
             mesh = init_device_mesh(
@@ -77,6 +78,7 @@ class Sharding:
         experts = None
         if self._config.expert_parallel > 1 and pretrained.has_experts(module.config):  # a reward model may have none
             experts = self._split_experts(module)
+        self._tensor_parallel = tensor_parallel
 
         def fill(slot: Slot, blank: Tensor) -> Tensor:
             values = full_tensor(sources.pop(blank, blank), self._device)
@@ -143,6 +145,11 @@ class Sharding:
         """Every pass through the model goes through here. Replicas all-reduce gradients after a batch's `last` pass."""
         self._root.set_requires_all_reduce(last)
         return self._root(forward)
+
+    def ranks_that_add_up(self, part: nn.Module) -> int:
+        """Count the tensor-parallel ranks that run this part on the same tokens, and whose gradients are summed."""
+        is_summed = self._tensor_parallel is not None and self._tensor_parallel.has_partial_gradient(part)
+        return self._config.tensor_parallel if is_summed else 1
 
     def reshard(self) -> None:
         """Frees the full embedding and head, which FSDP still holds after passes without gradients."""
