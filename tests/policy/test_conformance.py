@@ -77,7 +77,7 @@ def cases(backend, families, layouts, mark=None):
 CASES = [
     *cases("fsdp", "llama", "dp2 tp2 cp2 sp2"),
     *cases("fsdp", "llama", "dp2-tp2 hsdp", "system"),
-    *cases("fsdp", "qwen3_moe", "tp2"),
+    *cases("fsdp", "qwen3_moe", "tp2 ep2"),
     *cases("fsdp", "bloom", "dp2"),
     *cases("fsdp", "qwen3_5_text", "cp2"),
     *cases("fsdp", " ".join(sorted(HYBRID_FAMILIES.keys() - {"qwen3_5_text"})), "cp2", "matrix"),
@@ -95,6 +95,7 @@ CASES = [
     *cases("automodel", "llama", "dp2 tp2", "system"),
     *cases("automodel", "llama", "one cp2 sp2 offload dp2-tp2 hsdp", "matrix"),
     *cases("automodel", "qwen3", "dp2 tp2", "matrix"),
+    *cases("automodel", "qwen3_moe", "ep2", "system"),
     *cases("automodel", "qwen3_moe", "dp2", "matrix"),
 ]
 
@@ -223,7 +224,7 @@ GPU_CASES = [
     *cases("fsdp", "qwen2 qwen3_moe", "one"),
     *cases("sharded_alone", "qwen3", "one"),
     *cases("megatron", "qwen3 qwen3_moe", "one"),
-    *cases("automodel", "llama qwen3", "one"),
+    *cases("automodel", "llama qwen3 qwen3_moe", "one"),
 ]
 
 

@@ -17,6 +17,7 @@ from tests.support.checkpoints import COMMON, FAMILIES, load_stored
 from tests.support.forests import random_samples
 from tests.support.models import gradient, make_tokenizer, relative_error
 from tests.support.policies import World, first_moment, group, plain_backward
+from tests.support.routers import biases, plain_routers, plain_step, save_mixture, with_forced_routes
 
 pytestmark = [pytest.mark.matrix, pytest.mark.xdist_group("experts")]
 
@@ -30,6 +31,7 @@ LAYOUTS = {
     "offload": (2, EP | {"cpu_offload": True}),
     "ep2-cp2": (2, EP | {"context_parallel": 2}),
     "grouped": (2, EP | {"backend_args": {"automodel": {"backend": {"experts": "torch_mm"}}}}),  # a GPU's default
+    "deepep": (2, EP | {"backend_args": {"automodel": {"backend": {"experts": "torch_mm", "dispatcher": "deepep"}}}}),
     "ep4": (4, {"expert_parallel": 4}),
     "sharded": (4, EP | {"activation_checkpointing": True}),
     "copied": (4, EP | {"shard_size": 2}),
@@ -230,7 +232,9 @@ def test_bfloat16_computes_near_float32(start, backend, family, layout):
 
 
 @pytest.mark.parametrize(
-    "overrides", [{"rope_parameters": _YARN}, {"use_sliding_window": True, "sliding_window": 20}], ids=["yarn", "window"]
+    "overrides",
+    [{"rope_parameters": _YARN}, {"use_sliding_window": True, "sliding_window": 20}],
+    ids=["yarn", "window"],
 )
 def test_automodels_decoder_heeds_what_shows_only_in_long_sequences(start, overrides):
     folder = save("model", "qwen3_moe", **overrides)
@@ -254,6 +258,54 @@ def test_a_decoder_that_is_another_model_gives_way_to_transformers_class(start, 
     assert_plain_gradient(world, policy, folder)
     with pytest.raises(UserError, match=f"policy.expert_parallel needs Automodel's own decoder.*{reason}"):
         start("automodel", "ep2", folder)
+
+
+def test_automodel_dispatches_through_deep_ep_for_models_of_several_sizes(start, stored):
+    world, _ = start("automodel", "dp2", stored("llama"), frozen=True)
+    world.ask_first_rank("use_double_for_deep_ep")
+    samples = random_samples(np.random.default_rng(0), 10)
+    try:
+        for family, experts in (("gpt_oss", {}), ("qwen3_moe", {"num_experts": 6})):
+            per_token = experts.get("num_experts", 4)  # all, so that rounding changes no route
+            folder = save(family, family, num_experts_per_tok=per_token, initializer_range=0.05, **experts)
+            settings = {"model": {"dtype": "bfloat16"}, "activation_checkpointing": True}
+            _, policy = start("automodel", "deepep", folder, **settings, **OBSERVED)
+            assert gradient_error(world, policy, load_stored(folder), samples, f"saved-{family}", 0.1) < 0.05
+    finally:
+        groups = world.ask_first_rank("groups_with_deep_ep_buffers")
+    assert groups == 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [
+        *cases("fsdp", "glm4_moe", "recompute ep2-cp2"),
+        *cases("automodel", "qwen3_moe glm4_moe gpt_oss qwen3_5_moe_text nemotron_h", "recompute"),
+        *cases("automodel", "deepseek_v3", "ep2-cp2"),
+        *cases("automodel", "mixtral", "dp2"),
+        *cases("automodel", "qwen3_moe", "tp2"),
+    ],
+)
+def test_routes_are_replayed_and_balanced_and_routers_frozen(start, backend, family, layout):
+    plain = load_stored(folder := str(Path(save_mixture("model", family)).absolute()))
+    before = {name: bias.clone() for name, bias in biases(plain).items() if "correction" in name}
+    samples = with_forced_routes(random_samples(np.random.default_rng(0), 6, branch=12))
+    expected = plain_step(plain, family, samples, balance_coef=30.0)
+    keys = {"router_replay": True, "router_balance_coef": 30.0, "router_bias_rate": 0.01 if before else 0.0}
+    world, policy = start(backend, layout, folder, **keys, **OBSERVED)
+    scores, _ = world.step(policy, samples)
+    world.save(policy, "saved")
+    assert relative_error(first_moment("saved", plain), gradient(plain)) < 1e-4
+    np.testing.assert_array_equal(scores.router_stats.counts, expected.counts)
+    exported = world.exported(policy, "exported")
+    for (name, bias), counts in zip(before.items(), expected.counts, strict=False):
+        torch.testing.assert_close(exported[name], bias + 0.01 * torch.tensor(np.sign(counts.mean() - counts)).float())
+
+    _, frozen = start(backend, layout, folder, freeze_router=True, optim=OptimConfig(weight_decay=0.1))
+    world.step(frozen, samples, lr=1e-2)
+    trained, routers = world.exported(frozen, "trained"), {id(router.weight) for router in plain_routers(plain)}
+    for name, parameter in plain.named_parameters():
+        assert parameter.ndim == 1 or torch.equal(trained[name], parameter) == (id(parameter) in routers), name
 
 
 def test_experts_without_the_common_interface_are_refused(start, stored):

@@ -22,6 +22,7 @@ from rlx.policy.parameters import local
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
 from rlx.records import Batch, TokenSequence, TrainingSample
+from tests.support import deep_ep
 from tests.support.gpus import node_with
 from tests.support.models import load_plain, plain_logprobs
 
@@ -92,6 +93,14 @@ class InspectedRank(TrainingWorker):
             await self.accumulate(policy, batch, weighted_sum)
         await self.discard_gradients(policy)
         return sum(name.endswith("MLP") for name in names)
+
+    def use_double_for_deep_ep(self):
+        self._patches, self._get_buffer = deep_ep.install()
+
+    def groups_with_deep_ep_buffers(self):
+        """It also removes the double."""
+        self._patches.close()
+        return len({id(call.args[0]) for call in self._get_buffer.call_args_list})
 
     def layer_classes(self, policy):
         """With the classes that they derive from, since FSDP makes its own."""

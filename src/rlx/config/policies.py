@@ -26,6 +26,13 @@ AUTOMODEL_DECODERS = {
     "qwen3_moe": ("qwen3_moe", "Qwen3MoeModel"),
     "qwen3_next": ("qwen3_next", "Qwen3NextModel"),
 }
+# The options of Automodel's BackendConfig that a user may set, with any choices. Its other experts have other weights.
+_AUTOMODEL_BACKEND = {
+    "experts": ("torch", "torch_mm", "torch_mm_mxfp8"),
+    "dispatcher": ("torch", "deepep", "uccl_ep"),
+    "dispatcher_num_sms": (),
+    "dispatcher_async_dispatch": (),
+}
 
 
 @dataclass
@@ -132,12 +139,19 @@ class AutomodelConfig(PolicyConfig):
         reason = self.no_decoder_reason(family)
         if reason and self.expert_parallel > 1 and self.tensor_parallel == 1 and count_experts(model):
             yield self.expert_parallel_refusal(family, reason)
-        backend = self.backend_options.get("backend") or {}
-        if not isinstance(backend, dict) or any(not name.startswith(("experts", "dispatcher")) for name in backend):
-            yield (
-                "policy.backend_args.automodel.backend takes experts, dispatcher and the dispatcher's options. "
-                "Remove the rest: rlx sets the attention, the routers and the other layers."
-            )
+
+    def option_errors(self) -> Iterator[str]:
+        section, backend = "policy.backend_args.automodel.backend", self.backend_options.get("backend") or {}
+        if not isinstance(backend, dict) or any(name not in _AUTOMODEL_BACKEND for name in backend):
+            yield f"{section} takes {', '.join(_AUTOMODEL_BACKEND)}. Remove the rest: rlx sets the other layers."
+            return
+        for name, value in backend.items():
+            if (choices := _AUTOMODEL_BACKEND[name]) and value not in choices:
+                yield f"{section}.{name}={value} is not one that rlx can run. Choose from: {', '.join(choices)}."
+        if backend.get("dispatcher", "torch") != "torch" and self.expert_parallel == 1:
+            yield f"{section}.dispatcher sends tokens between the ranks of policy.expert_parallel. Raise that."
+        elif backend.get("dispatcher", "torch") != "torch" and backend.get("experts") == "torch":
+            yield f"{section}.experts=torch runs only with dispatcher=torch. Remove one of them."
 
     @staticmethod
     def expert_parallel_refusal(family: str | None, reason: str) -> str:

@@ -28,7 +28,7 @@ from rlx.config.paths import (
     model_problems,
     was_evaluated,
 )
-from rlx.config.policies import PolicyConfig
+from rlx.config.policies import AutomodelConfig, PolicyConfig
 from rlx.config.prompt_template import parse_template
 from rlx.config.quantization import quantization_problem
 from rlx.config.router_replay import replay_problems
@@ -177,6 +177,8 @@ def _policy(config: Config) -> Iterator[str]:
         yield from dict.fromkeys(_layout_errors(config))
     if policy.expert_parallel > 1:
         yield from _expert_parallel(config)
+    if isinstance(policy, AutomodelConfig) and isinstance(policy.backend_options, dict):
+        yield from policy.option_errors()
 
 
 def _expert_parallel(config: Config) -> Iterator[str]:

@@ -16,18 +16,20 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rlx.config.policies import AUTOMODEL_DECODERS, AutomodelConfig
+from rlx.config.policies import AUTOMODEL_DECODERS, AutomodelConfig, is_installed
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
 from rlx.models.base import Model, NoForestError, gathered
 from rlx.models.device import compute, compute_dtype, prepare_library
 from rlx.models.masked_lm import MaskedLM
+from rlx.models.routers import has_expert_layers
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
 from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, replace_decoder
 from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
+from rlx.policy.routing import freeze_routers
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
@@ -43,17 +45,23 @@ class DecoderSharding(Sharding):
     def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
         """Raises DecoderMismatchError or NoForestError, on every rank, unless it gives transformers' results."""
         dtype = compute_dtype(weight_map.stored.model, self._device)
-        backend = dict(self._config.backend_options.get("backend") or {})
-        if self._config.expert_parallel == 1:  # any other needs ranks to dispatch to
-            backend["dispatcher"] = "torch"
-        elif dtype != torch.bfloat16:  # which is all that DeepEP sends
-            backend.setdefault("dispatcher", "torch")
 
         def adapt_and_replace(module: Any) -> None:
             adapt(module)
-            replace_decoder(module, backend, dtype)
+            replace_decoder(module, self._backend(dtype), dtype)
 
         return super().load(weight_map, adapt_and_replace)
+
+    def _backend(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Left to itself on a GPU, Automodel takes grouped matrix products, and DeepEP or UCCL-EP if it finds one."""
+        # A shared dispatcher would keep the first model's number of experts, also for a teacher.
+        options: dict[str, Any] = {"dispatcher_share_token_dispatcher": False}
+        if self._config.expert_parallel == 1 or dtype != torch.bfloat16 or not is_installed("transformer_engine"):
+            options["dispatcher"] = "torch"  # the others need all three
+        chosen = self._config.backend_options.get("backend") or {}
+        if chosen.get("experts") == "torch":
+            options["dispatcher"] = "torch"
+        return options | chosen
 
     def _split_experts(self, module: Any) -> ExpertParallel:
         """Automodel's experts find their ranks in the mesh of their weights."""
@@ -77,6 +85,8 @@ class AutomodelSharding(Sharding):
         weight_map.check_ties()
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
+        if self._config.freeze_router:
+            freeze_routers(module)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
@@ -196,8 +206,8 @@ class AutomodelPolicy(FsdpPolicy):
 
     def _load_sharded(self) -> tuple[Sharding, Model]:
         prepare_library("automodel", self._device)
-        config = self._weight_map.blank.config.get_text_config()
-        family, has_experts = config.model_type, pretrained.has_experts(config)
+        blank = self._weight_map.blank
+        family, has_experts = blank.config.get_text_config().model_type, has_expert_layers(blank)
         reason = self._config.no_decoder_reason(family)
         sharding: Sharding
         if reason is None:

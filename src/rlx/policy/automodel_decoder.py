@@ -120,16 +120,17 @@ def _take_over(part: Any, original: Any) -> None:
 
 
 def _renamed_child(part: nn.Module, name: str) -> nn.Module:
-    """Returns the child that transformers gives this name. Automodel's code still finds it under the old one."""
+    """Returns the child that transformers gives this name. Automodel's code still finds it under the old one.
+
+    It becomes the last child, so that all end up in transformers' order: a model's dtype is its first parameter's.
+    """
     children = dict(part.named_children())
-    if name in children:
-        return children[name]
-    old_name = _MODULE_NAMES.get(name, name)
+    old_name = name if name in children else _MODULE_NAMES.get(name, name)
     if old_name not in children:
         raise DecoderMismatchError(f"its {type(part).__name__} has no {name}")
     delattr(part, old_name)
     part.add_module(name, children[old_name])
-    if old_name != "gate":  # which `_as_gate` supplies
+    if old_name not in (name, "gate"):  # `_as_gate` supplies the latter
         vars(part)[old_name] = children[old_name]
     return children[old_name]
 

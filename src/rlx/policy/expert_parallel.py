@@ -1,5 +1,6 @@
 """Expert parallelism: each rank keeps some of a layer's experts, and tokens go to their experts and back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.functional import pad
 
 from rlx.errors import UserError
 from rlx.policy.parameters import Slot, local, replaced, slots
+
+
+@functools.cache
+def experts_mesh(device_type: str, replicas: int, shards: int, size: int) -> DeviceMesh:
+    """The models of a rank share it, since Automodel allocates DeepEP's buffer anew whenever the group changes."""
+    return init_device_mesh(
+        device_type, (replicas, shards // size, size), mesh_dim_names=("replica", "shard", "expert")
+    )
 
 
 class ExpertParallel:
@@ -22,7 +32,7 @@ class ExpertParallel:
     """
 
     def __init__(self, stacks: list[nn.Module], mesh: DeviceMesh) -> None:
-        """`mesh` has the axes replica, shard and expert. The stacks' parameters must then go through `distribute`."""
+        """`mesh` is from `experts_mesh`. The stacks' parameters must then go through `distribute`."""
         self.stacks = stacks
         self.experts_mesh = mesh["expert"]
         self.weights_mesh = mesh["replica", "shard"] if mesh["replica"].size() > 1 else mesh["shard"]

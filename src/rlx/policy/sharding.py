@@ -19,12 +19,12 @@ from transformers import PreTrainedModel
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models import pretrained
 from rlx.models.base import Model, ShardingInfo, decoder_layers, load_module
 from rlx.models.device import compute_dtype
+from rlx.models.routers import has_expert_layers
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
-from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks
+from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks, experts_mesh
 from rlx.policy.parameters import Slot, full_tensor, replace, slots
 from rlx.policy.tensor_parallel import TensorParallel
 
@@ -55,8 +55,7 @@ class Sharding:
         self._weights_mesh = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
         self._tensor_mesh = mesh["tensor"]
         if config.expert_parallel > 1:
-            sizes = (replicas, shards // config.expert_parallel, config.expert_parallel)
-            self._experts_mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("replica", "shard", "expert"))
+            self._experts_mesh = experts_mesh(device.type, replicas, shards, config.expert_parallel)
         self._tensor_parallel: TensorParallel | None = None
         self.context = None
         if context > 1:
@@ -76,7 +75,7 @@ class Sharding:
         if self._config.tensor_parallel > 1:
             tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
         experts = None
-        if self._config.expert_parallel > 1 and pretrained.has_experts(module.config):  # a reward model may have none
+        if self._config.expert_parallel > 1 and has_expert_layers(module):  # a reward model may have none
             experts = self._split_experts(module)
         self._tensor_parallel = tensor_parallel
 

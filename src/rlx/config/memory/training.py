@@ -4,10 +4,11 @@ import bisect
 from dataclasses import dataclass
 
 from rlx.config.memory.shape import ModelShape
-from rlx.config.policies import MegatronConfig, PolicyConfig
+from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
 
 _TILE_LOGITS = 2**26  # as in models/head.py, on a GPU
 _MOST_TOKENS = 2**24
+_UNEVEN_LOAD = 1.5  # tokens for the experts of the busiest rank, over the mean: an allowance, since routes decide it
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,11 @@ class RankMemory:
         stream = tokens * shape.hidden * self.dtype_bytes // self._sequence_shards  # a layer's input
         # The head holds a tile of float32 logits, the next one, and their gradient.
         tiles = 0 if shape.scalar_head else 10 * min(tokens * shape.vocabulary // policy.tensor_parallel, _TILE_LOGITS)
+        exchanged = self._exchanged(tokens)
         # FSDP2 gathers the embedding and the head into a buffer, and copies them out of that.
         at_the_start = self.dtype_bytes * self._embedding_parameters if self._is_sharded else 0
         if not self.trained:  # autocast keeps its copies of the weights even without gradients
-            forward = shape.layers * self._cast_layer + max(activations * 3 // 5, tiles) + stream
+            forward = shape.layers * self._cast_layer + max(activations * 3 // 5 + exchanged, tiles) + stream
             return self._gathered + max(at_the_start, forward)
 
         layer = activations + self._cast_layer
@@ -89,7 +91,7 @@ class RankMemory:
             head_gradient = 0
         # A backward pass peaks in the head, in the last layer, or at its end.
         in_head = head_gradient + tiles + tokens * shape.hidden * (8 + 4 * self.dtype_bytes)
-        in_flight, reduced = activations * 2 // 5, self._reduced(self._layer_parameters)
+        in_flight, reduced = activations * 2 // 5 + exchanged, self._reduced(self._layer_parameters)
         in_layer = layer + in_flight + reduced if recompute else max(in_flight, reduced - layer)
         if self._is_sharded or shape.tied:  # otherwise the head's gradient is added up and freed at once
             in_layer += head_gradient
@@ -150,7 +152,10 @@ class RankMemory:
 
     @property
     def _layer_parameters(self) -> int:
-        return self.shape.layer_parameters // self.policy.tensor_parallel
+        """Count those that a rank computes with. Under expert parallelism it never gathers other ranks' experts."""
+        experts = self.shape.expert_parameters // self.shape.layers
+        elsewhere = experts - experts // self.policy.expert_parallel
+        return max(self.shape.layer_parameters - elsewhere, 0) // self.policy.tensor_parallel
 
     @property
     def _embedding_parameters(self) -> int:
@@ -170,6 +175,15 @@ class RankMemory:
         """FSDP2 holds the embedding and the head unsharded throughout a pass, with one layer and the next."""
         return self.dtype_bytes * (self._embedding_parameters + 2 * self._layer_parameters) if self._is_sharded else 0
 
+    def _exchanged(self, tokens: int) -> int:
+        """Count the buffers in which one layer's tokens go to other ranks' experts and back."""
+        shape, policy = self.shape, self.policy
+        if policy.expert_parallel == 1 or not shape.expert_parameters or self._is_megatron:
+            return 0
+        if isinstance(policy, AutomodelConfig):  # without DeepEP, it gathers all ranks' tokens and sums in float32
+            return policy.expert_parallel * tokens * shape.hidden * (self.dtype_bytes + 8)
+        return int((1 + _UNEVEN_LOAD) * tokens * shape.experts_per_token * shape.hidden * self.dtype_bytes)
+
     def _reduced(self, parameters: int) -> int:
         """Count the unsharded gradients of so many parameters, on their way into the accumulated ones."""
         if self.lora_rank or self._is_megatron:
@@ -186,6 +200,9 @@ class RankMemory:
         replicated = shape.norms * shape.hidden * norm + 2 * shape.hidden * width
         replicated += shape.experts_per_token * 2 * shape.hidden * width  # each expert's input and output
         split = (4 if shape.gated else 2) * shape.mlp_width * width + ((queries + keys) * norm if shape.qk_norm else 0)
+        if policy.expert_parallel > 1 and shape.expert_parameters and not self._is_megatron:
+            split = int(_UNEVEN_LOAD * split)
+            replicated += int((_UNEVEN_LOAD - 1) * shape.experts_per_token * shape.hidden * width)
         if self.lora_rank and self.trained and self._autocasts:  # each adapter keeps a copy of its input
             replicated += (3 * shape.hidden + queries) * width
         per_token = replicated // self._sequence_shards + split // policy.tensor_parallel
