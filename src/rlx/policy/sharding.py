@@ -1,10 +1,11 @@
-"""A model spread over the ranks with FSDP2, on top of any tensor and context parallelism."""
+"""A model spread over the ranks with FSDP2, on top of any tensor, context and expert parallelism."""
 
 import gc
 import logging
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -20,8 +21,10 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models.base import Model, ShardingInfo, decoder_layers, load_module
 from rlx.models.device import compute_dtype
+from rlx.models.routers import has_expert_layers
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
+from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks, experts_mesh
 from rlx.policy.parameters import Slot, full_tensor, replace, slots
 from rlx.policy.tensor_parallel import TensorParallel
 
@@ -36,7 +39,10 @@ class Sharding:
     """A `Sharding` is the device mesh of the ranks, and the way in which a model is loaded onto it and run.
 
     Neighbouring ranks split a matrix, then a sequence, then the batch, so those that communicate most are closest.
+    Under expert parallelism, neighbouring ranks divide the experts, and further ones shard or copy them.
     """
+
+    _needs_forest = False
 
     def __init__(self, config: PolicyConfig, device: torch.device, model_class: type[Model]) -> None:
         self._config, self._device, self._model_class = config, device, model_class
@@ -48,6 +54,8 @@ class Sharding:
         mesh = init_device_mesh(device.type, (replicas, shards, tensor), mesh_dim_names=("replica", "shard", "tensor"))
         self._weights_mesh = mesh["replica", "shard"] if replicas > 1 else mesh["shard"]
         self._tensor_mesh = mesh["tensor"]
+        if config.expert_parallel > 1:
+            self._experts_mesh = experts_mesh(device.type, replicas, shards, config.expert_parallel)
         self._tensor_parallel: TensorParallel | None = None
         self.context = None
         if context > 1:
@@ -66,10 +74,15 @@ class Sharding:
         tensor_parallel = None
         if self._config.tensor_parallel > 1:
             tensor_parallel = TensorParallel(module, layers, self._tensor_mesh, self._config.sequence_parallel)
+        experts = None
+        if self._config.expert_parallel > 1 and has_expert_layers(module):  # a reward model may have none
+            experts = self._split_experts(module)
         self._tensor_parallel = tensor_parallel
 
         def fill(slot: Slot, blank: Tensor) -> Tensor:
             values = full_tensor(sources.pop(blank, blank), self._device)
+            if experts and slot[0] in experts.stacks:
+                values = experts.distribute(values)
             return nn.Parameter(
                 tensor_parallel.distribute(slot, values) if tensor_parallel else values, blank.requires_grad
             )
@@ -77,12 +90,29 @@ class Sharding:
         self._root: Any = _Root(module, layers, tensor_parallel)
         dtype = compute_dtype(config, self._device)
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        shard = partial(fully_shard, mp_policy=precision, offload_policy=offload)
+        inner_units = list(layers)
+        if experts:
+            inner_units += experts.stacks
+            for stack in experts.stacks:
+                replace(slots(stack), fill)
+                sum_gradients(shard(stack, mesh=experts.weights_mesh, shard_placement_fn=experts.placement))
         for unit in [*layers, self._root]:
-            replace(slots(unit, without=layers), fill)
-            sum_gradients(fully_shard(unit, mesh=self._weights_mesh, mp_policy=precision, offload_policy=offload))
+            replace(slots(unit, without=inner_units), fill)
+            sum_gradients(shard(unit, mesh=self._weights_mesh))
 
         vocabulary = self._tensor_mesh.get_group() if tensor_parallel and tensor_parallel.splits_vocabulary else None
         return self._checked(module, config, expected, vocabulary)
+
+    def _split_experts(self, module: Any) -> ExpertParallel:
+        experts = ExpertParallel(expert_stacks(module), self._experts_mesh)
+        if not experts.stacks:
+            raise UserError(
+                f"policy.expert_parallel cannot divide the experts of {type(module).__name__}, which lack "
+                "transformers' common interface for experts. Set it to 1; policy.workers shards any model."
+            )
+        exchange_tokens(module, experts)
+        return experts
 
     def _checked(
         self, module: Any, config: ModelConfig, expected: Tensor, vocabulary: dist.ProcessGroup | None
@@ -90,7 +120,7 @@ class Sharding:
         token_shards = self._config.context_parallel
         if self._config.sequence_parallel:
             token_shards *= self._config.tensor_parallel
-        info = ShardingInfo(expected, vocabulary, token_shards)
+        info = ShardingInfo(expected, vocabulary, token_shards, self._needs_forest)
         with torch.no_grad():
             model = self.run(lambda: self._model_class(module, config, info))
         self.reshard()
