@@ -148,7 +148,7 @@ def test_a_trainer_leaves_the_gpu_only_if_the_engine_needs_the_room():
 @pytest.mark.parametrize(
     ("recipe", "gpus"),
     [(name, 1) for name in ("grpo_math", "grpo_sudoku", "grpo_swe", "eval_aime")]
-    + [(name, 8) for name in ("sudoku_llada", "grpo_gym_8b", "grpo_swe_30b")],
+    + [(name, 8) for name in ("sudoku_llada", "grpo_gym_8b", "grpo_swe_30b", "grpo_qwen3_5", "grpo_nemotron_nano")],
 )
 def test_every_gpu_recipe_fits_80_gb(rlx, hub_cache, recipe, gpus):
     node = (f"cluster.gpus_per_node={gpus}", "cluster.gpu_memory_gb=80")

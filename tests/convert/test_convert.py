@@ -288,3 +288,50 @@ def test_nothing_that_changes_training_is_dropped_silently(convert):
 )
 def test_what_cannot_be_converted_is_named(convert, override, message):
     assert message in convert(override, status=2)
+
+
+ROUTERS = """
+policy:
+  router_replay: {enabled: false}
+  dtensor_cfg: {enabled: false}
+  megatron_cfg: {enabled: true, freeze_moe_router: true, moe_router_dtype: fp32, moe_router_bias_update_rate: 1e-3,
+                 moe_router_load_balancing_type: seq_aux_loss, moe_aux_loss_coeff: 0.01, expert_model_parallel_size: 1}
+"""
+
+
+def policy_keys(recipe):
+    keys = {key.removeprefix("policy."): value for key, value in recipe.items() if key.startswith("policy.")}
+    return {key: value for key, value in keys.items() if key != "micro_batch_tokens"}
+
+
+def test_routers_replay_and_uneven_stages_carry_over(convert):
+    megatron = ["expert_model_parallel_size=2", "freeze_moe_router=false"]
+    megatron += ["pipeline_model_parallel_size=2", "num_layers_in_last_pipeline_stage=13"]
+    overrides = [f"++policy.megatron_cfg.{setting}" for setting in megatron]
+    recipe = convert("policy.model_name=zai-org/GLM-4.5", "policy.router_replay.enabled=true", *overrides, child=ROUTERS)
+    assert policy_keys(recipe) == {
+        **{"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2, "last_stage_layers": 13},
+        **{"freeze_router": False, "router_replay": True, "router_bias_rate": 1e-3, "router_balance_coef": 0.01},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "expected", "note"),
+    [
+        ("Qwen/Qwen3-8B", {"tensor_parallel": 2}, "taken to have no experts"),
+        ("Qwen/Qwen3-30B-A3B", {"tensor_parallel": 2, "router_balance_coef": 0.01}, "taken to have no bias"),
+        (
+            "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+            {"router_balance_coef": 0.01, "router_bias_rate": 1e-3},
+            "Nemotron-H under policy=fsdp",
+        ),
+    ],
+)
+def test_keys_that_a_base_config_sets_for_all_models_go_to_those_that_they_act_on(convert, name, expected, note):
+    assert policy_keys(convert(f"policy.model_name={name}", child=ROUTERS)) == expected
+    assert note in " ".join(convert.text.replace("#", "").split())
+
+
+def test_automodels_expert_parallelism_carries_over_with_a_router_that_trains(convert, tiny):
+    recipe = convert(f"policy.model_name={tiny('qwen3_moe')}", "+policy.dtensor_cfg.expert_parallel_size=4")
+    assert policy_keys(recipe) == {"expert_parallel": 4, "freeze_router": False}

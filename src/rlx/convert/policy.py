@@ -1,5 +1,6 @@
 """This module translates the model, the optimizer and the training backend, from whichever backend block is enabled."""
 
+from rlx.convert import experts
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import Source
 
@@ -33,12 +34,15 @@ def translate(source: Source, recipe: Recipe) -> None:
     for packing in ("policy.dynamic_batching", "policy.sequence_packing"):
         if source.peek(f"{packing}.enabled"):
             recipe.set("policy", micro_batch_tokens=source.take(f"{packing}.train_mb_tokens"))
-    if is_megatron and has_lora:
-        recipe.leave(
-            f"{block}.enabled", True, "rlx trains LoRA under policy=fsdp, without pipeline or expert parallelism."
-        )
+    if experts.is_nemotron_h(recipe) and (is_megatron or tensor > 1):
+        reason = "rlx trains Nemotron-H under policy=fsdp, without tensor or pipeline parallelism."
+        recipe.leave(*((f"{block}.enabled", True) if is_megatron else (f"{block}.{tensor_key}", tensor)), reason)
+        recipe.set("policy", tensor_parallel=1, sequence_parallel=False)
+    elif is_megatron and has_lora:
+        recipe.leave(f"{block}.enabled", True, "rlx trains LoRA under policy=fsdp, without pipeline parallelism.")
     elif is_megatron:
         _megatron(source, recipe)
+    experts.translate(source, recipe)
 
 
 def _model(source: Source, recipe: Recipe) -> None:
@@ -82,11 +86,11 @@ def _lora(source: Source, recipe: Recipe, block: str) -> bool:
 
 def _megatron(source: Source, recipe: Recipe) -> None:
     recipe.choices["policy"] = "megatron"
-    recipe.set(
-        "policy",
-        pipeline_parallel=source.take(f"{_MEGATRON}.pipeline_model_parallel_size", 1),
-        expert_parallel=source.take(f"{_MEGATRON}.expert_model_parallel_size", 1),
-    )
+    stages = source.take(f"{_MEGATRON}.pipeline_model_parallel_size", 1)
+    recipe.set("policy", pipeline_parallel=stages)
+    for end in ("first", "last"):
+        layers = source.take(f"{_MEGATRON}.num_layers_in_{end}_pipeline_stage")
+        recipe.set("policy", **{f"{end}_stage_layers": layers if stages > 1 else None})
     options = {
         name: source.take(f"{_MEGATRON}.{name}") for name in ("moe_flex_dispatcher_backend", "recompute_modules")
     }

@@ -90,6 +90,8 @@ def _cluster(source: Source, recipe: Recipe) -> None:
         ranks = fitting
         recipe.set("policy", workers=ranks)
     reason = "rlx also splits each expert by policy.tensor_parallel."
+    if recipe.choices["policy"] != "megatron":
+        reason = "it must divide the training ranks."
     _fit(recipe, "policy.expert_parallel", max(ranks // (sizes[0] * sizes[1]), 1), reason)
 
 
