@@ -12,7 +12,7 @@ from rlx.config.policies import MegatronConfig
 from rlx.policy.megatron import settings
 
 def on_gpu():
-    found = settings.run_settings(MegatronConfig(), torch.bfloat16, torch.device("cuda"), experts=True)
+    found = settings.run_settings(MegatronConfig(), torch.bfloat16, torch.device("cuda"), layers=2, experts=True)
     return found["moe_grouped_gemm"], found["moe_permute_fusion"]
 
 settings.is_installed = lambda package: False

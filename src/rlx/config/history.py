@@ -121,6 +121,8 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("policy.router_bias_rate", default=0.0, earlier=0.0),
     Added("policy.router_balance_coef", default=0.0, earlier=0.0),
     Added("model.router_dtype", default="float32", earlier="model"),
+    Added("policy.first_stage_layers", default=None, earlier=None),
+    Added("policy.last_stage_layers", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from rlx.config import megatron
 from rlx.config.fields import Component, key
 
 # What a model gives for a token: its log-probability after the tokens before it, a number (as a critic or a reward
 # model does), or its log-probability under a mask (as a diffusion model does).
 ModelKind = Literal["causal", "scalar", "masked"]
-
-MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral")
 
 
 @dataclass
@@ -26,6 +25,8 @@ class PolicyConfig(Component):
     sequence_parallel: bool = key(False, "the tensor-parallel ranks also split the activations between the matrices")
     context_parallel: int = key(1, "ranks that split the tokens of each forward pass", ge=1)
     pipeline_parallel: int = key(1, "ranks that each hold some of the layers; policy=megatron only", ge=1)
+    first_stage_layers: int | None = key(None, "layers on the first stage of the pipeline; null is an even share", ge=1)
+    last_stage_layers: int | None = key(None, "layers on the last stage of the pipeline; null is an even share", ge=1)
     expert_parallel: int = key(1, "ranks that each hold some of the experts; policy=megatron only", ge=1)
     shard_size: int | None = key(
         None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
@@ -65,6 +66,10 @@ class PolicyConfig(Component):
     def backend_options(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
+    def stage_sizes(self, layers: int) -> list[int] | None:
+        """Return how many of a model's layers each stage of the pipeline holds, or None if they cannot be spread."""
+        return megatron.stage_sizes(layers, self.pipeline_parallel, self.first_stage_layers, self.last_stage_layers)
+
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
         """Yields each reason why this backend and layout cannot run the model that has this config.json."""
         heads = model.get("num_key_value_heads") or model.get("num_attention_heads")
@@ -99,28 +104,49 @@ class MegatronConfig(PolicyConfig):
 
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
         yield from super().layout_errors(model, kind)
-        family = model.get("model_type")
-        if family not in MEGATRON_FAMILIES and kind == "scalar":
-            yield (
-                f"policy=megatron runs a critic or a reward model of the families {', '.join(MEGATRON_FAMILIES)}, and "
-                f"this one is {family}. Megatron-Bridge gives it no scalar head. Use policy=fsdp, or another model."
-            )
-        elif family not in MEGATRON_FAMILIES and not is_installed("megatron.bridge"):
-            yield (
-                f"policy=megatron knows {', '.join(MEGATRON_FAMILIES)}, and this model is {family}. Use policy=fsdp, "
-                "or install megatron-bridge."
-            )
+        yield from self._family_errors(model, kind)
+        is_mapped = megatron.family_of(model) in megatron.FAMILIES
         experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts")
+        widths = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
         sizes = [
-            ("pipeline_parallel", "layers", model.get("num_hidden_layers")),
             ("expert_parallel", "experts", experts or 1),
-            ("tensor_parallel", "token ids", model.get("vocab_size") if family in MEGATRON_FAMILIES else None),
-            ("tensor_parallel", "hidden units", model.get("moe_intermediate_size") or model.get("intermediate_size")),
+            ("tensor_parallel", "token ids", model.get("vocab_size") if is_mapped else None),
+            *(("tensor_parallel", "hidden units", model.get(width)) for width in widths),
         ]
         for name, what, count in sizes:
             size = getattr(self, name)
             if count and count % size:
                 yield f"policy.{name}={size} does not divide the model's {count} {what}. Choose a size that does."
+        if (heads := model.get("linear_num_key_heads")) and heads % (self.tensor_parallel * self.context_parallel):
+            yield (
+                f"policy.tensor_parallel={self.tensor_parallel} times policy.context_parallel={self.context_parallel} "
+                f"does not divide the {heads} key heads of the model's gated delta layers. Choose sizes that do."
+            )
+        if (layers := model.get("num_hidden_layers")) and not self.stage_sizes(layers):
+            names = ("pipeline_parallel", "first_stage_layers", "last_stage_layers")
+            given = " and ".join(f"policy.{name}={getattr(self, name)}" for name in names if getattr(self, name))
+            yield (
+                f"The model's {layers} layers cannot be spread by {given}. Choose sizes that give each stage a layer, "
+                "and each layer a stage."
+            )
+
+    def _family_errors(self, model: dict[str, Any], kind: ModelKind) -> Iterator[str]:
+        family, families = megatron.family_of(model), ", ".join(megatron.FAMILIES)
+        if family in megatron.FAMILIES:
+            for feature in megatron.unsupported_features(model):
+                yield f"policy=megatron cannot load this model, which has {feature}. Use policy=fsdp."
+            if kind == "scalar" and "vision_config" in model:
+                yield "policy=megatron runs no critic or reward model that has a vision tower. Use policy=fsdp."
+        elif kind == "scalar":
+            yield (
+                f"policy=megatron runs a critic or a reward model of the families {families}, and this one is "
+                f"{family}. Megatron-Bridge gives it no scalar head. Use policy=fsdp, or another model."
+            )
+        elif not is_installed("megatron.bridge"):
+            yield (
+                f"policy=megatron knows {families}, and this model is {family}. Use policy=fsdp, "
+                "or install megatron-bridge."
+            )
 
 
 def is_installed(package: str) -> bool:

@@ -163,6 +163,8 @@ def _policy(config: Config) -> Iterator[str]:
         if getattr(policy, name) != getattr(defaults, name):
             other = "megatron" if name in defaults.lacks else "fsdp"
             yield f"policy={policy.name} has no policy.{name}. Remove it, or choose policy={other}."
+    if policy.pipeline_parallel == 1 and (policy.first_stage_layers or policy.last_stage_layers):
+        yield "policy.first_stage_layers and last_stage_layers need a pipeline. Raise policy.pipeline_parallel."
     if config.model.lora.rank and not policy.has_lora:
         yield f"policy={policy.name} trains all weights. For model.lora, choose policy=fsdp."
     for name, options in policy.backend_args.items():

@@ -132,7 +132,8 @@ class RankMemory:
         in_layers = shape.layers * shape.layer_parameters - shape.expert_parameters
         in_layers += shape.expert_parameters // policy.expert_parallel
         ends = self._embedding_parameters if policy.pipeline_parallel == 1 else self._head_parameters
-        return in_layers // (policy.tensor_parallel * policy.pipeline_parallel) + ends
+        most_layers = max(policy.stage_sizes(shape.layers) or [shape.layers])
+        return in_layers * most_layers // (shape.layers * policy.tensor_parallel) + ends
 
     @property
     def _adapter_parameters(self) -> int:

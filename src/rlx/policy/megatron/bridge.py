@@ -52,7 +52,8 @@ class BridgedModel:
         except ValueError as error:
             raise UserError(f"Megatron-Bridge cannot load {model.name}: {first_line(error)} Use policy=fsdp.") from None
         self.config = provider = self.bridge.to_megatron_provider(load_weights=True)
-        for name, value in run_settings(policy, self.dtype, device, bool(provider.num_moe_experts)).items():
+        settings = run_settings(policy, self.dtype, device, provider.num_layers, bool(provider.num_moe_experts))
+        for name, value in settings.items():
             setattr(provider, name, value)
         provider.gradient_accumulation_fusion = False
         provider.finalize()

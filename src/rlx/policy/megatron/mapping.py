@@ -25,14 +25,27 @@ _TABLE: dict[str, tuple[int | None, tuple[str, ...]]] = {
     "mlp.linear_fc1.weight": (_ROWS, ("mlp.gate_proj.weight", "mlp.up_proj.weight")),
     "mlp.linear_fc2.weight": (_COLUMNS, ("mlp.down_proj.weight",)),
     "mlp.router.weight": (_REPLICATED, ("mlp.gate.weight",)),
+    "mlp.router.expert_bias": (_REPLICATED, ("mlp.gate.e_score_correction_bias",)),
+    "mlp.shared_experts.linear_fc1.weight": (_ROWS, ("{shared}.gate_proj.weight", "{shared}.up_proj.weight")),
+    "mlp.shared_experts.linear_fc2.weight": (_COLUMNS, ("{shared}.down_proj.weight",)),
+    "mlp.shared_experts.gate_weight": (_REPLICATED, ("mlp.shared_expert_gate.weight",)),
+    # Latent attention.
+    **{
+        f"self_attention.{part}.weight": (_REPLICATED, (f"self_attn.{part}.weight",))
+        for part in ("q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa", "kv_a_layernorm")
+    },
+    **{
+        f"self_attention.{part}.weight": (_ROWS, (f"self_attn.{part}.weight",))
+        for part in ("q_proj", "q_b_proj", "kv_b_proj")
+    },
+    # Gated delta layers. Their other two weights are cut by `ParameterMapper._by_key_heads`.
+    "self_attention.A_log": (_ROWS, ("linear_attn.A_log",)),
+    "self_attention.dt_bias": (_ROWS, ("linear_attn.dt_bias",)),
+    "self_attention.norm_weight": (_REPLICATED, ("linear_attn.norm.weight",)),
+    "self_attention.out_proj.weight": (_COLUMNS, ("linear_attn.out_proj.weight",)),
     # TransformerEngine fuses a norm into the matrix after it.
     "self_attention.linear_qkv.layer_norm_weight": (_REPLICATED, ("input_layernorm.weight",)),
     "mlp.linear_fc1.layer_norm_weight": (_REPLICATED, ("post_attention_layernorm.weight",)),
-}
-# How each family's checkpoints name the block of experts, and an expert's gate, up and down matrices.
-_STORED_EXPERTS = {
-    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
-    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
 }
 _EXPERT = re.compile(r"mlp\.experts\.(?:local_experts\.(\d+)\.)?linear_fc([12])\.weight(\d*)")
 
@@ -44,7 +57,8 @@ class Block:
     name: str  # of the whole tensor, in transformers' model
     offset: tuple[int, ...]
     size: tuple[int, ...]
-    stored: tuple[str, tuple[int, ...]] | None = None  # its tensor and offset in a checkpoint, where those differ
+    # For a checkpoint that keeps each expert apart: how the name of its tensor ends, and the offset in that.
+    stored: tuple[str, tuple[int, ...]] | None = None
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -73,7 +87,7 @@ class ParameterMapper:
     """This is a function from the name of one of a rank's Megatron parameters to its `MappedParameter`."""
 
     config: Any  # of transformers
-    shapes: dict[str, torch.Size]  # of its parameters, a tied one once
+    shapes: dict[str, torch.Size]  # of its parameters, a tied one once, and of its routers' biases
     tensor_rank: int
     tensor_ranks: int
     first_layer: int
@@ -85,20 +99,57 @@ class ParameterMapper:
             prefix, name = f"model.layers.{self.first_layer + int(layer[1])}.", layer[2]
         if expert := _EXPERT.fullmatch(name):
             return self._expert(prefix, self.first_expert + int(expert[1] or expert[3]), down=expert[2] == "2")
+        if name in ("self_attention.in_proj.weight", "self_attention.conv_weight"):
+            return self._by_key_heads(f"{prefix}linear_attn.", convolution=name.endswith("conv_weight"))
+        if name == "self_attention.linear_qkv.weight" and self._is_qwen3_5:
+            return self._gated_attention(f"{prefix}self_attn.")
         axis, names = _TABLE[name]
+        shared = "mlp.shared_expert" if self._is_qwen3_5 else "mlp.shared_experts"
+        names = tuple(part.format(shared=shared) for part in names)
         if names == ("lm_head.weight",) and names[0] not in self.shapes:  # the last stage's copy of a tied embedding
             names = ("model.embed_tokens.weight",)
         blocks = [Block(prefix + part, *self._cut(self.shapes[prefix + part], axis)) for part in names]
-        if name == "mlp.router.weight":
-            stored = f"{prefix}{_STORED_EXPERTS[self.config.model_type][0]}.gate.weight"
-            blocks = [Block(blocks[0].name, blocks[0].offset, blocks[0].size, (stored, blocks[0].offset))]
         is_qkv = len(names) == 3
         groups = self.config.num_key_value_heads // self.tensor_ranks if is_qkv else 1
         return MappedParameter(blocks, groups, is_split=axis is not _REPLICATED)
 
+    @property
+    def _is_qwen3_5(self) -> bool:
+        return self.config.model_type.startswith("qwen3_5")
+
+    def _gated_attention(self, prefix: str) -> MappedParameter:
+        """In transformers each query has its gate after it. Megatron has a group's queries, gates, key and value."""
+        config = self.config
+        groups = config.num_key_value_heads // self.tensor_ranks
+        per_group = config.num_attention_heads // config.num_key_value_heads
+        heads: list[tuple[str, int]] = []
+        for group in range(self.tensor_rank * groups, (self.tensor_rank + 1) * groups):
+            queries = range(group * per_group, (group + 1) * per_group)
+            heads += [("q", 2 * query + half) for half in range(2) for query in queries]
+            heads += [("k", group), ("v", group)]
+        size = (config.head_dim, config.hidden_size)
+        return MappedParameter([Block(f"{prefix}{part}_proj.weight", (head * size[0], 0), size) for part, head in heads])
+
+    def _by_key_heads(self, prefix: str, *, convolution: bool) -> MappedParameter:
+        """Maps a gated delta layer's convolution or input matrix, whose rows rlx orders by key head."""
+        config = self.config
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        heads = config.linear_num_value_heads
+        values = heads * config.linear_value_head_dim
+        fused = "conv1d" if convolution else "in_proj_qkv"
+        parts = [(fused, 0, keys), (fused, keys, keys), (fused, 2 * keys, values)]  # each with its first row and rows
+        if not convolution:
+            parts += [("in_proj_z", 0, values), ("in_proj_b", 0, heads), ("in_proj_a", 0, heads)]
+        blocks = []
+        for part, start, rows in parts:
+            name = f"{prefix}{part}.weight"
+            offset, size = self._cut((rows, *self.shapes[name][1:]), _ROWS)
+            blocks.append(Block(name, (start + offset[0], *offset[1:]), size))
+        return MappedParameter(blocks, config.linear_num_key_heads // self.tensor_ranks)
+
     def _expert(self, prefix: str, expert: int, *, down: bool) -> MappedParameter:
         """transformers has two tensors for all: [experts, gate and up, hidden] and [experts, hidden, units]."""
-        block, *matrices = _STORED_EXPERTS[self.config.model_type]
+        matrices = ("w1", "w3", "w2") if self.config.model_type == "mixtral" else ("gate_proj", "up_proj", "down_proj")
         _, hidden, units = self.shapes[f"{prefix}mlp.experts.down_proj"]
         name = f"{prefix}mlp.experts.{'down_proj' if down else 'gate_up_proj'}"
         offset, size = self._cut((hidden, units), _COLUMNS) if down else self._cut((units, hidden), _ROWS)
@@ -108,7 +159,7 @@ class ParameterMapper:
                     name,
                     (expert, half * units + offset[0], offset[1]),
                     (1, *size),
-                    (f"{prefix}{block}.experts.{expert}.{matrix}.weight", offset),
+                    (f".experts.{expert}.{matrix}.weight", offset),
                 )
                 for half, matrix in enumerate(matrices[2:] if down else matrices[:2])
             ]

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from rlx.config.policies import ModelKind, PolicyConfig
@@ -18,10 +17,11 @@ from rlx.models.head import Head, ScoreRequest, TokenScores
 from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
-from rlx.policy.megatron.layers import Attention, Norm, TreeAttentionParams
+from rlx.policy.megatron.layers import ForestParams
 from rlx.policy.megatron.mapping import ParameterMapper
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
 from rlx.policy.megatron.source import complete_weight_map, read_block
+from rlx.policy.megatron.specs import stage_spec
 from rlx.policy.scoring import PackedMicroBatch
 from rlx.records import Batch
 
@@ -42,8 +42,9 @@ class MappedModel:
         self.blank = self.weight_map.blank
         config = self.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
-        settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))
-        self.config = transformer_config(config, self.shapes, settings, device)
+        experts = any("experts" in name for name in self.shapes)
+        settings = run_settings(policy, self.dtype, device, config.num_hidden_layers, experts)
+        self.config = transformer_config(self.blank, settings, device)
         self.module = self._build(config).to(device)
         experts_per_rank = (self.config.num_moe_experts or 0) // policy.expert_parallel
         mapper = ParameterMapper(
@@ -62,7 +63,14 @@ class MappedModel:
         # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
         rotary = type(self.blank.model.rotary_emb)(config)
         self._frequencies = rotary.inv_freq.to(device)
-        scale = rotary.attention_scaling**2 * self.config.kv_channels**-0.5
+        attention = next(layer.self_attn for layer in self.blank.model.layers if hasattr(layer, "self_attn"))
+        scale, self._query_scales = attention.scaling, None
+        rotated = 2 * len(self._frequencies)  # the first so many numbers of a head
+        if rotated == self.config.kv_channels:
+            scale *= rotary.attention_scaling**2
+        elif rotary.attention_scaling != 1:
+            self._query_scales = torch.ones(self.config.kv_channels, device=device)
+            self._query_scales[:rotated] = rotary.attention_scaling**2
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         self._options = [
             LayerOptions(scale, getattr(config, "sliding_window", None) if "sliding" in kind else None)
@@ -84,7 +92,9 @@ class MappedModel:
             hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=TreeAttentionParams(attend=packed.attend, options=self._options),
+            packed_seq_params=ForestParams(
+                attend=packed.attend, options=self._options, query_scales=self._query_scales
+            ),
         )
 
         def scores(hidden: Tensor) -> TokenScores:
@@ -121,25 +131,9 @@ class MappedModel:
         return torch.where((token_ids == pad)[:, None, None], hidden.detach(), hidden)
 
     def _build(self, model: Any) -> Any:
-        config = self.config
-        options = {
-            "num_experts": config.num_moe_experts,
-            "moe_grouped_gemm": config.moe_grouped_gemm,
-            "qk_layernorm": config.qk_layernorm,
-        }
-        if has_transformer_engine(self.device):
-            spec = layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
-        else:
-            layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
-            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
-            if config.qk_layernorm:
-                attention = layer.submodules.self_attention.submodules
-                attention.q_layernorm = attention.k_layernorm = Norm
-            spec = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), Norm)
-        layer.submodules.self_attention.submodules.core_attention = Attention
         module = GPTModel(
-            config,
-            spec,
+            self.config,
+            stage_spec(self.config, self.blank, has_transformer_engine(self.device)),
             model.vocab_size,
             model.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(),

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlx.config import megatron
 from rlx.config.diffusion import Diffusion
-from rlx.config.policies import MEGATRON_FAMILIES, ModelKind, PolicyConfig
+from rlx.config.policies import ModelKind, PolicyConfig
 from rlx.config.sections import ModelConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, UserError
 from rlx.models import pretrained
@@ -59,11 +60,13 @@ class MegatronPolicy:
         from megatron.core import parallel_state
 
         config = self._config
-        hf_config = pretrained.load_config(self._model_config).get_text_config()
-        if errors := list(config.layout_errors(hf_config.to_dict(), self._kind)):
+        whole = pretrained.load_config(self._model_config)
+        hf_config = whole.get_text_config()
+        described = whole.to_dict() | hf_config.to_dict()
+        if errors := list(config.layout_errors(described, self._kind)):
             raise UserError("\n".join(f"{self._model_config.name}: {error}" for error in errors))
         _initialize_parallelism(config, self._seed)
-        mapped = hf_config.model_type in MEGATRON_FAMILIES
+        mapped = megatron.family_of(described) in megatron.FAMILIES
         self._load(mapped)
         share, settings = self._model.shares_prefixes, self._model.config
         self._splitter = MicroBatchSplitter(share)

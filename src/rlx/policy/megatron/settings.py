@@ -15,10 +15,12 @@ def has_transformer_engine(device: torch.device) -> bool:
     return device.type == "cuda" and is_installed("transformer_engine")
 
 
-def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device, experts: bool) -> dict[str, Any]:
+def run_settings(
+    policy: PolicyConfig, dtype: torch.dtype, device: torch.device, layers: int, experts: bool
+) -> dict[str, Any]:
     """Returns the settings of Megatron's config that do not describe the model."""
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    layout = {
+    layout: dict[str, Any] = {
         "tensor_model_parallel_size": policy.tensor_parallel,
         "pipeline_model_parallel_size": policy.pipeline_parallel,
         "context_parallel_size": policy.context_parallel,
@@ -32,6 +34,11 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
         "variable_seq_lengths": True,
         "virtual_pipeline_model_parallel_size": None,
     }
+    stages = policy.stage_sizes(layers)
+    assert stages  # `layout_errors` has refused any other
+    if len(set(stages)) > 1:
+        contents = [["decoder"] * size for size in stages]
+        layout["pipeline_model_parallel_layout"] = [["embedding", *contents[0]], *contents[1:-1], [*contents[-1], "loss"]]
     options = policy.backend_options
     known = [entry.name for entry in fields(TransformerConfig)]
     for name in options:
@@ -59,46 +66,48 @@ def run_settings(policy: PolicyConfig, dtype: torch.dtype, device: torch.device,
     return defaults | options | layout
 
 
-def transformer_config(
-    model: Any, shapes: dict[str, torch.Size], settings: dict[str, Any], device: torch.device
-) -> Any:
-    first = "model.layers.0"
-    experts = getattr(model, "num_experts", None) or getattr(model, "num_local_experts", None)
-    unsupported = {
-        "biases in its output or MLP matrices": any(
-            name.endswith(("o_proj.bias", "down_proj.bias")) for name in shapes
-        ),
-        "dense layers among its experts": experts and any(name.endswith("mlp.down_proj.weight") for name in shapes),
-        "positions that depend on the length": model.rope_parameters.get("rope_type") in ("dynamic", "longrope"),
-        f"the activation {model.hidden_act}": model.hidden_act != "silu",
-    }
-    if found := [feature for feature, present in unsupported.items() if present]:
-        raise UserError(f"policy=megatron cannot load this model, which has {found[0]}. Use policy=fsdp.")
+def transformer_config(blank: Any, settings: dict[str, Any], device: torch.device) -> Any:
+    """Describes the model of which `blank` is transformers' module."""
+    model = blank.config
+    names = [name for name, _ in blank.named_parameters()]
+    is_qwen3_5 = model.model_type.startswith("qwen3_5")
     description = {
         "num_layers": model.num_hidden_layers,
         "hidden_size": model.hidden_size,
         "num_attention_heads": model.num_attention_heads,
         "num_query_groups": model.num_key_value_heads,
-        "kv_channels": shapes[f"{first}.self_attn.q_proj.weight"][0] // model.num_attention_heads,
-        "ffn_hidden_size": model.intermediate_size,
+        "kv_channels": head_dim(model),
+        "ffn_hidden_size": getattr(model, "intermediate_size", None) or model.moe_intermediate_size,
         "normalization": "RMSNorm",
         "layernorm_epsilon": model.rms_norm_eps,
+        "layernorm_zero_centered_gamma": is_qwen3_5,
+        "attention_output_gate": is_qwen3_5,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": f"{first}.self_attn.q_proj.bias" in shapes,
-        "qk_layernorm": f"{first}.self_attn.q_norm.weight" in shapes,
+        "add_qkv_bias": any(name.endswith("q_proj.bias") for name in names),
+        "qk_layernorm": any(name.endswith("q_norm.weight") for name in names),
         "perform_initialization": False,
         "use_cpu_initialization": device.type == "cpu",
     }
-    if experts:
+    if sparse := [layer.mlp for layer in blank.model.layers if hasattr(layer.mlp, "experts")]:
+        experts, _, units = sparse[0].experts.down_proj.shape
+        shared = getattr(sparse[0], "shared_experts", None) or getattr(sparse[0], "shared_expert", None)
         description |= {
             "num_moe_experts": experts,
-            "moe_ffn_hidden_size": shapes[f"{first}.mlp.experts.down_proj"][2],
+            "moe_ffn_hidden_size": units,
             "moe_router_topk": model.num_experts_per_tok,
             "moe_router_pre_softmax": not getattr(model, "norm_topk_prob", True),
+            "moe_shared_expert_intermediate_size": (shared and shared.intermediate_size) or None,
+            "moe_shared_expert_gate": hasattr(sparse[0], "shared_expert_gate"),
         }
     try:
         return TransformerConfig(**description | settings)
     except (ValueError, AssertionError) as error:
         raise UserError(f"Megatron refuses these settings: {first_line(error)} Check the keys of policy.") from None
+
+
+def head_dim(model: Any) -> int:
+    """Returns the width of a query's head, from a transformers config."""
+    width = getattr(model, "qk_head_dim", None) or getattr(model, "head_dim", None)
+    return width or model.hidden_size // model.num_attention_heads

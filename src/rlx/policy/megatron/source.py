@@ -25,6 +25,6 @@ def read_block(weight_map: WeightMap, block: Block) -> Tensor:
     if not source.is_converted:
         return weight_map.stored.tensors[source.tensors[0]][block.slices]
     assert block.stored is not None  # only experts are converted in these families
-    name, offset = block.stored
-    name = next(tensor for tensor in source.tensors if name.endswith(tensor))  # a checkpoint may lack the prefix
+    ending, offset = block.stored
+    name = next(tensor for tensor in source.tensors if tensor.endswith(ending))
     return weight_map.stored.tensors[name][Block(name, offset, block.size[-len(offset) :]).slices]
