@@ -6,13 +6,17 @@ import sys
 import pytest
 
 PROGRAM = """
+from types import SimpleNamespace
 import torch
 from megatron.core.transformer.moe import moe_utils
 from rlx.config.policies import MegatronConfig
+from rlx.config.sections import ModelConfig
 from rlx.policy.megatron import settings
 
+model, described = ModelConfig("any", dtype="bfloat16"), SimpleNamespace(model_type="mixtral", num_hidden_layers=2)
+
 def on_gpu():
-    found = settings.run_settings(MegatronConfig(), torch.bfloat16, torch.device("cuda"), layers=2, experts=True)
+    found = settings.run_settings(MegatronConfig(), model, torch.device("cuda"), described, experts=True)
     return found["moe_grouped_gemm"], found["moe_permute_fusion"]
 
 settings.is_installed = lambda package: False

@@ -4,6 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
+BIASED_FAMILIES = ("glm4_moe", "deepseek_v3")  # whose routers score by a sigmoid, and choose with a bias
+
+_ROUTING_OPTIONS = (
+    *("moe_router_", "moe_aux_loss_coeff", "moe_z_loss_coeff", "moe_expert_capacity_factor"),
+    *("moe_enable_routing_replay", "moe_virtual_expert_load_balance"),
+)
+_OF_LOGITS_OR_PADDING = ("moe_router_dtype", "moe_router_force_", "moe_router_padding_")
 
 
 def family_of(model: dict[str, Any]) -> str:
@@ -21,6 +28,13 @@ def unsupported_features(model: dict[str, Any]) -> Iterator[str]:
         yield "positions that depend on the length"
     if (activation := model.get("hidden_act", "silu")) != "silu":
         yield f"the activation {activation}"
+
+
+def routing_options(options: dict[str, Any]) -> list[str]:
+    """Return those options of Megatron's config that take effect only where its own routers choose the experts."""
+    return [
+        name for name in options if name.startswith(_ROUTING_OPTIONS) and not name.startswith(_OF_LOGITS_OR_PADDING)
+    ]
 
 
 def stage_sizes(layers: int, stages: int, first: int | None, last: int | None) -> list[int] | None:

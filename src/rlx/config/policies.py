@@ -105,6 +105,7 @@ class MegatronConfig(PolicyConfig):
     def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
         yield from super().layout_errors(model, kind)
         yield from self._family_errors(model, kind)
+        yield from self._routing_errors(model)
         is_mapped = megatron.family_of(model) in megatron.FAMILIES
         experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts")
         widths = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
@@ -129,6 +130,17 @@ class MegatronConfig(PolicyConfig):
                 f"The model's {layers} layers cannot be spread by {given}. Choose sizes that give each stage a layer, "
                 "and each layer a stage."
             )
+
+    def _routing_errors(self, model: dict[str, Any]) -> Iterator[str]:
+        family, keys = megatron.family_of(model), " and ".join(self.keys_that_need_routes)
+        if keys and family not in megatron.FAMILIES:
+            yield f"{keys} cannot work with {family}, which Megatron-Bridge builds. Use policy=fsdp."
+        for option in megatron.routing_options(self.backend_options):
+            if keys or family in megatron.BIASED_FAMILIES:
+                yield (
+                    f"policy.backend_args.megatron.{option} needs Megatron's own routers, and rlx's choose the experts "
+                    f"for {keys or family}. Remove the option. See docs/experts.md for rlx's keys."
+                )
 
     def _family_errors(self, model: dict[str, Any], kind: ModelKind) -> Iterator[str]:
         family, families = megatron.family_of(model), ", ".join(megatron.FAMILIES)

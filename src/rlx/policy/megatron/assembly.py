@@ -15,7 +15,7 @@ def assemble(
     parameters: Mapping[Any, MappedParameter],
     shapes: Mapping[str, torch.Size],
     value: Callable[[Tensor], Tensor],
-    dtype: torch.dtype,
+    dtypes: Mapping[str, torch.dtype],
     device: torch.device,
     every_rank: bool,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -31,6 +31,7 @@ def assemble(
     suppliers = _choose_suppliers([block for mapped in parameters.values() for block in mapped.blocks])
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs all ranks for the first call on a group
     for name, shape in shapes.items():
+        dtype = dtypes[name]
         held: dict[Block, Tensor] = {}
         for parameter in parameters_by_name[name]:  # all replicas call `value`, which may be a collective among them
             mapped = parameters[parameter]

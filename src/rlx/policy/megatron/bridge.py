@@ -34,6 +34,7 @@ class BridgedModel:
     """This is a rank's part of a model that Megatron-Bridge builds and loads."""
 
     shares_prefixes = False
+    routing = None  # its routers are Megatron's own
 
     def __init__(self, policy: PolicyConfig, model: ModelConfig, device: torch.device) -> None:
         if policy.context_parallel > 1:
@@ -52,8 +53,8 @@ class BridgedModel:
         except ValueError as error:
             raise UserError(f"Megatron-Bridge cannot load {model.name}: {first_line(error)} Use policy=fsdp.") from None
         self.config = provider = self.bridge.to_megatron_provider(load_weights=True)
-        settings = run_settings(policy, self.dtype, device, provider.num_layers, bool(provider.num_moe_experts))
-        for name, value in settings.items():
+        described = self.weight_map.blank.config.get_text_config()
+        for name, value in run_settings(policy, model, device, described, bool(provider.num_moe_experts)).items():
             setattr(provider, name, value)
         provider.gradient_accumulation_fusion = False
         provider.finalize()

@@ -3,7 +3,6 @@
 Each rank writes and reads its own blocks of transformers' tensors.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,33 +26,36 @@ def save(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, fold
     shapes: dict[str, torch.Size] = {}
     for number, (parameter, mapped) in enumerate(model.mapped.items()):
         replicas = optimizer.replicas(parameter)
-        for kind in (MASTER, *MOMENTS):
+        for kind in (MASTER, *MOMENTS) if parameter.requires_grad else (MASTER,):
             parts = mapped.split(optimizer.gather(parameter, kind))
             if number % replicas.size() == replicas.rank():  # the replicas share the writing
                 for block, part in zip(mapped.blocks, parts, strict=True):
                     blocks[_key(block, kind), block.offset] = part.to("cpu", copy=True)
                     shapes[_key(block, kind)] = model.shapes[block.name]
-    for name in model.shapes:
-        blocks[f"optimizer.{name}.step", ()] = torch.tensor(float(optimizer.steps))
-        shapes[f"optimizer.{name}.step"] = torch.Size()
+        for block in mapped.blocks if parameter.requires_grad else ():
+            blocks[_key(block, "step"), ()] = torch.tensor(float(optimizer.steps))
+            shapes[_key(block, "step")] = torch.Size()
     storage.write_with(_Writer(blocks, shapes), folder)
 
 
 def load(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, folder: Path) -> None:
+    """A router's bias that the checkpoint lacks stays as it is, and so do the moments of a router that was frozen."""
+    saved = storage.names(folder)
     for kind in (MASTER, *MOMENTS):  # one at a time, to spare host memory
-        blocks = {(_key(block, kind), block.offset): torch.empty(block.size) for block in _blocks(model)}
+        wanted = {
+            parameter: mapped
+            for parameter, mapped in model.mapped.items()
+            if (kind == MASTER or parameter.requires_grad)
+            and (_key(mapped.blocks[0], kind) in saved or ".mlp.gate." not in mapped.blocks[0].name)
+        }
+        held = [block for mapped in wanted.values() for block in mapped.blocks]
+        blocks = {(_key(block, kind), block.offset): torch.empty(block.size) for block in held}
         blocks[f"optimizer.{next(iter(model.shapes))}.step", ()] = steps = torch.empty(())
-        storage.load(
-            {}, folder, _Reader(blocks, {_key(block, kind): model.shapes[block.name] for block in _blocks(model)})
-        )
-        for parameter, mapped in model.mapped.items():
+        storage.load({}, folder, _Reader(blocks, {_key(block, kind): model.shapes[block.name] for block in held}))
+        for parameter, mapped in wanted.items():
             parts = [blocks[_key(block, kind), block.offset] for block in mapped.blocks]
             optimizer.put(parameter, kind, mapped.join(parts, parameter))
     optimizer.set_steps(int(steps))
-
-
-def _blocks(model: MappedModel) -> Iterator[Block]:
-    return (block for mapped in model.mapped.values() for block in mapped.blocks)
 
 
 def _key(block: Block, kind: str) -> str:

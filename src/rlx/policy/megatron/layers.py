@@ -1,4 +1,4 @@
-"""What rlx puts into Megatron's layers: its attention, and a norm that takes sequence parallelism."""
+"""What rlx puts into Megatron's layers: the forest, its attention, and a norm that takes sequence parallelism."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,16 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 
 from rlx.models.attention import Attend, LayerOptions
+from rlx.models.recurrent.operations import Recurrence
 
 
 @dataclass
 class ForestParams(PackedSeqParams):  # type: ignore[misc]
-    """This argument carries a micro-batch's attention to every layer. No other survives recomputation unchanged."""
+    """This argument carries a micro-batch's forest to every layer. No other survives recomputation unchanged."""
 
     attend: Attend | None = None
     options: list[LayerOptions] | None = None  # by layer
+    recurrence: Recurrence | None = None
     query_scales: Tensor | None = None  # [dim], where RoPE scales only the part of a head that it rotates
 
 

@@ -25,7 +25,6 @@ _TABLE: dict[str, tuple[int | None, tuple[str, ...]]] = {
     "mlp.linear_fc1.weight": (_ROWS, ("mlp.gate_proj.weight", "mlp.up_proj.weight")),
     "mlp.linear_fc2.weight": (_COLUMNS, ("mlp.down_proj.weight",)),
     "mlp.router.weight": (_REPLICATED, ("mlp.gate.weight",)),
-    "mlp.router.expert_bias": (_REPLICATED, ("mlp.gate.e_score_correction_bias",)),
     "mlp.shared_experts.linear_fc1.weight": (_ROWS, ("{shared}.gate_proj.weight", "{shared}.up_proj.weight")),
     "mlp.shared_experts.linear_fc2.weight": (_COLUMNS, ("{shared}.down_proj.weight",)),
     "mlp.shared_experts.gate_weight": (_REPLICATED, ("mlp.shared_expert_gate.weight",)),
@@ -87,7 +86,7 @@ class ParameterMapper:
     """This is a function from the name of one of a rank's Megatron parameters to its `MappedParameter`."""
 
     config: Any  # of transformers
-    shapes: dict[str, torch.Size]  # of its parameters, a tied one once, and of its routers' biases
+    shapes: dict[str, torch.Size]  # of its parameters, a tied one once
     tensor_rank: int
     tensor_ranks: int
     first_layer: int
@@ -128,7 +127,9 @@ class ParameterMapper:
             heads += [("q", 2 * query + half) for half in range(2) for query in queries]
             heads += [("k", group), ("v", group)]
         size = (config.head_dim, config.hidden_size)
-        return MappedParameter([Block(f"{prefix}{part}_proj.weight", (head * size[0], 0), size) for part, head in heads])
+        return MappedParameter(
+            [Block(f"{prefix}{part}_proj.weight", (head * size[0], 0), size) for part, head in heads]
+        )
 
     def _by_key_heads(self, prefix: str, *, convolution: bool) -> MappedParameter:
         """Maps a gated delta layer's convolution or input matrix, whose rows rlx orders by key head."""

@@ -14,15 +14,20 @@ from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
 from rlx.models.head import Head, ScoreRequest, TokenScores
+from rlx.models.recurrent.forest import ForkedRecurrence
+from rlx.models.recurrent.operations import Recurrence
+from rlx.models.routers import router_biases
 from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
+from rlx.policy.megatron.gated_delta import GatedDeltaLayer
 from rlx.policy.megatron.layers import ForestParams
-from rlx.policy.megatron.mapping import ParameterMapper
+from rlx.policy.megatron.mapping import Block, MappedParameter, ParameterMapper
+from rlx.policy.megatron.routing import StageRouting
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
 from rlx.policy.megatron.source import complete_weight_map, read_block
 from rlx.policy.megatron.specs import stage_spec
-from rlx.policy.scoring import PackedMicroBatch
+from rlx.policy.scoring import FILLER, PackedMicroBatch
 from rlx.records import Batch
 
 # What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
@@ -43,7 +48,7 @@ class MappedModel:
         config = self.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
         experts = any("experts" in name for name in self.shapes)
-        settings = run_settings(policy, self.dtype, device, config.num_hidden_layers, experts)
+        settings = run_settings(policy, model, device, config, experts)
         self.config = transformer_config(self.blank, settings, device)
         self.module = self._build(config).to(device)
         experts_per_rank = (self.config.num_moe_experts or 0) // policy.expert_parallel
@@ -57,9 +62,21 @@ class MappedModel:
         )
         self.mapped = {parameter: mapper(name) for name, parameter in self.module.named_parameters()}
         for parameter, mapped in self.mapped.items():
-            parameter.data.copy_(self.stored(parameter))
             parameter.tensor_model_parallel = mapped.is_split  # the norm relies on it, and only a random start sets it
+        self.routing = StageRouting(policy, self.module, self.blank, device)
+        self._bias_shapes = {name: bias.shape for name, bias in router_biases(self.blank).items()}  # of all stages
+        self.shapes |= self._bias_shapes
+        for name, bias in self.routing.biases.items():
+            self.mapped[bias] = MappedParameter([Block(name, (0,), tuple(bias.shape))], is_split=False)
+        for tensor in self.mapped:
+            tensor.data.copy_(self.stored(tensor))
+        self._mixer = next((part for part in self.module.modules() if isinstance(part, GatedDeltaLayer)), None)
+        if self._mixer:
+            self._mixer.check_kernels()
+        self._prepare_attention(config)
 
+    def _prepare_attention(self, config: Any) -> None:
+        device = self.device
         # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
         rotary = type(self.blank.model.rotary_emb)(config)
         self._frequencies = rotary.inv_freq.to(device)
@@ -88,14 +105,20 @@ class MappedModel:
         multiple = policy.context_parallel * policy.tensor_parallel * (16 if self.config.fp8 else 1)
         packed = PackedMicroBatch(batch, self.shares_prefixes, multiple, context, self.device)
         angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
+        recurrence: Recurrence | None = None
+        if self._mixer:
+            recurrence = ForkedRecurrence(packed.forest.padded(multiple).parents(), self.device)
+            recurrence = context.around_recurrence(recurrence) if context else recurrence
+        self.routing.begin_pass(None if batch.samples[0] is FILLER else packed)
         hidden = module.decoder(
             hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
             packed_seq_params=ForestParams(
-                attend=packed.attend, options=self._options, query_scales=self._query_scales
+                attend=packed.attend, options=self._options, recurrence=recurrence, query_scales=self._query_scales
             ),
         )
+        self.routing.end_pass(hidden)
 
         def scores(hidden: Tensor) -> TokenScores:
             if self.config.sequence_parallel:  # with either head, every rank gets the whole gradient of `hidden`
@@ -107,8 +130,12 @@ class MappedModel:
     def full_tensors(
         self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`."""
-        return assemble(self.mapped, self.shapes, value, dtype, self.device, every_rank)
+        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`.
+
+        The routers' biases stay in float32, since rounding them would change which experts are chosen.
+        """
+        dtypes = {name: torch.float32 if name in self._bias_shapes else dtype for name in self.shapes}
+        return assemble(self.mapped, self.shapes, value, dtypes, self.device, every_rank)
 
     def _score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""

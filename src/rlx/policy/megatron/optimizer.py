@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
@@ -20,6 +21,7 @@ class DistributedAdamW:
     """This is Megatron's distributed optimizer.
 
     Each data-parallel replica of a parameter keeps a shard of its float32 values and moments, which may be empty.
+    `gather` and `put` also take the master weights of a tensor that is not trained, which each rank keeps whole.
     """
 
     def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory) -> None:
@@ -43,6 +45,7 @@ class DistributedAdamW:
         self._owners = {
             parameter: part for part in self._parts for buffer in part.buffers for parameter in buffer.params
         }
+        self._unrounded: dict[Tensor, Tensor] = {}  # of frozen parameters that are narrower than float32
         self.module.zero_grad_buffer()
         self._state()  # creates the moments, so that the first step has no more room than any later one
 
@@ -70,10 +73,14 @@ class DistributedAdamW:
         return self._host.readable(parameter)
 
     def replicas(self, parameter: Tensor) -> dist.ProcessGroup:
+        if parameter not in self._owners:
+            return parallel_state.get_data_parallel_group(with_context_parallel=True)
         return self._owners[parameter].data_parallel_group
 
     def gather(self, parameter: Tensor, kind: str) -> Tensor:
         """Returns a parameter's master weights or one of its moments. All its `replicas` must call this together."""
+        if parameter not in self._owners:
+            return self._unrounded.get(parameter, parameter.detach())
         values = torch.zeros(parameter.numel(), device=parameter.device)
         if shard := self._shard(parameter):
             elements, state = shard
@@ -84,7 +91,10 @@ class DistributedAdamW:
     def put(self, parameter: Tensor, kind: str, values: Tensor) -> None:
         if kind == MASTER:
             parameter.data.copy_(values)
-        if shard := self._shard(parameter):
+        if parameter not in self._owners:
+            if parameter.dtype != torch.float32:
+                self._unrounded[parameter] = values.to("cpu", torch.float32, copy=True)
+        elif shard := self._shard(parameter):
             elements, state = shard
             state[kind].copy_(values.flatten()[elements])
 

@@ -22,7 +22,14 @@ from rlx.policy.base import Loss, RankInfo, WeightSelection
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
-from rlx.policy.scoring import FILLER, MicroBatchSplitter, apply_loss, default_micro_batching, to_record
+from rlx.policy.scoring import (
+    FILLER,
+    MicroBatchSplitter,
+    apply_loss,
+    default_micro_batching,
+    to_record,
+    with_sequence_count,
+)
 from rlx.policy.splitting import describe_failure
 from rlx.process import progress
 from rlx.records import Batch, Scores, TrainingSample
@@ -97,6 +104,10 @@ class MegatronPolicy:
 
             self._model = BridgedModel(self._config, self._model_config, self._device)
             weights_class = BridgedWeights
+        self._routing = self._model.routing
+        for name, parameter in self._model.module.named_parameters():
+            if self._config.freeze_router and ".mlp.router." in name:
+                parameter.requires_grad_(False)
         if self._optim:
             self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim, self._host)
             self._weights = weights_class(self._model, self._optimizer)
@@ -155,6 +166,8 @@ class MegatronPolicy:
 
             return output, finish
 
+        if self._routing:
+            self._routing.begin_batch(with_sequence_count(batch), trains=loss is not None)
         if split:
             with torch.set_grad_enabled(loss is not None):
                 get_forward_backward_func()(
@@ -166,14 +179,19 @@ class MegatronPolicy:
                     micro_batch_size=1,
                     forward_only=loss is None,
                 )
-        return collector.scores()
+        return replace(collector.scores(), router_stats=self._routing and self._routing.end_batch(loss is not None))
 
     async def step(self, lr: float) -> float:
         await self.restore()
-        return await compute(self._optimizer.step, lr)
+        norm = await compute(self._optimizer.step, lr)
+        if self._routing:
+            await compute(self._routing.step)
+        return norm
 
     async def discard_gradients(self) -> None:
         await compute(self._optimizer.discard_gradients)
+        if self._routing:
+            self._routing.discard()
         await compute(gc.collect)  # a pass that was broken off may leave its activations in reference cycles
         await compute(free_memory, self._device)
 

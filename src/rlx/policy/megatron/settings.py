@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 
+from rlx.config.megatron import BIASED_FAMILIES
 from rlx.config.policies import PolicyConfig, is_installed
+from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line, suggest
+from rlx.models.device import compute_dtype
 from rlx.policy.megatron.experts import prepare_experts
 
 
@@ -16,9 +19,11 @@ def has_transformer_engine(device: torch.device) -> bool:
 
 
 def run_settings(
-    policy: PolicyConfig, dtype: torch.dtype, device: torch.device, layers: int, experts: bool
+    policy: PolicyConfig, model: ModelConfig, device: torch.device, described: Any, experts: bool
 ) -> dict[str, Any]:
-    """Returns the settings of Megatron's config that do not describe the model."""
+    """Returns the settings of Megatron's config that do not describe the model. `described` is its text config."""
+    dtype = compute_dtype(model, device)
+    router_in_float32 = model.router_dtype == "float32" or described.model_type in BIASED_FAMILIES  # as in transformers
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     layout: dict[str, Any] = {
         "tensor_model_parallel_size": policy.tensor_parallel,
@@ -34,11 +39,15 @@ def run_settings(
         "variable_seq_lengths": True,
         "virtual_pipeline_model_parallel_size": None,
     }
-    stages = policy.stage_sizes(layers)
+    stages = policy.stage_sizes(described.num_hidden_layers)
     assert stages  # `layout_errors` has refused any other
     if len(set(stages)) > 1:
         contents = [["decoder"] * size for size in stages]
-        layout["pipeline_model_parallel_layout"] = [["embedding", *contents[0]], *contents[1:-1], [*contents[-1], "loss"]]
+        layout["pipeline_model_parallel_layout"] = [
+            ["embedding", *contents[0]],
+            *contents[1:-1],
+            [*contents[-1], "loss"],
+        ]
     options = policy.backend_options
     known = [entry.name for entry in fields(TransformerConfig)]
     for name in options:
@@ -59,7 +68,7 @@ def run_settings(
         "attention_dropout": 0.0,
         "moe_token_dispatcher_type": "alltoall",
         "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32",
+        "moe_router_dtype": "fp32" if router_in_float32 else None,
         **(prepare_experts(device, has_transformer_engine(device)) if experts else {}),
         **(recompute if policy.activation_checkpointing else {}),
     }

@@ -7,6 +7,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from rlx.policy.megatron.gated_delta import GatedDeltaLayer
 from rlx.policy.megatron.latent_attention import LatentAttention
 from rlx.policy.megatron.layers import Attention, Norm, ParallelLinears
 
@@ -50,6 +51,8 @@ def _layer_spec(config: Any, blank: Any, transformer_engine: bool) -> Any:
 
 def _replacement_mixer(blank: Any) -> tuple[type, Any] | None:
     """Returns the class that takes the place of Megatron's attention in this layer, and transformers' module for it."""
+    if hasattr(blank, "linear_attn"):
+        return GatedDeltaLayer, blank.linear_attn
     if hasattr(blank.self_attn, "kv_b_proj"):
         return LatentAttention, blank.self_attn
     return None
