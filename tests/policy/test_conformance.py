@@ -1,5 +1,6 @@
 """What every policy must do under every layout: give the results of a plain computation, one sequence at a time."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from rlx.config.policies import is_installed
 from rlx.config.schema import GROUPS
 from rlx.config.sections import LoraConfig, OptimConfig
 from rlx.errors import DeviceMemoryError, RetryFromCheckpoint, UserError
+from rlx.models.pretrained import has_experts
 from rlx.records import Batch, MicroBatching
 from rlx.trainers.plugin_loss import PluginLoss
 from tests.support.episode_loss import episode_loss, plain_episode_backward, with_kept_sets
@@ -53,7 +55,14 @@ LAYOUTS = {
     "tp2-pp2": (4, TP | PP),
     "tp2-ep2": (4, TP | EP),
     "cp2-ep2-pp2": (4, CP | EP | PP),
+    "short-first": (2, PP | {"first_stage_layers": 1}),
+    "short-last": (2, PP | {"last_stage_layers": 1}),
+    "pp4": (4, {"pipeline_parallel": 4, "last_stage_layers": 1}),
+    "short-first-ep2": (4, EP | PP | {"first_stage_layers": 1}),
 }
+# rlx gives Megatron layers of its own for these. Each has three layers, so that two stages are uneven.
+WITH_EXPERTS = "glm4_moe deepseek_v3 qwen3_5_moe_text"
+UNEVEN = f"{WITH_EXPERTS} qwen3_5_text"
 NO_PLAN = ("gpt2", "gpt_oss")  # transformers has none for tensor parallelism
 LLAMA3 = (
     ("rope_type", "llama3"),
@@ -87,6 +96,13 @@ CASES = [
     *cases("megatron", "llama", "sp2 recompute selective tp2-pp2 dp2-cp2", "matrix"),
     *cases("megatron", "qwen2 qwen3", "tp2 sp2", "matrix"),
     *cases("megatron", "mixtral", "one tp2 ep2 tp2-ep2 cp2-ep2-pp2", "matrix"),
+    *cases("megatron", "deepseek_v3", "ep2", "system"),
+    *cases("megatron", "glm4_moe", "short-first", "system"),
+    *cases("megatron", "qwen3_5_moe_text", "tp2", "system"),
+    *cases("megatron", UNEVEN, "one dp2 cp2 pp2 recompute selective", "matrix"),
+    *cases("megatron", "glm4_moe qwen3_5_moe_text", "ep2", "matrix"),
+    *cases("megatron", "glm4_moe deepseek_v3 qwen3_5_text", "tp2", "matrix"),
+    *cases("megatron", WITH_EXPERTS, "tp2-ep2 cp2-ep2-pp2 short-first-ep2", "matrix"),
     *cases("automodel", "llama", "dp2 tp2", "system"),
     *cases("automodel", "llama", "one cp2 sp2 offload dp2-tp2 hsdp", "matrix"),
     *cases("automodel", "qwen3", "dp2 tp2", "matrix"),
@@ -153,6 +169,7 @@ def test_logprobs_and_gradient_are_the_plain_ones(start, tiny, backend, family, 
         *cases("automodel", "llama", "tp2", "system"),
         *cases("fsdp", "gemma2", "sp2", "matrix"),
         *cases("megatron", "llama", "sp2", "matrix"),
+        *cases("megatron", UNEVEN, "tp2", "matrix"),
         *cases("automodel", "llama", "cp2", "matrix"),
     ],
 )
@@ -178,6 +195,16 @@ def test_a_plugin_gets_whole_episodes_with_entropy_and_kept_sets_under_every_lay
 def real_heads(family):
     """Overrides that give a tiny model heads of 64 numbers, and weights small enough for that width."""
     heads = {"n_head": 4} if family == "bloom" else {"head_dim": 64}
+    if family == "deepseek_v3":
+        heads = {
+            "qk_rope_head_dim": 32,
+            "qk_nope_head_dim": 64,
+            "v_head_dim": 64,
+            "q_lora_rank": 64,
+            "kv_lora_rank": 64,
+        }
+    elif family.startswith("qwen3_5"):
+        heads |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     return {"hidden_size": 256, "initializer_range": 0.05, **heads}
 
 
@@ -189,7 +216,7 @@ def assert_near_float32(world, policy, folder, family):
     error = relative_error(first_moment("saved", plain), gradient(plain))
     print(f"{family}: log-probabilities differ by {gap:.1e}, and the gradient by {error:.1e}")
     assert gap < 0.03
-    assert error < (0.15 if "moe" in family else 0.05)  # rounding sends the odd token to another expert
+    assert error < (0.15 if has_experts(plain.config) else 0.05)  # rounding sends the odd token to another expert
 
 
 def on_gpus(case):
@@ -203,7 +230,7 @@ GPU_CASES = [
     *cases("fsdp", "llama", "one offload1"),
     *cases("fsdp", "qwen2 qwen3_moe", "one"),
     *cases("sharded_alone", "qwen3", "one"),
-    *cases("megatron", "qwen3 qwen3_moe", "one"),
+    *cases("megatron", f"qwen3 qwen3_moe {UNEVEN}", "one"),
     *cases("automodel", "llama qwen3", "one"),
 ]
 
@@ -218,11 +245,14 @@ def test_the_same_on_gpus(start, tiny, backend, family, layout):
     assert_near_float32(world, policy, folder, family)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_the_tolerances_of_the_gpu_tests_suit_bfloat16(start, tiny, family):
+@pytest.mark.parametrize(
+    ("backend", "family", "layout"),
+    [*cases("fsdp", "llama qwen3_moe", "one"), *cases("megatron", UNEVEN, "one", "matrix")],
+)
+def test_the_tolerances_of_the_gpu_tests_suit_bfloat16(start, tiny, backend, family, layout):
     folder = tiny(family, **real_heads(family))
     world, policy = start(
-        "fsdp", "one", folder, model={"dtype": "bfloat16"}, optim=OBSERVED["optim"], micro_batch_tokens=400
+        backend, layout, folder, model={"dtype": "bfloat16"}, optim=OBSERVED["optim"], micro_batch_tokens=400
     )
     assert_near_float32(world, policy, folder, family)
 
@@ -235,6 +265,7 @@ def test_the_tolerances_of_the_gpu_tests_suit_bfloat16(start, tiny, family):
         *cases("megatron", "qwen3_moe", "ep2", "system"),
         *cases("automodel", "llama", "dp2", "system"),
         *cases("automodel", "llama", "one tp2", "matrix"),
+        *cases("megatron", UNEVEN, "tp2", "matrix"),
     ],
 )
 def test_two_steps_are_clipped_adamw(start, tiny, backend, family, layout):
@@ -257,6 +288,7 @@ def test_two_steps_are_clipped_adamw(start, tiny, backend, family, layout):
         *cases("megatron", "qwen3", "tp2", "system"),
         *cases("megatron", "qwen3_moe", "ep2", "system"),
         *cases("automodel", "qwen3", "dp2", "system"),
+        *cases("megatron", UNEVEN, "tp2", "matrix"),
     ],
 )
 def test_weight_decay_reaches_norms_only_if_asked(start, tiny, backend, family, layout, decay_norms):
@@ -305,6 +337,7 @@ def test_sharded_adapters_of_fused_experts_train_as_on_one_rank(start, tiny):
     [
         *cases("fsdp", "llama", "dp2"),
         *cases("megatron", "llama", "tp2", "system"),
+        *cases("megatron", UNEVEN, "tp2", "matrix"),
         *cases("automodel", "llama", "dp2", "matrix"),
     ],
 )
@@ -337,6 +370,55 @@ def test_megatron_scales_positions_as_transformers_does(start, tmp_path, rope):
     assert (
         gradient_error(world, policy, load_plain(folder), random_samples(np.random.default_rng(0), 8), "saved") < 1e-4
     )
+
+
+SCALED = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 100.0}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("family", "layout", "overrides"),
+    [
+        ("llama", "pp4", {"num_hidden_layers": 6}),
+        ("llama", "short-last", {"num_hidden_layers": 4}),
+        ("qwen3_moe", "ep2", {"mlp_only_layers": [1]}),
+        ("glm4_moe", "tp2", {"rope_parameters": SCALED, "norm_topk_prob": False, "n_shared_experts": 2}),
+        ("glm4_moe", "tp2", {"use_qk_norm": False, "attention_bias": False, "n_group": 1, "topk_group": 1}),
+        ("deepseek_v3", "tp2", {"rope_parameters": SCALED | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+        ("deepseek_v3", "tp2", {"rope_parameters": SCALED, "q_lora_rank": None, "rope_interleave": False}),
+        ("deepseek_v3", "tp2", {"first_k_dense_replace": 3}),  # without experts, and so without sequence parallelism
+        ("qwen3_5_text", "pp2", {"rope_parameters": SCALED, "tie_word_embeddings": True}),
+        ("qwen3_5_text", "cp2-sp2", {"linear_num_key_heads": 4, "linear_num_value_heads": 8}),
+    ],
+)
+def test_megatron_follows_each_option_of_a_family(start, tmp_path, family, layout, overrides):
+    """The norms' weights are random too, and the branches are long enough for a recurrent state to be forked."""
+    plain = load_plain(folder := save_model(tmp_path / "model", family, **copy.deepcopy(overrides)))
+    for name, parameter in plain.named_parameters():
+        if "norm" in name or name.endswith(".bias"):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    plain.save_pretrained(folder)
+    world, policy = start("megatron", layout, folder, optim=OBSERVED["optim"])
+    samples = random_samples(np.random.default_rng(0), 8, branch=70)
+    assert gradient_error(world, policy, plain, samples, "saved") < 1e-4
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", UNEVEN.split())
+def test_a_checkpoint_of_uneven_layers_moves_to_megatron_and_back(start, tiny, family):
+    plain, settings = load_plain(tiny(family)), {"eps": 1e-3, "weight_decay": 0.1}
+    optimizer = torch.optim.AdamW(decay_groups(plain), lr=1e-2, **settings)
+    route = ["megatron:tp2", "fsdp:one", "megatron:pp2", "megatron:ep2" if family in WITH_EXPERTS else "megatron:cp2"]
+    for number, stop in enumerate(route):
+        world, policy = start(*stop.split(":"), tiny(family), optim=OptimConfig(**settings))
+        if number:
+            world.run(policy.load(Path(f"step_{number}").absolute()))
+        world.step(policy, samples := random_samples(np.random.default_rng(number), 6), lr=1e-2)
+        world.save(policy, f"step_{number + 1}")
+        plain_backward(plain, samples, 0.7)
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        torch.testing.assert_close(world.exported(policy, f"exported{number}"), plain.state_dict(), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -401,6 +483,7 @@ def plain_values_backward(model, samples):
         *cases("megatron", "llama", "one dp2 tp2 recompute tp2-pp2", "matrix"),
         *cases("megatron", "qwen2 qwen3 mixtral", "tp2", "matrix"),
         *cases("megatron", "mixtral", "cp2-ep2-pp2", "matrix"),
+        *cases("megatron", "deepseek_v3 qwen3_5_text", "tp2 pp2", "matrix"),
         *cases("automodel", "llama", "dp2 sp2", "system"),
         *cases("automodel", "llama", "one tp2 cp2 offload dp2-tp2", "matrix"),
         *cases("automodel", "qwen3 mistral", "tp2 sp2", "matrix"),
@@ -471,7 +554,11 @@ def test_a_new_scalar_head_starts_at_zero_and_its_checkpoint_moves_between_backe
 
 @pytest.mark.parametrize(
     ("backend", "family", "layout"),
-    [*cases("fsdp", "llama", "cp2 tp2"), *cases("megatron", "llama", "cp2 pp2", "system")],
+    [
+        *cases("fsdp", "llama", "cp2 tp2"),
+        *cases("megatron", "llama", "cp2 pp2", "system"),
+        *cases("megatron", UNEVEN, "cp2", "matrix"),
+    ],
 )
 def test_the_top_k_come_with_integer_ids(start, tiny, backend, family, layout):
     world, teacher = start(backend, layout, tiny(family), frozen=True)

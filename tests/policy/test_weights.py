@@ -127,6 +127,8 @@ def case(backend, family, mark, ranks=2, **layout):
         case("megatron", "qwen3_moe", "system", expert_parallel=2),
         case("megatron", "llama", "system", pipeline_parallel=2),
         case("megatron", "llama", "matrix", tensor_parallel=2),
+        case("megatron", "glm4_moe", "matrix", pipeline_parallel=2),
+        case("megatron", "deepseek_v3", "matrix", tensor_parallel=2),
         case("megatron", "qwen3_moe", "matrix", ranks=4, tensor_parallel=2, expert_parallel=2),
     ],
 )

@@ -97,6 +97,20 @@ PLAIN_FAMILIES = {
     "bart": {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48},
 }
 FAMILIES = TREE_FAMILIES | HYBRID_FAMILIES | PATH_FAMILIES | PLAIN_FAMILIES
+_GROUPED = {
+    **_DENSE,
+    **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "routed_scaling_factor": 2.5},
+    **{"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 3},
+}
+# They have a dense first layer, a shared expert, and routers with groups and a bias. Only tests that name them use them.
+BIASED_FAMILIES = {
+    "glm4_moe": {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": {
+        **_GROUPED,
+        **{"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10, "rms_norm_eps": 1e-3},
+        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+    },
+}
 
 
 def make_tokenizer(adds_bos=True, template=TEMPLATE):
@@ -111,10 +125,15 @@ def make_tokenizer(adds_bos=True, template=TEMPLATE):
 def save_model(folder, family="llama", seed=0, **overrides):
     ids = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS}
     spread = {"initializer_range": 0.15, "init_std": 0.15}  # wide enough for the context to matter
-    config = transformers.AutoConfig.for_model(family, **(ids | spread | FAMILIES[family] | overrides))
+    config = transformers.AutoConfig.for_model(
+        family, **(ids | spread | (FAMILIES | BIASED_FAMILIES)[family] | overrides)
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     _lengthen_memory(model)
+    for name, bias in model.named_buffers():
+        if family in BIASED_FAMILIES and name.endswith("e_score_correction_bias"):
+            bias.normal_(std=0.1)
     model.generation_config.eos_token_id = [EOS, END]
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)

@@ -85,6 +85,20 @@ def with_draft_layer(folder, family="glm4_moe"):
     return rewrite(folder, tensors | {name.replace(".1.", ".2.", 1): tensor + 1 for name, tensor in last.items()})
 
 
+def as_qwen3_5_is_published(folder):
+    """All of a layer's experts lie in two tensors, and the multi-token head lies under `mtp`."""
+    tensors = multimodal(folder, "qwen3_5_moe")
+    for layer in range(2):
+        prefix = f"model.language_model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{expert}.{matrix}_proj.weight") for expert in range(4)])
+            for matrix in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+    head = {name.replace("model.language_model.layers.1.", "mtp.layers.0."): own + 1 for name, own in tensors.items()}
+    return rewrite(folder, head | tensors | {"mtp.fc.weight": torch.rand(32, 64)})
+
+
 def without_prefix(folder, family="gpt2"):
     """As the first GPT-2 was saved: from the base model, with the causal masks among the weights."""
     tensors = plain(folder, family, save_model, tie_word_embeddings=True)
@@ -162,6 +176,7 @@ SOURCES = {
         for family in ("qwen2", "gemma2", "phi", "granite", "bloom", "mamba", "lfm2", "bart")
     },
     "glm4_moe-draft_layer": with_draft_layer,
+    "qwen3_5_moe-published": as_qwen3_5_is_published,
     "gpt2-no_prefix": without_prefix,
     "qwen3_moe-no_prefix": partial(without_prefix, family="qwen3_moe"),
     "llama-pickled": pickled,

@@ -85,7 +85,20 @@ def test_gym_megatron_vllm_async_and_ray_together(rlx, tmp_path):
     ("family", "mistake", "message"),
     [
         ("llama", "policy.tensor_parallel=4", "does not divide the model's 2 key-value heads"),
-        ("llama", "policy=megatron policy.pipeline_parallel=3", "does not divide the model's 2 layers"),
+        (
+            "llama",
+            "policy=megatron policy.pipeline_parallel=3",
+            "2 layers cannot be spread by policy.pipeline_parallel=3",
+        ),
+        ("glm4_moe", "policy=megatron policy.pipeline_parallel=2 policy.last_stage_layers=3", "cannot be spread"),
+        ("llama", "policy=megatron policy.first_stage_layers=1", "Raise policy.pipeline_parallel"),
+        ("qwen3_5_text", "policy=megatron policy.context_parallel=4", "the 2 key heads of the model's gated delta"),
+        ("llama", "policy=megatron +model.config_overrides.mlp_bias=true", "has biases in its output or MLP"),
+        (
+            "glm4_moe",
+            "policy=megatron +policy.backend_args.megatron.moe_z_loss_coeff=0.1",
+            "moe_z_loss_coeff needs Megatron's own routers",
+        ),
         ("mixtral", "policy=megatron policy.expert_parallel=3", "does not divide the model's 4 experts"),
         (
             "mixtral",

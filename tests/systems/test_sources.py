@@ -51,6 +51,11 @@ def world():
         matrix("megatron", "qwen3_moe-no_prefix", {}),
         matrix("megatron", "llama-pickled", {"pipeline_parallel": 2}),
         matrix("megatron", "mixtral-sharded", {}),
+        matrix("megatron", "glm4_moe-draft_layer", {"pipeline_parallel": 2}),
+        matrix("megatron", "deepseek_v3-fp8-draft_layer", {"tensor_parallel": 2}),
+        matrix("megatron", "qwen3_5-fp8", {"pipeline_parallel": 2}),
+        matrix("megatron", "qwen3_5_moe", {"expert_parallel": 2}),
+        system("megatron", "qwen3_5_moe-published", {"expert_parallel": 2}),
     ],
 )
 def test_two_ranks_give_back_what_came_in(world, backend, name, layout):
