@@ -85,7 +85,7 @@ class ModelStarter:
     async def start(self, role: str, model: ModelConfig, kind: ModelKind, *, trained: bool) -> PolicyClient:
         """`role` is what messages and checkpoints call the model, such as "reference"."""
         config = self._config
-        check_backend(config.policy, model, kind)
+        check_backend(config.backend_config(is_policy=role == "policy"), model, kind)
         backend = factory(
             config.backend_config(is_policy=role == "policy"),
             kind=kind,

@@ -114,7 +114,9 @@ class MegatronConfig(PolicyConfig):
         yield from self._routing_errors(model)
         is_mapped = megatron.family_of(model) in megatron.FAMILIES
         experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts")
-        widths = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+        widths = ["moe_intermediate_size", "shared_expert_intermediate_size"]
+        if not model.get(widths[0]) or model.get("first_k_dense_replace") or model.get("mlp_only_layers"):
+            widths.append("intermediate_size")
         sizes = [
             ("expert_parallel", "experts", experts or 1),
             ("tensor_parallel", "token ids", model.get("vocab_size") if is_mapped else None),
@@ -141,6 +143,11 @@ class MegatronConfig(PolicyConfig):
         family, keys = megatron.family_of(model), " and ".join(self.keys_that_need_routes)
         if keys and family not in megatron.FAMILIES:
             yield f"{keys} cannot work with {family}, which Megatron-Bridge builds. Use policy=fsdp."
+        elif self.router_bias_rate and family not in megatron.BIASED_FAMILIES:
+            yield (
+                f"policy.router_bias_rate moves a bias that {family} lacks. Remove it. policy.router_balance_coef "
+                "evens the load on experts without a bias."
+            )
         for option in megatron.routing_options(self.backend_options):
             if keys or family in megatron.BIASED_FAMILIES:
                 yield (

@@ -180,9 +180,10 @@ def _policy(config: Config) -> Iterator[str]:
 
 
 def _layout_errors(config: Config) -> Iterator[str]:
-    for held in models_on_ranks(config):
+    for number, held in enumerate(models_on_ranks(config)):
         if model := read_config(held.model):
-            for error in config.policy.layout_errors(model | (model.get("text_config") or {}), held.kind):
+            backend = config.backend_config(is_policy=number == 0 and held.trained)
+            for error in backend.layout_errors(model | (model.get("text_config") or {}), held.kind):
                 yield f"{held.model.name}: {error}"
 
 

@@ -82,7 +82,9 @@ class ExternalEngine(abc.ABC):
     async def launch(self) -> None: ...
 
     @abc.abstractmethod
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
+    async def sample(
+        self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int
+    ) -> Sampled:
         """It may stop too late or too early: rlx cuts the tokens short, or calls it again.
 
         Any routes begin at the prompt's token number `known_routes`.

@@ -92,7 +92,9 @@ class SglangEngine(ExternalEngine):
         except aiohttp.ClientConnectionError:
             return False
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
+    async def sample(
+        self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int
+    ) -> Sampled:
         parameters = {  # every field, since unset ones may come from the checkpoint
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,

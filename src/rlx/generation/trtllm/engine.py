@@ -51,7 +51,9 @@ class TrtllmEngine(ExternalEngine):
     async def unsupported_reason(self) -> str | None:
         return (await self._call("rlx_unsupported_reason"))[0]
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
+    async def sample(
+        self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int
+    ) -> Sampled:
         parameters = arguments.sampling_parameters(sampling, seed)
         self._results[name] = result = self._llm.generate_async({"prompt_token_ids": prompt_ids}, parameters)
         try:

@@ -50,7 +50,9 @@ class VllmEngine(ExternalEngine):
         }
         self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.engine_options))
 
-    async def sample(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int) -> Sampled:
+    async def sample(
+        self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int
+    ) -> Sampled:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         if self.config.truncates:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rlx.config.megatron import routing_options
 from rlx.config.policies import PolicyConfig
+from rlx.errors import UserError
 from rlx.models.routers import RouterShape, find_routers, router_biases
 from rlx.policy.balancing import RouterTally, balancing_loss, bias_step, sequence_sums
 from rlx.policy.megatron.routing_rule import RoutingRule
@@ -46,6 +47,10 @@ class StageRouting:
         self._balance_scale = 0.0  # in such a batch, one over the step's sequences, or 0 without a balancing loss
         self._counts: np.ndarray | int = 0  # since the last step
         routers = list(find_routers(blank))
+        if not routers and (keys := policy.keys_that_need_routes):
+            raise UserError(
+                f"{keys[0]} is for a mixture of experts, and {type(blank).__name__} has no router. Remove it."
+            )
         if not routers or routing_options(policy.backend_options):
             return
         config, self._rule = module.config, RoutingRule.of(blank.config)
