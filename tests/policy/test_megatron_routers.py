@@ -147,12 +147,12 @@ def test_the_router_dtype_decides_whether_near_ties_are_told_apart(start, mixtur
         router.weight.data[:] = router.weight.data[0].clone()
         router.weight.data[:, 0] = 1e-4 * torch.tensor([3, 0, 7, 2, 4, 1, 6, 5])
     plain.save_pretrained(folder := str(Path("tied").absolute()))
-    in_best_or_worst = {}
+    counts = {}
     for router_dtype in ("float32", "model"):
         world, policy = start("megatron", "one", folder, model={"dtype": "bfloat16", "router_dtype": router_dtype})
-        counts = world.step(policy, samples)[0].router_stats.counts
-        in_best_or_worst[router_dtype] = counts[:, [1, 5, 2, 6]].sum() / counts.sum()
-    assert in_best_or_worst["float32"] > 0.99 > 0.9 > in_best_or_worst["model"]
+        counts[router_dtype] = world.step(policy, samples)[0].router_stats.counts
+    assert not counts["float32"][:, [0, 3, 4, 7]].any()  # a token goes to the two highest, or to the two lowest
+    assert counts["model"][:, [0, 3, 4, 7]].any()
 
 
 @pytest.mark.matrix

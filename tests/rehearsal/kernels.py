@@ -45,17 +45,28 @@ def compile_all():
     return found
 
 
+def compile_wide_attention():
+    """The shared memory of each fused kernel, for DeepSeek-V3's latent attention and for Qwen3.5's heads."""
+    binaries = []
+    _target_h100()
+    _compile_without_loading(binaries)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for heads, dims in (((16, 1), (192, 192, 128)), ((2, 8), (256, 256, 256))):
+            _attend(8192, heads, dims).sum().backward()
+    return [binary.metadata.shared for binary in binaries if binary.name.startswith("triton_tem")]
+
+
 def _attention():
     with FakeTensorMode(allow_non_fake_inputs=True):
         _attend(tokens=8192).sum().backward()
 
 
-def _attend(tokens):
-    """With Qwen3-8B's heads."""
+def _attend(tokens, query_heads=(8, 4), dims=(128, 128, 128)):
+    """By default with Qwen3-8B's heads."""
     ends, positions = (torch.zeros(tokens, dtype=torch.int64, device=DEVICE) for _ in range(2))
     query, key, value = (
-        torch.empty(*heads, tokens, 128, dtype=torch.bfloat16, device=DEVICE, requires_grad=torch.is_grad_enabled())
-        for heads in ((8, 4), (8,), (8,))
+        torch.empty(*heads, tokens, dim, dtype=torch.bfloat16, device=DEVICE, requires_grad=torch.is_grad_enabled())
+        for heads, dim in zip((query_heads, query_heads[:1], query_heads[:1]), dims, strict=True)
     )
     return FlexTreeAttention(ends, positions)(query, key, value, LayerOptions(scale=128**-0.5))
 

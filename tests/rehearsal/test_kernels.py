@@ -27,6 +27,13 @@ def test_attention_has_a_fused_kernel_in_each_direction(kernels):
     assert ["backward" in name for name in fused] == [False, True]
 
 
+@pytest.mark.matrix
+def test_attention_with_wide_or_unequal_heads_compiles_within_the_shared_memory(rehearse):
+    shared = rehearse("kernels.compile_wide_attention")
+    assert len(shared) == 4
+    assert max(shared) <= SHARED_MEMORY, shared
+
+
 def test_recomputation_on_autograds_thread_outlasts_dynamos_default_limit_of_8(rehearse):
     assert rehearse("kernels.recompute_on_another_thread", lengths=[1024, 2048, 4096, 8192, 16384]) == 10
 

@@ -142,3 +142,23 @@ def test_a_run_on_one_gpu_stops_and_resumes(rlx, small, tiny, setting):
 def test_a_run_on_two_gpus_stops_and_resumes(rlx, small, tiny, settings):
     """The asynchronous run has a GPU for its rank and one for its engine, and broadcasts the weights over NCCL."""
     assert_stops_and_resumes(rlx, [*small, *TWO_GPUS, *settings.split()], tiny(**SIZES))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("glm4_moe", "policy.pipeline_parallel=2 policy.router_replay=true policy.router_bias_rate=0.01"),
+        ("deepseek_v3", "policy.expert_parallel=2 policy.router_balance_coef=0.01 policy.freeze_router=false"),
+        ("qwen3_5_moe_text", "policy.tensor_parallel=2 policy.router_replay=true"),
+    ],
+)
+def test_a_mixture_trains_under_megatron_and_resumes(rlx, small, tiny, family, settings):
+    arguments = [*small, f"model.name={tiny(family)}", "policy=megatron", *settings.split(), "algorithm.kl_coef=0.01"]
+    rlx(*arguments, "optim.lr=1e-2", "run.steps=2", "checkpoint.every=2")
+    assert "from step 2" in rlx(*arguments, "optim.lr=1e-2", "run.steps=4")
+    steps = [row for row in metrics("run") if row["step"]]
+    assert max(row["train/grad_norm"] for row in steps[:-1]) > 0
+    assert max(row["train/logprob_error"] for row in steps) < 1e-4
+    assert steps[-1]["train/expert_load_max"] > 1
+    assert steps[-1].get("train/router_mismatch") == (pytest.approx(0, abs=0.01) if "replay" in settings else None)

@@ -10,6 +10,8 @@ from rlx.config.engine_options import check_engine_options, check_route_options
 from rlx.config.engines import MAX_KEPT_TOKENS, VllmConfig
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
+from rlx.config.memory.lookup import read_config
+from rlx.config.memory.shape import ModelShape
 from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
 from rlx.config.schema import Config
@@ -52,6 +54,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
         **_containers(config),
         "layout": "" if gpus is None else str(plan_layout(config, gpus)),  # otherwise known once the run has its nodes
+        "pipeline": _pipeline(config),
         "memory": "\n".join(memory.lines),
         "logger": ", ".join(config.logger) or "none",
         "unchecked": "\n".join([*_unchecked(config, data, env), *memory.unchecked]) if config.dry_run else "",
@@ -59,6 +62,14 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     indent = "\n" + " " * _LABEL_WIDTH
     shown = {label: printable(concealed(text)) for label, text in entries.items() if text}
     return "\n".join(label.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for label, text in shown.items())
+
+
+def _pipeline(config: Config) -> str:
+    if config.policy.pipeline_parallel == 1 or not config.algorithm.trains:
+        return ""
+    shape = ModelShape.of(read_config(config.model) or {})
+    sizes = config.policy.stage_sizes(shape.layers) if shape else None
+    return f"stages of {' + '.join(map(str, sizes))} layers" if sizes else ""
 
 
 def _algorithm(config: Config) -> str:

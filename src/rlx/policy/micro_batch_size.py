@@ -24,6 +24,7 @@ _DECIDING_KEYS = (
     *("name", "micro_batch_tokens", "activation_checkpointing", "share_prefixes", "cpu_offload", "shard_size"),
     *("tensor_parallel", "sequence_parallel", "context_parallel", "pipeline_parallel", "expert_parallel"),
 )
+_STAGE_KEYS = ("first_stage_layers", "last_stage_layers")
 
 
 def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def circumstances(config: Config, layout: Layout, gpu_bytes: int | None) -> dict
         "models": len(models_on_ranks(config)),
         "model.lora.rank": config.model.lora.rank,
         **{f"policy.{key}": getattr(config.policy, key) for key in _DECIDING_KEYS},
+        **{f"policy.{key}": size for key in _STAGE_KEYS if (size := getattr(config.policy, key))},
     }
 
 
