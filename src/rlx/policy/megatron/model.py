@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from rlx.config.policies import ModelKind, PolicyConfig
@@ -15,14 +14,20 @@ from rlx.config.sections import ModelConfig
 from rlx.models.attention import LayerOptions
 from rlx.models.device import compute_dtype
 from rlx.models.head import Head, ScoreRequest, TokenScores
+from rlx.models.recurrent.forest import ForkedRecurrence
+from rlx.models.recurrent.operations import Recurrence
+from rlx.models.routers import router_biases
 from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.megatron.assembly import assemble
-from rlx.policy.megatron.layers import Attention, Norm, TreeAttentionParams
-from rlx.policy.megatron.mapping import ParameterMapper
+from rlx.policy.megatron.gated_delta import GatedDeltaLayer
+from rlx.policy.megatron.layers import ForestParams
+from rlx.policy.megatron.mapping import Block, MappedParameter, ParameterMapper
+from rlx.policy.megatron.routing import StageRouting
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
 from rlx.policy.megatron.source import complete_weight_map, read_block
-from rlx.policy.scoring import PackedMicroBatch
+from rlx.policy.megatron.specs import stage_spec
+from rlx.policy.scoring import FILLER, PackedMicroBatch
 from rlx.records import Batch
 
 # What a stage hands on, the way from that to scores if it is the last, and how many tokens it ran over.
@@ -42,8 +47,9 @@ class MappedModel:
         self.blank = self.weight_map.blank
         config = self.blank.config
         self.shapes = {name: parameter.shape for name, parameter in self.blank.named_parameters()}
-        settings = run_settings(policy, self.dtype, device, experts=any("experts" in name for name in self.shapes))
-        self.config = transformer_config(config, self.shapes, settings, device)
+        experts = any("experts" in name for name in self.shapes)
+        settings = run_settings(policy, model, device, config, experts)
+        self.config = transformer_config(self.blank, settings, device)
         self.module = self._build(config).to(device)
         experts_per_rank = (self.config.num_moe_experts or 0) // policy.expert_parallel
         mapper = ParameterMapper(
@@ -56,13 +62,32 @@ class MappedModel:
         )
         self.mapped = {parameter: mapper(name) for name, parameter in self.module.named_parameters()}
         for parameter, mapped in self.mapped.items():
-            parameter.data.copy_(self.stored(parameter))
             parameter.tensor_model_parallel = mapped.is_split  # the norm relies on it, and only a random start sets it
+        self.routing = StageRouting(policy, self.module, self.blank, device)
+        self._bias_shapes = {name: bias.shape for name, bias in router_biases(self.blank).items()}  # of all stages
+        self.shapes |= self._bias_shapes
+        for name, bias in self.routing.biases.items():
+            self.mapped[bias] = MappedParameter([Block(name, (0,), tuple(bias.shape))], is_split=False)
+        for tensor in self.mapped:
+            tensor.data.copy_(self.stored(tensor))
+        self._mixer = next((part for part in self.module.modules() if isinstance(part, GatedDeltaLayer)), None)
+        if self._mixer:
+            self._mixer.check_kernels()
+        self._prepare_attention(config)
 
+    def _prepare_attention(self, config: Any) -> None:
+        device = self.device
         # transformers computes the frequencies, so that every kind of RoPE scaling is its own.
         rotary = type(self.blank.model.rotary_emb)(config)
         self._frequencies = rotary.inv_freq.to(device)
-        scale = rotary.attention_scaling**2 * self.config.kv_channels**-0.5
+        attention = next(layer.self_attn for layer in self.blank.model.layers if hasattr(layer, "self_attn"))
+        scale, self._query_scales = attention.scaling, None
+        rotated = 2 * len(self._frequencies)  # the first so many numbers of a head
+        if rotated == self.config.kv_channels:
+            scale *= rotary.attention_scaling**2
+        elif rotary.attention_scaling != 1:
+            self._query_scales = torch.ones(self.config.kv_channels, device=device)
+            self._query_scales[:rotated] = rotary.attention_scaling**2
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         self._options = [
             LayerOptions(scale, getattr(config, "sliding_window", None) if "sliding" in kind else None)
@@ -80,12 +105,20 @@ class MappedModel:
         multiple = policy.context_parallel * policy.tensor_parallel * (16 if self.config.fp8 else 1)
         packed = PackedMicroBatch(batch, self.shares_prefixes, multiple, context, self.device)
         angles = torch.outer(packed.positions.float(), self._frequencies).repeat(1, 2)
+        recurrence: Recurrence | None = None
+        if self._mixer:
+            recurrence = ForkedRecurrence(packed.forest.padded(multiple).parents(), self.device)
+            recurrence = context.around_recurrence(recurrence) if context else recurrence
+        self.routing.begin_pass(None if batch.samples[0] is FILLER else packed)
         hidden = module.decoder(
             hidden_states=self._embed(packed.token_ids) if module.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles[:, None, None],
-            packed_seq_params=TreeAttentionParams(attend=packed.attend, options=self._options),
+            packed_seq_params=ForestParams(
+                attend=packed.attend, options=self._options, recurrence=recurrence, query_scales=self._query_scales
+            ),
         )
+        self.routing.end_pass(hidden)
 
         def scores(hidden: Tensor) -> TokenScores:
             if self.config.sequence_parallel:  # with either head, every rank gets the whole gradient of `hidden`
@@ -97,8 +130,12 @@ class MappedModel:
     def full_tensors(
         self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`."""
-        return assemble(self.mapped, self.shapes, value, dtype, self.device, every_rank)
+        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`.
+
+        The routers' biases stay in float32, since rounding them would change which experts are chosen.
+        """
+        dtypes = {name: torch.float32 if name in self._bias_shapes else dtype for name in self.shapes}
+        return assemble(self.mapped, self.shapes, value, dtypes, self.device, every_rank)
 
     def _score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""
@@ -121,25 +158,9 @@ class MappedModel:
         return torch.where((token_ids == pad)[:, None, None], hidden.detach(), hidden)
 
     def _build(self, model: Any) -> Any:
-        config = self.config
-        options = {
-            "num_experts": config.num_moe_experts,
-            "moe_grouped_gemm": config.moe_grouped_gemm,
-            "qk_layernorm": config.qk_layernorm,
-        }
-        if has_transformer_engine(self.device):
-            spec = layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**options)
-        else:
-            layer = gpt_layer_specs.get_gpt_layer_local_spec(**options, normalization="RMSNorm")
-            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
-            if config.qk_layernorm:
-                attention = layer.submodules.self_attention.submodules
-                attention.q_layernorm = attention.k_layernorm = Norm
-            spec = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), Norm)
-        layer.submodules.self_attention.submodules.core_attention = Attention
         module = GPTModel(
-            config,
-            spec,
+            self.config,
+            stage_spec(self.config, self.blank, has_transformer_engine(self.device)),
             model.vocab_size,
             model.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(),
