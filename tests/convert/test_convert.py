@@ -311,10 +311,9 @@ def test_routers_replay_and_uneven_stages_carry_over(convert):
     recipe = convert(
         "policy.model_name=zai-org/GLM-4.5", "policy.router_replay.enabled=true", *overrides, child=ROUTERS
     )
-    assert policy_keys(recipe) == {
-        **{"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2, "last_stage_layers": 13},
-        **{"freeze_router": False, "router_replay": True, "router_bias_rate": 1e-3, "router_balance_coef": 0.01},
-    }
+    layout = {"tensor_parallel": 2, "pipeline_parallel": 2, "expert_parallel": 2, "last_stage_layers": 13}
+    routers = {"freeze_router": False, "router_replay": True, "router_bias_rate": 1e-3, "router_balance_coef": 0.01}
+    assert policy_keys(recipe) == layout | routers
 
 
 @pytest.mark.parametrize(

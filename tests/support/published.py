@@ -34,6 +34,15 @@ CONFIGS = {
         "max_sequence_length": 4096,
         "vocab_size": 126464,
     },
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": _sizes("nemotron_h", 52, 2688, 32, 2, 1856, 262144, head_dim=128)
+    | {"vocab_size": 131072, "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
+    | {"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64, "mamba_head_dim": 64},
+}
+# In billions, as their model cards give them.
+PARAMETERS = dict(zip(CONFIGS, (0.494, 1.54, 1.78, 72.7, 0.596, 8.19, 30.5, 8.02, 31.6), strict=True))
+# Its card gives only a round figure, which includes a vision tower.
+CONFIGS |= {
     "Qwen/Qwen3.5-35B-A3B": {
         "model_type": "qwen3_5_moe",
         "text_config": _sizes("qwen3_5_moe_text", 40, 2048, 16, 2, None, 262144, head_dim=256, vocab_size=248320)
@@ -42,10 +51,4 @@ CONFIGS = {
         | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
         | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     },
-    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": _sizes("nemotron_h", 52, 2688, 32, 2, 1856, 262144, head_dim=128)
-    | {"vocab_size": 131072, "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
-    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
-    | {"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64, "mamba_head_dim": 64},
 }
-# In billions, as their model cards give them.
-PARAMETERS = dict(zip(CONFIGS, (0.494, 1.54, 1.78, 72.7, 0.596, 8.19, 30.5, 8.02, 35, 31.6), strict=True))
