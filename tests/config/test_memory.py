@@ -54,7 +54,7 @@ def test_the_estimate_says_what_it_assumes_of_another_optimizer(dry):
     assert figure("optimizer #", output) == figure("weights #", output)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", PARAMETERS)
 def test_the_parameters_of_published_models(name):
     assert ModelShape.of(CONFIGS[name]).parameters / 1e9 == pytest.approx(PARAMETERS[name], rel=0.005)
 
