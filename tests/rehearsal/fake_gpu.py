@@ -17,7 +17,7 @@ from torch.nn.attention.flex_attention import AuxOutput, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlx.models import precision
+from rlx.models import precision, routers
 from rlx.models.attention import IMPLEMENTATION
 from rlx.models.causal_lm import CausalLM
 
@@ -95,8 +95,9 @@ def models_without_values(sizes, kind="causal"):
             return transformers.AutoModelForCausalLM.from_config(settings, dtype=dtype).eval()
 
     with (
+        mock.patch.object(routers, "_fault", lambda *outputs: None),
         mock.patch.object(CausalLM, "load", load),
-        mock.patch.object(CausalLM, "_try_forest", lambda model: model.module.set_attn_implementation(IMPLEMENTATION)),
+        mock.patch.object(CausalLM, "_examine", lambda model, _: model.module.set_attn_implementation(IMPLEMENTATION)),
         mock.patch.object(transformers.PreTrainedModel, "initialize_weights", lambda model: None),
         mock.patch.object(precision, "_is_plain_rms_norm", unset_fake_temporarily()(precision._is_plain_rms_norm)),
     ):

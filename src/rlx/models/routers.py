@@ -192,17 +192,23 @@ class Routers:
         (tokens, experts), per_token = choice.scores.shape, choice.own_ids.shape[1]
         others = (choice.own_ids + experts // 2) % experts
         forced = with_hook(lambda _: others)
-        pairs = list(zip(_tensors(native), replayed, forced, strict=True))
-        if not all(torch.allclose(first, second, rtol=1e-2, atol=0) for first, second, _ in pairs):
-            self.problem = f"its {name} gives other results when it is handed its own choice"
-        elif all(torch.equal(first, third) for first, _, third in pairs) or not _holds(forced, others):
-            self.problem = f"its {name} does not heed the experts that it is handed"
+        if fault := _fault(_tensors(native), replayed, forced, others):
+            self.problem = f"its {name} {fault}"
         trials.append(_Trial(router, watching.top_k_calls, tokens, experts, per_token))
         return native
 
 
 def _tensors(output: Any) -> list[Tensor]:
     return [part for part in (output if isinstance(output, tuple) else [output]) if isinstance(part, Tensor)]
+
+
+def _fault(native: list[Tensor], replayed: list[Tensor], forced: list[Tensor], forced_ids: Tensor) -> str | None:
+    """Compare a router's outputs as they are, with its own ids handed to it, and with other ids."""
+    if not all(map(partial(torch.allclose, rtol=1e-2, atol=0), native, replayed)):
+        return "gives other results when it is handed its own choice"
+    if all(map(torch.equal, native, forced)) or not _holds(forced, forced_ids):
+        return "does not heed the experts that it is handed"
+    return None
 
 
 def _holds(outputs: list[Tensor], ids: Tensor) -> bool:

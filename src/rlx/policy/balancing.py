@@ -67,5 +67,5 @@ class RouterTally:
         for group in groups:
             for tensor in (counts, figures, balance):
                 dist.all_reduce(tensor, group=group)
-        reported, differing, conflicts = figures.tolist()
+        reported, differing, conflicts = figures.cpu().numpy().tolist()
         return RouterStats(counts.cpu().numpy(), float(balance), reported, differing, conflicts)

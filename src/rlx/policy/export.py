@@ -16,7 +16,6 @@ from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
 from rlx.policy.base import WeightSelection
-from rlx.policy.lora_targets import plain_name
 from rlx.policy.model_folder import write_folder
 from rlx.policy.parameters import full_tensor, replaced, slots
 
@@ -49,18 +48,19 @@ def all_weights(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor
 
 
 def named_weights(
-    model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection
+    model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection, has_adapters: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the full tensors that an engine is sent.
 
-    The routers' biases always go too. An engine that takes a checkpoint gets all persistent buffers, since it may
-    hold them as parameters, which it discards when it sleeps.
+    Without adapters, that includes the routers' biases, and frozen routers, which may have been trained before a
+    resume. An engine that takes a checkpoint gets all persistent buffers, since it may hold them as parameters, which
+    it discards when it sleeps.
     """
-    module = model.module
-    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), selection != "trained")
-    if selection != "checkpoint":
-        return chain(named, ((plain_name(name), bias) for name, bias in router_biases(module).items()))
-    return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
+    module, frozen_too = model.module, selection != "trained" or not has_adapters
+    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), frozen_too)
+    if selection == "checkpoint":
+        return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
+    return named if has_adapters else chain(named, router_biases(module).items())
 
 
 def _is_writer() -> bool:

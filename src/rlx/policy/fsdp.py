@@ -246,9 +246,8 @@ class FsdpPolicy:
     async def weights(
         self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        if selection == "trained" and not self._adapters:  # a frozen router may have been trained before a resume
-            selection = "all"
-        buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, selection), bucket_bytes)
+        named = named_weights(self.model, self._weight_map, self._device, selection, self._adapters is not None)
+        buckets = in_buckets(named, bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 
