@@ -16,7 +16,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute
-from rlx.policy import fsdp, lora
+from rlx.policy import fsdp, lora, routing
 from rlx.policy.sharding import Sharding
 from tests.rehearsal import fake_gpu
 from tests.support.training_step import accumulate, batch_of
@@ -95,6 +95,7 @@ def _without_values(sizes, kind):
         mock.patch.object(lora, "add_adapters", add_adapters),
         mock.patch.object(fsdp, "Storage"),
         mock.patch.object(fsdp, "max_over_ranks", lambda passes: passes),
+        mock.patch.object(routing, "_CHECKED_TOKENS", 2048),  # attention over fewer tokens reads values
         # A mesh of ranks is a tensor whose values matter.
         mock.patch.object(Sharding, "__init__", unset_fake_temporarily()(Sharding.__init__)),
         mock.patch.object(DeviceMesh, "_concatenate", staticmethod(unset_fake_temporarily()(DeviceMesh._concatenate))),

@@ -223,11 +223,16 @@ def _holds(outputs: list[Tensor], ids: Tensor) -> bool:
 
 
 def _as_activations(output: Any, dtype: torch.dtype) -> Any:
-    """The usual router returns logits, ids and weights, and transformers' experts take those weights in float32.
+    """Round the experts' weights, which would otherwise widen the experts' outputs and double their memory.
 
-    Any other, such as Llama 4's, may have its results multiplied straight into an input of the model's dtype.
+    The usual router returns logits, weights and ids. Any other, such as Llama 4's, has all its results rounded.
     """
-    has_ids = not all(part.is_floating_point() for part in _tensors(output))
-    if not isinstance(output, tuple) or (has_ids and len(output) <= 3):
+    if not isinstance(output, tuple):
         return output
-    return tuple(part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part for part in output)
+    ids = [part.shape for part in _tensors(output) if not part.is_floating_point()]
+    is_usual = len(output) == 3 and len(ids) == 1
+
+    def is_rounded(part: Any) -> bool:
+        return isinstance(part, Tensor) and part.is_floating_point() and (not is_usual or part.shape in ids)
+
+    return tuple(part.to(dtype) if is_rounded(part) else part for part in output)

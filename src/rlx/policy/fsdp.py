@@ -165,7 +165,7 @@ class FsdpPolicy:
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
             passes = await compute(max_over_ranks, passes)
-        self._routing.begin_batch(with_sequence_count(batch), trains=loss is not None)
+        await compute(self._routing.begin_batch, with_sequence_count(batch), loss is not None)
         begun: list[list[TrainingSample]] = []
         split += [[]] * (len(passes) - len(split))  # the other ranks need this one's shards until they have finished
         for number, indices in enumerate(split):

@@ -24,6 +24,8 @@ from rlx.records import Batch, RouterStats, TokenSequence, TrainingSample, requi
 
 log = logging.getLogger(__name__)
 
+_CHECKED_TOKENS = 4  # for each rank that splits a pass
+
 
 def freeze_routers(module: Any, lora: LoraConfig) -> None:
     """Call this after any adapters are added, and before the module is sharded.
@@ -76,7 +78,7 @@ class Routing:
         if not config.keys_that_need_routes and not has_expert_layers(self._model.module):
             return
         ranks = config.context_parallel
-        length = 4 * ranks * config.tensor_parallel
+        length = _CHECKED_TOKENS * ranks * config.tensor_parallel
         token_ids = np.arange(length + 1, dtype=np.int32) % self._model.module.config.get_text_config().vocab_size
         sample = TrainingSample([TokenSequence(token_ids, np.arange(length + 1) == length)])
         routers.check(lambda: run(sample), tokens=length // ranks)
