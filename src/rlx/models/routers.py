@@ -192,17 +192,23 @@ class Routers:
         (tokens, experts), per_token = choice.scores.shape, choice.own_ids.shape[1]
         others = (choice.own_ids + experts // 2) % experts
         forced = with_hook(lambda _: others)
-        pairs = list(zip(_tensors(native), replayed, forced, strict=True))
-        if not all(torch.allclose(first, second, rtol=1e-2, atol=0) for first, second, _ in pairs):
-            self.problem = f"its {name} gives other results when it is handed its own choice"
-        elif all(torch.equal(first, third) for first, _, third in pairs) or not _holds(forced, others):
-            self.problem = f"its {name} does not heed the experts that it is handed"
+        if fault := _fault(_tensors(native), replayed, forced, others):
+            self.problem = f"its {name} {fault}"
         trials.append(_Trial(router, watching.top_k_calls, tokens, experts, per_token))
         return native
 
 
 def _tensors(output: Any) -> list[Tensor]:
     return [part for part in (output if isinstance(output, tuple) else [output]) if isinstance(part, Tensor)]
+
+
+def _fault(native: list[Tensor], replayed: list[Tensor], forced: list[Tensor], forced_ids: Tensor) -> str | None:
+    """Compare a router's outputs as they are, with its own ids handed to it, and with other ids."""
+    if not all(map(partial(torch.allclose, rtol=1e-2, atol=0), native, replayed)):
+        return "gives other results when it is handed its own choice"
+    if all(map(torch.equal, native, forced)) or not _holds(forced, forced_ids):
+        return "does not heed the experts that it is handed"
+    return None
 
 
 def _holds(outputs: list[Tensor], ids: Tensor) -> bool:
@@ -217,11 +223,16 @@ def _holds(outputs: list[Tensor], ids: Tensor) -> bool:
 
 
 def _as_activations(output: Any, dtype: torch.dtype) -> Any:
-    """The usual router returns logits, ids and weights, and transformers' experts take those weights in float32.
+    """Round the experts' weights, which would otherwise widen the experts' outputs and double their memory.
 
-    Any other, such as Llama 4's, may have its results multiplied straight into an input of the model's dtype.
+    The usual router returns logits, weights and ids. Any other, such as Llama 4's, has all its results rounded.
     """
-    has_ids = not all(part.is_floating_point() for part in _tensors(output))
-    if not isinstance(output, tuple) or (has_ids and len(output) <= 3):
+    if not isinstance(output, tuple):
         return output
-    return tuple(part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part for part in output)
+    ids = [part.shape for part in _tensors(output) if not part.is_floating_point()]
+    is_usual = len(output) == 3 and len(ids) == 1
+
+    def is_rounded(part: Any) -> bool:
+        return isinstance(part, Tensor) and part.is_floating_point() and (not is_usual or part.shape in ids)
+
+    return tuple(part.to(dtype) if is_rounded(part) else part for part in output)

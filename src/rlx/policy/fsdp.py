@@ -166,7 +166,7 @@ class FsdpPolicy:
         passes = [self._scorer.passes([batch.samples[index] for index in indices]) for indices in split]
         if self._sharding:
             passes = await compute(max_over_ranks, passes)
-        self._routing.begin_batch(with_sequence_count(batch), trains=loss is not None)
+        await compute(self._routing.begin_batch, with_sequence_count(batch), loss is not None)
         begun: list[list[TrainingSample]] = []
         split += [[]] * (len(passes) - len(split))  # the other ranks need this one's shards until they have finished
         for number, indices in enumerate(split):
@@ -247,9 +247,8 @@ class FsdpPolicy:
     async def weights(
         self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
     ) -> AsyncIterator[dict[str, Tensor]]:
-        if selection == "trained" and not self._adapters:  # a frozen router may have been trained before a resume
-            selection = "all"
-        buckets = in_buckets(named_weights(self.model, self._weight_map, self._device, selection), bucket_bytes)
+        named = named_weights(self.model, self._weight_map, self._device, selection, self._adapters is not None)
+        buckets = in_buckets(named, bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 
