@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from rlx.models import precision, routers
 from rlx.models.attention import IMPLEMENTATION
 from rlx.models.causal_lm import CausalLM
+from rlx.models.examination import Examination
 
 DEVICE = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
@@ -97,7 +98,7 @@ def models_without_values(sizes, kind="causal"):
     with (
         mock.patch.object(routers, "_fault", lambda *outputs: None),
         mock.patch.object(CausalLM, "load", load),
-        mock.patch.object(CausalLM, "_examine", lambda model, _: model.module.set_attn_implementation(IMPLEMENTATION)),
+        mock.patch.object(Examination, "run", lambda self, _: self._module.set_attn_implementation(IMPLEMENTATION)),
         mock.patch.object(transformers.PreTrainedModel, "initialize_weights", lambda model: None),
         mock.patch.object(precision, "_is_plain_rms_norm", unset_fake_temporarily()(precision._is_plain_rms_norm)),
     ):

@@ -63,7 +63,7 @@ class ScalarLM(CausalLM):
         outputs = (module(input_ids=row[None], use_cache=False, output_hidden_states=True) for row in token_ids)
         return torch.cat([output.hidden_states[-1] for output in outputs])
 
-    def _outputs(self, hidden: Tensor) -> Tensor:
+    def probed_outputs(self, hidden: Tensor) -> Tensor:
         return hidden.float()
 
 
