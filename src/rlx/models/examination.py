@@ -38,7 +38,7 @@ class Examination:
 
     @torch.no_grad()
     def run(self, max_seq_len: int) -> str | None:
-        """Choose the head, and switch to forests if one gives the logits of the model itself. Otherwise say why."""
+        """Choose the head, and switch to forests if one gives the logits of the model. Otherwise say why."""
         model = self._model
         expected = (
             model.probe(self._module, model.device) if model.sharding.expected is None else model.sharding.expected
