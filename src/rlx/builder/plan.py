@@ -14,6 +14,7 @@ from rlx.config.memory.lookup import read_config
 from rlx.config.memory.shape import ModelShape
 from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
+from rlx.config.routers import describe_routers
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
 from rlx.config.sections import STEPS_FROM_EPOCHS
@@ -49,6 +50,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         "finish": _early_finish(config),
         "callbacks": ", ".join(config.run.callbacks),
         "algorithm": _algorithm(config),
+        "routers": describe_routers(config),
         "sampling": _truncation(config),
         "rewards": ", ".join(f"{name} x {reward.weight:g}" for name, reward in config.rewards.items()),
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
