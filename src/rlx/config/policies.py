@@ -13,6 +13,27 @@ from rlx.config.fields import Component, key
 # model does), or its log-probability under a mask (as a diffusion model does).
 ModelKind = Literal["causal", "scalar", "masked"]
 
+# The families that have a decoder of Automodel's own, with its package and its class.
+AUTOMODEL_DECODERS = {
+    "deepseek_v3": ("deepseek_v3", "DeepseekV3Model"),
+    "glm4_moe": ("glm4_moe", "Glm4MoeModel"),
+    "glm4_moe_lite": ("glm4_moe_lite", "Glm4MoeLiteModel"),
+    "gpt_oss": ("gpt_oss", "GptOssModel"),
+    "minimax_m2": ("minimax_m2", "MiniMaxM2Model"),
+    "nemotron_h": ("nemotron_v3", "NemotronV3Model"),
+    "qwen3_5_moe_text": ("qwen3_5_moe", "Qwen3_5MoeTextModelBackend"),
+    "qwen3_5_text": ("qwen3_5", "Qwen3_5DenseTextBackbone"),
+    "qwen3_moe": ("qwen3_moe", "Qwen3MoeModel"),
+    "qwen3_next": ("qwen3_next", "Qwen3NextModel"),
+}
+# The options of Automodel's BackendConfig that a user may set, with any choices. Its other experts have other weights.
+_AUTOMODEL_BACKEND = {
+    "experts": ("torch", "torch_mm", "torch_mm_mxfp8"),
+    "dispatcher": ("torch", "deepep", "uccl_ep"),
+    "dispatcher_num_sms": (),
+    "dispatcher_async_dispatch": (),
+}
+
 
 @dataclass
 class PolicyConfig(Component):
@@ -27,7 +48,7 @@ class PolicyConfig(Component):
     pipeline_parallel: int = key(1, "ranks that each hold some of the layers; policy=megatron only", ge=1)
     first_stage_layers: int | None = key(None, "layers on the first stage of the pipeline; null is an even share", ge=1)
     last_stage_layers: int | None = key(None, "layers on the last stage of the pipeline; null is an even share", ge=1)
-    expert_parallel: int = key(1, "ranks that each hold some of the experts; policy=megatron only", ge=1)
+    expert_parallel: int = key(1, "ranks that each hold some of the experts", ge=1)
     shard_size: int | None = key(
         None, "shard weights over so many ranks, and copy them beyond (HSDP); null is all", ge=1
     )
@@ -49,7 +70,7 @@ class PolicyConfig(Component):
 
     name: ClassVar[str] = "fsdp"  # of the option, and of the extra that installs it
     package: ClassVar[str | None] = None
-    lacks: ClassVar[tuple[str, ...]] = ("pipeline_parallel", "expert_parallel")  # keys that must keep their defaults
+    lacks: ClassVar[tuple[str, ...]] = ("pipeline_parallel",)  # keys that must keep their defaults
     has_lora: ClassVar[bool] = True
 
     @property
@@ -72,6 +93,12 @@ class PolicyConfig(Component):
     def backend_options(self) -> dict[str, Any]:
         return self.backend_args.get(self.name) or {}
 
+    def unused_experts_error(self, model: dict[str, Any]) -> str | None:
+        """Checks the config.json of the policy itself. Any other model on its ranks may be dense."""
+        if self.expert_parallel == 1 or any(value for name, value in model.items() if "experts" in name):
+            return None
+        return f"policy.expert_parallel={self.expert_parallel} needs a mixture of experts as the model. Set it to 1."
+
     def stage_sizes(self, layers: int) -> list[int] | None:
         """Return how many of a model's layers each stage of the pipeline holds, or None if they cannot be spread."""
         return megatron.stage_sizes(layers, self.pipeline_parallel, self.first_stage_layers, self.last_stage_layers)
@@ -84,6 +111,12 @@ class PolicyConfig(Component):
                 f"policy.tensor_parallel={self.tensor_parallel} does not divide the model's {heads} key-value heads. "
                 "Choose a size that does, or use policy.context_parallel, which takes any."
             )
+        experts = count_experts(model)
+        if experts % self.expert_parallel:
+            yield (
+                f"policy.expert_parallel={self.expert_parallel} does not divide the model's {experts} experts. "
+                "Choose a size that does."
+            )
 
 
 @dataclass
@@ -95,6 +128,43 @@ class AutomodelConfig(PolicyConfig):
     name = "automodel"
     package = "nemo_automodel"
     has_lora = False
+
+    def no_decoder_reason(self, family: str | None) -> str | None:
+        """Says why a model of this family is not run by Automodel's own decoder, as far as the config tells."""
+        if family not in AUTOMODEL_DECODERS:
+            return f"rlx runs those of {', '.join(AUTOMODEL_DECODERS)}"
+        if self.tensor_parallel > 1:
+            return "it takes no policy.tensor_parallel"
+        if others := self.backend_options.keys() - {"backend"}:
+            return f"policy.backend_args.automodel.{min(others)} is an option for transformers' class"
+        return None
+
+    def layout_errors(self, model: dict[str, Any], kind: ModelKind = "causal") -> Iterator[str]:
+        yield from super().layout_errors(model, kind)
+        family = model.get("model_type")
+        reason = self.no_decoder_reason(family)
+        if reason and self.expert_parallel > 1 and self.tensor_parallel == 1 and count_experts(model):
+            yield self.expert_parallel_refusal(family, reason)
+
+    def option_errors(self) -> Iterator[str]:
+        section, backend = "policy.backend_args.automodel.backend", self.backend_options.get("backend") or {}
+        if not isinstance(backend, dict) or any(name not in _AUTOMODEL_BACKEND for name in backend):
+            yield f"{section} takes {', '.join(_AUTOMODEL_BACKEND)}. Remove the rest: rlx sets the other layers."
+            return
+        for name, value in backend.items():
+            if (choices := _AUTOMODEL_BACKEND[name]) and value not in choices:
+                yield f"{section}.{name}={value} is not one that rlx can run. Choose from: {', '.join(choices)}."
+        if backend.get("dispatcher", "torch") != "torch" and self.expert_parallel == 1:
+            yield f"{section}.dispatcher sends tokens between the ranks of policy.expert_parallel. Raise that."
+        elif backend.get("dispatcher", "torch") != "torch" and backend.get("experts") == "torch":
+            yield f"{section}.experts=torch runs only with dispatcher=torch. Remove one of them."
+
+    @staticmethod
+    def expert_parallel_refusal(family: str | None, reason: str) -> str:
+        return (
+            f"Under policy=automodel, policy.expert_parallel needs Automodel's own decoder, which {family} cannot "
+            f"use: {reason}. Choose policy=fsdp, or set policy.expert_parallel=1."
+        )
 
 
 @dataclass
@@ -172,6 +242,12 @@ class MegatronConfig(PolicyConfig):
                 f"policy=megatron knows {families}, and this model is {family}. Use policy=fsdp, "
                 "or install megatron-bridge."
             )
+
+
+def count_experts(model: dict[str, Any]) -> int:
+    """Returns the routed experts in a layer of the model that has this config.json, or 0 for a dense model."""
+    keys = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return next((model[name] for name in keys if model.get(name) and isinstance(model[name], int)), 0)
 
 
 def is_installed(package: str) -> bool:

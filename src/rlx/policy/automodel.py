@@ -1,6 +1,10 @@
-"""`policy=automodel`: nemo-automodel builds and parallelises the model, and the rest is `policy=fsdp`."""
+"""`policy=automodel`: nemo-automodel builds and parallelises the model, and the rest is `policy=fsdp`.
+
+A mixture of experts or a hybrid gets Automodel's own decoder. Any other model is transformers' class.
+"""
 
 import gc
+import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -12,22 +16,64 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from rlx.config.policies import AUTOMODEL_DECODERS, AutomodelConfig, is_installed
 from rlx.errors import UserError, first_line
 from rlx.models import pretrained
-from rlx.models.base import Model, gathered
+from rlx.models.base import Model, NoForestError, gathered
 from rlx.models.device import compute, compute_dtype, prepare_library
 from rlx.models.masked_lm import MaskedLM
+from rlx.models.routers import has_expert_layers
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
+from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, replace_decoder
+from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
+from rlx.policy.routing import freeze_routers
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
+
+class DecoderSharding(Sharding):
+    """This is a `Sharding` of a model with Automodel's own decoder, whose experts and dispatchers divide the work."""
+
+    _needs_forest = True
+
+    def load(self, weight_map: WeightMap, adapt: Callable[[Any], None]) -> Model:
+        """Raises DecoderMismatchError or NoForestError, on every rank, unless it gives transformers' results."""
+        dtype = compute_dtype(weight_map.stored.model, self._device)
+
+        def adapt_and_replace(module: Any) -> None:
+            adapt(module)
+            replace_decoder(module, self._backend(dtype), dtype)
+
+        return super().load(weight_map, adapt_and_replace)
+
+    def _backend(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Left to itself on a GPU, Automodel takes grouped matrix products, and DeepEP or UCCL-EP if it finds one."""
+        # A shared dispatcher would keep the first model's number of experts, also for a teacher.
+        options: dict[str, Any] = {"dispatcher_share_token_dispatcher": False}
+        if self._config.expert_parallel == 1 or dtype != torch.bfloat16 or not is_installed("transformer_engine"):
+            options["dispatcher"] = "torch"  # the others need all three
+        chosen = self._config.backend_options.get("backend") or {}
+        if chosen.get("experts") == "torch":
+            options["dispatcher"] = "torch"
+        return options | chosen
+
+    def _split_experts(self, module: Any) -> ExpertParallel:
+        """Automodel's experts find their ranks in the mesh of their weights."""
+        experts = ExpertParallel(expert_stacks(module), self._experts_mesh)
+        for stack in experts.stacks:
+            if connect := getattr(stack, "init_token_dispatcher", None):
+                connect(ep_mesh=experts.experts_mesh)
+        return experts
+
 
 class AutomodelSharding(Sharding):
-    """This is a `Sharding` in which Automodel builds the module and applies FSDP2 and tensor parallelism.
+    """This is a `Sharding` in which Automodel builds transformers' class and applies FSDP2 and tensor parallelism.
 
     To Automodel, the ranks of context parallelism are ranks of data parallelism: rlx's attention connects them.
     """
@@ -37,9 +83,10 @@ class AutomodelSharding(Sharding):
         if self._model_class is MaskedLM:
             raise UserError(f"policy=automodel builds no masked model, and {config.name} is one. Use policy=fsdp.")
         weight_map.check_ties()
-        prepare_library("automodel", self._device)
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
+        if self._config.freeze_router:
+            freeze_routers(module)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
@@ -109,7 +156,6 @@ class AutomodelSharding(Sharding):
             strategy, ParallelismSizes(dp_replicate_size=replicas, tp_size=policy.tensor_parallel)
         )
         self._mesh = setup.mesh_context.device_mesh
-        # transformers' own classes, since rlx's attention and the engines' names rely on them.
         options = {
             "force_hf": True,
             "use_liger_kernel": False,
@@ -117,6 +163,7 @@ class AutomodelSharding(Sharding):
             "attn_implementation": "eager",
         }
         options |= {"trust_remote_code": config.trust_remote_code, **policy.backend_options}
+        options.pop("backend", None)  # which chooses the kernels of Automodel's own decoders
         try:
             with pretrained.loading("model.name", config.name):
                 return auto_class.from_config(
@@ -155,9 +202,29 @@ def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | No
 class AutomodelPolicy(FsdpPolicy):
     """This is one rank of `policy=automodel`, which trains as `FsdpPolicy` does on a model that Automodel built."""
 
-    sharding = AutomodelSharding
-    _sharding: AutomodelSharding
+    _config: AutomodelConfig
+
+    def _load_sharded(self) -> tuple[Sharding, Model]:
+        prepare_library("automodel", self._device)
+        blank = self._weight_map.blank
+        family, has_experts = blank.config.get_text_config().model_type, has_expert_layers(blank)
+        reason = self._config.no_decoder_reason(family)
+        sharding: Sharding
+        if reason is None:
+            try:
+                sharding = DecoderSharding(self._config, self._device, self._model_class)
+                return sharding, sharding.load(self._weight_map, self._adapt)
+            except (DecoderMismatchError, NoForestError) as error:
+                reason = str(error)
+        if has_experts and self._config.expert_parallel > 1:
+            raise UserError(self._config.expert_parallel_refusal(family, reason))
+        if (has_experts or family in AUTOMODEL_DECODERS) and dist.get_rank() == 0:
+            log.warning("%s runs as transformers' class, and not as a decoder of Automodel's own: %s.", family, reason)
+        sharding = AutomodelSharding(self._config, self._device, self._model_class)
+        gc.collect()  # a decoder that failed its check still holds its weights
+        return sharding, sharding.load(self._weight_map, self._adapt)
 
     async def step(self, lr: float) -> float:
-        await compute(self._sharding.all_reduce_gradients)
+        if isinstance(self._sharding, AutomodelSharding):
+            await compute(self._sharding.all_reduce_gradients)
         return await super().step(lr)
