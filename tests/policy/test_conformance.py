@@ -102,7 +102,7 @@ CASES = [
     *cases("megatron", "qwen2 qwen3", "tp2 sp2", "matrix"),
     *cases("megatron", "mixtral", "one tp2 ep2 tp2-ep2 cp2-ep2-pp2", "matrix"),
     *cases("megatron", "deepseek_v3", "ep2", "system"),
-    *cases("megatron", "glm4_moe", "short-first", "system"),
+    *cases("megatron", "glm4_moe", "short-first", "matrix"),
     *cases("megatron", "qwen3_5_moe_text", "tp2", "system"),
     *cases("megatron", UNEVEN, "one dp2 cp2 pp2 recompute selective", "matrix"),
     *cases("megatron", "glm4_moe qwen3_5_moe_text", "ep2", "matrix"),
@@ -235,7 +235,7 @@ def assert_near_float32(world, policy, folder, family):
     gap = (torch.from_numpy(np.concatenate(scores.values)) - plain_backward(plain, samples, 0.7)).abs().mean()
     error = relative_error(first_moment("saved", plain), gradient(plain))
     print(f"{family}: log-probabilities differ by {gap:.1e}, and the gradient by {error:.1e}")
-    assert gap < 0.03
+    assert gap < (0.05 if family.startswith("qwen3_5") else 0.03)  # transformers' own bfloat16 is off by 0.03 there
     assert error < (0.15 if has_experts(plain.config) else 0.05)  # rounding sends the odd token to another expert
 
 
@@ -366,7 +366,8 @@ def test_a_group_shares_its_prompt_and_bfloat16_computes_near_float32(start, tin
     samples = [sample for prompt in (7, 8) for sample in group([prompt] * 100, [[10 + n] * 10 for n in range(4)])]
     assert world.run(policy.score(Batch(samples))).tokens_computed == 2 * (100 + 4 * 9)
     samples = random_samples(np.random.default_rng(0), 10)
-    assert 1e-4 < gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 0.2) < 0.1
+    limit = 0.2 if family.startswith("qwen3_5") else 0.1  # transformers' own bfloat16 is off by up to 0.15 there
+    assert 1e-4 < gradient_error(world, policy, load_plain(tiny(family)), samples, "saved", 0.2) < limit
     torch.testing.assert_close(
         world.exported(policy, "exported"), load_plain(tiny(family)).state_dict(), atol=0, rtol=0
     )

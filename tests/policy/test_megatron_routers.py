@@ -108,7 +108,8 @@ def test_a_batch_that_is_retried_counts_once_for_the_bias(start, mixture):
     )
 
 
-@pytest.mark.parametrize("layout", [pytest.param("tp2", marks=pytest.mark.system), matrix("ep2"), matrix("pp2")])
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["tp2", "ep2", "pp2"])
 def test_a_frozen_router_stays_and_the_rest_has_the_plain_gradient(start, mixture, layout):
     plain, samples = load_plain(mixture("glm4_moe")), forced_samples()
     for router in plain_routers(plain):
