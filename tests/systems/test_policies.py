@@ -92,6 +92,7 @@ def test_gym_megatron_vllm_async_and_ray_together(rlx, tmp_path):
         ),
         ("glm4_moe", "policy=megatron policy.pipeline_parallel=2 policy.last_stage_layers=3", "cannot be spread"),
         ("qwen3_moe", "policy=megatron policy.router_bias_rate=0.001", "moves a bias that qwen3_moe lacks"),
+        ("llama", "policy=megatron policy.expert_parallel=2", "needs experts in every model"),
         ("llama", "policy=megatron policy.first_stage_layers=1", "Raise policy.pipeline_parallel"),
         ("qwen3_5_text", "policy=megatron policy.context_parallel=4", "the 2 key heads of the model's gated delta"),
         ("llama", "policy=megatron +model.config_overrides.mlp_bias=true", "has biases in its output or MLP"),

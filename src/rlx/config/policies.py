@@ -183,19 +183,18 @@ class MegatronConfig(PolicyConfig):
         yield from self._family_errors(model, kind)
         yield from self._routing_errors(model)
         is_mapped = megatron.family_of(model) in megatron.FAMILIES
-        experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts")
+        if self.expert_parallel > 1 and not count_experts(model):
+            yield "Under policy=megatron, policy.expert_parallel needs experts in every model of the run. Set it to 1."
         widths = ["moe_intermediate_size", "shared_expert_intermediate_size"]
         if not model.get(widths[0]) or model.get("first_k_dense_replace") or model.get("mlp_only_layers"):
             widths.append("intermediate_size")
-        sizes = [
-            ("expert_parallel", "experts", experts or 1),
-            ("tensor_parallel", "token ids", model.get("vocab_size") if is_mapped else None),
-            *(("tensor_parallel", "hidden units", model.get(width)) for width in widths),
-        ]
-        for name, what, count in sizes:
-            size = getattr(self, name)
-            if count and count % size:
-                yield f"policy.{name}={size} does not divide the model's {count} {what}. Choose a size that does."
+        sizes = [("hidden units", model.get(width)) for width in widths]
+        for what, count in [("token ids", model.get("vocab_size") if is_mapped else None), *sizes]:
+            if count and count % self.tensor_parallel:
+                yield (
+                    f"policy.tensor_parallel={self.tensor_parallel} does not divide the model's {count} {what}. "
+                    "Choose a size that does."
+                )
         if (heads := model.get("linear_num_key_heads")) and heads % (self.tensor_parallel * self.context_parallel):
             yield (
                 f"policy.tensor_parallel={self.tensor_parallel} times policy.context_parallel={self.context_parallel} "
