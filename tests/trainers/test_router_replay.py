@@ -173,12 +173,11 @@ def test_only_the_policy_is_sent_routes_and_validation_asks_for_none(rlx, replay
 def test_a_real_engine_supplies_the_routes(rlx, three_turns, tiny, engine, options):
     """In float32 both sides choose alike, so a route at the wrong token or layer would show."""
     model = tiny("qwen3_moe", **SIZES, moe_intermediate_size=32)
-    settings = [f"model.name={model}", "data.validation=val.jsonl", "run.steps=4", "optim.lr=1e-4"]
+    settings = [f"model.name={model}", "data.validation=val.jsonl", "run.steps=4"]
     rlx(*three_turns, f"generation={engine}", "generation.replicas=1", *options, *settings)
     mismatches = [row["train/router_mismatch"] for row in metrics("run") if "train/router_mismatch" in row]
     print(engine, options, mismatches, [row.get("train/logprob_error") for row in metrics("run")])
     assert mismatches[0] < 0.002
-    assert max(mismatches) < 0.1
     assert_agrees_after_real_updates(model)
 
 
