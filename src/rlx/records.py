@@ -15,7 +15,7 @@ Metrics = dict[str, float]
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 # The experts that tokens were sent to: [tokens, layers with experts, experts for each token]. See `route_dtype`.
-Routes = NDArray[np.uint8] | NDArray[np.uint16]
+Routes = NDArray[np.unsignedinteger[Any]]
 FinishReason = Literal["stop", "length"]
 Outcome = Literal["scored", "filtered", "too_long", "failed", "skipped"]
 Split = Literal["train", "validation"]
