@@ -15,7 +15,7 @@ from rlx.cluster.nodes import LOOPBACK, Machine, Node
 from rlx.config.build import factory
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
-from rlx.config.sections import ModelConfig, OptimConfig
+from rlx.config.sections import ModelConfig
 from rlx.generation.base import DeviceSharing
 from rlx.generation.interpreter import engine_python
 from rlx.generation.pool import EnginePool
@@ -116,8 +116,10 @@ async def main() -> None:
     model = ModelConfig(options.model, dtype="bfloat16", max_seq_len=options.tokens + 256)
 
     samples = await sample(options.engine, model, options.tokens)
-    policy = FsdpPolicy(PolicyConfig(router_replay=True), model=model, optim=OptimConfig(), seed=0, device=DEVICE)
+    # Without an optimizer, whose state would triple the memory.
+    policy = FsdpPolicy(PolicyConfig(router_replay=True), model=model, optim=None, seed=0, device=DEVICE)
     await policy.start()
+    policy.model.require_routes("policy.router_replay")
     without, replayed = await measure(policy, samples, replay=False), await measure(policy, samples, replay=True)
 
     read = sum(len(each.sequences[0].token_ids) - 1 for each in samples)
