@@ -96,7 +96,7 @@ CASES = [
     *cases("automodel", "llama", "one cp2 sp2 offload dp2-tp2 hsdp", "matrix"),
     *cases("automodel", "qwen3", "dp2 tp2", "matrix"),
     *cases("automodel", "qwen3_moe", "ep2", "system"),
-    *cases("automodel", "qwen3_moe", "dp2", "matrix"),
+    *cases("automodel", "qwen3_moe", "dp2 tp2", "matrix"),
 ]
 
 

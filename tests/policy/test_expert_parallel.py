@@ -40,7 +40,10 @@ _DELTA = {
     "num_hidden_layers": 2,
     "head_dim": 16,
     "layer_types": ["linear_attention", "full_attention"],
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
 }
 _SHARED = FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 100.0}
@@ -99,7 +102,7 @@ def start(worlds):
         return worlds[backend, ranks], worlds[backend, ranks].policy(folder, backend, **settings, **keys)
 
     yield policy
-    for key in [key for key, world in worlds.items() if world.policies * key[1] > 40]:  # their threads add up
+    for key in [key for key, world in worlds.items() if world.policies * key[1] > 20]:  # their threads add up
         worlds.pop(key).close()
 
 

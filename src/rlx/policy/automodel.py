@@ -87,6 +87,7 @@ class AutomodelSharding(Sharding):
         self._fill(module, weight_map)
         if self._config.freeze_router:
             freeze_routers(module)
+        _sum_head_norms(module)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
@@ -192,6 +193,22 @@ def _scalar_plan(blank: Any, sequence_parallel: bool) -> dict[str, Any] | None:
         return None
     plan = PARALLELIZE_FUNCTIONS[name](blank, sequence_parallel)
     return {layer: style for layer, style in plan.items() if layer != "lm_head"}
+
+
+def _sum_head_norms(module: Any) -> None:
+    """A norm of the heads sees only its rank's. Automodel's default plan, as for Qwen3-MoE, averages its gradients."""
+    from nemo_automodel.components.distributed.tp_replicas import mark_tp_replica_gradient_reduction
+
+    def is_split(part: Any) -> bool:
+        return any(
+            isinstance(each, DTensor) and "tp" in (each.device_mesh.mesh_dim_names or ()) for each in part.parameters()
+        )
+
+    for attention in module.modules():
+        if hasattr(attention, "q_proj") and is_split(attention.q_proj):
+            for name, part in attention.named_children():
+                if name in ("q_norm", "k_norm") and not is_split(part):
+                    mark_tp_replica_gradient_reduction(part, "sum")
 
 
 def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
