@@ -153,10 +153,12 @@ class Routers:
             yield recorder
 
     def _forward(self, router: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hidden = next(iter((*args, *kwargs.values())))
+
         def call(mode: RouterMode) -> Any:
-            with self._precision(args[0].device), mode:
+            with self._precision(hidden.device), mode:
                 output = plain(*args, **kwargs)
-            return _as_activations(output, args[0].dtype) if self._weight_dtype else output
+            return _as_activations(output, hidden.dtype) if self._weight_dtype else output
 
         if self._trials is not None:
             return self._try(router, call, self._trials)
@@ -190,11 +192,8 @@ class Routers:
         (tokens, experts), per_token = choice.scores.shape, choice.own_ids.shape[1]
         others = (choice.own_ids + experts // 2) % experts
         forced = with_hook(lambda _: others)
-        pairs = list(zip(_tensors(native), replayed, forced, strict=True))
-        if not all(torch.allclose(first, second, rtol=1e-2, atol=0) for first, second, _ in pairs):
-            self.problem = f"its {name} gives other results when it is handed its own choice"
-        elif all(torch.equal(first, third) for first, _, third in pairs) or not _holds(forced, others):
-            self.problem = f"its {name} does not heed the experts that it is handed"
+        if fault := _fault(_tensors(native), replayed, forced, others):
+            self.problem = f"its {name} {fault}"
         trials.append(_Trial(router, watching.top_k_calls, tokens, experts, per_token))
         return native
 
@@ -203,22 +202,32 @@ def _tensors(output: Any) -> list[Tensor]:
     return [part for part in (output if isinstance(output, tuple) else [output]) if isinstance(part, Tensor)]
 
 
+def _fault(native: list[Tensor], replayed: list[Tensor], forced: list[Tensor], forced_ids: Tensor) -> str | None:
+    """Compare a router's outputs as they are, with its own ids handed to it, and with other ids."""
+    if not all(map(partial(torch.allclose, rtol=1e-2, atol=0), native, replayed)):
+        return "gives other results when it is handed its own choice"
+    if all(map(torch.equal, native, forced)) or not _holds(forced, forced_ids):
+        return "does not heed the experts that it is handed"
+    return None
+
+
 def _holds(outputs: list[Tensor], ids: Tensor) -> bool:
     """Return whether any ids among a router's outputs are these, and any weights for them are usable."""
     for output in outputs:
         if output.shape[-1:] == ids.shape[-1:] and output.numel() == ids.numel():
             rows = output.reshape(ids.shape)
-            if not (rows.isfinite().all() if output.is_floating_point() else torch.equal(rows.long(), ids)):
+            is_right = rows.isfinite() & (rows != 0) if output.is_floating_point() else rows == ids
+            if not is_right.all():
                 return False
     return True
 
 
 def _as_activations(output: Any, dtype: torch.dtype) -> Any:
-    """Keep the weights of the chosen experts in float32. A family may multiply any other output into a narrow input."""
-    if not isinstance(output, tuple):
+    """The usual router returns logits, ids and weights, and transformers' experts take those weights in float32.
+
+    Any other, such as Llama 4's, may have its results multiplied straight into an input of the model's dtype.
+    """
+    has_ids = not all(part.is_floating_point() for part in _tensors(output))
+    if not isinstance(output, tuple) or (has_ids and len(output) <= 3):
         return output
-    ids = [part.shape for part in _tensors(output) if not part.is_floating_point()]
-    return tuple(
-        part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() and part.shape not in ids else part
-        for part in output
-    )
+    return tuple(part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part for part in output)

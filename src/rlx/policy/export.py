@@ -16,7 +16,6 @@ from rlx.models.weight_map import WeightMap
 from rlx.policy import lora
 from rlx.policy.adapter_folder import write_adapter_folder
 from rlx.policy.base import WeightSelection
-from rlx.policy.lora_targets import plain_name
 from rlx.policy.model_folder import write_folder
 from rlx.policy.parameters import full_tensor, replaced, slots
 
@@ -25,8 +24,10 @@ def export(module: Any, adapters: Any, weight_map: WeightMap, device: torch.devi
     """All ranks call this, and the first writes. Any adapters are written apart as well."""
     export_tensors(weight_map.as_stored(all_weights(module, device)), weight_map, folder)
     if adapters:
-        trained = [(owner, name) for owner, name in slots(module) if getattr(owner, name).requires_grad]
-        with replaced(trained, lambda _, tensor: full_tensor(tensor, device).cpu()):
+        parts = [part for name, part in module.named_modules() if name.rpartition(".")[2].startswith("lora_")]
+        with replaced(
+            [slot for part in parts for slot in slots(part)], lambda _, tensor: full_tensor(tensor, device).cpu()
+        ):
             if _is_writer():  # in a subfolder, or from_pretrained would load them instead of the merged weights
                 write_adapter_folder(adapters, weight_map, folder / "adapter")
 
@@ -47,18 +48,19 @@ def all_weights(module: Any, device: torch.device) -> Iterator[tuple[str, Tensor
 
 
 def named_weights(
-    model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection
+    model: Model, weight_map: WeightMap, device: torch.device, selection: WeightSelection, has_adapters: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the full tensors that an engine is sent.
 
-    The routers' biases always go too. An engine that takes a checkpoint gets all persistent buffers, since it may
-    hold them as parameters, which it discards when it sleeps.
+    Without adapters, that includes the routers' biases, and frozen routers, which may have been trained before a
+    resume. An engine that takes a checkpoint gets all persistent buffers, since it may hold them as parameters, which
+    it discards when it sleeps.
     """
-    module = model.module
-    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), selection != "trained")
-    if selection != "checkpoint":
-        return chain(named, ((plain_name(name), bias) for name, bias in router_biases(module).items()))
-    return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
+    module, frozen_too = model.module, selection != "trained" or not has_adapters
+    named = lora.plain_weights(module, device, partial(loaded_dtype, module, model.dtype), frozen_too)
+    if selection == "checkpoint":
+        return weight_map.as_stored(chain(named, lora.plain_buffers(module, device)))
+    return named if has_adapters else chain(named, router_biases(module).items())
 
 
 def _is_writer() -> bool:
