@@ -2,11 +2,14 @@
 
 import asyncio
 import functools
+import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,7 +133,8 @@ def test_lora_adapts_the_mixers_by_default_and_exports_what_it_scores(tiny, tmp_
     train(policy, range(1))
     asyncio.run(policy.export(tmp_path / "exported"))
     merged, base = load_plain(tmp_path / "exported"), dict(load_plain(tiny(family)).named_parameters())
-    assert any("in_proj" in name and not torch.equal(base[name], weight) for name, weight in merged.named_parameters())
+    changed = [name for name, weight in merged.named_parameters() if not torch.equal(base[name], weight)]
+    assert any("in_proj" in name or "linear_attn" in name for name in changed)
     samples = random_samples(np.random.default_rng(9), 4)
     found = torch.from_numpy(np.concatenate(asyncio.run(policy.score(Batch(samples))).values))
     torch.testing.assert_close(found, plain_backward(merged, samples), atol=1e-4, rtol=1e-4)
@@ -148,6 +152,28 @@ def test_a_gpu_says_once_which_kernels_it_lacks(tiny, as_on_a_gpu, monkeypatch, 
         start(tiny(family))
     for name in ("flash-linear-attention", "causal-conv1d", "mamba-ssm"):
         assert caplog.text.count(f"{name} is not installed") == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_gpu_without_kernels_recomputes_the_scans_and_keeps_the_gradient(tiny, as_on_a_gpu, monkeypatch, family):
+    monkeypatch.setattr(operations, "has_package", lambda package: False)
+    monkeypatch.setattr(recurrent_forest, "SHORTEST_FORK", 1)
+    policy = start(tiny(family), activation_checkpointing=family == "nemotron_h")
+    assert_plain_gradient(policy, load_plain(tiny(family)), random_samples(np.random.default_rng(0), 3))
+
+
+def test_a_published_nemotron_has_the_limits_on_its_time_step_that_it_was_trained_with(tiny):
+    own_code = {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"}
+    floored = tiny("nemotron_h", time_step_min=0.3, time_step_max=0.5)
+    published = shutil.copytree(floored, "published")
+    config = json.loads(Path(published, "config.json").read_text())
+    Path(published, "config.json").write_text(json.dumps(config | {"auto_map": own_code}))
+    plain, samples = load_plain(floored), random_samples(np.random.default_rng(0), 3)
+    with_floor = plain_backward(plain, samples)
+    for layer in plain.model.layers:
+        layer.mixer.time_step_limit = (0.0, math.inf)
+    assert (plain_backward(plain, samples) - with_floor).abs().max() > 1e-3
+    assert_plain_gradient(start(published), plain, samples)
 
 
 @pytest.mark.parametrize("fault", ["is off by", "fails on this model"])
