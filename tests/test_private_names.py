@@ -19,6 +19,7 @@ from omegaconf.basecontainer import BaseContainer
 from transformers.core_model_loading import revert_weight_conversion
 
 import rlx
+from rlx.models.precision import Float32Arithmetic
 from rlx.models.tensor_index import read_metadata
 from tests.support.models import load_plain
 from tests.support.runs import ROOT
@@ -221,6 +222,20 @@ def test_automodel_has_transformers_auto_model():
     from nemo_automodel._transformers import auto_model
 
     assert auto_model.torch is torch
+
+
+@relies_on("_compute_concentration_and_inv_freq")
+@pytest.mark.system
+def test_automodel_takes_its_frequencies_from_compute_concentration_and_inv_freq():
+    from nemo_automodel.components.models.gpt_oss import rope_utils
+
+    assert "._compute_concentration_and_inv_freq()" in inspect.getsource(rope_utils.position_ids_to_freqs_cis)
+
+
+@relies_on("_C")
+def test_torch_has_disable_torch_function():
+    with Float32Arithmetic(), torch._C.DisableTorchFunction():
+        assert torch.nn.functional.embedding(torch.tensor([0]), torch.ones(1, 1).bfloat16()).dtype == torch.bfloat16
 
 
 @relies_on("_resolve_under_cwd_or_install", "_config_aliases")

@@ -18,6 +18,8 @@ from tests.support.forests import random_samples
 from tests.support.models import gradient, make_tokenizer, relative_error
 from tests.support.policies import World, first_moment, group, plain_backward
 from tests.support.routers import biases, plain_routers, plain_step, save_mixture, with_forced_routes
+from tests.support.runs import metrics
+from tests.support.sources import multimodal, tensors_of
 
 pytestmark = [pytest.mark.matrix, pytest.mark.xdist_group("experts")]
 
@@ -251,7 +253,7 @@ def test_automodels_decoder_heeds_what_shows_only_in_long_sequences(start, overr
     [
         ("qwen3_moe", {"hidden_act": "relu"}, "logits are not those of a plain pass"),
         ("qwen3_next", {"attention_bias": True}, "has no bias"),
-        ("mixtral", {}, "rlx runs those of"),
+        ("mixtral", {}, "rlx runs it only for"),
     ],
 )
 def test_a_decoder_that_is_another_model_gives_way_to_transformers_class(start, family, overrides, reason):
@@ -309,6 +311,28 @@ def test_routes_are_replayed_and_balanced_and_routers_frozen(start, backend, fam
     trained, routers = world.exported(frozen, "trained"), {id(router.weight) for router in plain_routers(plain)}
     for name, parameter in plain.named_parameters():
         assert parameter.ndim == 1 or torch.equal(trained[name], parameter) == (id(parameter) in routers), name
+
+
+def test_a_whole_run_takes_one_ranks_first_step_and_resumes_under_the_other_backend(rlx, small, tiny):
+    common = ["+recipe=quickstart", *small, f"model.name={tiny('qwen3_5_moe_text')}", "data.validation=null"]
+    common += ["algorithm.kl_coef=0.1", "policy.router_replay=true", "checkpoint.every=2"]
+    divided = [*common, "policy.expert_parallel=2", "run.dir=divided"]
+    rlx(*common, "run.steps=1", "run.dir=alone")
+    plan = rlx(*divided, "policy=automodel", "run.steps=2")
+    assert "divided over 2 ranks, which keep 2" in plan
+    assert "Automodel's own, if it passes" in plan
+    assert "from step 2" in rlx(*divided, "policy=fsdp", "run.steps=4")
+    assert metrics("divided")[0]["train/grad_norm"] == pytest.approx(metrics("alone")[0]["train/grad_norm"], rel=1e-4)
+    assert [row["train/logprob_error"] < 1e-5 for row in metrics("divided")] == [True] * 4
+
+
+def test_a_published_hybrid_with_a_vision_tower_is_exported_whole(start):
+    expected = multimodal(folder := str(Path("model").absolute()), "qwen3_5_moe")
+    world, policy = start("automodel", "ep2", folder, **OBSERVED)
+    assert has_automodels_decoder(world, policy)
+    world.step(policy, random_samples(np.random.default_rng(0), 4))
+    world.run(policy.export(Path("exported").absolute()))
+    torch.testing.assert_close(tensors_of("exported"), expected, rtol=0, atol=0)
 
 
 def test_experts_without_the_common_interface_are_refused(start, stored):

@@ -101,16 +101,27 @@ PLAIN_FAMILIES = {
 FAMILIES = TREE_FAMILIES | HYBRID_FAMILIES | PATH_FAMILIES | PLAIN_FAMILIES
 _GROUPED = {
     **_DENSE,
-    **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "routed_scaling_factor": 2.5},
-    **{"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 3},
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 16,
+    "routed_scaling_factor": 2.5,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 3,
 }
 # They have a dense first layer, a shared expert, and routers with groups and a bias. Only tests that name them use them.
 BIASED_FAMILIES = {
     "glm4_moe": {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
     "deepseek_v3": {
         **_GROUPED,
-        **{"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10, "rms_norm_eps": 1e-3},
-        **{"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+        "num_key_value_heads": 4,
+        "q_lora_rank": 12,
+        "kv_lora_rank": 10,
+        "rms_norm_eps": 1e-3,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
     },
 }
 QUICK_HYBRIDS = ("qwen3_5_text", "nemotron_h", "jamba")  # one of each kind, for `make test`

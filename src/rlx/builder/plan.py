@@ -14,6 +14,7 @@ from rlx.config.memory.lookup import read_config
 from rlx.config.memory.shape import ModelShape
 from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
+from rlx.config.policies import AutomodelConfig, count_experts
 from rlx.config.routers import describe_routers
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed
@@ -57,6 +58,8 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         **_containers(config),
         "layout": "" if gpus is None else str(plan_layout(config, gpus)),  # otherwise known once the run has its nodes
         "pipeline": _pipeline(config),
+        "experts": _experts(config),
+        "decoder": _decoder(config),
         "memory": "\n".join(memory.lines),
         "logger": ", ".join(config.logger) or "none",
         "unchecked": "\n".join([*_unchecked(config, data, env), *memory.unchecked]) if config.dry_run else "",
@@ -72,6 +75,23 @@ def _pipeline(config: Config) -> str:
     shape = ModelShape.of(read_config(config.model) or {})
     sizes = config.policy.stage_sizes(shape.layers) if shape else None
     return f"stages of {' + '.join(map(str, sizes))} layers" if sizes else ""
+
+
+def _experts(config: Config) -> str:
+    ranks, model = config.policy.expert_parallel, read_config(config.model) or {}
+    if ranks == 1 or not config.algorithm.trains:
+        return ""
+    experts = count_experts(model | (model.get("text_config") or {}))
+    return f"divided over {ranks} ranks" + (f", which keep {experts // ranks} of a layer's each" if experts else "")
+
+
+def _decoder(config: Config) -> str:
+    policy, model = config.policy, read_config(config.model)
+    if not isinstance(policy, AutomodelConfig) or not config.algorithm.trains or not model:
+        return ""
+    if reason := policy.no_decoder_reason((model.get("text_config") or model).get("model_type")):
+        return f"transformers' class, and not Automodel's own: {reason}"
+    return "Automodel's own, if it passes the check at load"
 
 
 def _algorithm(config: Config) -> str:

@@ -132,7 +132,7 @@ class AutomodelConfig(PolicyConfig):
     def no_decoder_reason(self, family: str | None) -> str | None:
         """Says why a model of this family is not run by Automodel's own decoder, as far as the config tells."""
         if family not in AUTOMODEL_DECODERS:
-            return f"rlx runs those of {', '.join(AUTOMODEL_DECODERS)}"
+            return f"rlx runs it only for {', '.join(AUTOMODEL_DECODERS)}"
         if self.tensor_parallel > 1:
             return "it takes no policy.tensor_parallel"
         if others := self.backend_options.keys() - {"backend"}:

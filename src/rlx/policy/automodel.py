@@ -25,7 +25,7 @@ from rlx.models.masked_lm import MaskedLM
 from rlx.models.routers import has_expert_layers
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
-from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, replace_decoder
+from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, no_place_reason, replace_decoder
 from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
@@ -225,7 +225,7 @@ class AutomodelPolicy(FsdpPolicy):
         prepare_library("automodel", self._device)
         blank = self._weight_map.blank
         family, has_experts = blank.config.get_text_config().model_type, has_expert_layers(blank)
-        reason = self._config.no_decoder_reason(family)
+        reason = self._config.no_decoder_reason(family) or no_place_reason(blank)
         sharding: Sharding
         if reason is None:
             try:
@@ -236,7 +236,7 @@ class AutomodelPolicy(FsdpPolicy):
         if has_experts and self._config.expert_parallel > 1:
             raise UserError(self._config.expert_parallel_refusal(family, reason))
         if (has_experts or family in AUTOMODEL_DECODERS) and dist.get_rank() == 0:
-            log.warning("%s runs as transformers' class, and not as a decoder of Automodel's own: %s.", family, reason)
+            log.warning("%s runs as transformers' class, and not as Automodel's own decoder: %s.", family, reason)
         sharding = AutomodelSharding(self._config, self._device, self._model_class)
         gc.collect()  # a decoder that failed its check still holds its weights
         return sharding, sharding.load(self._weight_map, self._adapt)

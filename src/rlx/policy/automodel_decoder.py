@@ -33,6 +33,15 @@ class DecoderMismatchError(Exception):
     """Automodel's decoder is not the model that transformers makes of this config. The message says why."""
 
 
+def no_place_reason(module: Any) -> str | None:
+    """Says why the class of this module cannot hold Automodel's decoder, if it cannot."""
+    if not type(module).__module__.startswith("transformers.models."):
+        return "the model comes with its own code, which model.trust_remote_code chooses"
+    if module.get_decoder() is not module.base_model:
+        return "this class runs it beside a vision tower"
+    return None
+
+
 def replace_decoder(module: Any, backend: dict[str, Any], dtype: torch.dtype) -> None:
     """The new decoder takes over the parameters of the old one. `backend` has options of Automodel's BackendConfig."""
     original = module.get_decoder()

@@ -6,7 +6,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from rlx.policy.megatron.layers import Attention, Norm, ParallelLinears, ForestParams
+from rlx.policy.megatron.layers import Attention, ForestParams, Norm, ParallelLinears
 
 
 class LatentAttention(nn.Module):
