@@ -67,5 +67,16 @@ def test_the_estimate_is_within_15_percent_of_a_traced_step(measured, name):
     assert working == pytest.approx(found["peak"] - found["state"], rel=0.15)
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(("ranks", "recompute"), [(8, False), (16, True)])
+def test_experts_in_parallel_leave_room_for_uneven_load(rehearse, ranks, recompute):
+    divided = case("Qwen3-30B-A3B-Instruct-2507", 3, 16384, ranks, recompute, expert_parallel=8)
+    (state, working), [found] = estimate(**divided), rehearse("training.measure", cases=[divided])
+    traced = found["peak"] - found["state"]
+    print(f"beyond the state: estimated {working / GIB:.2f} GiB, traced under even load {traced / GIB:.2f} GiB")
+    assert state == pytest.approx(found["state"], rel=0.01)
+    assert traced < working < 1.5 * traced
+
+
 def test_the_defaults_of_an_8b_model_on_8_ranks_fit_80_gb(measured):
     assert measured["8B on 8 ranks by default"]["peak"] + 2 * PROCESS_BYTES < H100_BYTES

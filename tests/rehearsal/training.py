@@ -16,7 +16,7 @@ from rlx.config.policies import PolicyConfig
 from rlx.config.sections import LoraConfig, ModelConfig, OptimConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.device import compute
-from rlx.policy import fsdp, lora
+from rlx.policy import expert_parallel, fsdp, lora
 from rlx.policy.sharding import Sharding
 from tests.rehearsal import fake_gpu
 from tests.support.training_step import accumulate, batch_of
@@ -49,7 +49,7 @@ async def _measure(live, sizes, tokens, ranks=1, policy=None, lora_rank=0, train
         seed=0,
         device="cuda:0",
     )
-    with _without_values(sizes, kind):
+    with _without_values(sizes, kind), _with_even_load():
         await backend.start()
         if trained:
             await compute(_fill_state, backend)
@@ -67,6 +67,28 @@ def _fill_state(backend):
     backend._optimizer.state()
     for parameter in backend._optimizer.parameters.values():
         parameter.grad = torch.zeros_like(parameter)
+
+
+@contextlib.contextmanager
+def _with_even_load():
+    """Fake routes have no values, so every rank's experts get the same share of the tokens."""
+    call, choices = expert_parallel._LocalExperts.__call__, []
+
+    def note_choices(experts, hidden, chosen, weights):
+        choices[:] = [chosen.numel()]
+        return call(experts, hidden, chosen, weights)
+
+    def rows_by_rank(sent, received, ranks):
+        return [[(choices[0] + rank) // ranks for rank in range(ranks)]] * 2
+
+    make = unset_fake_temporarily()(expert_parallel.ExpertParallel.__init__)
+    with (
+        mock.patch.object(expert_parallel._LocalExperts, "__call__", note_choices),
+        mock.patch.object(expert_parallel, "rows_by_rank", rows_by_rank),
+        mock.patch.object(expert_parallel.ExpertParallel, "__init__", make),
+    ):
+        yield
+    expert_parallel.experts_mesh.cache_clear()  # the next case has other process groups
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ class _LocalExperts:
         sent = choices.new_zeros(self._total).scatter_add_(0, choices, torch.ones_like(choices))
         received = torch.empty_like(sent)  # from each rank, for each local expert
         dist.all_to_all_single(received, sent, group=self._group)
-        to_rank, from_rank = torch.stack([sent, received]).view(2, ranks, -1).sum(2).tolist()
+        to_rank, from_rank = rows_by_rank(sent, received, ranks)
 
         order = choices.argsort(stable=True)
         rows = _Exchange.apply(hidden.index_select(0, order // chosen.shape[1]), to_rank, from_rank, self._group)
@@ -115,6 +115,11 @@ class _LocalExperts:
         left, right, scale = self._adapters[slot[1]].get_delta_factors("default")
         kept = slice(self._group.rank() * self._count, (self._group.rank() + 1) * self._count)
         return torch.baddbmm(weight, left[kept], right[kept], alpha=scale)
+
+
+def rows_by_rank(sent: Tensor, received: Tensor, ranks: int) -> list[list[int]]:
+    """Sums counts for each expert into the sizes of an all-to-all. It is a layer's only wait for the device."""
+    return torch.stack([sent, received]).view(2, ranks, -1).sum(2).tolist()
 
 
 class _Exchange(torch.autograd.Function):
