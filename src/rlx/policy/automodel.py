@@ -86,7 +86,7 @@ class AutomodelSharding(Sharding):
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
         if self._config.freeze_router:
-            freeze_routers(module)
+            freeze_routers(module, config.lora)
         _sum_head_norms(module)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
