@@ -25,7 +25,7 @@ from rlx.models.masked_lm import MaskedLM
 from rlx.models.routers import has_expert_layers
 from rlx.models.scalar_lm import SAVED_AS, ScalarLM
 from rlx.models.weight_map import WeightMap
-from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, replace_decoder
+from rlx.policy.automodel_decoder import DecoderMismatchError, expert_stacks, no_place_reason, replace_decoder
 from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
@@ -86,7 +86,8 @@ class AutomodelSharding(Sharding):
         self._root = module = self._build(weight_map).eval()
         self._fill(module, weight_map)
         if self._config.freeze_router:
-            freeze_routers(module)
+            freeze_routers(module, config.lora)
+        _sum_head_norms(module)
         self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
         for unit in self._units:
             sum_gradients(unit)
@@ -194,6 +195,22 @@ def _scalar_plan(blank: Any, sequence_parallel: bool) -> dict[str, Any] | None:
     return {layer: style for layer, style in plan.items() if layer != "lm_head"}
 
 
+def _sum_head_norms(module: Any) -> None:
+    """A norm of the heads sees only its rank's. Automodel's default plan, as for Qwen3-MoE, averages its gradients."""
+    from nemo_automodel.components.distributed.tp_replicas import mark_tp_replica_gradient_reduction
+
+    def is_split(part: Any) -> bool:
+        return any(
+            isinstance(each, DTensor) and "tp" in (each.device_mesh.mesh_dim_names or ()) for each in part.parameters()
+        )
+
+    for attention in module.modules():
+        if hasattr(attention, "q_proj") and is_split(attention.q_proj):
+            for name, part in attention.named_children():
+                if name in ("q_norm", "k_norm") and not is_split(part):
+                    mark_tp_replica_gradient_reduction(part, "sum")
+
+
 def _dispatch(plain: Callable[..., Any], *args: Any, run: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
     """FSDP gathers the model's and the head's weights around their own forward passes, so rlx's go through those."""
     return run() if run else plain(*args, **kwargs)
@@ -208,7 +225,7 @@ class AutomodelPolicy(FsdpPolicy):
         prepare_library("automodel", self._device)
         blank = self._weight_map.blank
         family, has_experts = blank.config.get_text_config().model_type, has_expert_layers(blank)
-        reason = self._config.no_decoder_reason(family)
+        reason = self._config.no_decoder_reason(family) or no_place_reason(blank)
         sharding: Sharding
         if reason is None:
             try:
@@ -219,7 +236,7 @@ class AutomodelPolicy(FsdpPolicy):
         if has_experts and self._config.expert_parallel > 1:
             raise UserError(self._config.expert_parallel_refusal(family, reason))
         if (has_experts or family in AUTOMODEL_DECODERS) and dist.get_rank() == 0:
-            log.warning("%s runs as transformers' class, and not as a decoder of Automodel's own: %s.", family, reason)
+            log.warning("%s runs as transformers' class, and not as Automodel's own decoder: %s.", family, reason)
         sharding = AutomodelSharding(self._config, self._device, self._model_class)
         gc.collect()  # a decoder that failed its check still holds its weights
         return sharding, sharding.load(self._weight_map, self._adapt)
