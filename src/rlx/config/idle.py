@@ -69,6 +69,7 @@ def _general(config: Config) -> Iterator[Feature]:
     yield algorithm.trains or not config.needs_ranks, "training", routers
     is_dense = has_experts(config.model) is False
     yield not is_dense, "a mixture of experts", ["policy.freeze_router", "model.router_dtype"]
+    yield config.policy.name != "megatron", "another backend; Megatron's routers are float32", ["model.router_dtype"]
     yield config.cluster.submit, "cluster=slurm", [f"cluster.{name}" for name in SLURM_KEYS]
     yield config.cluster.gpus_per_node != 0, "GPUs", ["cluster.gpu_memory_gb"]
     yield config.cluster.image, "cluster.image", ["cluster.python"]

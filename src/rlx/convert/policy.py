@@ -36,7 +36,8 @@ def translate(source: Source, recipe: Recipe) -> None:
             recipe.set("policy", micro_batch_tokens=source.take(f"{packing}.train_mb_tokens"))
     if experts.is_nemotron_h(recipe) and (is_megatron or tensor > 1):
         reason = "rlx trains Nemotron-H under policy=fsdp, without tensor or pipeline parallelism."
-        recipe.leave(*((f"{block}.enabled", True) if is_megatron else (f"{block}.{tensor_key}", tensor)), reason)
+        key = f"{block}.{'enabled' if is_megatron else tensor_key}"
+        recipe.leave(key, source.peek(key), reason)
         recipe.set("policy", tensor_parallel=1, sequence_parallel=False)
     elif is_megatron and has_lora:
         recipe.leave(f"{block}.enabled", True, "rlx trains LoRA under policy=fsdp, without pipeline parallelism.")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ CONVOLUTION = "causal_conv1d_fn"
 DELTA_SCAN, DELTA_STEP = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 MAMBA_SCAN, MAMBA_STEP = "mamba2_chunk_scan", "mamba2_selective_state_update"
 
+_hooked: WeakSet[nn.Module] = WeakSet()
 _current: ContextVar[Recurrence | AlongPaths | None] = ContextVar("recurrence", default=None)
 
 
@@ -38,8 +40,9 @@ def hook_mixers(module: nn.Module) -> list[nn.Module]:
     """Hook the recurrent mixers, unless that has been done, and return them. They are the holders of a convolution."""
     mixers = [part for part in module.modules() if any(isinstance(child, nn.Conv1d) for child in part.children())]
     for mixer in mixers:
-        if not hasattr(mixer, "_rlx_is_hooked"):
-            vars(mixer).update(forward=partial(_mix, mixer.forward), _rlx_is_hooked=True)
+        if mixer not in _hooked:
+            _hooked.add(mixer)
+            mixer.forward = partial(_mix, mixer.forward)
             _restore_published_limits(mixer)
         for owner in type(mixer).__mro__:  # FSDP and other libraries derive classes of their own
             _hook_functions(vars(sys.modules[owner.__module__]))

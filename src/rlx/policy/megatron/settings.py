@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from rlx.config.megatron import BIASED_FAMILIES
 from rlx.config.policies import PolicyConfig, is_installed
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError, first_line, suggest
@@ -23,7 +22,6 @@ def run_settings(
 ) -> dict[str, Any]:
     """Returns the settings of Megatron's config that do not describe the model. `described` is its text config."""
     dtype = compute_dtype(model, device)
-    router_in_float32 = model.router_dtype == "float32" or described.model_type in BIASED_FAMILIES  # as in transformers
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     layout: dict[str, Any] = {
         "tensor_model_parallel_size": policy.tensor_parallel,
@@ -68,7 +66,7 @@ def run_settings(
         "attention_dropout": 0.0,
         "moe_token_dispatcher_type": "alltoall",
         "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32" if router_in_float32 else None,
+        "moe_router_dtype": "fp32",
         **(prepare_experts(device, has_transformer_engine(device)) if experts else {}),
         **(recompute if policy.activation_checkpointing else {}),
     }
