@@ -141,19 +141,16 @@ def test_routers_and_biases_move_unrounded_between_backends_whether_frozen_or_no
 
 
 @pytest.mark.matrix
-def test_the_router_dtype_decides_whether_near_ties_are_told_apart(start, mixture):
+def test_near_ties_are_told_apart_also_in_a_run_from_before_the_key(start, mixture):
     """The experts' rows differ only in one small weight, which a logit in bfloat16 cannot show."""
     plain, samples = load_plain(mixture("qwen3_moe")), group(range(4, 44), [range(4, 44)])
     for router in plain_routers(plain):
         router.weight.data[:] = router.weight.data[0].clone()
         router.weight.data[:, 0] = 1e-4 * torch.tensor([3, 0, 7, 2, 4, 1, 6, 5])
     plain.save_pretrained(folder := str(Path("tied").absolute()))
-    counts = {}
-    for router_dtype in ("float32", "model"):
-        world, policy = start("megatron", "one", folder, model={"dtype": "bfloat16", "router_dtype": router_dtype})
-        counts[router_dtype] = world.step(policy, samples)[0].router_stats.counts
-    assert not counts["float32"][:, [0, 3, 4, 7]].any()  # a token goes to the two highest, or to the two lowest
-    assert counts["model"][:, [0, 3, 4, 7]].any()
+    world, policy = start("megatron", "one", folder, model={"dtype": "bfloat16", "router_dtype": "model"})
+    counts = world.step(policy, samples)[0].router_stats.counts
+    assert not counts[:, [0, 3, 4, 7]].any()  # a token goes to the two highest, or to the two lowest
 
 
 @pytest.mark.matrix
