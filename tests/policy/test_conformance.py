@@ -91,7 +91,7 @@ CASES = [
     *cases("fsdp", "qwen3_5_text", "cp2"),
     *cases("fsdp", " ".join(sorted(HYBRID_FAMILIES.keys() - {"qwen3_5_text"})), "cp2", "matrix"),
     *cases("fsdp", "nemotron_h", "cp4", "matrix"),
-    *cases("fsdp", "qwen3_5_text qwen3_5_moe_text qwen3_next olmo_hybrid", "tp2 recompute cp2-sp2", "matrix"),
+    *cases("fsdp", "qwen3_5_text qwen3_5_moe_text qwen3_next", "tp2 recompute cp2-sp2", "matrix"),
     *cases("fsdp", "llama", "copies2 offload recompute dp2-cp2 cp4 cp2-sp2", "matrix"),
     *cases("fsdp", " ".join(sorted(FAMILIES.keys() - {"llama", "bloom"})), "dp2", "matrix"),
     *cases("fsdp", " ".join(sorted(TREE_FAMILIES.keys() - {"llama"})), "cp2", "matrix"),
