@@ -22,8 +22,8 @@ from tests.support.models import load_plain
 from tests.support.routes import differing_share, plain_routes
 from tests.support.runs import named
 
-# The first layer is dense, and the engines report it too. On a CPU, vLLM cannot reload smaller experts.
-MODEL = SIZES | {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 32}
+# The first layer is dense, and the engines report it too. On a CPU, vLLM reloads no expert of under 32 a rank.
+MODEL = SIZES | {"num_hidden_layers": 3, "n_routed_experts": 8, "moe_intermediate_size": 64}
 LAYOUT = RouteLayout(layers=3, expert_layers=(1, 2), experts=8, experts_per_token=2)
 LONG_PROMPT = np.tile(PROMPT, 4)  # several blocks of any prefix cache
 

@@ -181,6 +181,7 @@ def test_a_real_engine_supplies_the_routes(rlx, three_turns, tiny, engine, optio
     assert_agrees_after_real_updates(model)
 
 
+@pytest.mark.system
 def test_the_dry_run_refuses_what_has_no_routes(rlx, replaying, tiny):
     def refusal(*arguments):
         return rlx(*replaying, *arguments, "dry_run=true", status=2)
