@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rlx.config.compose import load_config
 from rlx.config.history import CHANGES
 from rlx.records import TokenSequence, TrainingSample
 from tests.support.models import load_plain
@@ -106,3 +107,43 @@ def test_keys_that_cannot_act_are_refused_or_named(rlx, small, glm):
     assert output.count("has no effect without a mixture of experts") == 2
     lora = [*dense, f"model.name={glm}", "model.lora.rank=2"]
     assert "an adapter cannot hold" in rlx(*lora, "policy.router_bias_rate=0.001", status=2)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("family", "router"),
+    [("qwen3_5_moe_text", "gate"), ("nemotron_h", "gate"), ("gpt_oss", "router"), ("glm4_moe", "gate")],
+)
+def test_lora_adapts_a_router_that_it_names(rlx, small, tmp_path, family, router):
+    folder = save_mixture(tmp_path / "start", family)
+    rlx(*small, f"model.name={folder}", "model.lora.rank=2", f"model.lora.targets=[{router}]", "run.steps=2")
+    assert changed(folder, f".{router}.weight") and not changed(folder, "q_proj.weight")
+    assert max(row["train/logprob_error"] for row in metrics("run")) < 1e-4
+
+
+@pytest.mark.matrix
+def test_a_balancing_loss_that_reaches_no_trained_weight_is_refused(rlx, small, glm):
+    lora = ["model.lora.rank=2", "model.lora.targets=[lm_head]", "policy.router_balance_coef=0.01"]
+    assert "can train nothing" in rlx(*small, f"model.name={glm}", *lora, status=2)
+
+
+@pytest.mark.matrix
+def test_a_bias_stays_in_float32_in_a_bfloat16_export(rlx, small, tmp_path):
+    folder = save_mixture(tmp_path / "start", "lfm2_moe")
+    rlx(*small, f"model.name={folder}", "policy.router_bias_rate=0.001", "model.save_dtype=bfloat16", "run.steps=1")
+    assert {tensor.dtype for name, tensor in weights("run").items() if "expert_bias" in name} == {torch.float32}
+
+
+@pytest.mark.matrix
+def test_a_resume_compares_freezing_as_it_acts_and_keeps_another_optimizers_state(rlx, small, glm):
+    arguments = [*small, f"model.name={glm}", "optim._target_=torch.optim.Adam"]
+    rlx(*arguments, "run.steps=1")
+    rlx(*arguments, "run.steps=2", "policy.freeze_router=true")
+    assert "starts afresh" not in rlx(*arguments, "policy.freeze_router=false", "run.accept_changes=true")
+    assert changed(glm, "gate.weight")
+
+
+def test_loras_targets_do_not_unfreeze_a_critics_routers(small, glm):
+    lora = ["model.lora.rank=2", "model.lora.targets=[q_proj]"]
+    config = load_config([*small, f"model.name={glm}", "algorithm=ppo", *lora])
+    assert [config.backend_config(is_policy=is_policy).freeze_router for is_policy in (True, False)] == [False, True]

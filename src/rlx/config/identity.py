@@ -51,7 +51,7 @@ def identity(config: Config, contents: dict[str, Any]) -> dict[str, Any]:
 
     `contents` stands in for what the config only names, such as the data and the reward's code.
     """
-    keys = flatten(to_dict(config))
+    keys = flatten(to_dict(config)) | {"policy.freeze_router": config.freezes_router}  # as it acts, not as written
     compared = {key: value for key, value in keys.items() if is_compared(key, trains=config.algorithm.trains)}
     for name, reward in config.rewards.items():
         if isinstance(reward, CustomRewardConfig):  # its arguments may have the names of a judge's free keys

@@ -120,10 +120,13 @@ class Config(Section):
 
     def backend_config(self, *, is_policy: bool) -> PolicyConfig:
         """Return `policy` as one model's backend gets it. Only the policy itself replays routes and balances load."""
-        backend = replace(self.policy, freeze_router=self.freezes_router)
         if is_policy:
-            return backend
-        return replace(backend, router_replay=False, router_bias_rate=0.0, router_balance_coef=0.0)
+            return replace(self.policy, freeze_router=self.freezes_router)
+        # A critic has no adapters, so LoRA's targets do not decide for it.
+        frozen = self.algorithm.samples if self.policy.freeze_router is None else self.policy.freeze_router
+        return replace(
+            self.policy, freeze_router=frozen, router_replay=False, router_bias_rate=0.0, router_balance_coef=0.0
+        )
 
     @property
     def needs_ranks(self) -> bool:

@@ -187,10 +187,11 @@ class AnyOptimizer:
     def allocate(self, stored_outline: Tensor) -> bool:
         """Make room for a stored state, since optimizers create theirs only in a step. False if it is another's."""
         outline = json.loads(stored_outline.numpy().tobytes())
-        if outline["target"] != self._config._target_ or outline["parameters"].keys() != self._trained.keys():
+        if outline["target"] != self._config._target_:
             return False
         for name, trained in self._trained.items():
-            parts = outline["parameters"][name]
+            if (parts := outline["parameters"].get(name)) is None:  # a router that was frozen until this resume
+                continue
             kept = {part: from_outline(parts[part], partial(self._empty, trained)) for part in parts}
             trained.optimizer.state[trained.given] = kept["state"]
             trained.optimizer.state.update(kept["shared"])

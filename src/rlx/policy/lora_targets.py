@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlx.config.sections import LoraConfig
 from rlx.errors import UserError, suggest
+from rlx.models.routers import find_routers
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +25,19 @@ def peft_targets(module: Any, config: LoraConfig) -> dict[str, Any]:
     if not config.targets or not config.strict_targets:
         return {"target_modules": config.targets or "all-linear"}
     layers = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear | Conv1D | nn.Embedding)]
-    routers = [name for name, layer in module.named_modules() if name.endswith(".gate") and hasattr(layer, "weight")]
+    routers = [name for name, router in find_routers(module).items() if hasattr(router, "weight")]
     convolutions = [name for name, layer in module.named_modules() if isinstance(layer, nn.Conv1d | nn.Conv2d)]
     modules, experts = [*layers, *routers, *convolutions], _fused_experts(module)
     for target in config.targets:
         if not _matching(target, [*modules, *experts]):
             raise _refusal(target, "names no layer that LoRA can adapt", likely_targets(module))
+    # peft adapts a router that is no linear layer only by its parameter.
+    bare = [name for name in routers if name not in layers]
+    parameters = [target for target in config.targets if _matching(target, experts)]
+    parameters += [f"{target}.weight" for target in config.targets if _matching(target, bare)]
     return {
-        "target_modules": [target for target in config.targets if _matching(target, modules)],
-        "target_parameters": [target for target in config.targets if _matching(target, experts)] or None,
+        "target_modules": [target for target in config.targets if _matching(target, set(modules) - set(bare))],
+        "target_parameters": parameters or None,
     }
 
 

@@ -15,6 +15,7 @@ from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, failed_write
 from rlx.models import pretrained
 from rlx.models.base import loaded_dtype
+from rlx.models.routers import router_biases
 from rlx.models.scalar_lm import SAVED_AS
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
@@ -34,8 +35,11 @@ def write_folder(
     """
     stored, blank = weight_map.stored, weight_map.blank
     weight_of = {tensor: name for name, source in weight_map.sources.items() for tensor in source.tensors}
+    biases = router_biases(blank)
 
     def saved_dtype(name: str) -> torch.dtype:
+        if dtype != "source" and weight_of.get(name) in biases:  # bfloat16 would round away a step of 0.001
+            return torch.float32
         if dtype != "source":
             return loaded_dtype(blank, getattr(torch, dtype), weight_of.get(name, name))
         return stored.tensors[name].dtype if name in stored.tensors else _usual_dtype(stored)

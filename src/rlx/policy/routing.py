@@ -133,6 +133,11 @@ class Routing:
                 dist.all_reduce(counts, group=self._context.group)
             loss = self._balance_scale * balancing_loss(counts, probabilities, nodes.lengths, shape.experts_per_token)
             tally.add_balance(loss)
+            if not loss.requires_grad and torch.is_grad_enabled():
+                raise UserError(
+                    "policy.router_balance_coef can train nothing, since no trained weight comes before a router. "
+                    "Remove it, or add to model.lora.targets."
+                )
             self._losses.append(loss * self._config.router_balance_coef / self._copies)
 
     def take_losses(self) -> list[Tensor]:
