@@ -279,3 +279,8 @@ def test_families_with_other_names_for_their_experts_are_counted(family):
     with torch.device("meta"):
         parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert ModelShape.of(config.to_dict()).parameters == pytest.approx(parameters, rel=0.15)
+
+
+def test_a_hybrids_cache_holds_its_recurrent_states():
+    engine = EngineMemory(ModelShape.of(CONFIGS["Qwen/Qwen3.5-35B-A3B"]))
+    assert engine.cache(1000) == 1000 * 10 * 2 * 2 * 256 * 2 + 30 * 32 * 128 * 128 * 4

@@ -295,7 +295,8 @@ policy:
   router_replay: {enabled: false}
   dtensor_cfg: {enabled: false}
   megatron_cfg: {enabled: true, freeze_moe_router: true, moe_router_dtype: fp32, moe_router_bias_update_rate: 1e-3,
-                 moe_router_load_balancing_type: seq_aux_loss, moe_aux_loss_coeff: 0.01, expert_model_parallel_size: 1}
+                 moe_router_load_balancing_type: seq_aux_loss, moe_aux_loss_coeff: 0.01, expert_model_parallel_size: 1,
+                 moe_router_enable_expert_bias: true}
 """
 
 

@@ -16,10 +16,12 @@ import pytest
 import torch
 import transformers
 
+from rlx.config.policies import WITHOUT_CLASSIFIER, WITHOUT_TENSOR_PLAN
 from rlx.config.sections import LoraConfig
 from rlx.errors import UserError
 from rlx.models.forest import grow_forest
 from rlx.models.head import Head
+from rlx.models.pretrained import has_experts
 from rlx.models.recurrent import check, mixers, operations
 from rlx.models.recurrent import forest as recurrent_forest
 from rlx.models.recurrent.operations import GatedDelta
@@ -140,6 +142,28 @@ def test_lora_adapts_the_mixers_by_default_and_exports_what_it_scores(tiny, tmp_
     torch.testing.assert_close(found, plain_backward(merged, samples), atol=1e-4, rtol=1e-4)
 
 
+def test_a_dense_nemotron_is_not_taken_for_a_mixture():
+    kinds = (["linear_attention", "mlp"], ["linear_attention", "moe"])
+    assert [has_experts(transformers.NemotronHConfig(layers_block_type=layers)) for layers in kinds] == [False, True]
+
+
+def test_what_the_dry_run_knows_of_the_families_is_so():
+    for family in WITHOUT_TENSOR_PLAN:
+        assert not transformers.AutoConfig.for_model(family).base_model_tp_plan
+    for family in WITHOUT_CLASSIFIER:
+        assert (
+            type(transformers.AutoConfig.for_model(family))
+            not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        )
+
+
+def test_the_dry_run_refuses_what_a_hybrid_cannot_do(rlx, small, tiny):
+    layout = ["policy.tensor_parallel=2", "policy.context_parallel=3", "policy.workers=6", "algorithm=ppo"]
+    output = rlx(*small, f"model.name={tiny('nemotron_h')}", "dry_run=true", *layout, status=2)
+    for reason in ("has no plan", "the 4 heads of the model's recurrent layers", "class for sequence classification"):
+        assert reason in output
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(operations, "on_gpu", lambda device: True)
@@ -184,11 +208,10 @@ def test_a_kernel_that_is_wrong_or_broken_is_refused_by_name(tiny, as_on_a_gpu, 
 
     @functools.wraps(plain)
     def kernel(*args, initial_state, **kwargs):
-        if fault == "fails on this model":
-            raise ImportError("undefined symbol")
         return plain(*args, **kwargs)
 
     monkeypatch.setattr(module, mixers.DELTA_SCAN, kernel)
+    monkeypatch.setitem(sys.modules, "fla", module if fault == "is off by" else None)  # None fails the import
     monkeypatch.setattr(operations, "has_package", lambda package: package == "fla")
     with pytest.raises(UserError, match=f"The kernel of flash-linear-attention {fault}"):
         start(tiny("qwen3_5_text"), model={"dtype": "bfloat16"})

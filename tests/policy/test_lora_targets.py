@@ -69,7 +69,7 @@ def test_targets_adapt_fused_experts(tmp_path, family, targets, expected):
     torch.testing.assert_close(asyncio.run(sent()), dict(merged.named_parameters()))
 
 
-@pytest.mark.parametrize("target", ["layers.7.self_attn.k_proj", "sinks", "down_proj_bias", "mlp", "router", "weight"])
+@pytest.mark.parametrize("target", ["layers.7.self_attn.k_proj", "sinks", "down_proj_bias", "mlp", "weight"])
 def test_one_idle_target_among_good_ones_is_refused(tiny, target):
     choices = "q_proj, k_proj, v_proj, o_proj, gate_up_proj, down_proj"
     with pytest.raises(UserError, match=f"targets: {target} adapts nothing.*Choose from: {choices}.$"):
@@ -78,7 +78,7 @@ def test_one_idle_target_among_good_ones_is_refused(tiny, target):
 
 def test_a_target_that_peft_refuses_gets_the_choices_too(tmp_path):
     with pytest.raises(UserError, match=r"targets.*Choose from: .*o_proj"):
-        adapt(save_checkpoint(tmp_path / "base", "nemotron_h"), "v_proj", "gate")
+        adapt(save_checkpoint(tmp_path / "base", "nemotron_h"), "v_proj", "out_proj")
 
 
 @pytest.mark.parametrize("target", ["fc1", "patch_embedding", "fc3"])

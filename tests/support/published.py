@@ -37,7 +37,8 @@ CONFIGS = {
     "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": _sizes("nemotron_h", 52, 2688, 32, 2, 1856, 262144, head_dim=128)
     | {"vocab_size": 131072, "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"}
     | {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856}
-    | {"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64, "mamba_head_dim": 64},
+    | {"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64, "mamba_head_dim": 64}
+    | {"ssm_state_size": 128},
 }
 # In billions, as their model cards give them.
 PARAMETERS = dict(zip(CONFIGS, (0.494, 1.54, 1.78, 72.7, 0.596, 8.19, 30.5, 8.02, 31.6), strict=True))

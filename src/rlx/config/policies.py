@@ -33,6 +33,10 @@ _AUTOMODEL_BACKEND = {
     "dispatcher_num_sms": (),
     "dispatcher_async_dispatch": (),
 }
+# What a dry run can tell of the hybrids without transformers. Any other family is checked when it loads.
+WITHOUT_TENSOR_PLAN = ("nemotron_h", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid", "jamba", "mamba2")
+WITHOUT_CLASSIFIER = ("nemotron_h", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid")
+_MIXER_HEADS = ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")
 
 
 @dataclass
@@ -109,8 +113,22 @@ class PolicyConfig(Component):
         if heads and heads % self.tensor_parallel:
             yield (
                 f"policy.tensor_parallel={self.tensor_parallel} does not divide the model's {heads} key-value heads. "
-                "Choose a size that does, or use policy.context_parallel, which takes any."
+                "Choose a size that does, or use policy.context_parallel."
             )
+        family = model.get("model_type")
+        if self.name == "fsdp" and self.tensor_parallel > 1 and family in WITHOUT_TENSOR_PLAN:
+            yield (
+                f"policy.tensor_parallel={self.tensor_parallel} cannot split {family}: transformers has no plan for "
+                "it. Set it to 1; policy.workers shards any model."
+            )
+        mixer_heads = next(filter(None, map(model.get, _MIXER_HEADS)), 0)
+        if mixer_heads % self.context_parallel:
+            yield (
+                f"policy.context_parallel={self.context_parallel} does not divide the {mixer_heads} heads of the "
+                "model's recurrent layers. Choose a size that does."
+            )
+        if kind == "scalar" and family in WITHOUT_CLASSIFIER:
+            yield no_classifier_error(family)
         experts = count_experts(model)
         if experts % self.expert_parallel:
             yield (
@@ -241,6 +259,13 @@ class MegatronConfig(PolicyConfig):
                 f"policy=megatron knows {families}, and this model is {family}. Use policy=fsdp, "
                 "or install megatron-bridge."
             )
+
+
+def no_classifier_error(family: str) -> str:
+    return (
+        f"A critic or a reward model needs transformers' class for sequence classification, and {family} has none. "
+        "Choose a model of another family, which for a critic (algorithm.critic) must have the policy's tokenizer."
+    )
 
 
 def count_experts(model: dict[str, Any]) -> int:

@@ -177,7 +177,8 @@ def _policy(config: Config) -> Iterator[str]:
         if name not in defaults.backend_args or not isinstance(options, dict | None):
             yield f"policy.backend_args.{name} is no backend's section. Put options under megatron or automodel."
     # A model whose config is not at hand is checked when the run starts.
-    if policy.package or policy.tensor_parallel > 1 or policy.expert_parallel > 1:
+    has_scalar_model = any(held.kind == "scalar" for held in models_on_ranks(config))
+    if policy.package or policy.ranks_per_batch > 1 or policy.expert_parallel > 1 or has_scalar_model:
         yield from dict.fromkeys(_layout_errors(config))
     if policy.expert_parallel > 1:
         yield from _expert_parallel(config)

@@ -15,6 +15,7 @@ from rlx.convert.source import Source
 _MEGATRON, _DTENSOR = "policy.megatron_cfg", "policy.dtensor_cfg"
 _NEMOTRON_H = r"nemotron.(h\b|nano.*v2|3)"
 _BIASED = r"nemotron.3|deepseek.(v3|r1(?!.*(distill|qwen)))|glm.(4\.[5-9]|5)|moonlight|kimi|minimax"
+_UNBIASED = r"qwen|mixtral|gpt.oss|olmoe|granite"
 _HAS_EXPERTS = r"\d+b.?a\d|\dx\d+b|moe|gpt.oss|deepseek.v\d|glm.(4\.[5-9]|5)|moonlight|kimi|minimax"
 
 
@@ -53,9 +54,10 @@ def translate(source: Source, recipe: Recipe) -> None:
 
 def _bias(source: Source, recipe: Recipe, rate: float) -> None:
     key = f"{_MEGATRON}.moe_router_bias_update_rate"
+    is_declared = source.take(f"{_MEGATRON}.moe_router_enable_expert_bias")  # also in configs of models without one
     if recipe.values.get("model.lora.rank"):
         recipe.leave(key, rate, "an adapter cannot hold a router's bias.")
-    elif source.take(f"{_MEGATRON}.moe_router_enable_expert_bias") or _is_named(recipe, _BIASED):
+    elif _is_named(recipe, _BIASED) or (is_declared and not _is_named(recipe, _UNBIASED)):
         recipe.set("policy", router_bias_rate=rate)
     else:
         recipe.leave(key, rate, "the routers are taken to have no bias. If they have, set policy.router_bias_rate.")

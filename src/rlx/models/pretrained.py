@@ -87,6 +87,8 @@ def context_length(model: ModelConfig, config: Any) -> int:
 
 
 def has_experts(config: Any) -> bool:
+    if config.model_type == "nemotron_h":  # the dense ones get the config's default number of experts too
+        return "moe" in config.layers_block_type
     return any(value for key, value in config.get_text_config().to_dict().items() if "experts" in key)
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from rlx.config.policies import no_classifier_error
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
@@ -26,6 +27,9 @@ class ScalarLM(CausalLM):
             raise UserError(
                 f"{config.name} has {hf_config.num_labels} labels, and a reward is one number. Choose another."
             )
+        has_own_code = config.trust_remote_code and getattr(hf_config, "auto_map", None)
+        if type(hf_config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not has_own_code:
+            raise UserError(f"{config.name}: {no_classifier_error(hf_config.model_type)}")
         hf_config.num_labels = 1
         return transformers.AutoModelForSequenceClassification, hf_config
 

@@ -61,7 +61,9 @@ class EngineMemory:
         return self.dtype_bytes * self.shape.parameters // self.tensor_parallel
 
     def cache(self, tokens: int) -> int:
-        return tokens * self.shape.cache_bytes_per_token(self.dtype_bytes, self.tensor_parallel)
+        """Count the keys, the values and the recurrent state of one sequence of this length."""
+        per_token = self.shape.cache_bytes_per_token(self.dtype_bytes, self.tensor_parallel)
+        return tokens * per_token + self.shape.state_bytes // self.tensor_parallel
 
 
 def engine_share(total: float, trainer: float | None) -> float:
@@ -74,15 +76,17 @@ def engine_share(total: float, trainer: float | None) -> float:
     return max(_MOST_ENGINE_SHARE - taken / total, _LEAST_ENGINE_SHARE)
 
 
-def must_offload(engine: EngineMemory, total: float, resting: float, tokens: int, staying: float = 0) -> bool:
+def must_offload(
+    engine: EngineMemory, total: float, resting: float, tokens: int, staying: float = 0, sequences: int = 1
+) -> bool:
     """Return whether a trainer that holds `resting` bytes should move to host memory while its GPU samples.
 
-    `tokens` is the most that the engine would cache at once. Moving takes time at every step, so the trainer stays
+    The engine would cache at most `sequences` of `tokens` each. Moving takes time at every step, so the trainer stays
     if the engine has room for those, or for half of what it could cache once the trainer has left. `staying` bytes
     remain on the GPU either way.
     """
     beside, alone = (engine_share(total, trainer) * total - engine.weights for trainer in (staying + resting, staying))
-    return resting > 0 and beside < max(min(engine.cache(tokens), alone / 2), 0)
+    return resting > 0 and beside < max(min(sequences * engine.cache(tokens), alone / 2), 0)
 
 
 def share_for_training(memory: RankMemory, engine: EngineMemory, total: float, state: float, longest: int) -> float:

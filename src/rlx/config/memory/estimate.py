@@ -105,8 +105,9 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
             share = engine_share(gpu_bytes, state + share_for_training(models[0], engine, gpu_bytes, state, longest))
             running_engine = share * gpu_bytes
         else:
-            cached_tokens = generation.max_batch_size * longest_episode
-            offloads = can_offload and must_offload(engine, gpu_bytes, resting - staying, cached_tokens, staying)
+            offloads = can_offload and must_offload(
+                engine, gpu_bytes, resting - staying, longest_episode, staying, generation.max_batch_size
+            )
             share = engine_share(gpu_bytes, staying if offloads else resting)
 
     micro_batch, host = None, 0

@@ -43,6 +43,7 @@ class ModelShape:
     expert_parameters: int = 0  # the part of `parameters` that is in routed experts
     experts_per_token: int = 0
     latent_cache: int = 0  # numbers for each token and layer, where attention caches a latent for all heads
+    state_bytes: int = 0  # of one sequence, in all the recurrent layers
     context_length: int | None = None
     tied: bool = False
     gated: bool = True
@@ -112,6 +113,7 @@ class ModelShape:
         counted += attending * _attention_parameters(text, shape) + recurrent * _recurrent_parameters(text, hidden)
         counted += sparse_layers * experts * hidden  # the routers
         total = parameters or counted
+        shape = replace(shape, state_bytes=4 * recurrent * _state_numbers(text))
         return replace(shape, parameters=total, expert_parameters=min(shape.expert_parameters, total))
 
     @classmethod
@@ -209,3 +211,11 @@ def _recurrent_parameters(config: Mapping[str, Any], hidden: int) -> int:
     inner = _size(config, "mamba_num_heads") * _size(config, "mamba_head_dim")
     inner = inner or _size(config, "mamba_expand", "expand") * hidden
     return 3 * hidden * inner if inner else 4 * hidden * hidden
+
+
+def _state_numbers(config: Mapping[str, Any]) -> int:
+    """Count the state of one gated delta or Mamba-2 layer for one sequence. That of a convolution is negligible."""
+    if values := _size(config, "linear_num_value_heads") * _size(config, "linear_value_head_dim"):
+        return values * _size(config, "linear_key_head_dim")
+    channels = _size(config, "mamba_num_heads", "mamba_n_heads") * _size(config, "mamba_head_dim", "mamba_d_head")
+    return channels * _size(config, "ssm_state_size", "mamba_d_state")

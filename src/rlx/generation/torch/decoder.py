@@ -21,6 +21,7 @@ from rlx.models.recurrent.forest import ForkedRecurrence
 from rlx.records import Ints, required
 
 _PREFILL_TOKENS = 8192
+_LEAST_HYBRID_TOKENS = 512  # that a hybrid's prompt counts as, since its states are large however short it is
 # A template that drops earlier reasoning also drops its opening, which is the end of the prompt. So a hybrid model's
 # history keeps a state from this many tokens before that end.
 _REWRITTEN_TOKENS = 8
@@ -60,9 +61,9 @@ class SharedPromptDecoder:
         self._prompt_snapshots = {key: kept for key, kept in self._prompt_snapshots.items() if key in prompts}
         pasts = {completion.prompt_key: completion.past for completion in completions if completion.past}
         new = self._prompts.assign(prompts)
-        for chunk in _chunks({key: prompts[key] for key in new if key not in pasts}):
+        for chunk in self._chunks({key: prompts[key] for key in new if key not in pasts}):
             self._prefill(chunk, Prefill(self._model, self._prompts, chunk), [])
-        for chunk in _chunks({key: prompts[key] for key in new if key in pasts}):
+        for chunk in self._chunks({key: prompts[key] for key in new if key in pasts}):
             self._prefill(chunk, Continuation(self._model, self._prompts, chunk, pasts), [pasts[key] for key in chunk])
         for completion in completions:
             completion.past = None
@@ -92,6 +93,13 @@ class SharedPromptDecoder:
             snapshots = [snapshots[0], Snapshot(len(prompt) + len(seen), states)]
         spans = [self._prompt_spans[completion.prompt_key], *generated]
         return History(np.array([*prompt, *seen], np.int32), spans, snapshots, self._routes.of_history(completion))
+
+    def _chunks(self, prompts: dict[PromptKey, Ints]) -> Iterator[dict[PromptKey, Ints]]:
+        least = _LEAST_HYBRID_TOKENS if self._model.mixing else 0
+        sizes = (max(len(prompt), least) for prompt in prompts.values())
+        totals = dict(zip(prompts, itertools.accumulate(sizes), strict=True))
+        for _, keys in itertools.groupby(prompts, lambda key: totals[key] // _PREFILL_TOKENS):
+            yield {key: prompts[key] for key in keys}
 
     def _prefill(
         self, prompts: dict[PromptKey, Ints], pattern: Prefill | Continuation, pasts: list[tuple[History, int]]
@@ -129,9 +137,3 @@ class SharedPromptDecoder:
 
 def _is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def _chunks(prompts: dict[PromptKey, Ints]) -> Iterator[dict[PromptKey, Ints]]:
-    totals = dict(zip(prompts, itertools.accumulate(map(len, prompts.values())), strict=True))
-    for _, keys in itertools.groupby(prompts, lambda key: totals[key] // _PREFILL_TOKENS):
-        yield {key: prompts[key] for key in keys}

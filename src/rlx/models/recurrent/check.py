@@ -1,6 +1,7 @@
 """Holds the kernels and the decoding steps of recurrent mixers to transformers' plain functions, as a model loads."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable, Sequence
 
@@ -54,6 +55,8 @@ def _check(kernel: Kernel, inputs: Tensor, error_of: Callable[[Tensor], float]) 
     if operations.on_gpu(inputs.device) and not operations.has_package(kernel.package):
         _say_missing(name)
     try:
+        if kernel.is_fast_for(inputs):  # transformers hides a failed import, and runs the plain function
+            importlib.import_module(kernel.package)
         error = error_of(inputs)
     except Exception as failure:  # from Triton's compiler, or from a build for another torch or GPU
         if is_out_of_memory(failure) or not kernel.is_fast_for(inputs):
