@@ -34,6 +34,7 @@ LAYOUTS = {
     "ep2-cp2": (2, EP | {"context_parallel": 2}),
     "grouped": (2, EP | {"backend_args": {"automodel": {"backend": {"experts": "torch_mm"}}}}),  # a GPU's default
     "deepep": (2, EP | {"backend_args": {"automodel": {"backend": {"experts": "torch_mm", "dispatcher": "deepep"}}}}),
+    "dp3": (3, {}),
     "ep4": (4, {"expert_parallel": 4}),
     "sharded": (4, EP | {"activation_checkpointing": True}),
     "copied": (4, EP | {"shard_size": 2}),
@@ -162,6 +163,25 @@ def test_a_rank_computes_with_its_own_experts_alone_and_may_get_no_tokens(start,
     assert_plain_gradient(world, policy, folder)
     batch = Batch(random_samples(np.random.default_rng(0), 10))
     assert world.ask_first_rank("experts_gathered", policy.model_id, batch) == {2}
+
+
+@pytest.mark.parametrize(
+    ("backend", "family"), [("fsdp", "qwen3_moe"), ("automodel", "qwen3_moe"), ("automodel", "mixtral")]
+)
+def test_a_mixture_loads_where_a_ranks_share_has_no_expert(start, stored, backend, family):
+    """Four experts, each stored apart, are cut into shares of 2, 2 and 0."""
+    world, policy = start(backend, "dp3", stored(family), **OBSERVED)
+    assert_plain_gradient(world, policy, stored(family))
+    torch.testing.assert_close(
+        world.exported(policy, "exported"), load_stored(stored(family)).state_dict(), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_automodels_ranks_sum_one_row_for_each_token(start, stored, family):
+    world, policy = start("automodel", "ep2", stored(family), **OBSERVED)
+    shapes = world.ask_first_rank("shapes_summed", policy.model_id, Batch(random_samples(np.random.default_rng(0), 10)))
+    assert {shape[1:] for shape in shapes if len(shape) > 1} == {(COMMON["hidden_size"],)}
 
 
 @pytest.mark.parametrize(("backend", "family", "layout"), cases("fsdp", "gpt_oss qwen3_moe", "recompute sharded"))

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -82,6 +83,14 @@ def group(prompt, answers):
     return [TrainingSample([TokenSequence(*pair)], one, one) for *pair, one in zip(sequences, masks, ones, strict=True)]
 
 
+def _counting(sizes, exchange=torch.distributed.batch_isend_irecv):
+    def counted(operations):
+        sizes.append(sum(operation.tensor.nbytes for operation in operations))
+        return exchange(operations)
+
+    return counted
+
+
 class InspectedRank(TrainingWorker):
     def allocated(self):
         return torch.cuda.memory_allocated()
@@ -116,6 +125,22 @@ class InspectedRank(TrainingWorker):
                 hooks.enter_context(hook)
             await self.score(policy, batch)
         return counts
+
+    async def shapes_summed(self, policy, batch):
+        """Of the tensors that the ranks all-reduce while they score."""
+        with mock.patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as all_reduce:
+            await self.score(policy, batch)
+        return {tuple(call.args[0].shape) for call in all_reduce.call_args_list}
+
+    async def export_and_measure(self, policy, folder):
+        """Returns the bytes of each batch of messages, and the most that the export added on a GPU."""
+        on_gpu = self._device == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() if on_gpu else 0
+        with mock.patch.object(torch.distributed, "batch_isend_irecv", _counting(sizes := [])):
+            await self.export(policy, folder)
+        return sizes, torch.cuda.max_memory_allocated() - before if on_gpu else 0
 
     async def weights(self, policy):
         """What an engine would be sent."""

@@ -145,6 +145,9 @@ def _renamed_child(part: nn.Module, name: str) -> nn.Module:
 
 
 def _take_experts(stack: Any, original: Any) -> None:
+    # GLM's weigh an expert's output and not its hidden units, which differs only in rounding. Without DeepEP, the ranks
+    # would then sum a row for each of a token's experts, and not one for the token.
+    stack.config.apply_router_weight_after_down = False
     matrices = {}
     for name, parameter in original.named_parameters():
         old_name = _MATRIX_NAMES.get(name, name)

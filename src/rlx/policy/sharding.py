@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers import PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
@@ -25,7 +26,7 @@ from rlx.models.routers import has_expert_layers
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks, experts_mesh
-from rlx.policy.parameters import Slot, full_tensor, replace, slots
+from rlx.policy.parameters import Slot, full_tensor, local, replace, slots
 from rlx.policy.tensor_parallel import TensorParallel
 
 T = TypeVar("T")
@@ -168,8 +169,11 @@ class Sharding:
                 fully_shard(unit, mesh=mesh, offload_policy=self._offload_policy())
             return model
 
-        # Its own way to do this cannot be told to use the CPU, and is missing for many families.
-        with mock.patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(shard)):
+        with (
+            # Its own way to do this cannot be told to use the CPU, and is missing for many families.
+            mock.patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(shard)),
+            mock.patch.object(WeightConverter, "convert", _allowing_empty_shards(WeightConverter.convert)),
+        ):
             # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
             source = load_module(weight_map, _CPU, torch.float32, distributed_config={"tp_size": 1})
         return source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
@@ -196,6 +200,19 @@ class Sharding:
         del source
         gc.collect()  # so that each value's memory goes when it has been used
         return module, {blank: value.detach() for value, blank in blanks.items()}, expected
+
+
+def _allowing_empty_shards(convert: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    """transformers stacks the tensors of a rank's experts, and fails on a rank whose share has none."""
+
+    def converted(converter: Any, name: str, model: Any, **options: Any) -> dict[str, Tensor]:
+        if len(converter.target_patterns) == 1 and options.get("loading_info"):  # an export converts too
+            shard = local(model.get_parameter_or_buffer(name))
+            if shard.numel() == 0:
+                return {name: torch.empty(shard.shape, dtype=shard.dtype)}
+        return convert(converter, name, model=model, **options)
+
+    return converted
 
 
 def sum_gradients(unit: Any) -> None:
