@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlx.config.sections import OptimConfig
 from rlx.errors import UserError
 from rlx.records import Batch
 from tests.policy.test_conformance import start, worlds  # noqa: F401
@@ -138,6 +139,22 @@ def test_routers_and_biases_move_unrounded_between_backends_whether_frozen_or_no
         unchanged = {name for name in before if torch.equal(before[name], after[name])}
         assert unchanged == {name for name in before if frozen and name.endswith(".gate.weight")}
         before = after
+
+
+@pytest.mark.parametrize(("device", "layout"), [matrix("cpu", "ep2"), matrix("cpu", "pp2"), on_gpu("cuda", "one")])
+def test_a_router_that_a_resume_unfreezes_steps_as_under_fsdp(start, mixture, device, layout):
+    """The last resume is from a checkpoint in which the routers have taken fewer steps than the rest."""
+    found, optim = {}, OptimConfig(eps=1e-3)
+    for backend, ranks in (("fsdp", "one"), ("megatron", layout)):
+        for number, (frozen, steps) in enumerate([(True, 3), (False, 1), (False, 1)]):
+            world, policy = start(backend, ranks, mixture("glm4_moe"), device, freeze_router=frozen, optim=optim)
+            if number:
+                world.run(policy.load(Path(f"{backend}_{number - 1}").absolute()))
+            for _ in range(steps):
+                world.step(policy, forced_samples(number), lr=0.0 if frozen else 1e-2)
+            world.save(policy, f"{backend}_{number}")
+        found[backend] = world.exported(policy, backend)
+    torch.testing.assert_close(found["megatron"], found["fsdp"], atol=5e-5, rtol=0)
 
 
 @pytest.mark.matrix

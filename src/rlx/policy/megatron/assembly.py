@@ -18,10 +18,12 @@ def assemble(
     dtypes: Mapping[str, torch.dtype],
     device: torch.device,
     every_rank: bool,
+    on_host: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the tensors of `shapes`, made of what `value` gives for each parameter. All ranks call this together.
 
     Unless `every_rank` needs them, each block travels once, to the first rank, and the others yield meta tensors.
+    That rank may then build them `on_host`, and its device holds only one other rank's blocks at a time.
     """
     rank = dist.get_rank()
     parameters_by_name = defaultdict(list)
@@ -38,18 +40,19 @@ def assemble(
             held.update(zip(mapped.blocks, mapped.split(value(parameter)), strict=True))
         supplied = {block: held[block] for block in suppliers[name].get(rank, ())}
         if every_rank or rank == 0:
-            tensor = torch.zeros(shape, dtype=dtype, device=device)
+            tensor = torch.zeros(shape, dtype=dtype, device="cpu" if on_host else device)
             for block, values in supplied.items():
                 tensor[block.slices] = values
             if every_rank:
                 dist.all_reduce(tensor)
             else:
-                _receive_blocks(tensor, {peer: blocks for peer, blocks in suppliers[name].items() if peer != 0})
+                for peer in sorted(suppliers[name].keys() - {0}):
+                    _receive_blocks(tensor, peer, suppliers[name][peer], device)
         else:
             tensor = torch.empty(shape, dtype=dtype, device="meta")
             if supplied:
                 joined = torch.cat([values.flatten() for values in supplied.values()]).to(device, dtype)
-                _exchange([dist.P2POp(dist.isend, joined, 0)])
+                _exchange(dist.P2POp(dist.isend, joined, 0))
         yield name, tensor
 
 
@@ -70,17 +73,15 @@ def _choose_suppliers(held: list[Block]) -> dict[str, dict[int, list[Block]]]:
     return suppliers
 
 
-def _receive_blocks(tensor: Tensor, blocks_by_peer: dict[int, list[Block]]) -> None:
-    sizes = {peer: [torch.Size(block.size).numel() for block in blocks] for peer, blocks in blocks_by_peer.items()}
-    joined = {peer: tensor.new_empty(sum(sizes[peer])) for peer in blocks_by_peer}
-    _exchange([dist.P2POp(dist.irecv, buffer, peer) for peer, buffer in joined.items()])
-    for peer, blocks in blocks_by_peer.items():
-        for block, values in zip(blocks, joined[peer].split(sizes[peer]), strict=True):
-            tensor[block.slices] = values.view(block.size)
+def _receive_blocks(tensor: Tensor, peer: int, blocks: list[Block], device: torch.device) -> None:
+    sizes = [torch.Size(block.size).numel() for block in blocks]
+    joined = tensor.new_empty(sum(sizes), device=device)
+    _exchange(dist.P2POp(dist.irecv, joined, peer))
+    for block, values in zip(blocks, joined.split(sizes), strict=True):
+        tensor[block.slices] = values.view(block.size)
 
 
-def _exchange(operations: list[dist.P2POp]) -> None:
-    """Runs them as a batch, which uses the group's NCCL communicator and not a new one for each pair of ranks."""
-    if operations:
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
+def _exchange(operation: dist.P2POp) -> None:
+    """Runs it as a batch, which uses the group's NCCL communicator and not a new one for each pair of ranks."""
+    for work in dist.batch_isend_irecv([operation]):
+        work.wait()

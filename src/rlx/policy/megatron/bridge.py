@@ -121,7 +121,7 @@ class BridgedWeights:
         state = dist_checkpointing.load(self._state(loading=True), str(folder))
         self._model.module.load_state_dict(state["model"])
         self._optimizer.chain.load_state_dict(state["optimizer"])
-        self._optimizer.set_steps(state["steps"])
+        self._optimizer.set_steps(state["steps"], router_steps=state["steps"])
 
     def export(self, folder: Path) -> None:
         weight_map = self._model.weight_map

@@ -33,29 +33,37 @@ def save(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, fold
                     blocks[_key(block, kind), block.offset] = part.to("cpu", copy=True)
                     shapes[_key(block, kind)] = model.shapes[block.name]
         for block in mapped.blocks if parameter.requires_grad else ():
-            blocks[_key(block, "step"), ()] = torch.tensor(float(optimizer.steps))
+            steps = optimizer.router_steps if _is_of_router(block.name) else optimizer.steps
+            blocks[_key(block, "step"), ()] = torch.tensor(float(steps))
             shapes[_key(block, "step")] = torch.Size()
     storage.write_with(_Writer(blocks, shapes), folder)
 
 
 def load(model: MappedModel, optimizer: DistributedAdamW, storage: Storage, folder: Path) -> None:
-    """A router's bias that the checkpoint lacks stays as it is, and so do the moments of a router that was frozen."""
+    """A router's bias that the checkpoint lacks stays as it is, and so does the state of a router that was frozen."""
     saved = storage.names(folder)
+    steps, router_steps = torch.empty(()), torch.tensor(float(optimizer.router_steps))
+    counts: Blocks = {(f"optimizer.{next(iter(model.shapes))}.step", ()): steps}
+    if of_routers := sorted(key for key in saved if _is_of_router(key) and key.endswith(".step")):
+        counts[of_routers[0], ()] = router_steps
     for kind in (MASTER, *MOMENTS):  # one at a time, to spare host memory
         wanted = {
             parameter: mapped
             for parameter, mapped in model.mapped.items()
             if (kind == MASTER or parameter.requires_grad)
-            and (_key(mapped.blocks[0], kind) in saved or ".mlp.gate." not in mapped.blocks[0].name)
+            and (_key(mapped.blocks[0], kind) in saved or not _is_of_router(mapped.blocks[0].name))
         }
         held = [block for mapped in wanted.values() for block in mapped.blocks]
-        blocks = {(_key(block, kind), block.offset): torch.empty(block.size) for block in held}
-        blocks[f"optimizer.{next(iter(model.shapes))}.step", ()] = steps = torch.empty(())
+        blocks = {(_key(block, kind), block.offset): torch.empty(block.size) for block in held} | counts
         storage.load({}, folder, _Reader(blocks, {_key(block, kind): model.shapes[block.name] for block in held}))
         for parameter, mapped in wanted.items():
             parts = [blocks[_key(block, kind), block.offset] for block in mapped.blocks]
             optimizer.put(parameter, kind, mapped.join(parts, parameter))
-    optimizer.set_steps(int(steps))
+    optimizer.set_steps(int(steps), int(router_steps))
+
+
+def _is_of_router(name: str) -> bool:
+    return ".mlp.gate." in name
 
 
 def _key(block: Block, kind: str) -> str:

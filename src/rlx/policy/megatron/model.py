@@ -25,7 +25,7 @@ from rlx.policy.megatron.layers import ForestParams
 from rlx.policy.megatron.mapping import Block, MappedParameter, ParameterMapper
 from rlx.policy.megatron.routing import StageRouting
 from rlx.policy.megatron.settings import has_transformer_engine, run_settings, transformer_config
-from rlx.policy.megatron.source import complete_weight_map, read_block
+from rlx.policy.megatron.source import mapped_weight_map, read_block
 from rlx.policy.megatron.specs import stage_spec
 from rlx.policy.scoring import FILLER, PackedMicroBatch
 from rlx.records import Batch
@@ -41,7 +41,7 @@ class MappedModel:
         self._policy, self._kind, self.device = policy, kind, device
         self.dtype = compute_dtype(model, device)
         self.shares_prefixes = policy.share_prefixes
-        self.weight_map = complete_weight_map(model, kind)
+        self.weight_map = mapped_weight_map(model, kind)
         self.weight_map.check_ties()
         self.weight_map.name_leftovers()
         self.blank = self.weight_map.blank
@@ -128,14 +128,14 @@ class MappedModel:
         return hidden, scores, packed.tokens
 
     def full_tensors(
-        self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool
+        self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool, on_host: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
         """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`.
 
         The routers' biases stay in float32, since rounding them would change which experts are chosen.
         """
         dtypes = {name: torch.float32 if name in self._bias_shapes else dtype for name in self.shapes}
-        return assemble(self.mapped, self.shapes, value, dtypes, self.device, every_rank)
+        return assemble(self.mapped, self.shapes, value, dtypes, self.device, every_rank, on_host)
 
     def _score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 from torch import Tensor
 
 from rlx.config.sections import OptimConfig
@@ -24,10 +24,11 @@ class DistributedAdamW:
     `gather` and `put` also take the master weights of a tensor that is not trained, which each rank keeps whole.
     """
 
-    def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory) -> None:
+    def __init__(self, module: Any, config: Any, optim: OptimConfig, host: HostMemory, routers_apart: bool) -> None:
+        """With `routers_apart`, the routers have their own count of steps, since a resume may unfreeze them."""
         self._host = host
         self._optim = optim
-        self.steps = 0
+        self.steps = self.router_steps = 0
         buffers = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.module = DistributedDataParallel(config, buffers, module)
         settings = OptimizerConfig(
@@ -40,7 +41,10 @@ class DistributedAdamW:
             params_dtype=config.params_dtype,
             use_distributed_optimizer=True,
         )
-        self.chain = get_megatron_optimizer(settings, [self.module])
+        groups = get_standard_config_overrides(settings)
+        if routers_apart:
+            groups[ParamKey(name="*.mlp.router.*")] = {"is_router": True}
+        self.chain = get_megatron_optimizer(settings, [self.module], config_overrides=groups)
         self._parts = [part for part in self.chain.chained_optimizers if part.optimizer]  # experts have their own
         self._owners = {
             parameter: part for part in self._parts for buffer in part.buffers for parameter in buffer.params
@@ -56,6 +60,7 @@ class DistributedAdamW:
             group.update(lr=lr, weight_decay=share * self._optim.weight_decay)
         norm = finite(float(self.chain.step()[1]))
         self.steps += 1
+        self.router_steps += 1
         self.discard_gradients()
         return norm
 
@@ -98,14 +103,14 @@ class DistributedAdamW:
             elements, state = shard
             state[kind].copy_(values.flatten()[elements])
 
-    def set_steps(self, steps: int) -> None:
+    def set_steps(self, steps: int, router_steps: int) -> None:
         """torch's Adam counts for each parameter, in tensors that must not be shared. The fused ones count by group."""
-        self.steps = steps
+        self.steps, self.router_steps = steps, router_steps
         for part in self._parts:
             for group in part.optimizer.param_groups:
-                group["step"] = steps
-            for state in part.optimizer.state.values():
-                state["step"] = torch.tensor(float(steps))
+                group["step"] = router_steps if group.get("is_router") else steps
+                for master in group["params"]:
+                    part.optimizer.state[master]["step"] = torch.tensor(float(group["step"]))
 
     def _state(self) -> list[Tensor]:
         """This rank's float32 weights and moments."""

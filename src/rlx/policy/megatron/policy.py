@@ -109,7 +109,9 @@ class MegatronPolicy:
             if self._config.freeze_router and ".mlp.router." in name:
                 parameter.requires_grad_(False)
         if self._optim:
-            self._optimizer = DistributedAdamW(self._model.module, self._model.config, self._optim, self._host)
+            self._optimizer = DistributedAdamW(
+                self._model.module, self._model.config, self._optim, self._host, routers_apart=mapped
+            )
             self._weights = weights_class(self._model, self._optimizer)
 
     async def score(self, batch: Batch) -> Scores:

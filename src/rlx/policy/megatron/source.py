@@ -1,20 +1,44 @@
 """Reads blocks of a model's tensors from its files, and nothing around them."""
 
+import logging
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlx.config.policies import ModelKind
 from rlx.config.sections import ModelConfig
 from rlx.models.kinds import MODEL_CLASSES
+from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
 from rlx.policy.megatron.mapping import Block
+
+log = logging.getLogger(__name__)
 
 
 def complete_weight_map(model: ModelConfig, kind: ModelKind) -> WeightMap:
     """Megatron takes every weight from the files, so none may be missing but a new scalar head."""
     return MODEL_CLASSES[kind].weight_map(replace(model, allow_missing_weights=False))
+
+
+def mapped_weight_map(model: ModelConfig, kind: ModelKind) -> WeightMap:
+    """rlx's mapping is to transformers' class of a family, whatever code the checkpoint comes with.
+
+    `model.trust_remote_code` still holds for the tokenizer, which the export loads.
+    """
+    model, model_class = replace(model, allow_missing_weights=False), MODEL_CLASSES[kind]
+    untrusted = replace(model, trust_remote_code=False)
+    blank = model_class.blank(untrusted)
+    has_own_class = any(name.startswith("AutoModel") for name in getattr(blank.config, "auto_map", None) or ())
+    if model.trust_remote_code and has_own_class and dist.get_rank() == 0:
+        log.warning(
+            "policy=megatron computes %s as transformers' %s does, and leaves the model's own code unused. "
+            "If that code computes something else, use policy=fsdp.",
+            model.name,
+            type(blank).__name__,
+        )
+    return WeightMap(blank, StoredModel(model), model_class.new_weights(untrusted, blank))
 
 
 def read_block(weight_map: WeightMap, block: Block) -> Tensor:

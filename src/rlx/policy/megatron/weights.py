@@ -37,5 +37,6 @@ class MappedWeights:
 
     def export(self, folder: Path) -> None:
         model = self._model
-        masters = model.full_tensors(partial(self._optimizer.gather, kind=MASTER), torch.float32, every_rank=False)
+        master = partial(self._optimizer.gather, kind=MASTER)
+        masters = model.full_tensors(master, torch.float32, every_rank=False, on_host=True)
         export_tensors(model.weight_map.as_stored(masters), model.weight_map, folder)
