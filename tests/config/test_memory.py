@@ -279,3 +279,60 @@ def test_families_with_other_names_for_their_experts_are_counted(family):
     with torch.device("meta"):
         parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert ModelShape.of(config.to_dict()).parameters == pytest.approx(parameters, rel=0.15)
+
+
+@pytest.fixture
+def deepseek(dry):
+    transformers.DeepseekV3Config().save_pretrained("deepseek")
+    cluster = ("cluster.nodes=64", "cluster.gpus_per_node=8", "policy.expert_parallel=32", "model.max_seq_len=4096")
+    engines = ("generation=vllm", "generation.tensor_parallel=8", "generation.engine_args.vllm.quantization=fp8")
+    return lambda *arguments, **options: dry(
+        "model.name=deepseek", "cluster=slurm", *cluster, *engines, *arguments, **options
+    )
+
+
+@pytest.mark.matrix
+def test_the_peaks_outside_a_step_follow_from_the_tensors_that_transformers_builds():
+    config = transformers.DeepseekV3Config()
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(config)
+    shape, largest = ModelShape.of(config.to_dict()), max(tensor.numel() for tensor in built.parameters())
+    layer = sum(tensor.numel() for tensor in built.model.layers[-1].parameters())
+    fsdp, megatron = (RankMemory(shape, kind(expert_parallel=32), 256) for kind in (PolicyConfig, MegatronConfig))
+    held = built.num_parameters() / 256 + 2 * built.lm_head.weight.numel() + 2 * layer
+    assert fsdp.loading == pytest.approx(4 * held, rel=0.01)
+    assert (fsdp.syncing, fsdp.exporting) == (2.5 * 2 * largest, 2.5 * 4 * largest)
+    assert (megatron.loading, megatron.syncing, megatron.exporting) == (megatron.weights, fsdp.syncing, 0)
+
+
+@pytest.mark.matrix
+def test_a_mixture_whose_layers_cannot_be_gathered_is_refused(deepseek):
+    refusal = deepseek("cluster.gpu_memory_gb=80", status=2)
+    assert "does not fit during loading" in refusal
+    assert "policy=megatron" in refusal
+    plan = deepseek("cluster.gpu_memory_gb=80", "policy=megatron", "policy.pipeline_parallel=8")
+    assert figure("# GiB during loading", plan) < 20
+
+
+@pytest.mark.matrix
+def test_a_weight_sync_that_cannot_fit_is_refused(dry):
+    transformers.DeepseekV3Config(num_hidden_layers=4).save_pretrained("short")
+    run = (
+        "model.name=short",
+        "policy=megatron",
+        "policy.expert_parallel=32",
+        "model.max_seq_len=1024",
+        "cluster=slurm",
+    )
+    run += ("generation=vllm", "generation.tensor_parallel=8", "cluster.nodes=4", "cluster.gpus_per_node=8")
+    assert figure("# GiB during a weight sync", dry(*run, "cluster.gpu_memory_gb=80")) > 2.5 * 14
+    assert "does not fit during a weight sync" in dry(*run, "cluster.gpu_memory_gb=40", status=2)
+
+
+@pytest.mark.matrix
+def test_more_ranks_than_experts_spare_no_memory_for_them_without_expert_parallelism():
+    shape = ModelShape.of(transformers.MixtralConfig().to_dict())
+    dense = shape.parameters - shape.expert_parameters
+    plain, divided = (RankMemory(shape, PolicyConfig(expert_parallel=size), 16).weights for size in (1, 8))
+    assert plain == pytest.approx(4 * (shape.expert_parameters / 8 + dense / 16))
+    assert divided == pytest.approx(4 * shape.parameters / 16)

@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from rlx.config.layout import Layout, plan_layout
 from rlx.config.memory.choices import GIB
 from rlx.config.memory.estimate import RunMemory, estimate
-from rlx.config.memory.refusal import engine_problem, gib, sets_engine_share, shrinks_engine, training_problem
+from rlx.config.memory.refusal import (
+    engine_problem,
+    gib,
+    peak_problem,
+    sets_engine_share,
+    shrinks_engine,
+    training_problem,
+)
 from rlx.config.optimizers import state_values
 from rlx.config.schema import Config
 from rlx.errors import UserError
@@ -58,6 +65,8 @@ def memory_report(config: Config) -> MemoryReport:
     if memory.engine and shrinks_engine(config, memory):
         report.unchecked.append("the engine's memory, which quantisation or offloading makes less than the estimate")
         sampling = None
+    if not training and not sampling:
+        training = peak_problem(config, layout, memory)
     # More GPUs than were assumed would help training. They would not help an engine, whose devices are set.
     for problem, is_certain in ((training, not unset), (sampling, cluster.gpu_memory_gb is not None)):
         if problem:
@@ -107,6 +116,9 @@ def _training_lines(memory: RunMemory) -> Iterator[str]:
     shrinks = ", so the run will go on with fewer" if 0 < batch.limit < batch.tokens else ""
     fitting = f"at most {batch.limit:,} fit{shrinks}" if batch.limit else "they may not fit, as there is no margin"
     yield f"          micro-batches of {batch.tokens:,} tokens{recomputed}; {fitting}"
+    if memory.model.shape.expert_parameters:  # a dense model's layers and tensors are small beside its passes
+        peaks = (f"{gib(peak + memory.overhead)} during {activity}" for activity, peak in memory.peaks.items())
+        yield f"          {', '.join(peaks)}"
 
 
 def _engine_lines(config: Config, memory: RunMemory) -> Iterator[str]:

@@ -48,6 +48,7 @@ class RunMemory:
     overhead: int  # of the processes on a training GPU
     running_engine: float  # on a training GPU: the share of an engine that samples during training, or 0
     micro_batch: MicroBatch | None  # of the first of `models`
+    peaks: dict[str, int]  # on a training GPU outside a step, by what the ranks are doing; without the overhead
 
     engine: EngineMemory | None
     engine_share: float
@@ -109,8 +110,16 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
             offloads = can_offload and must_offload(engine, gpu_bytes, resting - staying, cached_tokens, staying)
             share = engine_share(gpu_bytes, staying if offloads else resting)
 
-    micro_batch, host = None, 0
+    micro_batch, host, peaks = None, 0, {}
     if models:
+        peaks["loading"] = max(
+            sum(earlier.resting for earlier in models[:index]) + model.loading for index, model in enumerate(models)
+        )
+        if config.algorithm.trains:
+            peaks["the export"] = resting + models[0].exporting
+        if config.algorithm.trains and engine:
+            beside = engine.weights if layout.colocated else 0
+            peaks["a weight sync"] = (staying if offloads else resting) + beside + models[0].syncing
         free = gpu_bytes - overhead - running_engine - state
         micro_batch = choose_micro_batch(
             models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
@@ -129,6 +138,7 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         overhead=overhead,
         running_engine=running_engine,
         micro_batch=micro_batch,
+        peaks=peaks,
         engine=engine,
         engine_share=share,
         offloads=offloads,

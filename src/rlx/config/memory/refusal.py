@@ -31,6 +31,28 @@ def training_problem(config: Config, layout: Layout, memory: RunMemory) -> str |
     )
 
 
+def peak_problem(config: Config, layout: Layout, memory: RunMemory) -> str | None:
+    """Say why the whole tensors that a rank holds outside a step do not fit."""
+    room = memory.total - memory.overhead
+    for activity, peak in memory.peaks.items():
+        if peak <= room * (_ROUGH_MARGIN if memory.is_rough else 1):
+            continue
+        if activity == "a weight sync" and layout.colocated and shrinks_engine(config, memory):
+            continue  # the peak counts more for the engine's weights than they take
+        remedies = _for_less_state(config, layout, memory)
+        if activity == "a weight sync" and layout.colocated:
+            remedies[:0] = ["a larger generation.tensor_parallel", "GPUs of the engines' own (cluster.colocate=false)"]
+        elif activity != "a weight sync" and not isinstance(config.policy, MegatronConfig):
+            megatron = "policy=megatron, which loads and exports in parts"
+            remedies = [megatron] if activity == "loading" else [megatron, *remedies]
+        whole = "layers in float32, under any parallelism" if activity == "loading" else "tensors"
+        return (
+            f"The model does not fit during {activity}, which gathers whole {whole}: a GPU needs {gib(peak)}, and "
+            f"{_has(config, room)}. What would help: {'; '.join(remedies)}.{_if_guessed(config, memory)}"
+        )
+    return None
+
+
 def _for_less_state(config: Config, layout: Layout, memory: RunMemory) -> list[str]:
     policy = config.policy
     remedies = []

@@ -42,6 +42,8 @@ class ModelShape:
     attention_layers: int  # those whose cache grows with the sequence
     expert_parameters: int = 0  # the part of `parameters` that is in routed experts
     experts_per_token: int = 0
+    experts: int = 0  # in each layer that has any; 0 if that is unknown
+    expert_layers: int = 0
     latent_cache: int = 0  # numbers for each token and layer, where attention caches a latent for all heads
     context_length: int | None = None
     tied: bool = False
@@ -95,6 +97,8 @@ class ModelShape:
             attention_layers=sum(kind in ("full_attention", "attention", "*") for kind in kinds) if kinds else layers,
             expert_parameters=sparse_layers * experts * expert_width * per_unit,
             experts_per_token=active,
+            experts=experts,
+            expert_layers=sparse_layers,
             latent_cache=latent and latent + _size(text, "qk_rope_head_dim"),
             context_length=_size(text, "max_position_embeddings", "n_positions", "max_sequence_length") or None,
             tied=bool(text.get("tie_word_embeddings", family.startswith(_TIED_BY_DEFAULT))),
@@ -147,6 +151,18 @@ class ModelShape:
     @property
     def layer_parameters(self) -> int:
         return max(self.parameters - self.embedding_parameters, 0) // self.layers
+
+    @property
+    def layer_experts(self) -> int:
+        """Count the parameters of all routed experts in one layer that has any."""
+        return self.expert_parameters // (self.expert_layers or self.layers)
+
+    @property
+    def largest_tensor(self) -> int:
+        """Count the parameters of the embedding, or of a layer's stack of all its experts' first matrices."""
+        return max(
+            self.vocabulary * self.hidden, self.layer_experts * 2 // 3 if self.gated else self.layer_experts // 2
+        )
 
     def cache_bytes_per_token(self, dtype_bytes: int, tensor_parallel: int = 1) -> int:
         """Count the keys and values on each device of an engine. Layers with a sliding window are left out."""

@@ -8,6 +8,7 @@ from rlx.config.policies import AutomodelConfig, MegatronConfig, PolicyConfig
 
 _TILE_LOGITS = 2**26  # as in models/head.py, on a GPU
 _MOST_TOKENS = 2**24
+_TENSORS_IN_TRANSIT = 2.5  # the largest, a copy that is reordered or packed, and its neighbour of half the size
 _UNEVEN_LOAD = 1.5  # tokens for the experts of the busiest rank, over the mean: an allowance, since routes decide it
 
 
@@ -67,6 +68,33 @@ class RankMemory:
     def host_export(self) -> int:
         """Return the whole model in float32, which the first rank gathers to write it."""
         return 4 * self.shape.parameters if self.trained else 0
+
+    @property
+    def loading(self) -> int:
+        """Return the peak on the device while the model loads, with its own weights.
+
+        FSDP2 first shards it plainly over all ranks, and runs it once in float32. That gathers each layer with all its
+        experts, under any parallelism, into a buffer and a copy. Each rank's share is padded to whole experts.
+        """
+        if not self._is_sharded:
+            return self.weights
+        shape = self.shape
+        padding = self._padding(self.ranks)
+        dense = shape.layer_parameters - shape.expert_parameters // shape.layers
+        layer = dense + int(shape.layer_experts * (1 + padding))
+        shards = 0 if self.policy.cpu_offload else (shape.parameters + padding * shape.expert_parameters) / self.ranks
+        return 4 * int(shards + shape.embedding_parameters + max(shape.embedding_parameters, 2 * layer))
+
+    @property
+    def syncing(self) -> int:
+        """Return the whole tensors that a weight sync holds on the device."""
+        is_spread = self._is_sharded or self._is_megatron
+        return int(_TENSORS_IN_TRANSIT * self.dtype_bytes * self.shape.largest_tensor) if is_spread else 0
+
+    @property
+    def exporting(self) -> int:
+        """Return the whole tensors that the export holds on the device. Megatron builds them on the host."""
+        return int(_TENSORS_IN_TRANSIT * 4 * self.shape.largest_tensor) if self._is_sharded else 0
 
     def working(self, tokens: int, recompute: bool) -> int:
         """Return the peak of a micro-batch beyond `state`: its activations, and the weights in transit."""
@@ -130,7 +158,8 @@ class RankMemory:
     def _held_parameters(self) -> int:
         shape, policy = self.shape, self.policy
         if not self._is_megatron:
-            return shape.parameters // self._shards
+            padding = self._padding(self._shards) if policy.expert_parallel == 1 else 0
+            return (shape.parameters + int(padding * shape.expert_parameters)) // self._shards
         in_layers = shape.layers * shape.layer_parameters - shape.expert_parameters
         in_layers += shape.expert_parameters // policy.expert_parallel
         ends = self._embedding_parameters if policy.pipeline_parallel == 1 else self._head_parameters
@@ -155,8 +184,10 @@ class RankMemory:
     def _layer_parameters(self) -> int:
         """Count those that a rank computes with. Under expert parallelism it never gathers other ranks' experts."""
         experts = self.shape.expert_parameters // self.shape.layers
-        elsewhere = experts - experts // self.policy.expert_parallel
-        return max(self.shape.layer_parameters - elsewhere, 0) // self.policy.tensor_parallel
+        here = experts // self.policy.expert_parallel
+        if self._is_sharded and self.policy.expert_parallel == 1:
+            here += int(self._padding(self._shards) * experts)
+        return max(self.shape.layer_parameters - experts + here, 0) // self.policy.tensor_parallel
 
     @property
     def _embedding_parameters(self) -> int:
@@ -175,6 +206,10 @@ class RankMemory:
     def _gathered(self) -> int:
         """FSDP2 holds the embedding and the head unsharded throughout a pass, with one layer and the next."""
         return self.dtype_bytes * (self._embedding_parameters + 2 * self._layer_parameters) if self._is_sharded else 0
+
+    def _padding(self, shards: int) -> float:
+        """Return the fraction by which the experts grow, since FSDP2 gives each shard the same whole number of them."""
+        return (-self.shape.experts % shards) / self.shape.experts if self.shape.experts else 0
 
     def _exchanged(self, tokens: int) -> int:
         """Count the buffers in which one layer's tokens go to other ranks' experts and back."""
