@@ -134,6 +134,7 @@ def test_top_p_is_replayed_when_graphs_decode(rlx, small, on_device, replays):
     assert replays
 
 
+@pytest.mark.matrix
 def test_large_key_biases_keep_the_shared_prefixes_and_the_gap_small(rlx, small, on_device, replays, qwen_like):
     sizes = ["generation.max_new_tokens=24", "algorithm.group_size=8", "optim.lr=1e-5", "model.dtype=bfloat16"]
     assert "plain path" not in rlx(*small, f"model.name={qwen_like}", on_device, *sizes)

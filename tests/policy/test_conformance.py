@@ -116,13 +116,6 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def worlds():
-    yield (started := {})
-    for world in started.values():
-        world.close()
-
-
 @pytest.fixture
 def start(worlds):
     def policy(backend, layout, folder, device="cpu", **settings):
@@ -304,10 +297,10 @@ def test_two_steps_are_clipped_adamw(start, tiny, backend, family, layout):
 @pytest.mark.parametrize(
     ("backend", "family", "layout"),
     [
-        *cases("fsdp", "qwen3", "tp2"),
+        *cases("fsdp", "qwen3", "tp2", "system"),
         *cases("megatron", "qwen3", "tp2", "system"),
-        *cases("megatron", "qwen3_moe", "ep2", "system"),
-        *cases("automodel", "qwen3", "dp2", "system"),
+        *cases("megatron", "qwen3_moe", "ep2", "matrix"),
+        *cases("automodel", "qwen3", "dp2", "matrix"),
         *cases("megatron", UNEVEN, "tp2", "matrix"),
     ],
 )
@@ -593,7 +586,8 @@ def test_the_top_k_come_with_integer_ids(start, tiny, backend, family, layout):
 
 
 @pytest.mark.parametrize(
-    ("family", "layout", "message"), [("gpt2", "tp2", "has no plan"), ("bloom", "cp2", "cannot split Bloom")]
+    ("family", "layout", "message"),
+    [("gpt2", "tp2", "has no plan"), pytest.param("bloom", "cp2", "cannot split Bloom", marks=pytest.mark.matrix)],
 )
 def test_a_model_that_cannot_be_split_is_refused(start, tiny, family, layout, message):
     with pytest.raises(UserError, match=message):

@@ -89,13 +89,6 @@ def stored(tmp_path_factory):
     return cache(lambda family: save(tmp_path_factory.mktemp(family), family))
 
 
-@pytest.fixture(scope="module")
-def worlds():
-    yield (started := {})
-    for world in started.values():
-        world.close()
-
-
 @pytest.fixture
 def start(worlds):
     def policy(backend, layout, folder, **settings):

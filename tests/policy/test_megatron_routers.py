@@ -12,7 +12,7 @@ import torch
 from rlx.config.sections import OptimConfig
 from rlx.errors import UserError
 from rlx.records import Batch
-from tests.policy.test_conformance import start, worlds  # noqa: F401
+from tests.policy.test_conformance import start  # noqa: F401
 from tests.policy.test_routers import COEF, EVERYTHING, LAST_GRADIENT, RATE, assert_plain_figures, forced_samples, moved
 from tests.policy.test_weights import sent_by
 from tests.support.models import gradient, load_plain, relative_error

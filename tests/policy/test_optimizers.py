@@ -43,13 +43,6 @@ LAYOUTS = {
 BATCHES = [group([1, 5, 6 + n], [[7, 8, 9 + n, 2], [10, 11], [12 + n, 4, 20]]) for n in range(3)]
 
 
-@pytest.fixture(scope="module")
-def worlds():
-    yield (started := {})
-    for world in started.values():
-        world.close()
-
-
 @pytest.fixture
 def start(worlds):
     def policy(name, layout, folder, device="cpu"):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import ROOT
 
 
-@pytest.mark.system
+@pytest.mark.matrix
 def test_the_drivers_benchmark_runs():
     command = [sys.executable, ROOT / "scripts/bench/driver.py", "--trajectories=16", "--tokens=20"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -201,6 +201,7 @@ def test_the_rows_of_gyms_swe_agent_are_read_with_their_empty_input(rlx):
     )
 
 
+@pytest.mark.matrix
 def test_attaching_to_a_gym_that_its_own_command_started(child, scripted, tmp_path):
     head, policy = free_port(), free_port()
     folders = ["resources_servers/example_session_state_mgmt", "responses_api_agents/simple_agent"]

@@ -82,6 +82,7 @@ def test_one_node_trains_while_the_other_generates_and_a_dead_engine_comes_back(
     assert_gone([process for root in two_nodes[2] for process in named(root, ("training rank", "engine"))])
 
 
+@pytest.mark.matrix
 def test_sandboxes_spread_over_the_nodes_within_the_cap_of_each(child, scripted, joined, two_nodes):
     run = child(
         *scripted("python"),

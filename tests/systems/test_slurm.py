@@ -180,7 +180,7 @@ def submitted_jobs():
     return sorted((record["id"] for record in records if "id" in record), key=int)
 
 
-@system
+@pytest.mark.matrix
 def test_a_killed_search_waits_for_the_jobs_that_it_had_submitted(rlx, child, small):
     search = [*small, *searching(2, RATES, "run.steps=1", "cluster=slurm", "cluster.gpus_per_node=0")]
     assert "Slurm refuses" in rlx(*search, "cluster.partition=main,none", status=2)
@@ -323,7 +323,7 @@ def test_gym_reads_the_env_yaml_that_a_jobs_copy_of_the_project_lacks(monkeypatc
     assert layout.config["judge_api_key"] == "dummy"
 
 
-@system
+@pytest.mark.matrix
 def test_a_nodes_part_does_not_depend_on_the_number_of_its_task(submit, small, monkeypatch):
     """The wrapper has srun number the tasks against the order of the nodes, as a partition's topology may."""
     Path("bin").mkdir()

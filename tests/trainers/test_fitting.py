@@ -38,7 +38,7 @@ def sft(folder, lengths, ranks=1):
     ("device", "ranks", "more", "lengths", "back_to"),
     [
         pytest.param("cpu", 1, [], [10, 400], None, marks=pytest.mark.system),
-        pytest.param("cpu", 2, [], [10, 400], 1, marks=pytest.mark.system),
+        pytest.param("cpu", 2, [], [10, 400], 1, marks=pytest.mark.matrix),
         pytest.param("cpu", 2, [], [400], 0, marks=pytest.mark.matrix),
         pytest.param("cuda", 1, [], [10, 400], None, marks=pytest.mark.gpu),
         pytest.param("cuda", 1, ["policy.cpu_offload=true"], [10, 400], 1, marks=pytest.mark.gpu),  # under FSDP2
