@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rlx.records import Batch
-from tests.policy.test_conformance import start, worlds  # noqa: F401
+from tests.policy.test_conformance import start  # noqa: F401
 from tests.policy.test_expert_parallel import save
 from tests.support.checkpoints import load_stored
 from tests.support.forests import random_samples

@@ -23,6 +23,8 @@ from rlx.records import Batch, Ints, KeptSets, Metrics, MicroBatching, Scores, T
 
 _GPU_BUDGET = 8192  # where nothing tells the size of the model
 _CPU_BYTES = 1800 * 10**6
+# Of activations, for each token and hidden unit: what a usual layer keeps, and what a scan in plain PyTorch adds.
+_LAYER_BYTES, _SCAN_BYTES = 100, 250
 
 # A rank with less to do than the others passes this through the model, since they need its shards.
 FILLER = TrainingSample([TokenSequence(np.zeros(2, np.int32), np.array([False, True]))])
@@ -185,7 +187,8 @@ def default_micro_batching(policy: PolicyConfig, model: Any, device: torch.devic
     if device.type != "cpu":
         tokens = _GPU_BUDGET * policy.context_parallel
         return MicroBatching(tokens, tokens, recompute)
-    bytes_per_token = 100 * model.hidden_size * model.num_hidden_layers  # of activations, for a usual decoder
+    scans = sum(kind in ("linear_attention", "hybrid") for kind in getattr(model, "layer_types", None) or ())
+    bytes_per_token = model.hidden_size * (_LAYER_BYTES * model.num_hidden_layers + _SCAN_BYTES * scans)
     tokens = min(max(_CPU_BYTES // bytes_per_token, 512), 4 * _GPU_BUDGET) * policy.context_parallel
     return MicroBatching(tokens, 4 * tokens, recompute)
 
