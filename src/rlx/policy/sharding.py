@@ -31,6 +31,8 @@ from rlx.policy.tensor_parallel import TensorParallel
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
+# In shards, the first gives other log-probabilities than whole, and the second fails to load.
+_MISLOADED_IN_SHARDS = ("falcon_h1", "olmo_hybrid")
 
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no loss changes scores in place
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice on its own layouts
@@ -162,6 +164,11 @@ class Sharding:
 
     def _load_shards(self, weight_map: WeightMap) -> Any:
         """transformers knows every checkpoint's naming and reads only a rank's slices, into a plainly sharded model."""
+        if (family := weight_map.blank.config.model_type) in _MISLOADED_IN_SHARDS:
+            raise UserError(
+                f"rlx cannot load {family} correctly in shards. Train it under policy=fsdp with policy.workers=1, "
+                "and without policy.cpu_offload."
+            )
         mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
 
         def shard(model: Any, *_: Any) -> Any:
