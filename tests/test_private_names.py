@@ -16,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn
 from omegaconf.basecontainer import BaseContainer
+from transformers import initialization
 from transformers.core_model_loading import revert_weight_conversion
 
 import rlx
@@ -102,6 +103,13 @@ def test_transformers_calls_maybe_distribute_model_before_it_reads_weights(tiny,
     monkeypatch.setattr(transformers.PreTrainedModel, "maybe_distribute_model", staticmethod(note))
     transformers.AutoModelForCausalLM.from_pretrained(tiny(), distributed_config={"tp_size": 1})
     assert devices == ["meta"]
+
+
+@relies_on("_is_hf_initialized")
+def test_transformers_initializes_only_the_weights_without_is_hf_initialized(tiny):
+    loaded = load_plain(tiny()).model.norm.weight
+    assert loaded._is_hf_initialized
+    assert initialization.zeros_(loaded).all()
 
 
 @relies_on("_parameters")

@@ -37,6 +37,7 @@ class WeightSource:
     weights: list[str]
     is_converted: bool
     tensors: list[str] = field(default_factory=list)
+    patterns: list[str] = field(default_factory=list)  # if it is converted, the converter's pattern for each tensor
 
 
 class WeightMap:
@@ -126,6 +127,8 @@ class WeightMap:
                 source = WeightSource([part for part in parts if part in self._state], is_converted=pattern is not None)
                 self.sources |= dict.fromkeys(source.weights, source)
             self.sources[name].tensors.append(tensor)
+            if pattern:
+                self.sources[name].patterns.append(pattern)
         self.blank._weight_conversions = [entry for entry in conversions if entry.was_used()]
 
     def _is_computed(self, name: str) -> bool:

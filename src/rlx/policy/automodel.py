@@ -30,6 +30,7 @@ from rlx.policy.expert_parallel import ExpertParallel
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.policy.parameters import full_tensor, local, replaced, slots
 from rlx.policy.routing import freeze_routers
+from rlx.policy.sharded_loading import load_in_shards
 from rlx.policy.sharding import Sharding, sum_gradients
 
 T = TypeVar("T")
@@ -125,7 +126,7 @@ class AutomodelSharding(Sharding):
     @torch.no_grad()
     def _fill(self, module: Any, weight_map: WeightMap) -> None:
         """Automodel's own loader reads no quantised files here, and leaves weights random whose names it misses."""
-        source = self._load_shards(weight_map)
+        source = load_in_shards(weight_map, self._device, self._offload_policy())
         self._model_class.initialize_new_weights(source, weight_map.added)
         for name, tensor in chain(module.named_parameters(), module.named_buffers()):
             values = full_tensor(attrgetter(name)(source), self._device)

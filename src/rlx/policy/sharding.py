@@ -7,32 +7,27 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter
 
 from rlx.config.policies import PolicyConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
-from rlx.models.base import Model, ShardingInfo, decoder_layers, load_module
+from rlx.models.base import Model, ShardingInfo, decoder_layers
 from rlx.models.device import compute_dtype
 from rlx.models.routers import has_expert_layers
 from rlx.models.weight_map import WeightMap
 from rlx.policy.context_parallel import ContextParallel
 from rlx.policy.expert_parallel import ExpertParallel, exchange_tokens, expert_stacks, experts_mesh
-from rlx.policy.parameters import Slot, full_tensor, local, replace, slots
+from rlx.policy.parameters import Slot, full_tensor, replace, slots
+from rlx.policy.sharded_loading import load_in_shards
 from rlx.policy.tensor_parallel import TensorParallel
 
 T = TypeVar("T")
-_CPU = torch.device("cpu")
-# In shards, the first gives other log-probabilities than whole, and the second fails to load.
-_MISLOADED_IN_SHARDS = ("falcon_h1", "olmo_hybrid")
 
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # no loss changes scores in place
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # advice on its own layouts
@@ -162,35 +157,12 @@ class Sharding:
             return CPUOffloadPolicy(pin_memory=self._device.type == "cuda")
         return OffloadPolicy()
 
-    def _load_shards(self, weight_map: WeightMap) -> Any:
-        """transformers knows every checkpoint's naming and reads only a rank's slices, into a plainly sharded model."""
-        if (family := weight_map.blank.config.model_type) in _MISLOADED_IN_SHARDS:
-            raise UserError(
-                f"rlx cannot load {family} correctly in shards. Train it under policy=fsdp with policy.workers=1, "
-                "and without policy.cpu_offload."
-            )
-        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
-
-        def shard(model: Any, *_: Any) -> Any:
-            for unit in [*decoder_layers(model), model]:
-                fully_shard(unit, mesh=mesh, offload_policy=self._offload_policy())
-            return model
-
-        with (
-            # Its own way to do this cannot be told to use the CPU, and is missing for many families.
-            mock.patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(shard)),
-            mock.patch.object(WeightConverter, "convert", _allowing_empty_shards(WeightConverter.convert)),
-        ):
-            # Told to load onto a GPU, transformers would first reserve the unsharded model's size there.
-            source = load_module(weight_map, _CPU, torch.float32, distributed_config={"tp_size": 1})
-        return source.to(_CPU if self._config.cpu_offload else self._device)  # the shards arrived on the mesh's device
-
     def _read(self, weight_map: WeightMap) -> tuple[Any, dict[Tensor, Tensor], Tensor]:
         """Returns a blank model, the sharded values for each of its parameters, and the probe's outputs under them.
 
         Those tell what the model should compute once rlx has rearranged it.
         """
-        source = self._load_shards(weight_map)
+        source = load_in_shards(weight_map, self._device, self._offload_policy())
         module = self._model_class.blank(weight_map.stored.model).eval()
         for name, buffer in source.named_buffers(remove_duplicate=False):
             for model in (source, module):
@@ -207,19 +179,6 @@ class Sharding:
         del source
         gc.collect()  # so that each value's memory goes when it has been used
         return module, {blank: value.detach() for value, blank in blanks.items()}, expected
-
-
-def _allowing_empty_shards(convert: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
-    """transformers stacks the tensors of a rank's experts, and fails on a rank whose share has none."""
-
-    def converted(converter: Any, name: str, model: Any, **options: Any) -> dict[str, Tensor]:
-        if len(converter.target_patterns) == 1 and options.get("loading_info"):  # an export converts too
-            shard = local(model.get_parameter_or_buffer(name))
-            if shard.numel() == 0:
-                return {name: torch.empty(shard.shape, dtype=shard.dtype)}
-        return convert(converter, name, model=model, **options)
-
-    return converted
 
 
 def sum_gradients(unit: Any) -> None:
