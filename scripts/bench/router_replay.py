@@ -22,7 +22,8 @@ from rlx.generation.pool import EnginePool
 from rlx.models import pretrained
 from rlx.policy.fsdp import FsdpPolicy
 from rlx.process.link import Child
-from rlx.records import Batch, Request, RouterStats, Sampling, TokenSequence, TrainingSample, routes_of_sequence
+from rlx.records import Batch, Request, Sampling, TokenSequence, TrainingSample
+from rlx.routes import RouterStats, routes_of_sequence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SYSTEM = {"role": "system", "content": "Think aloud."}

@@ -16,7 +16,8 @@ from rlx.errors import RunError, UserError
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import grow_forest
 from rlx.policy.lora import add_adapters
-from rlx.records import Batch, is_reported, missing_routes, route_dtype
+from rlx.records import Batch
+from rlx.routes import is_reported, missing_routes, route_dtype
 from tests.support.forests import random_samples
 from tests.support.models import gradient, load_plain, relative_error
 from tests.support.policies import World, first_moment, group, weighted_sum

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from rlx.artifacts.rollout_buffer import read_rollout_buffer, write_rollout_buffer
-from rlx.records import TrainingSample, is_reported
+from rlx.records import TrainingSample
+from rlx.routes import is_reported
 from tests.rollout.test_endpoint import agent, post, said
 from tests.support.episodes import HI, Stage
 from tests.support.scripted import Parrot

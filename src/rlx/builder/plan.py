@@ -8,13 +8,14 @@ from rlx.builder.data_plan import data_entries
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.engine_options import check_engine_options, check_route_options
 from rlx.config.engines import MAX_KEPT_TOKENS, VllmConfig
+from rlx.config.experts import count_experts
 from rlx.config.layout import plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.lookup import read_config
 from rlx.config.memory.shape import ModelShape
 from rlx.config.named_models import named_models
 from rlx.config.paths import is_hub_id
-from rlx.config.policies import AutomodelConfig, count_experts
+from rlx.config.policies import AutomodelConfig
 from rlx.config.routers import describe_routers
 from rlx.config.schema import Config
 from rlx.config.secrets import concealed

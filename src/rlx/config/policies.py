@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from rlx.config import megatron
+from rlx.config.experts import count_experts
 from rlx.config.fields import Component, key
 
 # What a model gives for a token: its log-probability after the tokens before it, a number (as a critic or a reward
@@ -266,12 +267,6 @@ def no_classifier_error(family: str) -> str:
         f"A critic or a reward model needs transformers' class for sequence classification, and {family} has none. "
         "Choose a model of another family, which for a critic (algorithm.critic) must have the policy's tokenizer."
     )
-
-
-def count_experts(model: dict[str, Any]) -> int:
-    """Returns the routed experts in a layer of the model that has this config.json, or 0 for a dense model."""
-    keys = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-    return next((model[name] for name in keys if model.get(name) and isinstance(model[name], int)), 0)
 
 
 def is_installed(package: str) -> bool:

@@ -1,8 +1,8 @@
 """This module checks `policy.router_replay` against the algorithm, the model and the engine."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from rlx.config.experts import may_have_experts
 from rlx.config.memory.lookup import read_config
 from rlx.config.schema import Config
 
@@ -33,11 +33,3 @@ def replay_problems(config: Config) -> Iterator[str]:
 
 def dense_model_problem(name: str) -> str:
     return f"policy.router_replay is for a mixture of experts, and model.name={name} has no router. Remove it."
-
-
-def may_have_experts(section: dict[str, Any]) -> bool:
-    """Families name their sizes in many ways, so a model that this lets pass is checked again when the run starts."""
-    return any(
-        may_have_experts(value) if isinstance(value, dict) else value and ("expert" in key or "moe" in key)
-        for key, value in section.items()
-    )

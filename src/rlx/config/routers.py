@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
+from rlx.config.experts import may_have_experts
 from rlx.config.memory.lookup import read_config
 from rlx.config.memory.shape import ModelShape
-from rlx.config.router_replay import may_have_experts
 from rlx.config.schema import Config
 from rlx.config.sections import ModelConfig
 

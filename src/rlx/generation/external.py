@@ -29,7 +29,8 @@ from rlx.generation.route_layout import RouteLayout, bad_report
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.process.subprocesses import end_with_this_process
-from rlx.records import Completion, Request, Routes, Sampling, required
+from rlx.records import Completion, Request, Sampling, required
+from rlx.routes import Routes
 from rlx.seeds import derive_seed
 
 T = TypeVar("T")

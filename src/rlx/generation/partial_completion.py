@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rlx.records import Completion, FinishReason, Ints, KeptSets, Request, Routes
+from rlx.records import Completion, FinishReason, Ints, KeptSets, Request
+from rlx.routes import Routes
 
 
 class PartialCompletion:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlx.errors import UserError
-from rlx.records import Routes, route_dtype
+from rlx.routes import Routes, route_dtype
 
 
 @dataclass(frozen=True)

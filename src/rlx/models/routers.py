@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlx.errors import UserError
 from rlx.models import pretrained
 from rlx.models.router_choice import Choice, Choose, RouterMode
-from rlx.records import Routes, route_dtype
+from rlx.routes import Routes, route_dtype
 
 # From the number of a layer among those with experts, and its router's choice, to the ids that the tokens go to.
 RouterHook = Callable[[int, Choice], Tensor]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlx.models.routers import RouterShape
 from rlx.policy.routed_nodes import RoutedNodes
-from rlx.records import RouterStats
+from rlx.routes import RouterStats
 
 
 def sequence_sums(nodes: RoutedNodes, ids: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor]:

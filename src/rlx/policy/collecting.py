@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from rlx.records import Floats, Ints, RouterStats, Scores
+from rlx.records import Floats, Ints, Scores
+from rlx.routes import RouterStats
 
 
 class ScoreCollector:

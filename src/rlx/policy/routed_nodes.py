@@ -11,7 +11,8 @@ from rlx.errors import RunError
 from rlx.models.device import to_device
 from rlx.models.forest import Indices
 from rlx.models.routers import RouterShape
-from rlx.records import Routes, TokenSequence, is_reported
+from rlx.records import TokenSequence
+from rlx.routes import Routes, is_reported
 
 
 class RoutedNodes:

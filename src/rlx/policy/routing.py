@@ -20,7 +20,8 @@ from rlx.models.routers import find_routers, has_expert_layers, router_biases
 from rlx.policy.balancing import RouterTally, balancing_loss, bias_step, sequence_sums
 from rlx.policy.routed_nodes import RoutedNodes
 from rlx.policy.sharding import Sharding
-from rlx.records import Batch, RouterStats, TokenSequence, TrainingSample, required
+from rlx.records import Batch, TokenSequence, TrainingSample, required
+from rlx.routes import RouterStats
 
 log = logging.getLogger(__name__)
 

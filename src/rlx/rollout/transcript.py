@@ -14,8 +14,9 @@ from rlx.chat.format import ChatFormat
 from rlx.chat.messages import plain_tool, says_the_same
 from rlx.chat.template import Variables
 from rlx.chat.turns import PromptText, TemplateInput
-from rlx.records import Completion, Ints, Message, Reply, Routes, TokenSequence, Tool, routes_of_sequence
+from rlx.records import Completion, Ints, Message, Reply, TokenSequence, Tool
 from rlx.rollout.deltas import Delta, TextDigest, message_delta, messages_of, token_delta
+from rlx.routes import Routes, routes_of_sequence
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,8 +28,9 @@ from rlx.config.algorithms import GrpoConfig
 from rlx.config.plugins import Plugin
 from rlx.config.schema import Config
 from rlx.policy.base import Policy
-from rlx.records import Batch, Floats, Group, Metrics, RouterStats, ScoredEpisode, StepResult, TrainingSample, required
+from rlx.records import Batch, Floats, Group, Metrics, ScoredEpisode, StepResult, TrainingSample, required
 from rlx.rollout.metrics import training_metrics
+from rlx.routes import RouterStats
 from rlx.trainers.critic import Critic, explained_variance
 from rlx.trainers.mismatch import MismatchCheck, MismatchMeasurement
 from rlx.trainers.plugin_advantage import PluginAdvantage

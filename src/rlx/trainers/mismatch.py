@@ -18,17 +18,8 @@ from rlx.errors import RunError, first_line
 from rlx.generation.base import Sampler
 from rlx.policy.base import Policy
 from rlx.process.concurrency import cancel
-from rlx.records import (
-    Batch,
-    Floats,
-    Request,
-    RouterStats,
-    Sampling,
-    TokenSequence,
-    TrainingSample,
-    required,
-    routes_of_sequence,
-)
+from rlx.records import Batch, Floats, Request, Sampling, TokenSequence, TrainingSample, required
+from rlx.routes import RouterStats, routes_of_sequence
 
 log = logging.getLogger(__name__)
 

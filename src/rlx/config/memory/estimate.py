@@ -113,14 +113,8 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
 
     micro_batch, host, peaks = None, 0, {}
     if models:
-        peaks["loading"] = max(
-            sum(earlier.resting for earlier in models[:index]) + model.loading for index, model in enumerate(models)
-        )
-        if config.algorithm.trains:
-            peaks["the export"] = resting + models[0].exporting
-        if config.algorithm.trains and engine:
-            beside = engine.weights if layout.colocated else 0
-            peaks["a weight sync"] = (staying if offloads else resting) + beside + models[0].syncing
+        beside_sync = (staying if offloads else resting) + (engine.weights if engine and layout.colocated else 0)
+        peaks = _peaks_outside_steps(models, config.algorithm.trains, beside_sync if engine else None)
         free = gpu_bytes - overhead - running_engine - state
         micro_batch = choose_micro_batch(
             models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
@@ -145,6 +139,20 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         offloads=offloads,
         host=host,
     )
+
+
+def _peaks_outside_steps(models: list[RankMemory], trains: bool, beside_sync: int | None) -> dict[str, int]:
+    """`beside_sync` is what a training GPU holds during a weight sync, or None in a run without engines."""
+    peaks = {
+        "loading": max(
+            sum(earlier.resting for earlier in models[:index]) + model.loading for index, model in enumerate(models)
+        )
+    }
+    if trains:
+        peaks["the export"] = sum(model.resting for model in models) + models[0].exporting
+    if trains and beside_sync is not None:
+        peaks["a weight sync"] = beside_sync + models[0].syncing
+    return peaks
 
 
 def longest_sample(config: Config) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from rlx.config.experts import EXPERT_COUNT_KEYS
+
 # Families that normalise each head of the queries and keys, and those with a norm after each block as well as before.
 _QK_NORM = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3", "olmoe", "exaone4", "apertus")
 _FOUR_NORMS = ("gemma2", "gemma3", "gemma4")
@@ -73,7 +75,7 @@ class ModelShape:
         gated = family not in _UNGATED
         per_unit = hidden * (3 if gated else 2)  # parameters for each hidden unit of an MLP
 
-        experts = _size(text, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        experts = _size(text, *EXPERT_COUNT_KEYS)
         if text.get("is_moe") is False:
             experts = 0
         active_keys = ("num_experts_per_tok", "experts_per_token", "top_k_experts", "moe_k", "moe_topk")

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from rlx.generation.torch.states import Snapshot
 from rlx.models.forest import common_prefix
-from rlx.records import Ints, Request, Routes
+from rlx.records import Ints, Request
+from rlx.routes import Routes
 
 Span = list[list[Tensor]]  # for each layer, keys and values of [kv heads, tokens, dim]
 

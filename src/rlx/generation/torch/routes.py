@@ -10,7 +10,8 @@ from rlx.generation.torch.patterns import PromptKey
 from rlx.generation.torch.running_completion import RunningCompletion
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import Indices
-from rlx.records import Routes, required
+from rlx.records import required
+from rlx.routes import Routes
 
 
 class RouteLog:

@@ -18,7 +18,8 @@ from rlx.policy.balancing import RouterTally, balancing_loss, bias_step, sequenc
 from rlx.policy.megatron.routing_rule import RoutingRule
 from rlx.policy.routed_nodes import RoutedNodes
 from rlx.policy.scoring import PackedMicroBatch
-from rlx.records import Batch, RouterStats
+from rlx.records import Batch
+from rlx.routes import RouterStats
 
 
 @dataclass
