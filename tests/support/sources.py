@@ -68,9 +68,10 @@ def plain(folder, family, save=save_checkpoint, **overrides):
     return tensors_of(save(folder, family, **overrides))
 
 
-def multimodal(folder, family, dtype=torch.float32):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **MULTIMODAL[family])
+def multimodal(folder, family, dtype=torch.float32, seed=0, **text):
+    torch.manual_seed(seed)
+    settings = MULTIMODAL[family]
+    config = transformers.AutoConfig.for_model(family, **settings | {"text_config": settings["text_config"] | text})
     transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     Path(folder, "preprocessor_config.json").write_text('{"size": 28}')
@@ -85,9 +86,9 @@ def with_draft_layer(folder, family="glm4_moe"):
     return rewrite(folder, tensors | {name.replace(".1.", ".2.", 1): tensor + 1 for name, tensor in last.items()})
 
 
-def as_qwen3_5_is_published(folder):
+def as_qwen3_5_is_published(folder, seed=0, **text):
     """All of a layer's experts lie in two tensors, and the multi-token head lies under `mtp`."""
-    tensors = multimodal(folder, "qwen3_5_moe")
+    tensors = multimodal(folder, "qwen3_5_moe", seed=seed, **text)
     for layer in range(2):
         prefix = f"model.language_model.layers.{layer}.mlp.experts"
         gate, up, down = (

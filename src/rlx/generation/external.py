@@ -129,7 +129,9 @@ class ExternalEngine(abc.ABC):
             end_with_this_process()
         os.environ["DO_NOT_TRACK"] = "1"
         self._tokenizer = pretrained.load_tokenizer(self.model)
-        limit = pretrained.context_length(self.model, pretrained.load_config(self.model))
+        model_config = pretrained.load_config(self.model)
+        self.is_multimodal = model_config.get_text_config() is not model_config
+        limit = pretrained.context_length(self.model, model_config)
         self.max_seq_len = limit if limit < 2**31 else None
         try:
             await self.launch()

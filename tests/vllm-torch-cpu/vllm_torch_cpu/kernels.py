@@ -67,6 +67,13 @@ def prepare_pos_seq_lens_cpu(slots, starts, done, positions, seq_lens):
 
 
 @kernel
+def prepare_mrope_positions_cpu(positions, _prompt_positions, _shifts, slots, starts, _prompt_len, done):
+    """In text, all axes count tokens."""
+    for _, slot, a, b in _batch(slots, starts):
+        positions[:, a:b] = torch.arange(b - a) + done[slot]
+
+
+@kernel
 def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, seq_lens, prompt_len, _draft, _cu, n_logits, n_new):
     assert n_logits == len(slots) and n_new == 1, "speculative decoding is not supported"
     tail = starts[1 : n_logits + 1].long() - 1

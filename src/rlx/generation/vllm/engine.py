@@ -43,6 +43,8 @@ class VllmEngine(ExternalEngine):
             **({"return_sampling_mask": True} if config.truncates else {}),  # an option that older forks lack
             # It keeps routes by the blocks of its prefix cache.
             **({"enable_return_routed_experts": True, "enable_prefix_caching": True} if self.route_layout else {}),
+            # It would hold a tower that no sync sends, and keep memory free for the largest video.
+            **({"language_model_only": True} if self.is_multimodal else {}),
             "generation_config": "vllm",  # not the checkpoint's sampling defaults
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
