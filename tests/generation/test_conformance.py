@@ -46,12 +46,6 @@ def started(request, tiny, tmp_path_factory):
     rig.close()
 
 
-@pytest.fixture
-def rig(started):
-    started.run(started.update(0))
-    return started
-
-
 def assert_agree(rig, model, requests):
     completions = rig.run(rig.generate(*requests))
     for request, completion in zip(requests, completions, strict=True):

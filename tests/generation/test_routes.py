@@ -56,12 +56,6 @@ def started(request, tmp_path_factory):
     rig.close()
 
 
-@pytest.fixture
-def rig(started):
-    started.run(started.update(0))
-    return started
-
-
 def asking(prompt_ids, tokens, seed=0, **settings):
     return Request(prompt_ids, Sampling(tokens, return_routes=True), seed, **settings)
 
