@@ -69,8 +69,9 @@ check-trtllm: trtllm
 # rlx with one of these libraries. Each has a virtualenv, since they need different versions of mcp.
 verifiers openenv: %: .venvs/%/.installed
 
-.venvs/verifiers/.installed: scripts/install-beside $(VENV)/.installed
-	scripts/install-beside $(BIN)/python $(@D) verifiers==0.4.0
+# verifiers accepts renderers 0.5, which lacks a name that it imports.
+.venvs/verifiers/.installed: Makefile scripts/install-beside $(VENV)/.installed
+	scripts/install-beside $(BIN)/python $(@D) verifiers==0.4.0 renderers==0.4.1
 	touch $@
 
 .venvs/openenv/.installed: scripts/install-beside $(VENV)/.installed
