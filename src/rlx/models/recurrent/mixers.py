@@ -103,6 +103,8 @@ def _convolve(
 def _scan_delta(
     recurrence: Recurrence, kernels: list[Kernel], query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
+    if (group := value.shape[2] // key.shape[2]) > 1:  # newer releases of transformers leave this to the scan
+        query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
     inputs = [tensor[0] for tensor in (query, key, value, options["g"], options["beta"])]
     return recurrence.scan(GatedDelta(*kernels), inputs)[None], None
 
