@@ -2,7 +2,10 @@
 
 import sys
 
+import transformers
+
 from rlx.config import engine_options
+from rlx.config.policies import WITHOUT_TENSOR_PLAN
 from tests.support.runs import write_jsonl
 
 QUICK = ("+recipe=quickstart", "dry_run=true")
@@ -55,3 +58,10 @@ def test_a_dry_run_lists_what_it_could_not_check(rlx, small):
     assert "chat template" in local
     assert "hub" not in local
     assert "GPU" not in local
+
+
+def test_the_pinned_transformers_has_no_tensor_plan_for_the_families_that_a_dry_run_refuses():
+    """Later releases have some. When the pin moves, test those families under tensor parallelism and unlist them."""
+    assert not [
+        family for family in WITHOUT_TENSOR_PLAN if transformers.AutoConfig.for_model(family).base_model_tp_plan
+    ]

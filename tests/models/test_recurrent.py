@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 
-from rlx.config.policies import WITHOUT_CLASSIFIER, WITHOUT_TENSOR_PLAN
+from rlx.config.policies import WITHOUT_CLASSIFIER
 from rlx.config.sections import LoraConfig
 from rlx.errors import UserError
 from rlx.models.forest import grow_forest
@@ -147,9 +147,7 @@ def test_a_dense_nemotron_is_not_taken_for_a_mixture():
     assert [has_experts(transformers.NemotronHConfig(layers_block_type=layers)) for layers in kinds] == [False, True]
 
 
-def test_what_the_dry_run_knows_of_the_families_is_so():
-    for family in WITHOUT_TENSOR_PLAN:
-        assert not transformers.AutoConfig.for_model(family).base_model_tp_plan
+def test_the_families_that_the_dry_run_refuses_as_critics_have_no_classifier():
     for family in WITHOUT_CLASSIFIER:
         assert (
             type(transformers.AutoConfig.for_model(family))
@@ -193,10 +191,12 @@ def test_a_published_nemotron_has_the_limits_on_its_time_step_that_it_was_traine
     config = json.loads(Path(published, "config.json").read_text())
     Path(published, "config.json").write_text(json.dumps(config | {"auto_map": own_code}))
     plain, samples = load_plain(floored), random_samples(np.random.default_rng(0), 3)
-    with_floor = plain_backward(plain, samples)
-    for layer in plain.model.layers:
-        layer.mixer.time_step_limit = (0.0, math.inf)
-    assert (plain_backward(plain, samples) - with_floor).abs().max() > 1e-3
+    logprobs = {}
+    for floor in (0.3, 0.0):  # the model keeps the last
+        for layer in plain.model.layers:
+            layer.mixer.time_step_limit = (floor, math.inf)
+        logprobs[floor] = plain_backward(plain, samples)
+    assert (logprobs[0.3] - logprobs[0.0]).abs().max() > 1e-3
     assert_plain_gradient(start(published), plain, samples)
 
 

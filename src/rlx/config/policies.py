@@ -35,6 +35,7 @@ _AUTOMODEL_BACKEND = {
     "dispatcher_async_dispatch": (),
 }
 # What a dry run can tell of the hybrids without transformers. Any other family is checked when it loads.
+# The pinned transformers has no tensor plan for the first, and rlx is not tested with those of later releases.
 WITHOUT_TENSOR_PLAN = ("nemotron_h", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid", "jamba", "mamba2")
 WITHOUT_CLASSIFIER = ("nemotron_h", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid")
 _MIXER_HEADS = ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")
@@ -119,8 +120,8 @@ class PolicyConfig(Component):
         family = model.get("model_type")
         if self.name == "fsdp" and self.tensor_parallel > 1 and family in WITHOUT_TENSOR_PLAN:
             yield (
-                f"policy.tensor_parallel={self.tensor_parallel} cannot split {family}: transformers has no plan for "
-                "it. Set it to 1; policy.workers shards any model."
+                f"policy.tensor_parallel={self.tensor_parallel} cannot split {family}: rlx has no plan for it. "
+                "Set it to 1; policy.workers shards any model."
             )
         mixer_heads = next(filter(None, map(model.get, _MIXER_HEADS)), 0)
         if mixer_heads % self.context_parallel:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Caching = Literal["with positions", "as it is", "none"]
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _caching: WeakKeyDictionary[CausalLM, Caching] = WeakKeyDictionary()  # a model outlives many decoders
 
 
@@ -69,7 +69,7 @@ class PlainDecoder:
         logits, output = model.forward_sequence(
             unseen, model.tensor([len(unseen) - 1]), use_cache=caching != "none", **cache
         )
-        return logits, {name: output[name] for name in _CACHE_NAMES if name in output and caching != "none"}
+        return logits, {name: value for name, value in output.items() if name in _CACHE_NAMES and caching != "none"}
 
     def _choose_caching(self) -> Caching:
         """Return the way in which a few cached steps come closest to passes over the whole sequence.

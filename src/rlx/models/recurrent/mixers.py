@@ -52,7 +52,7 @@ def hook_mixers(module: nn.Module) -> list[nn.Module]:
 def _restore_published_limits(mixer: Any) -> None:
     """Give a published Nemotron-H the limits on its time step that its config states.
 
-    transformers raises each step to `time_step_min`. The code that such a checkpoint was trained with, which its
+    transformers 5.18 raises each step to `time_step_min`. The code that such a checkpoint was trained with, which its
     `auto_map` names, does not, and nor does vLLM.
     """
     config = getattr(mixer, "config", None)
