@@ -203,7 +203,8 @@ def test_a_router_computes_in_float32_from_the_weights_that_an_engine_has(mixtur
         router, hidden = plain_routers(model.module)[0], torch.randn(50, 32, device=device).bfloat16()
         with model.precision():
             logits = router(hidden)[0]
-        return relative_error(logits.double().detach(), hidden.double() @ router.weight.detach().bfloat16().double().T)
+        weight = router.weight.bfloat16() if router_dtype == "float32" else router.weight
+        return relative_error(logits.double().detach(), hidden.double() @ weight.detach().double().T)
 
     assert error("float32") < 1e-6
     is_wide_anyway = (family, weights) == ("glm4_moe", torch.bfloat16)

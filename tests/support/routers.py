@@ -116,7 +116,8 @@ def plain_step(model, family, samples, balance_coef=0.0, temperature=0.7):
     rule, counts, balance, differing, logprobs = MIXTURES[family], np.zeros((2, EXPERTS), np.int64), [], [], []
 
     def route(layer, routes, output):
-        logits, _, own = output[::-1] if family == "granitemoe" else output
+        ids_come_first = not output[0].is_floating_point()  # as in GraniteMoE, in some releases of transformers
+        logits, _, own = output[::-1] if ids_come_first else output
         scores, ids = logits.softmax(-1) if rule.score == "softmax" else logits.sigmoid(), own.clone()
         for position in range(len(ids)):
             if routes is not None and routes[position, layer, 0] != MISSING:
@@ -127,7 +128,7 @@ def plain_step(model, family, samples, balance_coef=0.0, temperature=0.7):
         load = torch.bincount(ids.flatten(), minlength=EXPERTS)
         counts[layer] += load.numpy()
         balance.append(EXPERTS * (load / load.sum()) @ (scores / scores.sum(1, keepdim=True)).mean(0))
-        return (ids, weights, logits) if family == "granitemoe" else (logits, weights, ids)
+        return (ids, weights, logits) if ids_come_first else (logits, weights, ids)
 
     sequences = [sequence for sample in samples for sequence in sample.sequences if sequence.loss_mask.any()]
     for sequence in sequences:
