@@ -35,7 +35,7 @@ _AUTOMODEL_BACKEND = {
     "dispatcher_async_dispatch": (),
 }
 # What a dry run can tell of the hybrids without transformers. Any other family is checked when it loads.
-# The pinned transformers has no tensor plan for the first, and rlx is not tested with those of later releases.
+# Releases of transformers after the pinned one add tensor plans for some of these, with which rlx is not tested.
 WITHOUT_TENSOR_PLAN = ("nemotron_h", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid", "jamba", "mamba2")
 WITHOUT_CLASSIFIER = ("nemotron_h", "qwen3_5_moe_text", "lfm2", "lfm2_moe", "bamba", "falcon_h1", "granitemoehybrid")
 _MIXER_HEADS = ("linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")
