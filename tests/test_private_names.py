@@ -208,6 +208,14 @@ def test_the_optuna_sweeper_keeps_its_launcher_in_an_inner_sweeper():
 
 
 @pytest.mark.system
+def test_ray_can_be_made_to_read_its_settings_again():
+    import ray
+
+    assert callable(ray._raylet.Config.initialize)
+    assert callable(ray._raylet.AuthenticationTokenLoader.instance().reset_cache)
+    assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(ray._private.services.get_node_ip_address)
+
+
 def test_ray_init_takes_temp_dir():
     import ray
 

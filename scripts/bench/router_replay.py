@@ -11,7 +11,7 @@ import torch
 
 from rlx.algorithms.sampler_gap import sampler_gap
 from rlx.builder.route_layout import route_layout
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
 from rlx.config.build import factory
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import GROUPS
@@ -21,7 +21,6 @@ from rlx.generation.interpreter import engine_python
 from rlx.generation.pool import EnginePool
 from rlx.models import pretrained
 from rlx.policy.fsdp import FsdpPolicy
-from rlx.process.link import Child
 from rlx.records import Batch, Request, Sampling, TokenSequence, TrainingSample
 from rlx.routes import RouterStats, routes_of_sequence
 
@@ -49,7 +48,7 @@ async def sample(engine: str, model: ModelConfig, tokens: int) -> list[TrainingS
     routes = {"route_layout": route_layout(model), "reports_routes": True}
     build = factory(config, model=model, device=DEVICE, shared=None, sharing=DeviceSharing(), **routes)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[:1] if DEVICE == "cuda" else []
-    node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
+    node = LocalNode(Machine.here(LOOPBACK, gpus))
     options = {"stall_timeout": 3600, "python": engine_python(config, DEVICE), "gpus": range(len(gpus))}
     pool = EnginePool([partial(node.start, "engine", build, **options)], max_restarts=0, affinity=1)
 

@@ -21,7 +21,7 @@ from rlx.cluster.slurm.job import DEADLINE, HEAD, Frozen
 from rlx.config import given
 from rlx.config.secrets import conceal_tracebacks, concealing_errors
 from rlx.errors import Interrupted, RunError, exit_on_error
-from rlx.process.subprocesses import quiet_ray, short_tmp
+from rlx.process.subprocesses import quiet_ray, ray_cpus, short_tmp
 
 _JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR2)
 _JOIN_SECONDS = 300
@@ -90,7 +90,7 @@ def _ray_node(address: str, gpus: int, is_head: bool) -> Iterator[tuple[subproce
         *(sys.executable, "-P", guardian.__file__),
         *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
         *(role if is_head else [f"--address={head}"]),
-        *(f"--node-ip-address={address}", "--num-cpus=1", f"--num-gpus={gpus}", f"--object-store-memory={2**30}"),
+        *(f"--node-ip-address={address}", f"--num-cpus={ray_cpus()}", f"--num-gpus={gpus}"),
         *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
     ]
     deadline = time.monotonic() + _JOIN_SECONDS

@@ -23,7 +23,7 @@ def test_the_variables_of_gpu_libraries_reach_another_node(monkeypatch):
         return launch.variables
 
     monkeypatch.setattr(nodes.Worker, "start", start)
-    other = nodes.Node(nodes.Machine(nodes.LOOPBACK, None, 1, ["4", "5"]), spawn=None)
+    other = nodes.LocalNode(nodes.Machine(nodes.LOOPBACK, None, 1, ["4", "5"]), spawn=None)
     variables = asyncio.run(other.start("rank", dict, stall_timeout=1, gpus=[1]))
     assert {name: variables.get(name) for name in wanted} == dict.fromkeys(wanted, "1")
     assert (variables["CUDA_VISIBLE_DEVICES"], "UNRELATED" in variables) == ("5", False)

@@ -1,24 +1,25 @@
-"""Calls of an object in another process: in a child, and through the relay of a real Ray."""
+"""Calls of an object in another process: in a child, in an actor of a real Ray, and in the child of an actor."""
 
 import asyncio
 import contextlib
 import math
 import os
-import secrets
 import signal
 from functools import partial
-from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 
-from rlx.cluster.ray import _Relay
-from rlx.cluster.ray_gateway import Gateway, NodeLostError
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
+from rlx.config.clusters import RayConfig
 from rlx.errors import RunError, UserError
-from rlx.process.link import Child, Launch, SerializationError
+from rlx.process.bulk import Stored
+from rlx.process.messages import SerializationError
 from rlx.process.pool import KillablePool
-from rlx.process.subprocesses import private_ray, ray_scratch
-from rlx.process.worker import Worker, WorkerDiedError
-from tests.support.workers import Remote, awkward
+from rlx.process.worker import WorkerDiedError
+from tests.support.runs import ROOT, assert_gone
+from tests.support.workers import Remote, awkward, stop_this_process
 
 AWKWARD = {
     "lock": "could not be pickled: TypeError: cannot pickle '_thread.lock' object",
@@ -27,46 +28,50 @@ AWKWARD = {
 }
 
 
-@contextlib.asynccontextmanager
-async def ray_node(folder):
-    """How to start a process on the one node of a private Ray."""
+RAY = [pytest.mark.system, pytest.mark.xdist_group("ray")]
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with asyncio.Runner() as runner:
+        yield runner
+
+
+@pytest.fixture(scope="module")
+def ray_node(runner, tmp_path_factory):
+    """The one node of a private Ray."""
+    from rlx.cluster.ray import RayCluster
+
+    folder = tmp_path_factory.mktemp("run")
     (folder / "run.json").touch()
-    with ray_scratch() as scratch:
-        gateway = await Worker.start(Launch("Ray client", variables=private_ray(Path(scratch))), Gateway)
-
-        async def spawn(launch):
-            token = secrets.token_hex(8)
-            return _Relay(gateway, 0, token, await gateway.call("spawn", 0, token, launch))
-
-        try:
-            await gateway.call("connect", None, scratch)
-            await gateway.call("reserve", 1, 0, folder)
-            yield spawn
-            await gateway.call("disconnect")
-        finally:
-            await gateway.close()
+    stack = contextlib.AsyncExitStack()
+    [node] = runner.run(
+        stack.enter_async_context(RayCluster(RayConfig(gpus_per_node=0, stall_timeout=30)).allocate(folder))
+    )
+    yield node
+    runner.run(stack.aclose())
 
 
-@pytest.fixture(
-    scope="module", params=["child", pytest.param("ray", marks=[pytest.mark.system, pytest.mark.xdist_group("ray")])]
-)
-def with_worker(request, tmp_path_factory):
+@pytest.fixture(params=["child", pytest.param("actor", marks=RAY), pytest.param("actor's child", marks=RAY)])
+def with_worker(request, runner, monkeypatch):
     """Runs an async function that takes a new worker."""
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/src:{ROOT}")
+    node = LocalNode(Machine.here(LOOPBACK, [])) if request.param == "child" else request.getfixturevalue("ray_node")
 
     async def run(test, factory=Remote, stall_timeout=math.inf):
         async with asyncio.timeout(120):
-            worker = await Worker.start(Launch("test worker"), factory, spawn=spawn, stall_timeout=stall_timeout)
+            plain = request.param != "actor"
+            worker = await node.start("test worker", factory, stall_timeout=stall_timeout, plain_process=plain)
             try:
                 await test(worker)
             finally:
                 await worker.close()
 
-    with asyncio.Runner() as runner:
-        stack, spawn = contextlib.AsyncExitStack(), Child.spawn
-        if request.param == "ray":
-            spawn = runner.run(stack.enter_async_context(ray_node(tmp_path_factory.mktemp("run"))))
-        yield lambda *args, **kwargs: runner.run(run(*args, **kwargs))
-        runner.run(stack.aclose())
+    def run_test(*args, **kwargs):
+        runner.run(run(*args, **kwargs))
+
+    run_test.kind = request.param
+    return run_test
 
 
 def test_results_come_from_another_process_and_a_slow_call_holds_up_no_other(with_worker):
@@ -125,8 +130,9 @@ def test_a_death_fails_the_calls_in_progress_and_all_later_ones(with_worker, end
             os.kill(pid, signal.SIGKILL)
         else:
             calls.append(asyncio.create_task(worker.call("exit", 3)))
+        described = r" on 127\.0\.0\.1\) has died" if with_worker.kind == "actor" else rf"\) {ending}"
         for call in [*calls, worker.call("echo", 1)]:
-            with pytest.raises(WorkerDiedError, match=rf"The test worker \(pid {pid}\) {ending}"):
+            with pytest.raises(WorkerDiedError, match=rf"The test worker \(pid {pid}{described}"):
                 await call
         assert not worker.alive
 
@@ -142,7 +148,7 @@ def test_a_stalled_worker_is_killed_and_the_error_says_how_it_stalled(with_worke
         with pytest.raises(WorkerDiedError, match=f"stalled: .* for its {method}, and it .*{state}"):
             await worker.call(method)
 
-    with_worker(test, stall_timeout=0.5 if method == "freeze" else 4)
+    with_worker(test, stall_timeout=0.5 if (method, with_worker.kind) == ("freeze", "child") else 4)
 
 
 @pytest.mark.system
@@ -202,17 +208,56 @@ def test_in_a_pool_it_is_the_failure_of_one_call_and_not_of_the_run():
     asyncio.run(main())
 
 
-def test_a_start_is_tried_again_while_ray_restarts_the_nodes_actor(monkeypatch):
-    outcomes = [NodeLostError("the actor is restarting"), "pid 12"]
+@pytest.mark.system
+def test_a_worker_that_is_stopped_while_it_starts_does_not_get_the_hour_of_one_that_loads(with_worker):
+    with pytest.raises(WorkerDiedError, match=r"stalled: the run waited 2 s .* for its <create>"):
+        with_worker(None, factory=stop_this_process, stall_timeout=2)
 
-    async def relay(*_):
-        if isinstance(outcome := outcomes.pop(0), Exception):
-            raise outcome
-        return outcome
 
-    gateway = Gateway()
-    monkeypatch.setattr(gateway, "relay", relay)
-    assert asyncio.run(gateway.spawn(0, "token", Launch("engine"))) == "pid 12"
-    outcomes.append(UserError("it has no such Python"))
-    with pytest.raises(UserError, match="no such Python"):
-        asyncio.run(gateway.spawn(0, "token", Launch("engine")))
+@pytest.fixture
+def with_actors(ray_node, runner, monkeypatch):
+    """Runs an async function that takes three new actors."""
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/src:{ROOT}")
+
+    async def run(test, stall_timeout):
+        async with asyncio.timeout(120):
+            starts = (ray_node.start(f"actor {index}", Remote, stall_timeout=stall_timeout) for index in range(3))
+            actors = await asyncio.gather(*starts)
+            try:
+                await test(*actors)
+            finally:
+                await asyncio.gather(*(actor.close() for actor in actors))
+
+    return lambda test, stall_timeout=math.inf: runner.run(run(test, stall_timeout))
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("ray")
+def test_bulk_goes_from_actor_to_actor_without_the_caller_and_outlives_its_maker(with_actors):
+    async def test(maker, first, second):
+        result = await maker.call("with_bulk", 10**6)
+        assert result["small"] == 10**6 and isinstance(result["large"], Stored)
+        await maker.close()
+        shared = await first.share({"nested": [result["large"]]})
+        for actor in (first, second):
+            array = (await actor.call("echo", shared))["nested"][0]
+            assert array.flags.writeable and np.array_equal(array, np.arange(10**6))
+
+    with_actors(test)
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("ray")
+def test_an_actor_calls_another_directly_and_the_owner_ends_that_when_it_freezes(with_actors):
+    async def test(caller, called, idle):
+        pid = await called.call("pid")
+        assert await caller.call("call_other", called, "pid") == pid
+        caller.excused = ("call_other",)
+        (process := psutil.Process(pid)).suspend()
+        with pytest.raises(WorkerDiedError, match=rf"The actor 1 \(pid {pid} .* has died"):
+            await caller.call("call_other", called, "pid")
+        assert "stalled" in str(await called.death())
+        assert_gone([process], seconds=0)
+        assert caller.alive and idle.alive
+
+    with_actors(test, stall_timeout=4)

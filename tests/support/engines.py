@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
 from rlx.config.build import build
 from rlx.config.build import factory as engine_factory
 from rlx.config.layout import Device, Layout
@@ -24,7 +24,6 @@ from rlx.generation.weight_sync import WeightSync
 from rlx.policy.client import PolicyClient
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
-from rlx.process.link import Child
 from rlx.process.worker import InProcessHandle
 from rlx.records import Request, Sampling
 from tests.support.forests import random_sequences
@@ -110,7 +109,7 @@ class Rig:
         span, place = self.config.tensor_parallel, Device(0, None)
         self._layout, self._ranks = Layout([place], [[place] * span], True), WorkerGroup()
         gpus = PRETENDED_GPUS[:span] if self.is_double else visible_gpus()[:span] if self.device == "cuda" else []
-        node = Node(Machine.here(LOOPBACK, gpus), Child.spawn)
+        node = LocalNode(Machine.here(LOOPBACK, gpus))
         context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
         factory = engine_factory(self.config, model=self._models[0], **self._routes, **context)
         options = {"stall_timeout": 120, "python": self._python, "gpus": range(len(gpus))}

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from rlx.cluster.local import LocalCluster
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
 from rlx.process.link import Child
 
 TWO_GPUS = ["cluster._target_=tests.support.gpus.SharedGpuCluster", "cluster.gpus_per_node=2"]
@@ -27,8 +27,10 @@ def node_with(count, device):
     """This machine as a node with so many GPUs, of which several are the same one if it has too few."""
     gpus = visible_gpus() if device == "cuda" else []
     if len(gpus) >= count or not gpus:
-        return Node(Machine.here(LOOPBACK, gpus[:count]), Child.spawn)
-    return Node(Machine.here(LOOPBACK, [gpus[index % len(gpus)] for index in range(count)]), _spawn_as_another_host)
+        return LocalNode(Machine.here(LOOPBACK, gpus[:count]))
+    return LocalNode(
+        Machine.here(LOOPBACK, [gpus[index % len(gpus)] for index in range(count)]), _spawn_as_another_host
+    )
 
 
 async def _spawn_as_another_host(launch):

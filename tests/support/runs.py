@@ -132,7 +132,12 @@ def named(pid, name):
     found = []
     for process in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [process] * "".join(process.cmdline()[-1:]).startswith(name)
+            words = process.cmdline() or [""]
+            is_actor = words[0].startswith("ray::")
+            title = " ".join(words).removeprefix("ray::") if is_actor else words[-1]
+            # An engine's actor has the name of the child that it keeps, which is the one that counts.
+            if title.startswith(name) and not (is_actor and title.startswith("engine")):
+                found.append(process)
     return found
 
 

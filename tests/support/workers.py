@@ -2,12 +2,16 @@
 
 import asyncio
 import os
+import signal
 import sys
 import threading
 import time
 
+import numpy as np
+
 from rlx.errors import UserError
 from rlx.process import progress
+from rlx.process.bulk import Bulk
 
 
 class Sleeper:
@@ -51,6 +55,10 @@ def awkward(kind):
     }[kind]
 
 
+def stop_this_process():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 class Remote:
     """What the tests of the RPC call."""
 
@@ -66,6 +74,12 @@ class Remote:
 
     def events(self):
         return self._events
+
+    def with_bulk(self, size):
+        return {"small": size, "large": Bulk(np.arange(size))}
+
+    async def call_other(self, handle, method):
+        return await handle.call(method)
 
     def make(self, kind):
         return awkward(kind)

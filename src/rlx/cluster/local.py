@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine, Node
 from rlx.config.clusters import ClusterConfig
 from rlx.errors import UserError
-from rlx.process.link import Child
 
 
 class LocalCluster:
@@ -23,7 +22,7 @@ class LocalCluster:
 
     @asynccontextmanager
     async def allocate(self, folder: Path) -> AsyncIterator[list[Node]]:
-        yield [Node(Machine.here(LOOPBACK, self._gpus()), Child.spawn)]
+        yield [LocalNode(Machine.here(LOOPBACK, self._gpus()))]
 
     def _gpus(self) -> list[str]:
         present, wanted = torch.cuda.device_count(), self._config.gpus_per_node

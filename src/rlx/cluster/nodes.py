@@ -1,5 +1,6 @@
 """A machine of the cluster, and how a process starts on it."""
 
+import abc
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from rlx.process.link import Launch, Spawn
-from rlx.process.worker import Worker
+from rlx.process.link import Child, Launch, Spawn
+from rlx.process.worker import Handle, Worker
 
 LOOPBACK = "127.0.0.1"
 # Another node's processes need these of the driver's variables to do as the driver's own would.
@@ -61,12 +62,10 @@ class Machine:
         return cls(address, next(interfaces, None), cores, gpus)
 
 
-@dataclass(frozen=True)
-class Node:
-    """A node is a machine on which the driver can start processes."""
+class Node(abc.ABC):
+    """A node is a machine on which the driver can start objects, each in a process of its own."""
 
     machine: Machine
-    spawn: Spawn
 
     async def start(
         self,
@@ -77,8 +76,13 @@ class Node:
         gpus: Sequence[int] = (),
         defaults: Mapping[str, str] | None = None,
         python: str | None = None,
-    ) -> Worker:
-        """Start a process that sees only these GPUs. `defaults` are environment variables that the user's override."""
+        plain_process: bool = False,
+    ) -> Handle:
+        """Start a process that sees only these GPUs. `defaults` are environment variables that the user's override.
+
+        A `plain_process` is never one of Ray's own, and neither is one under another `python`.
+        """
+        await self.ready()
         defaults = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR", **(defaults or {})}
         if self.machine.interface:  # or gloo looks the host's name up, and may listen where no peer can reach it
             defaults["GLOO_SOCKET_IFNAME"] = self.machine.interface
@@ -89,4 +93,25 @@ class Node:
             "CUDA_VISIBLE_DEVICES": ",".join(self.machine.gpus[gpu] for gpu in gpus),
         }
         launch = Launch(name, python, variables, str(Path.cwd()))
-        return await Worker.start(launch, factory, spawn=self.spawn, stall_timeout=stall_timeout)
+        return await self._launch(launch, factory, stall_timeout, plain_process or bool(python))
+
+    async def ready(self) -> None:  # noqa: B027
+        """Return once `machine` is one that can start processes. Another may have taken the place of a lost one."""
+
+    @abc.abstractmethod
+    async def _launch(
+        self, launch: Launch, factory: Callable[[], Any], stall_timeout: float, plain_process: bool
+    ) -> Handle: ...
+
+
+class LocalNode(Node):
+    """This is the driver's own machine, on which each object lives in a child process."""
+
+    def __init__(self, machine: Machine, spawn: Spawn = Child.spawn) -> None:
+        self.machine = machine
+        self._spawn = spawn
+
+    async def _launch(
+        self, launch: Launch, factory: Callable[[], Any], stall_timeout: float, plain_process: bool
+    ) -> Handle:
+        return await Worker.start(launch, factory, spawn=self._spawn, stall_timeout=stall_timeout)

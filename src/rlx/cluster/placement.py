@@ -10,7 +10,7 @@ from rlx.cluster.nodes import Node
 from rlx.config.layout import Device, Layout, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import RankLostError, UserError
-from rlx.process.worker import Handle, InProcessHandle, StartWorker, Worker, WorkerDiedError
+from rlx.process.worker import Handle, InProcessHandle, StartWorker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
 
@@ -56,7 +56,9 @@ class Placement:
         name, layout = f"engine {index}", self.layout
         if self.engine_in_driver(python):
             return InProcessHandle(name, factory())
-        return await self._start_process(name, factory, layout.replicas[index], peers=layout.workers, python=python)
+        return await self._start_process(
+            name, factory, layout.replicas[index], peers=layout.workers, python=python, plain_process=True
+        )
 
     def node_starters(self, cleanup: AsyncExitStack) -> list[StartWorker]:
         """Return, for each node, a function that starts an object there, such as a host of sandboxes.
@@ -64,7 +66,7 @@ class Placement:
         The objects live until `cleanup` closes. The list is empty in a local run.
         """
 
-        async def start(node: Node, name: str, factory: Factory) -> Worker:
+        async def start(node: Node, name: str, factory: Factory) -> Handle:
             worker = await node.start(name, factory, stall_timeout=self._config.cluster.stall_timeout)
             cleanup.push_async_callback(worker.close)
             return worker
@@ -72,8 +74,14 @@ class Placement:
         return [] if self._is_local else [partial(start, node) for node in self._nodes]
 
     async def _start_process(
-        self, name: str, factory: Factory, devices: list[Device], peers: list[Device], python: str | None = None
-    ) -> Worker:
+        self,
+        name: str,
+        factory: Factory,
+        devices: list[Device],
+        peers: list[Device],
+        python: str | None = None,
+        plain_process: bool = False,
+    ) -> Handle:
         """`peers` are the devices of all processes of this kind, which compute at the same time as this one."""
         config, node_index = self._config, devices[0].node
         node = self._nodes[node_index]
@@ -86,6 +94,7 @@ class Placement:
             gpus=[device.gpu for device in devices if device.gpu is not None],
             defaults={"OMP_NUM_THREADS": str(threads), **config.generation.variables},
             python=python,
+            plain_process=plain_process,
         )
 
 

@@ -132,20 +132,19 @@ class PolicyClient:
 
         token_ids = [[sequence.token_ids for sequence in sample.sequences] for sample in samples]
         shards = balance(token_ids, backend.count, backend.shares_prefixes, backend.hidden_size)
-        batches = [replace(batch, samples=[samples[index] for index in shard]) for shard in shards]
-        if loss:
-            arguments = [(self.model_id, batches[rank.index], loss) for rank in self._rank_infos]
-            scores_by_rank = await self.ranks.call_each("accumulate", arguments)
-        else:
-            scores_by_rank = await self.ranks.call_each(
-                "score", [(self.model_id, batches[rank.index]) for rank in self._rank_infos]
-            )
+        batches = [await self.ranks.share(replace(batch, samples=[samples[i] for i in shard])) for shard in shards]
+        # Of the ranks that work on one shard, only the last answers. It has the end of any pipeline.
+        answering_ranks = {info.index: rank for rank, info in enumerate(self._rank_infos)}
+        loss_arguments = (await self.ranks.share(loss),) if loss else ()
+        arguments = [
+            (self.model_id, batches[info.index], *loss_arguments, rank == answering_ranks[info.index])
+            for rank, info in enumerate(self._rank_infos)
+        ]
+        scores_by_rank = await self.ranks.call_each("accumulate" if loss else "score", arguments)
 
-        # Of the ranks that work on one shard, the last has the end of any pipeline.
-        scores_by_shard = {rank.index: scores for rank, scores in zip(self._rank_infos, scores_by_rank, strict=True)}
         collector = ScoreCollector(len(samples), batch.top_k)
-        for shard, scores in scores_by_shard.items():
-            collector.add(shards[shard], scores)
+        for shard, rank in answering_ranks.items():
+            collector.add(shards[shard], scores_by_rank[rank])
         return rejoin(collector.scores(), pieces_by_sample)
 
     def _for_longest(self, micro_batching: MicroBatching, samples: Sequence[TrainingSample]) -> MicroBatching:

@@ -72,11 +72,13 @@ class TrainingWorker:
         self._policies.append(backend)
         return len(self._policies) - 1, await backend.start()
 
-    async def score(self, model_id: int, batch: Batch) -> Scores:
-        return await self._policies[model_id].score(batch)
+    async def score(self, model_id: int, batch: Batch, answers: bool = True) -> Scores | None:
+        scores = await self._policies[model_id].score(batch)
+        return scores if answers else None
 
-    async def accumulate(self, model_id: int, batch: Batch, loss: Loss) -> Scores:
-        return await self._policies[model_id].accumulate(batch, loss)
+    async def accumulate(self, model_id: int, batch: Batch, loss: Loss, answers: bool = True) -> Scores | None:
+        scores = await self._policies[model_id].accumulate(batch, loss)
+        return scores if answers else None
 
     async def step(self, model_id: int, lr: float) -> float:
         return await self._policies[model_id].step(lr)

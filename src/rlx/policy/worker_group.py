@@ -1,7 +1,8 @@
 """The driver's side of the training ranks: one call goes to all of them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rlx.cluster.nodes import LOOPBACK
@@ -42,10 +43,20 @@ class WorkerGroup:
             self._broken = error
         raise error
 
+    async def share(self, value: Any) -> Any:
+        """Return an argument that stands for this value, which under Ray is then sent once for all ranks."""
+        with self._breaking_on_death():
+            return await self.handles[0].share(value)
+
     async def call_one(self, rank: int, method: str, *args: Any) -> Any:
         """Call one rank, for work that involves no other."""
-        try:
+        with self._breaking_on_death():
             return await self.handles[rank].call(method, *args)
+
+    @contextmanager
+    def _breaking_on_death(self) -> Iterator[None]:
+        try:
+            yield
         except WorkerDiedError as death:
             self._broken = RankLostError(str(death))
             raise self._broken from None

@@ -10,17 +10,14 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import UserError
+from rlx.process.messages import SerializationError, pickling, unpickling
 
 _EXIT_SECONDS = 10
 # With these, MPI takes a process for a rank of the job that started rlx. Blank values mislead it too.
 _LAUNCHER_VARIABLES = ("PMI_", "PMIX_", "MPI_", "OMPI_", "SLURM_")
-
-
-class SerializationError(RunError):
-    """The arguments, the result or the error of a call could not be pickled or unpickled. Only that call fails."""
 
 
 @dataclass(frozen=True)
@@ -40,37 +37,20 @@ class Launch:
             _prepend(variables, "PATH", Path(self.python).parent)
         return variables
 
+    def missing(self, path: str) -> UserError:
+        return UserError(
+            f"The {self.name} cannot start on {socket.gethostname()}, which has no {path}. "
+            "Every node needs the working directory and the virtualenvs at the same paths."
+        )
+
 
 def _prepend(variables: dict[str, str], name: str, folder: Path) -> None:
     search_path = variables.get(name)
     variables[name] = f"{folder}{os.pathsep}{search_path}" if search_path else str(folder)
 
 
-class FrameStream(Protocol):
-    """A frame stream is a two-way connection that delivers each byte string in one piece, and in order."""
-
-    def send(self, frame: bytes) -> None: ...
-
-    async def receive(self) -> bytes:
-        """Return the next frame, or an empty one once the other side has gone."""
-
-
-class ProcessConnection(FrameStream, Protocol):
-    """A process connection is a frame stream to a worker, here or on another node, which it can also kill."""
-
-    where: str  # such as "pid 12"
-
-    async def kill(self) -> None: ...
-
-    async def ending(self) -> str:
-        """Says how the process ended. Call it after the last frame."""
-
-
-Spawn = Callable[[Launch], Awaitable[ProcessConnection]]
-
-
 class SocketStream:
-    """A socket stream is a frame stream over a socket, on which each frame follows its length."""
+    """A socket stream delivers each byte string in one piece, and in order. Each frame follows its length."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -81,6 +61,7 @@ class SocketStream:
             self._writer.writelines([len(frame).to_bytes(8), frame])
 
     async def receive(self) -> bytes:
+        """Return the next frame, or an empty one once the other side has gone."""
         try:
             length = int.from_bytes(await self._reader.readexactly(8))
             return await self._reader.readexactly(length)
@@ -95,7 +76,6 @@ class Child(SocketStream):
     def __init__(self, process: asyncio.subprocess.Process, *streams: Any) -> None:
         super().__init__(*streams)
         self.pid = process.pid
-        self.where = f"pid {process.pid}"
         self._process = process
         self._status = asyncio.create_task(self._wait_and_kill_group())
 
@@ -115,10 +95,7 @@ class Child(SocketStream):
                 )
             except FileNotFoundError as error:
                 parent_end.close()
-                raise UserError(
-                    f"The {launch.name} cannot start on {socket.gethostname()}, which has no {error.filename}. "
-                    "Every node needs the working directory and the virtualenvs at the same paths."
-                ) from None
+                raise launch.missing(error.filename) from None
         return cls(process, *await asyncio.open_connection(sock=parent_end))
 
     def hang_up(self) -> None:
@@ -133,6 +110,7 @@ class Child(SocketStream):
             self._kill_group()
 
     async def ending(self) -> str:
+        """Say how the process ended. Call it after the last frame."""
         await asyncio.wait([self._status], timeout=_EXIT_SECONDS)
         if not self._status.done():
             self._kill_group()
@@ -149,6 +127,9 @@ class Child(SocketStream):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
+Spawn = Callable[[Launch], Awaitable[Child]]
+
+
 @dataclass(frozen=True)
 class Received:
     """This is a message from the other process, with its content or the reason why that could not be unpickled."""
@@ -159,24 +140,19 @@ class Received:
 
 
 class Channel:
-    """A channel carries pickled messages over a frame stream.
+    """A channel carries pickled messages over a socket stream.
 
     Messages sent in one turn of the event loop arrive together, so the receiver batches them reproducibly.
     """
 
-    def __init__(self, stream: FrameStream) -> None:
+    def __init__(self, stream: SocketStream) -> None:
         self._stream = stream
         self._outbox: list[tuple[int, str, bytes]] = []
 
     def send(self, call_id: int, content: Any, description: str) -> None:
         """Raises SerializationError. `description` names the content in such an error, here or at the receiver."""
-        try:
+        with pickling(description):
             pickled = pickle.dumps(content)
-        except Exception as error:  # an object's __reduce__ may raise anything
-            raise SerializationError(
-                f"{description} could not be pickled: {type(error).__name__}: {first_line(error)}\n"
-                "Only plain data, and functions and classes from the top level of a module, can go to another process."
-            ) from error
         # The id stays outside the pickle, so that the receiver knows which call to fail if it cannot read that.
         self._outbox.append((call_id, description, pickled))
         if len(self._outbox) == 1:
@@ -195,10 +171,7 @@ class Channel:
 
 def _unpickled(call_id: int, description: str, pickled: bytes) -> Received:
     try:
-        return Received(call_id, pickle.loads(pickled))
-    except (Exception, SystemExit) as error:  # unpickling imports modules, and a script among them may exit
-        failure = SerializationError(
-            f"{description} could not be unpickled: {type(error).__name__}: {first_line(error)}\n"
-            "Both processes must be able to import its classes and functions, and to build its objects again."
-        )
-        return Received(call_id, None, failure)
+        with unpickling(description):
+            return Received(call_id, pickle.loads(pickled))
+    except SerializationError as error:
+        return Received(call_id, None, error)

@@ -9,7 +9,8 @@ import psutil
 from rlx.errors import RunError
 from rlx.process import progress
 from rlx.process.concurrency import cancel, gather
-from rlx.process.link import Child, Launch, SerializationError
+from rlx.process.link import Child, Launch
+from rlx.process.messages import SerializationError
 from rlx.process.timeouts import fair_timeout
 from rlx.process.worker import Worker, WorkerDiedError
 

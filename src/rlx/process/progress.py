@@ -22,7 +22,9 @@ def count() -> int:
     return _count
 
 
-async def stall(stall_timeout: Callable[[], float], activity: Callable[[], object] = count) -> None:
+async def stall(
+    stall_timeout: Callable[[], float], activity: Callable[[], object] = count, beat_seconds: float = BEAT_SECONDS
+) -> None:
     """Returns once `activity` has stayed the same for `stall_timeout` seconds.
 
     It counts beats and not the clock, so that time in which this process was itself held up is blamed on nobody.
@@ -30,9 +32,9 @@ async def stall(stall_timeout: Callable[[], float], activity: Callable[[], objec
     last_activity = activity()
     stalled_seconds = 0.0
     while stalled_seconds < stall_timeout():
-        await asyncio.sleep(BEAT_SECONDS)
+        await asyncio.sleep(beat_seconds)
         current_activity = activity()
-        stalled_seconds = stalled_seconds + BEAT_SECONDS if current_activity == last_activity else 0.0
+        stalled_seconds = stalled_seconds + beat_seconds if current_activity == last_activity else 0.0
         last_activity = current_activity
 
 

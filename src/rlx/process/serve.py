@@ -7,16 +7,15 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from typing import Any
 
-from rlx.errors import RunError, first_line
 from rlx.process import progress
 from rlx.process.limits import raise_open_file_limit
-from rlx.process.link import Channel, SerializationError, SocketStream
+from rlx.process.link import Channel, SocketStream
+from rlx.process.messages import CREATE, SerializationError, describe_error, describe_result, portable
 
 # The parent sends (method, args) under a call's id, and the worker replies with (result, error) under the same id.
-CREATE, CANCEL = "<create>", "<cancel>"  # in place of a method
+CANCEL = "<cancel>"  # in place of a method
 PULSE = -1  # in place of an id; the content is the worker's count of progress
 _PR_SET_PDEATHSIG = 1
 
@@ -60,18 +59,16 @@ class _Server:
                 result = None
             else:
                 result = await invoke(self._target, method, args)
-            self._channel.send(call_id, (result, None), f"The result of `{method}` in the {self._name}")
+            self._channel.send(call_id, (result, None), describe_result(method, self._name))
         except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # torch's CheckpointException is no Exception, and needs an answer too
-            if not isinstance(error, RunError) and type(error) is not OSError:  # the parent may lack other classes
-                error = RuntimeError(f"in process {os.getpid()}:\n{traceback.format_exc()}")
-            self._send_error(call_id, error)
+            self._send_error(call_id, portable(error))
         finally:
             del self._calls[call_id]
 
     def _send_error(self, call_id: int, error: BaseException) -> None:
-        description = f"An error of the {self._name} ({type(error).__name__}: {first_line(error)})"
+        description = describe_error(error, self._name)
         try:
             self._channel.send(call_id, (None, error), description)
         except SerializationError as failure:  # which holds only text

@@ -1,6 +1,7 @@
 """Helpers for a worker whose libraries, such as Ray, start processes of their own."""
 
 import functools
+import os
 import secrets
 import shutil
 import subprocess
@@ -29,6 +30,11 @@ def short_tmp() -> str:
     """
     folder = tempfile.gettempdir()
     return folder if len(folder) < 12 else "/tmp"
+
+
+def ray_cpus() -> int:
+    """Return the CPUs to declare to a Ray of rlx's own. It starts so many processes at once, and keeps as many idle."""
+    return min(os.cpu_count() or 1, 8)
 
 
 def ray_scratch() -> tempfile.TemporaryDirectory[str]:

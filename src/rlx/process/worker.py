@@ -5,14 +5,14 @@ import itertools
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
 from typing import Any, Protocol, Self
 
 from rlx.errors import RunError
-from rlx.process import progress
-from rlx.process.link import Channel, Child, Launch, ProcessConnection, Received, Spawn
-from rlx.process.serve import CANCEL, CREATE, PULSE, invoke
-
-_START_SECONDS = 3600.0  # a first start may download a large model
+from rlx.process.link import Channel, Child, Launch, Received, Spawn
+from rlx.process.messages import CREATE, describe_arguments
+from rlx.process.serve import CANCEL, PULSE, invoke
+from rlx.process.stall_watch import Vitals, has_stopped_process, wait_for_stall
 
 
 class WorkerDiedError(RunError):
@@ -20,7 +20,11 @@ class WorkerDiedError(RunError):
 
 
 class Handle(Protocol):
-    """A handle calls the methods of an object, which may be in this process or in another."""
+    """A handle calls the methods of an object, which may be in this process, in a child, or in a Ray actor.
+
+    The calls that are made in one turn of the event loop begin together and in order, so the object can batch them
+    reproducibly.
+    """
 
     name: str
     excused: Collection[str]  # methods that wait for someone else just now, and so are no sign of a stall
@@ -29,6 +33,9 @@ class Handle(Protocol):
     def alive(self) -> bool: ...
 
     async def call(self, method: str, *args: Any) -> Any: ...
+
+    async def share(self, value: Any) -> Any:
+        """Return an argument that stands for this value, for a value that several handles of this kind are sent."""
 
     async def death(self) -> WorkerDiedError:
         """Waits until the process ends, if ever."""
@@ -49,6 +56,9 @@ class InProcessHandle:
     async def call(self, method: str, *args: Any) -> Any:
         return await invoke(self._target, method, args)
 
+    async def share(self, value: Any) -> Any:
+        return value
+
     async def death(self) -> WorkerDiedError:
         return await asyncio.get_running_loop().create_future()
 
@@ -57,15 +67,15 @@ class InProcessHandle:
 
 
 class Worker:
-    """A worker is the handle of an object in another process.
+    """A worker is the handle of an object in a child process.
 
     A call ends with its result, its error, or the death of the process. A process that stalls is killed.
     """
 
-    def __init__(self, name: str, connection: ProcessConnection, stall_timeout: float) -> None:
+    def __init__(self, name: str, child: Child, stall_timeout: float = math.inf) -> None:
         self.name = name
-        self._connection = connection
-        self._channel = Channel(connection)
+        self._child = child
+        self._channel = Channel(child)
         self._stall_timeout = stall_timeout
         self.excused: Collection[str] = ()
         self._ids = itertools.count()
@@ -98,8 +108,7 @@ class Worker:
             raise self._listener.result()
         call_id = next(self._ids)
         answer = asyncio.get_running_loop().create_future()
-        subject = "The constructor" if method == CREATE else f"The arguments of `{method}`"
-        self._channel.send(call_id, (method, args), f"{subject} for the {self.name}")
+        self._channel.send(call_id, (method, args), describe_arguments(method, self.name))
         self._calls[call_id] = method, answer
         try:
             return await answer
@@ -109,12 +118,19 @@ class Worker:
         finally:
             del self._calls[call_id]
 
+    async def share(self, value: Any) -> Any:
+        return value
+
+    def vitals(self) -> Vitals:
+        methods = frozenset(method for method, _ in self._calls.values())
+        return Vitals(methods, (self._answers, self._progress), time.monotonic() - self._last_message_time)
+
     async def death(self) -> WorkerDiedError:
         return await asyncio.shield(self._listener)
 
     async def close(self) -> None:
         """Kill the process, whatever it is doing."""
-        await self._connection.kill()
+        await self._child.kill()
         await self.death()
 
     async def _listen(self) -> WorkerDiedError:
@@ -126,11 +142,11 @@ class Worker:
                     self._progress = message.content
                 elif message.call_id in self._calls:  # unless it was cancelled
                     self._end_call(message)
-        ending = await self._connection.ending()
+        ending = await self._child.ending()
         if stall_watch:
             stall_watch.cancel()
         cause = self._stall or f"{ending}. Its own error, if any, is above; signal 9 often means that memory ran out."
-        death = WorkerDiedError(f"The {self.name} ({self._connection.where}) {cause}")
+        death = WorkerDiedError(f"The {self.name} (pid {self._child.pid}) {cause}")
         for _, answer in self._calls.values():
             if not answer.done():
                 answer.set_exception(death)
@@ -148,31 +164,9 @@ class Worker:
             answer.set_exception(error)
 
     async def _kill_when_stalled(self) -> None:
-        def activity() -> object:
-            if all(method in self.excused for method, _ in self._calls.values()):
-                return object()  # it never equals the last value, so the wait starts afresh
-            progress.tick()  # whoever waits for this process need not judge it too
-            return self._answers, self._progress
-
-        def frozen() -> bool:
-            return time.monotonic() - self._last_message_time > self._stall_timeout / 2
-
-        def stall_timeout() -> float:
-            """Return the timeout in seconds.
-
-            It is longer for a blocked worker, which may be waiting for a frozen one.
-            """
-            starting = any(method in (CREATE, "start") for method, _ in self._calls.values())
-            seconds = self._stall_timeout if frozen() else 1.5 * self._stall_timeout
-            return max(seconds, _START_SECONDS) if starting else seconds
-
-        await progress.stall(stall_timeout, activity)
-        methods = ", ".join(sorted({method for method, _ in self._calls.values()}))
-        state = "it gave no sign of life" if frozen() else "it was alive but blocked, as when it waits for another"
-        self._stall = (
-            f"stalled: the run waited {stall_timeout():g} s (cluster.stall_timeout) for its {methods}, and {state}."
-        )
-        await self._connection.kill()
+        is_stopped = partial(has_stopped_process, self._child.pid)
+        self._stall = await wait_for_stall(self._stall_timeout, self.vitals, lambda: self.excused, is_stopped)
+        await self._child.kill()
 
 
-StartWorker = Callable[[str, Callable[[], Any]], Awaitable[Worker]]  # from a name and a factory
+StartWorker = Callable[[str, Callable[[], Any]], Awaitable[Handle]]  # from a name and a factory

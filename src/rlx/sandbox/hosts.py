@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.envs import SandboxConfig
-from rlx.process.worker import StartWorker, Worker, WorkerDiedError
+from rlx.process.worker import Handle, StartWorker, WorkerDiedError
 from rlx.sandbox.base import SandboxLostError
 from rlx.sandbox.local import LocalServer
 from rlx.sandbox.workspace import Server
@@ -26,7 +26,7 @@ class SandboxNode:
 
     def __init__(self, config: SandboxConfig, private: Sequence[Path], start: StartWorker) -> None:
         self._start = partial(start, "sandbox host", partial(_Servers, config, private))
-        self._worker: Worker | None = None
+        self._worker: Handle | None = None
         self._starting = asyncio.Lock()  # each holder's episode has a watchdog
         self._numbers = itertools.count()
 
@@ -46,7 +46,7 @@ class SandboxNode:
 class _HostedServer:
     """This is the driver's handle on one sandbox server on another node."""
 
-    def __init__(self, worker: Worker, number: int) -> None:
+    def __init__(self, worker: Handle, number: int) -> None:
         self._worker = worker
         self._number = number
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from rlx.cluster.base import Cluster
 from rlx.cluster.local import LocalCluster
-from rlx.cluster.ray import RayCluster
 from rlx.cluster.slurm.job import HEAD
 from rlx.config.clusters import ClusterConfig
 
@@ -13,4 +12,6 @@ from rlx.config.clusters import ClusterConfig
 def allocation(settings: ClusterConfig) -> Cluster:
     if settings.nodes == 1:  # which has no use for Ray
         return LocalCluster(settings)
+    from rlx.cluster.ray import RayCluster  # it imports Ray
+
     return RayCluster(replace(settings, address=os.environ[HEAD]), nodes_are_joining=True)

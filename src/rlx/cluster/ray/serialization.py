@@ -1,0 +1,99 @@
+"""Pickles what goes to and from an actor, with Ray's references and handles kept beside the bytes.
+
+Ray would unpickle a call before the actor could set its environment or install the user's modules. Its arrays would
+also be read-only views, which pin their whole object in the store.
+"""
+
+import io
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from rlx.errors import RankLostError, first_line
+from rlx.process.bulk import Bulk, Stored
+from rlx.process.concurrency import gather
+from rlx.process.messages import pickling, unpickling
+
+
+class SentByRay:
+    """This is the base of objects that hold something which only Ray can serialize, such as an actor's handle."""
+
+
+_SET_ASIDE = (Bulk, Stored, SentByRay)
+
+
+@dataclass(frozen=True)
+class Message:
+    """A message is a pickled value, with the parts of it that Ray must carry itself."""
+
+    description: str  # which names the value in an error
+    pickled: bytes
+    attached: list[Any] = field(default_factory=list)  # each a Stored, a SentByRay, or an index into a result's bulk
+
+
+class _Pickler(pickle.Pickler):
+    """This pickler sets aside what Ray must carry, and writes its position among those parts."""
+
+    def __init__(self, file: io.BytesIO, bulk: list[Any] | None) -> None:
+        super().__init__(file)
+        self.attached: list[Any] = []
+        self._bulk = bulk
+
+    def persistent_id(self, part: Any) -> int | None:
+        if not isinstance(part, _SET_ASIDE):
+            return None
+        if isinstance(part, Bulk):
+            assert self._bulk is not None, "only a result can hold bulk"
+            self._bulk.append(part.value)
+            part = len(self._bulk) - 1
+        self.attached.append(part)
+        return len(self.attached) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    """This unpickler puts back what was set aside."""
+
+    def __init__(self, pickled: bytes, attached: list[Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._attached = attached
+
+    def persistent_load(self, position: int) -> Any:
+        return self._attached[position]
+
+
+def pack(value: Any, description: str, bulk: list[Any] | None = None) -> Message:
+    """Raises SerializationError. For a result, the content of each `Bulk` is moved to `bulk`."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, bulk)
+    with pickling(description):
+        pickler.dump(value)
+    return Message(description, file.getvalue(), pickler.attached)
+
+
+def unpack_result(message: Message, bulk_reference: Any) -> Any:
+    """Raises SerializationError. What the actor marked as bulk stays in the object store."""
+    attached = [Stored(bulk_reference, part) if isinstance(part, int) else part for part in message.attached]
+    with unpickling(message.description):
+        return _Unpickler(message.pickled, attached).load()
+
+
+async def unpack_arguments(message: Message) -> Any:
+    """Raises SerializationError. Each `Stored` is replaced by its value."""
+    attached = message.attached
+    if references := list({part.reference for part in attached if isinstance(part, Stored)}):
+        values = dict(zip(references, await gather(*map(_fetch, references)), strict=True))
+        attached = [values[part.reference][part.index] if isinstance(part, Stored) else part for part in attached]
+    with unpickling(message.description):
+        return _Unpickler(message.pickled, attached).load()
+
+
+async def _fetch(reference: Any) -> list[Any]:
+    try:
+        message = await reference
+    except ray.exceptions.RayError as error:
+        raise RankLostError(
+            f"A part of the batch was lost with the node that held it: {type(error).__name__}: {first_line(error)}"
+        ) from None
+    return await unpack_arguments(message)
