@@ -15,6 +15,7 @@ from rlx.errors import RunError
 from rlx.records import Completion, Sampling
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.worker import RolloutWorker
 from tests.support.models import END, EOS, VOCABULARY
 
@@ -41,14 +42,10 @@ class Scripted:
 def play(tiny):
     def run(episode, engine=None, size=1, max_seq_len=None, **settings):
         chat_format = ChatFormat(ModelConfig(name=tiny(), max_seq_len=max_seq_len))
-        episodes = RolloutWorker(
-            episode,
-            engine or Scripted(["a", "<eos>"]),
-            chat_format,
-            Endpoint(EndpointConfig(), "tiny"),
-            RolloutConfig(**settings),
-            RewardManager(Config(algorithm=GrpoConfig(), cluster=ClusterConfig()), {UNNAMED: PromptsEnv()}),
-        )
+        config, endpoint = RolloutConfig(**settings), Endpoint(EndpointConfig(), "tiny")
+        rewards = RewardManager(Config(algorithm=GrpoConfig(), cluster=ClusterConfig()), {UNNAMED: PromptsEnv()})
+        worker = RolloutWorker(episode, engine or Scripted(["a", "<eos>"]), chat_format, endpoint, config, rewards)
+        episodes = GroupPlayer(worker, chat_format, config, rewards)
         return asyncio.run(episodes.play_group(TASK, 0, size, Sampling(8, stop_token_ids=frozenset({EOS, END})), 0))
 
     return run

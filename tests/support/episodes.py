@@ -15,6 +15,7 @@ from rlx.envs.prompts import PromptsEnv
 from rlx.records import Sampling
 from rlx.rewards.manager import RewardManager
 from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.worker import RolloutWorker
 from tests.support.scripted import Parrot
 
@@ -40,7 +41,8 @@ class Stage:
 
         async def main():
             endpoint = Endpoint(EndpointConfig(max_request_mb=1), "tiny")
-            episodes = RolloutWorker(play, self.engine, self.chat_format, endpoint, self._config, reward_manager)
+            worker = RolloutWorker(play, self.engine, self.chat_format, endpoint, self._config, reward_manager)
+            episodes = GroupPlayer(worker, self.chat_format, self._config, reward_manager)
             task, sampling = Task("t", "test", HI, answer, row or {}, "here", tools=tools), self._sampling
             try:
                 if env:

@@ -99,7 +99,7 @@ def test_a_stored_run_goes_on_as_its_release_went_on(rlx, name, later, upgrade, 
     if later:
         upgrade()
     if name == "async":  # all that is left to train on is in the backlog
-        monkeypatch.delattr(RolloutWorker, "play_group")
+        monkeypatch.delattr(RolloutWorker, "play")
     assert "from step 2" in rlx(*arguments)
     assert_continued(name)
     if later:

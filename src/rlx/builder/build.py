@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any, cast
@@ -18,10 +18,12 @@ from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.saving import CheckpointSaver
 from rlx.artifacts.stopping import Stopper
 from rlx.builder.engines import EngineStarter
+from rlx.builder.environments import run_context
 from rlx.builder.experiment import Experiment
 from rlx.builder.model_files import ModelFiles
 from rlx.builder.models import Models, policy_kind, start_models
 from rlx.builder.ranks import ModelStarter, check_backend, measure_gpus, start_ranks
+from rlx.builder.rollout_workers import WorkersEnvs, start_workers
 from rlx.chat.format import ChatFormat
 from rlx.chat.samples import supervised_sample
 from rlx.chat.thinking import check_thinking_budget
@@ -29,13 +31,12 @@ from rlx.cluster.base import Cluster
 from rlx.cluster.placement import Placement
 from rlx.config.algorithms import GrpoConfig, JustGrpoConfig
 from rlx.config.build import build
+from rlx.config.clusters import RayConfig
 from rlx.config.diffusion import Diffusion
-from rlx.config.project import data_paths
 from rlx.config.routers import warn_of_idle_freezing
 from rlx.config.schema import Config
 from rlx.data.batches import SupervisedBatches, SupervisedValidationSet
 from rlx.data.order import Order
-from rlx.envs.base import RunContext
 from rlx.errors import users_code
 from rlx.generation.engines import Engines
 from rlx.models.download import hub_id
@@ -47,6 +48,8 @@ from rlx.rollout.collector import RolloutCollector
 from rlx.rollout.endpoint import Endpoint
 from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.evaluation import Evaluation
+from rlx.rollout.groups import GroupPlayer, Player
+from rlx.rollout.pool import WorkerPool
 from rlx.rollout.validation import Validation
 from rlx.rollout.worker import RolloutWorker
 from rlx.trainers import rl
@@ -71,7 +74,8 @@ class _RolloutParts:
     chat_format: ChatFormat
     models: Models
     engines: Engines
-    worker: RolloutWorker
+    worker: GroupPlayer
+    envs: StatefulEnvs
     sampling: Sampling
 
 
@@ -118,6 +122,8 @@ class Builder:
             check_backend(config.policy, config.model, policy_kind(config))
             warn_of_idle_freezing(config)
         cluster: Cluster = build(config.cluster)
+        if cluster.is_local and self._experiment.rollout_workers:  # only Ray lets workers call engines directly
+            cluster = build(replace(config.cluster, _target_=RayConfig._target_, extra_arguments={}))
         nodes = await self._processes.enter_async_context(cluster.allocate(self._folder.path.absolute()))
         placement = Placement(config, nodes, is_local=cluster.is_local)
         if not config.needs_engines:
@@ -142,7 +148,7 @@ class Builder:
             order,
             started.worker,
             started.sampling,
-            envs=self._experiment.environments.hooks,
+            envs=started.envs,
             steps_done=lambda: state.step,
             keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), component_weights_of),
             state=state.data,
@@ -174,8 +180,8 @@ class Builder:
 
     def _evaluation_loop(self, started: _RolloutParts) -> Loop:
         tasks = required(self._experiment.data.train)
-        hooks = self._experiment.environments.hooks
-        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state, hooks)
+        envs = started.envs
+        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state, envs)
         run = self._new_run(started.models, validate=None, export=evaluation.write_results)
         return Loop(run, {"evaluation": evaluation})
 
@@ -196,14 +202,14 @@ class Builder:
                 tasks = required(data.played_validation)
                 validation = Validation(config, tasks, started.worker, started.sampling, self._folder.rollouts)
                 by_reward = partial(validate_by_reward, validate, validation, started.engines)
-                validate = _carrying_env_state(by_reward, self._experiment.environments.hooks, batches, self._state)
+                validate = _carrying_env_state(by_reward, started.envs, batches, self._state)
         run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
         return Loop(run, {"batches": batches, "learner": learner})
 
     async def _start_rollout_parts(self, placement: Placement) -> _RolloutParts:
         config, experiment = self._config, self._experiment
         engine_starter = EngineStarter(config, placement, self._folder.path.absolute(), self._model_files)
-        endpoint = await self._start_environment(placement)
+        players = await (self._start_workers if experiment.rollout_workers else self._start_environment)(placement)
         chat_format = ChatFormat(config.model, self._today)
         _check_chat_format(chat_format, experiment)
 
@@ -218,9 +224,16 @@ class Builder:
 
         loading = asyncio.create_task(start_rewards_and_models())
         models, engines = await gather(loading, engine_starter.start(loading, self._processes))
-        worker = RolloutWorker(
-            experiment.env.play, engines.pool, chat_format, endpoint, config.rollout, experiment.reward_manager
-        )
+        rewards, hooks = experiment.reward_manager, experiment.environments.hooks
+        player: Player
+        envs: StatefulEnvs
+        if isinstance(players, WorkerPool):
+            await players.connect(engines.pool)
+            player, envs = players, WorkersEnvs(players, hooks)
+        else:
+            player = RolloutWorker(experiment.env.play, engines.pool, chat_format, players, config.rollout, rewards)
+            envs = hooks
+        worker = GroupPlayer(player, chat_format, config.rollout, rewards)
         sampling = Sampling(
             config.generation.max_new_tokens,
             config.generation.temperature,
@@ -232,7 +245,13 @@ class Builder:
             stop_token_ids=chat_format.endings.token_ids,
             thinking_budget=config.generation.thinking_budget,
         )
-        return _RolloutParts(chat_format, models, engines, worker, sampling)
+        return _RolloutParts(chat_format, models, engines, worker, envs, sampling)
+
+    async def _start_workers(self, placement: Placement) -> WorkerPool:
+        experiment, state = self._experiment, self._state
+        self._cleanup.push_async_callback(experiment.reward_manager.close)
+        env_state = state.data.get(ENV_STATE, {}) if state.step else None
+        return await start_workers(experiment, placement, self._folder.path, self._today, env_state, self._cleanup)
 
     async def _start_environment(self, placement: Placement) -> Endpoint:
         """Start the environment, and return the endpoint through which its agents reach the policy."""
@@ -240,11 +259,8 @@ class Builder:
         endpoint = Endpoint(config.endpoint, hub_id(config.model.name))
         for part in (endpoint, experiment.env, experiment.reward_manager):
             self._cleanup.push_async_callback(part.close)
-        group_sizes = [config.group_size]
-        if experiment.data.validation:
-            group_sizes.append(config.validation.samples_per_prompt)
-        node_starters = placement.node_starters(self._processes)
-        context = RunContext(self._folder.path, endpoint.base_url, node_starters, group_sizes, data_paths(config.data))
+        context = run_context(config, self._folder.path, endpoint, validates=bool(experiment.data.validation))
+        context = replace(context, _nodes=placement.node_starters(self._processes))
         with users_code("The environment"):
             await experiment.env.start(context)
         experiment.check_names()
@@ -302,7 +318,7 @@ def _keeping_env_state(validate: Validate, rollouts: RolloutCollector, state: Ru
 
     async def validate_and_keep(step: int) -> Metrics:
         metrics = await validate(step)
-        rollouts.copy_env_state()
+        await rollouts.copy_env_state()
         state.data = rollouts.state()
         return metrics
 
@@ -317,7 +333,7 @@ def _carrying_env_state(
 
     async def validate_and_keep(step: int) -> Metrics:
         metrics = await validate(step)
-        batches.carried = {ENV_STATE: envs.state()}
+        batches.carried = {ENV_STATE: await envs.current_state()}
         state.data = batches.state()
         return metrics
 

@@ -21,6 +21,7 @@ from rlx.config.schema import Config
 from rlx.generation.base import DeviceSharing
 from rlx.generation.engine_model import engine_model
 from rlx.generation.engines import Engines, TrainingMemory
+from rlx.generation.idle_time import TimedEngine
 from rlx.generation.interpreter import engine_python
 from rlx.generation.pool import EnginePool
 from rlx.generation.weight_sync import WeightSync, choose_transport
@@ -105,7 +106,7 @@ class EngineStarter:
 
         async def start_replica(index: int) -> Handle:
             self._model_files.check_unchanged(config.model)  # also for a restart, hours later
-            return await self._placement.start_engine(index, load, self._python)
+            return await self._placement.start_engine(index, partial(TimedEngine, load), self._python)
 
         episodes_per_replica = config.algorithm.prompts_per_step * config.group_size // replicas
         return EnginePool(

@@ -1,23 +1,29 @@
 """Builds a run's environments and its reward manager, and collects the user's code in them for the resume check."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
+from rlx.builder.worker_count import worker_count
 from rlx.config import given
 from rlx.config.build import build_from_keys
 from rlx.config.fields import Component
+from rlx.config.project import data_paths
 from rlx.config.rewards import ENV_REWARD
 from rlx.config.schema import Config
 from rlx.config.services import with_services
+from rlx.config.workers import WorkerPlace
 from rlx.data.loading import UNNAMED, has_unnamed_rows
-from rlx.envs.base import Env, source_of
+from rlx.envs.base import Env, RunContext, source_of
 from rlx.envs.hooks import EnvHooks
 from rlx.envs.mixture import MixtureEnv
 from rlx.errors import UserError
 from rlx.process.imports import import_hashes
+from rlx.process.user_modules import Source
 from rlx.rewards.manager import RewardManager
+from rlx.rollout.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,17 @@ class Environments:
     combined: Env  # plays any task of the run
     reward_manager: RewardManager
     hooks: EnvHooks
+    rollout_workers: int  # 0 where the driver plays the episodes
 
     @classmethod
-    def of(cls, config: Config, earlier: "Environments | None" = None) -> Self:
-        """After a restart, the code of the reward functions stays that of the `earlier` ones."""
+    def of(
+        cls,
+        config: Config,
+        sources: Mapping[str, Source] | None = None,
+        place: WorkerPlace | None = None,
+        earlier_hooks: EnvHooks | None = None,
+    ) -> Self:
+        """`sources` keep the user's code as it was when the run began. A rollout worker gives its `place`."""
         default = functools.cache(lambda: _build_env(config.env, config))
         by_source = {
             name: _build_env(source.env, config) if source.env else default()
@@ -40,10 +53,16 @@ class Environments:
         }
         unnamed = default() if has_unnamed_rows(config.data, by_source, not config.algorithm.trains) else None
         combined = unnamed if unnamed and not by_source else MixtureEnv(by_source, unnamed)
-        earlier_manager = earlier.reward_manager if earlier else None
-        reward_manager = RewardManager(config, _with_unnamed(by_source, unnamed), earlier_manager)
-        hooks = EnvHooks(config, by_source, unnamed, earlier.hooks if earlier else None)
-        return cls(by_source, unnamed, combined, reward_manager, hooks)
+        envs = _with_unnamed(by_source, unnamed)
+        workers = place.count if place else worker_count(config, envs.values())
+        reward_manager = RewardManager(config, envs, sources, workers=workers, place=place)
+        hooks = EnvHooks(config, by_source, unnamed, earlier_hooks)
+        return cls(by_source, unnamed, combined, reward_manager, hooks, workers)
+
+    @property
+    def owners(self) -> dict[str, Env]:
+        """These are the environments by the names under which the data knows them."""
+        return {UNNAMED: self.unnamed or self.combined, **self.by_source}
 
     def reward_code(self, without_sources: Collection[str]) -> dict[str, Any]:
         """Return the user's code that decides the rewards, and the hashes of the user's modules that it imports.
@@ -64,6 +83,11 @@ class Environments:
             "reward code": _joined([_joined(env_texts), *entry_texts]),
             "reward imports": import_hashes(each for each in definitions if not given.holds(each)),
         }
+
+
+def run_context(config: Config, folder: Path, endpoint: Endpoint, *, validates: bool) -> RunContext:
+    group_sizes = [config.group_size, config.validation.samples_per_prompt] if validates else [config.group_size]
+    return RunContext(folder, endpoint.base_url, _group_sizes=group_sizes, _data=data_paths(config.data))
 
 
 def _build_env(component: Component, config: Config) -> Env:

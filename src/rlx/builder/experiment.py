@@ -93,13 +93,16 @@ class Experiment:
     def reward_manager(self) -> RewardManager:
         return self.environments.reward_manager
 
+    @property
+    def rollout_workers(self) -> int:
+        return self.environments.rollout_workers
+
     def restarted(self) -> Self:
         """Return a copy with new environments, since each starts only once. The data and the user's code stay."""
         config = self.config
         with users_code("The environment"):
-            environments = Environments.of(config, earlier=self.environments)
-            envs = {UNNAMED: environments.unnamed or environments.combined, **environments.by_source}
-            data = for_new_envs(self.data, config.data, envs, not config.algorithm.trains)
+            environments = Environments.of(config, self.reward_manager.sources, earlier_hooks=self.environments.hooks)
+            data = for_new_envs(self.data, config.data, environments.owners, not config.algorithm.trains)
         return replace(self, environments=environments, data=data)
 
     def check_names(self) -> None:
@@ -130,7 +133,7 @@ class Experiment:
         return list(dict.fromkeys(filter(str.isidentifier, outermost)))
 
     def plan(self) -> str:
-        return plan_text(self.config, self.data, self.env)
+        return plan_text(self.config, self.data, self.env, self.rollout_workers)
 
 
 def _with_steps_for_epochs(config: Config, tasks: int) -> Config:

@@ -28,7 +28,7 @@ from rlx.text import printable
 _LABEL_WIDTH = 12
 
 
-def plan_text(config: Config, data: Data, env: Env) -> str:
+def plan_text(config: Config, data: Data, env: Env, rollout_workers: int = 0) -> str:
     algorithm = config.algorithm
     gpus = config.cluster.gpus_per_node
     memory = memory_report(config)
@@ -58,6 +58,7 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
         **{group: getattr(config, group)._target_ for group, is_used in used.items() if is_used},
         **_containers(config),
         "layout": "" if gpus is None else str(plan_layout(config, gpus)),  # otherwise known once the run has its nodes
+        "episodes": _episodes(config, rollout_workers),
         "pipeline": _pipeline(config),
         "experts": _experts(config),
         "decoder": _decoder(config),
@@ -68,6 +69,14 @@ def plan_text(config: Config, data: Data, env: Env) -> str:
     indent = "\n" + " " * _LABEL_WIDTH
     shown = {label: printable(concealed(text)) for label, text in entries.items() if text}
     return "\n".join(label.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for label, text in shown.items())
+
+
+def _episodes(config: Config, workers: int) -> str:
+    if workers:
+        return f"in {workers} rollout worker{'s' if workers > 1 else ''}"
+    return (
+        "in the driver; rollout.workers would spread them" if config.needs_engines and config.cluster.nodes > 1 else ""
+    )
 
 
 def _pipeline(config: Config) -> str:

@@ -60,6 +60,17 @@ class Placement:
             name, factory, layout.replicas[index], peers=layout.workers, python=python, plain_process=True
         )
 
+    async def start_rollout_worker(self, index: int, node_index: int, peers: int, factory: Factory) -> Handle:
+        """`peers` counts the workers on its node. It sees all GPUs there, since a reward function may load a model."""
+        node = self._nodes[node_index]
+        return await node.start(
+            f"rollout worker {index}",
+            factory,
+            stall_timeout=self._config.cluster.stall_timeout,
+            gpus=range(len(node.machine.gpus)),
+            defaults={"OMP_NUM_THREADS": str(max(1, node.machine.cores // peers))},
+        )
+
     def node_starters(self, cleanup: AsyncExitStack) -> list[StartWorker]:
         """Return, for each node, a function that starts an object there, such as a host of sandboxes.
 

@@ -123,6 +123,7 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("model.router_dtype", default="float32", earlier="model"),
     Added("policy.first_stage_layers", default=None, earlier=None),
     Added("policy.last_stage_layers", default=None, earlier=None),
+    Added("rollout.workers", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -239,6 +239,8 @@ def _layout(config: Config) -> Iterator[str]:
     needs_ray = cluster._target_ == RayConfig._target_ or (cluster.submit and cluster.nodes > 1 and not cluster.image)
     if needs_ray and not importlib.util.find_spec("ray"):
         yield "This cluster needs Ray, which is not installed. Run `make install EXTRAS=ray`, or pip install ray."
+    elif (config.rollout.workers or 1) > 1 and not cluster.image and not importlib.util.find_spec("ray"):
+        yield "rollout.workers above 1 needs Ray. Run `make install EXTRAS=ray`, or pip install ray."
     if cluster.submit:
         yield from slurm_problems(cluster)
     if cluster._target_ == RayConfig._target_:

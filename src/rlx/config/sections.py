@@ -145,8 +145,11 @@ class OptimConfig(Component):
 
 @dataclass
 class RolloutConfig(Section):
-    """This is `rollout`: the limits of an episode, and what happens when episodes fail."""
+    """This is `rollout`: where episodes are played, their limits, and what happens when they fail."""
 
+    workers: int | None = key(
+        None, "processes that play episodes; null is one on each node for built-in environments", ge=1, le=1024
+    )
     max_turns: int = key(64, "answers in one episode, after which it ends as truncated", ge=1)
     timeout: float = key(600.0, "seconds an episode may go without calling the model or ending", gt=0)
     retries: int = key(1, "further tries for an episode that raises or times out", ge=0)

@@ -86,12 +86,17 @@ def load_data(
     return data
 
 
-def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> Data:
-    """Return the data as it was read, for new instances of its environments. No file is read again."""
+def replay_generation(config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> None:
+    """Have new instances of the environments generate their rows too, since they may take notes meanwhile."""
     for name, rows in _sections(config, owners, evaluating).items():
         for split, location in _splits(rows, owners[name], name, evaluating).items():
-            if location == GENERATED:  # an environment may take notes while it generates its rows
+            if location == GENERATED:
                 deque(owners[name].generate(split), maxlen=0)
+
+
+def for_new_envs(data: Data, config: DataConfig, owners: Mapping[str, TaskOwner], evaluating: bool) -> Data:
+    """Return the data as it was read, for new instances of its environments. No file is read again."""
+    replay_generation(config, owners, evaluating)
 
     def for_new_env(tasks: Tasks | None) -> Tasks | None:
         sets = [each.for_env(owners[name]) for name, each in sets_of(tasks).items()]

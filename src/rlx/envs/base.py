@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config import given
+from rlx.config.workers import WorkerLimit, WorkerPlace
 from rlx.process.worker import StartWorker
 from rlx.records import Reward, Row, ScoredGroup, Task
 from rlx.rollout.chat import Chat
@@ -25,6 +26,7 @@ class RunContext:
     _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
     _group_sizes: Sequence[int] = ()  # internal: in training, and in validation
     _data: Sequence[Path] = ()  # internal: what the config names as data, which a sandbox must not see
+    _place: WorkerPlace = WorkerPlace()  # internal: among the rollout workers, which share the run's limits
 
 
 class Env(abc.ABC):
@@ -39,6 +41,7 @@ class Env(abc.ABC):
     _tool_functions: Sequence[Callable[..., Any]] = ()  # internal: a resume compares their code too
     _offers_tools = False  # internal: if so, a chat template that cannot show calls is refused at the start
     _reads_final_answer = False  # internal: the same for one whose reasoning cannot be told from its answer
+    _takes_notes_in_check = True  # internal: whether `start` or `play` may need what `check` has seen
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:
@@ -87,6 +90,14 @@ class Env(abc.ABC):
 
     def _unchecked(self) -> Iterable[str]:
         """Internal: return phrases for the dry run's list of what only the start of a run can tell."""
+        return ()
+
+    def _tasks_with_notes(self, tasks: Iterable[Task]) -> Iterable[Task]:
+        """Internal: return those of the checked tasks that a rollout worker's instance must `check` too."""
+        return () if type(self).check is Env.check or not self._takes_notes_in_check else tasks
+
+    def _worker_limits(self, nodes: int) -> Iterable[WorkerLimit]:
+        """Internal: return the limits of which each rollout worker needs a share."""
         return ()
 
     async def start(self, run: RunContext) -> None:  # noqa: B027

@@ -42,6 +42,10 @@ class EnvHooks:
         # An environment that the user gave as an object outlives a restart, which may go back to step 0.
         self._initial_state: dict[str, Any] | None = earlier._initial_state if earlier else None
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self._stateful)
+
     def check(self) -> None:
         """Refuse, in a dry run too, a first state that is not JSON. One that `start` may set is checked after that."""
         for env in self._stateful.values():
@@ -51,6 +55,9 @@ class EnvHooks:
     def state(self) -> dict[str, Any]:
         return {name: _state_of(env) for name, env in self._stateful.items()}
 
+    async def current_state(self) -> dict[str, Any]:
+        return self.state()
+
     def restore(self, saved: Mapping[str, Any], step: int) -> None:
         """Give the started environments the state that the checkpoint of this step holds. Step 0 has no checkpoint."""
         if self._initial_state is None:
@@ -58,8 +65,9 @@ class EnvHooks:
             self._initial_state = self.state()
             if not step:
                 return
-        if not step:
-            saved = self._initial_state
+        self.load(saved if step else self._initial_state)
+
+    def load(self, saved: Mapping[str, Any]) -> None:
         for name in saved.keys() - self._stateful.keys():
             log.warning("The checkpoint holds state for %s, which now has no load_state_dict, so it is dropped.", name)
         for name, env in self._stateful.items():
@@ -87,15 +95,24 @@ class EnvHooks:
                     env.load_state_dict(initial)
 
     async def on_step(self, step: int, groups: Sequence[Group]) -> Metrics:
-        metrics: Metrics = {}
-        for name, env in self._envs.items():
-            if not _overrides(env, "on_step"):
-                continue
-            scored = [
+        return await self.call_on_step(step, self.scored_groups(groups))
+
+    def scored_groups(self, groups: Sequence[Group]) -> dict[str, list[ScoredGroup]]:
+        """Return, for each environment that has an `on_step`, what that is to be given."""
+        return {
+            name: [
                 ScoredGroup.of(group.task, group.trajectories)
                 for group in groups
                 if group.trajectories and self._names.get(group.task.env, _RUN_ENV) == name
             ]
+            for name, env in self._envs.items()
+            if _overrides(env, "on_step")
+        }
+
+    async def call_on_step(self, step: int, groups: Mapping[str, list[ScoredGroup]]) -> Metrics:
+        metrics: Metrics = {}
+        for name, scored in groups.items():
+            env = self._envs[name]
             returned = await self._call_on_step(env, step, scored)
             metrics |= {f"{name}/{key}": value for key, value in _checked_metrics(env, returned).items()}
         return metrics

@@ -16,6 +16,7 @@ class MathEnv(Env):
     """This environment compares the model's final answer with the row's reference, in processes that it can kill."""
 
     _reads_final_answer = True
+    _takes_notes_in_check = False
 
     def __init__(self, workers: int = 2, timeout: float = 5.0, worked_example: bool = True) -> None:
         self._worked_example = worked_example
@@ -56,7 +57,7 @@ class MathEnv(Env):
         return map(after_worked_example, rows) if self._worked_example else rows
 
     async def start(self, run: RunContext) -> None:
-        await self._graders.start()
+        await self._graders.start(run._place.share)
 
     async def close(self) -> None:
         await self._graders.close()

@@ -27,6 +27,7 @@ class SudokuEnv(Env):
 
     generates_by_default = True
     _reads_final_answer = True
+    _takes_notes_in_check = False
 
     def __init__(self, size: int = 4, blanks: int | None = None, puzzles: int = 1000) -> None:
         if size not in BOXES:

@@ -1,11 +1,12 @@
 """`env=tools`: the model may run Python in a sandbox and call the user's functions, and then answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
 from rlx.config.build import locate
 from rlx.config.envs import SandboxConfig
+from rlx.config.workers import WorkerLimit
 from rlx.envs.base import Env, RunContext
 from rlx.envs.math import MathEnv
 from rlx.envs.tool_loop import use_tools
@@ -22,6 +23,7 @@ class ToolsEnv(Env):
     """In this environment the model calls tools, and its first answer without a call is graded."""
 
     _offers_tools = True
+    _takes_notes_in_check = False
 
     def __init__(
         self,
@@ -74,9 +76,12 @@ class ToolsEnv(Env):
         if self._math:
             self._math.check(task)
 
+    def _worker_limits(self, nodes: int) -> Iterable[WorkerLimit]:
+        return [self._sandboxes.worker_limit(nodes)] if self._sandboxes else []
+
     async def start(self, run: RunContext) -> None:
         if self._sandboxes:
-            self._sandboxes.run_on(run._nodes, [run.folder, *run._data])
+            self._sandboxes.run_on(run._nodes, [run.folder, *run._data], run._place)
             await self._sandboxes.check()
         if self._math:
             await self._math.start(run)

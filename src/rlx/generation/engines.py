@@ -70,9 +70,6 @@ class Engines:
         if are_offloaded:
             await self.sync(self.pool.version)
 
-    def reset_idle_time(self) -> None:
-        self.pool.reset_idle_time()
-
-    def idle_share(self) -> float:
-        """Return the mean share of the time since `reset_idle_time` in which an engine had no request."""
-        return self.pool.idle_share()
+    async def take_idle_share(self) -> float:
+        """Return the mean share of the time since the last call in which an engine had no request."""
+        return await self.pool.take_idle_share()

@@ -1,15 +1,15 @@
-"""The driver's side of the engines: it routes requests to replicas, and replaces those that die."""
+"""The driver's side of the engines: it gives them weights, and replaces those that die."""
 
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from rlx.errors import RunError, UserError
+from rlx.errors import RunError
 from rlx.generation.base import EngineCapabilities
+from rlx.generation.router import EngineRouter, Replicas
 from rlx.process.concurrency import cancel, gather
 from rlx.process.worker import Handle, WorkerDiedError
 from rlx.records import Completion, Request
@@ -22,43 +22,11 @@ _CLOSE_SECONDS = 10
 SendWeights = Callable[[Mapping[int, Handle], bool], Awaitable[None]]
 
 
-class ReplicaLoad:
-    """This counts the requests that one replica is answering, and the time in which it has none."""
-
-    def __init__(self) -> None:
-        self.requests = 0
-        self.requests_by_prompt = Counter[int]()  # by the prompt's hash
-        self._idle_seconds = 0.0  # up to `_idle_since`
-        self._idle_since = time.monotonic()  # valid while there is no request
-
-    @contextmanager
-    def serving(self, prompt_hash: int) -> Iterator[None]:
-        self._idle_seconds = self.idle_seconds()
-        self.requests += 1
-        self.requests_by_prompt[prompt_hash] += 1
-        try:
-            yield
-        finally:
-            self._idle_since = time.monotonic()
-            self.requests -= 1
-            self.requests_by_prompt[prompt_hash] -= 1
-            if not self.requests_by_prompt[prompt_hash]:
-                del self.requests_by_prompt[prompt_hash]
-
-    def idle_seconds(self) -> float:
-        return self._idle_seconds + (0.0 if self.requests else time.monotonic() - self._idle_since)
-
-    def reset_idle_time(self) -> None:
-        self._idle_seconds = 0.0
-        self._idle_since = time.monotonic()
-
-
 class EnginePool:
     """The pool is a `Sampler` over all replicas. If one dies, its requests go to another, and no episode notices."""
 
     def __init__(self, starters: list[Callable[[], Awaitable[Handle]]], *, max_restarts: int, affinity: int) -> None:
         """Up to `affinity` requests with one prompt stay together, which saves prefills and costs some balance."""
-        self.version = 0  # of the weights that the engines have
         self._starters = starters
         self._max_restarts = max_restarts
         self._affinity = affinity
@@ -66,10 +34,11 @@ class EnginePool:
         self._engines: dict[int, Handle] = {}
         self._up_to_date: dict[int, Handle] = {}  # those that have been given the weights
         self._restarting: set[int] = set()
-        self._loads = [ReplicaLoad() for _ in starters]
-        self._replica_by_episode: dict[int | None, int] = {}
+        self._router = EngineRouter()
+        self._replicas = Replicas()
+        self._listeners: list[Callable[[Replicas], None]] = [self._router.use]
         self._restarts = 0
-        self._idle_time_reset = time.monotonic()
+        self._idle_time_taken = time.monotonic()
         self._fault: Exception | None = None
         self._supervisors: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()  # each holder's calls are watched for stalls
@@ -79,39 +48,26 @@ class EnginePool:
     async def start(self) -> EngineCapabilities:
         capabilities = await gather(*map(self._start_engine, range(len(self._starters))))
         self._up_to_date = dict(self._engines)
+        self._announce()
         self._awake.set()
         self._supervisors = [asyncio.create_task(self._supervise(index)) for index in self._engines]
         return capabilities[0]
 
+    @property
+    def version(self) -> int:
+        """This is the step of the weights that the engines have."""
+        return self._router.version
+
+    def subscribe(self, listener: Callable[[Replicas], None]) -> None:
+        """Tell a router elsewhere which replicas are ready, now and at each change."""
+        self._listeners.append(listener)
+        listener(self._replicas)
+
     async def generate(self, request: Request) -> Completion:
-        prompt_hash = hash(request.prompt_ids.tobytes())
-        while True:  # ends, since each try but the last uses up one of the restarts
-            while (index := self._route(request, prompt_hash)) is None:
-                self._changed.clear()
-                await self._changed.wait()  # for a restart or its failure
-            engine, version = self._up_to_date[index], self.version
-            with self._loads[index].serving(prompt_hash), suppress(WorkerDiedError):
-                completion = await engine.call("generate", request)
-                if (oldest := completion.versions.min(initial=version)) < version:
-                    raise RunError(
-                        f"The weight sync did not take effect: after that of step {version}, {engine.name} sampled "
-                        f"with the weights of step {oldest}. This is a fault of the engine; resume with another."
-                    )
-                if request.sampling.return_kept_sets and completion.kept_sets is None:
-                    raise UserError(
-                        f"generation.top_p and top_k need the tokens that the sampler kept, and {engine.name} did "
-                        "not return them. Remove those keys, or choose generation=vllm, sglang or torch."
-                    )
-                if request.sampling.return_routes and completion.routed_experts is None:
-                    raise UserError(
-                        f"policy.router_replay needs the experts of every token, and {engine.name} did not report "
-                        "them. Remove that key, or choose generation=vllm, sglang or torch."
-                    )
-                return completion
+        return await self._router.generate(request)
 
     async def release(self, episode: int) -> None:
-        if (earlier_replica := self._replica_by_episode.pop(episode, None)) in self._up_to_date:
-            await _call_each({earlier_replica: self._up_to_date[earlier_replica]}, "release", episode)
+        await self._router.release(episode)
 
     async def sleep(self) -> None:
         while self._restarting:  # one that is being restarted must give its device up too
@@ -131,17 +87,20 @@ class EnginePool:
             if self._fault:
                 raise self._fault
             await self._update_engines(dict(self._up_to_date), version, asleep=not self._awake.is_set())
-            self.version = version
+            self._router.version = version
             self._awake.set()
 
-    def reset_idle_time(self) -> None:
-        self._idle_time_reset = time.monotonic()
-        for load in self._loads:
-            load.reset_idle_time()
+    async def take_idle_share(self) -> float:
+        """Return the mean share of the time since the last call in which an engine had no request."""
 
-    def idle_share(self) -> float:
-        idle_seconds = sum(load.idle_seconds() for load in self._loads) / len(self._loads)
-        return min(idle_seconds / (time.monotonic() - self._idle_time_reset), 1.0)
+        async def busy_seconds(engine: Handle) -> float:
+            with suppress(WorkerDiedError):
+                return await engine.call("take_busy_seconds")
+            return 0.0
+
+        busy = sum(await gather(*map(busy_seconds, self._up_to_date.values()))) / len(self._starters)
+        since, self._idle_time_taken = self._idle_time_taken, time.monotonic()
+        return max(1.0 - busy / (self._idle_time_taken - since), 0.0)
 
     async def close(self) -> None:
         await cancel(self._supervisors)
@@ -149,22 +108,12 @@ class EnginePool:
             await asyncio.wait_for(_call_each(self._up_to_date, "close"), _CLOSE_SECONDS)
         await gather(*(engine.close() for engine in self._engines.values()))
 
-    def _route(self, request: Request, prompt_hash: int) -> int | None:
-        if self._fault:
-            raise self._fault
-
-        def cost(index: int) -> float:
-            """A replica that has the prompt already is preferred, until it is `affinity` requests ahead."""
-            load = self._loads[index]
-            has_prompt = prompt_hash in load.requests_by_prompt
-            return load.requests - (self._affinity - 0.5 if has_prompt else 0.0)
-
-        ready = [index for index, engine in self._up_to_date.items() if engine.alive]
-        earlier_replica = self._replica_by_episode.get(request.episode)
-        index = earlier_replica if earlier_replica in ready else min(ready, key=cost, default=None)
-        if index is not None and request.episode is not None:
-            self._replica_by_episode[request.episode] = index
-        return index
+    def _announce(self) -> None:
+        """Tell all who wait, and every router, that an engine has come or gone."""
+        self._replicas = Replicas(dict(self._up_to_date), self._affinity, self._fault, self._replicas.number + 1)
+        for listener in self._listeners:
+            listener(self._replicas)
+        self._changed.set()
 
     async def _update_engines(self, engines: Mapping[int, Handle], version: int, *, asleep: bool = False) -> None:
         for engine in engines.values():
@@ -189,7 +138,7 @@ class EnginePool:
                 await self._restart(index, await self._engines[index].death())
         except Exception as error:
             self._fault = self._fault or error
-            self._changed.set()
+            self._announce()
 
     async def _restart(self, index: int, death: WorkerDiedError) -> None:
         self._up_to_date.pop(index, None)
@@ -209,7 +158,7 @@ class EnginePool:
                     self._up_to_date[index] = self._engines[index]
         finally:
             self._restarting.discard(index)
-            self._changed.set()
+            self._announce()
 
 
 async def _call_each(engines: Mapping[int, Handle], method: str, *args: Any) -> None:

@@ -99,7 +99,11 @@ class KillablePool:
         self._slots = asyncio.Semaphore(size)  # its holders are each bound by the two time limits
         self._idle: list[KillableProcess] = []
 
-    async def start(self) -> None:
+    async def start(self, share: Callable[[int], int] = int) -> None:
+        """`share` gives this pool's part of its size, where several processes have such a pool. It keeps at least 1."""
+        self._size = max(share(self._size), 1)
+        self._slots = asyncio.Semaphore(self._size)
+
         async def add() -> None:
             self._idle.append(await KillableProcess.start(self._launch, self._factory))
 

@@ -39,7 +39,7 @@ class GraderContext:
     tokenizer: ModelTokenizer  # the policy's
     config: Config  # in which each model is named by its folder
     today: datetime  # the date that chat templates show
-    start_model: StartModel  # starts a frozen scalar model on the training ranks
+    start_model: StartModel | None  # starts a frozen scalar model on the training ranks; None in a rollout worker
     columns: Sequence[str]  # those that any row of the run has
 
 

@@ -2,22 +2,27 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from rlx.chat.tokenizer import ModelTokenizer
 from rlx.config.build import call_target
 from rlx.config.fields import Component
-from rlx.config.rewards import COMPONENTS, ENV_REWARD, RewardConfig, RewardEntry
+from rlx.config.given import is_given
+from rlx.config.rewards import COMPONENTS, ENV_REWARD, FUNCTION_GRADER, RewardConfig, RewardEntry
 from rlx.config.schema import Config
 from rlx.config.services import with_services
+from rlx.config.workers import WorkerPlace
 from rlx.data.loading import UNNAMED
 from rlx.envs.base import Env
 from rlx.envs.function import FunctionEnv
 from rlx.envs.tools import ToolsEnv
 from rlx.process.concurrency import gather
+from rlx.process.user_modules import Source
 from rlx.records import Episode, Reward, Task
 from rlx.rewards.base import Grader, GraderContext, StartModel
+from rlx.rewards.functions import CompletionGrader
 from rlx.rewards.processes import RewardProcesses
 from rlx.rollout.causes import UnscoredError
 from rlx.rollout.scores import NO_REWARD, NoReward, RewardResults
@@ -31,16 +36,30 @@ class RewardManager:
     The entry named `env` is the environment's reward: the function that `env.reward` names, or what `play` returns.
     """
 
-    def __init__(self, config: Config, envs: Mapping[str, Env], earlier: "RewardManager | None" = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        envs: Mapping[str, Env],
+        sources: Mapping[str, Source] | None = None,
+        *,
+        workers: int = 0,
+        place: WorkerPlace | None = None,
+    ) -> None:
         """`envs` has the environment of each source, with that of data.train and data.validation under UNNAMED.
 
-        After a restart, the user's code stays that of the `earlier` manager.
+        `sources` keep the user's code as it was when the run began. In a run with rollout `workers`, each of those has
+        a manager too, which is given its `place`.
         """
+        self._workers = place.count if place else workers
+        self._place = place
         self._entries: dict[str, RewardEntry] = {}
         if config.needs_engines:
             self._entries = with_services(config.rewards, config)
-        self._processes: RewardProcesses = RewardProcesses(earlier._processes.sources if earlier else {})
+        self._processes = RewardProcesses(sources or {})
         self._built: list[tuple[RewardEntry, Grader]] = []
+        # In the driver of a run with rollout workers, each grader is in one of these.
+        self._in_workers: set[Grader] = set()
+        self._after_workers: set[Grader] = set()
         env_graders = {source: self._build(ENV_REWARD, _env_entry(env, config)) for source, env in envs.items()}
         named = {name: self._build(name, entry) for name, entry in self._entries.items()}
         # By source and then by name. Sources differ only in the entry `env`.
@@ -51,14 +70,30 @@ class RewardManager:
 
     def _build(self, name: str, entry: RewardEntry | None) -> Grader | None:
         """Returns None for an entry that is only a weight. Sources with the same `env.reward` share its limits."""
-        if not (entry and entry.grader_target):
+        if not (entry and (target := entry.grader_target)):
             return None
+        if self._place:
+            if not self._is_for_workers(entry):
+                return None
+            entry = replace(entry, max_concurrent=self._place.share(entry.max_concurrent))
         for built_from, grader in self._built:
             if (grader.name, built_from) == (name, entry):
                 return grader
-        grader = call_target(Component(entry.grader_target), name=name, config=entry, processes=self._processes)
+        grader = call_target(Component(target), name=name, config=entry, processes=self._processes)
         self._built.append((entry, grader))
+        if self._workers and not self._place:
+            (self._in_workers if self._is_for_workers(entry) else self._after_workers).add(grader)
         return grader
+
+    def _is_for_workers(self, entry: RewardEntry) -> bool:
+        """Reward models, judges and given functions belong to the run. So does a limit that is too low to share."""
+        is_function = entry.grader_target == FUNCTION_GRADER and not is_given(str(entry.function))
+        return is_function and entry.max_concurrent >= self._workers
+
+    @property
+    def sources(self) -> Mapping[str, Source]:
+        """These are the user's modules, as the run has kept them."""
+        return self._processes.sources
 
     def user_code(self, source: str) -> dict[str, Sequence[object]]:
         """Return, by entry, the user's functions and modules that may score the episodes of a source."""
@@ -81,14 +116,15 @@ class RewardManager:
 
     async def start_processes(self) -> None:
         """Start the process that imports the user's reward modules."""
-        await self._processes.start()
+        if any(isinstance(grader, CompletionGrader) and grader not in self._in_workers for _, grader in self._built):
+            await self._processes.start()
 
     async def start_graders(
         self,
         tokenizer: ModelTokenizer,
         config: Config,
         today: datetime,
-        start_model: StartModel,
+        start_model: StartModel | None,
         columns: Sequence[str],
     ) -> None:
         """GraderContext describes the arguments."""
@@ -99,22 +135,25 @@ class RewardManager:
         await gather(self._processes.close(), *(grader.close() for _, grader in self._built))
 
     async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
-        [results] = await self._grade(task, [episode], scores_whole_group=False)
+        [results] = await self._grade(task, [episode], lambda grader: not grader.scores_whole_group)
         return results if env_reward is NO_REWARD else {ENV_REWARD: env_reward, **results}
 
-    async def grade_group(
+    async def grade_group(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResults]:
+        return await self._grade(task, episodes, lambda grader: grader.scores_whole_group)
+
+    async def combine(
         self, task: Task, episodes: Sequence[Episode], results: Sequence[RewardResults]
     ) -> list[Reward | Exception]:
-        group_results = await self._grade(task, episodes, scores_whole_group=True)
-        return [
-            self._combine(task, {**alone, **in_group}) for alone, in_group in zip(results, group_results, strict=True)
-        ]
+        remaining = await self._grade(task, episodes, lambda grader: grader in self._after_workers)
+        return [self._combine(task, {**early, **late}) for early, late in zip(results, remaining, strict=True)]
 
-    async def _grade(self, task: Task, episodes: Sequence[Episode], *, scores_whole_group: bool) -> list[RewardResults]:
+    async def _grade(
+        self, task: Task, episodes: Sequence[Episode], is_due: Callable[[Grader], bool]
+    ) -> list[RewardResults]:
         graders = [
             grader
             for name, grader in self._graders_of(task).items()
-            if grader.scores_whole_group == scores_whole_group and (name == ENV_REWARD or self._applies(name, task))
+            if is_due(grader) and (name == ENV_REWARD or self._applies(name, task))
         ]
         results = await gather(*(grader.grade(task, episodes) for grader in graders)) if graders else []
         return [

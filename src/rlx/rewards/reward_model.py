@@ -7,7 +7,7 @@ from rlx.chat.targets import tokenize_for_reward_model
 from rlx.config.rewards import RewardConfig
 from rlx.errors import UserError
 from rlx.models import pretrained
-from rlx.records import Batch, Episode, Reward, Task, TrainingSample
+from rlx.records import Batch, Episode, Reward, Task, TrainingSample, required
 from rlx.rewards.base import Grader, GraderContext
 from rlx.rollout.scores import RewardResult, checked_reward
 
@@ -29,7 +29,7 @@ class RewardModel(Grader):
                 f"or serve this one and set {self.key}.url to use it as a judge."
             )
         self._chat_format = ChatFormat(model, context.today)
-        self._model = await context.start_model(model)
+        self._model = await required(context.start_model)(model)
 
     async def grade(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResult]:
         sequences = [tokenize_for_reward_model(self._chat_format, episode.messages, task.tools) for episode in episodes]

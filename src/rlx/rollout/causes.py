@@ -42,6 +42,9 @@ class ReportedError(Exception):
         super().__init__(cause.summary)
         self.cause = cause
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Cause]]:
+        return type(self), (self.cause,)
+
 
 def cause_of(error: BaseException) -> Cause:
     return error.cause if isinstance(error, ReportedError) else Cause.of(error)

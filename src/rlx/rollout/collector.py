@@ -14,10 +14,10 @@ from rlx.records import Group, Metrics, Sampling, Task
 from rlx.rollout.curriculum import PassRateCurriculum
 from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.failures import FailureTracker
+from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.scheduler import Scheduler
 from rlx.rollout.skips import BY_CURRICULUM, SkipLimit
 from rlx.rollout.stalls import unless_stalled
-from rlx.rollout.worker import RolloutWorker
 
 _CURRICULUM = "curriculum"  # the key of its state
 
@@ -32,7 +32,7 @@ class RolloutCollector:
         self,
         config: Config,
         order: Order,
-        worker: RolloutWorker,
+        worker: GroupPlayer,
         sampling: Sampling,
         *,
         envs: StatefulEnvs,
@@ -85,9 +85,9 @@ class RolloutCollector:
             state[_CURRICULUM] = self._curriculum.state()
         return state
 
-    def copy_env_state(self) -> None:
+    async def copy_env_state(self) -> None:
         """Have `state` hold that of the environments as it is now, whatever later episodes do to it."""
-        self._env_state = self._envs.state()
+        self._env_state = await self._envs.current_state()
 
     def rollout_buffer(self) -> dict[int, Group]:
         """Return the groups that are finished and not yet trained on, by their index in the order of the data.
@@ -106,7 +106,7 @@ class RolloutCollector:
         """
         groups = await unless_stalled(self._collect(step), self._worker, self._config)
         self.metrics = await self._envs.on_step(step + 1, groups)
-        self.copy_env_state()
+        await self.copy_env_state()
         if self._curriculum:
             self.metrics |= self._curriculum.update(groups)
         return groups

@@ -14,5 +14,5 @@ class StatefulEnvs(Protocol):
     async def on_step(self, step: int, groups: Sequence[Group]) -> Metrics:
         """Give each environment its own groups of this step, and return their metrics."""
 
-    def state(self) -> dict[str, Any]:
+    async def current_state(self) -> dict[str, Any]:
         """Return a copy of their state as it is now."""

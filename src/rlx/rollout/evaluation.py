@@ -14,10 +14,10 @@ from rlx.errors import UserError
 from rlx.records import Group, Metrics, Sampling, StepResult, Task
 from rlx.rollout.env_state import ENV_STATE, StatefulEnvs
 from rlx.rollout.failures import FailureTracker
+from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.metrics import problem_of, subsets_of
 from rlx.rollout.scoreboard import Scoreboard, pass_at_k_values
 from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
-from rlx.rollout.worker import RolloutWorker
 
 
 class Evaluation:
@@ -27,7 +27,7 @@ class Evaluation:
         self,
         config: Config,
         tasks: Tasks,
-        worker: RolloutWorker,
+        worker: GroupPlayer,
         sampling: Sampling,
         folder: RunFolder,
         state: RunState,
@@ -51,8 +51,8 @@ class Evaluation:
         self._checksums: list[str] = list(state.data.get("rollouts", []))
         self._read_scores(state.step)
 
-    def state(self) -> dict[str, Any]:
-        return {"rollouts": list(self._checksums), ENV_STATE: self._envs.state()}
+    async def state(self) -> dict[str, Any]:
+        return {"rollouts": list(self._checksums), ENV_STATE: await self._envs.current_state()}
 
     async def play(self, step: int) -> list[Group]:
         """Run the episodes of the next batch of tasks. `step` counts the batches that are done."""

@@ -25,15 +25,18 @@ NO_REWARD = NoReward.NO_REWARD
 
 
 class Rewards(Protocol):
-    """This is the part of the reward manager that a rollout worker calls."""
+    """This is the part of the reward manager that the rollouts call. The last method is for the driver."""
 
     async def grade_episode(self, task: Task, episode: Episode, env_reward: Reward | NoReward) -> RewardResults:
         """Score the entries that need only this episode, while the rest of its group is still being sampled."""
 
-    async def grade_group(
+    async def grade_group(self, task: Task, episodes: Sequence[Episode]) -> list[RewardResults]:
+        """Score the entries that need the whole group."""
+
+    async def combine(
         self, task: Task, episodes: Sequence[Episode], results: Sequence[RewardResults]
     ) -> list[Reward | Exception]:
-        """Score the entries that need the whole group, and combine them with `results` into the final rewards."""
+        """Score the entries that no rollout worker has, and combine them with `results` into the final rewards."""
 
 
 def checked_number(value: Any) -> float:

@@ -6,12 +6,12 @@ from typing import TypeVar
 from rlx.config.schema import Config
 from rlx.errors import RunError
 from rlx.process import progress
-from rlx.rollout.worker import RolloutWorker
+from rlx.rollout.groups import GroupPlayer
 
 T = TypeVar("T")
 
 
-async def unless_stalled(rollouts: Awaitable[T], worker: RolloutWorker, config: Config) -> T:
+async def unless_stalled(rollouts: Awaitable[T], worker: GroupPlayer, config: Config) -> T:
     """Episodes and other processes have limits of their own. This one ends the waits that those do not cover."""
     seconds = config.cluster.stall_timeout + config.rollout.timeout
 

@@ -13,8 +13,8 @@ from rlx.errors import UserError
 from rlx.process.concurrency import gather
 from rlx.records import Group, Sampling, Task
 from rlx.rollout.failures import FailureTracker
+from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.stalls import unless_stalled
-from rlx.rollout.worker import RolloutWorker
 from rlx.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Validation:
     """This plays the validation set of a training run, and saves its rollouts."""
 
     def __init__(
-        self, config: Config, tasks: Tasks, worker: RolloutWorker, sampling: Sampling, saved_rollouts: Rollouts
+        self, config: Config, tasks: Tasks, worker: GroupPlayer, sampling: Sampling, saved_rollouts: Rollouts
     ) -> None:
         """`sampling` is that of training."""
         self._config = config
@@ -47,7 +47,7 @@ class Validation:
 async def play_groups(
     config: Config,
     tasks: Iterable[Task],
-    worker: RolloutWorker,
+    worker: GroupPlayer,
     sampling: Sampling,
     failures: FailureTracker,
     step: int = 0,

@@ -2,41 +2,33 @@
 
 import asyncio
 import hashlib
-import logging
-import math
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from rlx.chat.format import ChatFormat
 from rlx.config.sections import RolloutConfig
-from rlx.errors import RunError, Skip, UserError
+from rlx.errors import RunError, Skip
 from rlx.generation.base import Sampler
 from rlx.process import progress
 from rlx.process.concurrency import gather
 from rlx.records import (
-    TURN_REWARDS,
     Completion,
     Episode,
     Group,
     GroupMember,
     Request,
     Reward,
-    Sampling,
-    Split,
     Task,
-    Trajectory,
 )
-from rlx.rollout.causes import cause_of, safe_text
+from rlx.rollout.causes import safe_text
 from rlx.rollout.chat import Chat
 from rlx.rollout.conversation import Conversation, PromptTooLongError
 from rlx.rollout.endpoint import Endpoint
-from rlx.rollout.scores import NO_REWARD, NoReward, RewardResults, Rewards, checked_reward
-from rlx.rollout.transcript import Transcript
+from rlx.rollout.groups import Assignment, Failed, FailureLog, Graded, Played
+from rlx.rollout.scores import NO_REWARD, NoReward, Rewards, checked_reward
 from rlx.rollout.watchdog import Watchdog
 from rlx.seeds import derive_seed
-
-log = logging.getLogger(__name__)
 
 Play = Callable[[Task, Chat], Awaitable[float | Reward | NoReward]]
 
@@ -50,14 +42,6 @@ class _Finished:
 
 
 @dataclass(frozen=True)
-class _Failed:
-    """This is an episode that failed, in its environment or in a reward."""
-
-    cause: str
-    trajectory: Trajectory | None = None  # with rollout.failure_reward, it is trained on all the same
-
-
-@dataclass(frozen=True)
 class _Skipped:
     """This is an episode whose environment raised Skip."""
 
@@ -66,7 +50,10 @@ class _Skipped:
 
 
 class RolloutWorker:
-    """The worker plays the episodes of a group in their environment, and has the reward manager score them."""
+    """The worker plays the episodes of a group in their environment, and has the graders beside it score them.
+
+    It lives in the driver, or in an actor of its own.
+    """
 
     def __init__(
         self,
@@ -83,7 +70,7 @@ class RolloutWorker:
         self._endpoint = endpoint
         self._config = config
         self._rewards = rewards
-        self._reported: set[tuple[str, str, str]] = set()
+        self._failures = FailureLog()
         self._playing: dict[Conversation, Task] = {}  # the oldest first
 
     def waits(self) -> str:
@@ -92,70 +79,39 @@ class RolloutWorker:
         oldest = next((f" The oldest is on {task.origin}." for task in self._playing.values()), "")
         return f"{asking} episodes wait for an engine, and {len(self._playing) - asking} for their environment.{oldest}"
 
-    def fits(self, task: Task) -> bool:
-        """Tell whether the task's prompt leaves room for an answer. What its environment adds shows only in play."""
-        if not task.messages:
-            return True
-        try:
-            prompt = Transcript(self._chat_format).prompt(task.messages)
-        except (UserError, ValueError) as error:
-            raise UserError(f"{task.origin}: {error}") from None
-        return len(prompt.token_ids) < self._chat_format.tokenizer.max_seq_len
-
-    async def play_group(
-        self, task: Task, epoch: int, size: int, sampling: Sampling, seed: int, *, step: int = 0, split: Split = "train"
-    ) -> Group:
+    async def play(self, assignment: Assignment) -> Played:
+        task, epoch, size = assignment.task, assignment.epoch, assignment.size
         group_id = secrets.token_hex(8)
-        # These four are keyed by an episode's index in the group.
-        episodes: dict[int, Episode] = {}
-        results: dict[int, RewardResults] = {}
-        outcomes: dict[int, Trajectory | _Failed] = {}
-        skipped: dict[int, _Skipped] = {}
 
-        async def play_and_grade(index: int) -> None:
-            member = GroupMember(group_id, size, index)
-            episode_seed = derive_seed(seed, epoch, task.id, index)
-            played = await self._play_with_retries(task, member, sampling, episode_seed, step, split)
-            if isinstance(played, _Skipped):  # the others go on, or timing would decide what an engine batches
-                skipped[index] = played
-            elif isinstance(played, _Failed):
-                outcomes[index] = played
-            else:
-                episodes[index] = played.episode
-                results[index] = await self._rewards.grade_episode(task, played.episode, played.env_reward)
+        async def play_and_grade(index: int) -> Graded | Failed | _Skipped:
+            seed = derive_seed(assignment.seed, epoch, task.id, index)
+            played = await self._play_with_retries(assignment, GroupMember(group_id, size, index), seed)
+            if isinstance(played, _Finished):
+                results = await self._rewards.grade_episode(task, played.episode, played.env_reward)
+                return Graded(played.episode, results)
+            return played  # after a skip the others go on, or timing would decide what an engine batches
 
         try:
-            await gather(*map(play_and_grade, range(size)))
+            outcomes = await gather(*map(play_and_grade, range(size)))
         except PromptTooLongError:
             return Group(task, epoch, "too_long")
-        if skipped:  # the whole group, since those that are left would be no fair sample of the model's answers
-            failures = [outcome.cause for _, outcome in sorted(outcomes.items()) if isinstance(outcome, _Failed)]
-            discarded: list[Episode | _Skipped] = [*episodes.values(), *skipped.values()]
+        episodes = [each.episode for each in outcomes if isinstance(each, Graded)]
+        if skipped := [each for each in outcomes if isinstance(each, _Skipped)]:
+            # The whole group goes, since those that are left would be no fair sample of the model's answers.
+            failures = [each.cause for each in outcomes if isinstance(each, Failed)]
+            discarded: list[Episode | _Skipped] = [*episodes, *skipped]
             tokens = sum(each.generated_tokens for each in discarded)
-            reason = skipped[min(skipped)].reason
+            reason = skipped[0].reason
             return Group(task, epoch, "skipped", failures=failures, skip_reason=reason, discarded_tokens=tokens)
-        has_turn_rewards = any(episode.turn_rewards for episode in episodes.values())
-        if finished := sorted(episodes):
-            rewards = await self._rewards.grade_group(
-                task, [episodes[index] for index in finished], [results[index] for index in finished]
-            )
-            for index, reward in zip(finished, rewards, strict=True):
-                if isinstance(reward, Reward):
-                    total = _with_turn_rewards(reward, episodes[index]) if has_turn_rewards else reward
-                    outcomes[index] = episodes[index].scored(total)
-                else:
-                    outcomes[index] = self._with_failure_reward(self._report(task, reward), episodes[index])
-        return _group_of(task, epoch, [outcomes[index] for index in range(size)])
-
-    def _with_failure_reward(self, cause: str, episode: Episode) -> _Failed:
-        if self._config.failure_reward is None:
-            return _Failed(cause)
-        episode = replace(episode, turn_rewards=())  # the fixed reward is all that it gets
-        return _Failed(cause, episode.scored(Reward(self._config.failure_reward, info={"failure": cause})))
+        in_group = iter(await self._rewards.grade_group(task, episodes) if episodes else ())
+        return [
+            Graded(each.episode, {**each.results, **next(in_group)}) if isinstance(each, Graded) else each
+            for each in outcomes
+        ]
 
     async def _play_with_retries(
-        self, task: Task, member: GroupMember, sampling: Sampling, seed: int, step: int, split: Split
-    ) -> _Finished | _Failed | _Skipped:
+        self, assignment: Assignment, member: GroupMember, seed: int
+    ) -> _Finished | Failed | _Skipped:
         # A retry is given the same answers: sampling anew would favour those that the grader survives.
         completions: dict[tuple[int, bytes], Completion] = {}
 
@@ -165,27 +121,29 @@ class RolloutWorker:
                 completions[key] = await self._engine.generate(request)
             return completions[key]
 
-        config = self._config
+        config, task = self._config, assignment.task
         for attempt in range(1 + config.retries):
             conversation = Conversation(
                 generate,
                 self._chat_format,
-                sampling,
+                assignment.sampling,
                 seed=seed,
                 max_turns=config.max_turns,
                 watchdog=Watchdog(config.timeout),
             )
             attempting = replace(member, attempt=attempt)
-            chat = Chat(conversation, self._endpoint, attempting, row=task.row, step=step, split=split)
+            chat = Chat(
+                conversation, self._endpoint, attempting, row=task.row, step=assignment.step, split=assignment.split
+            )
             played = await self._play_once(task, chat, conversation)
-            if not isinstance(played, _Failed):
+            if not isinstance(played, Failed):
                 break
         await self._engine.release(seed)
-        if isinstance(played, _Failed) and conversation.transcript.turns and config.failure_reward is not None:
-            return self._with_failure_reward(played.cause, conversation.episode())
+        if isinstance(played, Failed) and conversation.transcript.turns and config.failure_reward is not None:
+            return Failed(played.cause, conversation.episode())
         return played
 
-    async def _play_once(self, task: Task, chat: Chat, conversation: Conversation) -> _Finished | _Failed | _Skipped:
+    async def _play_once(self, task: Task, chat: Chat, conversation: Conversation) -> _Finished | Failed | _Skipped:
         task_copy = replace(task, messages=list(map(dict, task.messages)))  # the environment may change them
         self._playing[conversation] = task
         try:
@@ -202,35 +160,8 @@ class RolloutWorker:
             if isinstance(error, Skip):
                 tokens = sum(turn.reply.generated_tokens for turn in conversation.transcript.turns)
                 return _Skipped(safe_text(str(error)), tokens)
-            return _Failed(self._report(task, error))
+            return Failed(self._failures.report(task, error))
         finally:
             self._endpoint.dismiss(conversation)
             del self._playing[conversation]
             progress.tick()
-
-    def _report(self, task: Task, error: BaseException) -> str:
-        """Show each kind of failure in full, once for each environment; the ledger lists them all."""
-        cause = cause_of(error)
-        kind = (task.env, task._env_name, cause.kind)
-        if kind not in self._reported:
-            self._reported.add(kind)
-            log.warning("An episode failed on %s\nrow: %s\n%s", task.origin, safe_text(repr(task.row)), cause.details)
-        return cause.summary
-
-
-def _with_turn_rewards(reward: Reward, episode: Episode) -> Reward:
-    total = math.fsum(episode.turn_rewards)
-    return Reward(reward.value + total, {**reward.components, TURN_REWARDS: total}, reward.info)
-
-
-def _group_of(task: Task, epoch: int, outcomes: Sequence[Trajectory | _Failed]) -> Group:
-    trajectories = []
-    failures = []
-    for outcome in outcomes:
-        if isinstance(outcome, Trajectory):
-            trajectories.append(outcome)
-            continue
-        failures.append(outcome.cause)
-        if outcome.trajectory:
-            trajectories.append(outcome.trajectory)
-    return Group(task, epoch, "scored" if trajectories else "failed", trajectories, failures)

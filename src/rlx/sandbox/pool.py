@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from rlx.config.envs import SandboxConfig
+from rlx.config.workers import WorkerLimit, WorkerPlace
 from rlx.errors import UserError
 from rlx.process.concurrency import gather
 from rlx.process.worker import StartWorker
@@ -22,6 +23,7 @@ from rlx.sandbox.workspace import Server, Workspace
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 120.0
+_ALONE = WorkerPlace()
 
 Waiting = Callable[[], AbstractContextManager[None]]
 
@@ -36,13 +38,14 @@ class Sandboxes:
         self._patience = 0.0
         self.run_on((), ())
 
-    def run_on(self, nodes: Sequence[StartWorker], run_paths: Iterable[Path]) -> None:
+    def run_on(self, nodes: Sequence[StartWorker], run_paths: Iterable[Path], place: WorkerPlace = _ALONE) -> None:
         """Run sandboxes on these nodes, or on this machine if there are none.
 
-        They see neither the project nor the given paths.
+        They see neither the project nor the given paths. A rollout worker has only its share of the limit.
         """
         config = self._config
         private = private_paths(run_paths)
+        self._limit = (place.share if config.url else place.share_of_node)(config.max_concurrent)
         if config.url:
             self._use([partial(self._start_remote, url) for url in config.url.split(",")])
         elif nodes:
@@ -52,10 +55,15 @@ class Sandboxes:
         else:
             self._use([partial(self._start_workspace, partial(LocalServer.start, config, private))])
 
+    def worker_limit(self, nodes: int) -> WorkerLimit:
+        """The limit is for each remote server, which all workers share, or else for each node."""
+        limit = self._config.max_concurrent
+        return WorkerLimit(f"env.sandbox.max_concurrent={limit}", limit if self._config.url else limit * nodes)
+
     def _use(self, starters: list[Callable[[str | None], Awaitable[Sandbox]]]) -> None:
         self._starters = starters
         self._open_counts = [0] * len(starters)
-        self._slots = asyncio.Semaphore(self._config.max_concurrent * len(starters))  # each holder has a watchdog
+        self._slots = asyncio.Semaphore(self._limit * len(starters))  # each holder has a watchdog
 
     async def check(self, code: str = "1", image: str | None = None, remedy: str = "") -> None:
         """Run some Python in one on each node, so that a sandbox that cannot work is known before a model loads."""

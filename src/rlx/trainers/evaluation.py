@@ -10,5 +10,5 @@ async def evaluate(evaluation: Evaluation, run: Run) -> None:
         with run.timing("rollout"):
             groups = await run.interruptible(evaluation.play(run.step))
         result = evaluation.add(groups, run.step)
-        run.commit(groups, result, evaluation.state())
+        run.commit(groups, result, await evaluation.state())
         await run.end_step()

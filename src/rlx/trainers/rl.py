@@ -18,7 +18,7 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
     await run.interruptible(engines.sync(run.step))
     await run.end_step()  # validates step 0, or a resumed step that was not recorded
     while not run.finished:
-        engines.reset_idle_time()
+        await engines.take_idle_share()  # of the time between two steps, which does not count
         with run.timing("rollout"):
             # The next prompts in the order of the data, each with a group of sampled and rewarded episodes.
             # Groups that failed, were skipped or were filtered out come along, for the metrics, and are not trained on.
@@ -30,7 +30,8 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         run.commit(groups, result.with_metrics(rollouts.metrics), rollouts.state())
         with run.timing("sync"):
             await run.checkpoint_on_error(engines.sync(run.step))
-        await run.end_step({"time/engine_idle_share": engines.idle_share()})  # validates, logs and saves, when due
+        idle_share = await engines.take_idle_share()
+        await run.end_step({"time/engine_idle_share": idle_share})  # validates, logs and saves, when due
 
 
 async def validate(validation: Validation, learner: Learner, engines: Engines, step: int) -> Metrics:

@@ -70,7 +70,7 @@ class Actor:
             self._calls[number, place] = asyncio.create_task(self._answer(call))
         return number
 
-    @ray.method(num_returns=2)
+    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     async def result(self, number: int, place: int) -> Answer | tuple[None, None]:
         task = self._calls[number, place]
         await asyncio.wait([task])

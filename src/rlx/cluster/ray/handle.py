@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from rlx.cluster.ray.client import ActorClient
+from rlx.process import progress
 from rlx.process.concurrency import cancel
 from rlx.process.stall_watch import Vitals, beat_seconds, wait_for_stall
 from rlx.process.worker import WorkerDiedError
@@ -67,11 +68,13 @@ class RayHandle(ActorClient):
     async def _ask_for_heartbeats(self, stall_timeout: float) -> None:
         while True:
             try:
-                self._vitals = await self._actor.vitals.remote()
+                vitals = await self._actor.vitals.remote()
             except ray.exceptions.RayError as error:
                 self._note_failure(error)
                 return
-            self._vitals_time = time.monotonic()
+            if vitals.activity != self._vitals.activity:
+                progress.tick()
+            self._vitals, self._vitals_time = vitals, time.monotonic()
             await asyncio.sleep(beat_seconds(stall_timeout))
 
     async def _watch_for_stall(self, stall_timeout: float, is_stopped: Callable[[], bool]) -> None:

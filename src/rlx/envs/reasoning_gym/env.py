@@ -20,6 +20,7 @@ class ReasoningGymEnv(Env):
 
     generates_by_default = True
     _reads_final_answer = True
+    _takes_notes_in_check = False
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class ReasoningGymEnv(Env):
         return [self._question_message(entry), {"role": "assistant", "content": answer}]
 
     async def start(self, run: RunContext) -> None:
-        await self._scorers.start()
+        await self._scorers.start(run._place.share)
 
     async def close(self) -> None:
         await self._scorers.close()

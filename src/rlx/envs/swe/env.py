@@ -1,11 +1,12 @@
 """In an episode, the model has a shell in a sandboxed copy of the repository until it answers without a command."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 from rlx.config.envs import SandboxConfig
+from rlx.config.workers import WorkerLimit
 from rlx.envs.base import Env, RunContext
 from rlx.envs.swe.checkout import collect_changes, open_for_model
 from rlx.envs.swe.grading import SweGrader
@@ -49,12 +50,14 @@ class SweEnv(Env):
         self.max_concurrent = config.max_concurrent
         self._log_parsers: set[str] = set()
         self._probes: dict[tuple[str | None, bool], str | None] = {}  # an image, by its family and its need of pytest
+        self._noted: list[Task] = []  # the first with each log parser or probe
 
     def instance(self, row: Row) -> Instance:
         return Instance.of(row, self._repos, self._image)
 
     def check(self, task: Task) -> None:
         instance = self.instance(task.row)
+        notes = len(self._log_parsers) + len(self._probes)
         if instance.eval_script and instance.eval_script.log_parser not in self._log_parsers:
             require_swebench()
             self._log_parsers.add(instance.eval_script.log_parser)
@@ -64,9 +67,17 @@ class SweEnv(Env):
             family = "a registry" if "://" in instance.image else task.row.get("repo") or instance.image
         if not family or len(self._probes) < _MAX_PROBED_IMAGES:
             self._probes.setdefault((family, not instance.eval_script), instance.image)
+        if len(self._log_parsers) + len(self._probes) > notes:
+            self._noted.append(task)
+
+    def _tasks_with_notes(self, tasks: Iterable[Task]) -> Iterable[Task]:
+        return self._noted
+
+    def _worker_limits(self, nodes: int) -> Iterable[WorkerLimit]:
+        return [self._sandboxes.worker_limit(nodes)]
 
     async def start(self, run: RunContext) -> None:
-        self._sandboxes.run_on(run._nodes, [run.folder, *run._data, Path(self._repos)])
+        self._sandboxes.run_on(run._nodes, [run.folder, *run._data, Path(self._repos)], run._place)
         for (_, needs_pytest), image in self._probes.items():
             code = f"{_PROBE_GIT}; {_PROBE_PYTEST}" if needs_pytest else _PROBE_GIT
             needs = "pytest and git" if needs_pytest else "git"

@@ -1,0 +1,148 @@
+"""What runs in a rollout worker's actor: its own environments, chat format, endpoint and reward functions."""
+
+import asyncio
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlx.builder.environments import Environments, run_context
+from rlx.chat.format import ChatFormat
+from rlx.config import given
+from rlx.config.schema import Config
+from rlx.config.workers import WorkerPlace
+from rlx.data.loading import replay_generation
+from rlx.errors import users_code
+from rlx.generation.router import EngineRouter, Replicas
+from rlx.models.download import build_with_model, hub_id
+from rlx.process.bulk import Bulk
+from rlx.process.calls import call
+from rlx.process.log_forwarding import Logged, LogSender
+from rlx.process.user_modules import UserModules
+from rlx.records import Episode, Group, Metrics, ScoredGroup, Task
+from rlx.rollout.causes import ReportedError, cause_of
+from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.groups import FAILURE_KIND, Assignment, Failed, Graded, Played
+from rlx.rollout.worker import RolloutWorker
+
+_OF_THE_MACHINE = ("RAY_", "TMPDIR", "XDG_", "RLX_HOME")
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """This is all that a worker needs to build the run's environments as the driver has them."""
+
+    config: Config
+    folder: Path
+    today: datetime
+    user_modules: UserModules
+    variables: Mapping[str, str]  # the driver's
+    given_envs: bytes  # those that `rlx.train` was given, pickled
+    checked_tasks: Mapping[str, Sequence[Task]]  # by source, those of which an environment took notes in `check`
+    columns: Sequence[str]
+    validates: bool
+
+
+class WorkerProcess:
+    """This is the object that the driver's `WorkerPool` calls. It has none of its parts until `start`."""
+
+    _environments: Environments
+    _worker: RolloutWorker
+
+    def __init__(self, place: WorkerPlace) -> None:
+        self._place = place
+        self._logs = LogSender([FAILURE_KIND])
+        self._engines = EngineRouter(offset=place.index / place.count)
+        self._cleanup = AsyncExitStack()
+
+    async def start(self, setup: WorkerSetup) -> None:
+        config, cleanup = setup.config, self._cleanup
+        _add_variables(setup.variables)
+        setup.user_modules.install()
+        cleanup.enter_context(given.providing(pickle.loads(setup.given_envs)))
+        # In a thread, since a constructor or `generate` may run an event loop of its own.
+        self._environments = environments = await call(self._build_environments, setup)
+        chat_format = await call(build_with_model, partial(ChatFormat, today=setup.today), config.model)
+
+        endpoint, rewards = Endpoint(config.endpoint, hub_id(config.model.name)), environments.reward_manager
+        for part in (endpoint, environments.combined, rewards):
+            cleanup.push_async_callback(part.close)
+        with users_code("The environment"):
+            context = run_context(config, setup.folder, endpoint, validates=setup.validates)
+            await environments.combined.start(replace(context, _place=self._place))
+        await rewards.start_processes()
+        await rewards.start_graders(chat_format.tokenizer, config, setup.today, None, setup.columns)
+        play = environments.combined.play
+        self._worker = RolloutWorker(play, self._engines, chat_format, endpoint, config.rollout, rewards)
+
+    def restore(self, state: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Give the environments this state, if there is one, and return theirs."""
+        if state is not None:
+            self._environments.hooks.load(state)
+        return self._environments.hooks.state()
+
+    def use_engines(self, replicas: Replicas) -> None:
+        self._engines.use(replicas)
+
+    async def play(self, assignment: Assignment, version: int) -> Played:
+        """`version` is that of the engines' weights."""
+        self._engines.version = max(self._engines.version, version)
+        played = await self._worker.play(assignment)
+        return played if isinstance(played, Group) else list(map(_for_the_driver, played))
+
+    async def on_step(self, step: int, groups: Mapping[str, list[ScoredGroup]]) -> tuple[Metrics, dict[str, Any]]:
+        hooks = self._environments.hooks
+        return await hooks.call_on_step(step, groups), hooks.state()
+
+    def env_state(self) -> tuple[None, dict[str, Any]]:
+        return None, self._environments.hooks.state()
+
+    async def next_logs(self) -> list[Logged]:
+        return await self._logs.next()
+
+    async def close(self) -> list[Logged]:
+        """Return what is left to log."""
+        await asyncio.sleep(0)  # the groups that the driver has cancelled end first
+        await self._cleanup.aclose()
+        return self._logs.take()
+
+    def _build_environments(self, setup: WorkerSetup) -> Environments:
+        config = setup.config
+        with users_code("The environment"):
+            environments = Environments.of(config, setup.user_modules.sources, self._place)
+            replay_generation(config.data, environments.owners, evaluating=not config.algorithm.trains)
+            for source, tasks in setup.checked_tasks.items():
+                for task in tasks:
+                    environments.owners[source].check(task)
+        return environments
+
+
+def _add_variables(variables: Mapping[str, str]) -> None:
+    """A user's code finds the driver's variables, such as its keys, wherever the node has none of its own."""
+    for name, value in variables.items():
+        if not name.startswith(_OF_THE_MACHINE) and (name.startswith("RLX_") or name not in os.environ):
+            os.environ[name] = value
+
+
+def _for_the_driver(played: Graded | Failed) -> Graded | Failed:
+    """Mark the bulk, and turn each error into text, since the driver may lack its class."""
+    if isinstance(played, Failed):
+        return replace(played, episode=played.episode and _with_bulk_marked(played.episode))
+    results = {
+        name: ReportedError(cause_of(result)) if isinstance(result, Exception) else result
+        for name, result in played.results.items()
+    }
+    return Graded(_with_bulk_marked(played.episode), results)
+
+
+def _with_bulk_marked(episode: Episode) -> Episode:
+    def marked(routes: Any) -> Any:
+        return None if routes is None else Bulk(routes)
+
+    sequences = [replace(each, routed_experts=marked(each.routed_experts)) for each in episode.sequences]
+    return replace(episode, sequences=sequences)
