@@ -32,10 +32,13 @@ def servers(pid):
     return [(process.environ().get("NEMO_GYM_CONFIG_PATH"), process) for process in psutil.Process(pid).children(True)]
 
 
-def test_maths_and_a_multi_step_tool_task_train_together_256_episodes_at_a_time(child, scripted):
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=matrix)])
+def test_maths_and_a_multi_step_tool_task_train_together_256_episodes_at_a_time(child, scripted, workers):
     sizes = ["algorithm.prompts_per_step=32", "algorithm.group_size=8", "run.steps=3", "validation.max_prompts=4"]
+    sizes.append(f"rollout.workers={workers}")
     run = child("+recipe=grpo_gym", *scripted("gym"), *sizes, "rollout.retries=0", "run.save_tokens=true")
-    run.wait_until(lambda: metrics("run"))
+    run.wait_until(lambda: metrics("run"), seconds=300)
     started = servers(run.pid)
     result = run.result()
     assert result.status == 0, result.output

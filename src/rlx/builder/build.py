@@ -259,7 +259,7 @@ class Builder:
         endpoint = Endpoint(config.endpoint, hub_id(config.model.name))
         for part in (endpoint, experiment.env, experiment.reward_manager):
             self._cleanup.push_async_callback(part.close)
-        context = run_context(config, self._folder.path, endpoint, validates=bool(experiment.data.validation))
+        context = run_context(config, self._folder.path, endpoint.base_url, validates=bool(experiment.data.validation))
         context = replace(context, _nodes=placement.node_starters(self._processes))
         with users_code("The environment"):
             await experiment.env.start(context)

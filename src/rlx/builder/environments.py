@@ -1,14 +1,14 @@
 """Builds a run's environments and its reward manager, and collects the user's code in them for the resume check."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from rlx.builder.worker_count import worker_count
 from rlx.config import given
-from rlx.config.build import build_from_keys
+from rlx.config.build import build_from_keys, locate
 from rlx.config.fields import Component
 from rlx.config.project import data_paths
 from rlx.config.rewards import ENV_REWARD
@@ -23,7 +23,6 @@ from rlx.errors import UserError
 from rlx.process.imports import import_hashes
 from rlx.process.user_modules import Source
 from rlx.rewards.manager import RewardManager
-from rlx.rollout.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -44,11 +43,15 @@ class Environments:
         sources: Mapping[str, Source] | None = None,
         place: WorkerPlace | None = None,
         earlier_hooks: EnvHooks | None = None,
+        stand_in: Env | None = None,
     ) -> Self:
-        """`sources` keep the user's code as it was when the run began. A rollout worker gives its `place`."""
-        default = functools.cache(lambda: _build_env(config.env, config))
+        """`sources` keep the user's code as it was when the run began.
+
+        A rollout worker gives its `place`, and a `stand_in` for the environments that the driver directs.
+        """
+        default = functools.cache(lambda: _build_env(config.env, config, stand_in))
         by_source = {
-            name: _build_env(source.env, config) if source.env else default()
+            name: _build_env(source.env, config, stand_in) if source.env else default()
             for name, source in config.data.sources.items()
         }
         unnamed = default() if has_unnamed_rows(config.data, by_source, not config.algorithm.trains) else None
@@ -63,6 +66,12 @@ class Environments:
     def owners(self) -> dict[str, Env]:
         """These are the environments by the names under which the data knows them."""
         return {UNNAMED: self.unnamed or self.combined, **self.by_source}
+
+    @property
+    def directed_by_driver(self) -> list[Env]:
+        """These are the environments whose `play` stays in the driver in a run with rollout workers, each once."""
+        envs = _with_unnamed(self.by_source, self.unnamed).values()
+        return list({id(env): env for env in envs if env._directed_by_driver}.values())
 
     def reward_code(self, without_sources: Collection[str]) -> dict[str, Any]:
         """Return the user's code that decides the rewards, and the hashes of the user's modules that it imports.
@@ -85,12 +94,14 @@ class Environments:
         }
 
 
-def run_context(config: Config, folder: Path, endpoint: Endpoint, *, validates: bool) -> RunContext:
+def run_context(config: Config, folder: Path, base_url: Callable[[], Awaitable[str]], *, validates: bool) -> RunContext:
     group_sizes = [config.group_size, config.validation.samples_per_prompt] if validates else [config.group_size]
-    return RunContext(folder, endpoint.base_url, _group_sizes=group_sizes, _data=data_paths(config.data))
+    return RunContext(folder, base_url, _group_sizes=group_sizes, _data=data_paths(config.data))
 
 
-def _build_env(component: Component, config: Config) -> Env:
+def _build_env(component: Component, config: Config, stand_in: Env | None) -> Env:
+    if stand_in and getattr(locate(component._target_, "env._target_"), "_directed_by_driver", False):
+        return stand_in
     env = build_from_keys(with_services(component, config))
     if not isinstance(env, Env):
         raise UserError(f"env._target_={component._target_} is no environment. Make it a subclass of rlx.Env.")

@@ -8,19 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlx.builder.environments import run_context
 from rlx.builder.experiment import Experiment
 from rlx.builder.worker_process import WorkerProcess, WorkerSetup
 from rlx.cluster.placement import Placement
 from rlx.config import given
+from rlx.config.sections import EndpointConfig
 from rlx.config.workers import WorkerPlace
 from rlx.data.loading import sets_of
 from rlx.envs.base import Env
 from rlx.envs.hooks import EnvHooks
+from rlx.envs.in_driver import direct_episodes
+from rlx.errors import users_code
 from rlx.process.timeouts import fair_timeout
 from rlx.process.user_modules import UserModules
 from rlx.process.worker import Handle, WorkerDiedError
-from rlx.records import Group, Metrics, Task
+from rlx.records import Group, Metrics, Task, required
+from rlx.rollout.endpoint import BehindRouter
 from rlx.rollout.pool import WorkerPool
+from rlx.rollout.router_process import RouterProcess
 
 _CLOSE_SECONDS = 30
 
@@ -47,12 +53,24 @@ async def start_workers(
         validates=bool(experiment.data.validation),
     )
 
+    directed = experiment.environments.directed_by_driver
+    has_fixed_address = bool(config.endpoint.port) or config.endpoint.host != EndpointConfig.host
+    router = await RouterProcess.start(config, cleanup) if directed or has_fixed_address else None
+    for env in directed:
+        cleanup.push_async_callback(env.close)
+        with users_code("The environment"):
+            await env.start(run_context(config, folder, required(router).base_url, validates=setup.validates))
+    experiment.check_names()
+
     async def start(place: WorkerPlace) -> Handle:
         worker = await placement.start_rollout_worker(
             place.index, place.node, place.count_on_node, partial(WorkerProcess, place)
         )
         try:
-            await worker.call("start", setup)
+            behind = router and BehindRouter(place, placement.address_of(place.node), router.public_origin)
+            origin = await worker.call("start", setup, behind)
+            if router:
+                await router.call("set_worker", place.index, origin)
         except BaseException:
             try:
                 with suppress(TimeoutError, WorkerDiedError):  # `Env.close` runs also if `start` raised
@@ -64,8 +82,15 @@ async def start_workers(
         return worker
 
     places = [WorkerPlace(index, count, config.cluster.nodes) for index in range(count)]
-    pool = WorkerPool([partial(start, place) for place in places], env_state, max_restarts=config.cluster.max_restarts)
+    pool = WorkerPool(
+        [partial(start, place) for place in places],
+        env_state,
+        max_restarts=config.cluster.max_restarts,
+        serve=partial(direct_episodes, experiment.env) if directed else None,
+    )
     cleanup.push_async_callback(pool.close)
+    if router:
+        pool.in_background(router.watch())
     await pool.start()
     return pool
 

@@ -17,16 +17,18 @@ from rlx.config import given
 from rlx.config.schema import Config
 from rlx.config.workers import WorkerPlace
 from rlx.data.loading import replay_generation
+from rlx.envs.in_driver import DirectedEpisodes, StandIn
 from rlx.errors import users_code
 from rlx.generation.router import EngineRouter, Replicas
 from rlx.models.download import build_with_model, hub_id
 from rlx.process.bulk import Bulk
 from rlx.process.calls import call
 from rlx.process.log_forwarding import Logged, LogSender
+from rlx.process.serve import invoke
 from rlx.process.user_modules import UserModules
 from rlx.records import Episode, Group, Metrics, ScoredGroup, Task
 from rlx.rollout.causes import ReportedError, cause_of
-from rlx.rollout.endpoint import Endpoint
+from rlx.rollout.endpoint import BehindRouter, Endpoint
 from rlx.rollout.groups import FAILURE_KIND, Assignment, Failed, Graded, Played
 from rlx.rollout.worker import RolloutWorker
 
@@ -58,9 +60,11 @@ class WorkerProcess:
         self._place = place
         self._logs = LogSender([FAILURE_KIND])
         self._engines = EngineRouter(offset=place.index / place.count)
+        self._directed = DirectedEpisodes()
         self._cleanup = AsyncExitStack()
 
-    async def start(self, setup: WorkerSetup) -> None:
+    async def start(self, setup: WorkerSetup, behind: BehindRouter | None) -> str | None:
+        """Behind a router, return the origin at which that reaches this worker."""
         config, cleanup = setup.config, self._cleanup
         _add_variables(setup.variables)
         setup.user_modules.install()
@@ -69,16 +73,17 @@ class WorkerProcess:
         self._environments = environments = await call(self._build_environments, setup)
         chat_format = await call(build_with_model, partial(ChatFormat, today=setup.today), config.model)
 
-        endpoint, rewards = Endpoint(config.endpoint, hub_id(config.model.name)), environments.reward_manager
+        endpoint, rewards = Endpoint(config.endpoint, hub_id(config.model.name), behind), environments.reward_manager
         for part in (endpoint, environments.combined, rewards):
             cleanup.push_async_callback(part.close)
         with users_code("The environment"):
-            context = run_context(config, setup.folder, endpoint, validates=setup.validates)
+            context = run_context(config, setup.folder, endpoint.base_url, validates=setup.validates)
             await environments.combined.start(replace(context, _place=self._place))
         await rewards.start_processes()
         await rewards.start_graders(chat_format.tokenizer, config, setup.today, None, setup.columns)
         play = environments.combined.play
         self._worker = RolloutWorker(play, self._engines, chat_format, endpoint, config.rollout, rewards)
+        return await endpoint.origin() if behind else None
 
     def restore(self, state: Mapping[str, Any] | None) -> dict[str, Any]:
         """Give the environments this state, if there is one, and return theirs."""
@@ -102,6 +107,9 @@ class WorkerProcess:
     def env_state(self) -> tuple[None, dict[str, Any]]:
         return None, self._environments.hooks.state()
 
+    async def directed(self, method: str, *args: Any) -> Any:
+        return await invoke(self._directed, method, args)
+
     async def next_logs(self) -> list[Logged]:
         return await self._logs.next()
 
@@ -114,7 +122,9 @@ class WorkerProcess:
     def _build_environments(self, setup: WorkerSetup) -> Environments:
         config = setup.config
         with users_code("The environment"):
-            environments = Environments.of(config, setup.user_modules.sources, self._place)
+            environments = Environments.of(
+                config, setup.user_modules.sources, self._place, stand_in=StandIn(self._directed)
+            )
             replay_generation(config.data, environments.owners, evaluating=not config.algorithm.trains)
             for source, tasks in setup.checked_tasks.items():
                 for task in tasks:

@@ -39,6 +39,9 @@ class Placement:
     def first_rank_address(self) -> str:
         return self._nodes[self.layout.ranks[0].node].machine.address
 
+    def address_of(self, node_index: int) -> str:
+        return self._nodes[node_index].machine.address
+
     def engine_in_driver(self, python: str | None) -> bool:
         """An engine that runs under an interpreter of its own always needs a process of its own."""
         return self.in_driver and not python

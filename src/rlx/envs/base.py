@@ -42,6 +42,7 @@ class Env(abc.ABC):
     _offers_tools = False  # internal: if so, a chat template that cannot show calls is refused at the start
     _reads_final_answer = False  # internal: the same for one whose reasoning cannot be told from its answer
     _takes_notes_in_check = True  # internal: whether `start` or `play` may need what `check` has seen
+    _directed_by_driver = False  # internal: whether `play` stays in the driver, and only its conversations in workers
 
     @abc.abstractmethod
     async def play(self, task: Task, chat: Chat) -> float | Reward | NoReward:

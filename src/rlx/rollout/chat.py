@@ -81,6 +81,11 @@ class Chat:
         """Time inside this block does not count towards `rollout.timeout`. It is for a queue with its own limit."""
         return self._conversation.watchdog.paused()
 
+    def _require_valid_request(self) -> None:
+        """Internal: raise if the endpoint refused the last request. Agents that catch that go on to a reward of 0."""
+        if reason := self._conversation.invalid_request:
+            raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
+
     @cached_property
     def _toolbox(self) -> "Toolbox":
         from rlx.rollout.tools import Toolbox  # it imports pydantic, which child processes do without

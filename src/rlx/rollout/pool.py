@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 30
 # These have limits of their own, or wait for others. A worker stalls when its event loop no longer turns.
-_LONG_CALLS = ("play", "on_step", "next_logs")
+_LONG_CALLS = ("play", "on_step", "next_logs", "directed")
 
 
 class WorkerPool:
@@ -32,8 +32,13 @@ class WorkerPool:
         env_state: Mapping[str, Any] | None,
         *,
         max_restarts: int,
+        serve: Callable[[Handle], Coroutine[Any, Any, None]] | None = None,
     ) -> None:
-        """Each starter returns a worker whose environments have started. `env_state` is a checkpoint's, or None."""
+        """Each starter returns a worker whose environments have started. `env_state` is a checkpoint's, or None.
+
+        `serve` runs beside each worker, for as long as that lives.
+        """
+        self._serve = serve
         self._starters = starters
         self._env_state = env_state  # the latest that is known, with which a restarted worker goes on
         self._max_restarts = max_restarts
@@ -137,9 +142,11 @@ class WorkerPool:
 
     def _pass_on(self, replicas: Replicas) -> None:
         self._replicas = replicas
-        self._in_background(self._call_each("use_engines", replicas))
+        self.in_background(self._call_each("use_engines", replicas))
 
-    def _in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Run this until the pool closes. Its error fails all groups."""
+
         async def run() -> None:
             try:
                 await work
@@ -173,7 +180,9 @@ class WorkerPool:
         worker = await self._starters[index]()
         try:
             worker.excused = _LONG_CALLS
-            self._in_background(self._show_logs(worker))
+            self.in_background(self._show_logs(worker))
+            if self._serve:
+                self.in_background(self._serve(worker))
             async with self._hooks:
                 self._env_state = await worker.call("restore", self._env_state)
                 sent = None

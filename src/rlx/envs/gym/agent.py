@@ -60,8 +60,7 @@ class Agent:
         async with self._slots.held(chat.waiting), slots.held(chat.waiting):
             row = self._row(task, await chat.address(), chat._member)
             result = await self._run(row, group_failed)
-        if reason := chat._conversation.invalid_request:  # agents that catch the error go on to a reward of 0
-            raise RuntimeError(f"The endpoint could not answer the agent's last request. {reason}")
+        chat._require_valid_request()
         judge_calls = self._gym.judge_calls
         hidden_failure = judge_calls.take_failure(row["_ng_rollout_id"]) if judge_calls else None
         reward = reward_of(result, row, self._server)

@@ -23,6 +23,8 @@ class GymEnv(Env):
     """In this environment, an agent of NeMo Gym plays each episode and gives its reward."""
 
     reads_prompts = False
+    _directed_by_driver = True
+    _takes_notes_in_check = False  # which a worker would need
 
     def __init__(
         self,
