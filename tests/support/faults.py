@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import signal
+from pathlib import Path
 
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.storage import Storage
@@ -67,3 +68,8 @@ def interrupt_a_pipeline():
         return real(self, lr)
 
     Optimizer.step = step
+
+
+def is_told_to_finish(step, metrics):
+    """A callback, by which a run lasts until the file `finish` is there."""
+    return Path("finish").exists()

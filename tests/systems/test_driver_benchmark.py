@@ -10,7 +10,7 @@ from tests.support.runs import ROOT
 
 @pytest.mark.matrix
 def test_the_drivers_benchmark_runs():
-    command = [sys.executable, ROOT / "scripts/bench/driver.py", "--trajectories=16", "--tokens=20"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "scripts.bench.driver", "--episodes=16", "--turns=3", "--ranks=2"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, cwd=ROOT)
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
-    assert result.stdout.startswith("16 x 20 tokens: ")
+    assert result.stdout.startswith("16 episodes of 3 turns, ")

@@ -26,6 +26,7 @@ class RunContext:
     _nodes: Sequence[StartWorker] = ()  # internal: for sandboxes; empty where the run has only this machine
     _group_sizes: Sequence[int] = ()  # internal: in training, and in validation
     _data: Sequence[Path] = ()  # internal: what the config names as data, which a sandbox must not see
+    _patience: float = 600.0  # internal: the seconds after which a silent server counts as dead
     _place: WorkerPlace = WorkerPlace()  # internal: among the rollout workers, which share the run's limits
 
 

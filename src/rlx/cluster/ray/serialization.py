@@ -9,7 +9,9 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 
 from rlx.errors import RankLostError, first_line
 from rlx.process.bulk import Bulk, Stored
@@ -29,7 +31,7 @@ class Message:
     """A message is a pickled value, with the parts of it that Ray must carry itself."""
 
     description: str  # which names the value in an error
-    pickled: bytes
+    pickled: NDArray[np.uint8]  # as an array, which Ray writes to the store and reads there without a copy
     attached: list[Any] = field(default_factory=list)  # each a Stored, a SentByRay, or an index into a result's bulk
 
 
@@ -52,11 +54,26 @@ class _Pickler(pickle.Pickler):
         return len(self.attached) - 1
 
 
+class _ArrayReader(io.RawIOBase):
+    """This reads an array as a file. BytesIO would copy it, and a part of a batch may have gigabytes."""
+
+    def __init__(self, array: NDArray[np.uint8]) -> None:
+        self._unread = array.data
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        part, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+
 class _Unpickler(pickle.Unpickler):
     """This unpickler puts back what was set aside."""
 
-    def __init__(self, pickled: bytes, attached: list[Any]) -> None:
-        super().__init__(io.BytesIO(pickled))
+    def __init__(self, pickled: NDArray[np.uint8], attached: list[Any]) -> None:
+        super().__init__(io.BufferedReader(_ArrayReader(pickled)))
         self._attached = attached
 
     def persistent_load(self, position: int) -> Any:
@@ -69,7 +86,7 @@ def pack(value: Any, description: str, bulk: list[Any] | None = None) -> Message
     pickler = _Pickler(file, bulk)
     with pickling(description):
         pickler.dump(value)
-    return Message(description, file.getvalue(), pickler.attached)
+    return Message(description, np.frombuffer(file.getbuffer(), np.uint8), pickler.attached)
 
 
 def unpack_result(message: Message, bulk_reference: Any) -> Any:

@@ -117,7 +117,7 @@ class GymEnv(Env):
     async def start(self, run: RunContext) -> None:
         from rlx.envs.gym.servers import GymServers
 
-        self._gym = gym = GymServers()
+        self._gym = gym = GymServers(run._patience)
         try:
             async with asyncio.timeout(self._start_timeout):
                 await self._start(run, gym)

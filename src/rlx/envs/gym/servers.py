@@ -18,6 +18,8 @@ from rlx.envs.gym.layout import Layout, Server
 from rlx.envs.gym.packages import Packages
 from rlx.errors import RunError, UserError, first_line
 from rlx.process.service import Service
+from rlx.process.stall_watch import beat_seconds
+from rlx.process.timeouts import fair_timeout
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ _CONNECT_SECONDS = 30.0
 class GymServers:
     """These are all the servers of one Gym, with the HTTP session that reaches them."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
+        """A server that answers nothing for `patience` seconds counts as dead."""
+        self._patience = patience
         # Without cookies, which would mix up the episodes' sessions; without a time limit, as episodes have theirs.
         # No connection is kept, or the idle ones to each agent would add up beyond the limit on open files.
         self.http = aiohttp.ClientSession(
@@ -60,6 +64,7 @@ class GymServers:
                 await self._until_ready(server.name, f"{server.url}/health")
         except RunError as error:  # so early, the cause lies in its config or its installation
             raise UserError(str(error)) from None
+        self._watchers += [asyncio.create_task(self._watch_for_silence(server)) for server in self._servers]
 
     async def read_config(self, url: str, base_url: str) -> Layout:
         """Read the config of a running Gym from its head server at `url`."""
@@ -78,6 +83,7 @@ class GymServers:
         await self._until_ready("the head server", f"{url}/readyz")
         self._servers = list(layout.servers.values())
         self._watchers += [asyncio.create_task(self._watch_port(server)) for server in self._servers]
+        self._watchers += [asyncio.create_task(self._watch_for_silence(server)) for server in self._servers]
 
     async def wait_for_external(self, what: str, url: str) -> None:
         """Wait for a judge's model or a sandbox, which may be starting too. The caller sets the time limit."""
@@ -140,8 +146,23 @@ class GymServers:
             await asyncio.sleep(_HEALTH_SECONDS)
             await self._probe(server)
 
+    async def _watch_for_silence(self, server: Server) -> None:
+        """A frozen server would otherwise fail one episode after another, and cost their tasks."""
+        try:
+            while True:
+                await asyncio.sleep(beat_seconds(self._patience))
+                async with fair_timeout(self._patience):
+                    with contextlib.suppress(aiohttp.ClientError):  # the other watchers report a death
+                        async with self.http.get(f"{server.url}/health"):
+                            pass
+        except TimeoutError:
+            self._report_death(
+                f"{server.name} has answered nothing at {server.url} for {self._patience:g} s, which is the lower of "
+                "rollout.timeout and cluster.stall_timeout. Look at its log, and resume."
+            )
+
     async def _probe(self, server: Server) -> None:
-        # A server that is only busy is left alone; if it stays so, its episodes time out.
+        # A server that is only busy is left alone here.
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             try:
                 async with self.http.get(f"{server.url}/health", timeout=aiohttp.ClientTimeout(_HEALTH_SECONDS)):
