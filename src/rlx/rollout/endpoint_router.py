@@ -43,6 +43,11 @@ class EndpointRouter:
         if earlier:
             await earlier.close()
 
+    async def close(self) -> None:
+        await self._runner.cleanup()
+        for worker in self._workers.values():
+            await worker.close()
+
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         try:
             keys = offered_keys(request, route_of(request)[1], await read_body(request, self._config))
