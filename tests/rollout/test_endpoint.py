@@ -239,7 +239,7 @@ def test_an_agent_that_samples_one_prompt_several_times_trains_on_each_answer(ch
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_that_is_ready_just_as_its_client_leaves_is_not_trained(chatty, monkeypatch, stream):
-    requests, read = [], endpoint.Endpoint._read
+    requests, read = [], endpoint.read_body
 
     async def remembering(self, request):
         requests.append(request)
@@ -256,7 +256,7 @@ def test_an_answer_that_is_ready_just_as_its_client_leaves_is_not_trained(chatty
             await lost
         await post(address)
 
-    monkeypatch.setattr(endpoint.Endpoint, "_read", remembering)
+    monkeypatch.setattr(endpoint, "read_body", remembering)
     stage = Stage(chatty, ["lost", "kept"])
     [sequence] = stage.marked(stage.trajectory(agent(work)))
     assert sequence.endswith("«kept<|end|>»")

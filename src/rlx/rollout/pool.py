@@ -75,7 +75,9 @@ class WorkerPool:
                 self._groups[index] += 1
                 try:
                     with suppress(WorkerDiedError):
-                        return await self._ready[index].call("play", assignment, self._engines.version)
+                        played = await self._ready[index].call("play", assignment, self._engines.version)
+                        if not self._fault:  # which may have failed some of its episodes, and is raised above
+                            return played
                 finally:
                     self._groups[index] -= 1
         finally:
