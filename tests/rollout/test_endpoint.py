@@ -241,9 +241,9 @@ def test_an_agent_that_samples_one_prompt_several_times_trains_on_each_answer(ch
 def test_an_answer_that_is_ready_just_as_its_client_leaves_is_not_trained(chatty, monkeypatch, stream):
     requests, read = [], endpoint.read_body
 
-    async def remembering(self, request):
+    async def remembering(request, config):
         requests.append(request)
-        return await read(self, request)
+        return await read(request, config)
 
     async def work(address):
         stage.engine.running.clear()

@@ -1,7 +1,7 @@
 """A real Ray cluster on this machine, whose nodes each have a network namespace of their own.
 
 A thread carries the packets between them, so that it can delay them or cut a node off without the kernel's netem.
-Packets to any other address are dropped.
+No other address has a route.
 """
 
 import collections
@@ -62,7 +62,6 @@ class Network:
         self._devices[address] = device
         subprocess.run(["ip", "link", "set", name, "netns", str(holder.pid)], check=True)
         steps = ["link set lo up", f"address add {address}/24 dev {name}", f"link set {name} mtu {_MTU} up"]
-        steps.append(f"route add default dev {name}")  # by which Ray finds the node's address
         subprocess.run([*self.inside(-1), "ip", "-batch", "-"], input="\n".join(steps), text=True, check=True)
 
     def _carry(self):
