@@ -44,6 +44,7 @@ class CollapseDetector:
         self._collapse: Collapse | None = None
         self._by_reward: _RewardBesideLoss | None = None
         self._rollouts = rollouts
+        self._first_step: Metrics = {}
         self._recent: deque[Metrics] = deque(maxlen=_BASELINE_STEPS)
         self._best: Sequence[Metrics] = ()  # the consecutive steps with the best mean of the training figure
         self._good: Sequence[Metrics] = ()  # the steps up to the latest that came near it
@@ -81,6 +82,7 @@ class CollapseDetector:
         if row["step"]:
             if "train/reward" not in row and "train/loss" not in row:  # an evaluation's row
                 return
+            self._first_step = self._first_step or row
             self._add_training(row)
         if self._validation_metric(row) in row:
             self._add_validation(row)
@@ -347,10 +349,12 @@ class CollapseDetector:
 
     @cached_property
     def _lowest_reward(self) -> float:
-        """This is what a broken model would earn: 0, or less if the first saved rollouts have a negative reward."""
-        first = [self._rollouts.lines(0, validation=True), self._rollouts.lines(1)]
+        """This is what a broken model would earn: 0, or less if the first step or validation has a negative reward."""
+        first = [self._rollouts.lines(0, validation=True)]
+        if "train/reward_min" not in self._first_step:  # a run that began without this metric saved all its rollouts
+            first.append(self._rollouts.lines(1))
         lines = (line for saved in first for line in itertools.islice(saved, _ROLLOUTS_FOR_LOWEST_REWARD))
-        return min([0.0, *(line["reward"] for line in lines)])
+        return min([0.0, self._first_step.get("train/reward_min", 0.0), *(line["reward"] for line in lines)])
 
 
 class _RewardBesideLoss(CollapseDetector):

@@ -1,13 +1,50 @@
 """Saved rollouts: a file for each step, with a line for each trajectory."""
 
+import asyncio
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rlx.artifacts import files
 from rlx.records import Group, Message, ScoredEpisode, Trajectory
+
+GROUPS_IN_STEP = "groups_in_step"  # the field of each line of a file that holds only a sample of its step's groups
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """A rollout is a trajectory that is to be saved."""
+
+    group: Group
+    trajectory: Trajectory
+    training: dict[str, float]  # the fields of its line that the update gave
+
+    @classmethod
+    def trained(cls, episode: ScoredEpisode, **more: float) -> Self:
+        training = {"shaped_reward": episode.shaped_reward, "advantage": episode.advantage}
+        if episode.sampler_gap is not None:  # under algorithm.seq_logprob_error_threshold
+            training |= {"seq_logprob_error": episode.sampler_gap, "dropped": episode.dropped}
+        return cls(episode.group, episode.trajectory, training | more)
+
+
+@dataclass(frozen=True)
+class RolloutFile:
+    """This is all that is needed to write the file of a step or of a validation."""
+
+    step: int
+    validation: bool
+    rollouts: deque[Rollout]
+    with_tokens: bool
+
+    def take_lines(self) -> Iterator[dict[str, Any]]:
+        """Yield the lines, and let go of each rollout, so that its memory is free before the file is complete."""
+        while self.rollouts:
+            rollout = self.rollouts.popleft()
+            yield describe(rollout.group, rollout.trajectory, self.with_tokens, **rollout.training)
 
 
 def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training: float | None) -> dict[str, Any]:
@@ -39,11 +76,6 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
     return line
 
 
-def gap_of(episode: ScoredEpisode) -> dict[str, Any]:
-    """Return the fields that a line has under algorithm.seq_logprob_error_threshold."""
-    return {} if episode.sampler_gap is None else {"seq_logprob_error": episode.sampler_gap, "dropped": episode.dropped}
-
-
 def calls_of(message: Message) -> list[str]:
     """Return the tool calls of a message, for people to read."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
@@ -62,6 +94,9 @@ class Rollouts:
         self._check_lock()
         self.folder.mkdir(exist_ok=True)
         files.write_text(self.path(step, validation), map(files.json_line, lines))
+
+    async def write_in_thread(self, file: RolloutFile) -> None:
+        await asyncio.to_thread(self.write, file.step, file.take_lines(), validation=file.validation)
 
     def lines(self, step: int, *, validation: bool = False) -> Iterator[dict[str, Any]]:
         return iter(files.Journal(self.path(step, validation)))

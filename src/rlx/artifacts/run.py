@@ -13,7 +13,7 @@ from rlx.artifacts.early_finish import EarlyFinish
 from rlx.artifacts.folder_lock import FolderLostError
 from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.report.page import refresh_report
-from rlx.artifacts.rollouts import describe, gap_of
+from rlx.artifacts.rollout_writer import RolloutWriter
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.saving import CheckpointSaver
 from rlx.artifacts.stopping import Stopper
@@ -52,6 +52,7 @@ class Run:
         stopper: Stopper,
         recorder: MetricsRecorder,
         saver: CheckpointSaver,
+        rollout_writer: RolloutWriter,
         profiler: StepProfiler,
         validate: Validate | None,
         export: Callable[[], Awaitable[None]],
@@ -65,11 +66,14 @@ class Run:
         self._stopper = stopper
         self._recorder = recorder
         self._saver = saver
+        self._rollout_writer = rollout_writer
         self._profiler = profiler
         self._validate = validate
         self._export = export
         self._rollout_buffer = rollout_buffer
         self._callbacks = callbacks
+        has_users_logger = any(not logger._target_.startswith("rlx.") for logger in config.logger.values())
+        self._may_read_rollouts = bool(callbacks) or has_users_logger  # of the step that they are told about
         self._early_finish = EarlyFinish(config, folder.metrics)
         if state.early_finish and state.early_finish["steps"] != config.run.steps:  # the user has it go on
             state.early_finish = None
@@ -115,10 +119,8 @@ class Run:
     def commit(self, tasks: Sequence[Group | TaskOutcome], result: StepResult, data_state: dict[str, Any]) -> None:
         """Count one more step. From here on, a checkpoint holds the new weights with the new position in the data."""
         step = self.step + 1
-        if result.episodes:
-            with self.timing("train"):
-                self._save_rollouts(step, result)
         self._folder.ledger.append(self._ledger_entry(step, task) for task in tasks)
+        self._rollout_writer.begin_training(step, result.episodes)
         self._state.step = step
         self._state.metrics = {"step": step, **result.metrics}
         self._state.recorded = False
@@ -133,6 +135,7 @@ class Run:
         """
         self._state.metrics |= metrics or {}
         await self._saver.raise_if_failed()
+        await (self._rollout_writer.wait() if self._may_read_rollouts else self._rollout_writer.make_room())
         if self._phase_seconds:
             self._add_timings()
             rollout_seconds = self._phase_seconds.get("time/rollout", 0.0)
@@ -155,25 +158,12 @@ class Run:
     async def finish(self) -> None:
         """Export the result, mark the run as finished, and print its summary."""
         self._recorder.close_progress_bar()
+        await self._rollout_writer.wait()
         await self._saver.wait()
         await self.checkpoint_on_error(self._export())
         self._folder.finish(self.step, self._state.early_finish)
         await self._write_report()
         log.info(summary(self._folder))
-
-    def _save_rollouts(self, step: int, result: StepResult) -> None:
-        lines = (
-            describe(
-                episode.group,
-                episode.trajectory,
-                self._config.run.save_tokens,
-                shaped_reward=episode.shaped_reward,
-                advantage=episode.advantage,
-                **gap_of(episode),
-            )
-            for episode in result.episodes
-        )
-        self._folder.rollouts.write(step, lines)
 
     def _ledger_entry(self, step: int, ended: Group | TaskOutcome) -> dict[str, Any]:
         outcome: str = ended.outcome
@@ -255,5 +245,6 @@ class Run:
 
     async def _write_report(self) -> None:
         start = time.monotonic()
+        await self._rollout_writer.wait()
         await asyncio.to_thread(refresh_report, self._folder)
         self._report_due = time.monotonic() + max(_REPORT_SECONDS, 100 * (time.monotonic() - start))

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -36,12 +36,17 @@ class CheckpointSaver:
         folder: RunFolder,
         models: Mapping[str, Saveable],
         note_duration: Callable[[float], None],
+        rollouts_written: Callable[[], Awaitable[None]],
     ) -> None:
-        """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds."""
+        """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds.
+
+        `rollouts_written` returns once the rollouts of the steps so far are on the disk.
+        """
         self._config = config
         self._folder = folder
         self._models = models
         self._note_duration = note_duration
+        self._rollouts_written = rollouts_written
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self, state: RunState, rollout_buffer: Mapping[int, Group]) -> None:
@@ -80,8 +85,11 @@ class CheckpointSaver:
             for name, model in self._models.items():
                 await model.save(folder / name)
             copied.set()
-            for model in self._models.values():
-                await model.saved()
+            try:
+                await self._rollouts_written()  # a resume from here would never write them again
+            finally:
+                for model in self._models.values():
+                    await model.saved()
 
         await checkpoints.save(state, save_models)
         if rollout_buffer:  # afterwards, since a checkpoint is complete without it

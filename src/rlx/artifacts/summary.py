@@ -1,12 +1,14 @@
 """The closing summary of a run, made from its folder, so that it covers what came before a resume too."""
 
 import re
+from itertools import islice
+from statistics import fmean
 from typing import Any
 
 from rlx.artifacts.checkpoints import read_versioned
 from rlx.artifacts.diagnosis import collapse_of, diagnosis
 from rlx.artifacts.ranking import failures_behind, skips_behind
-from rlx.artifacts.rollouts import calls_of
+from rlx.artifacts.rollouts import Rollouts, calls_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.secrets import concealed
 from rlx.records import Metrics, first_answer
@@ -38,15 +40,7 @@ def summary(folder: RunFolder) -> str:
         if count := sum(row.get(name, 0) for row in rows):
             lines.append(f"  {count} {what}")
 
-    validation = len(folder.rollouts.steps(validation=True)) > 1
-    if steps := folder.rollouts.steps(validation=validation):
-        before, after = _example_pair(
-            *(folder.rollouts.read(step, validation=validation) for step in (steps[0], steps[-1]))
-        )
-        lines += ["", f"Prompt: {_prompt(before)}", f"Before (reward {before['reward']:g}): {_answer(before)}"]
-        if after["task_id"] != before["task_id"]:
-            lines.append(f"Prompt: {_prompt(after)}")
-        lines.append(f"After (reward {after['reward']:g}): {_answer(after)}")
+    lines += _examples(folder.rollouts, int(rows[-1]["step"]))
     model = f"{folder.model} (after the collapse)" if collapse else folder.model
     return "\n".join([*lines, "", f"Model:  {model}", f"Report: {folder.report}"])
 
@@ -85,16 +79,40 @@ def _evaluation(folder: RunFolder) -> str:
     return "\n".join([*lines, "", f"Results: {folder.results}", f"Report:  {folder.report}"])
 
 
-def _example_pair(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Two rollouts to show: of the first task whose reward moved as the mean did, or else the first of each step."""
+def _examples(rollouts: Rollouts, last_step: int) -> list[str]:
+    """Return the lines that show an early answer and a late one."""
+    validation = len(rollouts.steps(validation=True)) > 1
+    if not (steps := rollouts.steps(validation=validation)):
+        return []
+    ends = steps[0], steps[-1]
+    # Only the rewards are kept, since the whole files of a large step would take gigabytes.
+    rewards = {
+        step: [(line["task_id"], line["reward"]) for line in rollouts.lines(step, validation=validation)]
+        for step in set(ends)
+    }
+    before, after = (
+        next(islice(rollouts.lines(step, validation=validation), number, None))
+        for step, number in zip(ends, _example_pair(*(rewards[step] for step in ends)), strict=True)
+    )
+    is_whole_run = validation or ends == (1, last_step)
+    first, last = ("Before", "After") if is_whole_run else (f"At step {step}" for step in ends)
+    lines = ["", f"Prompt: {_prompt(before)}", f"{first} (reward {before['reward']:g}): {_answer(before)}"]
+    if first == last:
+        return lines
+    if after["task_id"] != before["task_id"]:
+        lines.append(f"Prompt: {_prompt(after)}")
+    return [*lines, f"{last} (reward {after['reward']:g}): {_answer(after)}"]
 
-    def mean(lines: list[dict[str, Any]]) -> float:
-        return sum(line["reward"] for line in lines) / len(lines)
 
-    trend = mean(after) - mean(before)
-    later = {line["task_id"]: line for line in reversed(after)}
-    pairs = [(line, later[line["task_id"]]) for line in before if line["task_id"] in later] or [(before[0], after[0])]
-    return next((pair for pair in pairs if (pair[1]["reward"] - pair[0]["reward"]) * trend > 0), pairs[0])
+def _example_pair(before: list[tuple[str, float]], after: list[tuple[str, float]]) -> tuple[int, int]:
+    """Return the numbers of two rollouts to show, given each one's task and reward.
+
+    They are of the first task whose reward moved as the mean did, or else the first of each step.
+    """
+    trend = fmean(reward for _, reward in after) - fmean(reward for _, reward in before)
+    later = {task: number for number, (task, _) in reversed(list(enumerate(after)))}
+    pairs = [(number, later[task]) for number, (task, _) in enumerate(before) if task in later] or [(0, 0)]
+    return next(((old, new) for old, new in pairs if (after[new][1] - before[old][1]) * trend > 0), pairs[0])
 
 
 def _prompt(line: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from rlx.algorithms.samples import keep_least_likely_tokens
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.recorder import MetricsRecorder
 from rlx.artifacts.rollout_buffer import read_rollout_buffer
+from rlx.artifacts.rollout_writer import RolloutWriter
 from rlx.artifacts.run import RolloutBuffer, Run, Validate
 from rlx.artifacts.run_folder import RunFolder
 from rlx.artifacts.saving import CheckpointSaver
@@ -114,6 +115,7 @@ class Builder:
         self._processes = processes
         self._cleanup = cleanup
         self._model_files = ModelFiles(experiment.config)
+        self._rollout_writer = RolloutWriter(self._config.run, folder.rollouts.write_in_thread)
         self._today = datetime.fromisoformat(folder.manifest["created"])  # for chat templates, also after a resume
 
     async def build(self) -> Loop:
@@ -171,7 +173,7 @@ class Builder:
 
         validate = None
         if data.validation:
-            validation = Validation(config, data.validation, started.worker, started.sampling, folder.rollouts)
+            validation = Validation(config, data.validation, started.worker, started.sampling, self._rollout_writer)
             validate = _keeping_env_state(partial(rl.validate, validation, learner, engines), rollouts, state)
         export = partial(self._export_model, policy, started.chat_format)
         run = self._new_run(models, validate, export, rollouts.rollout_buffer)
@@ -180,8 +182,10 @@ class Builder:
 
     def _evaluation_loop(self, started: _RolloutParts) -> Loop:
         tasks = required(self._experiment.data.train)
-        envs = started.envs
-        evaluation = Evaluation(self._config, tasks, started.worker, started.sampling, self._folder, self._state, envs)
+        folder, writer = self._folder, self._rollout_writer
+        evaluation = Evaluation(
+            self._config, tasks, started.worker, started.sampling, folder, writer, self._state, started.envs
+        )
         run = self._new_run(started.models, validate=None, export=evaluation.write_results)
         return Loop(run, {"evaluation": evaluation})
 
@@ -200,7 +204,7 @@ class Builder:
             validate = partial(learner.validate, SupervisedValidationSet(config, data.validation, tokenize))
             if started:
                 tasks = required(data.played_validation)
-                validation = Validation(config, tasks, started.worker, started.sampling, self._folder.rollouts)
+                validation = Validation(config, tasks, started.worker, started.sampling, self._rollout_writer)
                 by_reward = partial(validate_by_reward, validate, validation, started.engines)
                 validate = _carrying_env_state(by_reward, started.envs, batches, self._state)
         run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
@@ -290,7 +294,9 @@ class Builder:
         rollout_buffer: Callable[[], RolloutBuffer] = dict,
     ) -> Run:
         config, folder = self._config, self._folder
-        saver = CheckpointSaver(config, folder, models.trained, partial(self._stopper.note_duration, "save"))
+        note_duration = partial(self._stopper.note_duration, "save")
+        saver = CheckpointSaver(config, folder, models.trained, note_duration, self._rollout_writer.wait)
+        self._cleanup.push_async_callback(self._rollout_writer.close)
         self._cleanup.push_async_callback(saver.close)
         return Run(
             config,
@@ -299,6 +305,7 @@ class Builder:
             stopper=self._stopper,
             recorder=self._recorder,
             saver=saver,
+            rollout_writer=self._rollout_writer,
             profiler=Profiler(models.ranks, config.run.profile, folder.path.absolute() / "profiles"),
             validate=validate,
             export=export,

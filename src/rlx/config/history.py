@@ -124,6 +124,8 @@ CHANGES: list[Added | Changed | Moved] = [
     Added("policy.first_stage_layers", default=None, earlier=None),
     Added("policy.last_stage_layers", default=None, earlier=None),
     Added("rollout.workers", default=None, earlier=None),
+    Added("run.save_rollouts_every", default=1, earlier=1),
+    Added("run.save_rollout_groups", default=None, earlier=None),
 ]
 
 # Runs of the first release name their algorithm and environment by these paths. Later runs store the option's name.

@@ -62,6 +62,11 @@ def _general(config: Config) -> Iterator[Feature]:
     truncation = ["generation.top_p", "generation.top_k"]
     yield algorithm.trains, "training; set validation.top_p or top_k", truncation
     yield not config.validates_by_reward, "an RL algorithm; set validation.top_p or top_k", truncation
+    thinning, is_rl = ["run.save_rollouts_every", "run.save_rollout_groups"], algorithm.trains and algorithm.samples
+    yield is_rl, "an RL algorithm; validation and evaluation save all their rollouts", thinning
+    if is_rl and not config.run.save_rollouts_every:
+        yield False, "run.save_rollouts_every", ["run.save_rollout_groups"]
+        yield config.data.validates, "run.save_rollouts_every, or data.validation", ["run.save_tokens"]
     yield config.needs_ranks, "training or a reward model", ["policy"]
     yield not config.generation.package, "generation=torch", ["generation.max_cached_tokens"]
     yield algorithm.trains or not config.needs_ranks, "training", ["policy.router_replay"]

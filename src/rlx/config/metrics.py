@@ -10,6 +10,7 @@ from rlx.config.schema import Config
 METRICS = (
     "step",
     "train/reward",
+    "train/reward_min",
     "train/shaped_reward",
     "train/loss",
     "train/grad_norm",

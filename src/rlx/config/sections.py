@@ -218,6 +218,8 @@ class RunConfig(Section):
     seed: int = key(0, "decides the data order, the sampling and any new weights", ge=0)
     validate_every: int = key(10, "steps between validations; the first and last always validate", ge=0)
     dir: str | None = key(None, "the run folder; an existing one is resumed; null is a new one under runs/")
+    save_rollouts_every: int = key(1, "save the training rollouts of every Nth step; 0 saves none", ge=0)
+    save_rollout_groups: int | None = key(None, "save at most so many groups of a step, at random; null is all", ge=1)
     save_tokens: bool = key(False, "add token ids, loss masks and any kept sets to the saved rollouts")
     profile: list[int] = key([], "steps for which each rank writes a torch profiler trace to profiles/")
     accept_changes: bool = key(False, "resume although the model, data, reward, algorithm or optimizer changed")

@@ -1,10 +1,13 @@
 """Plays the tasks of `algorithm=eval` a step at a time, and keeps their scores."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any, cast
 
 from rlx.artifacts import checksums, files
 from rlx.artifacts.checkpoints import RunState, write_versioned
+from rlx.artifacts.rollout_writer import RolloutWriter
+from rlx.artifacts.rollouts import describe
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.algorithms import EvalConfig
 from rlx.config.rewards import ENV_REWARD
@@ -17,7 +20,7 @@ from rlx.rollout.failures import FailureTracker
 from rlx.rollout.groups import GroupPlayer
 from rlx.rollout.metrics import problem_of, subsets_of
 from rlx.rollout.scoreboard import Scoreboard, pass_at_k_values
-from rlx.rollout.validation import play_groups, require_an_episode, rollout_lines
+from rlx.rollout.validation import play_groups, require_an_episode
 
 
 class Evaluation:
@@ -30,6 +33,7 @@ class Evaluation:
         worker: GroupPlayer,
         sampling: Sampling,
         folder: RunFolder,
+        writer: RolloutWriter,
         state: RunState,
         envs: StatefulEnvs,
     ) -> None:
@@ -39,6 +43,7 @@ class Evaluation:
         self._worker = worker
         self._sampling = sampling
         self._folder = folder
+        self._writer = writer
         self._envs = envs
         env_has_weight = ENV_REWARD not in config.rewards or config.rewards[ENV_REWARD].weight != 0
         ks = pass_at_k_values(config, tasks)
@@ -64,11 +69,12 @@ class Evaluation:
             require_an_episode(groups)
         return groups
 
-    def add(self, groups: Sequence[Group], step: int) -> StepResult:
+    async def add(self, groups: Sequence[Group], step: int) -> StepResult:
         """Save the rollouts that `play` gave for this step, and return the metrics over all steps so far."""
-        saved_rollouts, lines = self._folder.rollouts, rollout_lines(self._config, groups)
-        saved_rollouts.write(step + 1, lines, validation=True)
-        self._checksums.append(checksums.of_file(saved_rollouts.path(step + 1, validation=True)))
+        await self._writer.write_validation(step + 1, groups)
+        path = self._folder.rollouts.path(step + 1, validation=True)
+        self._checksums.append(await asyncio.to_thread(checksums.of_file, path))
+        lines = [describe(group, each, with_tokens=False) for group in groups for each in group.trajectories]
         self._scoreboard.add([group.task for group in groups if group.outcome != "too_long"], lines)
         self._too_long_prompts += sum(group.outcome == "too_long" for group in groups)
         self._skipped_prompts += sum(group.outcome == "skipped" for group in groups)

@@ -110,6 +110,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
         _with_subsets("train", groups, _describe)
         | uniform
         | {
+            "train/reward_min": min(map(min, rewards)),
             "train/entropy": negative_logprob
             / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
             "train/groups_all_right": fmean(at_least(min(group), 1) for group in judged),

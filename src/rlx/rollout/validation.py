@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from rlx.artifacts.rollouts import Rollouts, describe
+from rlx.artifacts.rollout_writer import RolloutWriter
 from rlx.config.schema import Config
 from rlx.data.mixture import Tasks
 from rlx.errors import UserError
@@ -24,14 +23,14 @@ class Validation:
     """This plays the validation set of a training run, and saves its rollouts."""
 
     def __init__(
-        self, config: Config, tasks: Tasks, worker: GroupPlayer, sampling: Sampling, saved_rollouts: Rollouts
+        self, config: Config, tasks: Tasks, worker: GroupPlayer, sampling: Sampling, writer: RolloutWriter
     ) -> None:
         """`sampling` is that of training."""
         self._config = config
         self._tasks = tasks
         self._worker = worker
         self._sampling = sampling
-        self._saved_rollouts = saved_rollouts
+        self._writer = writer
         self.group_size = config.validation.samples_per_prompt
 
     async def play(self, step: int) -> list[Group]:
@@ -40,7 +39,7 @@ class Validation:
         failures = FailureTracker(self.group_size, config.rollout)
         groups = await play_groups(config, tasks, self._worker, self._sampling, failures, step)
         require_an_episode(groups)
-        self._saved_rollouts.write(step, rollout_lines(config, groups), validation=True)
+        await self._writer.write_validation(step, groups)
         return groups
 
 
@@ -83,11 +82,6 @@ async def _watch_failures(playing: Sequence[asyncio.Task[Group]], failures: Fail
     """Look at the groups in order as they end, so that a dead grader stops the run early."""
     for group in playing:
         failures = failures.after([await group])
-
-
-def rollout_lines(config: Config, groups: Sequence[Group]) -> list[dict[str, Any]]:
-    with_tokens = config.run.save_tokens
-    return [describe(group, trajectory, with_tokens) for group in groups for trajectory in group.trajectories]
 
 
 def require_an_episode(groups: Sequence[Group]) -> None:

@@ -9,6 +9,7 @@ async def evaluate(evaluation: Evaluation, run: Run) -> None:
     while not run.finished:
         with run.timing("rollout"):
             groups = await run.interruptible(evaluation.play(run.step))
-        result = evaluation.add(groups, run.step)
+        result = await evaluation.add(groups, run.step)
         run.commit(groups, result, await evaluation.state())
+        del groups  # or they would stay in memory beside those of the next step
         await run.end_step()

@@ -28,6 +28,7 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
             result = await run.checkpoint_on_error(learner.update(groups, run.step), BeforeUpdateError)
         # This adds 1 to run.step. It comes before the sync, so that the update is saved if the sync fails.
         run.commit(groups, result.with_metrics(rollouts.metrics), rollouts.state())
+        del groups, result  # or they would stay in memory beside those of the next step
         with run.timing("sync"):
             await run.checkpoint_on_error(engines.sync(run.step))
         idle_share = await engines.take_idle_share()

@@ -21,7 +21,7 @@ from rlx.artifacts.comparison.results import (
 from rlx.artifacts.comparison.runs import StoredRun
 from rlx.artifacts.comparison.seeds import SeedGroup, seed_groups, seed_table
 from rlx.artifacts.diagnosis import diagnosis
-from rlx.artifacts.report.examples import changed_prompts, evaluation_rollouts, training_rollouts
+from rlx.artifacts.report.examples import changed_prompts, evaluation_rollouts, thinning_note, training_rollouts
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.identity import differing_keys
 from rlx.records import Metrics
@@ -75,6 +75,7 @@ def _run(run: StoredRun, runs: int) -> dict[str, Any]:
         "curves": {name: _thinned(curve, points) for name, curve in curves.items()},
         "ends": ends,
         "seconds": {name: sum(curve.values()) for name, curve in series.items() if name.startswith("time/")},
+        "thinning": thinning_note(run),
         "rollouts": list(evaluation_rollouts(run, runs) if run.is_evaluation else training_rollouts(run.folder, runs)),
     }
 

@@ -9,7 +9,7 @@ from rlx.artifacts.comparison.paired import Comparison, Problem
 from rlx.artifacts.comparison.prompts import SavedRollout, prompt_of
 from rlx.artifacts.comparison.results import ALL, results_of, subset_label
 from rlx.artifacts.comparison.runs import StoredRun
-from rlx.artifacts.rollouts import calls_of
+from rlx.artifacts.rollouts import GROUPS_IN_STEP, calls_of
 from rlx.artifacts.run_folder import RunFolder
 from rlx.chat.messages import with_inline_reasoning
 
@@ -29,7 +29,18 @@ def training_rollouts(folder: RunFolder, runs: int) -> Iterator[dict[str, Any]]:
     for validation, step in chosen:
         title = f"{'validation' if validation else 'training'}, step {step}"
         saved = folder.rollouts.lines(step, validation=validation)
-        yield {"title": title, **_first_groups(saved, _ROLLOUT_BYTES // runs // len(chosen))}
+        groups = _first_groups(saved, _ROLLOUT_BYTES // runs // len(chosen))
+        first_line = next(folder.rollouts.lines(step, validation=validation), {})
+        yield {"title": title, "sampled_from": first_line.get(GROUPS_IN_STEP), **groups}
+
+
+def thinning_note(run: StoredRun) -> str | None:
+    """Return a sentence that says which steps have training rollouts, unless all do."""
+    every = run.config.get("run.save_rollouts_every", 1)
+    if every == 1 or "train/reward" not in run.last_row:
+        return None
+    saves = f"the training rollouts of one step in {every}" if every else "no training rollouts"
+    return f"{run.name} saves {saves} (run.save_rollouts_every={every}). Its curves cover all episodes."
 
 
 def evaluation_rollouts(run: StoredRun, runs: int) -> Iterator[dict[str, Any]]:

@@ -264,6 +264,7 @@ function offer(id, options) {
 }
 
 function showRollouts() {
+  $("thinning").textContent = runs.map((run) => run.thinning).filter(Boolean).join(" ");
   const browsable = runs.filter((run) => run.rollouts.length);
   $("browser").hidden = !browsable.length;
   if (!browsable.length) return;
@@ -280,8 +281,10 @@ function showRollouts() {
   }
   lines = lines.filter((line) => !(line.reward < $("low").valueAsNumber || line.reward > $("high").valueAsNumber));
   lines.sort((a, b) => [0, -1, 1][$("order").selectedIndex] * (a.reward - b.reward));
-  const held = step.has_all ? `this ${part}'s` : `the ${part}'s first`;
-  const rest = step.has_all ? "" : " The others are in rollouts/, in the run's folder.";
+  const whole = step.sampled_from ? "sample" : part;
+  const held = step.has_all ? `this ${whole}'s` : `the ${whole}'s first`;
+  let rest = step.has_all ? "" : " The others are in rollouts/, in the run's folder.";
+  if (step.sampled_from) rest += ` The run saved a random sample of the step's ${step.sampled_from} groups.`;
   $("count").textContent = `${Math.min(lines.length, MOST_SHOWN)} of ${held} ${step.lines.length} rollouts.${rest}`;
   $("rollouts").replaceChildren(...lines.slice(0, MOST_SHOWN).map(rollout));
   $("rollouts").firstChild?.setAttribute("open", "");
