@@ -153,7 +153,6 @@ def _train_through_faults(
         identity[MODELS] = models.records()
         if is_restart:
             _check_same_models(folder, identity)
-        folder.checkpoints.newest(read_weights=True)
         folder.begin(config, identity, command)
         loadable = _with_fetched_models(experiment, folder, models)
         try:

@@ -1,5 +1,6 @@
 """A run never goes on from files that are not as it wrote them, and no remedy costs what can be saved."""
 
+import asyncio
 import io
 import json
 import os
@@ -130,7 +131,7 @@ def test_damage_to_the_tensors_of_the_first_release_is_found_by_their_crcs(rlx):
         start = whole.index(b"data/0", place.offset)
         flip(path, first := whole.index(tensor.numpy().tobytes(), start))
         with pytest.raises(UserError, match="is damaged"):
-            Checkpoints(Path("run/checkpoints")).newest(read_weights=True)
+            asyncio.run(Checkpoints(Path("run/checkpoints")).check_weights(2))
         flip(path, first)
     rlx(*arguments)
     assert_continued("sft")

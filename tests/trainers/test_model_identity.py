@@ -70,7 +70,7 @@ def test_only_the_files_of_the_model_count_and_an_unchanged_one_is_not_read_agai
         Path("base", name).write_text("{}")
     with monkeypatch.context() as patch:
         patch.setattr("rlx.artifacts.model_records._known", {})  # as in a new process
-        patch.delattr(checksums.hashlib, "file_digest")
+        patch.setattr(checksums, "of_file", lambda path: pytest.fail(f"{path} was read again"))
         assert "from step 1" in rlx(*arguments, "dry_run=true")
     for name in ("chat_template.jinja", "generation_config.json", "tokenizer.json"):
         shutil.copytree("base", "edited")

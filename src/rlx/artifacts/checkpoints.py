@@ -5,13 +5,14 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from rlx.artifacts import checksums, files
+from rlx.artifacts.checksums import ChecksumsOf
 from rlx.artifacts.ranking import rank_of
 from rlx.config.sections import CheckpointConfig
 from rlx.errors import UserError, first_line
@@ -101,13 +102,23 @@ def check_files(checkpoint: Path) -> None:
     if (expected := read_state(checkpoint).files) is None:
         _check_first_release_files(checkpoint)
         return
-    for name in expected:
+    with _reading(checkpoint, expected):
+        _compare(checkpoint, expected, checksums.of_files(checkpoint, expected))
+
+
+@contextmanager
+def _reading(checkpoint: Path, names: Collection[str]) -> Iterator[None]:
+    """Raise DamagedError if one of these files is missing, or if the block cannot read it."""
+    for name in names:
         if not (checkpoint / name).is_file():
             raise DamagedError(f"{checkpoint / name} is missing.")
     try:
-        found = checksums.of_files(checkpoint, expected)
+        yield
     except OSError as error:
         raise DamagedError(f"{error.filename or checkpoint} cannot be read: {error.strerror}.") from None
+
+
+def _compare(checkpoint: Path, expected: dict[str, str], found: dict[str, str]) -> None:
     for name, checksum in expected.items():
         if found[name] != checksum:
             raise DamagedError(f"{checkpoint / name} is damaged: it does not match its checksum.")
@@ -149,14 +160,12 @@ class Checkpoints:
             raise DamagedError(f"{self.path(step)} is damaged: its {_STATE} is that of step {state.step}.")
         return state
 
-    def newest(self, *, read_weights: bool = False) -> RunState:
+    def newest(self) -> RunState:
         """Return the state of the last checkpoint, or else that of the run's beginning. Raises if it is damaged."""
         steps = self.steps()
         try:
             if not steps:
                 return _read_state(self._start) if self._start.exists() else RunState()
-            if read_weights:
-                check_files(self.path(steps[-1]))
             return self.state(steps[-1])
         except DamagedError as damage:
             remedy = (
@@ -165,6 +174,18 @@ class Checkpoints:
                 else "It holds only the size of a micro-batch, so remove it."
             )
             raise UserError(f"{damage} {remedy}") from None
+
+    async def check_weights(self, step: int, checksums_of: ChecksumsOf = checksums.in_thread) -> None:
+        """Have all the weights of this step read, and raise with a remedy unless they are as they were saved."""
+        checkpoint = self.path(step)
+        try:
+            if (expected := self.state(step).files) is None:
+                await asyncio.to_thread(_check_first_release_files, checkpoint)
+                return
+            with _reading(checkpoint, expected):
+                _compare(checkpoint, expected, await checksums_of(checkpoint, expected))
+        except DamagedError as damage:
+            raise UserError(f"{damage} {await asyncio.to_thread(self._remedy_for_damage, step)}") from None
 
     def newest_intact(self, before: int) -> int | None:
         for step in reversed(self.steps()):
@@ -191,7 +212,12 @@ class Checkpoints:
         self.folder.mkdir(exist_ok=True)
         _write_state(self.path(state.step) / _STATE if state.step else self._start, state)
 
-    async def save(self, state: RunState, save_weights: Callable[[Path], Awaitable[None]]) -> None:
+    async def save(
+        self,
+        state: RunState,
+        save_weights: Callable[[Path], Awaitable[None]],
+        checksums_of: ChecksumsOf = checksums.in_thread,
+    ) -> None:
         self._check_lock()
         if state.step in self.steps():  # the weights of a step never change
             saved = self.state(state.step)
@@ -200,7 +226,7 @@ class Checkpoints:
             return
         with files.new_folder(self.path(state.step)) as folder:
             await save_weights(folder)
-            written = await asyncio.to_thread(checksums.of_files, folder, checksums.files_in(folder))
+            written = await checksums_of(folder, checksums.files_in(folder))
             self._check_lock()
             _write_state(folder / _STATE, replace(state, files=written))
 

@@ -1,11 +1,23 @@
 """SHA-256 checksums of files, as `sha256sum` prints them."""
 
+import asyncio
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from rlx.process import progress
+
+_BLOCK_BYTES = 2**20
+
+# From a folder and the names of files in it to their checksums. It raises OSError if one cannot be read.
+ChecksumsOf = Callable[[Path, Iterable[str]], Awaitable[dict[str, str]]]
+
+
+async def in_thread(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    return await asyncio.to_thread(of_files, folder, names)
 
 
 def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
@@ -16,8 +28,12 @@ def of_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def of_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+            progress.tick()  # a rank that reads a large shard from a slow disk has not stalled
+    return digest.hexdigest()
 
 
 def of_json(value: Any) -> str:

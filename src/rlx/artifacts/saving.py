@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.checksums import ChecksumsOf
 from rlx.artifacts.rollout_buffer import write_rollout_buffer
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.schema import Config
@@ -35,6 +36,7 @@ class CheckpointSaver:
         config: Config,
         folder: RunFolder,
         models: Mapping[str, Saveable],
+        checksums_of: ChecksumsOf,
         note_duration: Callable[[float], None],
         rollouts_written: Callable[[], Awaitable[None]],
     ) -> None:
@@ -45,6 +47,7 @@ class CheckpointSaver:
         self._config = config
         self._folder = folder
         self._models = models
+        self._checksums_of = checksums_of
         self._note_duration = note_duration
         self._rollouts_written = rollouts_written
         self._writing: asyncio.Task[None] | None = None
@@ -91,7 +94,7 @@ class CheckpointSaver:
                 for model in self._models.values():
                     await model.saved()
 
-        await checkpoints.save(state, save_models)
+        await checkpoints.save(state, save_models, self._checksums_of)
         if rollout_buffer:  # afterwards, since a checkpoint is complete without it
             path, identity = checkpoints.rollout_buffer(state.step), self._folder.manifest["identity"]
             await asyncio.to_thread(write_rollout_buffer, path, rollout_buffer, identity)

@@ -43,6 +43,7 @@ from rlx.generation.engines import Engines
 from rlx.models.download import hub_id
 from rlx.policy.base import Policy
 from rlx.policy.profiler import Profiler
+from rlx.policy.rank_checksums import checksums_by_ranks
 from rlx.process.concurrency import gather
 from rlx.records import Metrics, Sampling, required
 from rlx.rollout.collector import RolloutCollector
@@ -279,6 +280,8 @@ class Builder:
 
     async def _start_models(self, starter: ModelStarter, chat_format: ChatFormat) -> Models:
         """Start the learner's models, with the weights of the last checkpoint if there is one."""
+        if self._state.step and self._config.algorithm.trains:
+            await self._folder.checkpoints.check_weights(self._state.step, partial(checksums_by_ranks, starter.ranks))
         models = await start_models(self._config, starter, chat_format.tokenizer)
         if step := self._state.step:
             for name, model in models.trained.items():
@@ -295,7 +298,8 @@ class Builder:
     ) -> Run:
         config, folder = self._config, self._folder
         note_duration = partial(self._stopper.note_duration, "save")
-        saver = CheckpointSaver(config, folder, models.trained, note_duration, self._rollout_writer.wait)
+        checksums_of = partial(checksums_by_ranks, models.ranks)
+        saver = CheckpointSaver(config, folder, models.trained, checksums_of, note_duration, self._rollout_writer.wait)
         self._cleanup.push_async_callback(self._rollout_writer.close)
         self._cleanup.push_async_callback(saver.close)
         return Run(

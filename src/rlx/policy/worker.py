@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlx.artifacts import checksums
 from rlx.models.base import Model
 from rlx.models.device import compute, free_memory
 from rlx.models.gpu_check import require_working_gpu
@@ -97,6 +98,13 @@ class TrainingWorker:
 
     async def saved(self, model_id: int) -> None:
         await self._policies[model_id].saved()
+
+    async def checksums(self, folder: Path, names: list[str]) -> dict[str, str] | OSError:
+        """An error is returned, since one that is raised would reach the driver only as text."""
+        try:
+            return await checksums.in_thread(folder, names)
+        except OSError as error:
+            return error
 
     async def load(self, model_id: int, folder: Path) -> None:
         await self._policies[model_id].load(folder)
