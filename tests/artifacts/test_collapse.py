@@ -107,6 +107,13 @@ def test_rewards_below_zero_are_measured_from_the_lowest(tmp_path):
     assert collapse(numbered(*start, *[NOISE | {"train/reward": -1.0}] * 3), saved).step == 11
 
 
+def test_the_lowest_reward_is_known_without_saved_rollouts(tmp_path):
+    saved = Rollouts(tmp_path / "rollouts")
+    start = [GOOD | {"train/reward": 0.1, "train/reward_min": -1.0}] * 10
+    assert collapse(numbered(*start, *[NOISE | {"train/reward": -0.1}] * 3), saved) is None
+    assert collapse(numbered(*start, *[NOISE | {"train/reward": -1.0}] * 3), saved).step == 11
+
+
 def test_a_gradient_that_is_not_finite_is_a_collapse_once_the_run_has_trained():
     with pytest.raises(RunError) as raised:
         finite(float("nan"))
