@@ -188,3 +188,23 @@ def test_a_turn_renders_only_its_own_messages_unless_the_template_needs_all(tmp_
     [sequence] = stage.trajectory(play).sequences
     assert ("tool\n399000" in stage.tokenizer.pretrained.decode(sequence.token_ids)) == is_numbered
     assert (sum(rendered) > 200 * 15) == is_numbered
+
+
+def test_a_turn_normalizes_only_new_messages_and_still_sees_an_edit_in_place(chatty, monkeypatch):
+    stage, normalized = Stage(chatty, ["yes"] * 8), []
+    real = stage.chat_format.normalize_messages
+    monkeypatch.setattr(stage.chat_format, "normalize_messages", lambda new: normalized.extend(new) or real(new))
+
+    async def play(task, chat):
+        messages = [dict(AGAIN)]
+        for _ in range(6):
+            normalized.clear()
+            messages += [(await chat.complete(messages)).message, dict(AGAIN)]
+        assert len(normalized) == 2
+        messages[2]["content"] = "edited"
+        await chat.complete(messages)
+        return 0
+
+    first, second = stage.marked(stage.trajectory(play))
+    assert ("edited" in first, first.count("«")) == (False, 6)
+    assert ("edited" in second, second.count("«")) == (True, 1)

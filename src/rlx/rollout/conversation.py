@@ -119,10 +119,9 @@ class Conversation:
 
         None is the answer that the episode had no room for. Its reward goes to the last turn, which used up the room.
         """
-        turns = [turn for turn in self.transcript.turns if reply is None or turn.reply is reply]
-        if not turns:
+        numbers = (turn.number for turn in reversed(self.transcript.turns) if reply is None or turn.reply is reply)
+        if (number := next(numbers, None)) is None:
             raise ValueError("chat.reward takes a reply that chat.complete returned in this episode, and not a copy.")
-        number = turns[-1].number
         self._turn_rewards[number] = self._turn_rewards.get(number, 0.0) + value
 
     def check(self) -> None:

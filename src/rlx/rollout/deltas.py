@@ -29,8 +29,8 @@ class Delta(Generic[S]):
         length = len(self)
         delta: Delta[S] | None = self
         while delta is not None:
-            if length > delta.shared:
-                pieces.append(delta.new[: length - delta.shared])
+            if (needed := length - delta.shared) > 0:
+                pieces.append(delta.new if needed == len(delta.new) else delta.new[:needed])
                 length = delta.shared
             delta = delta.base
         return pieces[::-1]
@@ -47,9 +47,14 @@ def token_delta(base: Delta[Ints] | None, token_ids: Ints) -> Delta[Ints]:
     return Delta(base, shared, token_ids[shared:].copy())
 
 
-def message_delta(base: Delta[list[Message]] | None, messages: list[Message]) -> Delta[list[Message]]:
-    pairs = zip([] if base is None else messages_of(base), messages, strict=False)
-    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+def message_delta(
+    base: Delta[list[Message]] | None, earlier: list[Message], messages: list[Message]
+) -> Delta[list[Message]]:
+    """`earlier` are the messages of `base`."""
+    shared = len(earlier)
+    if messages[:shared] != earlier:
+        pairs = zip(earlier, messages, strict=False)
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     return Delta(base, shared, messages[shared:])
 
 

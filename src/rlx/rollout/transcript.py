@@ -94,10 +94,13 @@ class Transcript:
     def __init__(self, chat_format: ChatFormat) -> None:
         self.chat_format = chat_format
         self.turns: list[StoredTurn] = []
+        # The turn that was added last, and its prompt's messages in one list. The next prompt usually begins with them.
+        self._latest: StoredTurn | None = None
+        self._latest_messages: list[Message] = []
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = (), variables: Variables = None) -> Prompt:
         """Return the prompt for the assistant's next turn."""
-        plain = self._without_answered_prefills(self.chat_format.normalize_messages(messages))
+        plain = self._without_answered_prefills(self._normalized_like_latest(messages))
         if not plain:
             raise ValueError("There are no messages to answer.")
         context = TemplateInput(plain, list(map(plain_tool, tools)), variables)
@@ -105,6 +108,9 @@ class Transcript:
         latest = next(self._echoed_turns(plain), None)
         if latest and (prompt := self._from_window(latest, context, settings)):
             return prompt
+        if self._latest:  # a template can tell equal messages apart, as by the order of a call's arguments
+            plain = self._without_answered_prefills(self.chat_format.normalize_messages(messages))
+            context = context.of(plain)
         rendered = self.chat_format.turn_writer.prompt(context)
         for turn in self._echoed_turns(plain):
             tail = PromptText(rendered.history[turn.start.history.length :], rendered.opening)
@@ -145,17 +151,25 @@ class Transcript:
         prompt = turn.prompt
         continues = prompt.continues
         base = continues or (self.turns[-1] if self.turns else None)
+        earlier = self._messages_of(base) if base else []
+        messages = message_delta(base.messages if base else None, earlier, prompt.context.messages)
+        if continues:  # then the prompt begins with all of that turn's, which saves comparing them
+            shared = len(continues.prompt_ids)
+            prompt_ids = Delta(continues.prompt_ids, shared, prompt.token_ids[shared:].copy())
+        else:
+            prompt_ids = token_delta(base.prompt_ids if base else None, prompt.token_ids)
         stored = StoredTurn(
             turn.number,
             continues,
             continues.depth + 1 if continues else 1,
-            message_delta(base.messages if base else None, prompt.context.messages),
-            token_delta(base.prompt_ids if base else None, prompt.token_ids),
+            messages,
+            prompt_ids,
             prompt.start,
             turn.completion,
             turn.reply,
         )
         bisect.insort(self.turns, stored, key=lambda each: each.number)
+        self._latest, self._latest_messages = stored, earlier[: messages.shared] + messages.new
 
     def discard(self, turn: Turn) -> None:
         """Drops a turn whose answer never reached the agent, and so had no part in the episode's reward."""
@@ -188,13 +202,25 @@ class Transcript:
                 chains.append([turn])
         return chains
 
+    def _messages_of(self, turn: StoredTurn) -> list[Message]:
+        return self._latest_messages if turn is self._latest else messages_of(turn.messages)
+
+    def _normalized_like_latest(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages in their plain form. Those that equal the latest prompt's are in that form already."""
+        normalize, known = self.chat_format.normalize_messages, self._latest_messages
+        pairs = zip(messages, known, strict=False)
+        earlier = [plain if message == plain else normalize([message])[0] for message, plain in pairs]
+        return earlier + normalize(messages[len(known) :])
+
     def _without_answered_prefills(self, messages: list[Message]) -> list[Message]:
         """Return the messages without the prefills that the client has left before their replies, which begin with
         them.
         """
         for turn in self.turns:
+            if not turn.start.prefill:
+                continue
             index = len(turn.messages)
-            if turn.start.prefill and index + 1 < len(messages) and messages[index] == turn.start.prefill:
+            if index + 1 < len(messages) and messages[index] == turn.start.prefill:
                 is_answered = says_the_same(messages[index + 1], turn.reply.message, self.chat_format.reasoning_marks)
                 if is_answered:
                     messages = messages[:index] + messages[index + 1 :]
@@ -215,7 +241,7 @@ class Transcript:
         # A probe cannot see all that a template does, so at turns 1, 2, 4 and so on the full rendering is checked.
         if turn.depth.bit_count() == 1 or settings != turn.start.settings:
             return None
-        if messages_of(turn.messages) != context.messages[:index]:
+        if self._messages_of(turn) != context.messages[:index]:
             return None
         tail = self.chat_format.incremental_renderer.tail(context, index)
         # A message outside the window may have switched reasoning on or off.

@@ -1,10 +1,11 @@
 """Plays the episodes of a group. A failure is retried and reported, and never taken for a wrong answer."""
 
 import asyncio
-import hashlib
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+
+from xxhash import xxh3_128_digest
 
 from rlx.chat.format import ChatFormat
 from rlx.config.sections import RolloutConfig
@@ -116,7 +117,7 @@ class RolloutWorker:
         completions: dict[tuple[int, bytes], Completion] = {}
 
         async def generate(request: Request) -> Completion:
-            key = (request.seed, hashlib.sha256(request.prompt_ids.tobytes()).digest())
+            key = (request.seed, xxh3_128_digest(request.prompt_ids.tobytes()))
             if key not in completions:
                 completions[key] = await self._engine.generate(request)
             return completions[key]
