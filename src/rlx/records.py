@@ -378,7 +378,7 @@ class TrainingSample:
 
     @property
     def trained_tokens(self) -> int:
-        return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
+        return sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in self.sequences)
 
     def tokens_only(self) -> "TrainingSample":
         """Return the sample without its columns, and without the routes, which only the policy replays."""

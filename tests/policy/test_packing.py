@@ -38,3 +38,12 @@ def test_ranks_get_every_unit_once_and_about_equal_work(parts):
     tokens = [len(grow_forest([units[index][0] for index in share])) for share in shares]
     whole = len(grow_forest([unit[0] for unit in units]))
     assert max(tokens) < 1.05 * whole / parts + 300
+
+
+def test_units_are_in_the_order_of_their_bytes_however_long_their_common_prefixes_are():
+    rng = np.random.default_rng(0)
+    prefix = rng.integers(1000, size=4000)
+    lengths = rng.choice([1, 255, 256, 257, 768, 1792, 4000], size=200)
+    sequences = [np.append(prefix[:n], rng.integers(254, 258, size=rng.integers(3))).astype(np.int32) for n in lengths]
+    [order] = pack([[sequence] for sequence in sequences], 10**9, share=True)
+    assert order == sorted(range(200), key=lambda index: sequences[index].tobytes())

@@ -10,6 +10,7 @@ from rlx.process.pool import KillablePool
 from rlx.process.timeouts import fair_timeout
 from rlx.records import Group
 from rlx.rollout.failures import FailureTracker
+from tests.support.runs import read_jsonl
 from tests.support.workers import Sleeper
 
 
@@ -65,3 +66,10 @@ def test_a_graders_time_is_what_it_computes_and_not_what_it_waits_for_a_processo
             await pool.call("spin")
 
     asyncio.run(main())
+
+
+def test_a_run_looks_at_each_group_once(rlx, small, monkeypatch):
+    real, seen = FailureTracker.after, []
+    monkeypatch.setattr(FailureTracker, "after", lambda self, groups: seen.extend(groups) or real(self, groups))
+    rlx(*small, "run.steps=2")
+    assert [each.task.id for each in seen] == [entry["task_id"] for entry in read_jsonl("run/ledger.jsonl")]

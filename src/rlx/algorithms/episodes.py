@@ -57,7 +57,10 @@ def episode_advantages(
     for group in groups:
         if group.outcome != "scored":
             continue
-        members = [_shaped(config, group, trajectory, max_new_tokens) for trajectory in group.trajectories]
+        members = [
+            _shaped(config, group, trajectory, _length_penalty(config, trajectory, max_new_tokens))
+            for trajectory in group.trajectories
+        ]
         included = [episode for episode in members if not episode.excluded]
         weights = _weights_of(group, component_weights_of)
         compare = partial(_within_group, config, weights=weights, plugin_advantage=plugin_advantage)
@@ -94,25 +97,30 @@ def _add_turn_advantages(
             "Choose another loss, or add those rewards to what `play` returns."
         )
 
+    penalties = [_length_penalty(config, episode.trajectory, max_new_tokens) for episode in episodes]
+
     def compare_shaped(trajectories: Sequence[Trajectory]) -> list[float]:
-        return compare([_shaped(config, episodes[0].group, each, max_new_tokens) for each in trajectories])
+        with_penalties = zip(trajectories, penalties, strict=True)
+        return compare([_shaped(config, episodes[0].group, each, penalty) for each, penalty in with_penalties])
 
     for episode, advantages in zip(episodes, turn_advantages(episodes, compare_shaped), strict=True):
         episode.turn_advantages = advantages
 
 
-def _shaped(config: GrpoConfig, group: Group, trajectory: Trajectory, max_new_tokens: int) -> ScoredEpisode:
-    length_penalty = config.overlong_penalty * _overlong_share(config, trajectory, max_new_tokens)
+def _shaped(config: GrpoConfig, group: Group, trajectory: Trajectory, length_penalty: float) -> ScoredEpisode:
     shaped_reward = _rescaled(config, trajectory.reward.value) - length_penalty
     return ScoredEpisode(group, trajectory, shaped_reward, excluded=_is_excluded(config, trajectory))
 
 
-def _overlong_share(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: int) -> float:
+def _length_penalty(config: GrpoConfig, trajectory: Trajectory, max_new_tokens: int) -> float:
     """The turn that came nearest to its limit decides. A sum would punish more turns, and a mean reward padding."""
+    if not config.overlong_fraction:
+        return 0.0
     lengths = trajectory.turn_lengths
     if config.overlong_scope == "episode" or not lengths:
         lengths = [(trajectory.generated_tokens, max_new_tokens)]
-    return max(overlong_share(length, limit, config.overlong_fraction) for length, limit in lengths)
+    share = max(overlong_share(length, limit, config.overlong_fraction) for length, limit in lengths)
+    return config.overlong_penalty * share
 
 
 def _weights_of(group: Group, component_weights_of: ComponentWeights) -> Mapping[str, float]:

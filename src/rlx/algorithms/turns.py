@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlx.records import TURN_REWARDS, Floats, Ints, ScoredEpisode, Trajectory
+from rlx.records import TURN_REWARDS, Floats, Ints, Reward, ScoredEpisode, Trajectory
 
 Compare = Callable[[Sequence[Trajectory]], Sequence[float]]  # from a group's episodes to the advantage of each
 
@@ -54,4 +54,4 @@ def _from_turn(trajectory: Trajectory, turn: int) -> Trajectory:
         return trajectory
     reward, earlier = trajectory.reward, math.fsum(trajectory.turn_rewards[:turn])
     components = {**reward.components, TURN_REWARDS: math.fsum(trajectory.turn_rewards[turn:])}
-    return replace(trajectory, reward=replace(reward, value=reward.value - earlier, components=components))
+    return replace(trajectory, reward=Reward(reward.value - earlier, components, reward.info))

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from rlx.artifacts import files
 from rlx.config.identity import differences
-from rlx.errors import UserError, first_line
+from rlx.errors import UserError, failed_write, first_line
 from rlx.records import Group, KeptSets, Outcome, Reward, Task, TokenSequence, Trajectory
 
 _SCORED = "trained"  # the file names this outcome as the ledger will
@@ -23,33 +24,52 @@ def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict
     """Writes the groups, whose keys are their cursors in the data. In the JSON, a tensor's name stands for an array."""
     arrays: dict[str, np.ndarray] = {}
 
-    def store_array(value: Any) -> str:
+    def stored(value: Any) -> Any:
+        if is_dataclass(value) and not isinstance(value, type):  # `asdict` would copy every message and array
+            return {entry.name: getattr(value, entry.name) for entry in fields(value)}
         if not isinstance(value, np.ndarray):
             return str(value)
         name = str(len(arrays))
         arrays[name] = np.ascontiguousarray(value)
         return name
 
-    described = {
-        cursor: {
+    # A group at a time, since one call for all would hold the interpreter for seconds, and the text several times.
+    text = bytearray(f'{{"identity": {json.dumps(identity, default=stored)}, "groups": {{'.encode())
+    for number, (cursor, group) in enumerate(groups.items()):
+        described = {
             "outcome": _SCORED if group.outcome == "scored" else group.outcome,
             "failures": group.failures,
             "skip_reason": group.skip_reason,
             "discarded_tokens": group.discarded_tokens,
-            "trajectories": [asdict(trajectory) for trajectory in group.trajectories],
+            "trajectories": group.trajectories,
         }
-        for cursor, group in groups.items()
-    }
-    text = json.dumps({"identity": identity, "groups": described}, default=store_array)
-    arrays["json"] = np.frombuffer(text.encode(), np.uint8)
+        text += f'{", " if number else ""}"{cursor}": {json.dumps(described, default=stored)}'.encode()
+    text += b"}}"
+    arrays["json"] = np.frombuffer(text, np.uint8)
+    _save(arrays, path)
+
+
+def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    """safetensors writes without a copy only to a private file of its own naming, which a kill would leave behind."""
+    scratch = files.unfinished(path.with_suffix(".folder"))  # which the next start sweeps away
     with files.new_file(path) as temporary:
-        temporary.write_bytes(save(arrays, metadata={"checksum": _checksum(arrays)}))
+        scratch.mkdir()
+        try:
+            save_file(arrays, scratch / path.name, metadata={"checksum": _checksum(arrays)})
+            temporary.touch()
+            shutil.copymode(temporary, scratch / path.name)
+            (scratch / path.name).replace(temporary)
+        except SafetensorError as error:
+            raise failed_write(error) from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.data)
     return digest.hexdigest()
 
 

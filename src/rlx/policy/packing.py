@@ -1,6 +1,7 @@
 """Splits samples between ranks and into micro-batches, keeping those that share a prefix together."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from rlx.models.forest import common_prefix
 from rlx.records import Ints
 
 _CHEAP_CUT = 0.04  # the share of a micro-batch that may be computed again in the next
+_FIRST_BLOCK = 256  # tokens by which sequences are sorted at first
 
 
 def pack(units: Sequence[Sequence[Ints]], budget: int, share: bool, limit: int = 0) -> list[list[int]]:
@@ -73,6 +75,8 @@ def balance(units: Sequence[Sequence[Ints]], parts: int, share: bool, hidden_siz
 
 def distinct_tokens(sequences: Sequence[Ints], share: bool) -> int:
     """Counts the tokens that a pass over these sequences runs over."""
+    if len(sequences) == 1:
+        return len(sequences[0])
     ordered = sorted(sequences, key=lambda sequence: sequence.tobytes())
     return sum(map(len, ordered)) - (sum(map(common_prefix, ordered, ordered[1:])) if share else 0)
 
@@ -82,9 +86,24 @@ def _order_by_prefix(units: Sequence[Sequence[Ints]], share: bool) -> tuple[list
 
     Returns that order, the number of tokens of each, and how many of those it shares with the one before.
     """
-    order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
+    order = _sorted_by_bytes([unit[0] for unit in units], list(range(len(units))))
     sizes, overlaps = [], []
     for position, index in enumerate(order):
         sizes.append(distinct_tokens(units[index], share))
         overlaps.append(common_prefix(units[order[position - 1]][0], units[index][0]) if share and position else 0)
     return order, sizes, overlaps
+
+
+def _sorted_by_bytes(sequences: Sequence[Ints], indices: list[int], start: int = 0) -> list[int]:
+    """Sort the indices by the bytes of their sequences, which agree before `start`.
+
+    This reads a block at a time, and goes on only among those that tie, since whole keys would copy the entire batch.
+    """
+    ties = defaultdict(list)
+    stop = 2 * start + _FIRST_BLOCK
+    for index in indices:
+        ties[sequences[index][start:stop].tobytes()].append(index)
+    order = []
+    for block in sorted(ties):
+        order += _sorted_by_bytes(sequences, ties[block], stop) if block and len(ties[block]) > 1 else ties[block]
+    return order

@@ -69,8 +69,10 @@ class RolloutCollector:
         self._too_long = OverlongPromptLimit(
             order, "Raise model.max_seq_len to leave room for an answer, or shorten them."
         )
-        # At the end of the last step. A streak can span steps: others go on, or a fixed reward lets it be trained.
+        # It sees each group once. A streak can span steps: others go on, or a fixed reward lets it be trained.
         self._failures = FailureTracker(config.group_size, config.rollout)
+        self._watched = 0  # how many groups of the next batch it has seen
+        self._filtered = 0  # among those
         self._restored = dict(buffered)  # by index: finished before a resume, and not yet admitted again
         self._changed = asyncio.Event()
         self._error: Exception | None = None
@@ -119,7 +121,8 @@ class RolloutCollector:
         self._start_groups()
         while self._error is None:
             if groups := self._scheduler.take():
-                self._failures = self._failures.after(groups)
+                self._watch(groups)
+                self._watched = self._filtered = 0
                 self._skip_limit.forget_before(self._scheduler.cursor)
                 return groups
             self._changed.clear()
@@ -161,15 +164,21 @@ class RolloutCollector:
             return
         self._too_long.note(group.task, fits=group.outcome != "too_long")
         if group.outcome != "too_long":
-            self._failures.after(self._scheduler.pending)  # which raises now, instead of at the end of the step
-            _check_filtered(self._scheduler.pending, self._config)
+            self._watch(self._scheduler.pending)  # which raises now, instead of at the end of the step
+            _check_filtered(self._filtered, self._config)
+
+    def _watch(self, batch_so_far: list[Group]) -> None:
+        """Count the failures and the filtered groups among those that have joined the batch since the last call."""
+        if new := batch_so_far[self._watched :]:
+            self._failures = self._failures.after(new)
+            self._filtered += sum(group.outcome == "filtered" for group in new)
+            self._watched = len(batch_so_far)
 
 
-def _check_filtered(pending: list[Group], config: Config) -> None:
+def _check_filtered(filtered: int, config: Config) -> None:
     """Replacing groups must not go on for ever."""
     algorithm = config.algorithm
     assert isinstance(algorithm, GrpoConfig)
-    filtered = sum(group.outcome == "filtered" for group in pending)
     limit = algorithm.max_filtered_batches * algorithm.prompts_per_step
     if filtered > limit:  # by how many depends on the order in which the last groups finished
         raise UserError(

@@ -39,8 +39,12 @@ def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
 
 def _with_subsets(prefix: str, groups: Sequence[Group], describe: Callable[[Sequence[Group]], Metrics]) -> Metrics:
     metrics = describe(groups)
-    for subset in dict.fromkeys(subset for group in groups for subset in subsets_of(group.task)):
-        figures = describe([group for group in groups if subset in subsets_of(group.task)])
+    by_subset = defaultdict(list)
+    for group in groups:
+        for subset in subsets_of(group.task):
+            by_subset[subset].append(group)
+    for subset, members in by_subset.items():
+        figures = describe(members)
         metrics |= {f"{subset}/{name}": figures[name] for name in _BY_SUBSET if name in figures}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
