@@ -1,5 +1,6 @@
 """Turns the groups of a step into one advantage for each episode: reward shaping, baselines and normalisation."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ def passes_dynamic_sampling(config: GrpoConfig, component_weights_of: ComponentW
     if not config.dynamic_sampling:
         return True
     included = [trajectory for trajectory in group.trajectories if not _is_excluded(config, trajectory)]
-    by_turn = [included, *(trajectories for _, trajectories in rewards_to_go(included))]
+    by_turn = itertools.chain([included], (trajectories for _, trajectories in rewards_to_go(included)))
     return any(_rewards_differ(config, component_weights_of, replace(group, trajectories=each)) for each in by_turn)
 
 
