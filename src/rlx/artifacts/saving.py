@@ -4,11 +4,12 @@ import asyncio
 import copy
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.checksums import ChecksumsOf
 from rlx.artifacts.rollout_buffer import write_rollout_buffer
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.schema import Config
@@ -35,13 +36,20 @@ class CheckpointSaver:
         config: Config,
         folder: RunFolder,
         models: Mapping[str, Saveable],
+        checksums_of: ChecksumsOf,
         note_duration: Callable[[float], None],
+        rollouts_written: Callable[[], Awaitable[None]],
     ) -> None:
-        """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds."""
+        """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds.
+
+        `rollouts_written` returns once the rollouts of the steps so far are on the disk.
+        """
         self._config = config
         self._folder = folder
         self._models = models
+        self._checksums_of = checksums_of
         self._note_duration = note_duration
+        self._rollouts_written = rollouts_written
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self, state: RunState, rollout_buffer: Mapping[int, Group]) -> None:
@@ -80,10 +88,13 @@ class CheckpointSaver:
             for name, model in self._models.items():
                 await model.save(folder / name)
             copied.set()
-            for model in self._models.values():
-                await model.saved()
+            try:
+                await self._rollouts_written()  # a resume from here would never write them again
+            finally:
+                for model in self._models.values():
+                    await model.saved()
 
-        await checkpoints.save(state, save_models)
+        await checkpoints.save(state, save_models, self._checksums_of)
         if rollout_buffer:  # afterwards, since a checkpoint is complete without it
             path, identity = checkpoints.rollout_buffer(state.step), self._folder.manifest["identity"]
             await asyncio.to_thread(write_rollout_buffer, path, rollout_buffer, identity)

@@ -39,8 +39,12 @@ def floor_of(scored: Sequence[Sequence[float]], failed: Sequence[int]) -> float:
 
 def _with_subsets(prefix: str, groups: Sequence[Group], describe: Callable[[Sequence[Group]], Metrics]) -> Metrics:
     metrics = describe(groups)
-    for subset in dict.fromkeys(subset for group in groups for subset in subsets_of(group.task)):
-        figures = describe([group for group in groups if subset in subsets_of(group.task)])
+    by_subset = defaultdict(list)
+    for group in groups:
+        for subset in subsets_of(group.task):
+            by_subset[subset].append(group)
+    for subset, members in by_subset.items():
+        figures = describe(members)
         metrics |= {f"{subset}/{name}": figures[name] for name in _BY_SUBSET if name in figures}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
@@ -110,6 +114,7 @@ def training_metrics(groups: Sequence[Group], version: int) -> Metrics:
         _with_subsets("train", groups, _describe)
         | uniform
         | {
+            "train/reward_min": min(map(min, rewards)),
             "train/entropy": negative_logprob
             / max(tokens, 1),  # an unbiased estimate, which covers skipped samples too
             "train/groups_all_right": fmean(at_least(min(group), 1) for group in judged),
