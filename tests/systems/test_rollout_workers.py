@@ -34,7 +34,8 @@ def test_a_synchronous_run_under_ray_is_the_local_one_bit_for_bit_also_after_a_s
     run.wait_until(lambda: len(metrics("run")) > 2, seconds=300)
     run.signal(signal.SIGTERM)
     assert "Stopped by a signal" in run.result().output
-    assert "from step" in rlx(*on_ray)
+    output = rlx(*on_ray)
+    assert "from step" in output and "raylet" not in output
     assert_same_run("run", "local")
 
 

@@ -9,6 +9,7 @@ import ray
 
 from rlx.cluster.ray.actor import ChildDiedError
 from rlx.cluster.ray.serialization import Message, SentByRay, pack, unpack_result
+from rlx.errors import RunError, first_line
 from rlx.process.bulk import Stored
 from rlx.process.calls import call as call_in_thread
 from rlx.process.messages import describe_arguments
@@ -97,7 +98,13 @@ class ActorClient(SentByRay):
             putting.cancel()
         if putting.cancelled():
             raise await self.death()
-        return Stored(putting.result()[0], 0)
+        try:
+            return Stored(putting.result()[0], 0)
+        except (ray.exceptions.RayError, OSError) as error:
+            raise RunError(
+                f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\nCheck that "
+                "Ray runs on the driver's node, and that /dev/shm and Ray's temporary folder there have room."
+            ) from None
 
     async def death(self) -> WorkerDiedError:
         await self._died.wait()
@@ -134,7 +141,7 @@ class ActorClient(SentByRay):
 
     def _note_failure(self, error: Exception) -> None:
         """The object's own errors come as answers, so any error of Ray's means that it is out of reach."""
-        reason = str(error).strip().splitlines()[-1].rpartition("Worker exit detail: ")[2]
+        reason = str(error).strip().splitlines()[-1].rpartition("Worker exit detail: ")[2].removeprefix("\\t").strip()
         self._note_death(
             f"The {self.name} ({self._where}) has died. Its own error, if any, is above; without one, memory may have "
             f"run out. Ray says: {reason.partition('. ')[0].rstrip('.')}."

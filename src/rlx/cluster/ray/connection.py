@@ -23,7 +23,9 @@ from rlx.process.subprocesses import NO_REPORTS, end_with_this_process, private_
 from rlx.process.timeouts import fair_timeout
 from rlx.process.worker import Worker
 
-START_SECONDS = 300
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 300
 _STOP_SECONDS = 10
 _SET_BY_RAY = ("RAY_CLIENT_MODE", "PYTHONBREAKPOINT")
 
@@ -84,11 +86,11 @@ async def connected(address: str | None) -> AsyncIterator[None]:
 @contextlib.asynccontextmanager
 async def answering(subject: str) -> AsyncIterator[None]:
     try:
-        async with fair_timeout(START_SECONDS):
+        async with fair_timeout(_START_SECONDS):
             yield
     except TimeoutError:
         raise UserError(
-            f"{subject} did not answer in {START_SECONDS} s. Check cluster.address, and the load of the nodes."
+            f"{subject} did not answer in {_START_SECONDS} s. Check cluster.address, and the load of the nodes."
         ) from None
 
 
@@ -122,7 +124,10 @@ async def _disconnect() -> None:
                 _stuck_shutdown.set()
                 await call(shut_down)
     if _stuck_shutdown.is_set():
-        atexit.unregister(ray.shutdown)  # which would keep the process from ending
+        log.warning("Ray no longer answers on this machine, and its client may end this process.")
+        # Its handlers at exit, in Python and then in C++, would wait for ever.
+        atexit.unregister(ray.shutdown)
+        atexit.register(signal.alarm, _STOP_SECONDS)
 
 
 @contextlib.contextmanager
