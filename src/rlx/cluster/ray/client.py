@@ -102,8 +102,8 @@ class ActorClient(SentByRay):
             return Stored(putting.result()[0], 0)
         except (ray.exceptions.RayError, OSError) as error:
             raise RunError(
-                f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\nCheck that "
-                "Ray runs on the driver's node, and that /dev/shm and Ray's temporary folder there have room."
+                f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\n"
+                "Check that Ray runs on the driver's node, and that /dev/shm and Ray's temporary folder there have room."
             ) from None
 
     async def death(self) -> WorkerDiedError:

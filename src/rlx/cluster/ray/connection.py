@@ -125,9 +125,7 @@ async def _disconnect() -> None:
                 await call(shut_down)
     if _stuck_shutdown.is_set():
         log.warning("Ray no longer answers on this machine, and its client may end this process.")
-        # Its handlers at exit, in Python and then in C++, would wait for ever.
-        atexit.unregister(ray.shutdown)
-        atexit.register(signal.alarm, _STOP_SECONDS)
+        atexit.unregister(ray.shutdown)  # which would wait for ever
 
 
 @contextlib.contextmanager
