@@ -103,7 +103,7 @@ class ActorClient(SentByRay):
         except (ray.exceptions.RayError, OSError) as error:
             raise RunError(
                 f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\n"
-                "Check that Ray runs on the driver's node, and that /dev/shm and Ray's temporary folder there have room."
+                "Check that Ray runs on the driver's node, and that /dev/shm and /tmp there have room."
             ) from None
 
     async def death(self) -> WorkerDiedError:
