@@ -34,6 +34,10 @@ class RankLostError(RunError):
     """A training rank has died or stalled, and its part of the weights with it. The last checkpoint has them."""
 
 
+class BulkLostError(RankLostError):
+    """Arrays in Ray's object store are out of reach. The run makes them again by going back to its last checkpoint."""
+
+
 class DeviceMemoryError(UserError):
     """An allocation failed on the device, which may be the CPU. Whoever can go on with less memory catches this."""
 

@@ -1,4 +1,7 @@
-"""The nouns that the stages of a run exchange. All of them can cross a process boundary."""
+"""The nouns that the stages of a run exchange. All of them can cross a process boundary.
+
+An array that may be `Stored` is so only in the driver of a run under Ray.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
@@ -7,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rlx.bulk import Stored, fetched, where_fetched
 from rlx.routes import RouterStats, Routes
 
 Message = dict[str, Any]
@@ -151,7 +155,7 @@ class Sampling:
 class KeptSets:
     """For each of some sampled tokens, this holds the ids that top-k and top-p left for the sampler to draw from."""
 
-    token_ids: Ints  # of all the sets, one after another
+    token_ids: Ints | Stored  # of all the sets, one after another
     sizes: Ints  # [sampled tokens]
 
     @classmethod
@@ -165,17 +169,20 @@ class KeptSets:
             return parts[0]
         present = [part for part in parts if part is not None]
         assert len(present) == len(parts)
-        token_ids, sizes = zip(*((part.token_ids, part.sizes) for part in present), strict=True)
+        token_ids, sizes = zip(*((fetched(part.token_ids), part.sizes) for part in present), strict=True)
         return cls(np.concatenate(token_ids), np.concatenate(sizes))
 
     def __getitem__(self, tokens: slice | np.ndarray) -> Self:
         """Return the sets of these tokens, which are chosen as from an array."""
-        sizes, ends = self.sizes[tokens], self.sizes.cumsum()[tokens]
-        positions = np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes)
-        return type(self)(self.token_ids[positions], sizes)
+        return type(self)(where_fetched(_ids_of_sets, self.token_ids, self.sizes, tokens), self.sizes[tokens])
 
     def tolist(self) -> list[list[int]]:
-        return [ids.tolist() for ids in np.split(self.token_ids, self.sizes.cumsum())[:-1]]
+        return [ids.tolist() for ids in np.split(fetched(self.token_ids), self.sizes.cumsum())[:-1]]
+
+
+def _ids_of_sets(token_ids: Ints, all_sizes: Ints, tokens: slice | np.ndarray) -> Ints:
+    sizes, ends = all_sizes[tokens], all_sizes.cumsum()[tokens]
+    return token_ids[np.arange(sizes.sum()) + np.repeat(ends - sizes.cumsum(), sizes)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,7 +227,7 @@ class TokenSequence:
     sampled: NDArray[np.bool_] | None = None  # all tokens of the model's turns, if `loss_mask` leaves some out
     scored_after: bool = False  # whether a marked token's score comes from reading it too, as a reward model's does
     # Under router replay, row i is the sampler's pass whose input was token i. The last row is always missing.
-    routed_experts: Routes | None = None
+    routed_experts: Routes | Stored | None = None
 
     def answers(self) -> list[slice]:
         """Return where each turn's tokens lie, with any that were forced on it."""
@@ -365,8 +372,8 @@ class TrainingSample:
     reference_logprobs: Floats | None = None
     returns: Floats | None = None
     old_values: Floats | None = None
-    top_k_ids: Ints | None = None  # a teacher's, [trained tokens, k]; each token then has 1 + k scores
-    teacher_logprobs: Floats | None = None  # of `top_k_ids` if there are any, and else of the sampled tokens
+    top_k_ids: Ints | Stored | None = None  # a teacher's, [trained tokens, k]; each token then has 1 + k scores
+    teacher_logprobs: Floats | Stored | None = None  # of `top_k_ids` if there are any, and else of the sampled tokens
     episode_tokens: int | None = None  # if this is a piece of an episode, the trained tokens of the whole
     chosen_tokens: int | None = None  # in a pair, so many trained tokens are the chosen answer's, and come first
     # Whether the weights at the start of the step sampled all its tokens. Not some of them: a token's log-probability
@@ -391,7 +398,8 @@ class TrainingSample:
     def columns(self, tokens: slice | NDArray[np.intp]) -> dict[str, Any]:
         """Return the fields that have a row for each trained token, at these tokens."""
         values = {entry.name: getattr(self, entry.name) for entry in fields(TrainingSample)}
-        return {name: value[tokens] for name, value in values.items() if isinstance(value, np.ndarray | KeptSets)}
+        column_types = (np.ndarray, Stored, KeptSets)
+        return {name: value[tokens] for name, value in values.items() if isinstance(value, column_types)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -416,15 +424,24 @@ class Batch:
     vocabulary_size: int | None = None  # if given, the softmax is over the ids below it
     entropy: bool = False  # whether the loss is also given the entropy at each trained position
     sequences_in_step: int = 0  # with trained tokens, on all ranks; the balancing loss is a mean over them
+    # Where samples have `top_k_ids`, a rank answers with what this makes of their scores, [trained tokens, 1 + k].
+    reduce_scores: Callable[[Floats, TrainingSample], Floats] | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
     """Scores are a policy's outputs for a batch: log-probabilities, or the values of a scalar head."""
 
-    values: list[Floats]  # for each sample, [trained tokens]; under `Batch.top_k`, [trained tokens, k]
+    values: list[Floats]  # for each sample, [trained tokens]; under `Batch.top_k`, of the most probable tokens
     tokens_computed: int
     sums: Metrics = field(default_factory=dict)  # the statistics that the loss reports, added up over micro-batches
-    top_k_ids: list[Ints] | None = None  # under `Batch.top_k`, the ids that `values` are the log-probabilities of
+    top_k_ids: list[Ints | Stored] | None = None  # under `Batch.top_k`, [trained tokens, k] for each sample
     kept_logprobs: list[Floats] | None = None  # of the trained tokens over their kept sets, if the samples have any
     router_stats: RouterStats | None = None  # of a mixture of experts, in training and under router replay
+    top_k_logprobs: list[Floats | Stored] | None = None  # of `top_k_ids`
+
+    def map_arrays(self, function: Callable[[list[Any]], list[Any]]) -> "Scores":
+        """Apply the function to each field that has an array for each sample."""
+        values = {entry.name: getattr(self, entry.name) for entry in fields(Scores)}
+        changed: dict[str, Any] = {name: function(value) for name, value in values.items() if isinstance(value, list)}
+        return replace(self, **changed)

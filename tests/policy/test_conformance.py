@@ -578,7 +578,7 @@ def test_the_top_k_come_with_integer_ids(start, tiny, backend, family, layout):
     world, teacher = start(backend, layout, tiny(family), frozen=True)
     samples = group([5, 6, 7], [[8, 9, 40], [10, 11]])
     scores = world.run(teacher.score(Batch(samples, top_k=4)))
-    for values, ids, sample in zip(scores.values, scores.top_k_ids, samples, strict=True):
+    for values, ids, sample in zip(scores.top_k_logprobs, scores.top_k_ids, samples, strict=True):
         logits = load_plain(tiny(family))(torch.tensor(sample.sequences[0].token_ids).long()[None]).logits
         expected = logits[0, 2:-1].log_softmax(1).topk(4)
         torch.testing.assert_close(torch.tensor(values), expected.values, atol=1e-4, rtol=0)

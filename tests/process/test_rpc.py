@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 import pytest
 
+from rlx.bulk import Stored
 from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
 from rlx.config.clusters import RayConfig
 from rlx.errors import RunError, UserError
-from rlx.process.bulk import Stored
 from rlx.process.messages import SerializationError
 from rlx.process.pool import KillablePool
 from rlx.process.worker import WorkerDiedError

@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 
+from rlx.bulk import as_bulk
 from rlx.errors import UserError
 from rlx.process import progress
-from rlx.process.bulk import Bulk
 
 
 class Sleeper:
@@ -76,7 +76,7 @@ class Remote:
         return self._events
 
     def with_bulk(self, size):
-        return {"small": size, "large": Bulk(np.arange(size))}
+        return {"small": size, "large": as_bulk(np.arange(size))}
 
     async def call_other(self, handle, method):
         return await handle.call(method)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rlx.algorithms.losses import PolicyLoss, Terms, concatenated
 from rlx.algorithms.samples import old_over_vocabulary
-from rlx.records import TrainingSample, required
+from rlx.bulk import fetched
+from rlx.records import Floats, TrainingSample, required
 
 _LEAST_REMAINDER = 1e-6  # float32 cannot tell a smaller remainder from none
 
@@ -25,6 +26,17 @@ def top_k_kl(student: Tensor, teacher: Tensor, forward_kl_share: float) -> Tenso
 
     student, teacher = with_remainder(student), with_remainder(teacher)
     return ((teacher - student) * (forward_kl_share * teacher.exp() - (1 - forward_kl_share) * student.exp())).sum(1)
+
+
+def of_sampled_tokens(scores: Floats, sample: TrainingSample) -> Floats:
+    """Return the sampled tokens' log-probabilities, which come before those of the teacher's top k in each row."""
+    return scores[:, 0].copy()
+
+
+def kl_to_teacher(scores: Floats, sample: TrainingSample) -> Floats:
+    """Return KL(student, teacher) at each token, from the student's scores, [tokens, 1 + k]."""
+    teacher = torch.from_numpy(fetched(required(sample.teacher_logprobs)))
+    return top_k_kl(torch.from_numpy(scores[:, 1:]), teacher, forward_kl_share=0.0).numpy()
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,7 @@ class DistillLoss:
         if samples[0].top_k_ids is None:
             return self._from_sampled_tokens(scores, samples, **further)
         loss, sums = self.policy([row[:, 0] for row in scores], samples, **further)
-        teacher = concatenated([sample.teacher_logprobs for sample in samples], loss.device)
+        teacher = concatenated([fetched(sample.teacher_logprobs) for sample in samples], loss.device)
         kl = top_k_kl(torch.cat(list(scores))[:, 1:], teacher, self.forward_kl_share)
         terms = [row.sum() for row in kl.split(list(map(len, scores)))]
         if self.policy.normalization == "sequence":
@@ -71,7 +83,7 @@ class DistillLoss:
         with_teacher_advantages, total = [], 0.0
         for row, sample in zip(scores, samples, strict=True):
             old = row.detach().cpu().numpy() if sample.old_logprobs is None else required(old_over_vocabulary(sample))
-            teacher = required(sample.teacher_logprobs)
+            teacher = fetched(required(sample.teacher_logprobs))
             teacher = np.where(np.isneginf(teacher), old, teacher)
             with_teacher_advantages.append(replace(sample, advantages=required(sample.advantages) + teacher - old))
             total += float((old - teacher).sum())

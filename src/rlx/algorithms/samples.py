@@ -29,8 +29,6 @@ def training_sample(episode: ScoredEpisode, step: int) -> TrainingSample:
 def with_old_logprobs(sample: TrainingSample, scores: Scores, row: int) -> TrainingSample:
     """Take this row of the scores, which the weights at the start of the step gave, as the old log-probabilities."""
     logprobs = scores.values[row]
-    if logprobs.ndim > 1:  # where a teacher's top k are scored too, the sampled token is the first column
-        logprobs = logprobs[:, 0].copy()
     if sample.kept_sets is None:
         return replace(sample, old_logprobs=logprobs)
     return replace(sample, old_logprobs=required(scores.kept_logprobs)[row], old_full_logprobs=logprobs)

@@ -21,7 +21,7 @@ def worker_count(config: Config, envs: Collection[Env]) -> int:
             return 0
         if all(type(env).__module__.startswith("rlx.envs.") for env in envs):
             return min([nodes, *(limit.most for limit in limits)])
-        return 1 if config.replays_routes else 0  # one instance, and yet no routes in the driver
+        return 1 if config.episodes_have_bulk else 0  # one instance, and yet no bulk in the driver
     for limit in limits:
         if wanted > limit.most:
             raise UserError(

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.builder.environments import Environments, run_context
+from rlx.bulk import as_bulk
 from rlx.chat.format import ChatFormat
 from rlx.config import given
 from rlx.config.schema import Config
@@ -21,12 +22,11 @@ from rlx.envs.in_driver import DirectedEpisodes, StandIn
 from rlx.errors import users_code
 from rlx.generation.router import EngineRouter, Replicas
 from rlx.models.download import build_with_model, hub_id
-from rlx.process.bulk import Bulk
 from rlx.process.calls import call
 from rlx.process.log_forwarding import Logged, LogSender
 from rlx.process.serve import invoke
 from rlx.process.user_modules import UserModules
-from rlx.records import Episode, Group, Metrics, ScoredGroup, Task
+from rlx.records import Episode, Group, KeptSets, Metrics, ScoredGroup, Task
 from rlx.rollout.causes import ReportedError, cause_of
 from rlx.rollout.endpoint import BehindRouter, Endpoint
 from rlx.rollout.groups import FAILURE_KIND, Assignment, Failed, Graded, Played
@@ -110,6 +110,10 @@ class WorkerProcess:
     async def directed(self, method: str, *args: Any) -> Any:
         return await invoke(self._directed, method, args)
 
+    async def run_in_thread(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The driver has files with bulk written and read here."""
+        return await call(function, *args)
+
     async def next_logs(self) -> list[Logged]:
         return await self._logs.next()
 
@@ -151,8 +155,9 @@ def _for_the_driver(played: Graded | Failed) -> Graded | Failed:
 
 
 def _with_bulk_marked(episode: Episode) -> Episode:
-    def marked(routes: Any) -> Any:
-        return None if routes is None else Bulk(routes)
-
-    sequences = [replace(each, routed_experts=marked(each.routed_experts)) for each in episode.sequences]
-    return replace(episode, sequences=sequences)
+    sequences = [
+        each if each.routed_experts is None else replace(each, routed_experts=as_bulk(each.routed_experts))
+        for each in episode.sequences
+    ]
+    sets = episode.kept_sets
+    return replace(episode, sequences=sequences, kept_sets=sets and KeptSets(as_bulk(sets.token_ids), sets.sizes))

@@ -102,6 +102,11 @@ class Config(Section):
         return self.policy.router_replay and self.algorithm.trains and self.algorithm.samples
 
     @property
+    def episodes_have_bulk(self) -> bool:
+        """This says whether training episodes hold arrays that rollout workers leave in Ray's object store."""
+        return self.replays_routes or self.replays_kept_sets
+
+    @property
     def validates_by_reward(self) -> bool:
         """Return whether an algorithm that trains on written answers also plays episodes, to validate."""
         return self.validation.by_reward and not self.algorithm.samples

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlx.bulk import fetched
 from rlx.models.compilation import compiled
 from rlx.models.device import linear
 from rlx.records import KeptSets
@@ -75,7 +76,8 @@ class _KeptTokens:
         if sets is None:
             return None
         rows = np.repeat(np.arange(len(sets.sizes)), sets.sizes)
-        return cls(torch.tensor(rows, device=device), torch.tensor(sets.token_ids, device=device).long() - first_id)
+        token_ids = torch.tensor(fetched(sets.token_ids), device=device)
+        return cls(torch.tensor(rows, device=device), token_ids.long() - first_id)
 
     def in_tile(self, tile: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the column of each member among a tile's logits, and whether it lies in that tile."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from rlx.bulk import Stored
 from rlx.records import Floats, Ints, Scores
 from rlx.routes import RouterStats
 
@@ -16,9 +17,11 @@ class ScoreCollector:
     """A collector puts the scores of a batch's parts back into the order of its samples, and adds up their figures."""
 
     def __init__(self, samples: int, top_k: int) -> None:
-        no_rows = (0, top_k) if top_k else (0,)  # for a sample that has nothing to score, and so is in no part
-        self._values: list[Floats] = [np.empty(no_rows, np.float32)] * samples
-        self._top_k_ids: list[Ints] | None = [np.empty(no_rows, np.int32)] * samples if top_k else None
+        # A sample that has nothing to score is in no part, and keeps these empty arrays.
+        self._values: list[Floats] = [np.empty(0, np.float32)] * samples
+        self._top_k = top_k
+        self._top_k_ids: list[Ints | Stored] = [np.empty((0, top_k), np.int32)] * samples
+        self._top_k_logprobs: list[Floats | Stored] = [np.empty((0, top_k), np.float32)] * samples
         self._kept_logprobs: dict[int, Floats] = {}
         self._tokens = 0
         self._sums = Counter[str]()
@@ -27,9 +30,9 @@ class ScoreCollector:
     def add(self, indices: Sequence[int], part: Scores) -> None:
         for index, values in zip(indices, part.values, strict=True):
             self._values[index] = values
-        if self._top_k_ids is not None:
-            for index, ids in zip(indices, part.top_k_ids or [], strict=True):
-                self._top_k_ids[index] = ids
+        if self._top_k:
+            for index, ids, logprobs in zip(indices, part.top_k_ids or [], part.top_k_logprobs or [], strict=True):
+                self._top_k_ids[index], self._top_k_logprobs[index] = ids, logprobs
         if part.kept_logprobs is not None:
             self._kept_logprobs.update(zip(indices, part.kept_logprobs, strict=True))
         self._tokens += part.tokens_computed
@@ -40,7 +43,8 @@ class ScoreCollector:
         kept = None
         if self._kept_logprobs:
             kept = [self._kept_logprobs.get(index, np.empty(0, np.float32)) for index in range(len(self._values))]
-        return Scores(self._values, self._tokens, dict(self._sums), self._top_k_ids, kept, self._router_stats)
+        ids, logprobs = (self._top_k_ids, self._top_k_logprobs) if self._top_k else (None, None)
+        return Scores(self._values, self._tokens, dict(self._sums), ids, kept, self._router_stats, logprobs)
 
 
 def max_over_ranks(counts: list[int]) -> list[int]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlx.bulk import fetched
 from rlx.errors import RunError
 from rlx.models.device import to_device
 from rlx.models.forest import Indices
@@ -43,7 +44,7 @@ class RoutedNodes:
         self.reporters = torch.zeros_like(self.multiplicity)  # the sequences that reported the node's routes
         if replay:
             reported = [
-                (path, sequence.routed_experts[run])
+                (path, fetched(sequence.routed_experts)[run])
                 for sequence, path, run in zip(sequences, self._paths, tokens, strict=True)
                 if sequence.routed_experts is not None
             ]

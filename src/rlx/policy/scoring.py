@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlx.bulk import fetched
 from rlx.config.policies import PolicyConfig
 from rlx.models.causal_lm import CausalLM
 from rlx.models.forest import Indices, grow_forest
@@ -170,7 +171,7 @@ def score_request(batch: Batch, device: torch.device, chosen: np.ndarray | slice
 
     def targets(sample: TrainingSample) -> Ints:
         trained = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
-        return trained if sample.top_k_ids is None else np.column_stack([trained, sample.top_k_ids])
+        return trained if sample.top_k_ids is None else np.column_stack([trained, fetched(sample.top_k_ids)])
 
     joined = torch.tensor(np.concatenate(list(map(targets, batch.samples)))[chosen], dtype=torch.int64, device=device)
     kept_sets = KeptSets.concatenate([sample.kept_sets for sample in batch.samples])
@@ -221,8 +222,11 @@ def to_record(scores: TokenScores, samples: Sequence[TrainingSample], tokens: in
     def arrays(rows: Tensor) -> list[Any]:
         return [part.numpy() for part in by_sample(rows.detach().cpu(), samples)]
 
-    top_k_ids, kept = (None if rows is None else arrays(rows) for rows in (scores.top_k_ids, scores.kept_logprobs))
-    return Scores(arrays(scores.values), tokens, sums, top_k_ids, kept)
+    if scores.top_k_ids is not None:
+        most_probable = arrays(scores.values.amax(1))
+        return Scores(most_probable, tokens, sums, arrays(scores.top_k_ids), top_k_logprobs=arrays(scores.values))
+    kept = None if scores.kept_logprobs is None else arrays(scores.kept_logprobs)
+    return Scores(arrays(scores.values), tokens, sums, kept_logprobs=kept)
 
 
 def _scored(sample: TrainingSample) -> list[TokenSequence]:

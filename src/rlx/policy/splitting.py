@@ -1,11 +1,9 @@
 """Splits an episode that is too long for one micro-batch into its sequences, where the loss allows that."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from rlx.bulk import concatenate
 from rlx.errors import DeviceMemoryError
 from rlx.policy.base import Loss
 from rlx.policy.packing import distinct_tokens
@@ -34,11 +32,9 @@ def rejoin(scores: Scores, pieces: Sequence[Sequence[TrainingSample]]) -> Scores
 
     def joined(arrays: list[Any]) -> list[Any]:
         rows = iter(arrays)
-        return [next(rows) if len(parts) == 1 else np.concatenate([next(rows) for _ in parts]) for parts in pieces]
+        return [concatenate([next(rows) for _ in parts]) for parts in pieces]
 
-    top_k_ids = None if scores.top_k_ids is None else joined(scores.top_k_ids)
-    kept_logprobs = None if scores.kept_logprobs is None else joined(scores.kept_logprobs)
-    return replace(scores, values=joined(scores.values), top_k_ids=top_k_ids, kept_logprobs=kept_logprobs)
+    return scores.map_arrays(joined)
 
 
 def describe_failure(

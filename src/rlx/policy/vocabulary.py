@@ -71,7 +71,9 @@ async def score_within_vocabulary(model: Policy, batch: Batch, size: int) -> Sco
     scores = await model.score(replace(batch, samples=[each.sample for each in restricted]))
 
     def for_all_tokens(arrays: list[Any]) -> list[Any]:
-        return [array[each.rows] for array, each in zip(arrays, restricted, strict=True)]
+        return [
+            array if each.sample is sample else array[each.rows]
+            for array, each, sample in zip(arrays, restricted, batch.samples, strict=True)
+        ]
 
-    top_k_ids = None if scores.top_k_ids is None else for_all_tokens(scores.top_k_ids)
-    return replace(scores, values=for_all_tokens(scores.values), top_k_ids=top_k_ids)
+    return scores.map_arrays(for_all_tokens)

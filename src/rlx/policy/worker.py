@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlx.artifacts import checksums
+from rlx.bulk import as_bulk
 from rlx.models.base import Model
 from rlx.models.device import compute, free_memory
 from rlx.models.gpu_check import require_working_gpu
@@ -75,11 +77,11 @@ class TrainingWorker:
 
     async def score(self, model_id: int, batch: Batch, answers: bool = True) -> Scores | None:
         scores = await self._policies[model_id].score(batch)
-        return scores if answers else None
+        return _for_the_driver(scores, batch) if answers else None
 
     async def accumulate(self, model_id: int, batch: Batch, loss: Loss, answers: bool = True) -> Scores | None:
         scores = await self._policies[model_id].accumulate(batch, loss)
-        return scores if answers else None
+        return _for_the_driver(scores, batch) if answers else None
 
     async def step(self, model_id: int, lr: float) -> float:
         return await self._policies[model_id].step(lr)
@@ -158,3 +160,15 @@ class TrainingWorker:
         self.set_sender(None)
         while self._policies:
             await self._policies.pop().close()
+
+
+def _for_the_driver(scores: Scores, batch: Batch) -> Scores:
+    """Leave out what the driver does not read, and mark as bulk what it only passes on."""
+    if reduce := batch.reduce_scores:
+        pairs = zip(scores.values, batch.samples, strict=True)
+        scores = replace(scores, values=[reduce(rows, sample) if rows.ndim > 1 else rows for rows, sample in pairs])
+    if batch.top_k:
+        ids = [as_bulk(rows) for rows in required(scores.top_k_ids)]
+        logprobs = [as_bulk(rows) for rows in required(scores.top_k_logprobs)]
+        scores = replace(scores, top_k_ids=ids, top_k_logprobs=logprobs)
+    return scores

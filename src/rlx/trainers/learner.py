@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from rlx.algorithms.distillation import DistillLoss
+from rlx.algorithms.distillation import DistillLoss, of_sampled_tokens
 from rlx.algorithms.episodes import ComponentWeights, episode_advantages
 from rlx.algorithms.losses import PolicyLoss, denominator, plugin_figures
 from rlx.algorithms.sampler_gap import sampler_gap
@@ -221,7 +221,9 @@ class Learner:
     ) -> list[TrainingSample]:
         """Run the forward and the backward pass, and fill in the old log-probabilities that the minibatch lacks."""
         trainable = [samples[index] for index in minibatch.trainable]
-        batch = Batch(trainable, self._temperature, entropy=minibatch.loss.needs_entropy)
+        batch = Batch(
+            trainable, self._temperature, entropy=minibatch.loss.needs_entropy, reduce_scores=of_sampled_tokens
+        )
         scores = await self._policy.accumulate(batch, minibatch.loss)
         stats.sums.update(scores.sums)
         stats.routers = RouterStats.total([stats.routers, scores.router_stats])

@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from rlx.algorithms.distillation import top_k_kl
-from rlx.algorithms.losses import concatenated
+from rlx.algorithms.distillation import kl_to_teacher
 from rlx.config.algorithms import TeacherConfig
 from rlx.policy.base import Policy
 from rlx.policy.vocabulary import score_within_vocabulary
@@ -46,11 +44,8 @@ class Teachers:
         envs = [group.task.env for group in groups for _ in group.trajectories]
         samples = [TrainingSample(trajectory.sequences) for group in groups for trajectory in group.trajectories]
         samples = await self._score(samples, envs, _VALIDATION_TOP_K)
-        scores = await student.score(Batch(samples, self._temperature))
-        cpu = torch.device("cpu")
-        student_logprobs = concatenated(scores.values, cpu)[:, 1:]  # the first column is the sampled token's
-        teacher_logprobs = concatenated([sample.teacher_logprobs for sample in samples], cpu)
-        return float(top_k_kl(student_logprobs, teacher_logprobs, forward_kl_share=0.0).mean())
+        kls = await student.score(Batch(samples, self._temperature, reduce_scores=kl_to_teacher))
+        return float(np.concatenate(kls.values).mean())
 
     async def _score(self, samples: Sequence[TrainingSample], envs: Sequence[str], top_k: int) -> list[TrainingSample]:
         """A teacher's softmax is over the ids that the student has too, and gives 0 to those that it lacks itself."""
@@ -68,12 +63,12 @@ class Teachers:
             )
             scores = await score_within_vocabulary(teacher.model, batch, teacher.vocabulary_size)
             for row, index in enumerate(indices):
-                sample, logprobs = samples[index], scores.values[row]
+                sample = samples[index]
                 if top_k:
-                    top_k_ids = required(scores.top_k_ids)[row]
+                    top_k_ids, logprobs = required(scores.top_k_ids)[row], required(scores.top_k_logprobs)[row]
                     scored[index] = replace(sample, top_k_ids=top_k_ids, teacher_logprobs=logprobs)
                 else:
                     sampled = np.concatenate([sequence.token_ids[sequence.loss_mask] for sequence in sample.sequences])
                     is_known = sampled < teacher.vocabulary_size
-                    scored[index] = replace(sample, teacher_logprobs=np.where(is_known, logprobs, -np.inf))
+                    scored[index] = replace(sample, teacher_logprobs=np.where(is_known, scores.values[row], -np.inf))
         return scored

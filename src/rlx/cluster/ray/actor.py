@@ -6,8 +6,10 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
 import ray
 
+from rlx.bulk import answering_through_object_store
 from rlx.cluster.ray.serialization import Message, pack, unpack_arguments
 from rlx.process import progress
 from rlx.process.limits import raise_open_file_limit
@@ -17,7 +19,7 @@ from rlx.process.serve import invoke
 from rlx.process.stall_watch import Vitals
 from rlx.process.worker import Worker, WorkerDiedError
 
-Answer = tuple[Message, Message | None]  # a pair of result and error, and the result's bulk
+Answer = tuple[Message, list[np.ndarray] | None]  # a pair of result and error, and the result's bulk
 
 
 class ChildDiedError(WorkerDiedError):
@@ -97,10 +99,10 @@ class Actor:
                 raise call
             method, args = call
             self._methods[asyncio.current_task()] = method
-            bulk: list[Any] = []
-            description = describe_result(method, name)
-            result = pack((await self._invoke(method, args), None), description, bulk)
-            return result, pack(bulk, description) if bulk else None
+            with answering_through_object_store():
+                result = await self._invoke(method, args)
+            bulk: list[np.ndarray] = []
+            return pack((result, None), describe_result(method, name), bulk), bulk or None
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # torch's CheckpointException is no Exception, and needs an answer too

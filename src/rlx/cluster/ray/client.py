@@ -8,15 +8,14 @@ from typing import Any
 import ray
 
 from rlx.cluster.ray.actor import ChildDiedError
-from rlx.cluster.ray.serialization import Message, SentByRay, pack, unpack_result
+from rlx.cluster.ray.serialization import Message, ObjectPart, SentByRay, pack, unpack_result
 from rlx.errors import RunError, first_line
-from rlx.process.bulk import Stored
 from rlx.process.calls import call as call_in_thread
 from rlx.process.messages import describe_arguments
 from rlx.process.worker import WorkerDiedError
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Sent:
     """This is a call that Ray has taken."""
 
@@ -86,7 +85,7 @@ class ActorClient(SentByRay):
             raise error
         return result
 
-    async def share(self, value: Any) -> Stored:
+    async def share(self, value: Any) -> ObjectPart:
         """Put the value into the object store, from which each node fetches it once."""
         message = pack([value], f"A value for the {self.name}")
         putting = asyncio.create_task(call_in_thread(lambda: [ray.put(message)]))  # a bare reference would be awaited
@@ -99,7 +98,7 @@ class ActorClient(SentByRay):
         if putting.cancelled():
             raise await self.death()
         try:
-            return Stored(putting.result()[0], 0)
+            return ObjectPart(putting.result()[0], 0)
         except (ray.exceptions.RayError, OSError) as error:
             raise RunError(
                 f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\n"
@@ -130,7 +129,9 @@ class ActorClient(SentByRay):
     async def _answer(self, sending: "asyncio.Task[list[_Sent]]", place: int) -> tuple[Any, BaseException | None]:
         try:
             sent = (await asyncio.shield(sending))[place]
-            return unpack_result(await sent.answer, sent.bulk)
+            answer, bulk = sent.answer, sent.bulk
+            sent.answer = sent.bulk = None  # or the longest call of the round would keep them in the object store
+            return unpack_result(await answer, bulk)
         except ray.exceptions.RayError as error:
             self._note_failure(error)
             return None, self._death

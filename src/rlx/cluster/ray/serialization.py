@@ -1,11 +1,14 @@
 """Pickles what goes to and from an actor, with Ray's references and handles kept beside the bytes.
 
 Ray would unpickle a call before the actor could set its environment or install the user's modules. Its arrays would
-also be read-only views, which pin their whole object in the store.
+also be read-only views, which pin their whole object in the store. Only bulk is left to Ray, so that an actor can
+copy the arrays that it needs out of an object, and never touch the others.
 """
 
 import io
 import pickle
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +16,8 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from rlx.errors import RankLostError, first_line
-from rlx.process.bulk import Bulk, Stored
+from rlx.bulk import Bulk, Stored
+from rlx.errors import BulkLostError, first_line
 from rlx.process.concurrency import gather
 from rlx.process.messages import pickling, unpickling
 
@@ -23,7 +26,15 @@ class SentByRay:
     """This is the base of objects that hold something which only Ray can serialize, such as an actor's handle."""
 
 
-_SET_ASIDE = (Bulk, Stored, SentByRay)
+@dataclass(frozen=True, slots=True)
+class ObjectPart(Stored):
+    """This is one value of an object in the store, which is a result's list of arrays or the message of a list."""
+
+    reference: Any  # Ray's
+    index: int
+
+
+_SET_ASIDE = (Bulk, ObjectPart, SentByRay)
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,13 @@ class Message:
 
     description: str  # which names the value in an error
     pickled: NDArray[np.uint8]  # as an array, which Ray writes to the store and reads there without a copy
-    attached: list[Any] = field(default_factory=list)  # each a Stored, a SentByRay, or an index into a result's bulk
+    attached: list[Any] = field(default_factory=list)  # each an ObjectPart, a SentByRay, or an index into the bulk
 
 
 class _Pickler(pickle.Pickler):
     """This pickler sets aside what Ray must carry, and writes its position among those parts."""
 
-    def __init__(self, file: io.BytesIO, bulk: list[Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, bulk: list[np.ndarray] | None) -> None:
         super().__init__(file)
         self.attached: list[Any] = []
         self._bulk = bulk
@@ -48,7 +59,7 @@ class _Pickler(pickle.Pickler):
             return None
         if isinstance(part, Bulk):
             assert self._bulk is not None, "only a result can hold bulk"
-            self._bulk.append(part.value)
+            self._bulk.append(part.array)
             part = len(self._bulk) - 1
         self.attached.append(part)
         return len(self.attached) - 1
@@ -80,7 +91,7 @@ class _Unpickler(pickle.Unpickler):
         return self._attached[position]
 
 
-def pack(value: Any, description: str, bulk: list[Any] | None = None) -> Message:
+def pack(value: Any, description: str, bulk: list[np.ndarray] | None = None) -> Message:
     """Raises SerializationError. For a result, the content of each `Bulk` is moved to `bulk`."""
     file = io.BytesIO()
     pickler = _Pickler(file, bulk)
@@ -91,7 +102,7 @@ def pack(value: Any, description: str, bulk: list[Any] | None = None) -> Message
 
 def unpack_result(message: Message, bulk_reference: Any) -> Any:
     """Raises SerializationError. What the actor marked as bulk stays in the object store."""
-    attached = [Stored(bulk_reference, part) if isinstance(part, int) else part for part in message.attached]
+    attached = [ObjectPart(bulk_reference, part) if isinstance(part, int) else part for part in message.attached]
     with unpickling(message.description):
         return _Unpickler(message.pickled, attached).load()
 
@@ -99,18 +110,24 @@ def unpack_result(message: Message, bulk_reference: Any) -> Any:
 async def unpack_arguments(message: Message) -> Any:
     """Raises SerializationError. Each `Stored` is replaced by its value."""
     attached = message.attached
-    if references := list({part.reference for part in attached if isinstance(part, Stored)}):
-        values = dict(zip(references, await gather(*map(_fetch, references)), strict=True))
-        attached = [values[part.reference][part.index] if isinstance(part, Stored) else part for part in attached]
+    indices = defaultdict[Any, set[int]](set)  # by reference
+    for part in attached:
+        if isinstance(part, ObjectPart):
+            indices[part.reference].add(part.index)
+    if indices:
+        values = dict(zip(indices, await gather(*(_fetch(*entry) for entry in indices.items())), strict=True))
+        attached = [values[part.reference][part.index] if isinstance(part, ObjectPart) else part for part in attached]
     with unpickling(message.description):
         return _Unpickler(message.pickled, attached).load()
 
 
-async def _fetch(reference: Any) -> list[Any]:
+async def _fetch(reference: Any, indices: Iterable[int]) -> dict[int, Any]:
     try:
-        message = await reference
+        content = await reference
     except ray.exceptions.RayError as error:
-        raise RankLostError(
+        raise BulkLostError(
             f"A part of the batch was lost with the node that held it: {type(error).__name__}: {first_line(error)}"
         ) from None
-    return await unpack_arguments(message)
+    if isinstance(content, Message):
+        return dict(enumerate(await unpack_arguments(content)))
+    return {index: content[index].copy() for index in indices}
