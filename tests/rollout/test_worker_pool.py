@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rlx.config.workers import WorkerPlace
-from rlx.errors import RunError, UserError
+from rlx.errors import BulkLostError, RunError, UserError
 from rlx.generation.idle_time import TimedEngine
 from rlx.generation.router import EngineRouter, Replicas
 from rlx.process.log_forwarding import LogReceiver
@@ -101,6 +101,24 @@ def test_only_the_groups_of_a_dead_worker_run_again_until_the_restarts_are_used_
     with_workers(test)
 
 
+def test_work_on_bulk_gets_one_more_try_after_a_death():
+    async def test(run):
+        tried = []
+
+        async def work(worker, deaths):
+            tried.append(worker)
+            if len(tried) <= deaths:
+                await worker.close()
+            return await worker.call("restore", None)
+
+        assert await run.pool.with_worker(partial(work, deaths=1)) == {"env": 0}
+        assert tried == run.workers
+        with pytest.raises(BulkLostError, match="Two rollout workers died"):
+            await run.pool.with_worker(partial(work, deaths=4))
+
+    with_workers(test, count=1, max_restarts=3)
+
+
 def test_a_worker_that_dies_while_it_starts_is_restarted():
     async def test(run):
         assert sorted(worker.index for worker in run.workers) == [0, 1]
@@ -188,6 +206,7 @@ SANDBOX = "env=tools data.train=generated:rlx.envs.word_problems.word_problems e
         (f"env=math {RAY}", "in 4 rollout workers"),
         (f"env=math {RAY} rollout.workers=1", "in 1 rollout worker"),
         (f"{OWN} {RAY}", "in the driver; rollout.workers would spread them"),
+        (f"{OWN} {RAY} generation.top_p=0.9", "in 1 rollout worker"),
         (f"{OWN} {RAY} rollout.workers=8", "in 8 rollout workers"),
         (f"{SANDBOX} {RAY} env.sandbox.backend=remote env.sandbox.url=http://127.0.0.1:9", "in 2 rollout workers"),
     ],

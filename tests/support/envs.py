@@ -63,3 +63,13 @@ class Noting(Env):
 
     def load_state_dict(self, state):
         self.level = state["level"]
+
+
+class TwoQuestions(Env):
+    """Each question begins a sequence. They are asked at once, so timing does not decide what the engine batches."""
+
+    async def play(self, task, chat):
+        replies = await asyncio.gather(
+            chat.complete(task.messages), chat.complete([{"role": "user", "content": "and?"}])
+        )
+        return sum(len(reply.text) for reply in replies)

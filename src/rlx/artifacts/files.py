@@ -26,10 +26,25 @@ def new_file(path: Path) -> Iterator[Path]:
     temporary = unfinished(path)
     try:
         yield temporary
-        _sync(temporary)
+        sync(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_file_of_other_process(path: Path) -> Iterator[Path]:
+    """Yield a path that another process writes and syncs, and which then replaces `path`.
+
+    It lies in a folder that goes when the block ends, so a writer that is late or is killed leaves nothing behind.
+    """
+    scratch = unfinished(path.with_name(f"{path.name}.{secrets.token_hex(4)}"))
+    scratch.mkdir()
+    try:
+        yield scratch / path.name
+        (scratch / path.name).replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -67,11 +82,11 @@ def new_folder(path: Path, kept: Callable[[Path], Iterable[str]] = lambda _: ())
                 shutil.copy2(path / name, temporary / name, follow_symlinks=False)
         for written in (*temporary.rglob("*"), temporary):
             if not written.is_symlink():
-                _sync(written)
+                sync(written)
         if os.path.lexists(path):
             path.rename(_replaced(path))
         temporary.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
         _recover(path)
@@ -128,7 +143,7 @@ class Journal:
         self._check_lock()
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(map(json_line, entries))
-        _sync(self._path)  # before any checkpoint that counts on these entries
+        sync(self._path)  # before any checkpoint that counts on these entries
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._path.exists():
@@ -149,7 +164,7 @@ def unfinished(path: Path) -> Path:
     return path.with_name(f".{path.name}{_UNFINISHED}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

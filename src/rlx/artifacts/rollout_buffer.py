@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from rlx.artifacts import files
+from rlx.bulk import Stored, as_bulk
 from rlx.config.identity import differences
 from rlx.errors import UserError, failed_write, first_line
 from rlx.records import Group, KeptSets, Outcome, Reward, Task, TokenSequence, Trajectory
@@ -21,17 +22,22 @@ _SCORED = "trained"  # the file names this outcome as the ledger will
 
 
 def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict[str, Any]) -> None:
-    """Writes the groups, whose keys are their cursors in the data. In the JSON, a tensor's name stands for an array."""
-    arrays: dict[str, np.ndarray] = {}
+    """Writes the groups, whose keys are their cursors in the data."""
+    save_arrays(to_arrays(groups, identity), path)
+
+
+def to_arrays(groups: Mapping[int, Group], identity: dict[str, Any]) -> dict[str, Any]:
+    """Return the file's tensors, some of which may be `Stored`. In the one named json, a name stands for an array."""
+    arrays: dict[str, np.ndarray | Stored] = {}
 
     def stored(value: Any) -> Any:
+        if isinstance(value, np.ndarray | Stored):
+            name = str(len(arrays))
+            arrays[name] = value
+            return name
         if is_dataclass(value) and not isinstance(value, type):  # `asdict` would copy every message and array
             return {entry.name: getattr(value, entry.name) for entry in fields(value)}
-        if not isinstance(value, np.ndarray):
-            return str(value)
-        name = str(len(arrays))
-        arrays[name] = np.ascontiguousarray(value)
-        return name
+        return str(value)
 
     # A group at a time, since one call for all would hold the interpreter for seconds, and the text several times.
     text = bytearray(f'{{"identity": {json.dumps(identity, default=stored)}, "groups": {{'.encode())
@@ -46,11 +52,12 @@ def write_rollout_buffer(path: Path, groups: Mapping[int, Group], identity: dict
         text += f'{", " if number else ""}"{cursor}": {json.dumps(described, default=stored)}'.encode()
     text += b"}}"
     arrays["json"] = np.frombuffer(text, np.uint8)
-    _save(arrays, path)
+    return arrays
 
 
-def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+def save_arrays(arrays: dict[str, np.ndarray], path: Path) -> None:
     """safetensors writes without a copy only to a private file of its own naming, which a kill would leave behind."""
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     scratch = files.unfinished(path.with_suffix(".folder"))  # which the next start sweeps away
     with files.new_file(path) as temporary:
         scratch.mkdir()
@@ -88,6 +95,27 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def load_without_bulk(path: Path) -> tuple[dict[str, np.ndarray], list[list[str]]]:
+    """Check the file. Return its tensors without the routes and the kept sets' ids, and the names of those by group."""
+    arrays = _load(path)
+    names_by_group = []
+    for group in json.loads(arrays["json"].tobytes())["groups"].values():
+        names = []
+        for trajectory in group["trajectories"]:
+            names += [name for sequence in trajectory["sequences"] if (name := sequence.get("routed_experts"))]
+            if kept_sets := trajectory.get("kept_sets"):
+                names.append(kept_sets["token_ids"])
+        for name in names:
+            del arrays[name]
+        names_by_group.append(names)
+    return arrays, names_by_group
+
+
+def load_bulk(path: Path, names: Iterable[str]) -> dict[str, np.ndarray | Stored]:
+    with safe_open(path, "numpy") as file:
+        return {name: as_bulk(file.get_tensor(name)) for name in names}
+
+
 def read_rollout_buffer(
     path: Path, identity: dict[str, Any], task_at: Callable[[int], tuple[int, Task]]
 ) -> dict[int, Group]:
@@ -95,9 +123,12 @@ def read_rollout_buffer(
 
     `task_at` gives the epoch and the task at a cursor.
     """
-    if not path.exists():
-        return {}
-    arrays = _load(path)
+    return from_arrays(_load(path), identity, task_at) if path.exists() else {}
+
+
+def from_arrays(
+    arrays: Mapping[str, Any], identity: dict[str, Any], task_at: Callable[[int], tuple[int, Task]]
+) -> dict[int, Group]:
     content = json.loads(arrays["json"].tobytes())
     if any(differences(content["identity"], identity)):
         return {}

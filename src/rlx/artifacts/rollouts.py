@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlx.artifacts import files
-from rlx.records import Group, Message, ScoredEpisode, Trajectory
+from rlx.records import Group, KeptSets, Message, ScoredEpisode, Trajectory
 
 GROUPS_IN_STEP = "groups_in_step"  # the field of each line of a file that holds only a sample of its step's groups
 
@@ -74,6 +74,14 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
         if trajectory.kept_sets:
             line["kept_sets"] = trajectory.kept_sets.tolist()
     return line
+
+
+def append_with_kept_sets(path: Path, lines: Iterable[tuple[str, KeptSets | None]]) -> None:
+    """Append lines of JSON that lack only their kept sets, which `describe` puts last."""
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        for line, sets in lines:
+            last_field = f', "kept_sets": {json.dumps(sets.tolist())}' if sets else ""
+            file.write(line.removesuffix("}\n") + last_field + "}\n")
 
 
 def calls_of(message: Message) -> list[str]:

@@ -10,7 +10,6 @@ from typing import Protocol
 
 from rlx.artifacts.checkpoints import RunState
 from rlx.artifacts.checksums import ChecksumsOf
-from rlx.artifacts.rollout_buffer import write_rollout_buffer
 from rlx.artifacts.run_folder import RunFolder
 from rlx.config.schema import Config
 from rlx.errors import first_line
@@ -39,10 +38,12 @@ class CheckpointSaver:
         checksums_of: ChecksumsOf,
         note_duration: Callable[[float], None],
         rollouts_written: Callable[[], Awaitable[None]],
+        write_buffer: Callable[[int, Mapping[int, Group]], Awaitable[None]],
     ) -> None:
         """Each of the `models` is saved in the subfolder of its name. `note_duration` gets each save's seconds.
 
-        `rollouts_written` returns once the rollouts of the steps so far are on the disk.
+        `rollouts_written` returns once the rollouts of the steps so far are on the disk. `write_buffer` adds a
+        rollout buffer to the checkpoint of a step.
         """
         self._config = config
         self._folder = folder
@@ -50,6 +51,7 @@ class CheckpointSaver:
         self._checksums_of = checksums_of
         self._note_duration = note_duration
         self._rollouts_written = rollouts_written
+        self._write_buffer = write_buffer
         self._writing: asyncio.Task[None] | None = None
 
     async def begin(self, state: RunState, rollout_buffer: Mapping[int, Group]) -> None:
@@ -96,7 +98,6 @@ class CheckpointSaver:
 
         await checkpoints.save(state, save_models, self._checksums_of)
         if rollout_buffer:  # afterwards, since a checkpoint is complete without it
-            path, identity = checkpoints.rollout_buffer(state.step), self._folder.manifest["identity"]
-            await asyncio.to_thread(write_rollout_buffer, path, rollout_buffer, identity)
+            await self._write_buffer(state.step, rollout_buffer)
         await asyncio.to_thread(self._folder.prune, self._config)
         self._note_duration(time.monotonic() - start)

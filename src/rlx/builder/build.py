@@ -11,8 +11,8 @@ from typing import Any, cast
 from rlx.algorithms.episodes import passes_dynamic_sampling
 from rlx.algorithms.samples import keep_least_likely_tokens
 from rlx.artifacts.checkpoints import RunState
+from rlx.artifacts.episode_files import EpisodeFiles, EpisodeFilesByWorkers
 from rlx.artifacts.recorder import MetricsRecorder
-from rlx.artifacts.rollout_buffer import read_rollout_buffer
 from rlx.artifacts.rollout_writer import RolloutWriter
 from rlx.artifacts.run import RolloutBuffer, Run, Validate
 from rlx.artifacts.run_folder import RunFolder
@@ -79,6 +79,8 @@ class _RolloutParts:
     worker: GroupPlayer
     envs: StatefulEnvs
     sampling: Sampling
+    files: EpisodeFiles
+    rollout_writer: RolloutWriter
 
 
 @asynccontextmanager
@@ -116,7 +118,6 @@ class Builder:
         self._processes = processes
         self._cleanup = cleanup
         self._model_files = ModelFiles(experiment.config)
-        self._rollout_writer = RolloutWriter(self._config.run, folder.rollouts.write_in_thread)
         self._today = datetime.fromisoformat(folder.manifest["created"])  # for chat templates, also after a resume
 
     async def build(self) -> Loop:
@@ -137,15 +138,14 @@ class Builder:
         if config.validates_by_reward:
             await started.engines.make_room()  # until a validation is due
             return self._supervised_loop(started.models, started.chat_format, started)
-        return self._rl_loop(started, placement) if config.algorithm.trains else self._evaluation_loop(started)
+        return await self._rl_loop(started, placement) if config.algorithm.trains else self._evaluation_loop(started)
 
-    def _rl_loop(self, started: _RolloutParts, placement: Placement) -> Loop:
-        config, folder, state, data = self._config, self._folder, self._state, self._experiment.data
+    async def _rl_loop(self, started: _RolloutParts, placement: Placement) -> Loop:
+        config, state, data = self._config, self._state, self._experiment.data
         models, engines, component_weights_of = started.models, started.engines, self._experiment.reward_manager.weights
         policy = required(models.policy)
 
         order = Order(required(data.train), config.run.seed, config.data.shuffle)
-        buffer_file = folder.checkpoints.rollout_buffer(state.step)
         rollouts = RolloutCollector(
             config,
             order,
@@ -155,7 +155,7 @@ class Builder:
             steps_done=lambda: state.step,
             keep=partial(passes_dynamic_sampling, cast(GrpoConfig, config.algorithm), component_weights_of),
             state=state.data,
-            buffered=read_rollout_buffer(buffer_file, folder.manifest["identity"], order.at) if state.step else {},
+            buffered=await started.files.read_buffer(state.step, order.at) if state.step else {},
         )
 
         limit = MismatchLimit.of(config, placement.layout.device == "cuda", started.chat_format.tokenizer.has_experts)
@@ -174,20 +174,20 @@ class Builder:
 
         validate = None
         if data.validation:
-            validation = Validation(config, data.validation, started.worker, started.sampling, self._rollout_writer)
+            validation = Validation(config, data.validation, started.worker, started.sampling, started.rollout_writer)
             validate = _keeping_env_state(partial(rl.validate, validation, learner, engines), rollouts, state)
         export = partial(self._export_model, policy, started.chat_format)
-        run = self._new_run(models, validate, export, rollouts.rollout_buffer)
+        run = self._new_run(models, started, validate, export, rollouts.rollout_buffer)
         self._cleanup.push_async_callback(rollouts.close)
         return Loop(run, {"rollouts": rollouts, "learner": learner, "engines": engines})
 
     def _evaluation_loop(self, started: _RolloutParts) -> Loop:
         tasks = required(self._experiment.data.train)
-        folder, writer = self._folder, self._rollout_writer
+        folder, writer = self._folder, started.rollout_writer
         evaluation = Evaluation(
             self._config, tasks, started.worker, started.sampling, folder, writer, self._state, started.envs
         )
-        run = self._new_run(started.models, validate=None, export=evaluation.write_results)
+        run = self._new_run(started.models, started, validate=None, export=evaluation.write_results)
         return Loop(run, {"evaluation": evaluation})
 
     def _supervised_loop(self, models: Models, chat_format: ChatFormat, started: _RolloutParts | None = None) -> Loop:
@@ -205,10 +205,10 @@ class Builder:
             validate = partial(learner.validate, SupervisedValidationSet(config, data.validation, tokenize))
             if started:
                 tasks = required(data.played_validation)
-                validation = Validation(config, tasks, started.worker, started.sampling, self._rollout_writer)
+                validation = Validation(config, tasks, started.worker, started.sampling, started.rollout_writer)
                 by_reward = partial(validate_by_reward, validate, validation, started.engines)
                 validate = _carrying_env_state(by_reward, started.envs, batches, self._state)
-        run = self._new_run(models, validate, export=partial(self._export_model, policy, chat_format))
+        run = self._new_run(models, started, validate, export=partial(self._export_model, policy, chat_format))
         return Loop(run, {"batches": batches, "learner": learner})
 
     async def _start_rollout_parts(self, placement: Placement) -> _RolloutParts:
@@ -250,7 +250,11 @@ class Builder:
             stop_token_ids=chat_format.endings.token_ids,
             thinking_budget=config.generation.thinking_budget,
         )
-        return _RolloutParts(chat_format, models, engines, worker, envs, sampling)
+        files = EpisodeFiles(self._folder)
+        if isinstance(players, WorkerPool) and config.episodes_have_bulk:
+            files = EpisodeFilesByWorkers(self._folder, players.with_worker)
+        rollout_writer = RolloutWriter(config.run, files.write_rollouts)
+        return _RolloutParts(chat_format, models, engines, worker, envs, sampling, files, rollout_writer)
 
     async def _start_workers(self, placement: Placement) -> WorkerPool:
         experiment, state = self._experiment, self._state
@@ -292,6 +296,7 @@ class Builder:
     def _new_run(
         self,
         models: Models,
+        started: _RolloutParts | None,
         validate: Validate | None,
         export: Callable[[], Awaitable[None]],
         rollout_buffer: Callable[[], RolloutBuffer] = dict,
@@ -299,8 +304,12 @@ class Builder:
         config, folder = self._config, self._folder
         note_duration = partial(self._stopper.note_duration, "save")
         checksums_of = partial(checksums_by_ranks, models.ranks)
-        saver = CheckpointSaver(config, folder, models.trained, checksums_of, note_duration, self._rollout_writer.wait)
-        self._cleanup.push_async_callback(self._rollout_writer.close)
+        files = started.files if started else EpisodeFiles(folder)
+        rollout_writer = started.rollout_writer if started else RolloutWriter(config.run, files.write_rollouts)
+        saver = CheckpointSaver(
+            config, folder, models.trained, checksums_of, note_duration, rollout_writer.wait, files.write_buffer
+        )
+        self._cleanup.push_async_callback(rollout_writer.close)
         self._cleanup.push_async_callback(saver.close)
         return Run(
             config,
@@ -309,7 +318,7 @@ class Builder:
             stopper=self._stopper,
             recorder=self._recorder,
             saver=saver,
-            rollout_writer=self._rollout_writer,
+            rollout_writer=rollout_writer,
             profiler=Profiler(models.ranks, config.run.profile, folder.path.absolute() / "profiles"),
             validate=validate,
             export=export,

@@ -5,9 +5,9 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
-from rlx.errors import RunError, UserError
+from rlx.errors import BulkLostError, RunError, UserError
 from rlx.generation.pool import EnginePool
 from rlx.generation.router import Replicas
 from rlx.process.concurrency import cancel, gather
@@ -17,6 +17,8 @@ from rlx.records import Metrics, ScoredGroup
 from rlx.rollout.groups import FAILURE_KIND, Assignment, Played
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _CLOSE_SECONDS = 30
 # These have limits of their own, or wait for others. A worker stalls when its event loop no longer turns.
@@ -71,7 +73,7 @@ class WorkerPool:
         try:
             while True:  # ends, since each try but the last uses up one of the restarts
                 await self._until(lambda: bool(self._living()))
-                index = min(self._living(), key=lambda index: (self._groups[index], index))
+                index = self._least_busy()
                 self._groups[index] += 1
                 try:
                     with suppress(WorkerDiedError):
@@ -82,6 +84,21 @@ class WorkerPool:
                     self._groups[index] -= 1
         finally:
             del self._in_play[id(assignment)]
+
+    async def with_worker(self, work: Callable[[Handle], Awaitable[T]]) -> T:
+        """Do some work on bulk with one worker. If that dies, the work gets one more try, since it may be the cause."""
+
+        async def attempt() -> T:
+            if not self._living():  # a pool that has given up still serves for the last checkpoint
+                await self._until(lambda: bool(self._living()))
+            return await work(self._ready[self._least_busy()])
+
+        with suppress(WorkerDiedError):  # its supervisor reports and replaces it
+            return await attempt()
+        try:
+            return await attempt()
+        except WorkerDiedError as death:
+            raise BulkLostError(f"Two rollout workers died while they handled a file of episodes. {death}") from None
 
     def waits(self) -> str:
         oldest = next((f" The oldest is on {each.task.origin}." for each in self._in_play.values()), "")
@@ -113,6 +130,9 @@ class WorkerPool:
 
     def _living(self) -> list[int]:
         return [index for index, worker in self._ready.items() if worker.alive]
+
+    def _least_busy(self) -> int:
+        return min(self._living(), key=lambda index: (self._groups[index], index))
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not self._fault and not condition():
