@@ -52,7 +52,9 @@ def ray_node(runner, tmp_path_factory):
     runner.run(stack.aclose())
 
 
-@pytest.fixture(params=["child", pytest.param("actor", marks=RAY), pytest.param("actor's child", marks=RAY)])
+@pytest.fixture(
+    params=["child", pytest.param("actor", marks=RAY), pytest.param("actor's child", marks=[*RAY, pytest.mark.matrix])]
+)
 def with_worker(request, runner, monkeypatch):
     """Runs an async function that takes a new worker."""
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}/src:{ROOT}")
@@ -209,6 +211,7 @@ def test_in_a_pool_it_is_the_failure_of_one_call_and_not_of_the_run():
 
 
 @pytest.mark.system
+@pytest.mark.matrix
 def test_a_worker_that_is_stopped_while_it_starts_does_not_get_the_hour_of_one_that_loads(with_worker):
     with pytest.raises(WorkerDiedError, match=r"stalled: the run waited 2 s .* for its <create>"):
         with_worker(None, factory=stop_this_process, stall_timeout=2)
@@ -254,10 +257,28 @@ def test_an_actor_calls_another_directly_and_the_owner_ends_that_when_it_freezes
         assert await caller.call("call_other", called, "pid") == pid
         caller.excused = ("call_other",)
         (process := psutil.Process(pid)).suspend()
-        with pytest.raises(WorkerDiedError, match=rf"The actor 1 \(pid {pid} .* has died"):
+        with pytest.raises(RunError, match=rf"The actor 1 \(pid {pid} .* has died") as raised:
             await caller.call("call_other", called, "pid")
+        assert not isinstance(raised.value, WorkerDiedError)  # which would pass for the caller's own death
         assert "stalled" in str(await called.death())
         assert_gone([process], seconds=0)
         assert caller.alive and idle.alive
 
     with_actors(test, stall_timeout=4)
+
+
+@pytest.mark.system
+@pytest.mark.matrix
+@pytest.mark.xdist_group("ray")
+def test_a_suspended_driver_loses_no_actor_and_no_answer(with_actors):
+    """Ray's servers drop the connection of a peer that has been silent for 30 s."""
+
+    async def test(working, idle, _):
+        calls = asyncio.gather(working.call("work_steadily", 40), working.call("join_batch", 1))
+        await working.call("pid")
+        suspend = f"kill -STOP {os.getpid()}; sleep 50; kill -CONT {os.getpid()}"
+        await (await asyncio.create_subprocess_shell(suspend)).wait()
+        assert await calls == ["done", [1]]
+        assert await working.call("events") == [1] and await idle.call("echo", 2) == 2
+
+    with_actors(test, stall_timeout=30)

@@ -93,6 +93,8 @@ def test_a_request_to_a_frozen_worker_ends_when_that_is_replaced(with_router):
             await asyncio.sleep(0.01)
         await router.set_worker(1, "http://127.0.0.1:9")
         assert (await posting).status == 403
+        out_of_reach = await http.post(f"/episodes/{workers[1].address.api_key}/v1/chat/completions", json=HI)
+        assert out_of_reach.status == 503 and "x-should-retry" not in out_of_reach.headers
 
     with_router(test)
 

@@ -140,6 +140,8 @@ def test_a_restarted_worker_has_the_latest_state_and_the_latest_engines():
 
 def test_states_that_differ_are_refused():
     async def test(run):
+        run.workers[0].steps, run.workers[1].steps = float("nan"), float("nan")
+        await run.pool.env_state()
         run.workers[1].steps = 9
         with pytest.raises(UserError, match="copies of env return different values from state_dict"):
             await run.pool.env_state()

@@ -1,5 +1,6 @@
 """Rollout workers, as actors of a real Ray that rlx starts."""
 
+import os
 import signal
 from collections import Counter
 from pathlib import Path
@@ -102,6 +103,33 @@ def test_functions_judges_and_given_objects_all_score_within_the_limits_of_the_r
     assert sorted(calls) == [1, 1, 2, 2, 3, 3, 4, 4, 6, 6] and judge.most_at_once == 1
     [failed] = [entry for entry in read_jsonl("run/ledger.jsonl") if entry["outcome"] == "failed"]
     assert failed["failures"] == ["KeyError: 'no such tool'"] * 2
+
+
+@pytest.mark.matrix
+def test_a_given_tool_reaches_the_workers(chatty):
+    def count(text: str) -> str:
+        """Count the letters."""
+        return f"counted in {os.getpid()}"
+
+    overrides = {
+        "env": "tools",
+        "env.tools": [count],
+        "env.python_tool": False,
+        "env.reward": "tests.support.rewards.vowels",
+        "generation._target_": "tests.support.scripted.ScriptedEngine",
+        "generation.script": "anything",
+        "generation.max_new_tokens": 200,
+        "algorithm.prompts_per_step": 2,
+        "algorithm.group_size": 2,
+        "rollout.workers": 2,
+        "cluster.gpus_per_node": 0,
+        "run.steps": 1,
+        "run.dir": "run",
+    }
+    package.train(overrides=overrides, model=chatty, data=[{"prompt": "a"}, {"prompt": "b"}])
+    messages = [message for line in read_jsonl("run/rollouts/step_1.jsonl") for message in line["messages"]]
+    results = {message["content"] for message in messages if message["role"] == "tool"}
+    assert len(results) == 2 and f"counted in {os.getpid()}" not in results
 
 
 @pytest.mark.matrix

@@ -96,7 +96,7 @@ class Environments:
 
 def run_context(config: Config, folder: Path, base_url: Callable[[], Awaitable[str]], *, validates: bool) -> RunContext:
     group_sizes = [config.group_size, config.validation.samples_per_prompt] if validates else [config.group_size]
-    patience = min(config.rollout.timeout, config.cluster.stall_timeout)
+    patience = config.server_patience
     return RunContext(folder, base_url, _group_sizes=group_sizes, _patience=patience, _data=data_paths(config.data))
 
 

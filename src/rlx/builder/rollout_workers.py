@@ -16,7 +16,6 @@ from rlx.config import given
 from rlx.config.sections import EndpointConfig
 from rlx.config.workers import WorkerPlace
 from rlx.data.loading import sets_of
-from rlx.envs.base import Env
 from rlx.envs.hooks import EnvHooks
 from rlx.envs.in_driver import direct_episodes
 from rlx.errors import users_code
@@ -47,7 +46,7 @@ async def start_workers(
         today,
         UserModules({**experiment.reward_manager.sources, **modules.sources}, modules.search_path),
         dict(os.environ),
-        _pickled_envs(),
+        _pickled_envs(experiment),
         _checked_tasks(experiment),
         experiment.columns(),
         validates=bool(experiment.data.validation),
@@ -110,12 +109,15 @@ class WorkersEnvs:
         return await self._pool.env_state() if self._hooks.has_state else {}
 
 
-def _pickled_envs() -> bytes:
-    def is_env(each: given.GivenObject) -> bool:
-        return bool(each.user_class) or (isinstance(each.value, type) and issubclass(each.value, Env))
-
-    envs = {path: each for path, each in given.provided().items() if is_env(each)}
-    return given.pickled(envs, "The environment of this call", "the rollout workers")
+def _pickled_envs(experiment: Experiment) -> bytes:
+    """Return the environments and the tools that `rlx.train` was given."""
+    parts = [part for env in experiment.environments.owners.values() for part in (type(env), *env._tool_functions)]
+    objects = {
+        path: each
+        for path, each in given.provided().items()
+        if any(part is each.value or part is each.user_class for part in parts)
+    }
+    return given.pickled(objects, "An environment or a tool of this call", "the rollout workers")
 
 
 def _checked_tasks(experiment: Experiment) -> dict[str, list[Task]]:

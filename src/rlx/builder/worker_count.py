@@ -17,7 +17,11 @@ def worker_count(config: Config, envs: Collection[Env]) -> int:
     limits = [limit for env in envs for limit in env._worker_limits(nodes)]
     if wanted is None:
         is_on_ray = config.cluster._target_ == RayConfig._target_ or config.cluster.submit
-        if nodes == 1 or not is_on_ray or any(given.holds(type(env)) for env in envs):
+        if (
+            nodes == 1
+            or not is_on_ray
+            or any(given.holds(part) for env in envs for part in (type(env), *env._tool_functions))
+        ):
             return 0
         if all(type(env).__module__.startswith("rlx.envs.") for env in envs):
             return min([nodes, *(limit.most for limit in limits)])

@@ -44,7 +44,7 @@ class WorkerSetup:
     today: datetime
     user_modules: UserModules
     variables: Mapping[str, str]  # the driver's
-    given_envs: bytes  # those that `rlx.train` was given, pickled
+    given_envs: bytes  # those that `rlx.train` was given, and tools, pickled
     checked_tasks: Mapping[str, Sequence[Task]]  # by source, those of which an environment took notes in `check`
     columns: Sequence[str]
     validates: bool

@@ -102,6 +102,11 @@ class Config(Section):
         return self.policy.router_replay and self.algorithm.trains and self.algorithm.samples
 
     @property
+    def server_patience(self) -> float:
+        """A server that episodes need counts as dead after so many silent seconds, before they have all timed out."""
+        return max(min(self.rollout.timeout, self.cluster.stall_timeout), 10.0)
+
+    @property
     def episodes_have_bulk(self) -> bool:
         """This says whether training episodes hold arrays that rollout workers leave in Ray's object store."""
         return self.replays_routes or self.replays_kept_sets

@@ -9,6 +9,7 @@ import re
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from rlx.config.sections import EndpointConfig
@@ -118,4 +119,5 @@ def no_episode() -> RefusalError:
 def refusal_response(request: "web.Request", refusal: RefusalError) -> "web.Response":
     from aiohttp import web
 
-    return web.json_response(dialect_of(request).error(refusal), status=refusal.status, headers=_REFUSAL_HEADERS)
+    headers = {} if refusal.status == HTTPStatus.SERVICE_UNAVAILABLE else _REFUSAL_HEADERS
+    return web.json_response(dialect_of(request).error(refusal), status=refusal.status, headers=headers)

@@ -3,12 +3,11 @@
 It runs in a child of the driver. An episode's key says which worker plays it, and the request is passed on unchanged.
 """
 
-import contextlib
-
 import aiohttp
 from aiohttp import web
 
 from rlx.config.sections import EndpointConfig
+from rlx.errors import first_line
 from rlx.rollout.dialects.base import RefusalError
 from rlx.rollout.endpoint_http import listen, no_episode, offered_keys, read_body, refusal_response, route_of, worker_of
 
@@ -36,7 +35,7 @@ class EndpointRouter:
         earlier = self._workers.get(index)
         self._workers[index] = aiohttp.ClientSession(
             origin,
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None),  # episodes have their own
         )
@@ -54,8 +53,12 @@ class EndpointRouter:
             named = (self._workers[index] for index in map(worker_of, keys) if index in self._workers)
             # Without a key, any worker gives the refusal that fits.
             if worker := next(named, None) or next(iter(self._workers.values()), None):
-                with contextlib.suppress(aiohttp.ClientError):  # the worker has gone, and its episodes with it
+                try:
                     return await _pass_on(request, worker)
+                except aiohttp.ClientError as error:
+                    if not worker.closed:  # the episode may live, and clients try such an error again
+                        message = f"The episode's worker is out of reach: {first_line(error)}"
+                        raise RefusalError(503, "server_error", message) from None
             raise no_episode()
         except RefusalError as refusal:
             return refusal_response(request, refusal)

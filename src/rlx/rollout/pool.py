@@ -1,6 +1,7 @@
 """The driver's side of the rollout workers: it hands out groups, and replaces a worker that dies."""
 
 import asyncio
+import json
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
@@ -235,7 +236,8 @@ class WorkerPool:
 
 def _common_state(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for name, state in states[0].items():
-        if any(other[name] != state for other in states):
+        text = json.dumps(state, sort_keys=True)  # in which a NaN equals itself
+        if any(json.dumps(other[name], sort_keys=True) != text for other in states):
             raise UserError(
                 f"The rollout workers' copies of {name} return different values from state_dict, and a checkpoint "
                 "holds only one. Change the state in on_step alone, and alike in every copy, or set rollout.workers=1."

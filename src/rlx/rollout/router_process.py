@@ -18,7 +18,7 @@ class RouterProcess:
     def __init__(self, process: Handle, origin: str, config: Config) -> None:
         self._process = process
         self._origin = origin
-        self._stall_timeout = config.cluster.stall_timeout
+        self._stall_timeout = config.server_patience
         is_on_loopback = config.endpoint.host in ("localhost", "::1") or config.endpoint.host.startswith("127.")
         self.public_origin = None if is_on_loopback else origin
 
@@ -27,7 +27,7 @@ class RouterProcess:
         from rlx.rollout.endpoint_router import EndpointRouter  # it imports aiohttp
 
         factory = partial(EndpointRouter, config.endpoint)
-        process = await Worker.start(Launch("endpoint router"), factory, stall_timeout=config.cluster.stall_timeout)
+        process = await Worker.start(Launch("endpoint router"), factory, stall_timeout=config.server_patience)
         cleanup.push_async_callback(process.close)
         return cls(process, await process.call("start"), config)
 

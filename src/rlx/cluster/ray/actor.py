@@ -1,7 +1,6 @@
 """The Ray actor that holds one of a run's objects, in its own process or in a child."""
 
 import asyncio
-import itertools
 import os
 import sys
 from typing import Any
@@ -11,6 +10,7 @@ import ray
 
 from rlx.bulk import answering_through_object_store
 from rlx.cluster.ray.serialization import Message, pack, unpack_arguments
+from rlx.errors import RunError
 from rlx.process import progress
 from rlx.process.limits import raise_open_file_limit
 from rlx.process.link import Child, Launch
@@ -19,6 +19,7 @@ from rlx.process.serve import invoke
 from rlx.process.stall_watch import Vitals
 from rlx.process.worker import Worker, WorkerDiedError
 
+CallId = tuple[str, int]  # its round, and its place in that
 Answer = tuple[Message, list[np.ndarray] | None]  # a pair of result and error, and the result's bulk
 
 
@@ -37,6 +38,9 @@ class Actor:
 
     Ray starts an async actor's calls in any order, and an engine's rounding depends on what it batches. So a client
     sends the calls of one turn of its loop to `begin`, and then asks for each `result` by itself.
+
+    Ray repeats a call whose connection broke, as it does while the driver is suspended. So no method here acts twice,
+    and an answer is kept until the client says that it has it.
     """
 
     def __init__(self, launch: Launch, keeps_child: bool) -> None:
@@ -44,8 +48,9 @@ class Actor:
         self._keeps_child = keeps_child
         self._target: Any = None
         self._child: Worker | None = None
-        self._numbers = itertools.count()
-        self._calls: dict[tuple[int, int], asyncio.Task[Answer]] = {}  # by their round, and their place in it
+        self._groups: list[int] = []
+        self._beginning: dict[str, asyncio.Task[None]] = {}
+        self._calls: dict[CallId, asyncio.Task[Answer]] = {}
         self._methods: dict[asyncio.Task[Any] | None, str] = {}  # of the calls in progress
         self._answers = 0
 
@@ -53,34 +58,42 @@ class Actor:
         """Ray shows this in front of each line that the actor prints."""
         return self._launch.name
 
-    async def prepare(self) -> int:
-        """Set the process up, before anything imports torch, and return its pid."""
+    async def prepare(self) -> list[int]:
+        """Set the process up, before anything imports torch. Return its process group, and that of any child."""
         launch = self._launch
-        restore_home()
-        raise_open_file_limit()
-        if self._keeps_child:
-            self._child = Worker(launch.name, await Child.spawn(launch))
-        else:
-            _enter(launch)
-        return os.getpid()
+        if not self._groups:
+            restore_home()
+            raise_open_file_limit()
+            if os.getpgrp() != os.getpid():
+                os.setpgrp()
+            self._groups.append(os.getpid())
+            if self._keeps_child:
+                child = await Child.spawn(launch)
+                self._child = Worker(launch.name, child)
+                self._groups.append(child.pid)
+            else:
+                _enter(launch)
+        return self._groups
 
-    async def begin(self, calls: list[Message]) -> int:
-        """Start these calls together and in order, and return the number of their round."""
-        unpacked = await asyncio.gather(*map(unpack_arguments, calls), return_exceptions=True)
-        number = next(self._numbers)
-        for place, call in enumerate(unpacked):
-            self._calls[number, place] = asyncio.create_task(self._answer(call))
-        return number
+    async def begin(self, round_id: str, calls: list[Message], received: list[CallId]) -> str:
+        """Start these calls together and in order. `received` are earlier calls whose answers the client has."""
+        for call_id in received:
+            self._calls.pop(call_id, None)
+        if round_id not in self._beginning:
+            self._beginning[round_id] = asyncio.create_task(self._begin(round_id, calls))
+        await self._beginning[round_id]
+        return round_id
 
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
-    async def result(self, number: int, place: int) -> Answer | tuple[None, None]:
-        task = self._calls[number, place]
+    async def result(self, round_id: str, place: int) -> Answer | tuple[None, None]:
+        self._beginning.pop(round_id, None)  # the client has heard that it began
+        if not (task := self._calls.get((round_id, place))):
+            return None, None
         await asyncio.wait([task])
-        del self._calls[number, place]
         return (None, None) if task.cancelled() else task.result()
 
-    async def cancel(self, number: int, place: int) -> None:
-        if task := self._calls.get((number, place)):
+    async def cancel(self, round_id: str, place: int) -> None:
+        if task := self._calls.pop((round_id, place), None):
             task.cancel()
 
     async def vitals(self) -> Vitals:
@@ -91,6 +104,11 @@ class Actor:
     async def ending(self) -> str:
         """Wait for the child's end, and describe it. Without a child, this call ends only with the actor."""
         return str(await (self._child.death() if self._child else asyncio.Future[WorkerDiedError]()))
+
+    async def _begin(self, round_id: str, calls: list[Message]) -> None:
+        unpacked = await asyncio.gather(*map(unpack_arguments, calls), return_exceptions=True)
+        for place, call in enumerate(unpacked):
+            self._calls[round_id, place] = asyncio.create_task(self._answer(call))
 
     async def _answer(self, call: tuple[str, tuple[Any, ...]] | BaseException) -> Answer:
         name = self._launch.name
@@ -106,6 +124,8 @@ class Actor:
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # torch's CheckpointException is no Exception, and needs an answer too
+            if isinstance(error, WorkerDiedError) and not isinstance(error, ChildDiedError):
+                return _packed_error(RunError(str(error)), name), None  # or it would pass for this actor's death
             # The child has made its own errors portable.
             return _packed_error(error if self._child else portable(error), name), None
         finally:

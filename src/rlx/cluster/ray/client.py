@@ -1,13 +1,14 @@
 """Calls the object that a Ray actor holds. The driver has a client for each actor, and so do rollout workers."""
 
 import asyncio
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from rlx.cluster.ray.actor import ChildDiedError
+from rlx.cluster.ray.actor import CallId, ChildDiedError
 from rlx.cluster.ray.serialization import Message, ObjectPart, SentByRay, pack, unpack_result
 from rlx.errors import RunError, first_line
 from rlx.process.calls import call as call_in_thread
@@ -19,7 +20,7 @@ from rlx.process.worker import WorkerDiedError
 class _Sent:
     """This is a call that Ray has taken."""
 
-    round_number: Any  # a reference, so Ray delivers whatever is given it only after the round has begun
+    begun: Any  # a reference, so Ray delivers whatever is given it only after the round has begun
     place: int
     answer: Any
     bulk: Any
@@ -29,6 +30,7 @@ class _Sent:
 class _Round:
     """A round is the calls that were made in one turn of the event loop."""
 
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
     calls: list[Message] = field(default_factory=list)
     sending: "asyncio.Task[list[_Sent]] | None" = None
 
@@ -43,6 +45,7 @@ class ActorClient(SentByRay):
         self._where = where
         self._actor = actor
         self._round: _Round | None = None
+        self._received: list[CallId] = []  # since the last round
         self._death: WorkerDiedError | None = None
         self._died = asyncio.Event()
         self._waiting: dict[asyncio.Future[Any], str] = {}  # the method of each call in progress
@@ -77,6 +80,7 @@ class ActorClient(SentByRay):
             del self._waiting[answering]
         if answering.cancelled():
             raise await self.death()
+        self._received.append((this_round.id, place))
         result, error = answering.result()
         if isinstance(error, ChildDiedError):
             self._note_death(str(error))
@@ -117,11 +121,12 @@ class ActorClient(SentByRay):
     async def _send(self, this_round: _Round) -> list[_Sent]:
         self._round = None
         calls, this_round.calls = this_round.calls, []
+        received, self._received = self._received, []
 
         def submit() -> list[_Sent]:
-            number = self._actor.begin.remote(calls)
-            results = (self._actor.result.remote(number, place) for place in range(len(calls)))
-            return [_Sent(number, place, *references) for place, references in enumerate(results)]
+            begun = self._actor.begin.remote(this_round.id, calls, received)
+            results = (self._actor.result.remote(begun, place) for place in range(len(calls)))
+            return [_Sent(begun, place, *references) for place, references in enumerate(results)]
 
         # Large arguments go through the node's object store, and a frozen one must not hold up the event loop.
         return await call_in_thread(submit)
@@ -138,10 +143,10 @@ class ActorClient(SentByRay):
 
     def _cancel(self, sending: "asyncio.Task[list[_Sent]]", place: int) -> None:
         if self.alive and not sending.cancelled() and not sending.exception() and ray.is_initialized():
-            self._actor.cancel.remote(sending.result()[place].round_number, place)
+            self._actor.cancel.remote(sending.result()[place].begun, place)
 
     def _note_failure(self, error: Exception) -> None:
-        """The object's own errors come as answers, so any error of Ray's means that it is out of reach."""
+        """The object's own errors come as answers, so any error of Ray's means that it has gone."""
         reason = str(error).strip().splitlines()[-1].rpartition("Worker exit detail: ")[2].removeprefix("\\t").strip()
         self._note_death(
             f"The {self.name} ({self._where}) has died. Its own error, if any, is above; without one, memory may have "

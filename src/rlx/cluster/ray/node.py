@@ -78,12 +78,16 @@ class RayNode(Node):
                 await self._reconnect()
 
     async def check_after(self, error: RunError) -> None:
-        """Raise unless Ray can still start processes here, or on a machine that takes this one's place."""
-        async with self._connecting:
-            try:
-                await self._reconnect()
-            except RunError as loss:
-                raise RunError(f"{error}\n{loss}") from None
+        """Raise unless this node still answers, or another machine takes its place."""
+        if self._actor:
+            with contextlib.suppress(_NodeLostError, ray.exceptions.RayError):
+                await self._unless_lost(self._ask("stopped", []))
+                return
+        await self.close()
+        try:
+            await self.ready()
+        except RunError as loss:
+            raise RunError(f"{error}\n{loss}") from None
 
     async def close(self) -> None:
         actor, self._actor = self._actor, None
@@ -99,7 +103,7 @@ class RayNode(Node):
                 await self.connect()
         except TimeoutError:
             self._no_return = RunError(
-                f"The node {self.machine.address} is lost, {self._loss or 'on which Ray starts no process.'} It did "
+                f"The node {self.machine.address} is lost, {self._loss or 'which Ray can no longer reach.'} It did "
                 f"not come back, and no other took its place within {self._return_seconds:g} s. Add a node or lower "
                 "cluster.nodes, and resume."
             )
@@ -115,20 +119,22 @@ class RayNode(Node):
             num_cpus=0,
             num_gpus=gpus,
             max_concurrency=_MOST_CALLS,
+            max_task_retries=-1,  # after a broken connection; a dead actor is not restarted, so its calls fail
             enable_task_events=False,  # or each turn of each episode leaves a record at the head
         )(type(name, (base,), {})).options(name=f"{name} ({secrets.token_hex(3)})", scheduling_strategy=self._strategy)
 
     async def _launch(
         self, launch: Launch, factory: Callable[[], Any], stall_timeout: float, plain_process: bool
     ) -> Handle:
-        actor, pid = await self._start_actor(launch, plain_process)
+        actor, groups = await self._start_actor(launch, plain_process)
+        pid = groups[0]
         self._handles[pid] = handle = RayHandle(
             launch.name,
             f"pid {pid} on {self.machine.address}",
             actor,
             stall_timeout=stall_timeout,
             is_stopped=partial(self._is_stopped, pid),
-            kill=partial(self._kill, actor, pid),
+            kill=partial(self._kill, actor, self._actor, groups),
         )
         try:
             await handle.call(CREATE, factory)
@@ -137,19 +143,14 @@ class RayNode(Node):
             raise
         return handle
 
-    async def _start_actor(self, launch: Launch, plain_process: bool) -> tuple[Any, int]:
-        """Return the actor and its pid."""
+    async def _start_actor(self, launch: Launch, plain_process: bool) -> tuple[Any, list[int]]:
+        """Return the actor and its process groups, of which the first has its pid."""
         actor = await call(lambda: self._new_actor(launch.name, Actor).remote(launch, plain_process))
-
-        async def prepare() -> int:
-            pid = await actor.prepare.remote()
-            await self._actor.adopt.remote(pid)
-            return int(pid)
 
         seconds = max(self._stall_timeout, _LEAST_START_SECONDS)
         try:
             async with fair_timeout(seconds):
-                return actor, await self._unless_lost(prepare())
+                return actor, await self._unless_lost(actor.prepare.remote())
         except BaseException as error:
             await _kill_actor(actor)
             if isinstance(error, ray.exceptions.RayTaskError):
@@ -166,14 +167,12 @@ class RayNode(Node):
         self._starting.add(pid)
         return pid in self._stopped
 
-    async def _kill(self, actor: Any, pid: int) -> None:
-        self._handles.pop(pid, None)
-        pids = []
-        with contextlib.suppress(_NodeLostError, ray.exceptions.RayError):  # whatever is left there goes with Ray
-            pids = await self._unless_lost(self._ask("family", pid))
+    async def _kill(self, actor: Any, node_actor: Any, groups: list[int]) -> None:
+        """`node_actor` is that of the actor's own machine, which another may have replaced since."""
+        self._handles.pop(groups[0], None)
         await _kill_actor(actor)  # before the process ends, or Ray would print that it had crashed
-        with contextlib.suppress(_NodeLostError, ray.exceptions.RayError):
-            await self._unless_lost(self._ask("kill", pids))
+        with contextlib.suppress(_NodeLostError, ray.exceptions.RayError):  # whatever is left there goes with Ray
+            await self._unless_lost(node_actor.kill.remote(groups))
 
     async def _ask(self, method: str, *args: Any) -> Any:
         return await getattr(self._actor, method).remote(*args)

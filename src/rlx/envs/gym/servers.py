@@ -157,8 +157,8 @@ class GymServers:
                             pass
         except TimeoutError:
             self._report_death(
-                f"{server.name} has answered nothing at {server.url} for {self._patience:g} s, which is the lower of "
-                "rollout.timeout and cluster.stall_timeout. Look at its log, and resume."
+                f"{server.name} has answered nothing at {server.url} for {self._patience:g} s "
+                "(rollout.timeout, or cluster.stall_timeout). Look at its log, and resume."
             )
 
     async def _probe(self, server: Server) -> None:
