@@ -22,6 +22,7 @@ from transformers.core_model_loading import revert_weight_conversion
 import rlx
 from rlx.models.precision import Float32Arithmetic
 from rlx.models.tensor_index import read_metadata
+from rlx.policy import rendezvous
 from tests.support.models import load_plain
 from tests.support.runs import ROOT
 
@@ -37,6 +38,14 @@ def relies_on(*names):
 def test_hydra_and_omegaconf_keep_their_global_state_in_one_dict_each():
     assert ConfigStore.instance() is Singleton._instances[ConfigStore]
     assert "oc.env" in BaseContainer._resolvers
+
+
+def test_torchelastic_use_agent_store_has_rank_0_join_a_store_that_is_already_open(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    store = rendezvous.open_store("127.0.0.1")
+    joined, _, _ = next(torch.distributed.rendezvous(f"tcp://127.0.0.1:{store.port}", rank=0, world_size=1))
+    joined.set("key", "value")
+    assert store.check(["key"])
 
 
 @relies_on("_set_running_loop", "_get_running_loop")

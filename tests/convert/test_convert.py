@@ -109,6 +109,10 @@ def test_the_recipe_holds_what_differs_and_trains(convert, rlx, tiny):
             {"optim.lr": 1e-5, "optim.max_grad_norm": 0.5, "policy.tensor_parallel": 2, "optim.warmup_steps": None},
         ),
         ("policy.generation.backend=sglang", {"generation.tensor_parallel": 4}),
+        (
+            "cluster.num_nodes=2 policy.generation.vllm_cfg.tensor_parallel_size=16",
+            {"generation.tensor_parallel": 16, "cluster.nodes": 2},
+        ),
         ("grpo.use_leave_one_out_baseline=true", {"algorithm.baseline": "leave_one_out"}),
         (
             "~grpo.adv_estimator +grpo.normalize_rewards=false",

@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from rlx.cluster.spanning import EnginePart
 from rlx.config.engines import SglangConfig, TrtllmConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import UserError
@@ -81,6 +84,28 @@ def test_sglang_takes_its_share_of_the_total(monkeypatch):
     arguments = engine._arguments()
     assert arguments["mem_fraction_static"] * 60 == pytest.approx(40)
     assert arguments["enable_memory_saver"]
+
+
+def test_the_parts_of_sglang_agree_on_the_fraction_that_suits_the_fullest_gpu(monkeypatch):
+    free_by_thread = threading.local()
+    monkeypatch.setattr(gpu_memory, "free_and_total", lambda: (free_by_thread.bytes, 80))
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "False")  # so that it is restored
+    context = {"model": ModelConfig(name="any"), "device": "cuda", "sharing": SLEEPING}
+    addresses = ("127.0.0.2", "127.0.0.3")
+    parts = [SglangEngine(SglangConfig(), part=EnginePart(rank, addresses), **context) for rank in range(2)]
+    port = parts[0].rendezvous_port()
+
+    def arguments(engine, free):
+        free_by_thread.bytes, engine.max_seq_len = free, 100
+        engine.span.join(port)
+        return engine._arguments()
+
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(arguments, parts, (70, 50)))
+    assert [part["mem_fraction_static"] * 50 for part in found] == pytest.approx([40, 40])
+    assert [(part["node_rank"], part["dist_init_addr"]) for part in found] == [
+        (rank, f"127.0.0.2:{port}") for rank in range(2)
+    ]
 
 
 def test_sglang_gets_the_two_projections_that_it_fuses_in_one_call():

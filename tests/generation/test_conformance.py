@@ -27,6 +27,8 @@ CASES = [
     case("vllm", "qwen3", 2, mark="system"),
     *(case("vllm", *layout, mark="matrix") for layout in [("llama", 1), ("llama", 2), ("qwen3", 1)]),
     *(case("sglang", *layout, mark="matrix") for layout in [("llama", 1), ("qwen3", 2)]),
+    *(case(name, "qwen3", 2, mark="matrix", nodes=2) for name in ("vllm", "sglang")),
+    *(case(name, "qwen3", 2, device="cuda", mark="gpu", nodes=2) for name in ("vllm", "sglang")),
     *(case("torch", family, device="cuda", mark="gpu") for family in ("llama", "qwen3")),
     *(
         case(name, family, device="cuda", mark="gpu")

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
+from rlx.cluster.spanning import EnginePart, SpanningHandle
 from rlx.config.build import build
 from rlx.config.build import factory as engine_factory
 from rlx.config.layout import Device, Layout
@@ -70,8 +71,18 @@ def installed(config, device):
         raise
 
 
+def _start_spanning(node, nodes, factory, options):
+    addresses = tuple(f"127.0.0.{2 + node_rank}" for node_rank in range(nodes))
+    parts = []
+    for node_rank in range(nodes):
+        part = partial(factory, part=EnginePart(node_rank, addresses))
+        parts.append(node.start("engine", part, **options | {"gpus": options["gpus"][node_rank:][:1]}))
+    return SpanningHandle.start(parts)
+
+
 class Rig:
-    def __init__(self, name, folders, scratch, device="cpu", max_seq_len=None, route_layout=None, **settings):
+    def __init__(self, name, folders, scratch, device="cpu", max_seq_len=None, route_layout=None, nodes=1, **settings):
+        self._nodes = nodes  # that the engine spans, each with one worker if there are several
         self.config, self.device, self._scratch = GROUPS["generation"][name](**settings), device, scratch
         self._routes = {"route_layout": route_layout, "reports_routes": bool(route_layout)}
         if device == "cuda" and torch.cuda.device_count() < self.config.tensor_parallel:
@@ -113,7 +124,10 @@ class Rig:
         context = {"device": self.device, "shared": None, "sharing": DeviceSharing(True, True, 0.2)}
         factory = engine_factory(self.config, model=self._models[0], **self._routes, **context)
         options = {"stall_timeout": 120, "python": self._python, "gpus": range(len(gpus))}
-        self.engines = EnginePool([partial(node.start, "engine", factory, **options)], max_restarts=1, affinity=1)
+        start = partial(node.start, "engine", factory, **options)
+        if self._nodes > 1:
+            start = partial(_start_spanning, node, self._nodes, factory, options)
+        self.engines = EnginePool([start], max_restarts=1, affinity=1)
         with pytest.MonkeyPatch.context() as patch:
             if self._python:  # a virtualenv of its own, which is lent rlx
                 patch.setenv("PYTHONPATH", str(ROOT / "tests/doubles") if self.is_double else "")

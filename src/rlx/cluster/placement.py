@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rlx.cluster.nodes import Node
+from rlx.cluster.spanning import EnginePart, SpanningHandle
 from rlx.config.layout import Device, Layout, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import RankLostError, UserError
@@ -55,12 +56,22 @@ class Placement:
         except WorkerDiedError as death:
             raise RankLostError(str(death)) from None
 
-    async def start_engine(self, index: int, factory: Factory, python: str | None) -> Handle:
+    async def start_engine(self, index: int, factory: Callable[..., Any], python: str | None) -> Handle:
+        """An engine that spans nodes is built on each of them, by `factory(part=)`."""
         name, layout = f"engine {index}", self.layout
         if self.engine_in_driver(python):
             return InProcessHandle(name, factory())
-        return await self._start_process(
-            name, factory, layout.replicas[index], peers=layout.workers, python=python, plain_process=True
+        start = partial(self._start_process, peers=layout.workers, python=python, plain_process=True)
+        parts = layout.engine_parts(index)
+        if len(parts) == 1:
+            return await start(name, factory, parts[0])
+        addresses = tuple(self._nodes[devices[0].node].machine.address for devices in parts)
+        names = [name, *(f"follower {node_rank} of {name}" for node_rank in range(1, len(parts)))]
+        return await SpanningHandle.start(
+            [
+                start(names[node_rank], partial(factory, part=EnginePart(node_rank, addresses)), devices)
+                for node_rank, devices in enumerate(parts)
+            ]
         )
 
     async def start_rollout_worker(self, index: int, node_index: int, peers: int, factory: Factory) -> Handle:

@@ -41,7 +41,9 @@ class GenerationConfig(Component):
     max_batch_size: int = key(128, "answers decoded at once; lower it if the cache does not fit in memory", ge=1)
     max_cached_tokens: int = key(131072, "tokens of history that generation=torch keeps between turns", ge=0)
     replicas: int | None = key(None, "engines; null is as many as fill the GPUs that generate", ge=1)
-    tensor_parallel: int = key(1, "devices of one node that each engine spans; not with generation=torch", ge=1)
+    tensor_parallel: int = key(
+        1, "devices of each engine, within a node or as whole nodes; not with generation=torch", ge=1
+    )
     expert_parallel: bool = key(
         False, "an engine's devices each hold whole experts, instead of a slice of every expert"
     )
@@ -62,6 +64,8 @@ class GenerationConfig(Component):
     returns_routes: ClassVar[bool] = True  # whether it can say which experts each token was sent to
     route_options: ClassVar[dict[str, str]] = {}  # what a version needs for that: an option of each MODULE:NAME
     set_by: ClassVar[dict[str, str]] = {}  # the engine's options that rlx sets, with the key that decides each
+    spans_nodes: ClassVar[bool] = False  # whether one engine can have workers on several nodes
+    multi_node_options: ClassVar[tuple[str, ...]] = ()  # that rlx sets for such an engine, besides those of `set_by`
     # As MODULE:NAME, the classes and tables that name the engine's options. "" is for those at the top.
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {}
     quantizing_options: ClassVar[tuple[str, ...]] = ()  # those that name a method for the weights, or the cache's type
@@ -93,6 +97,7 @@ class GenerationConfig(Component):
 
 
 _SET_BY = {"dtype": "model.dtype", "trust_remote_code": "model.trust_remote_code"}
+_NODES_SET_BY = {"nnodes": "generation.tensor_parallel", "node_rank": "generation.tensor_parallel"}
 
 
 @dataclass
@@ -103,6 +108,8 @@ class VllmConfig(GenerationConfig):
 
     name = package = "vllm"
     max_temperature = 2.0
+    spans_nodes = True
+    multi_node_options = ("master_addr", "master_port", "distributed_executor_backend")
     quantizing_options = ("quantization", "quantization_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {"": ("vllm.engine.arg_utils:AsyncEngineArgs",)}
     route_options: ClassVar[dict[str, str]] = {
@@ -110,6 +117,7 @@ class VllmConfig(GenerationConfig):
         "vllm.sampling_params:SamplingParams": "routed_experts_prompt_start",
     }
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
+        **_NODES_SET_BY,
         "model": "model.name",
         "tokenizer": "model.tokenizer",
         "hf_overrides": "model.config_overrides",
@@ -131,6 +139,8 @@ class SglangConfig(GenerationConfig):
     _target_: str = "rlx.generation.sglang.engine.SglangEngine"
 
     name = package = "sglang"
+    spans_nodes = True
+    multi_node_options = ("dist_init_addr",)
     quantizing_options = ("quantization", "modelopt_quant", "torchao_config", "kv_cache_dtype")
     option_sources: ClassVar[dict[str, tuple[str, ...]]] = {
         "": ("sglang.srt.server_args:ServerArgs", "sglang.srt.server_args:RENAMED_KWARGS")
@@ -141,6 +151,7 @@ class SglangConfig(GenerationConfig):
     }
     variables: ClassVar[dict[str, str]] = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     set_by: ClassVar[dict[str, str]] = _SET_BY | {
+        **_NODES_SET_BY,
         "model_path": "model.name",
         "tokenizer_path": "model.tokenizer",
         "json_model_override_args": "model.config_overrides",

@@ -1,5 +1,6 @@
 """This module places training ranks and engine replicas on devices, from the config and the GPU count alone."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -22,7 +23,7 @@ class Layout:
     """A layout is the placement of a run: the device of each training rank and of each engine's workers."""
 
     ranks: list[Device]
-    replicas: list[list[Device]]  # for each engine, its workers, which are on one node
+    replicas: list[list[Device]]  # for each engine, its workers, node by node
     colocated: bool
 
     @property
@@ -33,15 +34,25 @@ class Layout:
     def device(self) -> str:
         return "cpu" if [*self.ranks, *self.workers][0].gpu is None else "cuda"
 
+    @property
+    def nodes_per_engine(self) -> int:
+        return len(self.engine_parts(0)) if self.replicas else 1
+
+    def engine_parts(self, index: int) -> list[list[Device]]:
+        """Return the workers that this engine has on each of its nodes."""
+        return [list(part) for _, part in itertools.groupby(self.replicas[index], lambda device: device.node)]
+
     def __str__(self) -> str:
-        def describe(devices: list[Device], noun: str) -> str:
+        def describe(count: int, noun: str, devices: list[Device]) -> str:
             first, last = devices[0].node, devices[-1].node
             nodes = f"node {first}" if first == last else f"nodes {first}-{last}"
-            plural = "s" if len(devices) > 1 else ""
-            return f"{len(devices)} {noun}{plural} on {nodes}"
+            plural = "s" if count > 1 else ""
+            spans = noun == "engine" and count > 1 and self.nodes_per_engine > 1
+            each = f" of {self.nodes_per_engine} nodes each" if spans else ""
+            return f"{count} {noun}{plural}{each} on {nodes}"
 
-        kinds = {"training rank": self.ranks, "engine": [devices[0] for devices in self.replicas]}
-        parts = [describe(devices, noun) for noun, devices in kinds.items() if devices]
+        kinds = [(len(self.ranks), "training rank", self.ranks), (len(self.replicas), "engine", self.workers)]
+        parts = [describe(count, noun, devices) for count, noun, devices in kinds if count]
         if self.device == "cpu":
             hardware = "CPUs"
         elif len(parts) == 1:
@@ -65,6 +76,8 @@ def plan_layout(config: Config, gpus_per_node: int) -> Layout:
     if not has_both:  # the one kind has all the devices to itself
         layout = Layout(layout.ranks, [], False) if config.needs_ranks else Layout([], layout.replicas, False)
     check_ranks(config, len(layout.ranks))
+    if layout.nodes_per_engine > 1:
+        _check_multi_node_options(config.generation)
     return layout
 
 
@@ -82,14 +95,39 @@ def check_ranks(config: Config, ranks: int) -> None:
         )
 
 
+def _check_multi_node_options(generation: GenerationConfig) -> None:
+    for option in generation.multi_node_options:
+        if isinstance(generation.engine_options, dict) and option in generation.engine_options:
+            raise UserError(
+                f"generation.engine_args.{generation.name}.{option} is rlx's to set for an engine that spans nodes. "
+                "Remove it."
+            )
+
+
+def _check_span(generation: GenerationConfig, per_node: int) -> None:
+    """Refuse an engine that neither divides a node's GPUs nor takes whole nodes."""
+    span = generation.tensor_parallel
+    if span > per_node and not generation.spans_nodes:
+        raise UserError(
+            f"generation.tensor_parallel={span} is more than a node's {per_node} GPUs, and generation="
+            f"{generation.name} cannot span nodes. Lower it, or choose generation=vllm or sglang."
+        )
+    if span > per_node and span % per_node:
+        raise UserError(
+            f"generation.tensor_parallel={span} is more than a node's {per_node} GPUs, and an engine that spans nodes "
+            f"takes whole ones. Choose a multiple of {per_node}."
+        )
+    if span < per_node and per_node % span:
+        raise UserError(
+            f"generation.tensor_parallel={span} does not divide a node's {per_node} GPUs. Choose a size that does."
+        )
+
+
 def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
     nodes, ranks, replicas = config.cluster.nodes, config.policy.workers, config.generation.replicas
     gpus = [Device(node, gpu) for node in range(nodes) for gpu in range(per_node)]
     span = config.generation.tensor_parallel  # the GPUs of one engine
-    if per_node % span:
-        raise UserError(
-            f"generation.tensor_parallel={span} does not divide a node's {per_node} GPUs. Choose a size that does."
-        )
+    _check_span(config.generation, per_node)
     if colocated:
         ranks = ranks or len(gpus)
         replicas = replicas or max(ranks // span, 1)
@@ -100,16 +138,20 @@ def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
     needed = max(ranks, replicas * span) if colocated else ranks + replicas * span
     if needed > len(gpus):
         share = "" if colocated else ", or set cluster.colocate=true to share them"
+        size = f" at generation.tensor_parallel={span}" if span > 1 else ""
         raise UserError(
-            f"policy.workers={ranks} and generation.replicas={replicas} need {needed} GPUs, and cluster.nodes={nodes} "
-            f"with {per_node} each has {len(gpus)}. Lower them, or add GPUs{share}."
+            f"policy.workers={ranks} and generation.replicas={replicas} need {needed} GPUs{size}, and cluster.nodes="
+            f"{nodes} with {per_node} each has {len(gpus)}. Lower them, or add GPUs{share}."
         )
     first = 0 if colocated else len(gpus) - replicas * span
     return Layout(gpus[:ranks], [gpus[first + index * span :][:span] for index in range(replicas)], colocated)
 
 
 def _on_cpus(config: Config, colocated: bool) -> Layout:
-    """A node's processes share its CPU, so they are spread evenly over the nodes of their kind."""
+    """A node's processes share its CPU, so they are spread evenly over the nodes of their kind.
+
+    An engine spans nodes if `generation.replicas` leaves one for each of its workers.
+    """
     training = generating = range(config.cluster.nodes)
     if not colocated and (half := config.cluster.nodes // 2):
         training, generating = training[:-half], generating[-half:]
@@ -120,7 +162,10 @@ def _on_cpus(config: Config, colocated: bool) -> Layout:
     policy = config.policy
     unit = policy.tensor_parallel * policy.pipeline_parallel * math.lcm(policy.context_parallel, policy.expert_parallel)
     ranks = config.policy.workers or math.ceil(len(training) / unit) * unit
-    replicas = spread(config.generation.replicas or len(generating), generating)
-    return Layout(
-        spread(ranks, training), [[device] * config.generation.tensor_parallel for device in replicas], colocated
-    )
+    engines, span = config.generation.replicas or len(generating), config.generation.tensor_parallel
+    if config.generation.spans_nodes and engines * span <= len(generating):
+        workers = spread(engines * span, generating)
+        replicas = [workers[index * span :][:span] for index in range(engines)]
+    else:
+        replicas = [[device] * span for device in spread(engines, generating)]
+    return Layout(spread(ranks, training), replicas, colocated)

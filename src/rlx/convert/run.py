@@ -3,6 +3,7 @@
 import math
 from pathlib import PurePosixPath
 
+from rlx.config.schema import GROUPS
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import VARIABLE, Source
 
@@ -72,7 +73,7 @@ def _cluster(source: Source, recipe: Recipe) -> None:
     nodes, per_node = source.take("cluster.num_nodes", 1), source.take("cluster.gpus_per_node", 1)
     recipe.choices["cluster"] = "slurm" if nodes > 1 else "local"
     recipe.set("cluster", nodes=nodes, gpus_per_node=per_node)
-    span = _fit(recipe, "generation.tensor_parallel", per_node, "an engine stays within one node.")
+    span = _fit_engine(recipe, nodes, per_node)
     recipe.values["generation.expert_parallel"] &= span > 1
     prefix = "policy.generation.colocated"
     ranks = nodes * per_node
@@ -93,6 +94,18 @@ def _cluster(source: Source, recipe: Recipe) -> None:
     if recipe.choices["policy"] != "megatron":
         reason = "it must divide the training ranks."
     _fit(recipe, "policy.expert_parallel", max(ranks // (sizes[0] * sizes[1]), 1), reason)
+
+
+def _fit_engine(recipe: Recipe, nodes: int, per_node: int) -> int:
+    """Return the GPUs of one engine, which has a part of a node, or whole nodes."""
+    key = "generation.tensor_parallel"
+    engine = GROUPS["generation"][recipe.choices["generation"]]
+    if not engine.spans_nodes:
+        return _fit(recipe, key, per_node, f"generation={engine.name} stays within one node.")
+    span: int = recipe.values.get(key, 1)
+    if span % per_node == 0 and span <= nodes * per_node:
+        return span
+    return _fit(recipe, key, per_node, "an engine has a part of one node, or whole nodes.")
 
 
 def _fit(recipe: Recipe, key: str, room: int, reason: str) -> int:

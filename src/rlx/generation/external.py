@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 
+from rlx.cluster.spanning import EnginePart
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, first_line
@@ -26,6 +27,7 @@ from rlx.generation.base import DeviceSharing, EngineCapabilities, WeightUpdate,
 from rlx.generation.partial_completion import PartialCompletion
 from rlx.generation.receiving import encode_message
 from rlx.generation.route_layout import RouteLayout, bad_report
+from rlx.generation.span import Span
 from rlx.models import pretrained
 from rlx.models.device import compute_dtype
 from rlx.process.subprocesses import end_with_this_process
@@ -53,7 +55,8 @@ class Sampled:
 class ExternalEngine(abc.ABC):
     """This is the base of the adapters for vLLM, SGLang and TensorRT-LLM, each of which has a process to itself.
 
-    A subclass translates the abstract calls, and keeps no state about requests.
+    A subclass translates the abstract calls, and keeps no state about requests. An engine that spans nodes is built
+    once on each, with its `part`. The followers among them are only started, and later killed.
     """
 
     def __init__(
@@ -64,10 +67,12 @@ class ExternalEngine(abc.ABC):
         device: str,
         sharing: DeviceSharing,
         route_layout: RouteLayout | None = None,
+        part: EnginePart | None = None,
         **_: Any,
     ) -> None:
         self.config, self.model, self.device, self.sharing = config, model, device, sharing
         self.route_layout = route_layout
+        self.span = Span(part) if part else None
         self.dtype = str(compute_dtype(model, torch.device(device))).removeprefix("torch.")
         self.capacity = config.max_batch_size + 1  # so that nothing queues inside it, an urgent request included
         self._version = 0
@@ -124,7 +129,13 @@ class ExternalEngine(abc.ABC):
         """Say why the launched engine cannot take new weights, and the remedy. A run that sends none may use it."""
         return None
 
-    async def start(self) -> EngineCapabilities:
+    def rendezvous_port(self) -> int:
+        """Return the port at which the leader of a spanning engine expects its followers."""
+        return required(self.span).port
+
+    async def start(self, leader_port: int | None = None) -> EngineCapabilities:
+        if self.span:
+            self.span.join(required(leader_port))
         if os.getpgrp() == os.getpid():
             end_with_this_process()
         os.environ["DO_NOT_TRACK"] = "1"

@@ -60,7 +60,7 @@ def hub_commit(name: str) -> str | None:
     return parts[-1] if is_cached else None
 
 
-def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
+def build_with_model(factory: Callable[..., Any], model: ModelConfig, **arguments: Any) -> Any:
     """Runs in a rank or an engine. Nodes need not share the hub's cache, and one that does not fetches for itself."""
     unseen = [name for name in (model.name, model.tokenizer) if name and hub_commit(name) and not Path(name).exists()]
     if unseen:
@@ -68,7 +68,7 @@ def build_with_model(factory: Callable[..., Any], model: ModelConfig) -> Any:
             "This node does not see the driver's copy of %s, and fetches its own. Share HF_HOME.", hub_id(unseen[0])
         )
         model = fetch(model)
-    return factory(model=model)
+    return factory(model=model, **arguments)
 
 
 def _download_settings(key: str, name: str, revision: str | None) -> Path:

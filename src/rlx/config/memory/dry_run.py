@@ -20,7 +20,7 @@ from rlx.errors import UserError
 
 _USUAL_GPU_GB = 80
 _VISIBLE = 0.99  # of a GPU's nominal GiB; torch finds 79.2 GiB on an 80 GB H100
-_MOST_GPUS_PER_NODE = 16
+_USUAL_GPUS_PER_NODE, _MOST_GPUS_PER_NODE = 8, 16
 
 
 @dataclass
@@ -80,7 +80,9 @@ def _layout(config: Config) -> Layout | None:
     Return None if the layout's own check fails.
     """
     stated = config.cluster.gpus_per_node
-    for gpus in [stated] if stated else range(1, _MOST_GPUS_PER_NODE + 1):
+    # Smaller nodes would do too, if an engine spanned them, but that is seldom what is meant.
+    fewest = min(config.generation.tensor_parallel, _USUAL_GPUS_PER_NODE) if config.needs_engines else 1
+    for gpus in [stated] if stated else range(fewest, _MOST_GPUS_PER_NODE + 1):
         try:
             return plan_layout(config, gpus)
         except UserError:

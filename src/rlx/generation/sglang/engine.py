@@ -19,6 +19,7 @@ import torch
 from rlx.errors import RunError
 from rlx.generation import gpu_memory
 from rlx.generation.external import ExternalEngine, Sampled, SampledTokens
+from rlx.generation.span import Span
 from rlx.records import Sampling
 
 _LOADER = "rlx.generation.sglang.server.load"
@@ -33,7 +34,6 @@ class SglangEngine(ExternalEngine):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         key = secrets.token_hex(32)
-        self._scratch = tempfile.TemporaryDirectory(prefix="rlx-")
         variables = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1", "SGLANG_HOST_IP": "127.0.0.1"}
         if self.device == "cpu":
             variables["SGLANG_USE_CPU_ENGINE"] = "1"
@@ -41,10 +41,13 @@ class SglangEngine(ExternalEngine):
             variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
         private = {"host": "127.0.0.1", "port": port, "api_key": key, "admin_api_key": key}
         arguments = self._arguments() | self.config.engine_options | private
+        variables |= os.environ
+        if self.span:  # the driver's own values would be right for one node at most
+            variables["SGLANG_HOST_IP"] = self.span.address
+            # This tells it that the store is already open, or it would wait for that port to become free.
+            variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"tcp://{arguments['dist_init_addr']}"
         command = [sys.executable, "-P", "-m", "rlx.generation.sglang.server"]
-        self._server = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.PIPE, env=variables | dict(os.environ)
-        )
+        self._server = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, env=variables)
         assert self._server.stdin is not None
         self._server.stdin.write(json.dumps(arguments).encode())  # not on the command line, which all users can read
         self._server.stdin.close()
@@ -58,6 +61,14 @@ class SglangEngine(ExternalEngine):
             if self._server.returncode is not None:
                 raise RuntimeError(f"its server ended with status {self._server.returncode}")
             await asyncio.sleep(0.2)
+        if self.span and self.span.follows:  # it takes no calls, which would show that its server has gone
+            self._watching = asyncio.create_task(self._end_with_server())
+        else:
+            self._scratch = tempfile.TemporaryDirectory(prefix="rlx-")
+
+    async def _end_with_server(self) -> None:
+        await self._server.wait()
+        os._exit(1)
 
     def _arguments(self) -> dict[str, Any]:
         config, model = self.config, self.model
@@ -72,6 +83,7 @@ class SglangEngine(ExternalEngine):
             "context_length": self.max_seq_len and self.max_seq_len + _MARGIN,
             "max_running_requests": self.capacity,
             "tp_size": config.tensor_parallel,
+            **(_multi_node_arguments(self.span) if self.span else {}),
             "ep_size": config.tensor_parallel if config.expert_parallel else 1,
             **({"enable_return_routed_experts": True} if self.route_layout else {}),
             "custom_weight_loader": [_LOADER],
@@ -82,7 +94,9 @@ class SglangEngine(ExternalEngine):
         arguments: dict[str, Any] = {"enable_memory_saver": self.sharing.sleeps}
         if "mem_fraction_static" not in self.config.engine_options:
             # Its fraction is for weights and cache, and is of the memory that is free before it loads the weights.
-            arguments["mem_fraction_static"] = gpu_memory.fraction_of_free(self.sharing.memory_share)
+            fraction = gpu_memory.fraction_of_free(self.sharing.memory_share)
+            # All nodes must size their caches alike. It goes by the fullest GPU, whose fraction is the largest.
+            arguments["mem_fraction_static"] = self.span.largest("fraction", fraction) if self.span else fraction
         return arguments
 
     async def _is_up(self) -> bool:
@@ -133,16 +147,13 @@ class SglangEngine(ExternalEngine):
 
     async def receive(self, messages: list[str]) -> list[Any]:
         """SGLang passes named tensors to a loader of one's choice. Ours reads the name, and answers in a file."""
-        replies = [Path(self._scratch.name, str(worker)) for worker in range(len(messages))]
-        named = (
-            [(json.dumps([message, str(reply)]), torch.zeros(1))]
-            for message, reply in zip(messages, replies, strict=True)
-        )
+        reply = Path(self._scratch.name, "answers")
+        named = ([(json.dumps([message, str(reply)]), torch.zeros(1))] for message in messages)
         payloads = [base64.b64encode(pickle.dumps(tensors)).decode() for tensors in named]
         await self._post(
             "update_weights_from_tensor", serialized_named_tensors=payloads, load_format=_LOADER, flush_cache=False
         )
-        answers = [json.loads(reply.read_text()) for reply in replies]
+        answers = json.loads(reply.read_text())
         if errors := [answer for answer in answers if isinstance(answer, str)]:
             raise RunError(f"generation=sglang could not load the weights:\n{errors[0]}")
         return answers
@@ -169,6 +180,10 @@ class SglangEngine(ExternalEngine):
         if not response.ok or (route.endswith(("_update", "_tensor")) and not json.loads(text)["success"]):
             raise RunError(f"generation=sglang refused /{route} with status {response.status}: {text:.2000}")
         return text
+
+
+def _multi_node_arguments(span: Span) -> dict[str, Any]:
+    return {"nnodes": span.nodes, "node_rank": span.node_rank, "dist_init_addr": f"{span.leader_address}:{span.port}"}
 
 
 def _tokens(reply: dict[str, Any]) -> SampledTokens:

@@ -16,6 +16,8 @@ _waiting: dict[str, Tensor] = {}  # see _load_in_pairs
 
 def load(model: Any, named: list[tuple[str, Tensor]]) -> None:
     """An empty message asks for the digest. An error is answered too, since raising it would end the server."""
+    from sglang.srt.distributed.parallel_state import get_tp_group
+
     [(name, carrier)] = named
     message, reply = json.loads(name)
     answer: Any
@@ -28,7 +30,10 @@ def load(model: Any, named: list[tuple[str, Tensor]]) -> None:
             answer = digest(model)
     except Exception:
         answer = traceback.format_exc()
-    Path(reply).write_text(json.dumps(answer))
+    workers = get_tp_group()
+    answers = workers.all_gather_object(answer)
+    if workers.rank_in_group == 0:  # the others may be on nodes that do not see the file
+        Path(reply).write_text(json.dumps(answers))
 
 
 def _load_in_pairs(model: Any, pairs: list[tuple[str, Tensor]]) -> None:

@@ -1,4 +1,4 @@
-"""Drives vLLM's AsyncLLM, which talks to its own processes over private Unix sockets."""
+"""Drives vLLM's AsyncLLM, which talks to its own processes on this node over private Unix sockets."""
 
 import os
 from dataclasses import replace
@@ -6,12 +6,13 @@ from typing import Any
 
 from rlx.config.engines import MAX_KEPT_TOKENS
 from rlx.generation.external import ExternalEngine, Sampled
+from rlx.generation.span import Span
 from rlx.records import Sampling
 
 _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_HOST_IP": "127.0.0.1",  # an engine's workers are on one node
+    "VLLM_HOST_IP": "127.0.0.1",  # unless the engine spans nodes
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
 
@@ -21,14 +22,23 @@ class VllmEngine(ExternalEngine):
 
     async def launch(self) -> None:
         os.environ.update(_VARIABLES | dict(os.environ))
+        if self.span:
+            os.environ["VLLM_HOST_IP"] = self.span.address  # the driver's own value would be right for one node at most
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        arguments = AsyncEngineArgs(**self._arguments() | self.config.engine_options)
+        if self.span and self.span.follows:
+            self._executor = _start_headless_workers(arguments)
+        else:
+            self._llm: Any = AsyncLLM.from_engine_args(arguments)
+
+    def _arguments(self) -> dict[str, Any]:
         config, model, sharing = self.config, self.model, self.sharing
         # Its share is of the GPU's total memory, as rlx's is.
         on_gpus = {"gpu_memory_utilization": sharing.memory_share, "enable_sleep_mode": sharing.sleeps}
         on_cpus = {"enforce_eager": True, "kv_cache_memory_bytes": 2**31, "block_size": 32}
-        arguments = {
+        return {
             **(on_gpus if self.device == "cuda" else on_cpus),
             "model": model.name,
             "tokenizer": model.tokenizer,
@@ -38,6 +48,7 @@ class VllmEngine(ExternalEngine):
             "max_model_len": self.max_seq_len,
             "max_num_seqs": self.capacity,
             "tensor_parallel_size": config.tensor_parallel,
+            **(_multi_node_arguments(self.span) if self.span else {}),
             "enable_expert_parallel": config.expert_parallel,
             "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
             **({"return_sampling_mask": True} if config.truncates else {}),  # an option that older forks lack
@@ -50,7 +61,6 @@ class VllmEngine(ExternalEngine):
             "use_tqdm_on_load": False,
             "worker_extension_cls": "rlx.generation.vllm.extension.Extension",
         }
-        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | config.engine_options))
 
     async def sample(
         self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, known_routes: int
@@ -118,6 +128,27 @@ class VllmEngine(ExternalEngine):
             if self._llm.errored:
                 self.die()
             raise
+
+
+def _multi_node_arguments(span: Span) -> dict[str, Any]:
+    return {
+        "distributed_executor_backend": "mp",
+        "nnodes": span.nodes,
+        "node_rank": span.node_rank,
+        "master_addr": span.leader_address,
+        "master_port": span.port,
+    }
+
+
+def _start_headless_workers(arguments: Any) -> Any:
+    """Start a follower's workers, which take their calls from the leader's node. This process ends if one dies."""
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    # The context is the leader's, since the defaults for the size of a batch depend on it.
+    executor = MultiprocExecutor(arguments.create_engine_config(UsageContext.ENGINE_CONTEXT, headless=True))
+    executor.register_failure_callback(lambda: os._exit(1))
+    return executor
 
 
 def _with_bounded_kept_sets(sampling: Sampling) -> Sampling:
