@@ -3,6 +3,7 @@
 import math
 from pathlib import PurePosixPath
 
+from rlx.config.engines import GenerationConfig
 from rlx.config.schema import GROUPS
 from rlx.convert.recipe import Recipe
 from rlx.convert.source import VARIABLE, Source
@@ -100,6 +101,7 @@ def _fit_engine(recipe: Recipe, nodes: int, per_node: int) -> int:
     """Return the GPUs of one engine, which has a part of a node, or whole nodes."""
     key = "generation.tensor_parallel"
     engine = GROUPS["generation"][recipe.choices["generation"]]
+    assert issubclass(engine, GenerationConfig)
     if not engine.spans_nodes:
         return _fit(recipe, key, per_node, f"generation={engine.name} stays within one node.")
     span: int = recipe.values.get(key, 1)
