@@ -18,6 +18,9 @@ COPY . .
 RUN make install PINS=gpu EXTRAS=megatron,automodel
 ENV PATH=/opt/rlx/.venv/bin:$PATH UV_PYTHON_INSTALL_DIR=/opt/python
 
+# KubeRay submits a job through Ray's dashboard, and probes each pod through its agent. The plain package has neither.
+RUN pip install --constraint .venv/constraints.txt "ray[default]"
+
 # Megatron needs TransformerEngine for fused layers, grouped GEMM and FP8. Its binding to torch is compiled here, against
 # the cuDNN and NCCL that came with torch, since those are the ones that are loaded.
 RUN pip install ninja nvidia-cudnn-frontend setuptools wheel \
