@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rlx.cluster import spanning
-from rlx.cluster.nodes import Machine, Node
+from rlx.cluster.nodes import LocalNode, Machine
 from rlx.cluster.placement import Placement
 from rlx.config.algorithms import GrpoConfig
 from rlx.config.clusters import ClusterConfig
@@ -18,7 +18,6 @@ from rlx.config.engines import VllmConfig
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
 from rlx.errors import UserError
-from rlx.process.link import Child
 from rlx.process.worker import WorkerDiedError
 from tests.support.engine_parts import Part
 from tests.support.runs import ROOT
@@ -30,7 +29,7 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'src'}:{ROOT}")
     monkeypatch.setattr(spanning, "_ECHO_SECONDS", 0.5)
     groups = {"policy": PolicyConfig(), "generation": VllmConfig(tensor_parallel=4), "cluster": ClusterConfig(nodes=3)}
-    nodes = [Node(Machine(f"10.0.0.{node}", None, 2, [f"{node}a", f"{node}b"]), Child.spawn) for node in range(3)]
+    nodes = [LocalNode(Machine(f"10.0.0.{node}", None, 2, [f"{node}a", f"{node}b"])) for node in range(3)]
     placement = Placement(Config(algorithm=GrpoConfig(max_staleness=1), **groups), nodes, is_local=False)
 
     async def started(failing=None):
@@ -65,7 +64,7 @@ def test_each_part_has_its_nodes_gpus_and_knows_the_leaders_port(start, tmp_path
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(("node_rank", "name"), [(0, "The engine 0 "), (1, "The follower 1 of engine 0 ")])
+@pytest.mark.parametrize(("node_rank", "name"), [(0, "The engine 0 ("), (1, "The engine 0 follower 1 (")])
 def test_the_death_of_any_part_ends_all_and_explains_the_errors_that_came_before_it(start, tmp_path, node_rank, name):
     async def main():
         engine, parts = await start()

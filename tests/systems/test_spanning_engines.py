@@ -26,9 +26,8 @@ def test_an_engine_over_two_nodes_trains_and_is_restarted_whole(
     child, small, tiny, joined, two_nodes, engine, algorithm
 ):
     def parts():
-        found = [(named(root, "engine"), named(root, "follower")) for root in two_nodes[2]]
-        assert sorted((len(leaders), len(followers)) for leaders, followers in found) == [(0, 1), (1, 0)]
-        return [*found[0][0], *found[1][0], *found[0][1], *found[1][1]]
+        [first], [second] = (named(root, "engine") for root in two_nodes[2])
+        return sorted([first, second], key=lambda process: "follower" in process.cmdline()[-1])
 
     def train_on():
         done = len(metrics("run"))
@@ -56,7 +55,7 @@ def test_an_engine_over_two_nodes_trains_and_is_restarted_whole(
     result = run.result(500)
     assert result.status == 0, result.output
     assert "1 engine on nodes 0-1" in result.output
-    assert "The follower 1 of engine 0" in result.output
+    assert "The engine 0 follower 1" in result.output
     assert "It is restarted (2 of 3)" in result.output
     rows = metrics("run")
     gaps = [row["train/logprob_error"] for row in rows if "train/logprob_error" in row]  # a restart may cost a step's

@@ -11,6 +11,7 @@ from rlx.cluster.spanning import EnginePart, SpanningHandle
 from rlx.config.layout import Device, Layout, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import RankLostError, UserError
+from rlx.process.concurrency import gather
 from rlx.process.worker import Handle, InProcessHandle, StartWorker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
@@ -65,8 +66,10 @@ class Placement:
         parts = layout.engine_parts(index)
         if len(parts) == 1:
             return await start(name, factory, parts[0])
-        addresses = tuple(self._nodes[devices[0].node].machine.address for devices in parts)
-        names = [name, *(f"follower {node_rank} of {name}" for node_rank in range(1, len(parts)))]
+        nodes = [self._nodes[devices[0].node] for devices in parts]
+        await gather(*(node.ready() for node in nodes))  # one that replaces a lost node has another address
+        addresses = tuple(node.machine.address for node in nodes)
+        names = [name, *(f"{name} follower {node_rank}" for node_rank in range(1, len(parts)))]
         return await SpanningHandle.start(
             [
                 start(names[node_rank], partial(factory, part=EnginePart(node_rank, addresses)), devices)
