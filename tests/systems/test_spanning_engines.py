@@ -37,6 +37,7 @@ def test_an_engine_over_two_nodes_trains_and_is_restarted_whole(
     settings = [f"generation={engine}", f"algorithm={algorithm}", f"model.name={model}", "run.steps=30"]
     run = child(*small, *joined, *spanning, *settings)
     train_on()
+    assert [len(named(root, "rollout worker")) for root in two_nodes[2]] == [1, 1]  # which call the leader directly
     leader, follower = parts()
     processes = with_children([leader, follower])
     assert listening_addresses(processes) <= {"127.0.0.1", "127.0.0.2", "127.0.0.3"}

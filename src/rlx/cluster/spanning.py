@@ -1,6 +1,7 @@
 """An engine that spans nodes has a process on each. This module makes them one engine to the driver."""
 
 import asyncio
+import operator
 from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -43,6 +44,10 @@ class SpanningHandle:
             await gather(*(task.result().close() for task in tasks if not task.cancelled() and not task.exception()))
             raise
         return cls(leader, followers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rollout worker is sent the leader's handle alone, which dies with any other part."""
+        return operator.getitem, ([self.leader], 0)
 
     @property
     def excused(self) -> Collection[str]:

@@ -10,8 +10,8 @@ from rlx.records import Completion, Request
 class TimedEngine:
     """This builds an engine, passes every call on to it, and counts the time in which it has no request."""
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._engine = factory()
+    def __init__(self, factory: Callable[..., Any], **arguments: Any) -> None:
+        self._engine = factory(**arguments)
         self._requests = 0
         self._busy_seconds = 0.0  # up to `_changed`
         self._changed = time.monotonic()
