@@ -150,7 +150,8 @@ def _on_gpus(config: Config, per_node: int, colocated: bool) -> Layout:
 def _on_cpus(config: Config, colocated: bool) -> Layout:
     """A node's processes share its CPU, so they are spread evenly over the nodes of their kind.
 
-    An engine spans nodes if `generation.replicas` leaves one for each of its workers.
+    An engine spans nodes if `generation.replicas` leaves one for each of its workers. vLLM takes a node without
+    GPUs to have one device, and a spanning engine of it does not start with more workers there.
     """
     training = generating = range(config.cluster.nodes)
     if not colocated and (half := config.cluster.nodes // 2):
