@@ -71,6 +71,9 @@ class SpanningHandle:
                 raise
         raise await self.death()
 
+    async def share(self, value: Any) -> Any:
+        return await self.leader.share(value)
+
     async def death(self) -> WorkerDiedError:
         """Waits until all parts have ended, and so have freed their devices. It names the one that died first."""
         return await asyncio.shield(self._death)
