@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from rlx.cluster.nodes import Node
+from rlx.cluster.spanning import EnginePart, SpanningHandle
 from rlx.config.layout import Device, Layout, plan_layout
 from rlx.config.schema import Config
 from rlx.errors import RankLostError, UserError
+from rlx.process.concurrency import gather
 from rlx.process.worker import Handle, InProcessHandle, StartWorker, WorkerDiedError
 
 _MAX_PROCESSES_PER_CORE = 4
@@ -55,12 +57,24 @@ class Placement:
         except WorkerDiedError as death:
             raise RankLostError(str(death)) from None
 
-    async def start_engine(self, index: int, factory: Factory, python: str | None) -> Handle:
+    async def start_engine(self, index: int, factory: Callable[..., Any], python: str | None) -> Handle:
+        """An engine that spans nodes is built on each of them, by `factory(part=)`."""
         name, layout = f"engine {index}", self.layout
         if self.engine_in_driver(python):
             return InProcessHandle(name, factory())
-        return await self._start_process(
-            name, factory, layout.replicas[index], peers=layout.workers, python=python, plain_process=True
+        start = partial(self._start_process, peers=layout.workers, python=python, plain_process=True)
+        parts = layout.engine_parts(index)
+        if len(parts) == 1:
+            return await start(name, factory, parts[0])
+        nodes = [self._nodes[devices[0].node] for devices in parts]
+        await gather(*(node.ready() for node in nodes))  # one that replaces a lost node has another address
+        addresses = tuple(node.machine.address for node in nodes)
+        names = [name, *(f"{name} follower {node_rank}" for node_rank in range(1, len(parts)))]
+        return await SpanningHandle.start(
+            [
+                start(names[node_rank], partial(factory, part=EnginePart(node_rank, addresses)), devices)
+                for node_rank, devices in enumerate(parts)
+            ]
         )
 
     async def start_rollout_worker(self, index: int, node_index: int, peers: int, factory: Factory) -> Handle:
