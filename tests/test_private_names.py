@@ -216,6 +216,7 @@ def test_the_optuna_sweeper_keeps_its_launcher_in_an_inner_sweeper():
     assert "self.launcher.launch(overrides, initial_job_idx=" in inspect.getsource(_impl)
 
 
+@relies_on("_raylet", "_private")
 @pytest.mark.system
 def test_ray_can_be_made_to_read_its_settings_again():
     import ray
@@ -225,6 +226,8 @@ def test_ray_can_be_made_to_read_its_settings_again():
     assert "ray_constants.ENABLE_RAY_CLUSTER" in inspect.getsource(ray._private.services.get_node_ip_address)
 
 
+@relies_on("_temp_dir")
+@pytest.mark.system
 def test_ray_init_takes_temp_dir():
     import ray
 

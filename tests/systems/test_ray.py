@@ -123,9 +123,10 @@ def test_a_busy_cluster_is_refused_and_not_waited_for(rlx, child, small, joined)
     assert "The Ray cluster is busy" in rlx(*small, *joined, "run.dir=second", status=2)
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("seed", "kind"), [(1, "async_grpo cluster=ray"), pytest.param(8, "=grpo cluster=local", marks=pytest.mark.matrix)]
+    ("seed", "faults"), [(25, 3), *(pytest.param(n, 7, marks=pytest.mark.matrix) for n in range(4))]
 )
-def test_a_run_outlives_the_kill_of_an_engine_a_rank_and_the_driver(tiny, tmp_path, seed, kind):
-    assert kind in run_trial(seed, 3, tiny(), tmp_path)
+def test_a_run_outlives_seeded_kills_and_freezes(chatty, tmp_path, seed, faults):
+    _, struck = run_trial(seed, faults, chatty, tmp_path)
+    assert len(struck) == faults
