@@ -102,15 +102,13 @@ class RayNodes:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def start_missing(self):
-        missing = [index for index in range(len(self.network.addresses)) if index not in self._roots]
-        for together in ([index for index in missing if not index], [index for index in missing if index]):
-            for index in together:
-                self._start(index)
+        """One after another, since they share a folder and would choose the same names for their sockets."""
+        for index in sorted(set(range(len(self.network.addresses))) - self._roots.keys()):
+            self._start(index)
             deadline = time.monotonic() + 180
-            for index in together:
-                while "Ray runtime started" not in (log := (self._home / f"{index}.log").read_text()):
-                    assert self._roots[index].poll() is None and time.monotonic() < deadline, log
-                    time.sleep(0.1)
+            while "Ray runtime started" not in (log := (self._home / f"{index}.log").read_text()):
+                assert self._roots[index].poll() is None and time.monotonic() < deadline, log
+                time.sleep(0.1)
 
     def stop(self, *indices):
         """End these nodes as a power cut would."""
