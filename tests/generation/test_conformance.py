@@ -62,7 +62,7 @@ def test_logprobs_are_those_of_transformers_at_any_temperature(started):
         assert (len(completion.token_ids), completion.finish_reason) == (request.sampling.max_new_tokens, "length")
 
 
-@pytest.mark.parametrize("transport", ["shared", "collective", "files"])
+@pytest.mark.parametrize("transport", ["shared", "collective", "files", "delta"])
 def test_an_update_takes_effect_although_the_prompt_is_cached(rig, transport):
     if transport == "collective" and rig.device == "cuda":
         pytest.skip("NCCL needs the policy and the engine on different GPUs")

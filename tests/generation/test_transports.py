@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from rlx.cluster.nodes import LOOPBACK, Machine
+from rlx.config.memory.sync import bucket_bytes
 from rlx.generation import transports
 from rlx.generation.base import checksums, collectives
+from rlx.generation.broadcast import BroadcastSender
+from rlx.generation.broadcast_group import BroadcastGroup
 from rlx.generation.receiving import encode_message
-from rlx.generation.weight_sync import bucket_bytes
-from rlx.policy import rendezvous
 from tests.support.gpus import node_with
-from tests.support.receiver import Receiver
+from tests.support.receiver import KeepingReceiver
 
 GIB = 2**30
 
@@ -41,9 +42,15 @@ def receive_elsewhere(device):
 
     async def receive(sender, bucket, gpu):
         if gpu not in workers:
-            workers[gpu] = await node.start("receiver", Receiver, stall_timeout=120, gpus=[gpu] * (device == "cuda"))
-        receiving = workers[gpu].call("receive", encode_message(sender.pack(bucket), 0), device)
-        return (await asyncio.gather(receiving, sender.send()))[0]
+            workers[gpu] = await node.start(
+                "receiver", KeepingReceiver, stall_timeout=120, gpus=[gpu] * (device == "cuda")
+            )
+        sender.release()
+        message = encode_message(sender.pack(bucket), 0)
+        receiving = asyncio.create_task(workers[gpu].call("receive", message, device))
+        await sender.begin_sending()
+        assert await sender.finish_sending() is None
+        return await receiving
 
     yield lambda sender, bucket, gpu=0: runner.run(receive(sender, bucket, gpu))
     for worker in workers.values():
@@ -55,18 +62,17 @@ def test_mixed_buckets_arrive_whole(receive_elsewhere, device, tmp_path, monkeyp
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", Machine.here(LOOPBACK, []).interface)
     assert_delivers(transports.SharedMemorySender(), receive_elsewhere, device)
     assert_delivers(transports.FileSender(tmp_path), receive_elsewhere, device)
-    assert_delivers(transports.BroadcastSender(LOOPBACK, 1), partial(receive_elsewhere, gpu=1), device)
+    assert_delivers(BroadcastSender(LOOPBACK, device), partial(receive_elsewhere, gpu=1), device)
     assert not list(tmp_path.iterdir())
 
 
 def assert_delivers(sender, receive, device):
-    for seed, rows in enumerate([1001, 3, 300_001, 11]):  # the sender's buffer is reused, outgrown and given up
+    sender.connect(1)
+    for seed, rows in enumerate([1001, 3, 300_001, 11]):  # the sender's buffer is reused and outgrown
         bucket = mixed_bucket(seed, rows, device)
         received, sums = receive(sender, bucket)
         torch.testing.assert_close(received, {name: tensor.cpu() for name, tensor in bucket.items()}, rtol=0, atol=0)
         assert sums == checksums(bucket) == checksums(received)
-        if seed == 2:
-            sender.free_buffers()
     sender.close()
 
 
@@ -78,7 +84,7 @@ def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
     for _ in range(3):
         receive_elsewhere(sender, bucket)
     assert torch.cuda.memory_allocated() >= before + bucket["weight"].nbytes
-    sender.free_buffers()
+    sender.release()
     assert torch.cuda.memory_allocated() <= before
 
 
@@ -87,8 +93,9 @@ def test_a_group_is_built_without_a_default_one_and_can_be_left(device):
     layout = transports.BufferLayout.of(bucket)
     layout.fill(buffer := torch.empty(layout.nbytes, dtype=torch.uint8, device=device), bucket)
     for _ in range(2):  # as after an engine's restart
-        group = transports._Group(rendezvous.open_store(LOOPBACK), 0, 1, torch.device(device))
-        group.broadcast(buffer)
+        group = BroadcastGroup.of_sender(LOOPBACK, 0, torch.device(device))
+        group.join()
+        group.wait(group.begin([buffer]))
         group.abort()
     torch.testing.assert_close(layout.split(buffer), bucket, rtol=0, atol=0)
 

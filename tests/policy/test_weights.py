@@ -29,7 +29,7 @@ class Recorder:
         self.received = {}
 
     def load_weights(self, update):
-        bucket = update.buckets[0].open(torch.device("cpu"), update.receiver)
+        bucket = update.buckets[0].open(torch.device("cpu"))
         assert not bucket.keys() & self.received.keys()
         self.received |= {name: tensor.clone() for name, tensor in bucket.items()}
         return [checksums(bucket)]

@@ -2,12 +2,16 @@
 
 import torch
 
-from rlx.generation.receiving import receive
+from rlx.generation.receiving import Receiver, encode_message
 
 
-class Receiver:
+class KeepingReceiver:
+    def __init__(self):
+        self._receiver = Receiver()
+
     def receive(self, message, device):
         """The tensors, on the host, and the checksums that an engine would report."""
         received = {}
-        sums = receive(message, torch.device(device), received.update)
+        sums = self._receiver.receive(message, torch.device(device), received.update)
+        self._receiver.receive(encode_message(None, 0), torch.device(device), received.update)
         return {name: tensor.cpu() for name, tensor in received.items()}, sums

@@ -100,7 +100,10 @@ def assert_same_run(found, expected):
     """The same weights bit for bit, the same metrics apart from timings, the same rollouts and the same ledger."""
 
     def untimed(folder):
-        return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in metrics(folder)]
+        return [
+            {name: value for name, value in row.items() if not name.startswith(("time/", "sync/"))}
+            for row in metrics(folder)
+        ]
 
     def records(folder):
         paths = [*Path(folder).glob("rollouts/*"), Path(folder, "ledger.jsonl")]

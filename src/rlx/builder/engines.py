@@ -24,7 +24,8 @@ from rlx.generation.engines import Engines, TrainingMemory
 from rlx.generation.idle_time import TimedEngine
 from rlx.generation.interpreter import engine_python
 from rlx.generation.pool import EnginePool
-from rlx.generation.weight_sync import WeightSync, choose_transport
+from rlx.generation.transport_choice import choose_transport
+from rlx.generation.weight_sync import WeightSync
 from rlx.models import download
 from rlx.models.base import Model
 from rlx.models.device import compute
@@ -72,7 +73,9 @@ class EngineStarter:
         if policy and not shared_model:
             cluster = config.cluster
             transport = choose_transport(cluster.weight_sync, layout, self._in_driver, capabilities.collectives)
-            weight_sync = WeightSync(policy, layout, capabilities, transport, self._folder, cluster.sync_bucket_mb)
+            weight_sync = WeightSync(
+                policy, layout, capabilities, transport, self._folder, cluster.sync_bucket_mb, cluster.stall_timeout
+            )
         return Engines(pool, weight_sync, take_turns=take_turns, training_memory=training_memory)
 
     def _waits_for_models(self) -> bool:

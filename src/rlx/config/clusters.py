@@ -47,8 +47,12 @@ class ClusterConfig(Component):
     gpus_per_node: int | None = key(None, "GPUs to use on each node; null is all, and 0 uses the CPU", ge=0)
     gpu_memory_gb: float | None = key(None, "memory of each GPU, such as 80; a run that cannot fit is refused", gt=0)
     address: str | None = key(None, "HOST:PORT of a Ray to join, or auto for this machine's; null starts one")
-    colocate: bool | None = key(None, "engines share the policy's devices; null is yes unless sampling runs ahead")
-    weight_sync: str = key("auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files"))
+    colocate: bool | None = key(
+        None, "engines share the policy's devices; null is yes, unless sampling runs ahead or deltas are sent"
+    )
+    weight_sync: str = key(
+        "auto", "how weights reach the engines", choices=("auto", "shared", "collective", "files", "delta")
+    )
     sync_bucket_mb: float | None = key(
         None, "size of the weight sync's buckets; a larger tensor goes alone; null suits the GPUs' memory", gt=0
     )

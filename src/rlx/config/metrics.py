@@ -74,7 +74,7 @@ def metrics_of(config: Config) -> tuple[str, ...]:
     if config.needs_engines:
         names += _OF_MISSING_ANSWERS
     if algorithm.samples:
-        names.append("train/skipped_prompts")
+        names += ["train/skipped_prompts", "sync/bytes"]
     if config.needs_engines and generation.thinking_budget:
         names += ["train/thinking_budget_hit", "val/thinking_budget_hit"]
     if algorithm.trains and not config.model.masked and has_experts(config.model) is not False:

@@ -4,29 +4,31 @@ import ctypes
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from rlx.errors import RunError
 from rlx.records import Completion, Request
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 _CHECKED_VALUES = 2**14  # of each tensor
 
 
-class BucketHandle(Protocol):
-    """A `BucketHandle` says where to get a bucket of weights, under their Hugging Face names. It holds none itself."""
+# This says where to get a bucket of weights, under their Hugging Face names. Each transport has a small class for it,
+# which a `Receiver` knows how to open.
+BucketHandle = Any
 
-    def open(self, device: "torch.device", receiver: int) -> "dict[str, Tensor]":
-        """Blocks until they are here. They hold until `load_weights` returns."""
+
+class BroadcastError(RunError):
+    """A broadcast of weights broke off, and the process that says so can take part in another."""
 
 
 @dataclass(frozen=True)
 class WeightUpdate:
     """This is one bucket of a weight sync, as an engine is sent it."""
 
-    buckets: list[BucketHandle]  # for each of its workers
+    buckets: list[BucketHandle]  # for each of its workers, or one for all of them if it is a delta
     receiver: int  # the number of its first worker among all that receive this bucket
     first: bool  # of an update; an earlier one that was broken off is void
 
@@ -38,6 +40,7 @@ class EngineCapabilities:
     collectives: str  # the library that it would broadcast with
     checkpoint: bool = False  # whether it takes weights only as a whole checkpoint
     unsupported_reason: str | None = None  # if it can sample from this model but not update it: why, and the remedy
+    host_collectives: str | None = None  # the library that it would broadcast host memory with
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,10 @@ class Engine(Sampler, Protocol):
         """Take the memory back, and stay paused: all the weights have to be loaded."""
 
     async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
-        """Load a bucket, which is allowed only while paused. Returns the `checksums` of what each worker has loaded."""
+        """Load a bucket, which is allowed only while paused. Returns the checksums of what each worker has got.
+
+        The loading may go on until `resume`. After a BroadcastError, the next update is a `first` one.
+        """
 
     async def resume(self, version: int) -> None:
         """Go on, with the weights now known as `version`. No new request is served from a cache of older ones."""

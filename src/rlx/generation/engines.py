@@ -8,6 +8,7 @@ from rlx.generation.pool import EnginePool
 from rlx.generation.weight_sync import WeightSync
 from rlx.policy.client import PolicyClient
 from rlx.policy.worker_group import WorkerGroup
+from rlx.records import Metrics
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Engines:
     ) -> None:
         """There is no `weight_sync` if the engine samples from the policy's own tensors, or if nothing trains."""
         self.pool = pool
+        self.sync_metrics: Metrics = {}  # of the last sync
         self._weight_sync = weight_sync
         self._take_turns = take_turns
         self._training_memory = training_memory
@@ -58,7 +60,12 @@ class Engines:
         """Send the policy's weights, and return once the engines sample from them. `version` counts the steps done."""
         if self._take_turns and self._training_memory:
             await self._training_memory.release()
-        await self.pool.update(version, self._weight_sync.send if self._weight_sync else None)
+        if not self._weight_sync:
+            await self.pool.update(version)
+            return
+        sent_before = self._weight_sync.bytes_sent
+        await self.pool.update(version, self._weight_sync.send)
+        self.sync_metrics = {"sync/bytes": self._weight_sync.bytes_sent - sent_before}
 
     @asynccontextmanager
     async def models_on_device(self) -> AsyncIterator[None]:

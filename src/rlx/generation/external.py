@@ -23,9 +23,18 @@ from rlx.cluster.spanning import EnginePart
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import RunError, UserError, first_line
-from rlx.generation.base import DeviceSharing, EngineCapabilities, WeightUpdate, collectives
+from rlx.generation.base import (
+    BroadcastError,
+    BucketHandle,
+    DeviceSharing,
+    EngineCapabilities,
+    WeightUpdate,
+    collectives,
+)
+from rlx.generation.delta import DeltaBucket
+from rlx.generation.host_copy import HostCopy
 from rlx.generation.partial_completion import PartialCompletion
-from rlx.generation.receiving import encode_message
+from rlx.generation.receiving import Receipt, encode_message
 from rlx.generation.route_layout import RouteLayout, bad_report
 from rlx.generation.span import Span
 from rlx.models import pretrained
@@ -83,6 +92,7 @@ class ExternalEngine(abc.ABC):
         self._slept = False
         self._sent: dict[str, int] | None = None  # the checksums of an update in progress
         self._last_update: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
+        self._host_copy = HostCopy(self._send_to_workers, config.tensor_parallel)
 
     @abc.abstractmethod
     async def launch(self) -> None: ...
@@ -111,8 +121,8 @@ class ExternalEngine(abc.ABC):
     async def begin_update(self) -> None: ...
 
     @abc.abstractmethod
-    async def receive(self, messages: list[str]) -> list[dict[str, int]]:
-        """Have each worker pass its message to `receiving.receive`."""
+    async def receive(self, messages: list[str]) -> list[Receipt]:
+        """Have each worker pass its message to its `Receiver`."""
 
     @abc.abstractmethod
     async def end_update(self) -> list[int]:
@@ -161,6 +171,7 @@ class ExternalEngine(abc.ABC):
             collectives(self.device),
             checkpoint=True,
             unsupported_reason=await self._explained(self.unsupported_reason()),
+            host_collectives=collectives("cpu"),
         )
 
     async def generate(self, request: Request) -> Completion:
@@ -187,17 +198,19 @@ class ExternalEngine(abc.ABC):
     async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
         if update.first or self._sent is None:
             if self._sent is not None:
-                await self._explained(self.end_update())
+                await self._finish_update()
             await self._explained(self.begin_update())
             self._sent = {}
-        messages = [encode_message(handle, update.receiver + worker) for worker, handle in enumerate(update.buckets)]
-        found = await self._explained(self.receive(messages))
+        if isinstance(handle := update.buckets[0], DeltaBucket):
+            found = [await self._explained(self._host_copy.update(handle, update.receiver))]
+        else:
+            found = await self._send_to_workers(update.buckets, update.receiver)
         self._sent |= found[0]
         return found
 
     async def resume(self, version: int) -> None:
         if self._sent is not None:
-            self._check_effect(self._sent, await self._explained(self.end_update()))
+            self._check_effect(self._sent, await self._finish_update())
         await self._explained(self.resume_generation(slept=self._slept))
         self._version = version
         self._sent = None
@@ -208,6 +221,21 @@ class ExternalEngine(abc.ABC):
         traceback.print_exc()
         sys.stderr.flush()
         os._exit(1)
+
+    async def _send_to_workers(self, handles: list[BucketHandle], receiver: int = 0) -> list[dict[str, int]]:
+        messages = [encode_message(handle, receiver + worker) for worker, handle in enumerate(handles)]
+        found = []
+        for receipt in await self._explained(self.receive(messages)):
+            if isinstance(receipt, str):
+                raise BroadcastError(receipt)
+            found.append(receipt)
+        return found
+
+    async def _finish_update(self) -> list[int]:
+        """Load the last bucket, and return the workers' digests."""
+        await self._host_copy.loaded()
+        await self._send_to_workers([None] * self.config.tensor_parallel)
+        return await self._explained(self.end_update())
 
     async def _sample_more(self, completion: PartialCompletion) -> None:
         request = completion.request

@@ -129,8 +129,13 @@ class EnginePool:
             engine.excused = ()
 
     async def _start_engine(self, index: int) -> EngineCapabilities:
-        self._engines[index] = await self._starters[index]()
-        return await self._engines[index].call("start")
+        """Start an engine, and again each time that it dies meanwhile. An error that it raises is not tried again."""
+        while True:  # ends, since each try but the last uses up one of the restarts
+            try:
+                self._engines[index] = await self._starters[index]()
+                return await self._engines[index].call("start")
+            except WorkerDiedError as death:
+                self._count_restart(death)
 
     async def _supervise(self, index: int) -> None:
         try:
@@ -142,23 +147,23 @@ class EnginePool:
 
     async def _restart(self, index: int, death: WorkerDiedError) -> None:
         self._up_to_date.pop(index, None)
-        self._restarts += 1
-        if self._restarts > self._max_restarts:
-            raise RunError(f"{death}\nThe cluster.max_restarts={self._max_restarts} restarts of engines are used up.")
-        log.warning(
-            "%s\nIt is restarted (%d of %d), and its requests are repeated.", death, self._restarts, self._max_restarts
-        )
+        self._count_restart(death, ", and its requests are repeated")
         await self._awake.wait()  # until then its device is the policy's
         self._restarting.add(index)
         try:
-            with suppress(WorkerDiedError):  # the supervisor's next round sees to that
-                await self._start_engine(index)
-                async with self._updating:
-                    await self._update_engines({index: self._engines[index]}, self.version)
-                    self._up_to_date[index] = self._engines[index]
+            await self._start_engine(index)
+            async with self._updating:  # if it dies in here, the supervisor's next round sees to that
+                await self._update_engines({index: self._engines[index]}, self.version)
+                self._up_to_date[index] = self._engines[index]
         finally:
             self._restarting.discard(index)
             self._announce()
+
+    def _count_restart(self, death: WorkerDiedError, consequence: str = "") -> None:
+        self._restarts += 1
+        if self._restarts > self._max_restarts:
+            raise RunError(f"{death}\nThe cluster.max_restarts={self._max_restarts} restarts of engines are used up.")
+        log.warning("%s\nIt is restarted (%d of %d)%s.", death, self._restarts, self._max_restarts, consequence)
 
 
 async def _call_each(engines: Mapping[int, Handle], method: str, *args: Any) -> None:

@@ -5,12 +5,12 @@ import math
 import mmap
 import os
 import secrets
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -18,9 +18,7 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rlx.artifacts import files
 from rlx.errors import failed_write
-from rlx.generation.base import BucketHandle, checksums
-from rlx.policy import rendezvous
-from rlx.process.calls import call
+from rlx.generation.base import BroadcastError, BucketHandle, checksums
 
 Bucket = dict[str, Tensor]
 
@@ -33,25 +31,58 @@ class PackedBucket:
 
     handle: BucketHandle
     checksums: dict[str, int]
+    nbytes: int  # that travel to each receiver
+    moves_baseline: bool = False  # of the deltas
 
 
 class Sender(abc.ABC):
-    """A sender is the end of a transport on a training rank. A handle that it gives holds until it packs the next."""
+    """A sender is the end of a transport on a training rank. It packs a bucket while the one before is on its way."""
+
+    def __init__(self) -> None:
+        self._held: deque[Any] = deque()  # what the packed buckets are kept in until `release`, the oldest first
+
+    def connect(self, receivers: int) -> None:  # noqa: B027
+        """This is called before the first sync, after a failed one, and when the engines are others than before."""
+
+    def begin_sync(self, *, dense: bool) -> None:  # noqa: B027
+        """A dense sync must not build on any earlier one."""
 
     @abc.abstractmethod
     def pack(self, bucket: Bucket) -> BucketHandle: ...
 
     def pack_with_checksums(self, bucket: Bucket) -> PackedBucket:
-        return PackedBucket(self.pack(bucket), checksums(bucket))
+        return PackedBucket(self.pack(bucket), checksums(bucket), bytes_in(bucket))
 
-    async def send(self) -> None:  # noqa: B027
-        """This runs while the engines open the handle."""
+    async def begin_sending(self) -> None:  # noqa: B027
+        """This runs when the engines are given the handle of the oldest bucket."""
 
-    def free_buffers(self) -> None:  # noqa: B027
-        """This is called when a sync is over."""
+    async def finish_sending(self) -> BroadcastError | None:
+        """Wait until that bucket has left. A failure is returned, since the rank can go on."""
+        return None
+
+    def abort(self) -> None:  # noqa: B027
+        """End all waits for a bucket, here and in the engines."""
+
+    def release(self, keep: int = 0) -> None:
+        """The engines are done with all packed buckets but the last `keep`."""
+        while len(self._held) > keep:
+            self._free(self._held.popleft())
 
     def close(self) -> None:
-        self.free_buffers()
+        self.abort()
+        self.release()
+
+    def _free(self, held: Any) -> None:  # noqa: B027
+        """Most memory is freed with its last reference."""
+
+
+def bytes_in(bucket: Bucket) -> int:
+    return sum(tensor.nbytes for tensor in bucket.values())
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Return a flat view of a contiguous tensor's memory, or of a contiguous copy."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -61,13 +92,17 @@ class BufferLayout:
     entries: dict[str, tuple[int, torch.dtype, torch.Size]]  # by name: the first byte, the dtype and the shape
     nbytes: int
 
-    @classmethod
-    def of(cls, bucket: Bucket) -> Self:
-        entries, start = {}, 0
+    @staticmethod
+    def of(bucket: Bucket) -> "BufferLayout":
+        return BufferLayout({}, 0).extended(bucket)
+
+    def extended(self, bucket: Bucket) -> "BufferLayout":
+        entries, end = dict(self.entries), self.nbytes
         for name, tensor in bucket.items():
+            start = math.ceil(end / _ALIGNMENT) * _ALIGNMENT
             entries[name] = start, tensor.dtype, tensor.shape
-            start += math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
-        return cls(entries, start)
+            end = start + tensor.nbytes
+        return BufferLayout(entries, end)
 
     def split(self, buffer: Tensor) -> Bucket:
         """Return the tensors, as views of the buffer."""
@@ -81,17 +116,13 @@ class BufferLayout:
             view.copy_(bucket[name])
 
 
-def _device_of(bucket: Bucket) -> torch.device:
-    return next(iter(bucket.values())).device
-
-
 @dataclass(frozen=True)
 class DirectBucket:
     """This handle holds the tensors themselves."""
 
     bucket: Bucket
 
-    def open(self, device: torch.device, receiver: int) -> Bucket:
+    def open(self, device: torch.device) -> Bucket:
         return self.bucket
 
 
@@ -99,17 +130,36 @@ class DirectSender(Sender):
     """This hands the tensors themselves to an engine in the same process."""
 
     def pack(self, bucket: Bucket) -> BucketHandle:
-        return DirectBucket(bucket)
+        return DirectBucket(dict(bucket))
+
+
+class SharedBuffer:
+    """This is host memory that other processes of the node can map, and that can grow."""
+
+    def __init__(self) -> None:
+        # Without a name, unlike a file in /dev/shm, so a kill leaves nothing behind.
+        self._descriptor = os.memfd_create("rlx-weights")
+        self._bytes = torch.empty(0, dtype=torch.uint8)
+        self.path = Path(f"/proc/{os.getpid()}/fd/{self._descriptor}")
+
+    def at_least(self, nbytes: int) -> Tensor:
+        if len(self._bytes) < nbytes:
+            os.ftruncate(self._descriptor, nbytes)
+            self._bytes = torch.frombuffer(mmap.mmap(self._descriptor, 0), dtype=torch.uint8)
+        return self._bytes
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 @dataclass(frozen=True)
-class _SharedMemoryBucket:
+class SharedMemoryBucket:
     """This handle names a buffer in host memory."""
 
     layout: BufferLayout
     path: Path
 
-    def open(self, device: torch.device, receiver: int) -> Bucket:
+    def open(self, device: torch.device) -> Bucket:
         with self.path.open("r+b") as file:
             return self.layout.split(torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8))
 
@@ -121,7 +171,7 @@ class _IpcBucket:
     layout: BufferLayout
     handle: tuple[Any, ...]
 
-    def open(self, device: torch.device, receiver: int) -> Bucket:
+    def open(self, device: torch.device) -> Bucket:
         arguments = list(self.handle)
         arguments[6] = device.index or 0  # the same GPU, by this process's count
         return self.layout.split(rebuild_cuda_tensor(*arguments))
@@ -131,38 +181,36 @@ class SharedMemorySender(Sender):
     """This lets processes on the same device map the sender's buffer, by CUDA IPC or by shared memory on a CPU."""
 
     def __init__(self) -> None:
-        self._buffer: Tensor | None = None
-        self._descriptor: int | None = None
+        super().__init__()
+        self._spare: list[SharedBuffer] = []  # a CPU keeps its two buffers, since new pages are slow to come
 
     def pack(self, bucket: Bucket) -> BucketHandle:
-        layout, device = BufferLayout.of(bucket), _device_of(bucket)
-        if self._buffer is None or len(self._buffer) < layout.nbytes:
-            self.close()
-            self._buffer = self._allocate(layout, device)
-        layout.fill(self._buffer, bucket)
+        layout, device = BufferLayout.of(bucket), next(iter(bucket.values())).device
         if device.type == "cpu":
-            return _SharedMemoryBucket(layout, Path(f"/proc/{os.getpid()}/fd/{self._descriptor}"))
+            shared = self._spare.pop() if self._spare else SharedBuffer()
+            self._held.append(shared)
+            layout.fill(shared.at_least(layout.nbytes), bucket)
+            return SharedMemoryBucket(layout, shared.path)
+        buffer = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
+        self._held.append(buffer)
+        layout.fill(buffer, bucket)
         torch.cuda.synchronize()  # the engine's stream does not wait for ours
-        return _IpcBucket(layout, reduce_tensor(self._buffer)[1])
+        return _IpcBucket(layout, reduce_tensor(buffer)[1])
 
-    def free_buffers(self) -> None:
-        if self._buffer is not None and self._buffer.is_cuda:  # a CPU keeps it, since new pages are slow to come
-            self._buffer = None
+    def release(self, keep: int = 0) -> None:
+        is_on_gpu = any(isinstance(held, Tensor) for held in self._held)
+        super().release(keep)
+        if is_on_gpu:
             torch.cuda.ipc_collect()
 
     def close(self) -> None:
-        self.free_buffers()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._buffer = self._descriptor = None
+        super().close()
+        while self._spare:
+            self._spare.pop().close()
 
-    def _allocate(self, layout: BufferLayout, device: torch.device) -> Tensor:
-        if device.type != "cpu":
-            return torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
-        # Without a name, unlike a file in /dev/shm, so a kill leaves nothing behind.
-        self._descriptor = os.memfd_create("rlx-weights")
-        os.ftruncate(self._descriptor, layout.nbytes)
-        return torch.frombuffer(mmap.mmap(self._descriptor, 0), dtype=torch.uint8)
+    def _free(self, held: SharedBuffer | Tensor) -> None:
+        if isinstance(held, SharedBuffer):
+            self._spare.append(held)
 
 
 @dataclass(frozen=True)
@@ -171,7 +219,7 @@ class _FileBucket:
 
     path: Path
 
-    def open(self, device: torch.device, receiver: int) -> Bucket:
+    def open(self, device: torch.device) -> Bucket:
         return load_file(self.path)
 
 
@@ -179,94 +227,18 @@ class FileSender(Sender):
     """This writes each bucket into the run folder, which every node sees."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self._folder = folder
-        self._path: Path | None = None
 
     def pack(self, bucket: Bucket) -> BucketHandle:
-        self.free_buffers()
         # A new name each time, since a network file system may serve an old file's content from its cache.
-        self._path = files.unfinished(self._folder / f"weights-{secrets.token_hex(8)}.safetensors")
+        path = files.unfinished(self._folder / f"weights-{secrets.token_hex(8)}.safetensors")
+        self._held.append(path)
         try:
-            save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, self._path)
+            save_file({name: tensor.contiguous() for name, tensor in bucket.items()}, path)
         except SafetensorError as error:
             raise failed_write(error) from None
-        return _FileBucket(self._path)
+        return _FileBucket(path)
 
-    def free_buffers(self) -> None:
-        if self._path:
-            self._path.unlink(missing_ok=True)
-
-
-class _Group:
-    """This is a process group of its own for the sending rank, which is member 0, and the engines' workers."""
-
-    def __init__(self, store: dist.Store, member: int, size: int, device: torch.device) -> None:
-        self._on_gpus = device.type == "cuda"
-        backend: Any = dist.ProcessGroupNCCL if self._on_gpus else dist.ProcessGroupGloo
-        self._backend = backend(store, member, size, rendezvous.PATIENCE)
-
-    def broadcast(self, flat: Tensor) -> None:
-        self._backend.broadcast(flat, 0).wait()
-        if self._on_gpus:
-            torch.cuda.current_stream().synchronize()
-
-    def abort(self) -> None:
-        """Free a GPU from a broadcast that a dead peer will never finish."""
-        self._backend.abort()
-
-
-@dataclass(frozen=True)
-class _BroadcastBucket:
-    """This handle says how to receive a broadcast."""
-
-    layout: BufferLayout
-    address: str
-    port: int
-    token: str
-    receivers: int
-
-    _joined: ClassVar[dict[tuple[str, int], _Group]] = {}  # by token and receiver
-
-    def open(self, device: torch.device, receiver: int) -> Bucket:
-        if not (group := self._joined.get((self.token, receiver))):
-            for old in [key for key in list(self._joined) if key[0] != self.token]:
-                if left := self._joined.pop(old, None):
-                    left.abort()
-            store = rendezvous.join_store(self.address, self.port)
-            group = self._joined[self.token, receiver] = _Group(store, 1 + receiver, 1 + self.receivers, device)
-        flat = torch.empty(self.layout.nbytes, dtype=torch.uint8, device=device)
-        group.broadcast(flat)
-        return self.layout.split(flat)
-
-
-class BroadcastSender(Sender):
-    """This broadcasts to other devices, over NCCL or gloo."""
-
-    def __init__(self, address: str, receivers: int) -> None:
-        self._address = address
-        self._receivers = receivers
-        self._token = secrets.token_hex(8)  # by which a receiver knows that it must join a new group
-        self._store = rendezvous.open_store(address)
-        self._group: _Group | None = None
-        self._flat: Tensor | None = None
-
-    def pack(self, bucket: Bucket) -> BucketHandle:
-        self.free_buffers()  # so that two buffers are never held at once
-        layout = BufferLayout.of(bucket)
-        self._flat = torch.empty(layout.nbytes, dtype=torch.uint8, device=_device_of(bucket))
-        layout.fill(self._flat, bucket)
-        return _BroadcastBucket(layout, self._address, self._store.port, self._token, self._receivers)
-
-    async def send(self) -> None:
-        await call(self._broadcast, self._flat)
-
-    def free_buffers(self) -> None:
-        self._flat = None
-
-    def close(self) -> None:
-        if self._group:
-            self._group.abort()
-
-    def _broadcast(self, flat: Tensor) -> None:
-        self._group = self._group or _Group(self._store, 0, 1 + self._receivers, flat.device)
-        self._group.broadcast(flat)
+    def _free(self, held: Path) -> None:
+        held.unlink(missing_ok=True)

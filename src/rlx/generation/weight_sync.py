@@ -1,57 +1,27 @@
-"""Carries the policy's weights to the engines, a bucket at a time, and checks that each arrived."""
+"""Carries the policy's weights to the engines, a bucket at a time, and checks that each arrived.
 
-import itertools
+A sync goes in rounds. In each, the ranks send one bucket and gather the next, while the engines receive it.
+"""
+
+import asyncio
 import logging
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rlx.config.layout import Layout
-from rlx.errors import RankLostError, RunError, UserError
-from rlx.generation import transports
-from rlx.generation.base import EngineCapabilities, WeightUpdate, collectives
+from rlx.config.memory.sync import CPU_BUCKET_BYTES, bucket_bytes
+from rlx.errors import RunError, UserError
+from rlx.generation.base import BroadcastError, EngineCapabilities, WeightUpdate
+from rlx.generation.transport_choice import sender_factory
+from rlx.generation.transports import PackedBucket
 from rlx.policy.base import WeightSelection
 from rlx.policy.client import PolicyClient
-from rlx.process.concurrency import gather_outcomes
+from rlx.policy.worker import SyncPlan, SyncRound
+from rlx.process.concurrency import cancel
 from rlx.process.worker import Handle, WorkerDiedError
 
 log = logging.getLogger(__name__)
-
-_SMALLEST_BUCKET_BYTES, _CPU_BUCKET_BYTES, _LARGEST_BUCKET_BYTES = 64 * 2**20, 256 * 2**20, 2 * 2**30
-
-
-def choose_transport(
-    wanted: str, layout: Layout, in_driver: bool = False, engine_collectives: str | None = None
-) -> str:
-    """Return the transport for `cluster.weight_sync`. `engine_collectives` is known once the engines have started."""
-    missing = {}  # by transport, what it needs and this run lacks
-    if not set(layout.workers) <= set(layout.ranks) or sys.platform != "linux":
-        missing["shared"] = "Linux, and a training rank on the device of every engine"
-    if layout.device == "cuda" and layout.ranks[0] in layout.workers:
-        missing["collective"] = "engines on other GPUs than the policy's"
-    elif engine_collectives and engine_collectives != collectives(layout.device):
-        missing["collective"] = (
-            f"one version at both ends, and the policy has {collectives(layout.device)} and the engines "
-            f"{engine_collectives} (docs/install.md lists the versions that agree)"
-        )
-    if wanted in missing:
-        raise UserError(f"cluster.weight_sync={wanted} needs {missing[wanted]}. Set it to auto.")
-    if wanted != "auto":
-        return wanted
-    fastest = next(transport for transport in ("shared", "collective", "files") if transport not in missing)
-    if engine_collectives and fastest == "files":
-        log.warning("Weights travel through files, which is slower. A broadcast needs %s.", missing["collective"])
-    return "direct" if in_driver else fastest
-
-
-def bucket_bytes(free: int, total: int) -> int:
-    """Return the size of a bucket for a GPU with so many bytes. Larger buckets take fewer round trips.
-
-    A sender holds a bucket twice, and so does an engine. Both must fit into what is free on a GPU that they share, and
-    an engine with GPUs of its own has only the part of them that its weights and cache leave.
-    """
-    return max(min(free // 8, total // 64, _LARGEST_BUCKET_BYTES), _SMALLEST_BUCKET_BYTES)
 
 
 class WeightSync:
@@ -65,44 +35,81 @@ class WeightSync:
         transport: str,
         folder: Path,
         bucket_mb: float | None,
+        stall_timeout: float | None = None,
     ) -> None:
         if capabilities.unsupported_reason:
             raise UserError(capabilities.unsupported_reason)
+        self.bytes_sent = 0  # in all syncs so far; a bucket counts once, however many engines get it
         self._model_id = policy.model_id
         self._ranks = policy.ranks
         self._transport = transport
-        self._folder = folder
+        self._new_sender = sender_factory(transport, self._ranks.address, layout.device, folder, capabilities)
         self._bucket_mb = bucket_mb
+        self._stall_timeout = stall_timeout
         self._device = layout.device
         self._as_checkpoint = capabilities.checkpoint
-        # For each worker of each engine, the rank that sends to it.
+        # For each receiver of each engine, the rank that sends to it. An engine receives a delta once, for all workers.
         self._source_ranks = [
             [layout.ranks.index(device) if transport == "shared" else 0 for device in devices]
-            for devices in layout.replicas
+            for devices in (replica[:1] if transport == "delta" else replica for replica in layout.replicas)
         ]
-        self._workers_per_engine = len(layout.replicas[0])
+        self._receivers_per_engine = len(self._source_ranks[0])
+        self._senders: list[int] = []  # the ranks that have one
         self._connected: dict[int, Handle] = {}  # the engines that the senders were set up for
+        self._at_baseline: dict[int, Handle] = {}  # the engines that have verified the weights that were last packed
 
     async def send(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
-        """Send the weights to these paused engines. One that slept has lost the frozen weights too."""
-        ranks = self._ranks
-        async with ranks.lock:  # so that no optimizer step falls between two buckets
-            connected, self._connected = self._connected, {}  # a failure leaves the senders unusable
-            sources = {rank for index in engines for rank in self._source_ranks[index]}
-            if connected != engines:
-                sender = self._sender(receivers=len(engines) * self._workers_per_engine)
-                await ranks.call_each(
-                    "set_sender", [(sender if rank in sources else None,) for rank in sorted(ranks.handles)]
-                )
-            every_rank = sources != {0}
-            size = await self._bucket_bytes()
-            await ranks.call("begin_sync", self._model_id, size, self._selection(frozen_too), every_rank)
-            for bucket_number in itertools.count():
-                has_bucket, packed_by_rank = zip(*await ranks.call("pack_next_bucket"), strict=True)
-                if not has_bucket[0]:
-                    break
-                await self._deliver(engines, packed_by_rank, is_first=bucket_number == 0)
-            self._connected = dict(engines)
+        """Send the weights to these paused engines. One that slept has lost the frozen weights too.
+
+        If one dies, this raises WorkerDiedError once the ranks and the other engines are ready to begin again.
+        """
+        async with self._ranks.lock:  # so that no optimizer step falls between two buckets
+            try:
+                await self._send_once(engines, frozen_too)
+            except BroadcastError as error:  # such as from an engine that died just after it had answered
+                log.warning("A broadcast of the weights broke off, and begins again: %s", error)
+                await self._send_again(engines, frozen_too)
+
+    async def _send_again(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
+        try:
+            await self._send_once(engines, frozen_too)
+        except BroadcastError as error:
+            raise RunError(
+                f"A broadcast of the weights broke off twice, although no engine died: {error}\nCheck the network "
+                "between the first training rank and the engines, and that a bucket crosses it within "
+                "cluster.stall_timeout. cluster.weight_sync=files needs no broadcast."
+            ) from None
+
+    async def _send_once(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
+        # A failure leaves the senders without a group, and nobody at their baseline.
+        connected, self._connected = self._connected, {}
+        at_baseline, self._at_baseline = self._at_baseline, {}
+        plan = SyncPlan(
+            self._model_id,
+            await self._bucket_bytes(),
+            self._selection(frozen_too),
+            senders=await self._set_senders(engines),
+            new_receivers=None if connected == engines else len(engines) * self._receivers_per_engine,
+            dense=frozen_too or any(at_baseline.get(index) is not engine for index, engine in engines.items()),
+        )
+        await self._ranks.call("begin_sync", plan)
+        try:
+            baseline_has_moved = await self._send_buckets(engines, plan)
+        except (WorkerDiedError, BroadcastError):
+            await self._ranks.call("end_sync")
+            raise
+        await self._ranks.call("end_sync")
+        self._connected = dict(engines)
+        # A restarted engine is usually sent the very weights that the others have, and they keep their baseline.
+        self._at_baseline = dict(engines) if baseline_has_moved else at_baseline | dict(engines)
+
+    async def _set_senders(self, engines: Mapping[int, Handle]) -> list[int]:
+        senders = sorted({rank for index in engines for rank in self._source_ranks[index]})
+        if senders != self._senders:
+            factories = [(self._new_sender if rank in senders else None,) for rank in sorted(self._ranks.handles)]
+            await self._ranks.call_each("set_sender", factories)
+            self._senders = senders
+        return senders
 
     def _selection(self, frozen_too: bool) -> WeightSelection:
         if self._as_checkpoint:
@@ -113,38 +120,69 @@ class WeightSync:
         if self._bucket_mb is not None:
             return int(self._bucket_mb * 2**20)
         if self._device == "cpu":
-            return _CPU_BUCKET_BYTES
+            return CPU_BUCKET_BYTES
         return min(bucket_bytes(free, total) for free, total in await self._ranks.call("gpu_memory"))
 
-    def _sender(self, receivers: int) -> Callable[[], transports.Sender]:
-        if self._transport == "collective":
-            return partial(transports.BroadcastSender, self._ranks.address, receivers)
-        if self._transport == "files":
-            return partial(transports.FileSender, self._folder)
-        return transports.SharedMemorySender if self._transport == "shared" else transports.DirectSender
+    async def _send_buckets(self, engines: Mapping[int, Handle], plan: SyncPlan) -> bool:
+        """Return whether any bucket moved the baseline of the deltas."""
+        is_first, baseline_has_moved = True, False
+        by_rank: list[SyncRound] = await self._ranks.call("sync_round", False, True)
+        while by_rank[0].has_bucket:
+            packed_by_rank = [answer.packed for answer in by_rank]
+            packed = packed_by_rank[plan.senders[0]]
+            baseline_has_moved |= packed.moves_baseline
+            self.bytes_sent += packed.nbytes
+            # A GPU may have no room for a tensor that is larger than a bucket beside the next such one.
+            overlaps = self._device == "cpu" or packed.nbytes <= plan.bucket_bytes
+            by_rank = await self._deliver(engines, packed_by_rank, is_first=is_first, gathers=overlaps)
+            if not overlaps:
+                by_rank = await self._ranks.call("sync_round", False, True)
+            is_first = False
+        return baseline_has_moved
 
     async def _deliver(
-        self, engines: Mapping[int, Handle], packed_by_rank: Sequence[transports.PackedBucket], is_first: bool
-    ) -> None:
-        """Have each engine load one bucket, and compare its checksums with the sender's."""
-        calls = []
+        self, engines: Mapping[int, Handle], packed_by_rank: Sequence[PackedBucket], *, is_first: bool, gathers: bool
+    ) -> list[SyncRound]:
+        """Run a round in which each engine gets one bucket, and compare its checksums with the sender's."""
+        on_ranks = asyncio.ensure_future(self._ranks.call("sync_round", True, gathers))
+        on_engines = []
         for position, (index, engine) in enumerate(engines.items()):
             handles = [packed_by_rank[rank].handle for rank in self._source_ranks[index]]
-            update = WeightUpdate(handles, receiver=position * self._workers_per_engine, first=is_first)
-            calls.append(engine.call("load_weights", update))
-        if self._transport == "collective":
-            calls.append(self._ranks.call_one(0, "send"))
-        outcomes = await gather_outcomes(calls)
-        for kind in (RankLostError, WorkerDiedError, RunError, Exception):  # the cause before its echoes
-            if error := next((outcome for outcome in outcomes if isinstance(outcome, kind)), None):
-                raise error
+            update = WeightUpdate(handles, receiver=position * self._receivers_per_engine, first=is_first)
+            on_engines.append(asyncio.ensure_future(engine.call("load_weights", update)))
+        try:
+            by_rank = await self._wait_for_round(on_ranks, on_engines)
+        finally:
+            _, *outcomes = await cancel([on_ranks, *on_engines])
+        errors = [error for error in (by_rank[0].send_failure, *outcomes) if isinstance(error, BaseException)]
+        if errors:  # the cause before its echoes
+            raise min(errors, key=lambda error: (not isinstance(error, WorkerDiedError), type(error) is BroadcastError))
+        for (index, engine), found_by_worker in zip(engines.items(), outcomes, strict=True):
+            self._verify(engine, packed_by_rank[self._source_ranks[index][0]].checksums, found_by_worker)
+        return by_rank
 
-        for (index, engine), loaded_by_worker in zip(engines.items(), outcomes, strict=False):
-            sent = packed_by_rank[self._source_ranks[index][0]].checksums
-            wrong = [name for name in sent if any(loaded.get(name) != sent[name] for loaded in loaded_by_worker)]
-            if wrong:
-                raise RunError(
-                    f"The weight sync did not take effect: {len(wrong)} of {len(sent)} tensors in {engine.name} differ "
-                    f"from the policy's, such as {wrong[0]}. The run stops rather than learn from stale samples. "
-                    f"The transport was {self._transport}; resume with another cluster.weight_sync, such as files."
-                )
+    async def _wait_for_round(
+        self, on_ranks: asyncio.Future[list[SyncRound]], on_engines: list[asyncio.Future[Any]]
+    ) -> list[SyncRound]:
+        """Return the ranks' answers once every engine has answered or died.
+
+        A broadcast is aborted at the first error, or after cluster.stall_timeout. That is before the stall watch ends
+        a process that is alive but blocked. So those who only waited answer, and the watch ends the one that is stuck.
+        """
+        _, waiting = await asyncio.wait(
+            [on_ranks, *on_engines], timeout=self._stall_timeout, return_when=asyncio.FIRST_EXCEPTION
+        )
+        ranks_have_failed = on_ranks.done() and on_ranks.exception()
+        if waiting and not ranks_have_failed:
+            await self._ranks.call_one(self._senders[0], "abort_sync")
+        by_rank = await on_ranks
+        await asyncio.wait(on_engines)
+        return by_rank
+
+    def _verify(self, engine: Handle, sent: dict[str, int], found_by_worker: list[dict[str, int]]) -> None:
+        if wrong := [name for name in sent if any(found.get(name) != sent[name] for found in found_by_worker)]:
+            raise RunError(
+                f"The weight sync did not take effect: {len(wrong)} of {len(sent)} tensors in {engine.name} differ "
+                f"from the policy's, such as {wrong[0]}. The run stops rather than learn from stale samples. "
+                f"The transport was {self._transport}; resume with another cluster.weight_sync, such as files."
+            )

@@ -87,7 +87,10 @@ class WeightMap:
                     )
 
     def as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Undoes what transformers does when it loads. Of weights that are tied, one is enough."""
+        """Undoes what transformers does when it loads. Of weights that are tied, one is enough.
+
+        A tensor that has its name in the checkpoint already, such as one expert's matrix, passes as it is.
+        """
         waiting: dict[str, Tensor] = {}
         tied_names = {name for names in self.ties for name in names}
         tied: dict[str, Tensor] = {}
@@ -98,7 +101,7 @@ class WeightMap:
                 waiting[name] = tensor
                 if all(part in waiting for part in source.weights):
                     yield from self._revert(source, {part: waiting.pop(part) for part in source.weights})
-            elif name in self.added or name in self.random:
+            elif name in self.added or name in self.random or name in self.stored.tensors:
                 yield name, tensor
         for names in self.ties:
             given = [name for name in names if name in tied]

@@ -1,6 +1,6 @@
 """What a policy is. Its calls are async and carry plain records, so it may live in other processes."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, Literal, Protocol
@@ -70,12 +70,12 @@ class PolicyBackend(Policy, Protocol):
     async def start(self) -> RankInfo: ...
 
     def weights(
-        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
+        self, bucket_bytes: int, selection: WeightSelection, senders: Collection[int] | None = None
     ) -> AsyncIterator[dict[str, Tensor]]:
         """Yield buckets of full tensors under their Hugging Face names, in the dtype that a loaded model has them in.
 
-        One that is larger than a bucket goes alone. Unless `every_rank` needs their values, all ranks but the first may
-        give tensors on the meta device.
+        One that is larger than a bucket goes alone. Ranks that are not among the `senders` may give tensors on the
+        meta device. None means all ranks.
         """
 
     async def discard_gradients(self) -> None:

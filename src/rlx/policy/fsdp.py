@@ -1,7 +1,7 @@
 """`policy=fsdp`: any transformers causal language model, with float32 weights, on one rank or sharded over many."""
 
 import gc
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,11 @@ from rlx.models.masked_lm import MaskedLM
 from rlx.policy import lora, parameters
 from rlx.policy.any_optimizer import AnyOptimizer
 from rlx.policy.base import Loss, RankInfo, WeightSelection
+from rlx.policy.buckets import in_buckets
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
 from rlx.policy.export import export, named_weights
 from rlx.policy.lora_targets import check_targets
 from rlx.policy.masked import MaskedScorer
-from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.optimizer import Optimizer
 from rlx.policy.optimizer_trial import OptimizerTrial
@@ -245,7 +245,7 @@ class FsdpPolicy:
         parameters.replace(parameters.slots(self.model.module), lambda slot, _: self._device_parameters[slot])
 
     async def weights(
-        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
+        self, bucket_bytes: int, selection: WeightSelection, senders: Collection[int] | None = None
     ) -> AsyncIterator[dict[str, Tensor]]:
         named = named_weights(self.model, self._weight_map, self._device, selection, self._adapters is not None)
         buckets = in_buckets(named, bucket_bytes)

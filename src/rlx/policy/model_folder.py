@@ -20,6 +20,7 @@ from rlx.models.scalar_lm import SAVED_AS
 from rlx.models.stored import StoredModel
 from rlx.models.weight_map import WeightMap
 from rlx.policy import processor_files
+from rlx.policy.buckets import in_buckets
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -77,18 +78,6 @@ def write_dequantized(stored: StoredModel, folder: Path) -> None:
     with stored.settings() as model:
         processor_files.write(model, folder)
         _write_json(_config(model, "source"), folder / "config.json")
-
-
-def in_buckets(named: Named, limit: int) -> Iterator[dict[str, Tensor]]:
-    bucket: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in named:
-        if bucket and size + tensor.nbytes > limit:
-            yield bucket
-            bucket, size = {}, 0
-        bucket[name] = tensor
-        size += tensor.nbytes
-    yield bucket
 
 
 def _read(stored: StoredModel, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:

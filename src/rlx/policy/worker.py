@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ from rlx.models.device import compute, free_memory
 from rlx.models.gpu_check import require_working_gpu
 from rlx.policy import rendezvous
 from rlx.policy.base import Loss, PolicyBackend, RankInfo, WeightSelection
+from rlx.process.calls import call
 from rlx.process.user_modules import UserModules
 from rlx.records import Batch, Scores, required
 
@@ -25,13 +26,42 @@ from rlx.records import Batch, Scores, required
 class BucketSender(Protocol):
     """This is the sending end of a transport for weights. `rlx.generation.transports` has them."""
 
+    def connect(self, receivers: int) -> None: ...
+
+    def begin_sync(self, *, dense: bool) -> None: ...
+
     def pack_with_checksums(self, bucket: dict[str, Tensor]) -> Any: ...
 
-    async def send(self) -> None: ...
+    async def begin_sending(self) -> None: ...
 
-    def free_buffers(self) -> None: ...
+    async def finish_sending(self) -> Exception | None: ...
+
+    def abort(self) -> None: ...
+
+    def release(self, keep: int = 0) -> None: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SyncPlan:
+    """This is what the ranks are told at the start of a weight sync."""
+
+    model_id: int
+    bucket_bytes: int
+    selection: WeightSelection
+    senders: list[int]  # the ranks
+    new_receivers: int | None  # their number, unless they are those of the last sync
+    dense: bool
+
+
+@dataclass(frozen=True)
+class SyncRound:
+    """This is a rank's answer to a round of a weight sync."""
+
+    has_bucket: bool  # whether it gathered a further one
+    packed: Any = None  # what its sender made of that
+    send_failure: Exception | None = None
 
 
 class TrainingWorker:
@@ -138,23 +168,45 @@ class TrainingWorker:
             self._sender.close()
         self._sender = factory() if factory else None
 
-    def begin_sync(self, model_id: int, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True) -> None:
-        self._buckets = self._policies[model_id].weights(bucket_bytes, selection, every_rank)
+    async def begin_sync(self, plan: SyncPlan) -> None:
+        self._buckets = self._policies[plan.model_id].weights(plan.bucket_bytes, plan.selection, plan.senders)
+        if self._sender:
+            if plan.new_receivers is not None:
+                await call(self._sender.connect, plan.new_receivers)
+            self._sender.begin_sync(dense=plan.dense)
 
-    async def pack_next_bucket(self) -> tuple[bool, Any]:
-        """Return whether there was a further bucket, and what this rank's sender made of it.
+    async def sync_round(self, sends: bool, gathers: bool) -> SyncRound:
+        """Send the bucket that was packed last, and meanwhile gather and pack the next.
 
-        Every rank helps to gather a bucket, and only those with a sender pack it.
+        Every rank helps to gather, and only those with a sender pack and send. The engines have all earlier buckets.
         """
-        bucket = await anext(required(self._buckets), None)
-        if bucket is None:
-            if self._sender:
-                self._sender.free_buffers()
-            return False, None
-        return True, await compute(self._sender.pack_with_checksums, bucket) if self._sender else None
+        if not (sender := self._sender):
+            return SyncRound(*await self._next_bucket(None)) if gathers else SyncRound(False)
+        sender.release(keep=1 if sends else 0)
+        try:
+            if sends:
+                await sender.begin_sending()
+            has_bucket, packed = await self._next_bucket(sender) if gathers else (False, None)
+            return SyncRound(has_bucket, packed, await sender.finish_sending() if sends else None)
+        except BaseException:
+            sender.abort()  # a broadcast that is left waiting would block the GPU, and so a last checkpoint
+            raise
 
-    async def send(self) -> None:
-        await required(self._sender).send()
+    async def abort_sync(self) -> None:
+        await call(required(self._sender).abort)
+
+    def end_sync(self) -> None:
+        self._buckets = None
+        if self._sender:
+            self._sender.release()
+
+    async def _next_bucket(self, sender: BucketSender | None) -> tuple[bool, Any]:
+        """Return whether there was a further bucket, and what the sender made of it."""
+        if (bucket := await anext(required(self._buckets), None)) is None:
+            return False, None
+        packed = await compute(sender.pack_with_checksums, bucket) if sender else None
+        bucket.clear()  # or the backend's iterator would hold these tensors while it gathers the next
+        return True, packed
 
     async def close(self) -> None:
         self.set_sender(None)

@@ -31,8 +31,8 @@ async def train(rollouts: RolloutCollector, learner: Learner, engines: Engines, 
         del groups, result  # or they would stay in memory beside those of the next step
         with run.timing("sync"):
             await run.checkpoint_on_error(engines.sync(run.step))
-        idle_share = await engines.take_idle_share()
-        await run.end_step({"time/engine_idle_share": idle_share})  # validates, logs and saves, when due
+        of_engines = {"time/engine_idle_share": await engines.take_idle_share(), **engines.sync_metrics}
+        await run.end_step(of_engines)  # validates, logs and saves, when due
 
 
 async def validate(validation: Validation, learner: Learner, engines: Engines, step: int) -> Metrics:

@@ -142,6 +142,7 @@ def _host_uses(config: Config, memory: RunMemory) -> str:
     uses = {
         "offloading": memory.offloads or config.policy.cpu_offload,
         "checkpoints": any(model.host_checkpoint for model in memory.models),
+        "the baselines of deltas": config.cluster.weight_sync == "delta" and memory.sync_bucket > 0,
         "the final export": config.algorithm.trains,
     }
     return ", ".join(name for name, is_used in uses.items() if is_used)

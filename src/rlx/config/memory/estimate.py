@@ -1,6 +1,5 @@
 """This module estimates what each kind of GPU and a node's host hold, and how a run would fit itself."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from rlx.config.algorithms import DpoConfig, GrpoConfig, PpoConfig, RmConfig, TeacherConfig
@@ -15,6 +14,7 @@ from rlx.config.memory.choices import (
     share_for_training,
 )
 from rlx.config.memory.lookup import FoundModel, find_model
+from rlx.config.memory.sync import baselines_by_node, in_transit, planned_bucket
 from rlx.config.memory.training import RankMemory
 from rlx.config.optimizers import state_values
 from rlx.config.policies import ModelKind
@@ -54,6 +54,7 @@ class RunMemory:
     engine_share: float
     offloads: bool  # whether the training ranks move to host memory while the engines sample
     host: int  # on the node that needs the most
+    sync_bucket: int  # or 0 in a run that sends no weights
 
     @property
     def state(self) -> int:
@@ -111,17 +112,25 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
             )
             share = engine_share(gpu_bytes, staying if offloads else resting)
 
-    micro_batch, host, peaks = None, 0, {}
+    micro_batch, host, peaks, bucket = None, 0, {}, 0
     if models:
-        beside_sync = (staying if offloads else resting) + (engine.weights if engine and layout.colocated else 0)
-        peaks = _peaks_outside_steps(models, config.algorithm.trains, beside_sync if engine else None)
+        peaks = _peaks_outside_steps(models, config.algorithm.trains)
+        model_bytes = dtype_bytes * found.shape.parameters
+        if engine and config.algorithm.trains:
+            beside_sync = (staying if offloads else resting) + (engine.weights if layout.colocated else 0)
+            bucket = planned_bucket(config, model_bytes, gpu_bytes - overhead - beside_sync, gpu_bytes)
+            peaks["a weight sync"] = beside_sync + in_transit(layout, bucket, models[0].syncing)
         free = gpu_bytes - overhead - running_engine - state
         micro_batch = choose_micro_batch(
             models[0], free, longest, policy.activation_checkpointing, policy.micro_batch_tokens
         )
         per_rank = sum(model.host_state + model.host_checkpoint for model in models)
         per_rank += resting - staying if offloads else 0
-        host = max(Counter(device.node for device in layout.ranks).values()) * per_rank + models[0].host_export
+        by_node = baselines_by_node(config, layout, model_bytes)
+        by_node[layout.ranks[0].node] += models[0].host_export
+        for device in layout.ranks:
+            by_node[device.node] += per_rank
+        host = max(by_node.values())
     return RunMemory(
         total=gpu_bytes,
         model=found,
@@ -138,11 +147,11 @@ def estimate(config: Config, layout: Layout, gpu_bytes: float, can_offload: bool
         engine_share=share,
         offloads=offloads,
         host=host,
+        sync_bucket=bucket,
     )
 
 
-def _peaks_outside_steps(models: list[RankMemory], trains: bool, beside_sync: int | None) -> dict[str, int]:
-    """`beside_sync` is what a training GPU holds during a weight sync, or None in a run without engines."""
+def _peaks_outside_steps(models: list[RankMemory], trains: bool) -> dict[str, int]:
     peaks = {
         "loading": max(
             sum(earlier.resting for earlier in models[:index]) + model.loading for index, model in enumerate(models)
@@ -150,8 +159,6 @@ def _peaks_outside_steps(models: list[RankMemory], trains: bool, beside_sync: in
     }
     if trains:
         peaks["the export"] = sum(model.resting for model in models) + models[0].exporting
-    if trains and beside_sync is not None:
-        peaks["a weight sync"] = beside_sync + models[0].syncing
     return peaks
 
 

@@ -3,6 +3,7 @@
 from rlx.config.layout import Layout
 from rlx.config.memory.choices import GIB, PROCESS_BYTES
 from rlx.config.memory.estimate import RunMemory
+from rlx.config.memory.sync import ON_SEPARATE_ENGINE
 from rlx.config.policies import MegatronConfig
 from rlx.config.schema import Config, flatten
 
@@ -45,12 +46,28 @@ def peak_problem(config: Config, layout: Layout, memory: RunMemory) -> str | Non
         elif activity != "a weight sync" and not isinstance(config.policy, MegatronConfig):
             megatron = "policy=megatron, which loads and exports in parts"
             remedies = [megatron] if activity == "loading" else [megatron, *remedies]
+        if activity == "a weight sync" and config.cluster.sync_bucket_mb:
+            remedies.insert(0, "a lower cluster.sync_bucket_mb")
         whole = "layers in float32, under any parallelism" if activity == "loading" else "tensors"
         return (
             f"The model does not fit during {activity}, which gathers whole {whole}: a GPU needs {gib(peak)}, and "
             f"{_has(config, room)}. What would help: {'; '.join(remedies)}.{_if_guessed(config, memory)}"
         )
-    return None
+    return _bucket_problem(config, layout, memory)
+
+
+def _bucket_problem(config: Config, layout: Layout, memory: RunMemory) -> str | None:
+    """Say why the buckets that the user asked for do not fit beside an external engine's weights and cache."""
+    stated = config.cluster.sync_bucket_mb
+    if not stated or layout.colocated or not config.generation.package or sets_engine_share(config):
+        return None
+    needed, room = ON_SEPARATE_ENGINE * memory.sync_bucket, (1 - memory.engine_share) * memory.total - PROCESS_BYTES
+    if needed <= room:
+        return None
+    return (
+        f"The weight sync's buckets do not fit beside an engine: a GPU needs {gib(needed)} for them, and "
+        f"{_has(config, room)}. Lower cluster.sync_bucket_mb={stated:g}, or remove it."
+    )
 
 
 def _for_less_state(config: Config, layout: Layout, memory: RunMemory) -> list[str]:

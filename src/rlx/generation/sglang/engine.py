@@ -154,9 +154,9 @@ class SglangEngine(ExternalEngine):
             "update_weights_from_tensor", serialized_named_tensors=payloads, load_format=_LOADER, flush_cache=False
         )
         answers = json.loads(reply.read_text())
-        if errors := [answer for answer in answers if isinstance(answer, str)]:
+        if errors := [error for _, error in answers if error]:
             raise RunError(f"generation=sglang could not load the weights:\n{errors[0]}")
-        return answers
+        return [answer for answer, _ in answers]
 
     async def end_update(self) -> list[int]:
         digests = await self.receive([""] * self.config.tensor_parallel)

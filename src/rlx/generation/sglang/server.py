@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from rlx.generation.receiving import digest, receive
+from rlx.generation.receiving import Receiver, digest
 
+_receiver = Receiver()
 _waiting: dict[str, Tensor] = {}  # see _load_in_pairs
 
 
@@ -20,18 +21,19 @@ def load(model: Any, named: list[tuple[str, Tensor]]) -> None:
 
     [(name, carrier)] = named
     message, reply = json.loads(name)
-    answer: Any
+    answer: Any = None
+    error = None
     try:
         if message:
-            answer = receive(message, carrier.device, partial(_load_in_pairs, model))
+            answer = _receiver.receive(message, carrier.device, partial(_load_in_pairs, model))
         else:
             if _waiting:  # of a family that has no such partners
                 model.load_weights([(name, _waiting.pop(name)) for name in list(_waiting)])
             answer = digest(model)
     except Exception:
-        answer = traceback.format_exc()
+        error = traceback.format_exc()
     workers = get_tp_group()
-    answers = workers.all_gather_object(answer)
+    answers = workers.all_gather_object([answer, error])
     if workers.rank_in_group == 0:  # the others may be on nodes that do not see the file
         Path(reply).write_text(json.dumps(answers))
 

@@ -14,6 +14,8 @@ from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
 from rlx.errors import DeviceMemoryError, RunError
 from rlx.generation.base import EngineCapabilities, WeightUpdate, checksums, collectives
+from rlx.generation.delta import DeltaBucket
+from rlx.generation.receiving import Receiver
 from rlx.generation.torch.decoder import Decoder, SharedPromptDecoder
 from rlx.generation.torch.history import Histories
 from rlx.generation.torch.masked import MaskedDecoder
@@ -57,13 +59,14 @@ class TorchEngine:
         self._waiting: deque[RunningCompletion] = deque()
         self._weights = asyncio.Lock()  # held for one token of the batch, or from `pause` to `resume`
         self._loop: asyncio.Task[None] | None = None
+        self._receiver = Receiver()
 
     async def start(self) -> EngineCapabilities:
         self._tokenizer = pretrained.load_tokenizer(self._model_config)
         self.model = self.model or await compute(self._load_model)
         if self._reports_routes:
             await compute(self.model.require_routes, "policy.router_replay")
-        return EngineCapabilities(collectives(self._device.type))
+        return EngineCapabilities(collectives(self._device.type), host_collectives=collectives("cpu"))
 
     def _load_model(self) -> Model:
         dtype = compute_dtype(self._model_config, self._device)
@@ -97,7 +100,11 @@ class TorchEngine:
         await compute(self._replace_weights, lambda old: old.new_empty(old.shape))
 
     async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
-        bucket = await call(update.buckets[0].open, self._device, update.receiver)
+        handle = update.buckets[0]
+        if isinstance(handle, DeltaBucket):  # the model itself is the baseline
+            changes = await call(self._receiver.fetch, handle.changes, torch.device("cpu"), update.receiver)
+            return [await compute(handle.apply, changes, self._weight)]
+        bucket = await call(self._receiver.fetch, handle, self._device, update.receiver, self._weight)
         return [await compute(self._copy_weights, bucket)]
 
     async def resume(self, version: int) -> None:
@@ -110,6 +117,7 @@ class TorchEngine:
         if self._loop:
             self._loop.cancel()
             await asyncio.wait([self._loop])
+        self._receiver.close()
         self.model = None
 
     async def _run(self) -> None:
@@ -201,12 +209,16 @@ class TorchEngine:
         settings = [completion.request.sampling for completion in completions]
         return sample(logits, settings, [completion.random.random() for completion in completions])
 
+    def _weight(self, name: str) -> Tensor:
+        assert self.model is not None
+        return self.model.module.get_parameter_or_buffer(name)
+
     @torch.no_grad()
     def _copy_weights(self, bucket: dict[str, Tensor]) -> dict[str, int]:
-        assert self.model is not None
-        parameters = {name: self.model.module.get_parameter_or_buffer(name) for name in bucket}
+        parameters = {name: self._weight(name) for name in bucket}
         for name, tensor in bucket.items():
-            parameters[name].copy_(tensor)
+            if tensor.data_ptr() != parameters[name].data_ptr():  # unless it was received in place
+                parameters[name].copy_(tensor)
         return checksums(parameters)  # which also waits for a GPU to finish the copies
 
     def _replace_weights(self, new: Callable[[Tensor], Tensor]) -> None:

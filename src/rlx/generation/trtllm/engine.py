@@ -8,6 +8,7 @@ from typing import Any
 
 from rlx.errors import UserError
 from rlx.generation.external import ExternalEngine, Sampled
+from rlx.generation.receiving import Receipt
 from rlx.generation.trtllm import arguments
 from rlx.process.subprocesses import private_ray, scratch_of_this_process
 from rlx.records import Sampling
@@ -90,7 +91,7 @@ class TrtllmEngine(ExternalEngine):
     async def begin_update(self) -> None:
         await self._call("rlx_begin")
 
-    async def receive(self, messages: list[str]) -> list[dict[str, int]]:
+    async def receive(self, messages: list[str]) -> list[Receipt]:
         return await self._call("rlx_receive", messages)
 
     async def end_update(self) -> list[int]:

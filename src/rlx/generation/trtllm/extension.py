@@ -3,16 +3,21 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from tensorrt_llm.llmapi.rlhf_utils import WorkerExtension
 
-from rlx.generation.receiving import digest, receive
+from rlx.generation.receiving import Receipt, Receiver, digest
 
 
 class Extension(WorkerExtension):  # type: ignore[misc]
     """This is rlx's worker extension. It follows the steps of `update_weights`, which takes only CUDA IPC handles."""
+
+    @cached_property
+    def rlx_receiver(self) -> Receiver:
+        return Receiver()
 
     def rlx_unsupported_reason(self) -> str | None:
         model = self.engine.model_engine.model
@@ -47,9 +52,9 @@ class Extension(WorkerExtension):  # type: ignore[misc]
                 if hasattr(module, "pre_reload_weights") and not getattr(module, "_weights_removed", False):
                     module.pre_reload_weights()
 
-    def rlx_receive(self, messages: list[str]) -> dict[str, int]:
+    def rlx_receive(self, messages: list[str]) -> Receipt:
         with _between_passes(self.engine) as engine:
-            return receive(
+            return self.rlx_receiver.receive(
                 messages[self.device_id],  # Ray gives the ranks their GPUs in any order
                 _device(engine),
                 lambda pairs: engine.model_loader.reload(engine.model, dict(pairs), allow_partial_loading=True),

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlx.config.engines import MAX_KEPT_TOKENS
 from rlx.generation.external import ExternalEngine, Sampled
+from rlx.generation.receiving import Receipt
 from rlx.generation.span import Span
 from rlx.records import Sampling
 
@@ -107,7 +108,7 @@ class VllmEngine(ExternalEngine):
     async def begin_update(self) -> None:
         await self._watched(self._llm.collective_rpc("rlx_begin"))
 
-    async def receive(self, messages: list[str]) -> list[dict[str, int]]:
+    async def receive(self, messages: list[str]) -> list[Receipt]:
         return await self._watched(self._llm.collective_rpc("rlx_receive", args=(messages,)))
 
     async def end_update(self) -> list[int]:

@@ -1,7 +1,7 @@
 """Any other family that Megatron-Bridge knows. Its layers are its own, so samples are packed plainly."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,9 @@ class BridgedWeights:
         self._model, self._optimizer = model, optimizer
         self.storage = Storage(sharded=False)
 
-    def stream(self, selection: WeightSelection, every_rank: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def stream(
+        self, selection: WeightSelection, senders: Collection[int] | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """The bridge gives every rank the whole checkpoint, with the routers' biases."""
         named = self._model.bridge.export_hf_weights([self._model.module], cpu=False, show_progress=False)
         if selection == "checkpoint":  # rounding a router's float32 bias would change which experts it picks

@@ -1,6 +1,6 @@
 """A rank's part of a model of the families that rlx maps itself."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,6 @@ from rlx.models.recurrent.operations import Recurrence
 from rlx.models.routers import router_biases
 from rlx.models.scalar_lm import scalar_scores
 from rlx.policy.context_parallel import ContextParallel
-from rlx.policy.megatron.assembly import assemble
 from rlx.policy.megatron.gated_delta import GatedDeltaLayer
 from rlx.policy.megatron.layers import ForestParams
 from rlx.policy.megatron.mapping import Block, MappedParameter, ParameterMapper
@@ -127,15 +126,15 @@ class MappedModel:
 
         return hidden, scores, packed.tokens
 
-    def full_tensors(
-        self, value: Callable[[Tensor], Tensor], dtype: torch.dtype, every_rank: bool, on_host: bool = False
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Yields transformers' tensors one by one, from what `value` gives for each parameter. See `assemble`.
+    def blanks(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Return transformers' tensors of all stages, on the meta device.
 
         The routers' biases stay in float32, since rounding them would change which experts are chosen.
         """
-        dtypes = {name: torch.float32 if name in self._bias_shapes else dtype for name in self.shapes}
-        return assemble(self.mapped, self.shapes, value, dtypes, self.device, every_rank, on_host)
+        return {
+            name: torch.empty(shape, dtype=torch.float32 if name in self._bias_shapes else dtype, device="meta")
+            for name, shape in self.shapes.items()
+        }
 
     def _score(self, hidden: Tensor, request: ScoreRequest) -> TokenScores:
         """Applies the head. Tensor parallelism splits a vocabulary, and leaves each rank a copy of a scalar head."""

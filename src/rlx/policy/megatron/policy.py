@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from rlx.errors import DeviceMemoryError, UserError
 from rlx.models import pretrained
 from rlx.models.device import compute, free_memory, prepare_library, use_device
 from rlx.policy.base import Loss, RankInfo, WeightSelection
+from rlx.policy.buckets import in_buckets
 from rlx.policy.collecting import ScoreCollector, max_over_ranks
-from rlx.policy.model_folder import in_buckets
 from rlx.policy.offload import HostMemory
 from rlx.policy.scoring import (
     FILLER,
@@ -206,9 +206,9 @@ class MegatronPolicy:
         await compute(self._host.restore)
 
     async def weights(
-        self, bucket_bytes: int, selection: WeightSelection, every_rank: bool = True
+        self, bucket_bytes: int, selection: WeightSelection, senders: Collection[int] | None = None
     ) -> AsyncIterator[dict[str, Tensor]]:
-        buckets = in_buckets(self._weights.stream(selection, every_rank), bucket_bytes)
+        buckets = in_buckets(self._weights.stream(selection, senders), bucket_bytes)
         while bucket := await compute(next, buckets, None):
             yield bucket
 

@@ -1,7 +1,9 @@
 """Reads blocks of a model's tensors from its files, and nothing around them."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +13,9 @@ from rlx.config.policies import ModelKind
 from rlx.config.sections import ModelConfig
 from rlx.models.kinds import MODEL_CLASSES
 from rlx.models.stored import StoredModel
-from rlx.models.weight_map import WeightMap
-from rlx.policy.megatron.mapping import Block
+from rlx.models.weight_map import WeightMap, WeightSource
+from rlx.policy.megatron.mapping import Block, MappedParameter
+from rlx.records import required
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,35 @@ def read_block(weight_map: WeightMap, block: Block) -> Tensor:
     source = next(weight_map.sources[name] for name in names if name in weight_map.sources)
     if not source.is_converted:
         return weight_map.stored.tensors[source.tensors[0]][block.slices]
-    assert block.stored is not None  # only experts are converted in these families
-    ending, offset = block.stored
-    name = next(tensor for tensor in source.tensors if tensor.endswith(ending))
-    return weight_map.stored.tensors[name][Block(name, offset, block.size[-len(offset) :]).slices]
+    apart = _in_experts_tensor(block, _by_ending(source))
+    return weight_map.stored.tensors[apart.name][apart.slices]
+
+
+def with_experts_apart(
+    weight_map: WeightMap, parameters: Mapping[Any, MappedParameter], blanks: Mapping[str, Tensor]
+) -> tuple[dict[Any, MappedParameter], dict[str, Tensor]]:
+    """Replace each of transformers' stacks of experts by the checkpoint's tensors, if that keeps each expert apart."""
+    stacks = {name: _by_ending(source) for name, source in weight_map.sources.items() if source.is_converted}
+
+    def moved(block: Block) -> Block:
+        return _in_experts_tensor(block, stacks[block.name]) if block.name in stacks else block
+
+    blanks_apart = {}
+    for name, blank in blanks.items():
+        if name in stacks:
+            stored = weight_map.stored.tensors
+            blanks_apart |= {part: blank.new_empty(stored[part].shape) for part in stacks[name].values()}
+        else:
+            blanks_apart[name] = blank
+    apart = {key: replace(mapped, blocks=list(map(moved, mapped.blocks))) for key, mapped in parameters.items()}
+    return apart, blanks_apart
+
+
+def _by_ending(source: WeightSource) -> dict[str, str]:
+    """Only experts are converted in these families. Their tensors' names may begin otherwise than transformers'."""
+    return {name[name.rindex(".experts.") :]: name for name in source.tensors}
+
+
+def _in_experts_tensor(block: Block, names_by_ending: Mapping[str, str]) -> Block:
+    ending, offset = required(block.stored)
+    return Block(names_by_ending[ending], offset, block.size[-len(offset) :])
