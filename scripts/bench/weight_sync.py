@@ -41,7 +41,7 @@ from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
 from rlx.process.link import Child
 from rlx.process.worker import Handle
-from rlx.records import Batch, Request, Sampling, TrainingSample
+from rlx.records import Batch, Request, Sampling, TokenSequence, TrainingSample
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTIONS = ("What is 17 + 26?", "Name three rivers.", "Why is the sky blue?", "Write a line about winter.")
@@ -133,6 +133,7 @@ async def speed(arguments: argparse.Namespace) -> None:
     for name, seconds in (("bare broadcast", bare), ("weight sync", synced)):
         print(f"{name:15} median {statistics.median(seconds):.3f} s, from {min(seconds):.3f} to {max(seconds):.3f}")
     print(f"ratio of the medians: {statistics.median(synced) / statistics.median(bare):.2f}")
+    print(f"ratio of the fastest: {min(synced) / min(bare):.2f}")
 
 
 async def delta(arguments: argparse.Namespace) -> None:
@@ -171,7 +172,8 @@ async def _sample(pool: EnginePool, prompts: list[np.ndarray], step: int) -> lis
         for answer, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
             token_ids = np.concatenate([prompt, answer.token_ids])
             advantages = np.full(len(answer.token_ids), advantage, np.float32)
-            samples.append(TrainingSample(token_ids, np.arange(len(token_ids)) >= len(prompt), advantages=advantages))
+            sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
+            samples.append(TrainingSample([sequence], advantages))
     return samples
 
 

@@ -1,11 +1,13 @@
 """What every engine must do. On a CPU, vLLM and SGLang are the real ones, and TensorRT-LLM is a double."""
 
 import asyncio
+import itertools
 
 import numpy as np
 import pytest
 import torch
 
+from rlx.generation.broadcast import BroadcastSender
 from rlx.records import Request, Sampling
 from tests.support.engines import PROMPT, SIZES, Rig, gap, mixed_requests
 from tests.support.models import END, EOS, VOCABULARY, load_plain
@@ -62,7 +64,7 @@ def test_logprobs_are_those_of_transformers_at_any_temperature(started):
         assert (len(completion.token_ids), completion.finish_reason) == (request.sampling.max_new_tokens, "length")
 
 
-@pytest.mark.parametrize("transport", ["shared", "collective", "files", "delta"])
+@pytest.mark.parametrize("transport", ["shared", "collective", "files"])
 def test_an_update_takes_effect_although_the_prompt_is_cached(rig, transport):
     if transport == "collective" and rig.device == "cuda":
         pytest.skip("NCCL needs the policy and the engine on different GPUs")
@@ -156,3 +158,32 @@ def test_an_engine_wakes_with_the_new_weights(rig):
         rig.run(rig.engines.sleep())
         rig.run(rig.update(model))
         assert_agree(rig, model, requests)
+
+
+def test_a_delta_takes_effect_and_a_sleep_makes_it_dense(rig):
+    requests = [Request(LONG_PROMPT, Sampling(6, 0.7), 0)]
+    sync = rig.new_sync(0, "delta")
+    whole = rig.run(rig.send(sync))
+    with rig.changed(0, rig.plain[0]) as changed_bytes:
+        assert changed_bytes <= rig.run(rig.send(sync)) < 2 * changed_bytes
+        assert_agree(rig, 0, requests)
+        rig.run(rig.engines.sleep())
+        assert rig.run(rig.send(sync)) == whole
+        assert_agree(rig, 0, requests)
+    assert rig.run(rig.send(sync)) < 2 * changed_bytes
+    assert_agree(rig, 0, requests)
+
+
+def test_an_engine_takes_the_weights_anew_after_a_broadcast_that_broke_off(rig, monkeypatch, caplog):
+    """To an engine, this is what the death of another looks like."""
+    real, calls = BroadcastSender.begin_sending, itertools.count(1)
+
+    async def begin_sending(self):
+        if next(calls) == 4:
+            self.abort()
+        await real(self)
+
+    monkeypatch.setattr(BroadcastSender, "begin_sending", begin_sending)
+    rig.run(rig.update(1, "collective" if rig.device == "cpu" else "delta"))  # NCCL needs a second GPU
+    assert "broke off, and begins again" in caplog.text
+    assert_agree(rig, 1, [Request(LONG_PROMPT, Sampling(6, 0.7), 0)])

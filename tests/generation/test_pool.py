@@ -2,14 +2,17 @@
 
 import asyncio
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from rlx.errors import RunError
+from rlx.errors import RunError, UserError
 from rlx.generation.pool import EnginePool
 from rlx.process.worker import WorkerDiedError
 from rlx.records import Completion, Request, Sampling
+from tests.support.failing_start import FailingAtItsStart
+from tests.support.gpus import node_with
 
 
 class Fake:
@@ -139,3 +142,33 @@ def test_an_engine_that_is_being_restarted_sleeps_with_the_others():
         assert [engine.last_call for engine in engines[1:]] == ["sleep", "sleep"]
 
     with_replicas(test)
+
+
+def start_after(endings, max_restarts):
+    """Start a pool of one real process, whose starts end in these ways."""
+
+    async def main():
+        start = partial(node_with(0, "cpu").start, "engine", partial(FailingAtItsStart, "endings"), stall_timeout=60)
+        pool = EnginePool([start], max_restarts=max_restarts, affinity=1)
+        try:
+            return await pool.start()
+        finally:
+            await pool.close()
+
+    Path("endings").write_text("\n".join(endings))
+    return asyncio.run(main())
+
+
+def test_an_engine_that_dies_while_it_starts_is_started_again():
+    assert start_after(["dies in its constructor", "dies", "lives"], max_restarts=2) == "capabilities"
+
+
+def test_deaths_at_the_start_use_up_the_restarts():
+    with pytest.raises(RunError, match=r"(?s)killed by signal 9.*cluster\.max_restarts=1"):
+        start_after(["dies", "dies", "lives"], max_restarts=1)
+
+
+def test_an_engine_that_raises_at_its_start_is_not_started_again():
+    with pytest.raises(UserError, match="no such option"):
+        start_after(["raises", "lives"], max_restarts=3)
+    assert Path("endings").read_text() == "lives"

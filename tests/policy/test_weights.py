@@ -4,6 +4,7 @@ import asyncio
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -141,3 +142,29 @@ def test_several_ranks_send_the_checkpoint(world, stored, backend, family, ranks
     for colocated in (False, True):
         for sent in ranks.run(sent_by(policy, colocated=colocated)):
             assert_is_checkpoint(sent, stored(family), torch.bfloat16)
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("weights-megatron")
+@pytest.mark.parametrize(
+    ("ranks", "senders", "layout"),
+    [
+        (2, [0], {"expert_parallel": 2}),
+        (2, [1], {"pipeline_parallel": 2}),
+        pytest.param(4, [0], {"pipeline_parallel": 2, "expert_parallel": 2}, marks=pytest.mark.matrix),
+        pytest.param(4, [0, 1, 3], {"tensor_parallel": 2, "expert_parallel": 2}, marks=pytest.mark.matrix),
+    ],
+)
+def test_megatron_gathers_only_to_the_senders_and_no_stack_of_experts(world, stored, ranks, senders, layout):
+    checkpoint = load_file(Path(stored("qwen3_moe"), "model.safetensors"))
+    ranks = world("megatron", ranks)
+    policy = ranks.policy(stored("qwen3_moe"), "megatron", **layout)
+    by_rank = ranks.run(policy.ranks.call("gather_and_measure", policy.model_id, senders))
+    whole = sum(tensor.nbytes for tensor in checkpoint.values())
+    for rank, (tensors, storage_bytes, received) in enumerate(by_rank):
+        if rank in senders:
+            np.testing.assert_equal(tensors, {name: tensor.numpy() for name, tensor in checkpoint.items()})
+            assert storage_bytes == {name: tensor.nbytes for name, tensor in checkpoint.items()}
+            assert 0 < received < whole if rank == senders[0] else received == whole
+        else:
+            assert (tensors, received) == ({}, 0)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -107,9 +108,33 @@ class Rig:
 
     async def update(self, model, transport="shared"):
         """To the weights of this one of the folders."""
-        sync = WeightSync(self._policies[model], self._layout, self._needs, transport, self._scratch, 0.05)
+        await self.send(self.new_sync(model, transport))
+
+    def new_sync(self, model, transport):
+        return WeightSync(self._policies[model], self._layout, self._needs, transport, self._scratch, 0.05)
+
+    async def send(self, sync):
+        """Return the bytes that it took."""
+        before = sync.bytes_sent
         self.version += 1
         await self.engines.update(self.version, sync.send)
+        return sync.bytes_sent - before
+
+    @contextmanager
+    def changed(self, model, plain):
+        """Negate a few columns of the keys' matrices, which engines fuse and split, in a policy and its plain twin."""
+
+        @torch.no_grad()
+        def negate(module):
+            keys = [tensor[:, ::8] for name, tensor in module.named_parameters() if name.endswith("k_proj.weight")]
+            return sum(columns.neg_().numel() for columns in keys)
+
+        modules = [self._worker._policies[model].model.module, plain]
+        values, _ = map(negate, modules)
+        try:
+            yield values * (2 if self.device == "cuda" else 4)
+        finally:
+            list(map(negate, modules))
 
     def close(self):
         self.run(self.engines.close())
@@ -133,6 +158,7 @@ class Rig:
                 patch.setenv("PYTHONPATH", str(ROOT / "tests/doubles") if self.is_double else "")
             patch.setenv("PMI_RANK", "0")  # as under srun
             self._needs = await self.engines.start()
-        self._ranks.handles[0] = InProcessHandle("rank", TrainingWorker(0, 1, self.device))
+        self._worker = TrainingWorker(0, 1, self.device)
+        self._ranks.handles[0] = InProcessHandle("rank", self._worker)
         policy = partial(build, PolicyConfig(), optim=OptimConfig(), seed=0, device=self.device)
         self._policies = [await PolicyClient.start(self._ranks, partial(policy, model=model)) for model in self._models]

@@ -142,6 +142,31 @@ class InspectedRank(TrainingWorker):
             await self.export(policy, folder)
         return sizes, torch.cuda.max_memory_allocated() - before if on_gpu else 0
 
+    async def gather_and_measure(self, policy, senders):
+        """Returns the checkpoint's tensors that Megatron builds here, their storages' bytes, and the bytes received."""
+        dist, received = torch.distributed, []
+
+        def exchange(operations, real=dist.batch_isend_irecv):
+            received.extend(each.tensor.nbytes for each in operations if each.op is dist.irecv)
+            return real(operations)
+
+        def counted(real):
+            def collective(tensor, *args):
+                received.append(tensor.nbytes if tensor.numel() > 1 else 0)  # one value only wakes the group
+                return real(tensor, *args)
+
+            return collective
+
+        collectives = {name: counted(getattr(dist, name)) for name in ("all_reduce", "broadcast")}
+        with (
+            mock.patch.multiple(dist, batch_isend_irecv=exchange, **collectives),
+            mock.patch("rlx.policy.megatron.assembly._BATCH_BYTES", 1),  # as if every tensor were large
+        ):
+            buckets = self._policies[policy].weights(2**20, "checkpoint", senders)
+            built = {name: value async for bucket in buckets for name, value in bucket.items() if not value.is_meta}
+        storage_bytes = {name: tensor.untyped_storage().nbytes() for name, tensor in built.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in built.items()}, storage_bytes, sum(received)
+
     async def weights(self, policy):
         """What an engine would be sent."""
         buckets = self._policies[policy].weights(2**20, "all")

@@ -12,7 +12,8 @@ from rlx.records import Completion, Request
 if TYPE_CHECKING:
     from torch import Tensor
 
-_CHECKED_VALUES = 2**14  # of each tensor
+# Of each tensor, so many stretches of so many values are checked. Single values would each be a miss in the cache.
+_CHECKED_STRETCHES, _STRETCH = 64, 256
 
 
 # This says where to get a bucket of weights, under their Hugging Face names. Each transport has a small class for it,
@@ -120,6 +121,11 @@ def checksums(tensors: "Mapping[str, Tensor]") -> dict[str, int]:
     """Sums the bits of an even sample of each tensor. A step changes the sum, and the device does not."""
     import torch
 
-    samples = (tensor.detach().reshape(-1)[:: tensor.numel() // _CHECKED_VALUES | 1] for tensor in tensors.values())
-    sums = [sample.float().view(torch.int32).sum(dtype=torch.int64) for sample in samples]
+    def sample(tensor: "Tensor") -> "Tensor":
+        flat = tensor.detach().reshape(-1)
+        if len(flat) <= _CHECKED_STRETCHES * _STRETCH:
+            return flat
+        return flat.unfold(0, _STRETCH, (len(flat) - _STRETCH) // (_CHECKED_STRETCHES - 1))
+
+    sums = [sample(tensor).float().view(torch.int32).sum(dtype=torch.int64) for tensor in tensors.values()]
     return dict(zip(tensors, torch.stack(sums).tolist(), strict=True))
