@@ -341,3 +341,27 @@ def test_more_ranks_than_experts_spare_no_memory_for_them_without_expert_paralle
     plain, divided = (RankMemory(shape, PolicyConfig(expert_parallel=size), 16).weights for size in (1, 8))
     assert plain == pytest.approx(4 * (shape.expert_parameters / 8 + dense / 16))
     assert divided == pytest.approx(4 * shape.parameters / 16)
+
+
+def test_the_estimate_counts_the_buckets_of_a_weight_sync(dry):
+    run = (*NODE, "model.name=Qwen/Qwen3-30B-A3B", "cluster=slurm", "cluster.nodes=4", "generation=vllm")
+    run += ("generation.tensor_parallel=4",)
+    for colocated, buckets in ((True, 4), (False, 3)):
+        plans = [dry(*run, f"cluster.colocate={colocated}", f"cluster.sync_bucket_mb={mb}") for mb in (4096, 5120)]
+        less, more = (figure("# GiB during a weight sync", plan) for plan in plans)
+        assert more - less == pytest.approx(buckets, abs=0.11)
+    refusal = dry(*run, "cluster.colocate=false", "cluster.sync_bucket_mb=8192", status=2)
+    assert "buckets do not fit beside an engine: a GPU needs 16.0 GiB" in refusal
+
+
+def test_the_estimate_counts_the_baselines_of_deltas(dry):
+    run = (*NODE, "algorithm=async_grpo", "generation=vllm", "generation.tensor_parallel=2")
+    dense, delta = (figure("host +# GiB", dry(*run, f"cluster.weight_sync={name}")) for name in ("auto", "delta"))
+    copies = 1 + 2  # the first rank's, and one for each engine
+    assert delta - dense == pytest.approx(copies * 2 * EIGHT_B.parameters / 2**30, abs=0.11)
+
+
+def test_deltas_are_refused_for_engines_that_drop_their_weights(dry):
+    assert "on separate GPUs" in dry(*NODE, "cluster.weight_sync=delta")
+    refusal = dry(*NODE, "cluster.weight_sync=delta", "cluster.colocate=true", status=2)
+    assert "cluster.weight_sync=delta would send all weights at every step" in refusal

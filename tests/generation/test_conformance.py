@@ -174,12 +174,13 @@ def test_a_delta_takes_effect_and_a_sleep_makes_it_dense(rig):
     assert_agree(rig, 0, requests)
 
 
-def test_an_engine_takes_the_weights_anew_after_a_broadcast_that_broke_off(rig, monkeypatch, caplog):
+@pytest.mark.parametrize("bucket", [1, 4])
+def test_an_engine_takes_the_weights_anew_after_a_broadcast_that_broke_off(rig, monkeypatch, caplog, bucket):
     """To an engine, this is what the death of another looks like."""
     real, calls = BroadcastSender.begin_sending, itertools.count(1)
 
     async def begin_sending(self):
-        if next(calls) == 4:
+        if next(calls) == bucket:
             self.abort()
         await real(self)
 

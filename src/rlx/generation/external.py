@@ -135,6 +135,10 @@ class ExternalEngine(abc.ABC):
     @abc.abstractmethod
     async def close(self) -> None: ...
 
+    async def abandon_update(self) -> None:
+        """End an update that broke off, and so has only some of the weights. Another begins at once."""
+        await self.end_update()
+
     async def unsupported_reason(self) -> str | None:
         """Say why the launched engine cannot take new weights, and the remedy. A run that sends none may use it."""
         return None
@@ -198,19 +202,18 @@ class ExternalEngine(abc.ABC):
     async def load_weights(self, update: WeightUpdate) -> list[dict[str, int]]:
         if update.first or self._sent is None:
             if self._sent is not None:
-                await self._finish_update()
+                await self._load_the_rest()
+                await self._explained(self.abandon_update())
             await self._explained(self.begin_update())
             self._sent = {}
         if isinstance(handle := update.buckets[0], DeltaBucket):
-            found = [await self._explained(self._host_copy.update(handle, update.receiver))]
-        else:
-            found = await self._send_to_workers(update.buckets, update.receiver)
-        self._sent |= found[0]
-        return found
+            return [await self._explained(self._host_copy.update(handle, update.receiver))]
+        return await self._send_to_workers(update.buckets, update.receiver)
 
     async def resume(self, version: int) -> None:
         if self._sent is not None:
-            self._check_effect(self._sent, await self._finish_update())
+            await self._load_the_rest()
+            self._check_effect(self._sent, await self._explained(self.end_update()))
         await self._explained(self.resume_generation(slept=self._slept))
         self._version = version
         self._sent = None
@@ -229,13 +232,13 @@ class ExternalEngine(abc.ABC):
             if isinstance(receipt, str):
                 raise BroadcastError(receipt)
             found.append(receipt)
+        required(self._sent).update(found[0])
         return found
 
-    async def _finish_update(self) -> list[int]:
-        """Load the last bucket, and return the workers' digests."""
+    async def _load_the_rest(self) -> None:
+        """The last bucket that has arrived may not be loaded yet."""
         await self._host_copy.loaded()
         await self._send_to_workers([None] * self.config.tensor_parallel)
-        return await self._explained(self.end_update())
 
     async def _sample_more(self, completion: PartialCompletion) -> None:
         request = completion.request

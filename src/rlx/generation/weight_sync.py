@@ -155,8 +155,8 @@ class WeightSync:
         finally:
             _, *outcomes = await cancel([on_ranks, *on_engines])
         errors = [error for error in (by_rank[0].send_failure, *outcomes) if isinstance(error, BaseException)]
-        if errors:  # the cause before its echoes
-            raise min(errors, key=lambda error: (not isinstance(error, WorkerDiedError), type(error) is BroadcastError))
+        if errors:
+            raise _cause(errors)
         for (index, engine), found_by_worker in zip(engines.items(), outcomes, strict=True):
             self._verify(engine, packed_by_rank[self._source_ranks[index][0]].checksums, found_by_worker)
         return by_rank
@@ -186,3 +186,12 @@ class WeightSync:
                 f"from the policy's, such as {wrong[0]}. The run stops rather than learn from stale samples. "
                 f"The transport was {self._transport}; resume with another cluster.weight_sync, such as files."
             )
+
+
+def _cause(errors: list[BaseException]) -> BaseException:
+    """Return the error of which the others are likely to be echoes."""
+    deaths = [error for error in errors if isinstance(error, WorkerDiedError)]
+    others = [error for error in errors if not isinstance(error, BroadcastError)]
+    if others:
+        return (deaths or others)[0]
+    return BroadcastError("; ".join(sorted(set(map(str, errors)))))

@@ -97,6 +97,9 @@ class TrtllmEngine(ExternalEngine):
     async def end_update(self) -> list[int]:
         return await self._call("rlx_end")
 
+    async def abandon_update(self) -> None:
+        await self._call("rlx_abandon")
+
     async def resume_generation(self, *, slept: bool) -> None:
         if slept:  # only now, when the buckets have left the device
             await self._watched(self._move_memory(self._llm.resume, [arguments.CACHE_TAG]))

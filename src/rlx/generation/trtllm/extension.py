@@ -60,6 +60,10 @@ class Extension(WorkerExtension):  # type: ignore[misc]
                 lambda pairs: engine.model_loader.reload(engine.model, dict(pairs), allow_partial_loading=True),
             )
 
+    def rlx_abandon(self) -> None:
+        with _between_passes(self.engine) as engine:
+            engine.model_loader.abort_update_weights()
+
     def rlx_end(self) -> int:
         with _between_passes(self.engine) as engine:
             self.finalize_weight_update()

@@ -1,6 +1,8 @@
 """Drives vLLM's AsyncLLM, which talks to its own processes on this node over private Unix sockets."""
 
+import asyncio
 import os
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +12,7 @@ from rlx.generation.receiving import Receipt
 from rlx.generation.span import Span
 from rlx.records import Sampling
 
+_SHUTDOWN_SECONDS = 30.0  # for vLLM to end its other workers when one has died
 _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -125,7 +128,11 @@ class VllmEngine(ExternalEngine):
     async def _watched(self, call: Any) -> Any:
         try:
             return await call
-        except Exception:
+        except Exception as error:
+            # A call to the workers fails with a bare Exception, also for a death that vLLM reports only later.
+            deadline = time.monotonic() + (_SHUTDOWN_SECONDS if type(error) is Exception else 0)
+            while not self._llm.errored and time.monotonic() < deadline:
+                await asyncio.sleep(0.1)
             if self._llm.errored:
                 self.die()
             raise
