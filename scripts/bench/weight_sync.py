@@ -25,7 +25,7 @@ import torch.distributed as dist
 import transformers
 from torch import Tensor
 
-from rlx.cluster.nodes import LOOPBACK, Machine, Node
+from rlx.cluster.nodes import LOOPBACK, LocalNode, Machine
 from rlx.config.build import build
 from rlx.config.engines import GenerationConfig
 from rlx.config.layout import Device, Layout
@@ -39,7 +39,6 @@ from rlx.policy import rendezvous
 from rlx.policy.client import PolicyClient
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
-from rlx.process.link import Child
 from rlx.process.worker import Handle
 from rlx.records import Batch, Request, Sampling, TokenSequence, TrainingSample
 
@@ -96,7 +95,7 @@ class Pair:
 
 @asynccontextmanager
 async def started(model: ModelConfig, transport: str, bucket_mb: float | None) -> AsyncIterator[Pair]:
-    node, place = Node(Machine.here(LOOPBACK, []), Child.spawn), Device(0, None)
+    node, place = LocalNode(Machine.here(LOOPBACK, [])), Device(0, None)
     async with AsyncExitStack() as cleanup:
         ranks = WorkerGroup()
         cleanup.push_async_callback(ranks.close)

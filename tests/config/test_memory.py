@@ -363,5 +363,5 @@ def test_the_estimate_counts_the_baselines_of_deltas(dry):
 
 def test_deltas_are_refused_for_engines_that_drop_their_weights(dry):
     assert "on separate GPUs" in dry(*NODE, "cluster.weight_sync=delta")
-    refusal = dry(*NODE, "cluster.weight_sync=delta", "cluster.colocate=true", status=2)
-    assert "cluster.weight_sync=delta would send all weights at every step" in refusal
+    for cause in ("cluster.colocate=true", "cluster.gpus_per_node=1"):
+        assert "delta would send all weights at every step" in dry("cluster.weight_sync=delta", cause, status=2)

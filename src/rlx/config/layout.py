@@ -76,8 +76,7 @@ def plan_layout(config: Config, gpus_per_node: int) -> Layout:
     layout = _on_gpus(config, gpus_per_node, colocated) if gpus_per_node else _on_cpus(config, colocated)
     if not has_both:  # the one kind has all the devices to itself
         layout = Layout(layout.ranks, [], False) if config.needs_ranks else Layout([], layout.replicas, False)
-    if _sends_deltas(config):
-        _check_deltas(config, layout)
+    _check_deltas(config, layout)
     check_ranks(config, len(layout.ranks))
     if layout.nodes_per_engine > 1:
         _check_multi_node_options(config.generation)
@@ -88,13 +87,17 @@ def _sends_deltas(config: Config) -> bool:
     return config.cluster.weight_sync == "delta" and config.algorithm.trains and config.needs_engines
 
 
-def _check_deltas(config: Config, layout: Layout) -> None:
-    if layout.colocated and not config.algorithm.staleness:
+def check_colocated_deltas(config: Config, colocated: bool | None) -> None:
+    if _sends_deltas(config) and colocated and not config.algorithm.staleness:
         raise UserError(
             "cluster.weight_sync=delta would send all weights at every step, since engines that take turns with the "
             "policy on its devices drop theirs. Set it to auto, or give them devices of their own (cluster.colocate)."
         )
-    if any(workers[0].node != workers[-1].node for workers in layout.replicas):
+
+
+def _check_deltas(config: Config, layout: Layout) -> None:
+    check_colocated_deltas(config, layout.colocated)
+    if _sends_deltas(config) and any(workers[0].node != workers[-1].node for workers in layout.replicas):
         raise UserError(
             "cluster.weight_sync=delta keeps an engine's baseline in the memory of one node, and generation."
             f"tensor_parallel={config.generation.tensor_parallel} spans several. Lower that, or set the sync to auto."

@@ -14,7 +14,7 @@ from rlx.config.clusters import ClusterConfig, RayConfig
 from rlx.config.diffusion import diffusion_problems
 from rlx.config.engine_options import check_engine_options, check_route_options
 from rlx.config.engines import MAX_KEPT_TOKENS, GenerationConfig
-from rlx.config.layout import check_ranks, plan_layout
+from rlx.config.layout import check_colocated_deltas, check_ranks, plan_layout
 from rlx.config.memory.dry_run import memory_report
 from rlx.config.memory.estimate import models_on_ranks
 from rlx.config.memory.lookup import read_config
@@ -251,6 +251,7 @@ def _layout(config: Config) -> Iterator[str]:
     if policy.sequence_parallel and policy.tensor_parallel == 1:
         yield "policy.sequence_parallel splits activations over the ranks of policy.tensor_parallel. Raise that."
     try:
+        check_colocated_deltas(config, cluster.colocate)
         if cluster.gpus_per_node is not None:
             plan_layout(config, cluster.gpus_per_node)
         elif policy.workers:
