@@ -162,7 +162,7 @@ class WeightSync:
         return by_rank
 
     async def _wait_for_round(
-        self, on_ranks: asyncio.Future[list[SyncRound]], on_engines: list[asyncio.Future[Any]]
+        self, on_ranks: asyncio.Future[list[SyncRound]], on_engines: Sequence[asyncio.Future[Any]]
     ) -> list[SyncRound]:
         """Return the ranks' answers once every engine has answered or died.
 

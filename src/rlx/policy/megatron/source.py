@@ -64,7 +64,7 @@ def with_experts_apart(
     def moved(block: Block) -> Block:
         return _in_experts_tensor(block, stacks[block.name]) if block.name in stacks else block
 
-    blanks_apart = {}
+    blanks_apart: dict[str, Tensor] = {}
     for name, blank in blanks.items():
         if name in stacks:
             stored = weight_map.stored.tensors
