@@ -43,8 +43,8 @@ from rlx.process.worker import Handle
 from rlx.records import Batch, Request, Sampling, TokenSequence, TrainingSample
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_QUESTIONS = ("What is 17 + 26?", "Name three rivers.", "Why is the sky blue?", "Write a line about winter.")
-_GROUP_SIZE, _ANSWER_TOKENS = 4, 32
+_QUESTIONS = ("Why is the sky blue?", "Write a line about winter.", "What is 17 + 26?", "Name three rivers.")
+_GROUP_SIZE, _ANSWER_TOKENS = 4, 16  # few, since a CPU without bfloat16 instructions trains on 3 tokens a second
 _STALL_SECONDS = 600
 
 
@@ -145,7 +145,7 @@ async def delta(arguments: argparse.Namespace) -> None:
         _, whole = await pair.sync()
         print(f"The first sync is dense: {whole / 1e6:.1f} MB")
         for step in range(1, arguments.steps + 1):
-            samples = await _sample(pair.pool, prompts, step)
+            samples = await _sample_group(pair.pool, prompts[(step - 1) % len(prompts)], step)
             await pair.policy.accumulate(Batch(samples), policy_gradient)
             await pair.policy.step(arguments.lr)
             seconds, nbytes = await pair.sync()
@@ -153,26 +153,23 @@ async def delta(arguments: argparse.Namespace) -> None:
             equal = sum(found[name] == digest for name, digest in expected.items())
             print(
                 f"step {step}: {nbytes / 1e6:.2f} MB, {nbytes / whole:.2%} of the whole, in {seconds:.2f} s; "
-                f"{equal} of {len(found)} tensors have the policy's SHA-256"
+                f"{equal} of {len(found)} tensors have the policy's SHA-256",
+                flush=True,
             )
             if found != expected:
                 raise SystemExit("The delta was not exact.")
 
 
-async def _sample(pool: EnginePool, prompts: list[np.ndarray], step: int) -> list[TrainingSample]:
-    """Sample groups, and give each answer the advantage of GRPO for a reward of its distinct tokens."""
+async def _sample_group(pool: EnginePool, prompt: np.ndarray, step: int) -> list[TrainingSample]:
+    """Sample a group, and give each answer the advantage of GRPO for a random reward."""
+    seeds = range(step * _GROUP_SIZE, (step + 1) * _GROUP_SIZE)
+    group = await asyncio.gather(*(pool.generate(Request(prompt, Sampling(_ANSWER_TOKENS), seed)) for seed in seeds))
+    rewards = np.random.default_rng(step).random(_GROUP_SIZE)
     samples = []
-    for prompt in prompts:
-        seeds = range(step * _GROUP_SIZE, (step + 1) * _GROUP_SIZE)
-        group = await asyncio.gather(
-            *(pool.generate(Request(prompt, Sampling(_ANSWER_TOKENS), seed)) for seed in seeds)
-        )
-        rewards = np.array([len(set(answer.token_ids)) for answer in group])
-        for answer, advantage in zip(group, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-            token_ids = np.concatenate([prompt, answer.token_ids])
-            advantages = np.full(len(answer.token_ids), advantage, np.float32)
-            sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
-            samples.append(TrainingSample([sequence], advantages))
+    for answer, advantage in zip(group, (rewards - rewards.mean()) / rewards.std(), strict=True):
+        token_ids = np.concatenate([prompt, answer.token_ids])
+        sequence = TokenSequence(token_ids, np.arange(len(token_ids)) >= len(prompt))
+        samples.append(TrainingSample([sequence], np.full(len(answer.token_ids), advantage, np.float32)))
     return samples
 
 
@@ -180,7 +177,7 @@ def policy_gradient(logprobs: Sequence[Tensor], samples: Sequence[TrainingSample
     terms = [
         -(values * torch.tensor(sample.advantages)).sum() for values, sample in zip(logprobs, samples, strict=True)
     ]
-    return torch.stack(terms).sum() / (len(_QUESTIONS) * _GROUP_SIZE * _ANSWER_TOKENS), {}
+    return torch.stack(terms).sum() / (_GROUP_SIZE * _ANSWER_TOKENS), {}
 
 
 def _save_random_model(folder: str, arguments: argparse.Namespace) -> None:
@@ -214,7 +211,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=1.0, help="for `speed`")
     parser.add_argument("--repeats", type=int, default=15, help="for `speed`")
     parser.add_argument("--lr", type=float, default=1e-6, help="for `delta`")
-    parser.add_argument("--steps", type=int, default=5, help="for `delta`")
+    parser.add_argument("--steps", type=int, default=3, help="for `delta`")
     arguments = parser.parse_args()
     asyncio.run(speed(arguments) if arguments.measure == "speed" else delta(arguments))
 
