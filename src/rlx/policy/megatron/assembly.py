@@ -27,7 +27,7 @@ def assemble(
 
     Each block travels once to the first rank that it is `wanted_by`, which passes the whole tensors on to the other
     such ranks. The rest yield the blanks, which are meta tensors. If only one rank wants them, it may build them
-    `on_host`, and its device holds only one other rank's blocks at a time.
+    `on_host`, one by one, and its device holds only one other rank's blocks at a time.
     """
     rank, wanting = dist.get_rank(), sorted(wanted_by)
     parameters_by_name = defaultdict(list)
@@ -36,7 +36,7 @@ def assemble(
             parameters_by_name[name].append(parameter)
     suppliers = _choose_suppliers([block for mapped in parameters.values() for block in mapped.blocks], wanting[0])
     dist.all_reduce(torch.zeros(1, device=device))  # NCCL needs all ranks for the first call on a group
-    for dtype, batch in _batches(blanks):
+    for dtype, batch in _batches(blanks, 0 if on_host else _BATCH_BYTES):
         held: dict[Block, Tensor] = {}
         # All replicas call `value`, which may be a collective among them.
         for parameter in dict.fromkeys(parameter for name in batch for parameter in parameters_by_name[name]):
@@ -66,9 +66,9 @@ def assemble(
         yield from tensors.items()
 
 
-def _batches(blanks: Mapping[str, Tensor]) -> Iterator[tuple[torch.dtype, dict[str, Tensor]]]:
+def _batches(blanks: Mapping[str, Tensor], limit: int) -> Iterator[tuple[torch.dtype, dict[str, Tensor]]]:
     for dtype, alike in itertools.groupby(blanks.items(), lambda named: named[1].dtype):
-        for batch in in_buckets(alike, _BATCH_BYTES):
+        for batch in in_buckets(alike, limit):
             yield dtype, batch
 
 
