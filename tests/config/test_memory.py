@@ -365,3 +365,8 @@ def test_deltas_are_refused_for_engines_that_drop_their_weights(dry):
     assert "on separate GPUs" in dry(*NODE, "cluster.weight_sync=delta")
     for cause in ("cluster.colocate=true", "cluster.gpus_per_node=1"):
         assert "delta would send all weights at every step" in dry("cluster.weight_sync=delta", cause, status=2)
+
+
+def test_deltas_are_refused_for_an_engine_that_spans_nodes(dry):
+    run = (*NODE, "cluster=slurm", "cluster.nodes=4", "generation=vllm", "generation.tensor_parallel=16")
+    assert "baseline in the memory of one node" in dry(*run, "cluster.weight_sync=delta", status=2)
