@@ -18,6 +18,7 @@ from rlx.config import given
 from rlx.config.schema import Config
 from rlx.config.workers import WorkerPlace
 from rlx.data.loading import replay_generation
+from rlx.envs.hooks import EnvHooks
 from rlx.envs.in_driver import DirectedEpisodes, StandIn
 from rlx.errors import users_code
 from rlx.generation.router import EngineRouter, Replicas
@@ -26,7 +27,7 @@ from rlx.process.calls import call
 from rlx.process.log_forwarding import Logged, LogSender
 from rlx.process.serve import invoke
 from rlx.process.user_modules import UserModules
-from rlx.records import Episode, Group, KeptSets, Metrics, ScoredGroup, Task
+from rlx.records import Episode, Group, KeptSets, Metrics, ScoredGroup, Task, required
 from rlx.rollout.causes import ReportedError, cause_of
 from rlx.rollout.endpoint import BehindRouter, Endpoint
 from rlx.rollout.groups import FAILURE_KIND, Assignment, Failed, Graded, Played
@@ -51,10 +52,7 @@ class WorkerSetup:
 
 
 class WorkerProcess:
-    """This is the object that the driver's `WorkerPool` calls. It has none of its parts until `start`."""
-
-    _environments: Environments
-    _worker: RolloutWorker
+    """This is the object that the driver's `WorkerPool` calls. `start` builds its parts, so that `close` can follow a failure."""
 
     def __init__(self, place: WorkerPlace) -> None:
         self._place = place
@@ -62,6 +60,8 @@ class WorkerProcess:
         self._engines = EngineRouter(offset=place.index / place.count)
         self._directed = DirectedEpisodes()
         self._cleanup = AsyncExitStack()
+        self._hooks: EnvHooks | None = None
+        self._worker: RolloutWorker | None = None
 
     async def start(self, setup: WorkerSetup, behind: BehindRouter | None) -> str | None:
         """Behind a router, return the origin at which that reaches this worker."""
@@ -70,7 +70,7 @@ class WorkerProcess:
         setup.user_modules.install()
         cleanup.enter_context(given.providing(pickle.loads(setup.given_envs)))
         # In a thread, since a constructor or `generate` may run an event loop of its own.
-        self._environments = environments = await call(self._build_environments, setup)
+        environments = await call(self._build_environments, setup)
         chat_format = await call(build_with_model, partial(ChatFormat, today=setup.today), config.model)
 
         endpoint, rewards = Endpoint(config.endpoint, hub_id(config.model.name), behind), environments.reward_manager
@@ -81,15 +81,15 @@ class WorkerProcess:
             await environments.combined.start(replace(context, _place=self._place))
         await rewards.start_processes()
         await rewards.start_graders(chat_format.tokenizer, config, setup.today, None, setup.columns)
-        play = environments.combined.play
+        self._hooks, play = environments.hooks, environments.combined.play
         self._worker = RolloutWorker(play, self._engines, chat_format, endpoint, config.rollout, rewards)
         return await endpoint.origin() if behind else None
 
     def restore(self, state: Mapping[str, Any] | None) -> dict[str, Any]:
         """Give the environments this state, if there is one, and return theirs."""
         if state is not None:
-            self._environments.hooks.load(state)
-        return self._environments.hooks.state()
+            required(self._hooks).load(state)
+        return required(self._hooks).state()
 
     def use_engines(self, replicas: Replicas) -> None:
         self._engines.use(replicas)
@@ -97,15 +97,15 @@ class WorkerProcess:
     async def play(self, assignment: Assignment, version: int) -> Played:
         """`version` is that of the engines' weights."""
         self._engines.version = max(self._engines.version, version)
-        played = await self._worker.play(assignment)
+        played = await required(self._worker).play(assignment)
         return played if isinstance(played, Group) else list(map(_for_the_driver, played))
 
     async def on_step(self, step: int, groups: Mapping[str, list[ScoredGroup]]) -> tuple[Metrics, dict[str, Any]]:
-        hooks = self._environments.hooks
+        hooks = required(self._hooks)
         return await hooks.call_on_step(step, groups), hooks.state()
 
     def env_state(self) -> tuple[None, dict[str, Any]]:
-        return None, self._environments.hooks.state()
+        return None, required(self._hooks).state()
 
     async def directed(self, method: str, *args: Any) -> Any:
         return await invoke(self._directed, method, args)

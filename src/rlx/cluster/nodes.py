@@ -65,7 +65,9 @@ class Machine:
 class Node(abc.ABC):
     """A node is a machine on which the driver can start objects, each in a process of its own."""
 
-    machine: Machine
+    @property
+    @abc.abstractmethod
+    def machine(self) -> Machine: ...
 
     async def start(
         self,
@@ -108,8 +110,12 @@ class LocalNode(Node):
     """This is the driver's own machine, on which each object lives in a child process."""
 
     def __init__(self, machine: Machine, spawn: Spawn = Child.spawn) -> None:
-        self.machine = machine
+        self._machine = machine
         self._spawn = spawn
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
 
     async def _launch(
         self, launch: Launch, factory: Callable[[], Any], stall_timeout: float, plain_process: bool

@@ -12,7 +12,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlx.cluster.nodes import Node
+from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray.actor import Actor
 from rlx.cluster.ray.handle import RayHandle
 from rlx.cluster.ray.node_actor import NodeActor
@@ -25,6 +25,7 @@ from rlx.process.messages import CREATE
 from rlx.process.stall_watch import beat_seconds
 from rlx.process.timeouts import fair_timeout
 from rlx.process.worker import Handle, WorkerDiedError
+from rlx.records import required
 
 _LEAST_PATIENCE_SECONDS = 10.0  # for a node that is merely busy, however low cluster.stall_timeout is
 _MOST_RETURN_SECONDS = 60.0
@@ -48,6 +49,7 @@ class RayNode(Node):
         self._stall_timeout = stall_timeout
         self._silence_seconds = max(stall_timeout / 2, _LEAST_PATIENCE_SECONDS)
         self._return_seconds = min(max(stall_timeout / 4, _LEAST_PATIENCE_SECONDS), _MOST_RETURN_SECONDS)
+        self._machine: Machine | None = None  # from `connect` on
         self._actor: Any = None
         self._watch: asyncio.Task[None] | None = None  # it ends when the node is lost
         self._loss = ""  # how that showed
@@ -57,6 +59,10 @@ class RayNode(Node):
         self._starting: set[int] = set()
         self._stopped: set[int] = set()
         self._heartbeats = 0
+
+    @property
+    def machine(self) -> Machine:
+        return required(self._machine)
 
     async def connect(self) -> None:
         """Start the node's own actor. This waits for as long as the bundle has no machine."""
@@ -69,7 +75,7 @@ class RayNode(Node):
             await asyncio.sleep(0.5)
         if isinstance(machine, UserError):
             raise machine
-        self.machine = machine
+        self._machine = machine
         self._watch = asyncio.create_task(self._watch_for_loss())
 
     async def ready(self) -> None:
