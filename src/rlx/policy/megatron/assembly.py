@@ -48,9 +48,7 @@ def assemble(
                 blocks_by_rank[supplier] += blocks
         supplied = {block: held[block] for block in blocks_by_rank.pop(rank, ())}
         if supplied and rank != wanting[0]:
-            joined = torch.cat([values.flatten() for values in supplied.values()]).to(device, dtype)
-            _exchange(dist.P2POp(dist.isend, joined, wanting[0]))
-            del joined
+            _send_blocks(list(supplied.values()), wanting[0], dtype, device)
         if rank not in wanting:
             yield from batch.items()
             continue
@@ -87,6 +85,15 @@ def _choose_suppliers(held: list[Block], first: int) -> dict[str, dict[int, list
                 seen.add(block)
                 suppliers[block.name].setdefault(rank, []).append(block)
     return suppliers
+
+
+def _send_blocks(blocks: list[Tensor], peer: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Copy them one by one, since offloading moves trained parameters to the host and leaves frozen ones."""
+    sizes = [values.numel() for values in blocks]
+    joined = torch.empty(sum(sizes), dtype=dtype, device=device)
+    for part, values in zip(joined.split(sizes), blocks, strict=True):
+        part.view(values.shape).copy_(values)
+    _exchange(dist.P2POp(dist.isend, joined, peer))
 
 
 def _receive_blocks(tensors: dict[str, Tensor], peer: int, blocks: list[Block], device: torch.device) -> None:
