@@ -1,9 +1,11 @@
 """What the outside engines are told on a GPU. The memory that they then take is worked out by their own rules."""
 
 import importlib
+import runpy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -117,6 +119,26 @@ def test_sglang_gets_the_two_projections_that_it_fuses_in_one_call():
     for bucket in (["embedding", query], ["norm"], [partner]):
         server._load_in_pairs(Model(), [(name, torch.zeros(1)) for name in bucket])
     assert calls == [["embedding"], ["norm"], [query, partner]]
+
+
+def test_sglang_empties_torchs_cache_once_it_has_loaded_the_last_tensor(monkeypatch):
+    calls, model = [], torch.nn.Linear(1, 1)
+    model.load_weights = lambda _: calls.append("load")
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append("empty"))
+    server._load_in_pairs(model, [("layers.0.q_a_proj.weight", torch.zeros(1))])
+    server._end_update(model)
+    assert calls == ["load", "empty"]
+
+
+def test_vllm_empties_torchs_cache_once_its_reload_has_finished(monkeypatch):
+    calls, vllm, worker = [], mock.MagicMock(), mock.MagicMock()
+    vllm.finish_reload = lambda *_: calls.append("finish")
+    worker.model_runner.get_model.return_value = torch.nn.Linear(1, 1)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append("empty"))
+    for name in ("vllm.config", "vllm.model_executor.model_loader.reload"):
+        monkeypatch.setitem(sys.modules, name, vllm)
+    runpy.run_path(ROOT / "src/rlx/generation/vllm/extension.py")["Extension"].rlx_end(worker)
+    assert calls == ["finish", "empty"]
 
 
 @pytest.mark.gpu

@@ -45,14 +45,14 @@ class Backend:
         pass
 
 
-def sync(backend, load_weights, transport, gpu=None):
+def sync(backend, load_weights, transport, gpu=None, colocated=True):
     """With a `gpu`, the driver takes the tensors for a GPU's. A bucket has 1,024 bytes."""
 
     async def main():
         ranks, place = WorkerGroup(), Device(0, gpu)
         ranks.handles[0] = InProcessHandle("rank", TrainingWorker(0, 1, "cpu"))
         await ranks.call("start", lambda: backend)
-        policy, layout = SimpleNamespace(model_id=0, ranks=ranks), Layout([place], [[place]], True)
+        policy, layout = SimpleNamespace(model_id=0, ranks=ranks), Layout([place], [[place]], colocated)
         weight_sync = WeightSync(policy, layout, EngineCapabilities(""), transport, Path.cwd(), 2**-10)
         engine = InProcessHandle("engine", SimpleNamespace(load_weights=load_weights))
         try:
@@ -94,6 +94,15 @@ def test_a_gpu_gathers_nothing_while_it_holds_a_tensor_that_is_larger_than_a_buc
 
     sync(backend, load_weights, "direct", gpu=0)
     assert gathered == [2, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("gpu", "colocated", "frees"), [(0, True, True), (0, False, False), (None, True, False)])
+def test_ranks_hand_the_buckets_memory_back_to_engines_on_their_gpus(monkeypatch, gpu, colocated, frees):
+    calls = []
+    for method in ("end_sync", "free_memory"):
+        monkeypatch.setattr(TrainingWorker, method, lambda _, method=method: calls.append(method))
+    sync(Backend([100]), lambda update: [checksums(update.buckets[0].open(CPU))], "direct", gpu, colocated)
+    assert calls == (["end_sync", "free_memory"] if frees else ["end_sync"])
 
 
 def test_a_broadcast_that_breaks_off_without_a_death_is_tried_once_more():

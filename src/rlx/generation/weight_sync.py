@@ -47,6 +47,7 @@ class WeightSync:
         self._bucket_mb = bucket_mb
         self._stall_timeout = stall_timeout
         self._device = layout.device
+        self._shares_gpus = layout.colocated and layout.device == "cuda"
         self._as_checkpoint = capabilities.checkpoint
         # For each receiver of each engine, the rank that sends to it. An engine receives a delta once, for all workers.
         self._source_ranks = [
@@ -69,6 +70,8 @@ class WeightSync:
             except BroadcastError as error:  # such as from an engine that died just after it had answered
                 log.warning("A broadcast of the weights broke off, and begins again: %s", error)
                 await self._send_again(engines, frozen_too)
+            if self._shares_gpus:  # the engines' caches are about to need the memory that the buckets took
+                await self._ranks.call("free_memory")
 
     async def _send_again(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
         try:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlx.generation.receiving import Receiver, digest
@@ -27,15 +28,21 @@ def load(model: Any, named: list[tuple[str, Tensor]]) -> None:
         if message:
             answer = _receiver.receive(message, carrier.device, partial(_load_in_pairs, model))
         else:
-            if _waiting:  # of a family that has no such partners
-                model.load_weights([(name, _waiting.pop(name)) for name in list(_waiting)])
-            answer = digest(model)
+            answer = _end_update(model)
     except Exception:
         error = traceback.format_exc()
     workers = get_tp_group()
     answers = workers.all_gather_object([answer, error])
     if workers.rank_in_group == 0:  # the others may be on nodes that do not see the file
         Path(reply).write_text(json.dumps(answers))
+
+
+def _end_update(model: Any) -> int:
+    if _waiting:  # of a family that has no such partners
+        model.load_weights([(name, _waiting.pop(name)) for name in list(_waiting)])
+    found = digest(model)
+    torch.cuda.empty_cache()  # the cache is about to need the memory that the buckets took
+    return found
 
 
 def _load_in_pairs(model: Any, pairs: list[tuple[str, Tensor]]) -> None:

@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
@@ -34,4 +35,6 @@ class Extension:
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config), self.device:
             finish_reload(model, self.model_config, self.device)
-        return digest(model)
+        found = digest(model)
+        torch.cuda.empty_cache()  # the cache is about to need the memory that the buckets took
+        return found
