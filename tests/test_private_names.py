@@ -260,6 +260,13 @@ def test_automodel_takes_its_frequencies_from_compute_concentration_and_inv_freq
     assert "._compute_concentration_and_inv_freq()" in inspect.getsource(rope_utils.position_ids_to_freqs_cis)
 
 
+@relies_on("_release_ipc_counter_cuda")
+def test_torch_has_release_ipc_counter_cuda():
+    assert inspect.isbuiltin(torch.UntypedStorage._release_ipc_counter_cuda)
+    source = inspect.getsource(torch.TypedStorage._release_ipc_counter)
+    assert "UntypedStorage._release_ipc_counter_cuda(*args" in source
+
+
 @relies_on("_C")
 def test_torch_has_disable_torch_function():
     with Float32Arithmetic(), torch._C.DisableTorchFunction():

@@ -88,6 +88,15 @@ def test_cuda_ipc_gives_its_memory_back_after_a_sync(receive_elsewhere, device):
     assert torch.cuda.memory_allocated() <= before
 
 
+@pytest.mark.gpu
+def test_cuda_ipc_gives_back_the_memory_of_a_bucket_that_was_never_sent():
+    sender, bucket = transports.SharedMemorySender(), mixed_bucket(0, 1_000_000, "cuda")
+    before = torch.cuda.memory_allocated()
+    sender.pack(bucket)
+    sender.release()
+    assert torch.cuda.memory_allocated() <= before
+
+
 def test_a_group_is_built_without_a_default_one_and_can_be_left(device):
     bucket = mixed_bucket(0, 1001, device)
     layout = transports.BufferLayout.of(bucket)

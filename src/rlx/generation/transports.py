@@ -176,6 +176,11 @@ class _IpcBucket:
         arguments[6] = device.index or 0  # the same GPU, by this process's count
         return self.layout.split(rebuild_cuda_tensor(*arguments))
 
+    def withdraw(self) -> None:
+        """Count the handle as opened and closed. Until that has happened once, torch never frees the buffer."""
+        counter_file, counter_offset = self.handle[11:13]
+        torch.UntypedStorage._release_ipc_counter_cuda(counter_file, counter_offset)
+
 
 class SharedMemorySender(Sender):
     """This lets processes on the same device map the sender's buffer, by CUDA IPC or by shared memory on a CPU."""
@@ -183,6 +188,7 @@ class SharedMemorySender(Sender):
     def __init__(self) -> None:
         super().__init__()
         self._spare: list[SharedBuffer] = []  # a CPU keeps its two buffers, since new pages are slow to come
+        self._unsent: _IpcBucket | None = None  # the last that was packed, until the engines are given it
 
     def pack(self, bucket: Bucket) -> BucketHandle:
         layout, device = BufferLayout.of(bucket), next(iter(bucket.values())).device
@@ -195,9 +201,16 @@ class SharedMemorySender(Sender):
         self._held.append(buffer)
         layout.fill(buffer, bucket)
         torch.cuda.synchronize()  # the engine's stream does not wait for ours
-        return _IpcBucket(layout, reduce_tensor(buffer)[1])
+        self._unsent = _IpcBucket(layout, reduce_tensor(buffer)[1])
+        return self._unsent
+
+    async def begin_sending(self) -> None:
+        self._unsent = None
 
     def release(self, keep: int = 0) -> None:
+        if self._unsent and not keep:  # the sync has broken off
+            self._unsent.withdraw()
+            self._unsent = None
         is_on_gpu = any(isinstance(held, Tensor) for held in self._held)
         super().release(keep)
         if is_on_gpu:
