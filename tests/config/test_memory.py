@@ -354,6 +354,21 @@ def test_the_estimate_counts_the_buckets_of_a_weight_sync(dry):
     assert "buckets do not fit beside an engine: a GPU needs 16.0 GiB" in refusal
 
 
+def test_the_largest_tensor_of_the_checkpoint_must_fit_beside_a_separate_engine(dry):
+    run = (*NODE, "cluster=slurm", "cluster.nodes=64", "cluster.colocate=false", "generation=vllm")
+    run += ("generation.tensor_parallel=8", "model.config_overrides.num_hidden_layers=4")
+    stacked = ("model.name=Qwen/Qwen3.5-35B-A3B", "model.config_overrides.text_config.num_experts=3072")
+    refusal = dry(*run, *stacked, status=2)
+    assert "largest tensor does not fit beside an engine: a GPU needs 12.0 GiB" in refusal
+    dry(*run, *stacked, "generation.engine_args.vllm.gpu_memory_utilization=0.7")
+    dry(*run, "model.name=Qwen/Qwen3-30B-A3B-Instruct-2507", "model.config_overrides.num_experts=2048")  # stored apart
+
+
+def test_the_default_buckets_fit_beside_an_engine_on_a_small_gpu(dry):
+    run = ("model.name=Qwen/Qwen2.5-0.5B-Instruct", "cluster.gpus_per_node=4", "cluster.gpu_memory_gb=12")
+    assert "do not fit" not in dry(*run, "cluster.colocate=false", "generation=vllm")
+
+
 def test_the_estimate_counts_the_baselines_of_deltas(dry):
     run = (*NODE, "algorithm=async_grpo", "generation=vllm", "generation.tensor_parallel=2")
     dense, delta = (figure("host +# GiB", dry(*run, f"cluster.weight_sync={name}")) for name in ("auto", "delta"))

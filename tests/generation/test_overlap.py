@@ -2,18 +2,23 @@
 
 import asyncio
 import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from rlx.cluster.nodes import LOOPBACK, Machine
+from rlx.config.engines import SglangConfig
 from rlx.config.layout import Device, Layout
+from rlx.config.sections import ModelConfig
 from rlx.errors import RunError
-from rlx.generation.base import BroadcastError, EngineCapabilities, checksums
-from rlx.generation.broadcast import BroadcastSender
+from rlx.generation.base import BroadcastError, DeviceSharing, EngineCapabilities, checksums
+from rlx.generation.broadcast import BroadcastReceiver, BroadcastSender
 from rlx.generation.receiving import Receiver, encode_message
+from rlx.generation.sglang.engine import SglangEngine
 from rlx.generation.weight_sync import WeightSync
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
@@ -141,6 +146,32 @@ def test_a_worker_loads_one_bucket_while_the_next_arrives():
     receiver.receive(encode_message(None, 0), CPU, load)
     assert loaded == ["0", "1"]
     sender.close()
+
+
+def test_an_external_engine_on_a_gpu_holds_a_tensor_that_is_larger_than_a_bucket_alone(monkeypatch):
+    receiver, events, begin = Receiver(), [], BroadcastReceiver.begin
+
+    def noting_begin(self, handle, *arguments, **options):
+        events.extend(f"begin {name}" for name in handle.messages[0].entries)
+        return begin(self, handle, *arguments, **options)
+
+    def load(pairs):
+        events.extend(f"load {name}" for name, _ in pairs)
+
+    async def receive(messages):
+        return [await asyncio.to_thread(receiver.receive, messages[0], CPU, load)]
+
+    monkeypatch.setattr(BroadcastReceiver, "begin", noting_begin)
+    monkeypatch.setattr(
+        "rlx.generation.weight_sync.sender_factory", lambda *_: partial(BroadcastSender, LOOPBACK, "cpu")
+    )
+    engine = SglangEngine(
+        SglangConfig(), model=ModelConfig("unused"), device="cpu", shared=None, sharing=DeviceSharing()
+    )
+    engine.begin_update, engine.receive = mock.AsyncMock(), receive
+    sync(Backend([100, 2000, 2000, 100, 100]), engine.load_weights, "collective", gpu=0)
+    receiver.close()
+    assert ", ".join(events) == "begin 0, load 0, begin 1, load 1, begin 2, load 2, begin 3, begin 4, load 3"
 
 
 def test_a_large_tensor_goes_from_its_own_memory_into_the_engines_weight():

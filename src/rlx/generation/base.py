@@ -32,6 +32,7 @@ class WeightUpdate:
     buckets: list[BucketHandle]  # for each of its workers, or one for all of them if it is a delta
     receiver: int  # the number of its first worker among all that receive this bucket
     first: bool  # of an update; an earlier one that was broken off is void
+    is_oversized: bool = False  # a tensor that is larger than a bucket, beside which a GPU may have room for no other
 
 
 @dataclass(frozen=True)

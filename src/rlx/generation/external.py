@@ -91,6 +91,7 @@ class ExternalEngine(abc.ABC):
         self._running = asyncio.Event()
         self._slept = False
         self._sent: dict[str, int] | None = None  # the checksums of an update in progress
+        self._last_was_oversized = False  # of the buckets that went to the workers
         self._last_update: tuple[dict[str, int], list[int]] | None = None  # the last update's, and the digests after it
         self._host_copy = HostCopy(self._send_to_workers, config.tensor_parallel)
 
@@ -208,6 +209,9 @@ class ExternalEngine(abc.ABC):
             self._sent = {}
         if isinstance(handle := update.buckets[0], DeltaBucket):
             return [await self._explained(self._host_copy.update(handle, update.receiver))]
+        if update.is_oversized or self._last_was_oversized:  # so that the workers never hold it beside another
+            await self._load_the_rest()
+        self._last_was_oversized = update.is_oversized
         return await self._send_to_workers(update.buckets, update.receiver)
 
     async def resume(self, version: int) -> None:

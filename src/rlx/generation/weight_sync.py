@@ -136,22 +136,28 @@ class WeightSync:
             baseline_has_moved |= packed.moves_baseline
             self.bytes_sent += packed.nbytes
             # A GPU may have no room for a tensor that is larger than a bucket beside the next such one.
-            overlaps = self._device == "cpu" or packed.nbytes <= plan.bucket_bytes
-            by_rank = await self._deliver(engines, packed_by_rank, is_first=is_first, gathers=overlaps)
-            if not overlaps:
+            is_oversized = self._device != "cpu" and packed.nbytes > plan.bucket_bytes
+            by_rank = await self._deliver(engines, packed_by_rank, is_first=is_first, is_oversized=is_oversized)
+            if is_oversized:
                 by_rank = await self._ranks.call("sync_round", False, True)
             is_first = False
         return baseline_has_moved
 
     async def _deliver(
-        self, engines: Mapping[int, Handle], packed_by_rank: Sequence[PackedBucket], *, is_first: bool, gathers: bool
+        self,
+        engines: Mapping[int, Handle],
+        packed_by_rank: Sequence[PackedBucket],
+        *,
+        is_first: bool,
+        is_oversized: bool,
     ) -> list[SyncRound]:
         """Run a round in which each engine gets one bucket, and compare its checksums with the sender's."""
-        on_ranks = asyncio.ensure_future(self._ranks.call("sync_round", True, gathers))
+        on_ranks = asyncio.ensure_future(self._ranks.call("sync_round", True, not is_oversized))
         on_engines = []
         for position, (index, engine) in enumerate(engines.items()):
             handles = [packed_by_rank[rank].handle for rank in self._source_ranks[index]]
-            update = WeightUpdate(handles, receiver=position * self._receivers_per_engine, first=is_first)
+            receiver = position * self._receivers_per_engine
+            update = WeightUpdate(handles, receiver, first=is_first, is_oversized=is_oversized)
             on_engines.append(asyncio.ensure_future(engine.call("load_weights", update)))
         try:
             by_rank = await self._wait_for_round(on_ranks, on_engines)

@@ -6,6 +6,7 @@ from rlx.config.memory.estimate import RunMemory
 from rlx.config.memory.sync import ON_SEPARATE_ENGINE
 from rlx.config.policies import MegatronConfig
 from rlx.config.schema import Config, flatten
+from rlx.records import required
 
 _ROUGH_MARGIN = 1.25  # a guess from a model's name refuses a run only if it is over by more than this factor
 # The options of vLLM, SGLang and TensorRT-LLM that set their share of the GPU, and those that make them need less.
@@ -57,17 +58,27 @@ def peak_problem(config: Config, layout: Layout, memory: RunMemory) -> str | Non
 
 
 def _bucket_problem(config: Config, layout: Layout, memory: RunMemory) -> str | None:
-    """Say why the buckets that the user asked for do not fit beside an external engine's weights and cache."""
-    stated = config.cluster.sync_bucket_mb
-    if not stated or layout.colocated or not config.generation.package or sets_engine_share(config):
+    """Say why what a sync brings does not fit beside an external engine's weights and cache."""
+    if not memory.sync_bucket or layout.colocated or not config.generation.package or sets_engine_share(config):
         return None
-    needed, room = ON_SEPARATE_ENGINE * memory.sync_bucket, (1 - memory.engine_share) * memory.total - PROCESS_BYTES
-    if needed <= room:
-        return None
-    return (
-        f"The weight sync's buckets do not fit beside an engine: a GPU needs {gib(needed)} for them, and "
-        f"{_has(config, room)}. Lower cluster.sync_bucket_mb={stated:g}, or remove it."
-    )
+    outside_share = (1 - memory.engine_share) * memory.total
+    # On a small GPU, the generous allowance for the process would leave no room for any bucket.
+    room = outside_share - min(PROCESS_BYTES, outside_share / 2)
+    buckets = ON_SEPARATE_ENGINE * memory.sync_bucket
+    tensor = required(memory.engine).dtype_bytes * memory.model.shape.largest_stored_tensor
+    if tensor > room * (_ROUGH_MARGIN if memory.is_rough else 1):
+        name = config.generation.name
+        return (
+            f"The weight sync's largest tensor does not fit beside an engine: a GPU needs {gib(tensor)} for it, and "
+            f"{_has(config, room)}. Give the engine less than {memory.engine_share:.0%} of each GPU, by its own "
+            f"option in generation.engine_args.{name}.{_if_guessed(config, memory)}"
+        )
+    if buckets > room:
+        return (
+            f"The weight sync's buckets do not fit beside an engine: a GPU needs {gib(buckets)} for them, and "
+            f"{_has(config, room)}. Set cluster.sync_bucket_mb to at most {int(room / ON_SEPARATE_ENGINE / 2**20)}."
+        )
+    return None
 
 
 def _for_less_state(config: Config, layout: Layout, memory: RunMemory) -> list[str]:

@@ -18,6 +18,8 @@ _UNGATED = (
 )
 # A config.json leaves out tie_word_embeddings where it has the family's default.
 _TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "gemma", "cohere", "bert", "roberta")
+# Families whose checkpoints keep a layer's experts in one tensor. Nearly all others store each expert apart.
+_STACKED_EXPERTS = ("gpt_oss", "llama4", "gemma4", "granitemoe", "qwen3_5_moe", "qwen3_vl_moe", "mistral4", "dbrx")
 _MAMBA = ("mamba", "mamba2", "falcon_mamba")
 _ONE_BLOCK_A_LAYER = (*_MAMBA, "nemotron_h")  # a layer either mixes tokens or is an MLP
 _RECURRENT = ("linear_attention", "mamba", "conv", "M")  # kinds of layer, as configs name them
@@ -46,6 +48,7 @@ class ModelShape:
     experts_per_token: int = 0
     experts: int = 0  # in each layer that has any; 0 if that is unknown
     expert_layers: int = 0
+    stores_stacks: bool = False  # whether its checkpoints keep a layer's experts in one tensor
     latent_cache: int = 0  # numbers for each token and layer, where attention caches a latent for all heads
     state_bytes: int = 0  # of one sequence, in all the recurrent layers
     context_length: int | None = None
@@ -102,6 +105,7 @@ class ModelShape:
             experts_per_token=active,
             experts=experts,
             expert_layers=sparse_layers,
+            stores_stacks=family.startswith(_STACKED_EXPERTS),
             latent_cache=latent and latent + _size(text, "qk_rope_head_dim"),
             context_length=_size(text, "max_position_embeddings", "n_positions", "max_sequence_length") or None,
             tied=bool(text.get("tie_word_embeddings", family.startswith(_TIED_BY_DEFAULT))),
@@ -167,6 +171,11 @@ class ModelShape:
         return max(
             self.vocabulary * self.hidden, self.layer_experts * 2 // 3 if self.gated else self.layer_experts // 2
         )
+
+    @property
+    def largest_stored_tensor(self) -> int:
+        """Count the parameters of the largest tensor in a checkpoint, which is what an external engine is sent."""
+        return self.largest_tensor if self.stores_stacks else self.vocabulary * self.hidden
 
     def cache_bytes_per_token(self, dtype_bytes: int, tensor_parallel: int = 1) -> int:
         """Count the keys and values on each device of an engine. Layers with a sliding window are left out."""
