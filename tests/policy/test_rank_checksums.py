@@ -1,13 +1,17 @@
 """The ranks read a checkpoint's files for their checksums, and the driver does not."""
 
 import asyncio
+import errno
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from rlx.artifacts import checksums
+from rlx.artifacts.checkpoints import Checkpoints, RunState
+from rlx.errors import RunError, UserError
 from rlx.policy.rank_checksums import checksums_by_ranks
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
@@ -31,6 +35,28 @@ def test_each_shard_is_read_by_the_rank_that_wrote_it_or_by_one_that_is_left():
     assert [worker.names for worker in workers] == [[".metadata", "__0_0.distcp", "__2_0.distcp"], ["__1_0.distcp"]]
     with pytest.raises(FileNotFoundError, match="gone"):
         asyncio.run(checksums_by_ranks(ranks, Path(), ["gone"]))
+
+
+@pytest.mark.parametrize("at_open", [True, False])
+def test_a_file_that_one_rank_cannot_read_is_damaged_only_if_the_driver_cannot_either(monkeypatch, at_open):
+    class StaleWorker(TrainingWorker):
+        async def checksums(self, folder, names):
+            return OSError(errno.ESTALE, "Stale file handle", str(folder / names[0]) if at_open else None)
+
+    async def save_weights(folder):
+        (folder / "__1_0.distcp").write_bytes(b"weights")
+
+    def unreadable(path):
+        raise OSError(errno.EIO, "Input/output error", str(path))
+
+    checkpoints, ranks = Checkpoints(Path("checkpoints")), WorkerGroup()
+    ranks.handles = {rank: InProcessHandle("rank", StaleWorker(rank, 2, "cpu")) for rank in range(2)}
+    asyncio.run(checkpoints.save(RunState(step=1), save_weights))
+    with pytest.raises(RunError, match=r"^Training rank 1 cannot read .*: Stale file handle.* repeat the command.$"):
+        asyncio.run(checkpoints.check_weights(1, partial(checksums_by_ranks, ranks)))
+    monkeypatch.setattr(checksums, "of_file", unreadable)
+    with pytest.raises(UserError, match=r"__1_0.distcp cannot be read: Input/output error. Restore it"):
+        asyncio.run(checkpoints.check_weights(1, partial(checksums_by_ranks, ranks)))
 
 
 @pytest.mark.system

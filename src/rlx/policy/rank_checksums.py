@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from rlx.artifacts import checksums
+from rlx.errors import RunError
 from rlx.policy.worker_group import WorkerGroup
 from rlx.process.concurrency import gather
 
@@ -22,8 +24,13 @@ async def checksums_by_ranks(ranks: WorkerGroup, folder: Path, names: Iterable[s
         names_by_rank[(int(writer[1]) if writer else number) % len(ranks.handles)].append(name)
     calls = (ranks.call_one(rank, "checksums", folder.absolute(), part) for rank, part in names_by_rank.items())
     found: dict[str, str] = {}
-    for answer in await gather(*calls):
+    for (rank, part), answer in zip(names_by_rank.items(), await gather(*calls), strict=True):
         if isinstance(answer, OSError):
-            raise answer
+            # The file itself is at fault only if this raises too.
+            await checksums.in_thread(folder, [answer.filename] if answer.filename else part)
+            raise RunError(
+                f"Training rank {rank} cannot read {answer.filename or folder}: {answer.strerror}. The driver can, so "
+                "check how that rank's node mounts the run folder, and repeat the command."
+            )
         found |= answer
     return dict(sorted(found.items()))
