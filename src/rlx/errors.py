@@ -30,6 +30,10 @@ class BeforeUpdateError(UserError):
     """The user's code failed in a step that had not changed any weights yet, so the steps before it can be saved."""
 
 
+class BroadcastError(RunError):
+    """A broadcast of weights broke off, and the process that says so can take part in another."""
+
+
 class RankLostError(RunError):
     """A training rank has died or stalled, and its part of the weights with it. The last checkpoint has them."""
 

@@ -17,7 +17,7 @@ from rlx.config.clusters import ClusterConfig
 from rlx.config.engines import VllmConfig
 from rlx.config.policies import PolicyConfig
 from rlx.config.schema import Config
-from rlx.errors import UserError
+from rlx.errors import BroadcastError, UserError
 from rlx.process.worker import WorkerDiedError
 from tests.support.engine_parts import Part
 from tests.support.runs import ROOT
@@ -76,6 +76,20 @@ def test_the_death_of_any_part_ends_all_and_explains_the_errors_that_came_before
         assert str(death).startswith(name)
         assert not engine.alive and not living(tmp_path)
         assert await calls == [death, death]
+
+    asyncio.run(main())
+
+
+def test_a_broadcast_that_broke_off_waits_for_no_news_of_a_death(start, monkeypatch):
+    monkeypatch.setattr(spanning, "_ECHO_SECONDS", None)
+
+    async def main():
+        engine, _ = await start()
+        try:
+            with pytest.raises(BroadcastError):
+                await asyncio.wait_for(engine.call("load_weights"), 30)
+        finally:
+            await engine.close()
 
     asyncio.run(main())
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rlx.cluster.nodes import LOOPBACK, Machine
-from rlx.generation.base import BroadcastError
+from rlx.errors import BroadcastError
 from rlx.generation.broadcast_group import BroadcastGroup
 
 CPU = torch.device("cpu")

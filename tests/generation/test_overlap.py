@@ -14,8 +14,8 @@ from rlx.cluster.nodes import LOOPBACK, Machine
 from rlx.config.engines import SglangConfig
 from rlx.config.layout import Device, Layout
 from rlx.config.sections import ModelConfig
-from rlx.errors import RunError
-from rlx.generation.base import BroadcastError, DeviceSharing, EngineCapabilities, checksums
+from rlx.errors import BroadcastError, RunError
+from rlx.generation.base import DeviceSharing, EngineCapabilities, checksums
 from rlx.generation.broadcast import BroadcastReceiver, BroadcastSender
 from rlx.generation.receiving import Receiver, encode_message
 from rlx.generation.sglang.engine import SglangEngine

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from rlx.errors import UserError
+from rlx.errors import BroadcastError, UserError
 
 
 class Part:
@@ -28,6 +28,9 @@ class Part:
 
     def fail(self):
         raise UserError("a collective broke")
+
+    def load_weights(self):
+        raise BroadcastError("it was aborted")
 
     def _fail_in(self, step):
         if self._part.node_rank and self._failing == f"error in {step}":

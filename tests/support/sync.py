@@ -7,7 +7,8 @@ import threading
 
 import torch
 
-from rlx.generation.base import BroadcastError, EngineCapabilities
+from rlx.errors import BroadcastError
+from rlx.generation.base import EngineCapabilities
 from rlx.generation.receiving import Receiver, encode_message
 
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlx.errors import RunError
+from rlx.errors import BroadcastError, RunError
 from rlx.process.concurrency import cancel, gather
 from rlx.process.worker import Handle, WorkerDiedError
 
@@ -64,6 +64,8 @@ class SpanningHandle:
     async def call(self, method: str, *args: Any) -> Any:
         try:
             return await (self._start_parts() if method == "start" else self.leader.call(method, *args))
+        except BroadcastError:  # all its workers have answered, and the sync waits to begin again
+            raise
         except RunError:
             # The part that is left often fails before the driver hears of the one that has died.
             await asyncio.wait([self._death], timeout=_ECHO_SECONDS)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rlx.errors import RunError
 from rlx.records import Completion, Request
 
 if TYPE_CHECKING:
@@ -19,10 +18,6 @@ _CHECKED_STRETCHES, _STRETCH = 64, 256
 # This says where to get a bucket of weights, under their Hugging Face names. Each transport has a small class for it,
 # which a `Receiver` knows how to open.
 BucketHandle = Any
-
-
-class BroadcastError(RunError):
-    """A broadcast of weights broke off, and the process that says so can take part in another."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlx.generation.base import BroadcastError
+from rlx.errors import BroadcastError
 from rlx.generation.broadcast_group import BroadcastGroup
 from rlx.generation.transports import Bucket, BufferLayout, Sender, as_bytes
 from rlx.models.device import compute

@@ -13,8 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlx.errors import first_line
-from rlx.generation.base import BroadcastError
+from rlx.errors import BroadcastError, first_line
 from rlx.policy import rendezvous
 
 _ABORTED = "rlx/aborted"  # the key in the store by which the sender tells the receivers

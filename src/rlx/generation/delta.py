@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlx.generation.base import BroadcastError, BucketHandle
+from rlx.errors import BroadcastError
+from rlx.generation.base import BucketHandle
 from rlx.generation.delta_coding import bits, encode, patch, whole_checksum
 from rlx.generation.transports import Bucket, PackedBucket, Sender, bytes_in
 

@@ -22,9 +22,8 @@ import torch
 from rlx.cluster.spanning import EnginePart
 from rlx.config.engines import GenerationConfig
 from rlx.config.sections import ModelConfig
-from rlx.errors import RunError, UserError, first_line
+from rlx.errors import BroadcastError, RunError, UserError, first_line
 from rlx.generation.base import (
-    BroadcastError,
     BucketHandle,
     DeviceSharing,
     EngineCapabilities,

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from rlx.generation.base import BroadcastError, BucketHandle, checksums
+from rlx.errors import BroadcastError
+from rlx.generation.base import BucketHandle, checksums
 from rlx.generation.broadcast import BroadcastBucket, BroadcastReceiver
 from rlx.generation.transports import Bucket
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from rlx.artifacts import files
-from rlx.errors import failed_write
-from rlx.generation.base import BroadcastError, BucketHandle, checksums
+from rlx.errors import BroadcastError, failed_write
+from rlx.generation.base import BucketHandle, checksums
 
 Bucket = dict[str, Tensor]
 

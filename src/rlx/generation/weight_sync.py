@@ -11,8 +11,8 @@ from typing import Any
 
 from rlx.config.layout import Layout
 from rlx.config.memory.sync import CPU_BUCKET_BYTES, bucket_bytes
-from rlx.errors import RunError, UserError
-from rlx.generation.base import BroadcastError, EngineCapabilities, WeightUpdate
+from rlx.errors import BroadcastError, RunError, UserError
+from rlx.generation.base import EngineCapabilities, WeightUpdate
 from rlx.generation.transport_choice import sender_factory
 from rlx.generation.transports import PackedBucket
 from rlx.policy.base import WeightSelection
