@@ -355,13 +355,20 @@ def test_the_estimate_counts_the_buckets_of_a_weight_sync(dry):
 
 
 def test_the_largest_tensor_of_the_checkpoint_must_fit_beside_a_separate_engine(dry):
-    run = (*NODE, "cluster=slurm", "cluster.nodes=64", "cluster.colocate=false", "generation=vllm")
-    run += ("generation.tensor_parallel=8", "model.config_overrides.num_hidden_layers=4")
-    stacked = ("model.name=Qwen/Qwen3.5-35B-A3B", "model.config_overrides.text_config.num_experts=3072")
-    refusal = dry(*run, *stacked, status=2)
-    assert "largest tensor does not fit beside an engine: a GPU needs 12.0 GiB" in refusal
-    dry(*run, *stacked, "generation.engine_args.vllm.gpu_memory_utilization=0.7")
-    dry(*run, "model.name=Qwen/Qwen3-30B-A3B-Instruct-2507", "model.config_overrides.num_experts=2048")  # stored apart
+    run = (*NODE, "cluster=slurm", "cluster.nodes=4", "cluster.colocate=false", "generation=vllm")
+    run += ("generation.tensor_parallel=8", "policy=megatron", "policy.expert_parallel=8")
+
+    def model(family):
+        """Its one stack of first matrices has 2 x 128 x 4,096 x 6,144 values, which are 12 GiB."""
+        sizes = {"hidden_size": 4096, "moe_intermediate_size": 6144, "num_hidden_layers": 1, "model_type": family}
+        Path(family).mkdir()
+        Path(family, "config.json").write_text(json.dumps(CONFIGS["Qwen/Qwen3-30B-A3B-Instruct-2507"] | sizes))
+        return f"model.name={Path(family).absolute()}"
+
+    stacked, apart = model("qwen3_5_moe_text"), model("qwen3_moe")
+    assert "largest tensor does not fit beside an engine: a GPU needs 12.0 GiB" in dry(*run, stacked, status=2)
+    dry(*run, stacked, "generation.engine_args.vllm.gpu_memory_utilization=0.7")
+    dry(*run, apart)
 
 
 def test_the_default_buckets_fit_beside_an_engine_on_a_small_gpu(dry):
