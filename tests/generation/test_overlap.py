@@ -2,18 +2,23 @@
 
 import asyncio
 import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from rlx.cluster.nodes import LOOPBACK, Machine
+from rlx.config.engines import SglangConfig
 from rlx.config.layout import Device, Layout
-from rlx.errors import RunError
-from rlx.generation.base import BroadcastError, EngineCapabilities, checksums
-from rlx.generation.broadcast import BroadcastSender
+from rlx.config.sections import ModelConfig
+from rlx.errors import BroadcastError, RunError
+from rlx.generation.base import DeviceSharing, EngineCapabilities, checksums
+from rlx.generation.broadcast import BroadcastReceiver, BroadcastSender
 from rlx.generation.receiving import Receiver, encode_message
+from rlx.generation.sglang.engine import SglangEngine
 from rlx.generation.weight_sync import WeightSync
 from rlx.policy.worker import TrainingWorker
 from rlx.policy.worker_group import WorkerGroup
@@ -45,14 +50,14 @@ class Backend:
         pass
 
 
-def sync(backend, load_weights, transport, gpu=None):
+def sync(backend, load_weights, transport, gpu=None, colocated=True):
     """With a `gpu`, the driver takes the tensors for a GPU's. A bucket has 1,024 bytes."""
 
     async def main():
         ranks, place = WorkerGroup(), Device(0, gpu)
         ranks.handles[0] = InProcessHandle("rank", TrainingWorker(0, 1, "cpu"))
         await ranks.call("start", lambda: backend)
-        policy, layout = SimpleNamespace(model_id=0, ranks=ranks), Layout([place], [[place]], True)
+        policy, layout = SimpleNamespace(model_id=0, ranks=ranks), Layout([place], [[place]], colocated)
         weight_sync = WeightSync(policy, layout, EngineCapabilities(""), transport, Path.cwd(), 2**-10)
         engine = InProcessHandle("engine", SimpleNamespace(load_weights=load_weights))
         try:
@@ -96,6 +101,15 @@ def test_a_gpu_gathers_nothing_while_it_holds_a_tensor_that_is_larger_than_a_buc
     assert gathered == [2, 2, 3, 4]
 
 
+@pytest.mark.parametrize(("gpu", "colocated", "frees"), [(0, True, True), (0, False, False), (None, True, False)])
+def test_ranks_hand_the_buckets_memory_back_to_engines_on_their_gpus(monkeypatch, gpu, colocated, frees):
+    calls = []
+    for method in ("end_sync", "free_memory"):
+        monkeypatch.setattr(TrainingWorker, method, lambda _, method=method: calls.append(method))
+    sync(Backend([100]), lambda update: [checksums(update.buckets[0].open(CPU))], "direct", gpu, colocated)
+    assert calls == (["end_sync", "free_memory"] if frees else ["end_sync"])
+
+
 def test_a_broadcast_that_breaks_off_without_a_death_is_tried_once_more():
     firsts = []
 
@@ -132,6 +146,32 @@ def test_a_worker_loads_one_bucket_while_the_next_arrives():
     receiver.receive(encode_message(None, 0), CPU, load)
     assert loaded == ["0", "1"]
     sender.close()
+
+
+def test_an_external_engine_on_a_gpu_holds_a_tensor_that_is_larger_than_a_bucket_alone(monkeypatch):
+    receiver, events, begin = Receiver(), [], BroadcastReceiver.begin
+
+    def noting_begin(self, handle, *arguments, **options):
+        events.extend(f"begin {name}" for name in handle.messages[0].entries)
+        return begin(self, handle, *arguments, **options)
+
+    def load(pairs):
+        events.extend(f"load {name}" for name, _ in pairs)
+
+    async def receive(messages):
+        return [await asyncio.to_thread(receiver.receive, messages[0], CPU, load)]
+
+    monkeypatch.setattr(BroadcastReceiver, "begin", noting_begin)
+    monkeypatch.setattr(
+        "rlx.generation.weight_sync.sender_factory", lambda *_: partial(BroadcastSender, LOOPBACK, "cpu")
+    )
+    engine = SglangEngine(
+        SglangConfig(), model=ModelConfig("unused"), device="cpu", shared=None, sharing=DeviceSharing()
+    )
+    engine.begin_update, engine.receive = mock.AsyncMock(), receive
+    sync(Backend([100, 2000, 2000, 100, 100]), engine.load_weights, "collective", gpu=0)
+    receiver.close()
+    assert ", ".join(events) == "begin 0, load 0, begin 1, load 1, begin 2, load 2, begin 3, begin 4, load 3"
 
 
 def test_a_large_tensor_goes_from_its_own_memory_into_the_engines_weight():

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rlx.errors import RunError
 from rlx.records import Completion, Request
 
 if TYPE_CHECKING:
@@ -21,10 +20,6 @@ _CHECKED_STRETCHES, _STRETCH = 64, 256
 BucketHandle = Any
 
 
-class BroadcastError(RunError):
-    """A broadcast of weights broke off, and the process that says so can take part in another."""
-
-
 @dataclass(frozen=True)
 class WeightUpdate:
     """This is one bucket of a weight sync, as an engine is sent it."""
@@ -32,6 +27,7 @@ class WeightUpdate:
     buckets: list[BucketHandle]  # for each of its workers, or one for all of them if it is a delta
     receiver: int  # the number of its first worker among all that receive this bucket
     first: bool  # of an update; an earlier one that was broken off is void
+    is_oversized: bool = False  # a tensor that is larger than a bucket, beside which a GPU may have room for no other
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 
 from rlx.config.layout import Layout
 from rlx.config.memory.sync import CPU_BUCKET_BYTES, bucket_bytes
-from rlx.errors import RunError, UserError
-from rlx.generation.base import BroadcastError, EngineCapabilities, WeightUpdate
+from rlx.errors import BroadcastError, RunError, UserError
+from rlx.generation.base import EngineCapabilities, WeightUpdate
 from rlx.generation.transport_choice import sender_factory
 from rlx.generation.transports import PackedBucket
 from rlx.policy.base import WeightSelection
@@ -47,6 +47,7 @@ class WeightSync:
         self._bucket_mb = bucket_mb
         self._stall_timeout = stall_timeout
         self._device = layout.device
+        self._shares_gpus = layout.colocated and layout.device == "cuda"
         self._as_checkpoint = capabilities.checkpoint
         # For each receiver of each engine, the rank that sends to it. An engine receives a delta once, for all workers.
         self._source_ranks = [
@@ -69,6 +70,8 @@ class WeightSync:
             except BroadcastError as error:  # such as from an engine that died just after it had answered
                 log.warning("A broadcast of the weights broke off, and begins again: %s", error)
                 await self._send_again(engines, frozen_too)
+            if self._shares_gpus:  # the engines' caches are about to need the memory that the buckets took
+                await self._ranks.call("free_memory")
 
     async def _send_again(self, engines: Mapping[int, Handle], frozen_too: bool) -> None:
         try:
@@ -133,22 +136,28 @@ class WeightSync:
             baseline_has_moved |= packed.moves_baseline
             self.bytes_sent += packed.nbytes
             # A GPU may have no room for a tensor that is larger than a bucket beside the next such one.
-            overlaps = self._device == "cpu" or packed.nbytes <= plan.bucket_bytes
-            by_rank = await self._deliver(engines, packed_by_rank, is_first=is_first, gathers=overlaps)
-            if not overlaps:
+            is_oversized = self._device != "cpu" and packed.nbytes > plan.bucket_bytes
+            by_rank = await self._deliver(engines, packed_by_rank, is_first=is_first, is_oversized=is_oversized)
+            if is_oversized:
                 by_rank = await self._ranks.call("sync_round", False, True)
             is_first = False
         return baseline_has_moved
 
     async def _deliver(
-        self, engines: Mapping[int, Handle], packed_by_rank: Sequence[PackedBucket], *, is_first: bool, gathers: bool
+        self,
+        engines: Mapping[int, Handle],
+        packed_by_rank: Sequence[PackedBucket],
+        *,
+        is_first: bool,
+        is_oversized: bool,
     ) -> list[SyncRound]:
         """Run a round in which each engine gets one bucket, and compare its checksums with the sender's."""
-        on_ranks = asyncio.ensure_future(self._ranks.call("sync_round", True, gathers))
+        on_ranks = asyncio.ensure_future(self._ranks.call("sync_round", True, not is_oversized))
         on_engines = []
         for position, (index, engine) in enumerate(engines.items()):
             handles = [packed_by_rank[rank].handle for rank in self._source_ranks[index]]
-            update = WeightUpdate(handles, receiver=position * self._receivers_per_engine, first=is_first)
+            receiver = position * self._receivers_per_engine
+            update = WeightUpdate(handles, receiver, first=is_first, is_oversized=is_oversized)
             on_engines.append(asyncio.ensure_future(engine.call("load_weights", update)))
         try:
             by_rank = await self._wait_for_round(on_ranks, on_engines)
