@@ -31,7 +31,9 @@ _MTU = 60000
 
 class Network:
     def __init__(self, count):
-        self.addresses = [f"10.77.0.{index + 1}" for index in range(count)]
+        # Ray refuses to start a head at an address that any process of this machine names, in whatever namespace.
+        subnet = f"10.{secrets.randbelow(256)}.{secrets.randbelow(256)}"
+        self.addresses = [f"{subnet}.{index + 1}" for index in range(count)]
         self.delay = 0.0  # seconds, each way
         self.cut_off = set()  # of addresses
         self._holders, self._devices = [], {}

@@ -52,7 +52,10 @@ class WorkerSetup:
 
 
 class WorkerProcess:
-    """This is the object that the driver's `WorkerPool` calls. `start` builds its parts, so that `close` can follow a failure."""
+    """This is the object that the driver's `WorkerPool` calls.
+
+    Its parts are built in `start`, so that `close` can follow a failure there.
+    """
 
     def __init__(self, place: WorkerPlace) -> None:
         self._place = place

@@ -39,8 +39,8 @@ class Actor:
     Ray starts an async actor's calls in any order, and an engine's rounding depends on what it batches. So a client
     sends the calls of one turn of its loop to `begin`, and then asks for each `result` by itself.
 
-    Ray repeats a call whose connection broke, as it does while the driver is suspended. So no method here acts twice,
-    and an answer is kept until the client says that it has it.
+    A client repeats a call whose connection broke, as happens while the driver is suspended. So no method here acts
+    twice, and an answer is kept until the client says that it has it.
     """
 
     def __init__(self, launch: Launch, keeps_child: bool) -> None:
@@ -75,14 +75,13 @@ class Actor:
                 _enter(launch)
         return self._groups
 
-    async def begin(self, round_id: str, calls: list[Message], received: list[CallId]) -> str:
+    async def begin(self, round_id: str, calls: list[Message], received: list[CallId]) -> None:
         """Start these calls together and in order. `received` are earlier calls whose answers the client has."""
         for call_id in received:
             self._calls.pop(call_id, None)
         if round_id not in self._beginning:
             self._beginning[round_id] = asyncio.create_task(self._begin(round_id, calls))
         await self._beginning[round_id]
-        return round_id
 
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     async def result(self, round_id: str, place: int) -> Answer | tuple[None, None]:

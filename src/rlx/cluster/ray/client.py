@@ -1,10 +1,11 @@
 """Calls the object that a Ray actor holds. The driver has a client for each actor, and so do rollout workers."""
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -14,16 +15,22 @@ from rlx.errors import RunError, first_line
 from rlx.process.calls import call as call_in_thread
 from rlx.process.messages import describe_arguments
 from rlx.process.worker import WorkerDiedError
+from rlx.records import required
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.2
 
 
-@dataclass
-class _Sent:
-    """This is a call that Ray has taken."""
+async def repeating(send: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a call of an actor for as long as the connection to it is broken. Its owner ends an actor that stays away.
 
-    begun: Any  # a reference, so Ray delivers whatever is given it only after the round has begun
-    place: int
-    answer: Any
-    bulk: Any
+    Ray's own retries would print a line for each call that an actor leaves behind, at the end of every run.
+    """
+    while True:
+        with contextlib.suppress(ray.exceptions.ActorUnavailableError):
+            return await send()
+        await asyncio.sleep(_RETRY_SECONDS)
 
 
 @dataclass
@@ -32,7 +39,7 @@ class _Round:
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     calls: list[Message] = field(default_factory=list)
-    sending: "asyncio.Task[list[_Sent]] | None" = None
+    sending: "asyncio.Task[None] | None" = None
 
 
 class ActorClient(SentByRay):
@@ -45,6 +52,8 @@ class ActorClient(SentByRay):
         self._where = where
         self._actor = actor
         self._round: _Round | None = None
+        self._sending: set[asyncio.Task[None]] = set()
+        self._cancelling: set[asyncio.Task[None]] = set()
         self._received: list[CallId] = []  # since the last round
         self._death: WorkerDiedError | None = None
         self._died = asyncio.Event()
@@ -63,18 +72,20 @@ class ActorClient(SentByRay):
         message = pack((method, args), describe_arguments(method, self.name))
         if self._round is None:
             self._round = _Round()
-            self._round.sending = asyncio.create_task(self._send(self._round))
+            self._round.sending = sending = asyncio.create_task(self._send(self._round))
+            self._sending.add(sending)
+            sending.add_done_callback(self._sending.discard)
         this_round, place = self._round, len(self._round.calls)
-        assert this_round.sending
         this_round.calls.append(message)
         del message  # which may be large, and is soon in the object store
-        answering = asyncio.create_task(self._answer(this_round.sending, place))
+        answering = asyncio.create_task(self._answer(this_round, place))
         self._waiting[answering] = method
         try:
             await asyncio.wait([answering])
         except asyncio.CancelledError:
             answering.cancel()
-            this_round.sending.add_done_callback(lambda sending: self._cancel(sending, place))
+            self._cancelling.add(cancelling := asyncio.create_task(self._cancel(this_round, place)))
+            cancelling.add_done_callback(self._cancelling.discard)
             raise
         finally:
             del self._waiting[answering]
@@ -118,32 +129,38 @@ class ActorClient(SentByRay):
         """Give up the calls in progress. The actor is its owner's to end."""
         self._note_death(f"The {self.name} ({self._where}) was closed.")
 
-    async def _send(self, this_round: _Round) -> list[_Sent]:
+    async def _send(self, this_round: _Round) -> None:
         self._round = None
         calls, this_round.calls = this_round.calls, []
         received, self._received = self._received, []
 
-        def submit() -> list[_Sent]:
-            begun = self._actor.begin.remote(this_round.id, calls, received)
-            results = (self._actor.result.remote(begun, place) for place in range(len(calls)))
-            return [_Sent(begun, place, *references) for place, references in enumerate(results)]
+        async def begin() -> None:
+            # Large arguments go through the node's object store, and a frozen one must not hold up the event loop.
+            [begun] = await call_in_thread(lambda: [self._actor.begin.remote(this_round.id, calls, received)])
+            await begun
 
-        # Large arguments go through the node's object store, and a frozen one must not hold up the event loop.
-        return await call_in_thread(submit)
-
-    async def _answer(self, sending: "asyncio.Task[list[_Sent]]", place: int) -> tuple[Any, BaseException | None]:
         try:
-            sent = (await asyncio.shield(sending))[place]
-            answer, bulk = sent.answer, sent.bulk
-            sent.answer = sent.bulk = None  # or the longest call of the round would keep them in the object store
+            await repeating(begin)
+        except ray.exceptions.RayError as error:
+            self._note_failure(error)
+
+    async def _answer(self, this_round: _Round, place: int) -> tuple[Any, BaseException | None]:
+        async def result() -> tuple[Any, BaseException | None]:
+            answer, bulk = self._actor.result.remote(this_round.id, place)
             return unpack_result(await answer, bulk)
+
+        await asyncio.shield(required(this_round.sending))
+        try:
+            return await repeating(result)
         except ray.exceptions.RayError as error:
             self._note_failure(error)
             return None, self._death
 
-    def _cancel(self, sending: "asyncio.Task[list[_Sent]]", place: int) -> None:
-        if self.alive and not sending.cancelled() and not sending.exception() and ray.is_initialized():
-            self._actor.cancel.remote(sending.result()[place].begun, place)
+    async def _cancel(self, this_round: _Round, place: int) -> None:
+        await asyncio.wait([required(this_round.sending)])
+        if self.alive and ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):  # the call has ended with the actor
+                await repeating(lambda: self._actor.cancel.remote(this_round.id, place))
 
     def _note_failure(self, error: Exception) -> None:
         """The object's own errors come as answers, so any error of Ray's means that it has gone."""
@@ -157,5 +174,5 @@ class ActorClient(SentByRay):
         if self._death is None:
             self._death = WorkerDiedError(message)
             self._died.set()
-            for waiting in self._waiting:
+            for waiting in [*self._waiting, *self._sending, *self._cancelling]:
                 waiting.cancel()

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from rlx.cluster.ray.client import ActorClient
+from rlx.cluster.ray.client import ActorClient, repeating
 from rlx.process import progress
 from rlx.process.concurrency import cancel
 from rlx.process.stall_watch import Vitals, beat_seconds, wait_for_stall
@@ -61,14 +61,14 @@ class RayHandle(ActorClient):
 
     async def _watch_for_ending(self) -> None:
         try:
-            self._note_death(await self._actor.ending.remote())
+            self._note_death(await repeating(self._actor.ending.remote))
         except ray.exceptions.RayError as error:
             self._note_failure(error)
 
     async def _ask_for_heartbeats(self, stall_timeout: float) -> None:
         while True:
             try:
-                vitals = await self._actor.vitals.remote()
+                vitals = await repeating(self._actor.vitals.remote)
             except ray.exceptions.RayError as error:
                 self._note_failure(error)
                 return

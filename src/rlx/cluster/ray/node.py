@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlx.cluster.nodes import Machine, Node
 from rlx.cluster.ray.actor import Actor
+from rlx.cluster.ray.client import repeating
 from rlx.cluster.ray.handle import RayHandle
 from rlx.cluster.ray.node_actor import NodeActor
 from rlx.errors import RunError, UserError, first_line
@@ -70,7 +71,7 @@ class RayNode(Node):
         while True:
             with contextlib.suppress(ray.exceptions.RayError):  # it was placed on a machine that had just gone
                 self._actor = await call(self._new_node_actor)
-                machine = await self._actor.describe.remote(self._folder)
+                machine = await self._ask("describe", self._folder)
                 break
             await asyncio.sleep(0.5)
         if isinstance(machine, UserError):
@@ -125,7 +126,6 @@ class RayNode(Node):
             num_cpus=0,
             num_gpus=gpus,
             max_concurrency=_MOST_CALLS,
-            max_task_retries=-1,  # after a broken connection; a dead actor is not restarted, so its calls fail
             enable_task_events=False,  # or each turn of each episode leaves a record at the head
         )(type(name, (base,), {})).options(name=f"{name} ({secrets.token_hex(3)})", scheduling_strategy=self._strategy)
 
@@ -156,7 +156,7 @@ class RayNode(Node):
         seconds = max(self._stall_timeout, _LEAST_START_SECONDS)
         try:
             async with fair_timeout(seconds):
-                return actor, await self._unless_lost(actor.prepare.remote())
+                return actor, await self._unless_lost(repeating(actor.prepare.remote))
         except BaseException as error:
             await _kill_actor(actor)
             if isinstance(error, ray.exceptions.RayTaskError):
@@ -176,12 +176,12 @@ class RayNode(Node):
     async def _kill(self, actor: Any, node_actor: Any, groups: list[int]) -> None:
         """`node_actor` is that of the actor's own machine, which another may have replaced since."""
         self._handles.pop(groups[0], None)
-        await _kill_actor(actor)  # before the process ends, or Ray would print that it had crashed
+        await _kill_actor(actor)
         with contextlib.suppress(_NodeLostError, ray.exceptions.RayError):  # whatever is left there goes with Ray
-            await self._unless_lost(node_actor.kill.remote(groups))
+            await self._unless_lost(repeating(partial(node_actor.kill.remote, groups)))
 
     async def _ask(self, method: str, *args: Any) -> Any:
-        return await getattr(self._actor, method).remote(*args)
+        return await repeating(partial(getattr(self._actor, method).remote, *args))
 
     async def _unless_lost(self, work: Awaitable[Any]) -> Any:
         task, watch = asyncio.ensure_future(work), self._watch

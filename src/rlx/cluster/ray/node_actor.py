@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from rlx.cluster.nodes import Machine
 from rlx.errors import UserError
 from rlx.process.stall_watch import has_stopped_process
 
+_RAYS_TURN_SECONDS = 2
 _EXIT_SECONDS = 30  # a process may take a while to give up a GPU
 
 
@@ -35,13 +37,19 @@ class NodeActor:
         return set(filter(has_stopped_process, pids))
 
     async def kill(self, groups: list[int]) -> None:
-        """Return once these process groups have ended. Ray itself kills a frozen actor only after some seconds."""
+        """Return once the process groups of an actor that Ray was told to kill have ended. The first is its own."""
+        # Ray gets a moment, or it would print that the actor had crashed. It takes some seconds over a frozen one.
+        await _wait_while(lambda: _runs_in(groups, groups[0]), _RAYS_TURN_SECONDS)
         for group in groups:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # the latter is macOS's word for a zombie
                 os.killpg(group, signal.SIGKILL)
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while any(_runs_in(groups, pid) for pid in psutil.pids()) and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        await _wait_while(lambda: any(_runs_in(groups, pid) for pid in psutil.pids()), _EXIT_SECONDS)
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 def _runs_in(groups: list[int], pid: int) -> bool:
