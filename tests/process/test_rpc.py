@@ -5,6 +5,7 @@ import contextlib
 import math
 import os
 import signal
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,7 +20,7 @@ from rlx.process.messages import SerializationError
 from rlx.process.pool import KillablePool
 from rlx.process.worker import WorkerDiedError
 from tests.support.runs import ROOT, assert_gone
-from tests.support.workers import Remote, awkward, stop_this_process
+from tests.support.workers import Remote, awkward, slow_to_build, stop_this_process
 
 AWKWARD = {
     "lock": "could not be pickled: TypeError: cannot pickle '_thread.lock' object",
@@ -212,9 +213,38 @@ def test_in_a_pool_it_is_the_failure_of_one_call_and_not_of_the_run():
 
 @pytest.mark.system
 @pytest.mark.matrix
+def test_the_time_of_a_slow_start_is_not_held_against_the_first_call(with_worker):
+    async def test(worker):
+        assert await worker.call("work_steadily", 1.5) == "done"
+
+    with_worker(test, factory=slow_to_build, stall_timeout=4)
+
+
+@pytest.mark.system
+@pytest.mark.matrix
 def test_a_worker_that_is_stopped_while_it_starts_does_not_get_the_hour_of_one_that_loads(with_worker):
     with pytest.raises(WorkerDiedError, match=r"stalled: the run waited 2 s .* for its <create>"):
         with_worker(None, factory=stop_this_process, stall_timeout=2)
+
+
+@pytest.mark.system
+@pytest.mark.xdist_group("ray")
+@pytest.mark.parametrize("plain_process", [False, True])
+def test_an_actor_sees_only_its_gpus_and_the_drivers_variables(ray_node, runner, monkeypatch, plain_process):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/src:{ROOT}")
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    monkeypatch.setattr(ray_node, "_machine", replace(ray_node.machine, gpus=["4", "5", "6"]))
+
+    async def variables():
+        options = {"gpus": [1, 2], "defaults": {"OMP_NUM_THREADS": "3"}, "plain_process": plain_process}
+        actor = await ray_node.start("rank", Remote, stall_timeout=math.inf, **options)
+        try:
+            return [await actor.call("variable", n) for n in ("CUDA_VISIBLE_DEVICES", "NCCL_DEBUG", "OMP_NUM_THREADS")]
+        finally:
+            await actor.close()
+
+    assert runner.run(variables()) == ["5,6", "INFO", os.environ.get("OMP_NUM_THREADS", "3")]
+    assert "RAY_AUTH_TOKEN" not in os.environ
 
 
 @pytest.fixture

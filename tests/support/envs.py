@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 from rlx import Env
+from rlx.envs.tools import ToolsEnv
 
 
 class Deadlocked(Env):
@@ -73,3 +74,7 @@ class TwoQuestions(Env):
             chat.complete(task.messages), chat.complete([{"role": "user", "content": "and?"}])
         )
         return sum(len(reply.text) for reply in replies)
+
+
+class OwnTools(ToolsEnv):
+    """As an environment that is not built in, it stays in the driver."""

@@ -59,6 +59,11 @@ def stop_this_process():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def slow_to_build():
+    time.sleep(7)
+    return Remote()
+
+
 class Remote:
     """What the tests of the RPC call."""
 
@@ -71,6 +76,9 @@ class Remote:
 
     def pid(self):
         return os.getpid()
+
+    def variable(self, name):
+        return os.environ.get(name)
 
     def events(self):
         return self._events

@@ -1,5 +1,6 @@
 """The real Ray: one that rlx starts, and a cluster of two nodes on this machine."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -9,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rlx import guardian
@@ -83,19 +85,25 @@ def test_one_node_trains_while_the_other_generates_and_a_dead_engine_comes_back(
 
 
 @pytest.mark.matrix
-def test_sandboxes_spread_over_the_nodes_within_the_cap_of_each(child, scripted, joined, two_nodes):
+@pytest.mark.parametrize(
+    ("parent", "more"), [("rollout worker", []), ("sandbox host", ["env._target_=tests.support.envs.OwnTools"])]
+)
+def test_sandboxes_spread_over_the_nodes_within_the_cap_of_each(child, scripted, joined, two_nodes, parent, more):
     run = child(
         *scripted("python"),
         *joined,
         "env=tools",
         "data.train=generated:rlx.envs.word_problems.word_problems",
         "env.sandbox.max_concurrent=2",
+        *more,
     )
     most = [0, 0]
 
     def count():
         for node, root in enumerate(two_nodes[2]):
-            most[node] = max([most[node], *(len(host.children()) for host in named(root, "sandbox host"))])
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sandboxes = [each for host in named(root, parent) for each in host.children() if each.name() == "bwrap"]
+                most[node] = max(most[node], len(sandboxes))
         return len(metrics("run")) == 2
 
     run.wait_until(count)

@@ -136,3 +136,10 @@ def test_a_given_tool_reaches_the_workers(chatty):
 def test_each_kind_of_failure_is_shown_once_for_all_workers(rlx, small):
     output = rlx(*small, "env.reward=tests.support.rewards.always_raises", "rollout.workers=2", status=2)
     assert output.count("An episode failed on") == 1 and "in always_raises" in output
+
+
+@pytest.mark.gpu
+def test_actors_share_a_gpu_and_send_weights_to_an_engines_child(rlx, small):
+    pytest.importorskip("ray", reason="the GPU kit has no room for Ray, so the machine must bring it")
+    rlx(*small, "cluster.gpus_per_node=1", "rollout.workers=2", "optim.lr=1e-2", "model.dtype=float32")
+    assert all(row["train/logprob_error"] < 5e-3 < row["train/grad_norm"] for row in metrics("run"))

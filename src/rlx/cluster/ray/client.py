@@ -54,6 +54,7 @@ class ActorClient(SentByRay):
         self._round: _Round | None = None
         self._sending: set[asyncio.Task[None]] = set()
         self._cancelling: set[asyncio.Task[None]] = set()
+        self._answers = 0
         self._received: list[CallId] = []  # since the last round
         self._death: WorkerDiedError | None = None
         self._died = asyncio.Event()
@@ -92,6 +93,7 @@ class ActorClient(SentByRay):
         if answering.cancelled():
             raise await self.death()
         self._received.append((this_round.id, place))
+        self._answers += 1
         result, error = answering.result()
         if isinstance(error, ChildDiedError):
             self._note_death(str(error))

@@ -84,7 +84,8 @@ class RayHandle(ActorClient):
             methods = self._vitals.methods | set(self._waiting.values())
             if silent_seconds > 2 * beat_seconds(stall_timeout) and methods <= set(self.excused):
                 methods |= {_HEARTBEAT}
-            return Vitals(methods, self._vitals.activity, self._vitals.silent_seconds + silent_seconds)
+            activity = self._vitals.activity, self._answers  # an answer counts before the next heartbeat tells of it
+            return Vitals(methods, activity, self._vitals.silent_seconds + silent_seconds)
 
         stall = await wait_for_stall(stall_timeout, vitals, lambda: self.excused, is_stopped)
         self._note_death(f"The {self.name} ({self._where}) {stall}")
