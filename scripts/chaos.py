@@ -165,6 +165,7 @@ class Trial:
             if status := self._process.poll():
                 assert self._may_end, f"the run ended with status {status}"
                 self._start()
+                deadline = time.monotonic() + HANG_SECONDS
             elif self._outage and self._outage[0] and time.monotonic() > self._outage[1]:
                 self._replace_node()
             assert status != 0 or condition(), "the run finished before its last fault"
