@@ -42,7 +42,7 @@ async def measured_loop(rollouts: Any, learner: Any, engines: Any, run: Any) -> 
 def counting(pack: Any) -> Any:
     def pack_and_count(value: Any, description: str) -> Any:
         message = pack(value, description)
-        bytes_sent["ranks" if "training rank" in description else "others"] += len(message.pickled)
+        bytes_sent["ranks" if "training rank" in description else "others"] += message.size
         return message
 
     return pack_and_count

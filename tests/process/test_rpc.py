@@ -83,6 +83,9 @@ def test_results_come_from_another_process_and_a_slow_call_holds_up_no_other(wit
         waiting = asyncio.create_task(worker.call("wait"))
         values = [None, 0, {"a": [1.5]}, os.urandom(2**22)]
         assert await asyncio.gather(*(worker.call("echo", value) for value in values)) == values
+        for array in (np.arange(3), np.arange(10**5).reshape(100, -1), np.arange(10**5).reshape(100, -1).T[::2]):
+            echoed = await worker.call("echo", array)
+            assert np.array_equal(echoed, array) and echoed.flags.writeable
         assert not waiting.done()
         await worker.call("release")
         assert await waiting == "released"

@@ -118,7 +118,7 @@ class ActorClient(SentByRay):
             return ObjectPart(putting.result()[0], 0)
         except (ray.exceptions.RayError, OSError) as error:
             raise RunError(
-                f"Ray's object store did not take {len(message.pickled) / 1e6:,.0f} MB: {first_line(error)}\n"
+                f"Ray's object store did not take {message.size / 1e6:,.0f} MB: {first_line(error)}\n"
                 "Check that Ray runs on the driver's node, and that /dev/shm and /tmp there have room."
             ) from None
 

@@ -9,7 +9,7 @@ import io
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class ObjectPart(Stored):
 
 
 _SET_ASIDE = (Bulk, ObjectPart, SentByRay)
+_LARGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,26 @@ class Message:
     """A message is a pickled value, with the parts of it that Ray must carry itself."""
 
     description: str  # which names the value in an error
-    pickled: NDArray[np.uint8]  # as an array, which Ray writes to the store and reads there without a copy
-    attached: list[Any] = field(default_factory=list)  # each an ObjectPart, a SentByRay, or an index into the bulk
+    pickled: bytes
+    buffers: list[NDArray[np.uint8]]  # of its large arrays, which Ray copies straight into the store
+    attached: list[Any]  # each an ObjectPart, a SentByRay, or an index into the bulk
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(map(len, self.buffers))
 
 
 class _Pickler(pickle.Pickler):
     """This pickler sets aside what Ray must carry, and writes its position among those parts."""
 
-    def __init__(self, file: io.BytesIO, bulk: list[np.ndarray] | None) -> None:
-        super().__init__(file)
+    def __init__(self, file: io.BytesIO, buffers: list[NDArray[np.uint8]], bulk: list[np.ndarray] | None) -> None:
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _LARGE_BYTES:
+                return True
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+            return False
+
+        super().__init__(file, protocol=5, buffer_callback=stays_in_pickle)
         self.attached: list[Any] = []
         self._bulk = bulk
 
@@ -65,26 +77,11 @@ class _Pickler(pickle.Pickler):
         return len(self.attached) - 1
 
 
-class _ArrayReader(io.RawIOBase):
-    """This reads an array as a file. BytesIO would copy it, and a part of a batch may have gigabytes."""
-
-    def __init__(self, array: NDArray[np.uint8]) -> None:
-        self._unread = array.data
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        part, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
-        buffer[: len(part)] = part
-        return len(part)
-
-
 class _Unpickler(pickle.Unpickler):
     """This unpickler puts back what was set aside."""
 
-    def __init__(self, pickled: NDArray[np.uint8], attached: list[Any]) -> None:
-        super().__init__(io.BufferedReader(_ArrayReader(pickled)))
+    def __init__(self, message: Message, attached: list[Any]) -> None:
+        super().__init__(io.BytesIO(message.pickled), buffers=(buffer.copy() for buffer in message.buffers))
         self._attached = attached
 
     def persistent_load(self, position: int) -> Any:
@@ -94,17 +91,18 @@ class _Unpickler(pickle.Unpickler):
 def pack(value: Any, description: str, bulk: list[np.ndarray] | None = None) -> Message:
     """Raises SerializationError. For a result, the content of each `Bulk` is moved to `bulk`."""
     file = io.BytesIO()
-    pickler = _Pickler(file, bulk)
+    buffers: list[NDArray[np.uint8]] = []
+    pickler = _Pickler(file, buffers, bulk)
     with pickling(description):
         pickler.dump(value)
-    return Message(description, np.frombuffer(file.getbuffer(), np.uint8), pickler.attached)
+    return Message(description, file.getvalue(), buffers, pickler.attached)
 
 
 def unpack_result(message: Message, bulk_reference: Any) -> Any:
     """Raises SerializationError. What the actor marked as bulk stays in the object store."""
     attached = [ObjectPart(bulk_reference, part) if isinstance(part, int) else part for part in message.attached]
     with unpickling(message.description):
-        return _Unpickler(message.pickled, attached).load()
+        return _Unpickler(message, attached).load()
 
 
 async def unpack_arguments(message: Message) -> Any:
@@ -118,7 +116,7 @@ async def unpack_arguments(message: Message) -> Any:
         values = dict(zip(indices, await gather(*(_fetch(*entry) for entry in indices.items())), strict=True))
         attached = [values[part.reference][part.index] if isinstance(part, ObjectPart) else part for part in attached]
     with unpickling(message.description):
-        return _Unpickler(message.pickled, attached).load()
+        return _Unpickler(message, attached).load()
 
 
 async def _fetch(reference: Any, indices: Iterable[int]) -> dict[int, Any]:
