@@ -248,7 +248,7 @@ class Episode:
 
     sequences: list[TokenSequence]
     logprobs: Floats  # [sampled tokens], through the sequences in order
-    versions: Ints  # [sampled tokens]
+    versions: Ints  # each version of the weights that sampled any of its tokens
     messages: list[Message]
     turns: int
     finish_reason: FinishReason

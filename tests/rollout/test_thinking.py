@@ -56,7 +56,7 @@ def test_only_reasoning_that_is_open_at_the_budget_is_closed(chatty, texts, budg
     assert trajectory.finish_reason == "stop"
     [sequence] = trajectory.sequences
     assert len(sequence.answers()) == trajectory.turns == 1
-    assert trajectory.turn_lengths[0][0] == len(trajectory.versions) == sequence.loss_mask.sum()
+    assert trajectory.turn_lengths[0][0] == len(trajectory.logprobs) == sequence.loss_mask.sum()
     assert len({request.seed for request in stage.engine.requests}) == len(texts)
 
 

@@ -141,7 +141,7 @@ class Conversation:
         return Episode(
             sequences=list(map(sequence_of, chains)),
             logprobs=_joined([completion.logprobs for completion in completions]),
-            versions=_joined([completion.versions for completion in completions]),
+            versions=np.unique(_joined([completion.versions for completion in completions])),
             messages=self.transcript.messages(),
             turns=len(completions),
             finish_reason="length" if self._refused or cut_off else "stop",
