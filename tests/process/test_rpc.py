@@ -315,3 +315,16 @@ def test_a_suspended_driver_loses_no_actor_and_no_answer(with_actors):
         assert await working.call("events") == [1] and await idle.call("echo", 2) == 2
 
     with_actors(test, stall_timeout=30)
+
+
+@pytest.mark.system
+def test_an_actor_that_ray_ends_for_its_memory_is_said_to_have_ended_so():
+    from ray.exceptions import OutOfMemoryError
+
+    from rlx.cluster.ray.client import cause_of_death
+
+    usage = "Memory on the node (IP: 10.0.0.2, ID: 5a96) was 22.52GB used / 23.54GB limit (0.956)"
+    error = OutOfMemoryError(
+        f"1 worker(s) were killed due to the node running low on memory. {usage}\nRefer to a page."
+    )
+    assert cause_of_death(error) == f"Ray ended it, because its node ran out of host memory. {usage}."

@@ -33,6 +33,18 @@ async def repeating(send: Callable[[], Awaitable[T]]) -> T:
         await asyncio.sleep(_RETRY_SECONDS)
 
 
+def cause_of_death(error: Exception) -> str:
+    """Return what Ray's error says of an actor's end. Ray buries that in many lines of figures and advice."""
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        usage = first_line(error).partition(". ")[2]
+        return f"Ray ended it, because its node ran out of host memory. {usage}."
+    reason = str(error).strip().splitlines()[-1].rpartition("Worker exit detail: ")[2].removeprefix("\\t").strip()
+    return (
+        "Its own error, if any, is above; without one, memory may have run out. "
+        f"Ray says: {reason.partition('. ')[0].rstrip('.')}."
+    )
+
+
 @dataclass
 class _Round:
     """A round is the calls that were made in one turn of the event loop."""
@@ -166,11 +178,7 @@ class ActorClient(SentByRay):
 
     def _note_failure(self, error: Exception) -> None:
         """The object's own errors come as answers, so any error of Ray's means that it has gone."""
-        reason = str(error).strip().splitlines()[-1].rpartition("Worker exit detail: ")[2].removeprefix("\\t").strip()
-        self._note_death(
-            f"The {self.name} ({self._where}) has died. Its own error, if any, is above; without one, memory may have "
-            f"run out. Ray says: {reason.partition('. ')[0].rstrip('.')}."
-        )
+        self._note_death(f"The {self.name} ({self._where}) has died. {cause_of_death(error)}")
 
     def _note_death(self, message: str) -> None:
         if self._death is None:
