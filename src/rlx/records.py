@@ -3,7 +3,9 @@
 An array that may be `Stored` is so only in the driver of a run under Ray.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -236,6 +238,26 @@ class TokenSequence:
         return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
+class CompressedMessages(Sequence[Message]):
+    """These are an episode's messages as a rollout worker sends them to the driver, which mostly just saves them.
+
+    As Python objects, the text of a long conversation would take more memory than its tokens.
+    """
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self._length = len(messages)
+        self._compressed = zlib.compress(pickle.dumps(list(messages)), level=1)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Message]:
+        return iter(pickle.loads(zlib.decompress(self._compressed)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+
 def first_answer(messages: Sequence[Message], turns: int) -> int:
     """Return the index of the model's first turn. A prompt may hold worked examples."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -249,7 +271,7 @@ class Episode:
     sequences: list[TokenSequence]
     logprobs: Floats  # [sampled tokens], through the sequences in order
     versions: Ints  # each version of the weights that sampled any of its tokens
-    messages: list[Message]
+    messages: Sequence[Message]
     turns: int
     finish_reason: FinishReason
     _: KW_ONLY

@@ -16,7 +16,7 @@ from rlx.artifacts import files
 from rlx.bulk import Stored, as_bulk
 from rlx.config.identity import differences
 from rlx.errors import UserError, failed_write, first_line
-from rlx.records import Group, KeptSets, Outcome, Reward, Task, TokenSequence, Trajectory
+from rlx.records import CompressedMessages, Group, KeptSets, Outcome, Reward, Task, TokenSequence, Trajectory
 
 _SCORED = "trained"  # the file names this outcome as the ledger will
 
@@ -35,6 +35,8 @@ def to_arrays(groups: Mapping[int, Group], identity: dict[str, Any]) -> dict[str
             name = str(len(arrays))
             arrays[name] = value
             return name
+        if isinstance(value, CompressedMessages):
+            return list(value)
         if is_dataclass(value) and not isinstance(value, type):  # `asdict` would copy every message and array
             return {entry.name: getattr(value, entry.name) for entry in fields(value)}
         return str(value)

@@ -52,7 +52,7 @@ def describe(group: Group, trajectory: Trajectory, with_tokens: bool, **training
         "task_id": group.task.id,
         "group_id": group.id,
         "env": group.task.env,
-        "messages": trajectory.messages,
+        "messages": list(trajectory.messages),
         "reward": trajectory.reward.value,
         "reward_components": dict(trajectory.reward.components),
         **training,

@@ -27,7 +27,7 @@ from rlx.process.calls import call
 from rlx.process.log_forwarding import Logged, LogSender
 from rlx.process.serve import invoke
 from rlx.process.user_modules import UserModules
-from rlx.records import Episode, Group, KeptSets, Metrics, ScoredGroup, Task, required
+from rlx.records import CompressedMessages, Episode, Group, KeptSets, Metrics, ScoredGroup, Task, required
 from rlx.rollout.causes import ReportedError, cause_of
 from rlx.rollout.endpoint import BehindRouter, Endpoint
 from rlx.rollout.groups import FAILURE_KIND, Assignment, Failed, Graded, Played
@@ -147,20 +147,22 @@ def _add_variables(variables: Mapping[str, str]) -> None:
 
 
 def _for_the_driver(played: Graded | Failed) -> Graded | Failed:
-    """Mark the bulk, and turn each error into text, since the driver may lack its class."""
+    """Lighten the episode, and turn each error into text, since the driver may lack its class."""
     if isinstance(played, Failed):
-        return replace(played, episode=played.episode and _with_bulk_marked(played.episode))
+        return replace(played, episode=played.episode and _lightened(played.episode))
     results = {
         name: ReportedError(cause_of(result)) if isinstance(result, Exception) else result
         for name, result in played.results.items()
     }
-    return Graded(_with_bulk_marked(played.episode), results)
+    return Graded(_lightened(played.episode), results)
 
 
-def _with_bulk_marked(episode: Episode) -> Episode:
+def _lightened(episode: Episode) -> Episode:
+    """Return the episode with its bulk marked and its messages compressed."""
     sequences = [
         each if each.routed_experts is None else replace(each, routed_experts=as_bulk(each.routed_experts))
         for each in episode.sequences
     ]
     sets = episode.kept_sets
-    return replace(episode, sequences=sequences, kept_sets=sets and KeptSets(as_bulk(sets.token_ids), sets.sizes))
+    kept_sets = sets and KeptSets(as_bulk(sets.token_ids), sets.sizes)
+    return replace(episode, sequences=sequences, kept_sets=kept_sets, messages=CompressedMessages(episode.messages))

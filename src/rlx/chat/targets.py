@@ -72,11 +72,11 @@ def tokenize_for_training(
 
 
 def tokenize_for_reward_model(
-    chat_format: ChatFormat, messages: list[Message], tools: Sequence[Tool] = ()
+    chat_format: ChatFormat, messages: Sequence[Message], tools: Sequence[Tool] = ()
 ) -> TokenSequence:
     """Tokenizes a conversation for a reward model, which is read at the last token that is no padding."""
     tokenizer = chat_format.tokenizer
-    context = TemplateInput(chat_format.normalize_messages(messages), list(map(plain_tool, tools)))
+    context = TemplateInput(chat_format.normalize_messages(list(messages)), list(map(plain_tool, tools)))
     token_ids = tokenizer.encode(chat_format.turn_writer.render(context, add_generation_prompt=False))
     length = int(np.flatnonzero(token_ids != tokenizer.pad_token_id).max(initial=0)) + 1
     return TokenSequence(token_ids[:length], np.arange(length) == length - 1, scored_after=True)

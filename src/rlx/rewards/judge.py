@@ -72,7 +72,7 @@ def _without_reasoning(reply: str) -> str:
     return final_answer(re.sub(r"(?!\A)<think>", "think", reply.strip()))
 
 
-def _text(messages: list[Message]) -> str:
+def _text(messages: Sequence[Message]) -> str:
     def said(message: Message) -> str:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
         content = with_inline_reasoning(message)["content"]
